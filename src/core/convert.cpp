@@ -1,0 +1,66 @@
+// The conversion loops, one for each stored type.
+#include "core/convert.hpp"
+
+#include "core/narrow.hpp"
+
+namespace onnxgrad {
+namespace {
+
+/// Calls `visit` with a value of the C++ type that holds the bits of `dtype`.
+template <class Visit>
+void with_storage(DType dtype, Visit&& visit) {
+  switch (dtype) {
+    case DType::Float32: return visit(float{});
+    case DType::Float64: return visit(double{});
+    case DType::Int8: return visit(int8_t{});
+    case DType::Int16: return visit(int16_t{});
+    case DType::Int32: return visit(int32_t{});
+    case DType::Int64: return visit(int64_t{});
+    case DType::UInt32: return visit(uint32_t{});
+    case DType::UInt64: return visit(uint64_t{});
+    default: return size_of(dtype) == 2 ? visit(uint16_t{}) : visit(uint8_t{});
+  }
+}
+
+}  // namespace
+
+template <class T>
+void load_elements(DType dtype, const void* source, int64_t stride, int64_t count, T* values) {
+  with_storage(dtype, [&]<class Stored>(Stored) {
+    const auto* elements = static_cast<const Stored*>(source);
+    const auto each = [&](auto read) {
+      for (int64_t i = 0; i < count; ++i) values[i] = convert<T>(read(elements[i * stride]));
+    };
+    if constexpr (std::is_unsigned_v<Stored> && sizeof(Stored) <= 2) {
+      if (dtype == DType::Bool) return each([](Stored bits) { return bits != 0; });
+      if (is_narrow(dtype)) return each([&](Stored bits) { return decode_narrow(dtype, bits); });
+    }
+    each([](Stored value) { return value; });
+  });
+}
+
+template <class T>
+void store_elements(const T* values, int64_t count, DType dtype, void* target, int64_t stride) {
+  with_storage(dtype, [&]<class Stored>(Stored) {
+    auto* elements = static_cast<Stored*>(target);
+    const auto each = [&](auto write) {
+      for (int64_t i = 0; i < count; ++i) elements[i * stride] = convert<Stored>(write(values[i]));
+    };
+    if constexpr (std::is_unsigned_v<Stored> && sizeof(Stored) <= 2) {
+      if (dtype == DType::Bool) return each([](T value) { return value != 0; });
+      if (is_narrow(dtype)) {
+        return each([&](T value) { return encode_narrow(dtype, static_cast<double>(value)); });
+      }
+    }
+    each([](T value) { return value; });
+  });
+}
+
+template void load_elements(DType, const void*, int64_t, int64_t, float*);
+template void load_elements(DType, const void*, int64_t, int64_t, double*);
+template void load_elements(DType, const void*, int64_t, int64_t, int64_t*);
+template void store_elements(const float*, int64_t, DType, void*, int64_t);
+template void store_elements(const double*, int64_t, DType, void*, int64_t);
+template void store_elements(const int64_t*, int64_t, DType, void*, int64_t);
+
+}  // namespace onnxgrad

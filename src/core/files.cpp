@@ -1,0 +1,82 @@
+// Files, through POSIX.
+#include "core/files.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+
+#include "core/fail.hpp"
+
+namespace onnxgrad {
+
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) fail("cannot open the file: {}", std::strerror(errno));
+  struct stat status {};
+  const bool regular = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode);
+  const auto size = static_cast<size_t>(status.st_size);
+  void* start =
+      regular && size > 0 ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0) : nullptr;
+  const int cause = errno;
+  close(descriptor);
+  if (!regular) fail("it is {}", S_ISDIR(status.st_mode) ? "a folder, not a file" : "not a file");
+  if (start == MAP_FAILED) fail("cannot read the file: {}", std::strerror(cause));
+  bytes_ = {static_cast<const char*>(start), size};
+}
+
+MappedFile::~MappedFile() {
+  if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
+}
+
+void MappedFile::release_pages() const {
+  if (!bytes_.empty()) madvise(const_cast<char*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
+}
+
+AtomicFile::AtomicFile(std::filesystem::path target) : target_(std::move(target)) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  const fs::file_status existing = fs::status(target_, ignored);
+  if (fs::exists(existing)) {
+    if (!fs::is_regular_file(existing)) {
+      fail("{}: cannot write the file: something that is not a file has that name",
+           target_.string());
+    }
+    if (fs::is_symlink(target_, ignored)) target_ = fs::canonical(target_, ignored);
+  }
+  static std::atomic<int> counter = 0;
+  temporary_ = fmt::format("{}.{}-{}.tmp", target_.string(), getpid(), counter++);
+  file_ = std::fopen(temporary_.c_str(), "wbe");
+  if (file_ == nullptr) fail_with_errno();
+  if (fs::exists(existing)) fs::permissions(temporary_, existing.permissions(), ignored);
+}
+
+AtomicFile::~AtomicFile() {
+  std::fclose(file_);
+  unlink(temporary_.c_str());
+}
+
+void AtomicFile::write(std::string_view bytes) {
+  if (!bytes.empty() && std::fwrite(bytes.data(), 1, bytes.size(), file_) != bytes.size()) {
+    fail_with_errno();
+  }
+}
+
+void AtomicFile::sync() {
+  if (std::fflush(file_) != 0 || fsync(fileno(file_)) != 0) fail_with_errno();
+}
+
+void AtomicFile::commit() {
+  sync();
+  if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno();
+}
+
+void AtomicFile::fail_with_errno() const {
+  fail("{}: cannot write the file: {}", target_.string(), std::strerror(errno));
+}
+
+}  // namespace onnxgrad

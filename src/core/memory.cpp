@@ -1,0 +1,33 @@
+// Aligned host memory.
+#include "core/memory.hpp"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+
+#include "core/fail.hpp"
+
+namespace onnxgrad {
+
+std::shared_ptr<void> allocate(size_t bytes) {
+#ifdef __SANITIZE_ADDRESS__
+  constexpr size_t kLarge = size_t{1} << 30;  // The sanitizer guards only the heap.
+#else
+  constexpr size_t kLarge = size_t{2} << 20;
+#endif
+  if (bytes < kLarge) {
+    if (void* block = std::aligned_alloc(kAlignment, aligned(std::max<size_t>(bytes, 1)))) {
+      return {block, std::free};
+    }
+  } else if (void* block =
+                 mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+             block != MAP_FAILED) {
+#ifdef MADV_HUGEPAGE
+    madvise(block, bytes, MADV_HUGEPAGE);
+#endif
+    return {block, [bytes](void* start) { munmap(start, bytes); }};
+  }
+  fail("out of memory: cannot allocate {} MiB", bytes >> 20);
+}
+
+}  // namespace onnxgrad

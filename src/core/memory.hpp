@@ -1,0 +1,18 @@
+// Aligned host memory.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace onnxgrad {
+
+constexpr size_t kAlignment = 64;
+
+constexpr size_t aligned(size_t bytes) {
+  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
+}
+
+/// Large blocks come straight from the system, in huge pages, and go back to it when freed.
+std::shared_ptr<void> allocate(size_t bytes);
+
+}  // namespace onnxgrad

@@ -1,0 +1,78 @@
+// One encoder and one decoder serve every narrow format.
+#include "core/narrow.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace onnxgrad {
+namespace {
+
+struct Format {
+  int mantissa_bits;
+  int bias;
+  uint16_t sign;
+  uint16_t largest;  // The bits of the largest finite value.
+  uint16_t nan;
+  bool has_infinity;
+
+  bool has_negative_zero() const { return nan != sign; }
+};
+
+Format format_of(DType dtype) {
+  switch (dtype) {
+    case DType::Float16: return {10, 15, 0x8000, 0x7BFF, 0x7E00, true};
+    case DType::BFloat16: return {7, 127, 0x8000, 0x7F7F, 0x7FC0, true};
+    case DType::Float8E4M3FN: return {3, 7, 0x80, 0x7E, 0x7F, false};
+    case DType::Float8E4M3FNUZ: return {3, 8, 0x80, 0x7F, 0x80, false};
+    case DType::Float8E5M2: return {2, 15, 0x80, 0x7B, 0x7E, true};
+    default: return {2, 16, 0x80, 0x7F, 0x80, false};
+  }
+}
+
+}  // namespace
+
+float decode_narrow(DType dtype, uint16_t bits) {
+  const Format format = format_of(dtype);
+  const int magnitude = bits & (format.sign - 1);
+  const float sign = (bits & format.sign) != 0 ? -1.0F : 1.0F;
+  if (format.has_infinity && magnitude == format.largest + 1) {
+    return sign * std::numeric_limits<float>::infinity();
+  }
+  if (bits == format.nan || magnitude > format.largest) {
+    return std::numeric_limits<float>::quiet_NaN();
+  }
+  const int exponent = std::max(magnitude >> format.mantissa_bits, 1);
+  const int significand = magnitude - ((exponent - 1) << format.mantissa_bits);
+  return sign *
+         std::ldexp(static_cast<float>(significand), exponent - format.bias - format.mantissa_bits);
+}
+
+uint16_t encode_narrow(DType dtype, double value) {
+  const Format format = format_of(dtype);
+  const int sign = std::signbit(value) ? format.sign : 0;
+  if (std::isnan(value)) return static_cast<uint16_t>(sign | format.nan);
+  int magnitude = format.largest + 1;
+  if (value == 0) {
+    magnitude = 0;
+  } else if (std::isfinite(value)) {
+    const int exponent = std::max(std::ilogb(value) + format.bias, 1);
+    const double significand =
+        std::nearbyint(std::ldexp(std::abs(value), format.mantissa_bits + format.bias - exponent));
+    // A significand that rounds up to the next power of two carries into the exponent.
+    magnitude = ((exponent - 1) << format.mantissa_bits) + static_cast<int>(significand);
+  }
+  if (magnitude > format.largest) {
+    return static_cast<uint16_t>(sign | (format.has_infinity ? format.largest + 1 : format.nan));
+  }
+  if (magnitude == 0 && !format.has_negative_zero()) return 0;
+  return static_cast<uint16_t>(sign | magnitude);
+}
+
+double largest_finite(DType dtype) {
+  if (is_narrow(dtype)) return decode_narrow(dtype, format_of(dtype).largest);
+  return dtype == DType::Float32 ? std::numeric_limits<float>::max()
+                                 : std::numeric_limits<double>::max();
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,16 @@
+// Counter-based random bits: the same key and counter always give the same ones.
+#pragma once
+
+#include <cstdint>
+
+namespace onnxgrad {
+
+/// Output number `counter` of the SplitMix64 generator that starts from `key`.
+constexpr uint64_t random_bits(uint64_t key, uint64_t counter) {
+  uint64_t bits = key + (counter + 1) * 0x9E3779B97F4A7C15U;
+  bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9U;
+  bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBU;
+  return bits ^ (bits >> 31);
+}
+
+}  // namespace onnxgrad

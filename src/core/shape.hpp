@@ -1,0 +1,58 @@
+// Arithmetic on shapes and strides.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "onnxgrad/tensor.hpp"
+
+namespace onnxgrad {
+
+using Axes = std::vector<int>;
+
+constexpr int kMaxRank = 32;
+constexpr int64_t kMaxElements = int64_t{1} << 40;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class Range, class T>
+bool contains(const Range& range, const T& value) {
+  return std::find(range.begin(), range.end(), value) != range.end();
+}
+
+/// `result[i] = items[order[i]]`.
+template <class T>
+std::vector<T> permuted(const std::vector<T>& items, const Axes& order) {
+  std::vector<T> result;
+  result.reserve(order.size());
+  for (const int axis : order) result.push_back(items[axis]);
+  return result;
+}
+
+int64_t element_count(std::span<const int64_t> shape);
+/// Refuses negative sizes, and ranks and element counts over the limits.
+void check_shape(const Shape& shape);
+/// The axes `first`, ..., `last - 1`.
+Axes axis_range(int first, int last);
+Axes inverse(const Axes& order);
+/// Counts a negative axis from the end, and refuses one that is out of range.
+int normalize_axis(int64_t axis, int rank);
+/// NumPy's broadcasting.
+Shape broadcast_shapes(const Shape& a, const Shape& b);
+
+Strides row_major(const Shape& shape);
+/// Gapless strides under which `order` lists the axes from the outermost in memory.
+Strides dense_strides(const Shape& shape, const Axes& order);
+/// The axes from the outermost in memory. Those of size 1 or stride 0 keep their place.
+Axes memory_order(const Shape& shape, const Strides& strides);
+/// Equal on every axis longer than 1.
+bool same_strides(const Shape& shape, const Strides& a, const Strides& b);
+/// The strides of the same elements under another shape, if no copy is needed for that.
+std::optional<Strides> reshape_strides(const Shape& shape, const Strides& strides,
+                                       const Shape& target);
+
+}  // namespace onnxgrad

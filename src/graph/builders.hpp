@@ -1,0 +1,11 @@
+// Every function that builds graphs.
+#pragma once
+
+#include "graph/dense.hpp"
+#include "graph/elementwise.hpp"
+#include "graph/indexing.hpp"
+#include "graph/normalizing.hpp"
+#include "graph/recurrent.hpp"
+#include "graph/reductions.hpp"
+#include "graph/views.hpp"
+#include "graph/windows.hpp"

@@ -1,0 +1,109 @@
+// Gather, scatter and their checks.
+#include "graph/indexing.hpp"
+
+#include "core/fail.hpp"
+#include "graph/elementwise.hpp"
+#include "graph/reductions.hpp"
+#include "graph/views.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+Shape gathered_shape(Value data, Value indices, int axis) {
+  Shape shape = data.shape();
+  shape.insert(shape.erase(shape.begin() + axis), indices.shape().begin(), indices.shape().end());
+  return shape;
+}
+
+void list_true_positions(std::span<const Tensor> operands, std::span<const Tensor> results) {
+  const auto* mask = operands[0].data<uint8_t>();
+  auto* position = results[0].data<int64_t>();
+  int64_t* const end = position + results[0].size();
+  for (int64_t i = 0, size = operands[0].size(); i < size && position != end; ++i) {
+    if (mask[i] != 0) *position++ = i;
+  }
+  std::fill(position, end, 0);
+}
+
+}  // namespace
+
+void check_within(Value x, double lowest, double highest, const std::string& message) {
+  Graph& graph = x.graph();
+  if (x.size() == 0) return;
+  x = unbroadcast(x);
+  if (graph.is_fixed(x)) {
+    for (const double element : graph.known(x).to_vector<double>()) {
+      if (!(element >= lowest && element <= highest)) fail(fmt::runtime(message), element);
+    }
+    return;
+  }
+  graph.add(Op::Check, {x}, {}, Bounds{lowest, highest, message});
+}
+
+Value checked_indices(Value indices, int64_t size) {
+  if (!is_integer(indices.dtype())) fail("indices must be integers, but are {}", indices.dtype());
+  const auto length = static_cast<double>(size);
+  check_within(indices, -length, length - 1,
+               fmt::format("index {{}} is out of range for an axis of size {}", size));
+  if (const std::optional<double> index = uniform_value(indices)) {
+    return full(indices.graph(), {DType::Int64, indices.shape()},
+                *index < 0 ? *index + length : *index);
+  }
+  indices = cast(indices, DType::Int64);
+  return select(indices < 0, indices + length, indices);
+}
+
+Value gather(Value data, Value indices, int axis) {
+  const Shape shape = gathered_shape(data, indices, axis);
+  if (data.size() == 0) return full(data.graph(), {data.dtype(), shape}, 0);
+  if (const std::optional<double> index = uniform_value(indices)) {
+    const Value one = slice(data, axis, static_cast<int64_t>(*index), 1);
+    Shape single = shape;
+    std::fill_n(single.begin() + axis, indices.rank(), 1);
+    return broadcast_to(reshape(one, single), shape);
+  }
+  return data.graph().add(Op::Gather, {data, indices}, {{data.dtype(), shape}}, Along{axis});
+}
+
+Value scatter(Value base, Value indices, Value updates, int axis, Combiner combiner) {
+  const Shape shape = gathered_shape(base, indices, axis);
+  if (updates.type() != Type{base.dtype(), shape}) {
+    fail("the updates must be {} {}, but are {} {}", base.dtype(), shape, updates.dtype(),
+         updates.shape());
+  }
+  if (updates.size() == 0) return base;
+  // Many small updates would be lost if each sum were rounded to a narrow type.
+  const Value result =
+      base.graph().add(Op::Scatter, {widen(base), indices, widen(updates)},
+                       {{wide(base.dtype()), base.shape()}}, Along{axis, combiner});
+  return cast(result, base.dtype());
+}
+
+Value positions_along(const Shape& shape, Value indices, int axis) {
+  const Strides strides = row_major(shape);
+  if (indices.rank() != std::ssize(shape)) {
+    fail("the indices {} must have the rank of the data {}", indices.shape(), shape);
+  }
+  Value positions = indices * static_cast<double>(strides[axis]);
+  for (int other = 0; other < indices.rank(); ++other) {
+    if (other == axis) continue;
+    if (indices.size(other) > shape[other]) {
+      fail("the indices {} are larger than the data {}", indices.shape(), shape);
+    }
+    positions = positions + iota_along(indices, other) * static_cast<double>(strides[other]);
+  }
+  return positions;
+}
+
+Value gather_along(Value data, Value indices, int axis) {
+  return gather(reshape(data, {data.size()}), positions_along(data.shape(), indices, axis), 0);
+}
+
+Value true_positions(Value mask) {
+  static const auto kernel = std::make_shared<const HostKernel>(list_true_positions);
+  Graph& graph = mask.graph();
+  const auto count = static_cast<int64_t>(graph.known(sum_all(cast(mask, DType::Int64))).item());
+  return graph.add(Op::HostCall, {mask}, {{DType::Int64, {count}}}, kernel);
+}
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,29 @@
+// Builders that read and write by index, and the checks that protect them.
+#pragma once
+
+#include "graph/graph.hpp"
+
+namespace onnxgrad::ir {
+
+/// Fails the run, before any state is written, if an element is NaN or out of bounds.
+/// In `message`, "{}" stands for that element.
+void check_within(Value x, double lowest, double highest, const std::string& message);
+
+/// Checks indices from a file or a batch against `size`, and counts negative ones from the end.
+Value checked_indices(Value indices, int64_t size);
+
+/// Replaces `axis` by the axes of `indices`, which are int64 and within range.
+Value gather(Value data, Value indices, int axis);
+/// The opposite of gather: `base`, with `updates` combined into it.
+Value scatter(Value base, Value indices, Value updates, int axis, Combiner combiner);
+
+/// Row-major positions in `shape`, of elements whose `axis` coordinate is `indices` and whose
+/// other coordinates are their own.
+Value positions_along(const Shape& shape, Value indices, int axis);
+/// Picks one element of `data` for each element of `indices`, which has the same rank.
+Value gather_along(Value data, Value indices, int axis);
+
+/// The row-major positions of the true elements. A guard fixes how many there are.
+Value true_positions(Value mask);
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,160 @@
+// The primitives that every graph is made of, as plain data.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+
+#include "core/shape.hpp"
+#include "graph/scalar_ops.hpp"
+
+namespace onnxgrad::ir {
+
+// Images are [batch, positions..., channels], and conv weights [taps..., channels / groups,
+// filters].
+#define ONNXGRAD_PRIMITIVES(X)                                                                   \
+  X(Input)       /* Slot: given anew at each run */                                              \
+  X(State)       /* Data: memory that outlives programs, never folded */                         \
+  X(Constant)    /* Data */                                                                      \
+  X(Iota)        /* each element is its row-major index */                                       \
+  X(Elementwise) /* ScalarOp, on operands of one shape */                                        \
+  X(Reshape)                                                                                     \
+  X(Transpose) /* Axes */                                                                        \
+  X(Broadcast) /* along axes of size 1 */                                                        \
+  X(Slice)     /* Regions, of which there is one */                                              \
+  X(StopGradient)                                                                                \
+  X(Assemble)       /* Regions: (fill, pieces...), the pieces not overlapping; pad and concat */ \
+  X(Gather)         /* Along: (data, indices) */                                                 \
+  X(Scatter)        /* Along: (base, indices, updates) */                                        \
+  X(Reduce)         /* Combiner, over the axes that become size 1 */                             \
+  X(MatMul)         /* ([batch..., m, k], [batch..., k, n]) */                                   \
+  X(Conv)           /* Window: (image, weight) */                                                \
+  X(ConvDataGrad)   /* Window: (output gradient, weight) */                                      \
+  X(ConvWeightGrad) /* Window: (image, output gradient) */                                       \
+  X(MaxPool)        /* Window: image -> (maximum, uint8 tap that held it) */                     \
+  X(MaxPoolGrad)    /* Window: (output gradient, taps) */                                        \
+  X(SumPool)        /* Window */                                                                 \
+  X(SumPoolGrad)    /* Window */                                                                 \
+  X(Softmax)        /* along the last axis, as are the next two */                               \
+  X(LogSoftmax)                                                                                  \
+  X(CrossEntropy) /* (logits, labels) -> (loss, log of the sum of exponentials) */               \
+  X(Norm)         /* Normalization: (x, scale, bias) -> (y, mean, variance) */                   \
+  X(Lstm)         /* (gate inputs, recurrence, h, c) -> (all h, last c, all c, gates) */         \
+  X(LstmGrad)     /* (gates, recurrence, all c, c, d all h, d last c) -> (d gates, dh, dc) */    \
+  X(HostCall)     /* HostFunction */                                                             \
+  X(Check)        /* Bounds: fails the run unless all elements are within them */                \
+  X(Guard)        /* Data: ends the run as a miss unless the operand equals it */                \
+  X(Assign)       /* (state, value), after every Check and Guard */                              \
+  X(Output)       /* Slot */
+
+enum class Op : uint8_t {
+#define ONNXGRAD_ENUMERATE(name) name,
+  ONNXGRAD_PRIMITIVES(ONNXGRAD_ENUMERATE)
+#undef ONNXGRAD_ENUMERATE
+};
+
+std::string_view name_of(Op op);
+
+/// Shares its operand's memory.
+constexpr bool is_view(Op op) { return op >= Op::Reshape && op <= Op::StopGradient; }
+/// Has no result, and is kept for what it does.
+constexpr bool is_effect(Op op) { return op >= Op::Check; }
+
+struct Type {
+  DType dtype = DType::Undefined;
+  Shape shape;
+  bool operator==(const Type&) const = default;
+};
+
+struct Slot {
+  int index;
+  bool operator==(const Slot&) const = default;
+};
+
+/// Small tensors are equal by their bits, and all others only to themselves.
+struct Data {
+  static constexpr int64_t kSmall = 16;
+  Tensor tensor;
+  bool operator==(const Data& other) const;
+};
+
+/// Evenly spaced elements of a larger tensor. The smaller tensor's shape gives their number.
+struct Region {
+  std::vector<int64_t> starts, steps;
+  bool operator==(const Region&) const = default;
+};
+using Regions = std::vector<Region>;
+
+/// Replace is only for Scatter, where the last update wins.
+enum class Combiner : uint8_t { Sum, Max, Min, Product, Replace };
+
+struct Along {
+  int axis;
+  Combiner combiner = Combiner::Replace;
+  bool operator==(const Along&) const = default;
+};
+
+/// Position `o` of the output reads `o * stride + tap * dilation - pad`. The padding at the end
+/// follows from the shapes.
+struct Window {
+  std::vector<int64_t> kernel, strides, dilations, pads;
+  int64_t groups = 1;
+
+  int rank() const { return static_cast<int>(kernel.size()); }
+  int64_t extent(int axis) const { return dilations[axis] * (kernel[axis] - 1) + 1; }
+  bool operator==(const Window&) const = default;
+};
+
+struct Normalization {
+  Axes axes;
+  double epsilon;
+  bool centered = true;  // If not, the mean counts as zero, as in RMSNorm.
+  bool operator==(const Normalization&) const = default;
+};
+
+struct Bounds {
+  double lowest, highest;
+  std::string message;  // "{}" stands for the element at fault.
+  bool operator==(const Bounds&) const = default;
+};
+
+/// Fills contiguous results from contiguous operands. It must be safe on any operand values.
+using HostKernel = std::function<void(std::span<const Tensor>, std::span<const Tensor>)>;
+using HostFunction = std::shared_ptr<const HostKernel>;
+
+using Attributes = std::variant<std::monostate, Slot, Data, ScalarOp, Axes, Regions, Combiner,
+                                Along, Window, Normalization, Bounds, HostFunction>;
+
+/// The part of a training step that a node belongs to.
+enum class Phase : uint8_t { Forward, Backward, Update };
+
+using ValueId = int;
+
+struct Node {
+  Op op;
+  std::vector<ValueId> inputs;
+  Attributes attributes;
+  std::vector<Type> types;  // Of its results, whose ids follow one another.
+  ValueId first_result = 0;
+  Phase phase = Phase::Forward;
+  std::shared_ptr<const std::string> origin;  // What it was built for, in the user's terms.
+
+  template <class T>
+  const T& get() const {
+    return std::get<T>(attributes);
+  }
+  bool is(ScalarOp scalar) const { return op == Op::Elementwise && get<ScalarOp>() == scalar; }
+};
+
+/// Where a view's elements lie, given where its operand's do.
+struct Placement {
+  Strides strides;
+  int64_t offset = 0;
+};
+/// Nothing for a Reshape that needs a copy.
+std::optional<Placement> place_view(const Node& view, const Shape& shape, const Strides& strides);
+Placement place_region(const Region& region, const Strides& strides);
+
+}  // namespace onnxgrad::ir
