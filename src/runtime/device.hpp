@@ -1,0 +1,45 @@
+// What the runtime needs from a device.
+#pragma once
+
+#include "transforms/schedule.hpp"
+
+namespace onnxgrad {
+
+/// The memory that one run of a kernel works with.
+struct Frame {
+  void* const* buffers;
+  std::byte* shared_scratch;
+  std::byte* worker_scratch;
+  size_t worker_pitch;
+
+  template <class T = std::byte>
+  T* at(const ir::View& view) const {
+    void* start = static_cast<std::byte*>(buffers[view.buffer]) +
+                  view.offset * static_cast<int64_t>(size_of(view.dtype));
+    return static_cast<T*>(start);
+  }
+  std::byte* scratch_of(int worker) const { return worker_scratch + worker * worker_pitch; }
+};
+
+/// One step, prepared for its shapes. Running it allocates nothing and cannot fail.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  virtual void run(const Frame& frame) = 0;
+
+  size_t shared_bytes = 0;
+  size_t worker_bytes = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+  virtual std::shared_ptr<void> allocate(size_t bytes) const = 0;
+  /// How many workers a kernel prepared now may use.
+  virtual int workers() const = 0;
+  /// `schedule` and `step` outlive the kernel.
+  virtual std::unique_ptr<Kernel> prepare(const ir::Schedule& schedule, const ir::Step& step,
+                                          int workers) const = 0;
+};
+
+}  // namespace onnxgrad

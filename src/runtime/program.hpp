@@ -1,0 +1,76 @@
+// A compiled graph.
+#pragma once
+
+#include "graph/graph.hpp"
+#include "runtime/device.hpp"
+#include "runtime/memory_plan.hpp"
+
+namespace onnxgrad {
+
+/// The memory that programs run in, one at a time. It only grows.
+class Arena {
+ public:
+  explicit Arena(const Device& device) : device_(device) {}
+  std::byte* reserve(size_t bytes);
+
+ private:
+  const Device& device_;
+  std::shared_ptr<void> memory_;
+  size_t bytes_ = 0;
+};
+
+/// Results do not depend on these, which is what tests use them for.
+struct CompileOptions {
+  bool fuse = true;
+  bool in_place = true;
+};
+
+/// Which guard failed, counted from the first, and the value that it saw.
+struct Miss {
+  size_t guard;
+  Tensor found;
+};
+
+class Program {
+ public:
+  Program(const ir::Graph& graph, const Device& device, const CompileOptions& options = {});
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+
+  /// Inputs and outputs are contiguous, and of the graph's types. After a miss or an error, no
+  /// state has changed.
+  std::optional<Miss> run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+                          Arena& arena);
+  /// Makes `outputs` fit this program, and keeps the tensors that already do.
+  void prepare_outputs(std::vector<Tensor>& outputs) const;
+
+  const ir::Schedule& schedule() const { return schedule_; }
+  const MemoryPlan& memory_plan() const { return plan_; }
+  /// What each guard expects.
+  const std::vector<Tensor>& guards() const { return guards_; }
+  int workers() const { return workers_; }
+  size_t arena_bytes() const { return plan_.bytes + workers_ * worker_bytes_; }
+
+  /// While this is not empty, a run adds each step's seconds to it.
+  std::vector<double> step_seconds;
+
+ private:
+  void bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs, std::byte* arena);
+
+  ir::Schedule schedule_;
+  std::vector<std::unique_ptr<Kernel>> kernels_;  // None for checks and guards.
+  std::vector<Tensor> guards_;
+  MemoryPlan plan_;
+  std::vector<int> slots_;  // The buffers that are inputs and outputs.
+  std::vector<void*> addresses_;
+  int workers_;
+  size_t worker_bytes_ = 0;
+};
+
+/// Computes single nodes, by compiling and running them.
+ir::Evaluator evaluator_on(const Device& device);
+
+/// Whether two contiguous tensors have the same type, shape and bits.
+bool identical(const Tensor& a, const Tensor& b);
+
+}  // namespace onnxgrad

@@ -1,0 +1,75 @@
+// Finding, compiling and dropping programs.
+#include "runtime/program_cache.hpp"
+
+#include "core/fail.hpp"
+
+namespace onnxgrad {
+namespace {
+
+constexpr size_t kMostPrograms = 64;
+constexpr size_t kMostSteps = 20000;  // Over all programs, whose size follows their steps.
+
+}  // namespace
+
+bool ProgramCache::fits(const Entry& entry, std::string_view kind,
+                        std::span<const Tensor> inputs) const {
+  const auto same = [](const ir::Type& type, const Tensor& tensor) {
+    return type.dtype == tensor.dtype() && type.shape == tensor.shape();
+  };
+  return entry.kind == kind && entry.program->workers() == device_.workers() &&
+         std::ranges::equal(entry.inputs, inputs, same);
+}
+
+void ProgramCache::compile(std::string_view kind, std::span<const Tensor> inputs,
+                           const Build& build, const CompileOptions& options) {
+  ir::Graph graph(evaluator_on(device_));
+  Entry entry{std::string(kind), {}, nullptr};
+  ir::Values values;
+  for (const Tensor& input : inputs) {
+    values.push_back(graph.input(input));
+    entry.inputs.push_back(values.back().type());
+  }
+  build(graph, values);
+  entry.program = std::make_unique<Program>(graph, device_, options);
+  entries_.push_front(std::move(entry));
+
+  size_t steps = 0;
+  for (const Entry& kept : entries_) steps += kept.program->schedule().steps.size();
+  while (entries_.size() > kMostPrograms || (steps > kMostSteps && entries_.size() > 4)) {
+    steps -= entries_.back().program->schedule().steps.size();
+    entries_.pop_back();
+  }
+}
+
+void ProgramCache::run(std::string_view kind, std::span<const Tensor> inputs,
+                       std::vector<Tensor>& outputs, Arena& arena, const Build& build) {
+  // Lowering is deterministic, so programs that agree on their first guards share the next one.
+  std::vector<Tensor> seen;
+  const auto agrees = [&](const Entry& entry) {
+    if (!fits(entry, kind, inputs)) return false;
+    const std::vector<Tensor>& guards = entry.program->guards();
+    return guards.size() >= seen.size() &&
+           std::equal(seen.begin(), seen.end(), guards.begin(), identical);
+  };
+  // Lowering computes a guarded value node by node. Fused, it can round differently, and if it lies
+  // on the edge, even a new program misses. It then gets a try without fusion.
+  for (int compiled = 0;;) {
+    if (const auto found = std::ranges::find_if(entries_, agrees); found != entries_.end()) {
+      entries_.splice(entries_.begin(), entries_, found);
+    } else if (compiled++ < 2) {
+      CompileOptions options = options_;
+      options.fuse = options.fuse && compiled == 1;
+      compile(kind, inputs, build, options);
+    } else {
+      fail("a value that decides a shape or a branch changed while it was being read");
+    }
+    latest().prepare_outputs(outputs);
+    std::optional<Miss> miss = latest().run(inputs, outputs, arena);
+    if (!miss) return;
+    seen.assign(latest().guards().begin(),
+                latest().guards().begin() + static_cast<ptrdiff_t>(miss->guard));
+    seen.push_back(std::move(miss->found));
+  }
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,44 @@
+// Compiling on demand: one program for each set of input shapes and each outcome of its guards.
+#pragma once
+
+#include <list>
+
+#include "runtime/program.hpp"
+
+namespace onnxgrad {
+
+class ProgramCache {
+ public:
+  /// Adds everything to a graph that holds only its inputs.
+  using Build = std::function<void(ir::Graph&, const ir::Values& inputs)>;
+
+  explicit ProgramCache(const Device& device, CompileOptions options = {})
+      : device_(device), options_(options) {}
+
+  /// Runs the program that `build` describes, and compiles it first if none fits. Builds that could
+  /// differ on the same inputs need different `kind`s. Tensors in `outputs` are reused if they fit.
+  void run(std::string_view kind, std::span<const Tensor> inputs, std::vector<Tensor>& outputs,
+           Arena& arena, const Build& build);
+
+  void clear() { entries_.clear(); }
+  size_t size() const { return entries_.size(); }
+  /// The program that ran last.
+  Program& latest() { return *entries_.front().program; }
+
+ private:
+  struct Entry {
+    std::string kind;
+    std::vector<ir::Type> inputs;
+    std::unique_ptr<Program> program;
+  };
+
+  bool fits(const Entry& entry, std::string_view kind, std::span<const Tensor> inputs) const;
+  void compile(std::string_view kind, std::span<const Tensor> inputs, const Build& build,
+               const CompileOptions& options);
+
+  const Device& device_;
+  CompileOptions options_;
+  std::list<Entry> entries_;  // The most recently used first.
+};
+
+}  // namespace onnxgrad

@@ -1,0 +1,128 @@
+// The backward walk, and the summing of gradients.
+#include "transforms/autodiff.hpp"
+
+#include "graph/builders.hpp"
+#include "transforms/gradient_rules.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+bool are_apart(const Region& a, const Shape& a_shape, const Region& b, const Shape& b_shape) {
+  for (size_t axis = 0; axis < a_shape.size(); ++axis) {
+    const auto span = [&](const Region& region, const Shape& shape) {
+      const int64_t first = region.starts[axis];
+      const int64_t last = first + (shape[axis] - 1) * region.steps[axis];
+      return std::pair(std::min(first, last), std::max(first, last));
+    };
+    const auto [a_low, a_high] = span(a, a_shape);
+    const auto [b_low, b_high] = span(b, b_shape);
+    if (a_high < b_low || b_high < a_low) return true;
+  }
+  return false;
+}
+
+/// The sum of one value's gradients. Those of slices and gathers are mostly zeros, so they are
+/// kept small until the total is needed.
+class GradientSum {
+ public:
+  void add(Value term) {
+    const Node& node = term.node();
+    type_ = term.type();
+    const bool sparse = node.op == Op::Assemble ||
+                        (node.op == Op::Scatter && node.get<Along>().combiner == Combiner::Sum);
+    if (!sparse || uniform_value(term.operand(0)) != 0) {
+      add_dense(term);
+    } else if (node.op == Op::Scatter) {
+      scatters_.push_back(term);
+    } else {
+      int index = 0;
+      for (const Region& region : node.get<Regions>()) add_piece(term.operand(++index), region);
+    }
+  }
+
+  Value total() {
+    join_pieces();
+    for (const Value term : std::exchange(scatters_, {})) {
+      dense_ = !dense_ ? term
+                       : scatter(dense_, term.operand(1), term.operand(2),
+                                 term.node().get<Along>().axis, Combiner::Sum);
+    }
+    return dense_;
+  }
+
+ private:
+  void add_dense(Value term) { dense_ = dense_ ? dense_ + term : term; }
+
+  void add_piece(Value piece, const Region& region) {
+    for (size_t i = 0; i < pieces_.size(); ++i) {
+      if (are_apart(regions_[i], pieces_[i].shape(), region, piece.shape())) continue;
+      if (regions_[i] == region && pieces_[i].shape() == piece.shape()) {
+        pieces_[i] = pieces_[i] + piece;
+        return;
+      }
+      join_pieces();
+    }
+    pieces_.push_back(piece);
+    regions_.push_back(region);
+  }
+
+  void join_pieces() {
+    if (pieces_.empty()) return;
+    add_dense(assemble(type_.shape, scalar(pieces_[0].graph(), type_.dtype, 0), pieces_, regions_));
+    pieces_.clear();
+    regions_.clear();
+  }
+
+  Type type_;
+  Value dense_;
+  Values pieces_, scatters_;
+  Regions regions_;
+};
+
+/// For each value, whether it varies with a source.
+std::vector<bool> find_active(const Graph& graph, const Values& sources) {
+  std::vector<bool> active(graph.value_count());
+  for (const Value source : sources) active[source.id()] = true;
+  for (const Node& node : graph.nodes()) {
+    if (node.op == Op::StopGradient) continue;
+    if (std::ranges::none_of(node.inputs, [&](ValueId id) { return active[id]; })) continue;
+    for (int i = 0; i < std::ssize(node.types); ++i) {
+      if (is_float(node.types[i].dtype)) active[node.first_result + i] = true;
+    }
+  }
+  return active;
+}
+
+}  // namespace
+
+Values differentiate(const std::vector<Seed>& seeds, const Values& sources) {
+  if (sources.empty()) return {};
+  Graph& graph = sources[0].graph();
+  graph.phase = Phase::Backward;
+  const std::vector<bool> active = find_active(graph, sources);
+  std::vector<GradientSum> sums(active.size());
+  const auto give = [&](Value value, Value gradient) {
+    sums[value.id()].add(cast(broadcast_to(gradient, value.shape()), gradient_type(value.dtype())));
+  };
+  size_t remaining = graph.nodes().size();
+  for (const Seed& seed : seeds) {
+    if (active[seed.value.id()]) give(seed.value, seed.gradient);
+  }
+  while (remaining-- > 0) {
+    const Node& node = graph.nodes()[remaining];
+    if (node.types.empty() || node.inputs.empty()) continue;
+    graph.origin = node.origin;
+    Backward backward{Value(graph, node.first_result), {}, active, give};
+    bool arrives = false;
+    for (size_t i = 0; i < node.types.size(); ++i) {
+      backward.gradients.push_back(sums[node.first_result + i].total());
+      arrives = arrives || backward.gradients.back();
+    }
+    if (arrives) apply_gradient_rule(backward);
+  }
+  Values gradients;
+  for (const Value source : sources) gradients.push_back(sums[source.id()].total());
+  return gradients;
+}
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,203 @@
+// Inlining and merging of expressions.
+#include "transforms/fuse.hpp"
+
+#include "transforms/order.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+// Inlining keeps a value's operands alive until its reader runs, so these bound memory too.
+constexpr size_t kMostInlined = 40;
+constexpr int kMostInlinedOperands = 4;
+constexpr int kMostRecomputed = 20;
+constexpr size_t kMostMerged = 96;
+constexpr int kFarthestMerge = 32;
+
+/// Adds the code of `source` to `target`, and returns each instruction's new number.
+/// `load` gives the instruction that stands for a view.
+template <class Load>
+std::vector<int> append_code(Expression& target, const Expression& source, Load&& load) {
+  std::vector<int> numbers;
+  for (Instruction instruction : source.code) {
+    if (instruction.kind == Instruction::Load) {
+      numbers.push_back(load(source.loads[instruction.operands[0]]));
+      continue;
+    }
+    for (int& operand : instruction.operands) operand = operand < 0 ? -1 : numbers[operand];
+    numbers.push_back(target.add(instruction));
+  }
+  return numbers;
+}
+
+template <class Load>
+void append(Expression& target, const Expression& source, Load&& load) {
+  const std::vector<int> numbers = append_code(target, source, load);
+  for (Store store : source.stores) {
+    store.value = numbers[store.value];
+    target.stores.push_back(std::move(store));
+  }
+}
+
+int cost_of(const Instruction& instruction) {
+  if (instruction.kind != Instruction::Apply) return 0;
+  if (instruction.op == ScalarOp::Pow || instruction.op == ScalarOp::Sin ||
+      instruction.op == ScalarOp::Cos) {
+    return kMostRecomputed + 1;
+  }
+  const bool slow = info(instruction.op).types == ScalarOpInfo::Float;
+  return slow || instruction.op == ScalarOp::Random ? 6 : 1;
+}
+
+/// How a buffer is used.
+struct Usage {
+  int writers = 0;
+  int readers = 0;
+  bool read_in_order = true;  // Only by expressions, each element at its own index.
+};
+
+std::vector<Usage> find_usage(const Schedule& schedule) {
+  std::vector<Usage> usage(schedule.buffers.size());
+  for (const Step& step : schedule.steps) {
+    step.each_write([&](const View& view) { ++usage[view.buffer].writers; });
+    const bool takes_code = step.op == Op::Elementwise && !schedule.writes_state(step);
+    step.each_read([&](const View& view) {
+      const bool whole = view.size() * size_of(view.dtype) == schedule.buffers[view.buffer].bytes;
+      ++usage[view.buffer].readers;
+      if (!takes_code || !view.is_plain() || !whole) usage[view.buffer].read_in_order = false;
+    });
+  }
+  return usage;
+}
+
+bool should_inline(const Schedule& schedule, const Expression& expression, const Usage& usage) {
+  const Store& store = expression.stores[0];
+  if (schedule.buffers[store.view.buffer].kind != Buffer::Temporary || store.reduces() ||
+      !store.view.is_plain() || usage.writers != 1 || !usage.read_in_order) {
+    return false;
+  }
+  int operands = 0;
+  size_t bytes = 0;
+  for (const View& view : expression.loads) {
+    if (view.repeats() || schedule.buffers[view.buffer].kind == Buffer::Iota) continue;
+    ++operands;
+    bytes += size_of(view.dtype);
+  }
+  if (expression.code.size() > kMostInlined) return false;
+  if (usage.readers == 1) return operands <= kMostInlinedOperands;
+  int cost = 0;
+  for (const Instruction& instruction : expression.code) cost += cost_of(instruction);
+  return cost <= kMostRecomputed && bytes <= size_of(store.view.dtype);
+}
+
+void inline_values(Schedule& schedule) {
+  const std::vector<Usage> usage = find_usage(schedule);
+  std::vector<Expression> inlined(schedule.buffers.size());
+  std::vector<Step> kept;
+  for (Step& step : schedule.steps) {
+    if (step.op == Op::Elementwise) {
+      Expression whole{step.expression.size, {}, {}, {}};
+      const auto plain_load = [&](const View& view) { return whole.load(view); };
+      append(whole, step.expression, [&](const View& view) {
+        const Expression& definition = inlined[view.buffer];
+        if (definition.stores.empty()) return whole.load(view);
+        return append_code(whole, definition, plain_load)[definition.stores[0].value];
+      });
+      const int buffer = whole.stores[0].view.buffer;
+      if (should_inline(schedule, whole, usage[buffer])) {
+        inlined[buffer] = std::move(whole);
+        continue;
+      }
+      step.expression = std::move(whole);
+    }
+    kept.push_back(std::move(step));
+  }
+  schedule.steps = std::move(kept);
+}
+
+/// The one kind of reduction that a product's kernel can split without races.
+bool reduces_columns(const View& view, const Step& host) {
+  const View& product = host.product;
+  return (host.op != Op::MatMul || product.shape.size() == 2) && view.shape.size() == 2 &&
+         view.shape[1] == product.shape.back() && view.strides == Strides{0, 1};
+}
+
+/// Whether `guest` can run inside `host` index by index, and gains from it.
+bool can_merge(const Step& host, const Step& guest) {
+  const Expression& code = guest.expression;
+  if (host.expression.size != code.size ||
+      host.expression.code.size() + code.code.size() > kMostMerged) {
+    return false;
+  }
+  bool legal = true;
+  bool gains = false;
+  for (const View& load : code.loads) {
+    gains = gains || (!load.repeats() && contains(host.expression.loads, load));
+    for (const View& output : host.outputs) legal = legal && output.buffer != load.buffer;
+    for (const Store& store : host.expression.stores) {
+      if (store.view.buffer != load.buffer) continue;
+      legal = legal && !store.reduces() && store.view == load;
+      gains = true;
+    }
+  }
+  const Store& store = code.stores[0];
+  const auto apart = [&](const View& view) { legal = legal && view.buffer != store.view.buffer; };
+  host.each_write(apart);
+  std::ranges::for_each(host.inputs, apart);
+  for (const View& load : host.expression.loads) {
+    if (load != store.view) apart(load);
+  }
+  return legal && gains &&
+         (!store.reduces() || host.op == Op::Elementwise || reduces_columns(store.view, host));
+}
+
+/// The position of an earlier step that `guest` can join, or -1.
+int find_host(const std::vector<Step>& steps, const Hazards& hazards, const Step& guest) {
+  if (guest.op != Op::Elementwise) return -1;
+  const auto count = static_cast<int>(steps.size());
+  int earliest = std::max(count - kFarthestMerge, 0);
+  for (const int position : hazards.before(guest)) earliest = std::max(earliest, position);
+  for (int position = earliest; position < count; ++position) {
+    if (can_merge(steps[position], guest)) return position;
+  }
+  return -1;
+}
+
+void merge_steps(Schedule& schedule) {
+  Hazards hazards(schedule);
+  std::vector<Step> kept;
+  for (Step& step : schedule.steps) {
+    const int position = find_host(kept, hazards, step);
+    hazards.record(step, position < 0 ? static_cast<int>(kept.size()) : position);
+    if (position < 0) {
+      kept.push_back(std::move(step));
+      continue;
+    }
+    Expression& host = kept[position].expression;
+    append(host, step.expression, [&](const View& view) {
+      const auto stored = std::ranges::find(host.stores, view, &Store::view);
+      return stored == host.stores.end() ? host.load(view) : stored->value;
+    });
+  }
+  schedule.steps = std::move(kept);
+}
+
+void drop_unread_stores(Schedule& schedule) {
+  const std::vector<Usage> usage = find_usage(schedule);
+  for (Step& step : schedule.steps) {
+    std::erase_if(step.expression.stores, [&](const Store& store) {
+      const int buffer = store.view.buffer;
+      return schedule.buffers[buffer].kind == Buffer::Temporary && usage[buffer].readers == 0;
+    });
+  }
+}
+
+}  // namespace
+
+void fuse(Schedule& schedule) {
+  inline_values(schedule);
+  hoist_eager_steps(schedule);
+  merge_steps(schedule);
+  drop_unread_stores(schedule);
+}
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,310 @@
+// Wishes for an order flow backwards from readers, and then orders are settled forwards.
+#include "transforms/layout.hpp"
+
+#include "transforms/simplify.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+using Wish = std::optional<Strides>;
+
+Axes all_axes(const Shape& shape) { return axis_range(0, static_cast<int>(shape.size())); }
+
+bool only_moves_unit_axes(Shape a, Shape b) {
+  std::erase(a, 1);
+  std::erase(b, 1);
+  return a == b;
+}
+
+/// The strides under which `node` would read operand `index` without a copy, if it cares.
+Wish wish_for_operand(const Graph& graph, const Node& node, size_t index, const Wish& own) {
+  const Shape& shape = graph.type(node.inputs[index]).shape;
+  switch (node.op) {
+    case Op::Elementwise: return own;
+    case Op::Transpose: return own ? Wish(permuted(*own, inverse(node.get<Axes>()))) : own;
+    case Op::Assign: return graph.producer(node.inputs[0]).get<Data>().tensor.strides();
+    case Op::Assemble: return own && index > 0 ? own : Wish();
+    case Op::Reshape:
+      if (own) {
+        if (Wish passed = reshape_strides(node.types[0].shape, *own, shape)) return passed;
+      }
+      return only_moves_unit_axes(shape, node.types[0].shape) ? Wish() : row_major(shape);
+    case Op::Broadcast:
+    case Op::Slice:
+    case Op::Reduce:
+    case Op::MatMul: return {};
+    default: return row_major(shape);
+  }
+}
+
+std::vector<Wish> find_wishes(const Graph& graph, const std::vector<bool>& live) {
+  std::vector<Wish> wishes(graph.value_count());
+  for (size_t index = live.size(); index-- > 0;) {
+    const Node& node = graph.nodes()[index];
+    if (!live[index]) continue;
+    const Wish own = node.types.empty() ? Wish() : wishes[node.first_result];
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (Wish wish = wish_for_operand(graph, node, i, own)) wishes[node.inputs[i]] = wish;
+    }
+  }
+  return wishes;
+}
+
+/// The axis along which neighbours are nearest in memory, or -1.
+int innermost_axis(const View& view) {
+  const Axes order = memory_order(view.shape, view.strides);
+  const auto found =
+      std::find_if(order.rbegin(), order.rend(), [&](int axis) { return view.shape[axis] > 1; });
+  return found == order.rend() ? -1 : *found;
+}
+
+View swap_last_axes(View view) {
+  std::swap(view.shape.end()[-1], view.shape.end()[-2]);
+  std::swap(view.strides.end()[-1], view.strides.end()[-2]);
+  return view;
+}
+
+class Layout {
+ public:
+  explicit Layout(const Graph& graph) : views_(graph.value_count()) {
+    const std::vector<bool> live = find_live(graph);
+    wishes_ = find_wishes(graph, live);
+    for (size_t index = 0; index < live.size(); ++index) {
+      node_ = &graph.nodes()[index];
+      if (live[index]) place();
+    }
+    std::ranges::stable_partition(schedule_.steps,
+                                  [&](const Step& step) { return !schedule_.writes_state(step); });
+  }
+
+  Schedule take() { return std::move(schedule_); }
+
+ private:
+  const View& operand(size_t index) const { return views_[node_->inputs[index]]; }
+  View& result(int index = 0) { return views_[node_->first_result + index]; }
+  const Type& type() const { return node_->types[0]; }
+  Buffer::Kind kind_of(const View& view) const { return schedule_.buffers[view.buffer].kind; }
+
+  View add_buffer(Buffer buffer, const Type& type, Strides strides) {
+    schedule_.buffers.push_back(std::move(buffer));
+    return {static_cast<int>(schedule_.buffers.size()) - 1, 0, type.dtype, type.shape,
+            std::move(strides)};
+  }
+
+  View temporary(const Type& type, const Axes& order) {
+    const size_t bytes = element_count(type.shape) * size_of(type.dtype);
+    return add_buffer({Buffer::Temporary, bytes, 0, {}}, type, dense_strides(type.shape, order));
+  }
+
+  Step& add_step(Op op) {
+    Step& step = schedule_.steps.emplace_back();
+    step.op = op;
+    if (op != Op::Elementwise) step.attributes = node_->attributes;
+    step.phase = node_->phase;
+    step.origin = node_->origin;
+    return step;
+  }
+
+  void copy(const View& from, const View& to) {
+    if (to.size() == 0) return;
+    // In the source's order, the copy can join the step that makes it. Scattered writes would cost
+    // more than that saves.
+    const View& lead = !from.repeats() && innermost_axis(from) == innermost_axis(to) ? from : to;
+    transfer(from, to, memory_order(lead.shape, lead.strides), Combiner::Replace);
+  }
+
+  void transfer(const View& from, const View& to, const Axes& order, Combiner combiner) {
+    Expression& expression = add_step(Op::Elementwise).expression;
+    expression.size = from.size();
+    const int value = expression.load(coalesced(from, order));
+    expression.stores.push_back({value, coalesced(to, order), combiner});
+  }
+
+  View copy_of(const View& view) {
+    View target = temporary({view.dtype, view.shape}, all_axes(view.shape));
+    copy(view, target);
+    return target;
+  }
+
+  /// The operand in row-major order. A copy replaces it for later readers, so that only one of the
+  /// two has to be kept.
+  View dense_operand(size_t index) {
+    View& view = views_[node_->inputs[index]];
+    if (kind_of(view) != Buffer::Iota &&
+        same_strides(view.shape, view.strides, row_major(view.shape))) {
+      return view;
+    }
+    if (view.repeats() || kind_of(view) == Buffer::State) return copy_of(view);
+    return view = copy_of(view);
+  }
+
+  Axes wished_order() const {
+    const Wish& wish = wishes_[node_->first_result];
+    return wish ? memory_order(type().shape, *wish) : all_axes(type().shape);
+  }
+
+  /// The order of the largest operands from `first` on. If they disagree, the wish decides.
+  Axes inherited_order(size_t first) const {
+    const Axes wished = wished_order();
+    std::optional<Axes> chosen;
+    for (size_t i = first; i < node_->inputs.size(); ++i) {
+      const View& view = operand(i);
+      if (view.repeats() || kind_of(view) == Buffer::Iota) continue;
+      Axes order = memory_order(view.shape, view.strides);
+      const Strides strides = dense_strides(view.shape, order);
+      if (same_strides(view.shape, strides, dense_strides(view.shape, wished))) return wished;
+      if (!chosen) chosen = std::move(order);
+    }
+    return chosen.value_or(wished);
+  }
+
+  void place_elementwise() {
+    const Axes order = inherited_order(0);
+    result() = temporary(type(), order);
+    Expression& expression = add_step(Op::Elementwise).expression;
+    expression.size = result().size();
+    Instruction instruction{Instruction::Apply, type().dtype, node_->get<ScalarOp>()};
+    for (size_t i = 0; i < node_->inputs.size(); ++i) {
+      instruction.operands[i] = expression.load(coalesced(operand(i), order));
+    }
+    expression.stores.push_back({expression.add(instruction), coalesced(result(), order)});
+  }
+
+  void place_reduce() {
+    const View& source = operand(0);
+    const Axes order = memory_order(source.shape, source.strides);
+    View target = result() = temporary(type(), order);
+    for (size_t axis = 0; axis < order.size(); ++axis) {
+      if (target.shape[axis] == 1) target.strides[axis] = 0;
+    }
+    target.shape = source.shape;
+    transfer(source, target, order, node_->get<Combiner>());
+  }
+
+  void place_assemble() {
+    const View target = result() =
+        temporary(type(), wishes_[node_->first_result] ? wished_order() : inherited_order(1));
+    int64_t covered = 0;
+    for (size_t i = 1; i < node_->inputs.size(); ++i) covered += operand(i).size();
+    if (covered < target.size()) {
+      copy({operand(0).buffer, operand(0).offset, target.dtype, target.shape,
+            Strides(target.shape.size(), 0)},
+           target);
+    }
+    for (size_t i = 1; i < node_->inputs.size(); ++i) {
+      Placement place = place_region(node_->get<Regions>()[i - 1], target.strides);
+      copy(operand(i),
+           {target.buffer, place.offset, target.dtype, operand(i).shape, place.strides});
+    }
+  }
+
+  void place_view() {
+    View source = operand(0);
+    std::optional<Placement> place = ir::place_view(*node_, source.shape, source.strides);
+    if (!place) {
+      source = dense_operand(0);
+      place = Placement{row_major(type().shape)};
+    }
+    result() = {source.buffer, source.offset + place->offset, source.dtype, type().shape,
+                std::move(place->strides)};
+  }
+
+  void add_product(std::vector<View> inputs, const View& product) {
+    Step& step = add_step(node_->op);
+    step.inputs = std::move(inputs);
+    step.product = product;
+    step.expression.size = product.size();
+    const int value = step.expression.add({Instruction::Product, product.dtype});
+    step.expression.stores.push_back(
+        {value, {product.buffer, 0, product.dtype, {product.size()}, {1}}});
+  }
+
+  /// The kernel takes operands of any strides, and writes rows that may lie anywhere.
+  void place_matmul() {
+    const int last = static_cast<int>(type().shape.size()) - 1;
+    const View wished{-1, 0, type().dtype, type().shape,
+                      dense_strides(type().shape, wished_order())};
+    const int inner = innermost_axis(wished);
+    result() = temporary(type(), inner >= last - 1 ? wished_order() : all_axes(type().shape));
+    if (inner == last - 1) {
+      add_product({swap_last_axes(operand(1)), swap_last_axes(operand(0))},
+                  swap_last_axes(result()));
+    } else {
+      add_product({operand(0), operand(1)}, result());
+    }
+  }
+
+  void place_kernel() {
+    std::vector<View> inputs;
+    for (size_t i = 0; i < node_->inputs.size(); ++i) inputs.push_back(dense_operand(i));
+    for (int i = 0; i < std::ssize(node_->types); ++i) {
+      result(i) = temporary(node_->types[i], all_axes(node_->types[i].shape));
+    }
+    const bool has_product = std::holds_alternative<Window>(node_->attributes);
+    if (has_product) {
+      add_product(std::move(inputs), result());
+    } else {
+      add_step(node_->op).inputs = std::move(inputs);
+    }
+    for (int i = has_product ? 1 : 0; i < std::ssize(node_->types); ++i) {
+      schedule_.steps.back().outputs.push_back(result(i));
+    }
+  }
+
+  void place_scatter() {
+    std::vector<View> inputs{dense_operand(1), dense_operand(2)};
+    result() = copy_of(operand(0));
+    Step& step = add_step(Op::Scatter);
+    step.inputs = std::move(inputs);
+    step.outputs = {result()};
+  }
+
+  void place_output() {
+    const int slot = node_->get<Slot>().index;
+    const Type type{operand(0).dtype, operand(0).shape};
+    schedule_.outputs.resize(std::max<size_t>(schedule_.outputs.size(), slot + 1));
+    schedule_.outputs[slot] = type;
+    copy(operand(0), add_buffer({Buffer::Output, 0, slot, {}}, type, row_major(type.shape)));
+  }
+
+  void place() {
+    switch (node_->op) {
+      case Op::Input:
+        result() = add_buffer({Buffer::Input, 0, node_->get<Slot>().index, {}}, type(),
+                              row_major(type().shape));
+        return;
+      case Op::State:
+      case Op::Constant: {
+        const Tensor& tensor = node_->get<Data>().tensor;
+        const auto kind = node_->op == Op::State ? Buffer::State : Buffer::Constant;
+        result() = add_buffer({kind, 0, 0, tensor}, type(), tensor.strides());
+        return;
+      }
+      case Op::Iota:
+        result() = add_buffer({Buffer::Iota, 0, 0, {}}, type(), row_major(type().shape));
+        return;
+      case Op::Elementwise: return place_elementwise();
+      case Op::Reduce: return place_reduce();
+      case Op::Assemble: return place_assemble();
+      case Op::MatMul: return place_matmul();
+      case Op::Scatter: return place_scatter();
+      case Op::Output: return place_output();
+      case Op::Assign:
+        // Through a temporary, so that no write to state has to wait for another.
+        return copy(kind_of(operand(1)) == Buffer::State ? copy_of(operand(1)) : operand(1),
+                    operand(0));
+      default: return is_view(node_->op) ? place_view() : place_kernel();
+    }
+  }
+
+  Schedule schedule_;
+  std::vector<View> views_;
+  std::vector<Wish> wishes_;
+  const Node* node_ = nullptr;
+};
+
+}  // namespace
+
+Schedule lay_out(const Graph& graph) { return Layout(graph).take(); }
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,71 @@
+// List scheduling.
+#include "transforms/order.hpp"
+
+#include <queue>
+
+namespace onnxgrad::ir {
+namespace {
+
+bool is_eager(const Step& step) {
+  constexpr int64_t kSmall = 4096;
+  if (step.phase == Phase::Update || is_effect(step.op)) return true;
+  return step.op == Op::Elementwise &&
+         (step.expression.size <= kSmall || step.expression.stores[0].reduces());
+}
+
+}  // namespace
+
+Hazards::Hazards(const Schedule& schedule)
+    : schedule_(schedule), writers_(schedule.buffers.size(), -1), readers_(writers_.size()) {}
+
+std::vector<int> Hazards::before(const Step& step) const {
+  std::vector<int> positions;
+  step.each_read([&](const View& view) { positions.push_back(writers_[view.buffer]); });
+  step.each_write([&](const View& view) {
+    positions.push_back(writers_[view.buffer]);
+    positions.insert(positions.end(), readers(view.buffer).begin(), readers(view.buffer).end());
+  });
+  if (is_effect(step.op) || schedule_.writes_state(step)) positions.push_back(last_effect_);
+  std::erase(positions, -1);
+  return positions;
+}
+
+void Hazards::record(const Step& step, int position) {
+  step.each_read([&](const View& view) { readers_[view.buffer].push_back(position); });
+  step.each_write([&](const View& view) {
+    writers_[view.buffer] = position;
+    readers_[view.buffer].clear();
+  });
+  if (is_effect(step.op)) last_effect_ = position;
+}
+
+void hoist_eager_steps(Schedule& schedule) {
+  std::vector<Step>& steps = schedule.steps;
+  std::vector<std::vector<int>> followers(steps.size());
+  std::vector<size_t> waiting(steps.size());
+  using Rank = std::pair<bool, int>;
+  std::priority_queue<Rank, std::vector<Rank>, std::greater<>> ready;
+  const auto release = [&](int index) { ready.emplace(!is_eager(steps[index]), index); };
+
+  Hazards hazards(schedule);
+  for (int index = 0; index < std::ssize(steps); ++index) {
+    const std::vector<int> before = hazards.before(steps[index]);
+    hazards.record(steps[index], index);
+    for (const int earlier : before) followers[earlier].push_back(index);
+    waiting[index] = before.size();
+    if (before.empty()) release(index);
+  }
+  std::vector<Step> ordered;
+  ordered.reserve(steps.size());
+  while (!ready.empty()) {
+    const int index = ready.top().second;
+    ready.pop();
+    ordered.push_back(std::move(steps[index]));
+    for (const int follower : followers[index]) {
+      if (--waiting[follower] == 0) release(follower);
+    }
+  }
+  steps = std::move(ordered);
+}
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,76 @@
+// Views and expressions.
+#include "transforms/schedule.hpp"
+
+#include "core/fail.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+template <class T>
+int find_or_add(std::vector<T>& items, const T& item) {
+  const auto index = static_cast<int>(std::ranges::find(items, item) - items.begin());
+  if (index == std::ssize(items)) items.push_back(item);
+  return index;
+}
+
+}  // namespace
+
+bool View::repeats() const {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] > 1 && strides[axis] == 0) return true;
+  }
+  return false;
+}
+
+View coalesced(const View& view, const Axes& order) {
+  View result{view.buffer, view.offset, view.dtype, {}, {}};
+  for (const int axis : order) {
+    const int64_t size = view.shape[axis];
+    if (size == 1) continue;
+    if (!result.shape.empty() && result.strides.back() == view.strides[axis] * size) {
+      result.shape.back() *= size;
+      result.strides.back() = view.strides[axis];
+    } else {
+      result.shape.push_back(size);
+      result.strides.push_back(view.strides[axis]);
+    }
+  }
+  if (result.shape.empty()) result.shape = result.strides = {1};
+  return result;
+}
+
+int Expression::load(const View& view) {
+  return add({Instruction::Load, view.dtype, ScalarOp::Cast, {find_or_add(loads, view), -1, -1}});
+}
+
+int Expression::add(const Instruction& instruction) { return find_or_add(code, instruction); }
+
+bool Expression::only_stores_product() const {
+  return code.size() == 1 && stores.size() == 1 && !stores[0].reduces() &&
+         stores[0].view.is_plain();
+}
+
+bool Schedule::writes_state(const Step& step) const {
+  return std::ranges::any_of(step.expression.stores, [&](const Store& store) {
+    return buffers[store.view.buffer].kind == Buffer::State;
+  });
+}
+
+std::string to_string(const Step& step) {
+  std::string text(name_of(step.op));
+  for (const View& input : step.inputs) text += fmt::format(" {}", input.shape);
+  if (step.op == Op::Elementwise) text += fmt::format(" [{}]", step.expression.size);
+  const char* separator = " + ";
+  const auto append = [&](std::string_view word) {
+    text.append(std::exchange(separator, " ")).append(word);
+  };
+  for (const Instruction& instruction : step.expression.code) {
+    if (instruction.kind == Instruction::Apply) append(info(instruction.op).name);
+  }
+  for (const Store& store : step.expression.stores) {
+    if (store.reduces()) append("Reduce");
+  }
+  return text;
+}
+
+}  // namespace onnxgrad::ir

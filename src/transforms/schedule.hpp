@@ -1,0 +1,104 @@
+// What a graph becomes once every value has a place: steps that read and write buffers.
+#pragma once
+
+#include <array>
+
+#include "graph/primitives.hpp"
+
+namespace onnxgrad::ir {
+
+struct Buffer {
+  /// Iota has no memory: each element is its own offset.
+  enum Kind : uint8_t { Temporary, Input, Output, Constant, State, Iota };
+  Kind kind = Temporary;
+  size_t bytes = 0;  // Of a temporary.
+  int slot = 0;      // Of an input or output.
+  Tensor tensor;     // Of a constant or state.
+};
+
+struct View {
+  int buffer = -1;
+  int64_t offset = 0;
+  DType dtype = DType::Undefined;
+  Shape shape;
+  Strides strides;
+
+  int64_t size() const { return element_count(shape); }
+  /// A whole buffer's elements in their own order. Only meaningful once coalesced.
+  bool is_plain() const { return offset == 0 && shape.size() == 1 && strides[0] == 1; }
+  bool repeats() const;
+  bool operator==(const View&) const = default;
+};
+
+/// The same elements, walked in `order`, on as few axes as possible but at least one.
+View coalesced(const View& view, const Axes& order);
+
+struct Instruction {
+  /// Product is what the kernel that owns the expression has just computed.
+  enum Kind : uint8_t { Load, Product, Apply };
+  Kind kind = Apply;
+  DType dtype = DType::Undefined;
+  ScalarOp op = ScalarOp::Cast;
+  std::array<int, 3> operands{-1, -1, -1};  // Earlier instructions, or for a Load its view.
+  bool operator==(const Instruction&) const = default;
+};
+
+struct Store {
+  int value;
+  View view;
+  Combiner combiner = Combiner::Replace;  // Any other reduces over the axes of stride 0.
+
+  bool reduces() const { return combiner != Combiner::Replace; }
+};
+
+/// Runs once for each index below `size`. Every view has that many elements, and is walked in
+/// row-major order, so views of different shapes can meet. For each index, all loads come before
+/// all stores.
+struct Expression {
+  int64_t size = 0;
+  std::vector<View> loads;
+  std::vector<Instruction> code;
+  std::vector<Store> stores;
+
+  /// These return an instruction's number, which is an earlier one's if that is equal.
+  int load(const View& view);
+  int add(const Instruction& instruction);
+  /// Whether all it does is to store the product.
+  bool only_stores_product() const;
+};
+
+/// One kernel. Elementwise steps are their expression alone. Matmuls, convolutions and pools hand
+/// their first result to theirs, while it is still in cache.
+struct Step {
+  Op op = Op::Elementwise;
+  Attributes attributes;
+  std::vector<View> inputs, outputs;
+  View product;  // Its strides lead from the result's coordinates to the expression's index.
+  Expression expression;
+  Phase phase = Phase::Forward;
+  std::shared_ptr<const std::string> origin;
+
+  template <class Visit>
+  void each_read(Visit&& visit) const {
+    for (const View& view : inputs) visit(view);
+    for (const View& view : expression.loads) visit(view);
+  }
+  template <class Visit>
+  void each_write(Visit&& visit) const {
+    for (const View& view : outputs) visit(view);
+    for (const Store& store : expression.stores) visit(store.view);
+  }
+};
+
+struct Schedule {
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
+  std::vector<Type> outputs;  // By slot.
+
+  bool writes_state(const Step& step) const;
+};
+
+/// One line, such as `MatMul [64, 10] + Add Relu`.
+std::string to_string(const Step& step);
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,74 @@
+// Dropping dead nodes and expanding definitions. The graph itself merges equal nodes.
+#include "transforms/simplify.hpp"
+
+#include "graph/builders.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+/// The node's results in simpler primitives, or none if it stays as it is.
+Values definition_of(const Node& node, const Values& x) {
+  const auto lacks_kernel = [&] { return wide(x[0].dtype()) != DType::Float32; };
+  switch (node.op) {
+    case Op::StopGradient: return {x[0]};
+    case Op::Norm: {
+      const Normalized result = norm_definition(x[0], x[1], x[2], node.get<Normalization>());
+      return {result.y, result.mean, result.variance};
+    }
+    case Op::MatMul:
+      if (lacks_kernel()) return {cast(matmul_definition(x[0], x[1]), node.types[0].dtype)};
+      break;
+    case Op::Softmax:
+      if (lacks_kernel()) return {softmax_definition(x[0])};
+      break;
+    case Op::LogSoftmax:
+      if (lacks_kernel()) return {log_softmax_definition(x[0])};
+      break;
+    case Op::CrossEntropy:
+      if (lacks_kernel()) {
+        const ClassLoss result = cross_entropy_definition(x[0], x[1]);
+        return {result.loss, result.log_sum_exp};
+      }
+      break;
+    default: break;
+  }
+  return {};
+}
+
+}  // namespace
+
+std::vector<bool> find_live(const Graph& graph) {
+  std::vector<bool> needed(graph.value_count());
+  std::vector<bool> live(graph.nodes().size());
+  for (size_t index = live.size(); index-- > 0;) {
+    const Node& node = graph.nodes()[index];
+    live[index] = is_effect(node.op);
+    for (size_t i = 0; i < node.types.size(); ++i) {
+      if (needed[node.first_result + i]) live[index] = true;
+    }
+    if (!live[index]) continue;
+    for (const ValueId input : node.inputs) needed[input] = true;
+  }
+  return live;
+}
+
+void simplify(const Graph& source, Graph& target) {
+  const std::vector<bool> live = find_live(source);
+  Values copies(source.value_count());
+  for (size_t index = 0; index < live.size(); ++index) {
+    if (!live[index]) continue;
+    const Node& node = source.nodes()[index];
+    target.phase = node.phase;
+    target.origin = node.origin;
+    Values operands;
+    for (const ValueId input : node.inputs) operands.push_back(copies[input]);
+    Values results = definition_of(node, operands);
+    if (results.empty()) {
+      const Value first = target.add(node.op, operands, node.types, node.attributes);
+      for (int i = 0; i < std::ssize(node.types); ++i) results.push_back(first.sibling(i));
+    }
+    std::ranges::copy(results, copies.begin() + node.first_result);
+  }
+}
+
+}  // namespace onnxgrad::ir
