@@ -1,0 +1,181 @@
+// Pooling and depthwise convolution, one line of the result at a time.
+#include "core/convert.hpp"
+#include "cpu/interpreter.hpp"
+#include "cpu/sweep.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+using ir::Op;
+using ir::View;
+
+/// A line of the source that a line of the window reads.
+struct SourceLine {
+  const float* values;
+  int64_t offset;  // Of its first element in the source.
+  int64_t first_tap;
+};
+
+class Channelwise : public Kernel {
+ public:
+  explicit Channelwise(const Setting& setting)
+      : simd_(setting.simd),
+        step_(setting.step),
+        source_(step_.inputs[0]),
+        swept_(step_.op == Op::ConvWeightGrad ? step_.inputs[1] : step_.product),
+        sweep_(std::get<ir::Window>(step_.attributes), source_.shape, swept_.shape,
+               step_.op == Op::ConvDataGrad || step_.op == Op::MaxPoolGrad ||
+                   step_.op == Op::SumPoolGrad),
+        channels_(source_.shape.back()),
+        line_size_(sweep_.result[2] * channels_),
+        weight_size_(element_count(sweep_.kernel) * channels_),
+        lines_{0, swept_.size() / line_size_},
+        part_lines_(ceil_div(lines_.count, 64)),
+        parts_(ceil_div(lines_.count, part_lines_)),
+        workers_(workers_for(static_cast<double>(swept_.size() * element_count(sweep_.kernel)) / 8,
+                             setting.workers)),
+        sink_(setting, *this, step_.op == Op::ConvWeightGrad ? 1 : parts_) {
+    const int64_t window_lines = sweep_.kernel[0] * sweep_.kernel[1];
+    const bool converts = source_.dtype != DType::Float32;
+    source_lines_ = {worker_bytes, window_lines};
+    converted_ = {worker_bytes, converts ? window_lines * sweep_.source[2] * channels_ : 0};
+    taps_ = {worker_bytes, element_count(sweep_.kernel)};
+    line_ = {worker_bytes, line_size_ + kMostLanes};
+    weights_ = {shared_bytes,
+                weight_size_ * (step_.op == Op::ConvWeightGrad ? parts_ : 1) + kMostLanes};
+  }
+
+  void run(const Frame& frame) override {
+    float* const weights = weights_.in(frame.shared_scratch);
+    if (step_.op == Op::Conv || step_.op == Op::ConvDataGrad) {
+      const View& weight = step_.inputs[1];
+      simd_.load_block(weight.dtype, frame.at(weight), {1, weight_size_, 0, 1}, weights, 0);
+    }
+    sink_.begin(frame);
+    parallel_for(parts_, workers_, [&](int64_t part, int worker) {
+      if (step_.op == Op::ConvWeightGrad)
+        std::fill_n(weights + part * weight_size_, weight_size_, 0.0F);
+      const Range lines = lines_.piece(part, part_lines_);
+      for (int64_t line = lines.first; line < lines.end(); ++line)
+        run_line(frame, worker, part, line);
+    });
+    if (step_.op == Op::ConvWeightGrad) {
+      parallel_for(1, 1, [&](int64_t part, int worker) {
+        simd_.sum_floats(weights, weights + weight_size_, {parts_ - 1, weight_size_, 0, 1});
+        sink_.run(frame, worker, part, {0, weight_size_}, weights);
+      });
+    }
+    sink_.finish(frame);
+  }
+
+ private:
+  /// `count` elements as floats, where they lie if they are that already.
+  const float* floats(const Frame& frame, const View& view, int64_t offset, int64_t count,
+                      float* scratch) const {
+    const void* start = advance(frame.at(view), offset, size_of(view.dtype));
+    if (view.dtype == DType::Float32) return static_cast<const float*>(start);
+    simd_.load_block(view.dtype, start, {1, count, 0, 1}, scratch, 0);
+    return scratch;
+  }
+
+  std::span<const SourceLine> find_sources(const Frame& frame, std::byte* scratch,
+                                           int64_t line) const {
+    const auto locate = [&](size_t axis, int64_t position) {
+      const int64_t step = sweep_.phases[axis][0].step;
+      return std::pair<const AxisSweep&, int64_t>(sweep_.phases[axis][position % step],
+                                                  position / step);
+    };
+    const int64_t plane = line / sweep_.result[1];
+    const int64_t sample = plane / sweep_.result[0];
+    const auto [planes, depth] = locate(0, plane % sweep_.result[0]);
+    const auto [lines, height] = locate(1, line % sweep_.result[1]);
+    const Range plane_taps = planes.inside(depth);
+    const Range line_taps = lines.inside(height);
+    const int64_t size = sweep_.source[2] * channels_;
+    SourceLine* const found = source_lines_.in(scratch);
+    size_t count = 0;
+    for (int64_t i = plane_taps.first; i < plane_taps.end(); ++i) {
+      const int64_t source_plane = sample * sweep_.source[0] + planes.source(depth, i);
+      for (int64_t j = line_taps.first; j < line_taps.end(); ++j, ++count) {
+        const int64_t offset = (source_plane * sweep_.source[1] + lines.source(height, j)) * size;
+        found[count] = {floats(frame, source_, offset, size, converted_.in(scratch) + count * size),
+                        offset, sweep_.tap_number(planes.window_tap(i), lines.window_tap(j), 0)};
+      }
+    }
+    return {found, count};
+  }
+
+  void run_line(const Frame& frame, int worker, int64_t part, int64_t line) const {
+    std::byte* const scratch = frame.scratch_of(worker);
+    const std::span<const SourceLine> sources = find_sources(frame, scratch, line);
+    const int64_t start = line * line_size_;
+    const bool correlates = step_.op == Op::ConvWeightGrad;
+    float* const direct = correlates ? nullptr : sink_.direct_target(frame);
+    float* const result = direct != nullptr ? direct + start : line_.in(scratch);
+    const float* gradient = correlates ? floats(frame, swept_, start, line_size_, result) : nullptr;
+    const uint8_t* winners =
+        step_.op == Op::MaxPoolGrad ? frame.at<uint8_t>(step_.inputs[1]) : nullptr;
+    float* const weights = weights_.in(frame.shared_scratch);
+    Tap* const taps = taps_.in(scratch);
+
+    for (const AxisSweep& axis : sweep_.phases[2]) {
+      for (int64_t position = 0; position < axis.count;) {
+        const Range inside = axis.inside(position);
+        Stretch job{taps,
+                    0,
+                    axis.next_change(position) - position,
+                    channels_,
+                    axis.stride * channels_,
+                    axis.step * channels_};
+        for (const SourceLine& source : sources) {
+          for (int64_t tap = inside.first; tap < inside.end(); ++tap) {
+            const int64_t offset = axis.source(position, tap) * channels_;
+            taps[job.tap_count++] = {
+                source.values + offset,
+                winners != nullptr ? winners + source.offset + offset : nullptr,
+                source.first_tap + axis.window_tap(tap)};
+          }
+        }
+        const int64_t at = (axis.first + position * axis.step) * channels_;
+        switch (step_.op) {
+          case Op::MaxPool:
+            simd_.maximum(job, result + at, frame.at<uint8_t>(step_.outputs[0]) + start + at);
+            break;
+          case Op::MaxPoolGrad: simd_.route_to_winners(job, result + at); break;
+          case Op::ConvWeightGrad:
+            simd_.correlate(job, gradient + at, weights + part * weight_size_);
+            break;
+          case Op::SumPool:
+          case Op::SumPoolGrad: simd_.weighted_sum(job, nullptr, result + at); break;
+          default: simd_.weighted_sum(job, weights, result + at);
+        }
+        position += job.positions;
+      }
+    }
+    if (!correlates && direct == nullptr)
+      sink_.run(frame, worker, part, {start, line_size_}, result);
+  }
+
+  const Simd& simd_;
+  const ir::Step& step_;
+  const View& source_;
+  const View& swept_;  // What has one element for each position of the sweep.
+  Sweep sweep_;
+  int64_t channels_, line_size_, weight_size_;
+  Range lines_;
+  int64_t part_lines_, parts_;
+  int workers_;
+  Interpreter sink_;
+  Scratch<SourceLine> source_lines_;
+  Scratch<Tap> taps_;
+  Scratch<float> converted_, line_, weights_;  // The last holds their gradient too, part by part.
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> channelwise_kernel(const Setting& setting) {
+  return std::make_unique<Channelwise>(setting);
+}
+
+}  // namespace onnxgrad::cpu

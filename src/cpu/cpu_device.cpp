@@ -1,0 +1,76 @@
+// Which kernel runs which step.
+#include "cpu/cpu_device.hpp"
+
+#include "core/fail.hpp"
+#include "cpu/kernels.hpp"
+#include "onnxgrad/threads.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+using ir::Op;
+
+class HostCall : public Kernel {
+ public:
+  explicit HostCall(const ir::Step& step) : step_(step) {}
+
+  void run(const Frame& frame) override {
+    const auto tensors = [&](const std::vector<ir::View>& views) {
+      std::vector<Tensor> all;
+      for (const ir::View& view : views) {
+        all.emplace_back(view.dtype, view.shape, row_major(view.shape), frame.at(view));
+      }
+      return all;
+    };
+    (*std::get<ir::HostFunction>(step_.attributes))(tensors(step_.inputs), tensors(step_.outputs));
+  }
+
+ private:
+  const ir::Step& step_;
+};
+
+bool is_depthwise(const ir::Step& step) {
+  const int64_t groups = std::get<ir::Window>(step.attributes).groups;
+  const auto one_per_group = [&](const ir::View& view) { return view.shape.back() == groups; };
+  return groups > 1 && one_per_group(step.product) &&
+         std::ranges::all_of(step.inputs, one_per_group);
+}
+
+}  // namespace
+
+std::shared_ptr<void> CpuDevice::allocate(size_t bytes) const { return onnxgrad::allocate(bytes); }
+
+int CpuDevice::workers() const { return get_threads(); }
+
+std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Schedule& schedule, const ir::Step& step,
+                                           int workers) const {
+  const Setting setting{schedule, step, simd_, workers};
+  switch (step.op) {
+    case Op::Elementwise: return elementwise_kernel(setting);
+    case Op::MatMul: return matmul_kernel(setting);
+    case Op::Conv:
+    case Op::ConvDataGrad:
+    case Op::ConvWeightGrad:
+      return is_depthwise(step) ? channelwise_kernel(setting) : conv_kernel(setting);
+    case Op::MaxPool:
+    case Op::MaxPoolGrad:
+    case Op::SumPool:
+    case Op::SumPoolGrad: return channelwise_kernel(setting);
+    case Op::Softmax:
+    case Op::LogSoftmax:
+    case Op::CrossEntropy: return softmax_kernel(setting);
+    case Op::Lstm:
+    case Op::LstmGrad: return lstm_kernel(setting);
+    case Op::Gather:
+    case Op::Scatter: return indexing_kernel(setting);
+    case Op::HostCall: return std::make_unique<HostCall>(step);
+    default: fail("internal error: the CPU has no kernel for {}", ir::name_of(step.op));
+  }
+}
+
+const Device& device() {
+  static const CpuDevice instance(default_simd());
+  return instance;
+}
+
+}  // namespace onnxgrad::cpu

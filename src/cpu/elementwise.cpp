@@ -1,0 +1,59 @@
+// A step that is an expression alone.
+#include <numeric>
+
+#include "cpu/interpreter.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+/// The indices in one task. It must not depend on the threads, since sums are split by it.
+int64_t task_length(const ir::Expression& expression) {
+  int64_t length = std::max<int64_t>(8192, expression.size / 64);
+  int64_t grain = 1;
+  for (const ir::Store& store : expression.stores) {
+    if (!store.reduces()) continue;
+    const int64_t common = std::lcm(grain, Interpreter::reduction_span(store.view));
+    if (common <= expression.size / 4) {
+      grain = common;
+    } else {
+      // Each task has its own totals, which must cost little beside its work.
+      length = std::max(length, 32 * Interpreter::reduction_results(store.view));
+    }
+  }
+  return round_up(length, std::lcm(grain, kMostLanes));
+}
+
+class Elementwise : public Kernel {
+ public:
+  explicit Elementwise(const Setting& setting)
+      : all_{0, setting.step.expression.size},
+        length_(task_length(setting.step.expression)),
+        tasks_(ceil_div(all_.count, length_)),
+        workers_(workers_for(
+            static_cast<double>(all_.count * (std::ssize(setting.step.expression.code) + 1)) / 8,
+            setting.workers)),
+        interpreter_(setting, *this, tasks_, length_) {}
+
+  void run(const Frame& frame) override {
+    interpreter_.begin(frame);
+    parallel_for(tasks_, workers_, [&](int64_t task, int worker) {
+      interpreter_.run(frame, worker, task, all_.piece(task, length_));
+    });
+    interpreter_.finish(frame);
+  }
+
+ private:
+  Range all_;
+  int64_t length_, tasks_;
+  int workers_;
+  Interpreter interpreter_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> elementwise_kernel(const Setting& setting) {
+  return std::make_unique<Elementwise>(setting);
+}
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,228 @@
+// A task packs blocks of the right operand into its second-level cache, and streams the left past.
+#include "cpu/gemm.hpp"
+
+#include "core/convert.hpp"
+#include "cpu/gemm_plan.hpp"
+#include "cpu/interpreter.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+struct Product {
+  std::unique_ptr<Operands> operands;
+  GemmPlan plan;
+};
+
+/// One task's share of a product.
+struct Share {
+  const Frame& frame;
+  const Operands& operands;
+  const GemmPlan& plan;
+  int worker;
+  int64_t batch;
+  Range rows, columns, depth;
+};
+
+std::vector<Product> planned(const Setting& setting, std::vector<std::unique_ptr<Operands>> all) {
+  std::vector<Product> products;
+  for (std::unique_ptr<Operands>& operands : all) {
+    const GemmPlan plan = plan_gemm(*operands, setting.simd, setting.workers);
+    products.push_back({std::move(operands), plan});
+  }
+  return products;
+}
+
+class Gemm : public Kernel {
+ public:
+  Gemm(const Setting& setting, std::vector<std::unique_ptr<Operands>> operands)
+      : simd_(setting.simd),
+        products_(planned(setting, std::move(operands))),
+        sink_(setting, *this, largest([](const Product& p) { return p.plan.parts; })) {
+    left_ = {worker_bytes,
+             largest([](const Product& p) { return kPanelRows * p.plan.depth_block; })};
+    right_ = {worker_bytes,
+              largest([](const Product& p) { return p.plan.packed_depth * p.plan.columns; })};
+    sums_ = {worker_bytes, largest([](const Product& p) {
+                             return p.plan.row_block * p.plan.columns;
+                           }) + kMostLanes};
+    partials_ = {shared_bytes, largest([&](const Product& p) {
+                   return p.plan.splits > 1 ? p.plan.splits * partial_size(*p.operands) + kMostLanes
+                                            : 0;
+                 })};
+  }
+
+  void run(const Frame& frame) override {
+    sink_.begin(frame);
+    for (const Product& product : products_) run(frame, *product.operands, product.plan);
+    sink_.finish(frame);
+  }
+
+ private:
+  template <class Measure>
+  int64_t largest(const Measure& measure) const {
+    int64_t result = 0;
+    for (const Product& product : products_) result = std::max(result, measure(product));
+    return result;
+  }
+
+  int64_t padded(int64_t columns) const { return round_up(columns, simd_.lanes); }
+  int64_t partial_size(const Operands& operands) const {
+    return operands.batches * operands.rows * padded(operands.columns);
+  }
+  float* partial(const Share& share, int64_t split) const {
+    return partials_.in(share.frame.shared_scratch) + split * partial_size(share.operands) +
+           (share.batch * share.operands.rows + share.rows.first) * padded(share.operands.columns) +
+           share.columns.first;
+  }
+
+  void run(const Frame& frame, const Operands& operands, const GemmPlan& plan) const {
+    const int64_t row_tasks = ceil_div(operands.rows, plan.rows);
+    const int64_t column_tasks = ceil_div(operands.columns, plan.columns);
+    const int64_t tasks = operands.batches * plan.splits * row_tasks * column_tasks;
+    parallel_for(tasks, plan.workers, [&](int64_t task, int worker) {
+      const auto take = [&](int64_t count) { return std::exchange(task, task / count) % count; };
+      const Range columns = Range{0, operands.columns}.piece(take(column_tasks), plan.columns);
+      const Range rows = Range{0, operands.rows}.piece(take(row_tasks), plan.rows);
+      const int64_t split = take(plan.splits);
+      const Range depth = Range{0, operands.depth}.piece(split, plan.split_depth);
+      compute({frame, operands, plan, worker, task, rows, columns, depth}, split);
+    });
+    if (plan.splits == 1) return;
+    parallel_for(operands.batches * plan.parts, plan.workers, [&](int64_t task, int worker) {
+      const Range rows = Range{0, operands.rows}.piece(task % plan.parts, plan.part_rows);
+      const Share share{
+          frame, operands, plan, worker, task / plan.parts, rows, {0, operands.columns}, {}};
+      const int64_t pitch = padded(operands.columns);
+      for (int64_t split = 1; split < plan.splits; ++split) {
+        simd_.sum_floats(partial(share, 0), partial(share, split), {1, rows.count * pitch, 0, 1});
+      }
+      emit(share, rows, partial(share, 0), pitch);
+    });
+  }
+
+  void compute(const Share& share, int64_t split) const {
+    std::byte* const scratch = share.frame.scratch_of(share.worker);
+    const GemmPlan& plan = share.plan;
+    const int64_t width = padded(share.columns.count);
+    Multiplication job{};
+    job.columns = share.columns.count;
+
+    float* target = nullptr;  // Where the task's first row goes, unless through the expression.
+    job.c_pitch = width;
+    if (plan.splits > 1) {
+      target = partial(share, split);
+      job.c_pitch = padded(share.operands.columns);
+    } else if (float* direct = sink_.direct_target(share.frame); direct != nullptr) {
+      const Rows rows = share.operands.result(share.batch, share.rows.first);
+      if (rows.count >= share.rows.count && width == job.columns) {
+        target = direct + rows.index + share.columns.first;
+        job.c_pitch = rows.pitch;
+      }
+    }
+
+    const bool resident = plan.packed_depth >= share.depth.count;
+    const int64_t depth_blocks =
+        std::max<int64_t>(ceil_div(share.depth.count, plan.depth_block), 1);
+    for (int64_t block = 0; block * plan.row_block < share.rows.count; ++block) {
+      const Range rows = share.rows.piece(block, plan.row_block);
+      float* const sums =
+          target != nullptr ? target + block * plan.row_block * job.c_pitch : sums_.in(scratch);
+      for (int64_t slab = 0; slab < depth_blocks; ++slab) {
+        const Range depth = share.depth.piece(slab, plan.depth_block);
+        float* packed = right_.in(scratch) + (resident ? slab * plan.depth_block * width : 0);
+        job.depth = depth.count;
+        job.accumulate = slab > 0;
+        fetch_right(share, depth, packed, resident && block > 0, job);
+        for (int64_t index = 0; index * kPanelRows < rows.count; ++index) {
+          const Range strip = rows.piece(index, kPanelRows);
+          const Panel left =
+              share.operands.left(share.frame, share.batch, strip, depth, left_.in(scratch));
+          job.rows = strip.count;
+          job.a = left.data;
+          job.a_row_stride = left.row_stride;
+          job.a_depth_stride = left.depth_stride;
+          job.c = sums + index * kPanelRows * job.c_pitch;
+          simd_.multiply(job);
+          if (target == nullptr && slab + 1 == depth_blocks) emit(share, strip, job.c, width);
+        }
+      }
+    }
+  }
+
+  void fetch_right(const Share& share, Range depth, float* packed, bool is_packed,
+                   Multiplication& job) const {
+    job.b = packed;
+    job.b_pitch = 0;
+    for (int64_t done = 0; done < depth.count;) {
+      Matrix matrix = share.operands.right(share.frame, share.batch, depth.first + done);
+      Block& block = matrix.block;
+      matrix.data =
+          advance(matrix.data, share.columns.first * block.column_stride, size_of(matrix.dtype));
+      block.rows = std::min(block.rows, depth.count - done);
+      block.columns = share.columns.count;
+      // Packing does not pay if the rows are packed already, or are used only a few times.
+      if (matrix.dtype == DType::Float32 && block.column_stride == 1 && block.rows == depth.count &&
+          block.columns % simd_.lanes == 0 && block.row_stride > 0 &&
+          (block.row_stride <= simd_.panel_columns || share.rows.count <= 6)) {
+        job.b = static_cast<const float*>(matrix.data);
+        job.b_pitch = block.row_stride;
+        return;
+      }
+      if (is_packed) return;
+      pack_right(simd_, matrix, done, depth.count, packed);
+      done += block.rows;
+    }
+  }
+
+  void emit(const Share& share, Range rows, const float* sums, int64_t pitch) const {
+    const int64_t columns = share.columns.count;
+    for (int64_t row = rows.first; row < rows.end();) {
+      const int64_t part = row / share.plan.part_rows;
+      const Rows place = share.operands.result(share.batch, row);
+      const int64_t count =
+          std::min({place.count, rows.end() - row, (part + 1) * share.plan.part_rows - row});
+      const int64_t together = place.pitch == columns && pitch == columns ? count : 1;
+      for (int64_t i = 0; i < count; i += together, sums += together * pitch) {
+        sink_.run(share.frame, share.worker, part,
+                  {place.index + i * place.pitch + share.columns.first, together * columns}, sums);
+      }
+      row += count;
+    }
+  }
+
+  const Simd& simd_;
+  std::vector<Product> products_;
+  Interpreter sink_;
+  Scratch<float> left_, right_, sums_, partials_;
+};
+
+}  // namespace
+
+void pack_right(const Simd& simd, const Matrix& matrix, int64_t first, int64_t depth,
+                float* packed) {
+  const Block& block = matrix.block;
+  const size_t size = size_of(matrix.dtype);
+  // The source is read in its own order, which the prefetcher can follow.
+  const int64_t rows_at_once = block.column_stride == 1 ? 8 : block.rows;
+  for (int64_t row = 0; row < block.rows; row += rows_at_once) {
+    const int64_t rows = std::min(block.rows - row, rows_at_once);
+    for (int64_t column = 0; column < block.columns; column += simd.panel_columns) {
+      const int64_t columns = std::min(block.columns - column, simd.panel_columns);
+      const int64_t width = round_up(columns, simd.lanes);
+      float* panel = packed + column * depth + (first + row) * width;
+      if (width != columns) std::fill_n(panel, rows * width, 0.0F);
+      simd.load_block(
+          matrix.dtype,
+          advance(matrix.data, row * block.row_stride + column * block.column_stride, size),
+          {rows, columns, block.row_stride, block.column_stride}, panel, width);
+    }
+  }
+}
+
+std::unique_ptr<Kernel> gemm_kernel(const Setting& setting,
+                                    std::vector<std::unique_ptr<Operands>> products) {
+  return std::make_unique<Gemm>(setting, std::move(products));
+}
+
+}  // namespace onnxgrad::cpu

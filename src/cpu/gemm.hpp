@@ -1,0 +1,49 @@
+// The blocked, threaded matrix product. Matmul and convolution differ only in their operands.
+#pragma once
+
+#include "cpu/kernels.hpp"
+
+namespace onnxgrad::cpu {
+
+struct Matrix {
+  DType dtype;
+  const void* data;
+  Block block;
+};
+
+/// Rows of the left operand, as floats.
+struct Panel {
+  const float* data;
+  int64_t row_stride, depth_stride;
+};
+
+/// Evenly spaced rows of the result, as indices of the step's expression.
+struct Rows {
+  int64_t index, pitch, count;
+};
+
+/// `batches` products of [rows, depth] by [depth, columns].
+class Operands {
+ public:
+  virtual ~Operands() = default;
+  /// May use `scratch`, which has room for that many elements.
+  virtual Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
+                     float* scratch) const = 0;
+  /// The rows of the right operand from `first` on, as far as they are evenly spaced.
+  virtual Matrix right(const Frame& frame, int64_t batch, int64_t first) const = 0;
+  /// The rows of the result from `first` on, as far as they are evenly spaced.
+  virtual Rows result(int64_t batch, int64_t first) const = 0;
+
+  int64_t batches = 1, rows = 0, columns = 0, depth = 0;
+};
+
+/// Runs products whose results together are the step's.
+std::unique_ptr<Kernel> gemm_kernel(const Setting& setting,
+                                    std::vector<std::unique_ptr<Operands>> products);
+
+/// Writes `matrix` as rows `first`... of a right operand of `depth` rows, in the panels that
+/// Simd::multiply reads.
+void pack_right(const Simd& simd, const Matrix& matrix, int64_t first, int64_t depth,
+                float* packed);
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,25 @@
+// How a matrix product is cut into tasks and cache blocks.
+#pragma once
+
+#include "cpu/gemm.hpp"
+
+namespace onnxgrad::cpu {
+
+/// Rows of the left operand that are fetched, multiplied and finished together.
+constexpr int64_t kPanelRows = 48;
+
+struct GemmPlan {
+  // These decide the order of sums, so they follow from the sizes alone.
+  int64_t splits, split_depth;  // Stretches of the depth that are summed apart.
+  int64_t depth_block;
+  int64_t parts, part_rows;  // Runs of rows whose column sums are kept apart.
+
+  int workers;
+  int64_t rows, columns;  // Of one task.
+  int64_t packed_depth;   // How much of the right operand is kept packed.
+  int64_t row_block;      // Rows whose sums are kept while the depth is walked.
+};
+
+GemmPlan plan_gemm(const Operands& operands, const Simd& simd, int workers);
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,100 @@
+// Gather and scatter. An index out of range is a Check's to report: here it is clamped.
+#include <cstring>
+
+#include "core/convert.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/lanes.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+using ir::View;
+
+/// The table is [outer, length, inner], and what is picked from it [outer, count, inner].
+class Indexing : public Kernel {
+ public:
+  explicit Indexing(const Setting& setting)
+      : simd_(setting.simd),
+        gathers_(setting.step.op == ir::Op::Gather),
+        along_(std::get<ir::Along>(setting.step.attributes)),
+        table_(gathers_ ? setting.step.inputs[0] : setting.step.outputs[0]),
+        indices_(setting.step.inputs[gathers_ ? 1 : 0]),
+        picked_(gathers_ ? setting.step.outputs[0] : setting.step.inputs[1]),
+        outer_(element_count(std::span(table_.shape).first(along_.axis))),
+        length_(table_.shape[along_.axis]),
+        inner_(element_count(std::span(table_.shape).subspan(along_.axis + 1))),
+        count_(indices_.size()),
+        size_(size_of(table_.dtype)),
+        workers_(
+            workers_for(static_cast<double>(outer_ * count_ * (4 + inner_ / 4)), setting.workers)),
+        accumulate_(accumulator(simd_, along_.combiner, lane_of(table_.dtype))) {}
+
+  void run(const Frame& frame) override {
+    // A scatter's updates to one table stay on one thread, in their order.
+    const int64_t task_rows = round_up(ceil_div(8192, inner_), gathers_ ? 1 : count_);
+    const Range all{0, outer_ * count_};
+    parallel_for(ceil_div(all.count, task_rows), workers_, [&](int64_t task, int /*worker*/) {
+      const Range rows = all.piece(task, task_rows);
+      if (gathers_ && inner_ * size_ == 4) {
+        each_row(frame, rows, [](void* entry, void* row) { std::memcpy(row, entry, 4); });
+      } else if (gathers_) {
+        each_row(frame, rows,
+                 [&](void* entry, void* row) { std::memcpy(row, entry, inner_ * size_); });
+      } else {
+        each_row(frame, rows, [&](void* entry, void* row) { combine(entry, row); });
+      }
+    });
+  }
+
+ private:
+  template <class Visit>
+  void each_row(const Frame& frame, Range rows, const Visit& visit) const {
+    const auto* indices = frame.at<int64_t>(indices_);
+    const size_t row_bytes = inner_ * size_;
+    void* table = advance(frame.at(table_), rows.first / count_ * length_, row_bytes);
+    void* row = advance(frame.at(picked_), rows.first, row_bytes);
+    for (int64_t done = 0, i = rows.first % count_; done < rows.count; ++done) {
+      visit(advance(table, std::clamp<int64_t>(indices[i], 0, length_ - 1), row_bytes), row);
+      row = advance(row, 1, row_bytes);
+      if (++i < count_) continue;
+      i = 0;
+      table = advance(table, length_, row_bytes);
+    }
+  }
+
+  void combine(void* entry, const void* row) const {
+    const DType dtype = table_.dtype;
+    if (along_.combiner == ir::Combiner::Replace) {
+      std::memcpy(entry, row, inner_ * size_);
+    } else if (lane_of(dtype) == dtype) {
+      accumulate_(entry, row, {1, inner_, 0, 1});
+    } else {
+      const Block one{1, 1, 0, 1};
+      for (int64_t i = 0; i < inner_; ++i) {
+        alignas(8) std::array<std::byte, 8> total, term;
+        load_lanes(simd_, dtype, advance(entry, i, size_), one, total.data());
+        load_lanes(simd_, dtype, advance(row, i, size_), one, term.data());
+        accumulate_(total.data(), term.data(), one);
+        store_lanes(simd_, total.data(), one, dtype, advance(entry, i, size_));
+      }
+    }
+  }
+
+  const Simd& simd_;
+  bool gathers_;
+  ir::Along along_;
+  const View &table_, &indices_, &picked_;
+  int64_t outer_, length_, inner_, count_;
+  size_t size_;
+  int workers_;
+  Accumulate accumulate_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> indexing_kernel(const Setting& setting) {
+  return std::make_unique<Indexing>(setting);
+}
+
+}  // namespace onnxgrad::cpu

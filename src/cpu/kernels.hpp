@@ -1,0 +1,53 @@
+// The CPU's kernels, and what they are all built with.
+#pragma once
+
+#include "core/memory.hpp"
+#include "cpu/simd.hpp"
+#include "runtime/device.hpp"
+
+namespace onnxgrad::cpu {
+
+/// What a kernel is prepared for.
+struct Setting {
+  const ir::Schedule& schedule;
+  const ir::Step& step;
+  const Simd& simd;
+  int workers;
+};
+
+std::unique_ptr<Kernel> elementwise_kernel(const Setting& setting);
+std::unique_ptr<Kernel> matmul_kernel(const Setting& setting);
+/// All three passes.
+std::unique_ptr<Kernel> conv_kernel(const Setting& setting);
+/// Pooling and depthwise convolution, and their gradients.
+std::unique_ptr<Kernel> channelwise_kernel(const Setting& setting);
+/// Softmax, its logarithm, and cross-entropy.
+std::unique_ptr<Kernel> softmax_kernel(const Setting& setting);
+std::unique_ptr<Kernel> lstm_kernel(const Setting& setting);
+/// Gather and scatter.
+std::unique_ptr<Kernel> indexing_kernel(const Setting& setting);
+
+/// An array within a kernel's scratch.
+template <class T>
+class Scratch {
+ public:
+  Scratch() = default;
+  /// Adds its size to `total`.
+  Scratch(size_t& total, int64_t count) : offset_(total) { total += aligned(count * sizeof(T)); }
+  T* in(std::byte* scratch) const { return reinterpret_cast<T*>(scratch + offset_); }
+
+ private:
+  size_t offset_ = 0;
+};
+
+struct Range {
+  int64_t first, count;
+
+  int64_t end() const { return first + count; }
+  /// Piece `index`, when it is cut into pieces of `length`.
+  Range piece(int64_t index, int64_t length) const {
+    return {first + index * length, std::clamp<int64_t>(count - index * length, 0, length)};
+  }
+};
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,54 @@
+// Choosing an instruction set.
+#include "cpu/simd.hpp"
+
+#include <cstdlib>
+
+#include "core/fail.hpp"
+#include "cpu/simd/targets.hpp"
+#include "onnxgrad/threads.hpp"
+
+// After the choice of targets.
+#include <hwy/targets.h>
+
+namespace onnxgrad::cpu {
+
+std::vector<Isa> available_isas() {
+  const auto supported = hwy::SupportedTargets() & HWY_TARGETS;
+  std::vector<Isa> isas{Isa::Portable};
+  if ((supported & HWY_NEON) != 0) isas.push_back(Isa::Neon);
+  if ((supported & HWY_AVX2) != 0) isas.push_back(Isa::Avx2);
+  if ((supported & HWY_AVX3) != 0) isas.push_back(Isa::Avx512);
+  return isas;
+}
+
+const Simd& simd_for(Isa isa) {
+  static const std::array<Simd, 4> tables = [] {
+    std::array<Simd, 4> filled{};
+    for (const Isa available : available_isas()) {
+      const auto index = static_cast<size_t>(available);
+      filled[index].name = std::array{"portable", "neon", "avx2", "avx512"}[index];
+      for (const Fillers* family : {&kMultiply, &kBlocks, &kTiles, &kRows, &kWindows}) {
+        (*family)[index](filled[index]);
+      }
+    }
+    return filled;
+  }();
+  return tables[static_cast<size_t>(isa)];
+}
+
+const Simd& default_simd() {
+  static const Simd& chosen = []() -> const Simd& {
+    const char* wanted = std::getenv("ONNXGRAD_ISA");
+    if (wanted == nullptr || *wanted == '\0') return simd_for(available_isas().back());
+    std::vector<std::string> names;
+    for (const Isa isa : available_isas()) {
+      if (names.emplace_back(simd_for(isa).name) == wanted) return simd_for(isa);
+    }
+    fail("ONNXGRAD_ISA is \"{}\", but this CPU has only {}", wanted, quoted_list(names));
+  }();
+  return chosen;
+}
+
+}  // namespace onnxgrad::cpu
+
+const char* onnxgrad::instruction_set() { return cpu::default_simd().name; }

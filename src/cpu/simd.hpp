@@ -1,0 +1,102 @@
+// The inner loops, compiled once for each instruction set. All else on the CPU is plain C++.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "graph/scalar_ops.hpp"
+#include "onnxgrad/dtype.hpp"
+
+namespace onnxgrad::cpu {
+
+enum class Isa : uint8_t { Portable, Neon, Avx2, Avx512 };
+
+/// No instruction set has more floats in a vector.
+constexpr int64_t kMostLanes = 16;
+
+struct Block {
+  int64_t rows, columns, row_stride, column_stride;
+};
+
+/// Element `i` is `data[i & mask]`. With a mask of 0, `data` holds one vector of equal elements.
+struct Argument {
+  const void* data;
+  size_t mask;
+};
+/// May touch elements up to the next multiple of kMostLanes.
+using TileFunction = void (*)(void* result, const Argument* operands, size_t count);
+using TileFunctions = std::array<TileFunction, std::size(ir::kScalarOps)>;
+/// Combines gapless `values` into `totals`, whose strides `block` gives. Along columns, that is 0
+/// or 1.
+using Accumulate = void (*)(void* totals, const void* values, const Block& block);
+
+/// `c = a * b`, or `c += a * b`. Whole vectors of `b` are read, and of `c` written.
+struct Multiplication {
+  int64_t rows, columns, depth;
+  const float* a;
+  int64_t a_row_stride, a_depth_stride;
+  const float* b;
+  int64_t b_pitch;  // 0 if packed: in gapless panels of `panel_columns`, the last maybe narrower.
+  float* c;
+  int64_t c_pitch;
+  bool accumulate;
+};
+
+/// What one tap of a window sees from the first of some evenly spaced positions.
+struct Tap {
+  const float* source;
+  const uint8_t* winners;  // For MaxPoolGrad: the taps that held the maxima there.
+  int64_t number;
+};
+
+/// Evenly spaced positions that all see the same taps.
+struct Stretch {
+  const Tap* taps;
+  int64_t tap_count, positions, channels, source_pitch, result_pitch;
+};
+
+/// In two terms, since a large first one would swallow the second.
+struct LogSumExp {
+  float largest, rest;
+};
+
+struct LstmCell {
+  int64_t size;
+  const float* gates;      // Forward: from the input. Backward: activated.
+  float* new_gates;        // Forward: activated. Backward: their gradient. May be `gates`.
+  const float* recurrent;  // What the product with the recurrence gave.
+  const float* previous_cell;
+};
+
+struct Simd {
+  const char* name;
+  int64_t lanes, panel_columns;
+  void (*multiply)(const Multiplication&);
+
+  void (*load_block)(DType, const void* source, const Block&, float* values, int64_t pitch);
+  void (*store_run)(const float* values, int64_t count, DType, void* target);
+
+  TileFunctions float_ops, double_ops;  // Null where plain C++ serves.
+  TileFunction float_to_double, double_to_float, random;
+  Accumulate sum_floats, sum_doubles;
+
+  /// `result` may be `row`, or null. Only the logarithm returns anything.
+  LogSumExp (*softmax)(const float* row, int64_t count, bool logarithm, float* result);
+  void (*lstm_forward)(const LstmCell&, float* cell, float* hidden);
+  void (*lstm_backward)(const LstmCell&, const float* cell, const float* hidden_gradient,
+                        float* cell_gradient);
+
+  /// `weights` is [taps, channels], or null for ones.
+  void (*weighted_sum)(const Stretch&, const float* weights, float* result);
+  void (*maximum)(const Stretch&, float* result, uint8_t* winners);
+  void (*route_to_winners)(const Stretch&, float* result);
+  /// Adds each tap's products with `gradient` to `totals`, which is [taps, channels].
+  void (*correlate)(const Stretch&, const float* gradient, float* totals);
+};
+
+/// The instruction sets that this CPU runs, the best last.
+std::vector<Isa> available_isas();
+const Simd& simd_for(Isa isa);
+const Simd& default_simd();
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,83 @@
+// The register kernel under every matrix product and convolution.
+#include "cpu/simd/targets.hpp"
+
+#define HWY_TARGET_INCLUDE "cpu/simd/multiply.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/simd/vectors-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxgrad::cpu::HWY_NAMESPACE {
+
+// As many sums as fit beside one row of b, in 16 or 32 registers.
+constexpr int kRowsAtOnce = 6;
+constexpr int kVectorsAtOnce = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
+constexpr int64_t kPanel = kVectorsAtOnce * kLanes;
+
+template <int kRowCount, int kVectors>
+void multiply_tile(const Multiplication& job, const float* a, const float* b, float* c) {
+  const int64_t row_stride = job.a_row_stride;
+  const int64_t depth_stride = job.a_depth_stride;
+  const int64_t b_pitch = job.b_pitch != 0 ? job.b_pitch : kVectors * kLanes;
+  const int64_t c_pitch = job.c_pitch;
+  Vector sums[kRowCount * kVectors];
+#pragma GCC unroll 24
+  for (int i = 0; i < kRowCount * kVectors; ++i) {
+    sums[i] = splat(0);
+    __builtin_prefetch(c + i / kVectors * c_pitch + i % kVectors * kLanes, 1);
+  }
+#pragma GCC unroll 2
+  for (int64_t left = job.depth; left > 0; --left, a += depth_stride, b += b_pitch) {
+    Vector row_of_b[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) row_of_b[v] = load(b + v * kLanes);
+#pragma GCC unroll 6
+    for (int row = 0; row < kRowCount; ++row) {
+      const Vector factor = splat(a[row * row_stride]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        sums[row * kVectors + v] = hn::MulAdd(factor, row_of_b[v], sums[row * kVectors + v]);
+      }
+    }
+  }
+  const bool accumulate = job.accumulate;
+#pragma GCC unroll 24
+  for (int i = 0; i < kRowCount * kVectors; ++i) {
+    float* target = c + i / kVectors * c_pitch + i % kVectors * kLanes;
+    store(accumulate ? hn::Add(sums[i], load(target)) : sums[i], target);
+  }
+}
+
+template <int... kIndex>
+constexpr auto all_tiles(std::integer_sequence<int, kIndex...> /*indices*/) {
+  return std::array{multiply_tile<kIndex / kVectorsAtOnce + 1, kIndex % kVectorsAtOnce + 1>...};
+}
+
+void multiply(const Multiplication& job) {
+  static constexpr auto kTileFor =
+      all_tiles(std::make_integer_sequence<int, kRowsAtOnce * kVectorsAtOnce>());
+  for (int64_t row = 0, rows = 0; row < job.rows; row += rows) {
+    // Two tiles of 4 rows keep the FMA units busier than 6 and 2.
+    const int64_t left = job.rows - row;
+    rows = left <= kRowsAtOnce ? left : left <= 8 ? 4 : kRowsAtOnce;
+    for (int64_t column = 0; column < job.columns; column += kPanel) {
+      const int64_t last_vector = (std::min(job.columns - column, kPanel) - 1) / kLanes;
+      kTileFor[(rows - 1) * kVectorsAtOnce + last_vector](
+          job, job.a + row * job.a_row_stride, job.b + column * (job.b_pitch != 0 ? 1 : job.depth),
+          job.c + row * job.c_pitch + column);
+    }
+  }
+}
+
+void fill_multiply(Simd& simd) {
+  simd.lanes = kLanes;
+  simd.panel_columns = kPanel;
+  simd.multiply = multiply;
+}
+
+}  // namespace onnxgrad::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+const onnxgrad::cpu::Fillers onnxgrad::cpu::kMultiply = ONNXGRAD_FOR_EACH_ISA(fill_multiply);
+#endif

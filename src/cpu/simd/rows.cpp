@@ -1,0 +1,104 @@
+// Softmax over one row, and one sample's LSTM cell.
+#include <cmath>
+
+#include "cpu/simd/targets.hpp"
+
+#define HWY_TARGET_INCLUDE "cpu/simd/rows.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/simd/vectors-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxgrad::cpu::HWY_NAMESPACE {
+
+LogSumExp softmax(const float* row, int64_t count, bool logarithm, float* result) {
+  const auto read = [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    if (lanes == kLanes) return load(row + i);
+    return hn::IfThenElse(hn::FirstN(kFloats, lanes), load(row + i, lanes), splat(-kInfinity));
+  };
+  Vector largest = splat(-kInfinity);
+  each_vector(count, [&](int64_t i, int64_t lanes)
+                         ONNXGRAD_LAMBDA { largest = hn::Max(largest, read(i, lanes)); });
+  largest = hn::MaxOfLanes(kFloats, largest);
+
+  const bool keeps = result != nullptr && !logarithm;
+  // The largest terms are exactly 1. Summed apart, they do not swallow the small ones.
+  Vector ones = splat(0), others = splat(0);
+  each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    const Vector power = exp(hn::Sub(read(i, lanes), largest));
+    const auto is_one = hn::Eq(power, splat(1));
+    ones = hn::Add(ones, hn::IfThenElseZero(is_one, power));
+    others = hn::Add(others, hn::IfThenZeroElse(is_one, power));
+    if (keeps) store(power, result + i, lanes);
+  });
+  const float excess = (hn::GetLane(hn::SumOfLanes(kFloats, ones)) - 1) +
+                       hn::GetLane(hn::SumOfLanes(kFloats, others));
+  if (keeps) {
+    const Vector inverse = splat(1 / (1 + excess));
+    each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+      store(hn::Mul(load(result + i, lanes), inverse), result + i, lanes);
+    });
+    return {};
+  }
+  const float log_total = std::log1p(excess);
+  if (result != nullptr) {
+    each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+      store(hn::Sub(hn::Sub(read(i, lanes), largest), splat(log_total)), result + i, lanes);
+    });
+  }
+  return {hn::GetLane(largest), log_total};
+}
+
+enum Gate : uint8_t { Input, Output, Forget, Candidate };
+
+void lstm_forward(const LstmCell& job, float* cell, float* hidden) {
+  each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    const auto activate = [&](Gate gate) ONNXGRAD_LAMBDA {
+      const int64_t at = gate * job.size + i;
+      const Vector total = hn::Add(load(job.gates + at, lanes), load(job.recurrent + at, lanes));
+      const Vector value = gate == Candidate ? tanh(total) : sigmoid(total);
+      store(value, job.new_gates + at, lanes);
+      return value;
+    };
+    const Vector kept = hn::Mul(activate(Forget), load(job.previous_cell + i, lanes));
+    const Vector state = hn::MulAdd(activate(Input), activate(Candidate), kept);
+    store(state, cell + i, lanes);
+    store(hn::Mul(activate(Output), tanh(state)), hidden + i, lanes);
+  });
+}
+
+void lstm_backward(const LstmCell& job, const float* cell, const float* hidden_gradient,
+                   float* cell_gradient) {
+  each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    const auto gate = [&](Gate which)
+                          ONNXGRAD_LAMBDA { return load(job.gates + which * job.size + i, lanes); };
+    const auto give = [&](Gate which, Vector value, Vector gradient) ONNXGRAD_LAMBDA {
+      const Vector slope = hn::NegMulAdd(value, value, which == Candidate ? splat(1) : value);
+      store(hn::Mul(gradient, slope), job.new_gates + which * job.size + i, lanes);
+    };
+    const Vector input = gate(Input), output = gate(Output);
+    const Vector forget = gate(Forget), candidate = gate(Candidate);
+    const Vector squashed = tanh(load(cell + i, lanes));
+    const Vector dh = hn::Add(load(hidden_gradient + i, lanes), load(job.recurrent + i, lanes));
+    const Vector dc = hn::MulAdd(hn::Mul(dh, output), hn::NegMulAdd(squashed, squashed, splat(1)),
+                                 load(cell_gradient + i, lanes));
+    give(Input, input, hn::Mul(dc, candidate));
+    give(Output, output, hn::Mul(dh, squashed));
+    give(Forget, forget, hn::Mul(dc, load(job.previous_cell + i, lanes)));
+    give(Candidate, candidate, hn::Mul(dc, input));
+    store(hn::Mul(dc, forget), cell_gradient + i, lanes);
+  });
+}
+
+void fill_rows(Simd& simd) {
+  simd.softmax = softmax;
+  simd.lstm_forward = lstm_forward;
+  simd.lstm_backward = lstm_backward;
+}
+
+}  // namespace onnxgrad::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+const onnxgrad::cpu::Fillers onnxgrad::cpu::kRows = ONNXGRAD_FOR_EACH_ISA(fill_rows);
+#endif

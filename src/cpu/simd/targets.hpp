@@ -1,0 +1,21 @@
+// The targets that Highway compiles for, and how each family of loops enters the table.
+#pragma once
+
+#include "cpu/simd.hpp"
+
+#define HWY_COMPILE_ALL_ATTAINABLE
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+
+/// In the order of Isa.
+#define ONNXGRAD_FOR_EACH_ISA(function)                                                  \
+  {                                                                                      \
+    HWY_CHOOSE_FALLBACK(function), HWY_CHOOSE_NEON(function), HWY_CHOOSE_AVX2(function), \
+        HWY_CHOOSE_AVX3(function)                                                        \
+  }
+
+namespace onnxgrad::cpu {
+
+using Fillers = std::array<void (*)(Simd&), 4>;
+extern const Fillers kMultiply, kBlocks, kTiles, kRows, kWindows;
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,147 @@
+// Partial vectors and elementary functions. Highway includes this once for each target.
+#if defined(ONNXGRAD_VECTORS_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef ONNXGRAD_VECTORS_INL
+#undef ONNXGRAD_VECTORS_INL
+#else
+#define ONNXGRAD_VECTORS_INL
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#define ONNXGRAD_LAMBDA HWY_ATTR __attribute__((always_inline))
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxgrad::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::ScalableTag<float>;
+using Vector = hn::Vec<Floats>;
+constexpr Floats kFloats;
+constexpr hn::RebindToSigned<Floats> kIntegers;
+constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
+
+/// The first `count` lanes. The others are zero.
+template <class D>
+HWY_INLINE hn::Vec<D> load_part(D d, const hn::TFromD<D>* source, int64_t count) {
+  if (count == static_cast<int64_t>(hn::MaxLanes(d))) return hn::LoadU(d, source);
+#if HWY_MEM_OPS_MIGHT_FAULT
+  hn::TFromD<D> lanes[hn::MaxLanes(D())] = {};
+  for (int64_t i = 0; i < count; ++i) lanes[i] = source[i];
+  return hn::LoadU(d, lanes);
+#else
+  return hn::MaskedLoad(hn::FirstN(d, count), d, source);
+#endif
+}
+
+template <class D>
+HWY_INLINE void store_part(hn::Vec<D> value, D d, hn::TFromD<D>* target, int64_t count) {
+  if (count == static_cast<int64_t>(hn::MaxLanes(d))) return hn::StoreU(value, d, target);
+#if HWY_MEM_OPS_MIGHT_FAULT
+  hn::TFromD<D> lanes[hn::MaxLanes(D())];
+  hn::StoreU(value, d, lanes);
+  for (int64_t i = 0; i < count; ++i) target[i] = lanes[i];
+#else
+  hn::BlendedStore(value, hn::FirstN(d, count), d, target);
+#endif
+}
+
+HWY_INLINE Vector load(const float* source, int64_t count = kLanes) {
+  return load_part(kFloats, source, count);
+}
+HWY_INLINE void store(Vector value, float* target, int64_t count = kLanes) {
+  store_part(value, kFloats, target, count);
+}
+
+/// Bytes as numbers from 0 to 255.
+HWY_INLINE Vector load_bytes(const uint8_t* source, int64_t count) {
+  const hn::Rebind<uint8_t, Floats> bytes;
+  return hn::ConvertTo(kFloats, hn::PromoteTo(kIntegers, load_part(bytes, source, count)));
+}
+HWY_INLINE void store_bytes(Vector value, uint8_t* target, int64_t count) {
+  const hn::Rebind<uint8_t, Floats> bytes;
+  store_part(hn::DemoteTo(bytes, hn::ConvertTo(kIntegers, value)), bytes, target, count);
+}
+
+/// Calls `visit(index, lanes)` over `count` elements. Only the last call may have fewer lanes.
+template <int64_t kWidth = kLanes, class Visit>
+HWY_INLINE void each_vector(int64_t count, const Visit& visit) {
+  int64_t index = 0;
+  for (; index + kWidth <= count; index += kWidth) visit(index, kWidth);
+  if (index < count) visit(index, count - index);
+}
+
+// Unlike Highway's own, these pass NaN on everywhere.
+template <class V>
+HWY_INLINE V at_least(V x, V low) {
+  return hn::IfThenElse(hn::Lt(x, low), low, x);
+}
+template <class V>
+HWY_INLINE V at_most(V x, V high) {
+  return hn::IfThenElse(hn::Gt(x, high), high, x);
+}
+
+/// Coefficients from the highest degree down.
+template <class... Rest>
+HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
+  Vector total = splat(first);
+  ((total = hn::MulAdd(total, x, splat(rest))), ...);
+  return total;
+}
+
+// The polynomials below are fitted for the least largest error on the range that each serves.
+
+HWY_INLINE Vector exp(Vector x) {
+  x = at_most(at_least(x, splat(-104.0F)), splat(89.0F));
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+  const Vector magic = splat(0x1.8p23F);
+  const Vector shifted = hn::MulAdd(x, splat(1.44269504F), magic);
+  const Vector n = hn::Sub(shifted, magic);
+  const Vector r = hn::MulAdd(n, splat(2.12194440e-4F), hn::MulAdd(n, splat(-0.693359375F), x));
+  const Vector power = polynomial(r, 1.393365035e-3F, 8.363180122e-3F, 4.166646491e-2F,
+                                  1.666657698e-1F, 0.5F, 1.0F, 1.0F);
+#if HWY_TARGET == HWY_AVX3
+  return Vector{_mm512_scalef_ps(power.raw, n.raw)};
+#else
+  // 2^n can be out of range while the result is not, so it comes in two halves.
+  const hn::RebindToUnsigned<Floats> words;
+  const auto biased = hn::Sub(hn::BitCast(words, shifted), hn::Set(words, 0x4B400000 - 254));
+  const auto half = hn::ShiftRight<1>(biased);
+  return hn::Mul(hn::Mul(power, hn::BitCast(kFloats, hn::ShiftLeft<23>(half))),
+                 hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::Sub(biased, half))));
+#endif
+}
+
+HWY_INLINE Vector sigmoid(Vector x) {
+  return hn::Div(splat(1), hn::Add(splat(1), exp(hn::Neg(x))));
+}
+
+HWY_INLINE Vector tanh(Vector x) {
+  const Vector square = hn::Mul(x, x);
+  const Vector near = polynomial(square, -6.108378801e-3F, 2.100598342e-2F, -5.385298676e-2F,
+                                 1.333278544e-1F, -3.333332913e-1F, 1.0F);
+  const Vector far = hn::Sub(splat(1), hn::Div(splat(2), hn::Add(exp(hn::Add(x, x)), splat(1))));
+  return hn::IfThenElse(hn::Lt(square, splat(0.39F)), hn::Mul(near, x), far);
+}
+
+HWY_INLINE Vector erf(Vector x) {
+  const Vector size = at_most(hn::Abs(x), splat(4));
+  const Vector near = polynomial(hn::Mul(x, x), 7.882497104e-5F, -8.018854991e-4F, 5.189311942e-3F,
+                                 -2.685432880e-2F, 1.128359746e-1F, -3.761262690e-1F, 1.128379166F);
+  const Vector log_complement =
+      polynomial(size, 1.679044280e-4F, -2.772494065e-3F, 2.116050913e-2F, -1.017371276e-1F,
+                 -6.396720547e-1F, -1.126197707F, -5.545531158e-4F);
+  const Vector far = hn::CopySign(hn::Sub(splat(1), exp(log_complement)), x);
+  return hn::IfThenElse(hn::Lt(size, splat(1)), hn::Mul(near, x), far);
+}
+
+}  // namespace onnxgrad::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

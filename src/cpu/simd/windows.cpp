@@ -1,0 +1,118 @@
+// Windows that keep channels apart: depthwise convolution and pooling.
+#include "cpu/simd/targets.hpp"
+
+#define HWY_TARGET_INCLUDE "cpu/simd/windows.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/simd/vectors-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxgrad::cpu::HWY_NAMESPACE {
+
+/// Several positions at once share each weight, and hide the latency of their sums.
+template <int kPositions>
+HWY_INLINE void weigh(const Stretch job, int64_t position, const float* weights, float* result) {
+  each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
+    Vector sums[kPositions];
+    for (Vector& sum : sums) sum = splat(0);
+    for (const Tap* tap = job.taps; tap != job.taps + job.tap_count; ++tap) {
+      const Vector weight = weights != nullptr
+                                ? load(weights + tap->number * job.channels + channel, lanes)
+                                : splat(1);
+      const float* source = tap->source + position * job.source_pitch + channel;
+#pragma GCC unroll 4
+      for (int i = 0; i < kPositions; ++i) {
+        sums[i] = hn::MulAdd(weight, load(source + i * job.source_pitch, lanes), sums[i]);
+      }
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < kPositions; ++i) {
+      store(sums[i], result + (position + i) * job.result_pitch + channel, lanes);
+    }
+  });
+}
+
+void weighted_sum(const Stretch& job, const float* weights, float* result) {
+  int64_t position = 0;
+  for (; position + 4 <= job.positions; position += 4) weigh<4>(job, position, weights, result);
+  for (; position < job.positions; ++position) weigh<1>(job, position, weights, result);
+}
+
+void maximum(const Stretch& stretch, float* result, uint8_t* winners) {
+  const Stretch job = stretch;
+  for (int64_t position = 0; position < job.positions; ++position) {
+    each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
+      Vector best = splat(-kInfinity);
+      Vector winner = splat(job.tap_count > 0 ? static_cast<float>(job.taps->number) : 0);
+      for (const Tap* tap = job.taps; tap != job.taps + job.tap_count; ++tap) {
+        const Vector seen = load(tap->source + position * job.source_pitch + channel, lanes);
+        const auto better = hn::Or(hn::Gt(seen, best), hn::IsNaN(seen));
+        best = hn::IfThenElse(better, seen, best);
+        winner = hn::IfThenElse(better, splat(static_cast<float>(tap->number)), winner);
+      }
+      store(best, result + position * job.result_pitch + channel, lanes);
+      store_bytes(winner, winners + position * job.result_pitch + channel, lanes);
+    });
+  }
+}
+
+void route_to_winners(const Stretch& stretch, float* result) {
+  const Stretch job = stretch;
+  for (int64_t position = 0; position < job.positions; ++position) {
+    each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
+      const int64_t at = position * job.source_pitch + channel;
+      Vector total = splat(0);
+      for (const Tap* tap = job.taps; tap != job.taps + job.tap_count; ++tap) {
+        const auto won =
+            hn::Eq(load_bytes(tap->winners + at, lanes), splat(static_cast<float>(tap->number)));
+        total = hn::Add(total, hn::IfThenElseZero(won, load(tap->source + at, lanes)));
+      }
+      store(total, result + position * job.result_pitch + channel, lanes);
+    });
+  }
+}
+
+template <int kTaps>
+HWY_INLINE void correlate_taps(const Stretch job, const Tap* taps, const float* gradient,
+                               float* totals) {
+  each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
+    Vector sums[kTaps];
+    for (Vector& sum : sums) sum = splat(0);
+    for (int64_t position = 0; position < job.positions; ++position) {
+      const Vector factor = load(gradient + position * job.result_pitch + channel, lanes);
+      const int64_t at = position * job.source_pitch + channel;
+#pragma GCC unroll 9
+      for (int i = 0; i < kTaps; ++i) {
+        sums[i] = hn::MulAdd(factor, load(taps[i].source + at, lanes), sums[i]);
+      }
+    }
+#pragma GCC unroll 9
+    for (int i = 0; i < kTaps; ++i) {
+      float* total = totals + taps[i].number * job.channels + channel;
+      store(hn::Add(sums[i], load(total, lanes)), total, lanes);
+    }
+  });
+}
+
+void correlate(const Stretch& job, const float* gradient, float* totals) {
+  int64_t tap = 0;
+  for (; tap + 9 <= job.tap_count; tap += 9)
+    correlate_taps<9>(job, job.taps + tap, gradient, totals);
+  for (; tap + 3 <= job.tap_count; tap += 3)
+    correlate_taps<3>(job, job.taps + tap, gradient, totals);
+  for (; tap < job.tap_count; ++tap) correlate_taps<1>(job, job.taps + tap, gradient, totals);
+}
+
+void fill_windows(Simd& simd) {
+  simd.weighted_sum = weighted_sum;
+  simd.maximum = maximum;
+  simd.route_to_winners = route_to_winners;
+  simd.correlate = correlate;
+}
+
+}  // namespace onnxgrad::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+const onnxgrad::cpu::Fillers onnxgrad::cpu::kWindows = ONNXGRAD_FOR_EACH_ISA(fill_windows);
+#endif

@@ -1,0 +1,68 @@
+// Softmax, its logarithm and cross-entropy, row by row.
+#include "core/convert.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+using ir::Op;
+
+class Softmax : public Kernel {
+ public:
+  explicit Softmax(const Setting& setting)
+      : simd_(setting.simd),
+        step_(setting.step),
+        x_(step_.inputs[0]),
+        length_(x_.shape.back()),
+        rows_{0, x_.size() / length_},
+        workers_(workers_for(static_cast<double>(x_.size()), setting.workers)),
+        row_(worker_bytes, x_.dtype == DType::Float32 ? 0 : length_) {}
+
+  void run(const Frame& frame) override {
+    const int64_t task_rows = ceil_div(8192, length_);
+    parallel_for(ceil_div(rows_.count, task_rows), workers_, [&](int64_t task, int worker) {
+      const Range rows = rows_.piece(task, task_rows);
+      for (int64_t row = rows.first; row < rows.end(); ++row) run_row(frame, worker, row);
+    });
+  }
+
+ private:
+  void run_row(const Frame& frame, int worker, int64_t row) const {
+    const bool converts = x_.dtype != DType::Float32;
+    const size_t size = size_of(x_.dtype);
+    float* const scratch = row_.in(frame.scratch_of(worker));
+    const void* source = advance(frame.at(x_), row * length_, size);
+    if (converts) simd_.load_block(x_.dtype, source, {1, length_, 0, 1}, scratch, 0);
+    const float* values = converts ? scratch : static_cast<const float*>(source);
+    if (step_.op == Op::CrossEntropy) {
+      // A label out of range is a Check's to report. Here it must only do no harm.
+      const int64_t label =
+          std::clamp<int64_t>(frame.at<int64_t>(step_.inputs[1])[row], 0, length_ - 1);
+      const LogSumExp total = simd_.softmax(values, length_, true, nullptr);
+      frame.at<float>(step_.outputs[0])[row] = (total.largest - values[label]) + total.rest;
+      frame.at<float>(step_.outputs[1])[row] = total.largest + total.rest;
+      return;
+    }
+    void* target = advance(frame.at(step_.outputs[0]), row * length_, size);
+    simd_.softmax(values, length_, step_.op == Op::LogSoftmax,
+                  converts ? scratch : static_cast<float*>(target));
+    if (converts) simd_.store_run(scratch, length_, x_.dtype, target);
+  }
+
+  const Simd& simd_;
+  const ir::Step& step_;
+  const ir::View& x_;
+  int64_t length_;
+  Range rows_;
+  int workers_;
+  Scratch<float> row_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> softmax_kernel(const Setting& setting) {
+  return std::make_unique<Softmax>(setting);
+}
+
+}  // namespace onnxgrad::cpu

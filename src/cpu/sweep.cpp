@@ -1,0 +1,73 @@
+// Which taps reach which positions.
+#include "cpu/sweep.hpp"
+
+#include <numeric>
+
+namespace onnxgrad::cpu {
+namespace {
+
+Sizes on_three_axes(std::span<const int64_t> numbers, int64_t filler) {
+  Sizes sizes{filler, filler, filler};
+  std::ranges::copy_backward(numbers, sizes.end());
+  return sizes;
+}
+
+Sizes positions_in(const Shape& image) {
+  return on_three_axes(std::span(image).subspan(1, image.size() - 2), 1);
+}
+
+/// Position `i` of the image is read by tap `t` from `(i + pad - t * dilation) / stride`, if that
+/// is whole. Taps are taken from the last down, so that their sources ascend.
+AxisSweep transposed_phase(const AxisSweep& forward, int64_t phase) {
+  const int64_t common = std::gcd(forward.stride, forward.dilation);
+  AxisSweep sweep{ceil_div(forward.count - phase, forward.stride), phase, forward.stride,
+                  forward.source_size};
+  sweep.dilation = forward.dilation / common;
+  sweep.tap_step = -forward.stride / common;
+  sweep.taps = 0;
+  for (int64_t tap = forward.taps; tap-- > 0;) {
+    const int64_t reach = phase - forward.origin - tap * forward.dilation;
+    if (reach % forward.stride != 0 || sweep.taps++ > 0) continue;
+    sweep.first_tap = tap;
+    sweep.origin = reach / forward.stride;
+  }
+  return sweep;
+}
+
+}  // namespace
+
+Range AxisSweep::inside(int64_t position) const {
+  const int64_t start = source(position, 0);
+  const int64_t low = start >= 0 ? 0 : std::min(ceil_div(-start, dilation), taps);
+  const int64_t high =
+      start + (taps - 1) * dilation < source_size
+          ? taps
+          : std::min(ceil_div(std::max<int64_t>(source_size - start, 0), dilation), taps);
+  return {low, std::max<int64_t>(high - low, 0)};
+}
+
+int64_t AxisSweep::next_change(int64_t position) const {
+  const int64_t room = source_size - source(position, taps - 1);
+  if (source(position, 0) < 0 || room <= 0) return position + 1;
+  return std::min(position + ceil_div(room, stride), count);
+}
+
+Sweep::Sweep(const ir::Window& window, const Shape& source_shape, const Shape& result_shape,
+             bool transposed)
+    : kernel(on_three_axes(window.kernel, 1)),
+      source(positions_in(source_shape)),
+      result(positions_in(result_shape)) {
+  const Sizes strides = on_three_axes(window.strides, 1);
+  const Sizes dilations = on_three_axes(window.dilations, 1);
+  const Sizes pads = on_three_axes(window.pads, 0);
+  for (size_t axis = 0; axis < 3; ++axis) {
+    const AxisSweep forward{result[axis],    0,           1,           source[axis], strides[axis],
+                            dilations[axis], -pads[axis], kernel[axis]};
+    if (!transposed) phases[axis].push_back(forward);
+    for (int64_t phase = 0; transposed && phase < std::min(strides[axis], result[axis]); ++phase) {
+      phases[axis].push_back(transposed_phase(forward, phase));
+    }
+  }
+}
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,42 @@
+// The geometry of a sliding window, forwards and transposed, always on three axes.
+#pragma once
+
+#include "cpu/kernels.hpp"
+
+namespace onnxgrad::cpu {
+
+/// Some evenly spaced positions along one axis of the result, and what each of them reads.
+struct AxisSweep {
+  int64_t count = 1, first = 0, step = 1;  // Position `i` is `first + i * step` of the result.
+  int64_t source_size = 1, stride = 1, dilation = 1, origin = 0;
+  int64_t taps = 1, first_tap = 0,
+          tap_step = 1;  // Tap `t` is the window's `first_tap + t * tap_step`.
+
+  int64_t source(int64_t position, int64_t tap) const {
+    return origin + position * stride + tap * dilation;
+  }
+  int64_t window_tap(int64_t tap) const { return first_tap + tap * tap_step; }
+  /// The taps that fall inside the source.
+  Range inside(int64_t position) const;
+  /// The position after `position` at which those first change.
+  int64_t next_change(int64_t position) const;
+};
+
+using Sizes = std::array<int64_t, 3>;
+
+struct Sweep {
+  /// From an image to its window positions or, if `transposed`, back. With a stride, positions
+  /// of the image differ in the taps that reach them. Each phase is those that share their taps, so
+  /// no zeros are ever multiplied.
+  Sweep(const ir::Window& window, const Shape& source_shape, const Shape& result_shape,
+        bool transposed);
+
+  int64_t tap_number(int64_t depth, int64_t height, int64_t width) const {
+    return (depth * kernel[1] + height) * kernel[2] + width;
+  }
+
+  Sizes kernel, source, result;
+  std::array<std::vector<AxisSweep>, 3> phases;
+};
+
+}  // namespace onnxgrad::cpu

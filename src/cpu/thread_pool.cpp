@@ -1,0 +1,237 @@
+// Workers spin briefly for the next job, and then sleep.
+#include "cpu/thread_pool.hpp"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <csignal>
+#include <fstream>
+#include <mutex>
+#include <thread>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#include "core/fail.hpp"
+#include "core/shape.hpp"
+#include "onnxgrad/threads.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+/// Denormals are many times slower. The caller's own arithmetic must not change, hence the scope.
+class FlushDenormals {
+ public:
+  FlushDenormals() : saved_(read()) { write(saved_ | kBits); }
+  ~FlushDenormals() { write(saved_); }
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kBits = 0x8040;
+  static uint64_t read() { return _mm_getcsr(); }
+  static void write(uint64_t bits) { _mm_setcsr(static_cast<unsigned>(bits)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kBits = 1 << 24;
+  static uint64_t read() {
+    uint64_t bits = 0;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void write(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits)); }
+#else
+  static constexpr uint64_t kBits = 0;
+  static uint64_t read() { return 0; }
+  static void write(uint64_t /*bits*/) {}
+#endif
+  uint64_t saved_;
+};
+
+/// Spins until `done`, for at most `limit`. It yields now and then, in case the thread that it
+/// waits for needs this very core.
+template <class Done>
+bool spin_until(const Done& done, std::chrono::microseconds limit) {
+  if (done()) return true;
+  const auto start = std::chrono::steady_clock::now();
+  for (int round = 1; !done(); ++round) {
+#if defined(__x86_64__)
+    _mm_pause();
+#endif
+    if (round % 1024 != 0) continue;
+    if (std::chrono::steady_clock::now() - start > limit) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
+
+/// The cores that a container's CPU quota pays for.
+int quota_cores() {
+  int64_t quota = 0;
+  int64_t period = 0;
+  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
+    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
+  }
+  if (quota <= 0 || period <= 0) return kMostThreads;
+  return static_cast<int>(std::min<int64_t>(ceil_div(quota, period), kMostThreads));
+}
+
+int usable_cores() {
+  auto cores = static_cast<int>(std::thread::hardware_concurrency());
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
+#endif
+  return std::clamp(cores, 1, quota_cores());
+}
+
+int current_core() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return 0;
+#endif
+}
+
+/// A thread that starts or wakes can share its waker's core for a long time. This moves it to the
+/// `distance`th core from there, and then lets the scheduler move it again.
+void move_away([[maybe_unused]] int core, [[maybe_unused]] int distance) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (core != current_core() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  while (distance > 0) {
+    core = (core + 1) % CPU_SETSIZE;
+    if (CPU_ISSET(core, &allowed)) --distance;
+  }
+  cpu_set_t one;
+  CPU_ZERO(&one);
+  CPU_SET(core, &one);
+  sched_setaffinity(0, sizeof one, &one);
+  sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
+class Pool {
+ public:
+  /// Does nothing and returns false if another thread is using the pool.
+  bool try_run(int64_t tasks, int workers, TaskFunction function, const void* context) {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) return false;
+    caller_core_.store(current_core(), std::memory_order_relaxed);
+    grow(workers);
+    job_ = {function, context, std::min(workers, threads_)};
+    for (int worker = 0; worker < job_.workers; ++worker) {
+      queues_[worker].next.store(tasks * worker / job_.workers, std::memory_order_relaxed);
+      queues_[worker].end = tasks * (worker + 1) / job_.workers;
+    }
+    open_ = true;
+    ++generation_;
+    generation_.notify_all();
+    work(0);
+    // A worker that comes late finds the job closed, so nobody waits for one to wake.
+    open_ = false;
+    spin_until([&] { return active_ == 0; }, std::chrono::hours(1 << 20));
+    return true;
+  }
+
+ private:
+  struct Job {
+    TaskFunction function;
+    const void* context;
+    int workers;
+  };
+  struct alignas(64) Queue {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  void grow(int workers) {
+    if (threads_ >= workers) return;
+    sigset_t all;
+    sigset_t previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);  // Signals are for the program's own threads.
+    try {
+      for (; threads_ < workers; ++threads_) std::thread(&Pool::serve, this, threads_).detach();
+    } catch (const std::system_error&) {
+      // The threads that exist do all the work.
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+  }
+
+  void work(int worker) {
+    for (int turn = 0; turn < job_.workers; ++turn) {
+      Queue& queue = queues_[(worker + turn) % job_.workers];
+      while (queue.next.load(std::memory_order_relaxed) < queue.end) {
+        const int64_t task = queue.next.fetch_add(1, std::memory_order_relaxed);
+        if (task < queue.end) job_.function(job_.context, task, worker);
+      }
+    }
+  }
+
+  [[noreturn]] void serve(int worker) {
+    const FlushDenormals flush;
+    for (;;) {
+      move_away(caller_core_.load(std::memory_order_relaxed), worker);
+      const uint32_t seen = generation_;
+      ++active_;
+      const bool unneeded = open_ && worker >= job_.workers;
+      if (!unneeded && open_ && worker < job_.workers) work(worker);
+      --active_;
+      const auto patience = std::chrono::microseconds(unneeded ? 0 : 1000);
+      if (!spin_until([&] { return generation_ != seen; }, patience)) generation_.wait(seen);
+    }
+  }
+
+  std::mutex mutex_;
+  int threads_ = 1;  // The caller counts.
+  Job job_{};
+  std::atomic<int> caller_core_ = -1;
+  std::atomic<bool> open_ = false;
+  std::atomic<uint32_t> generation_ = 0;
+  alignas(64) std::atomic<int> active_ = 0;
+  std::array<Queue, kMostThreads> queues_{};
+};
+
+/// Never destroyed, since its threads run until the process ends. They do not survive a fork, so
+/// the child starts over.
+Pool& pool() {
+  static Pool* const instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
+    return new Pool;
+  }();
+  return *instance;
+}
+
+std::atomic<int> chosen_threads = 0;
+
+}  // namespace
+
+void run_tasks(int64_t tasks, int workers, TaskFunction function, const void* context) {
+  const FlushDenormals flush;
+  workers = static_cast<int>(std::min<int64_t>(workers, tasks));
+  if (workers > 1 && pool().try_run(tasks, workers, function, context)) return;
+  for (int64_t task = 0; task < tasks; ++task) function(context, task, 0);
+}
+
+}  // namespace onnxgrad::cpu
+
+void onnxgrad::set_threads(int count) {
+  if (count < 0 || count > cpu::kMostThreads) {
+    fail("the number of threads must be from 0 to {}, but is {}", cpu::kMostThreads, count);
+  }
+  cpu::chosen_threads = count;
+}
+
+int onnxgrad::get_threads() {
+  static const int cores = cpu::usable_cores();
+  const int chosen = cpu::chosen_threads;
+  return chosen > 0 ? chosen : cores;
+}

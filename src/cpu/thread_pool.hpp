@@ -1,0 +1,24 @@
+// Running tasks on a persistent pool of threads.
+#pragma once
+
+#include <cstdint>
+
+namespace onnxgrad::cpu {
+
+using TaskFunction = void (*)(const void* context, int64_t task, int worker);
+void run_tasks(int64_t tasks, int workers, TaskFunction function, const void* context);
+
+/// Calls `work(task, worker)` for each task, with `worker < workers` and denormals flushed. Each
+/// worker starts on its own run of tasks, and then helps the others.
+template <class Work>
+void parallel_for(int64_t tasks, int workers, const Work& work) {
+  const TaskFunction call = [](const void* context, int64_t task, int worker) {
+    (*static_cast<const Work*>(context))(task, worker);
+  };
+  run_tasks(tasks, workers, call, &work);
+}
+
+/// One worker for work that is over before another could join in.
+inline int workers_for(double cycles, int workers) { return cycles < 12000 ? 1 : workers; }
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,46 @@
+// Finding the elements of a view that belong to a range of indices.
+#pragma once
+
+#include "cpu/kernels.hpp"
+
+namespace onnxgrad::cpu {
+
+/// The offset of element `index` of the first `rank` axes.
+inline int64_t offset_of(const ir::View& view, int64_t index, size_t rank) {
+  if (rank == 0) return 0;
+  int64_t offset = 0;
+  for (size_t axis = rank - 1; axis > 0; --axis) {
+    offset += index % view.shape[axis] * view.strides[axis];
+    index /= view.shape[axis];
+  }
+  return offset + index * view.strides[0];
+}
+
+/// The offset of the first of `indices`, if they all lie along the last axis.
+inline std::optional<int64_t> offset_of_run(const ir::View& view, Range indices) {
+  const size_t rank = view.shape.size();
+  if (rank > 1 && indices.first % view.shape.back() + indices.count > view.shape.back()) return {};
+  return offset_of(view, indices.first, rank);
+}
+
+/// Calls `visit(offset, elements before, block)` for blocks that together are `indices`, in order.
+template <class Visit>
+void each_block(const ir::View& view, Range indices, const Visit& visit) {
+  const size_t rank = view.shape.size();
+  const int64_t stride = view.strides.back();
+  if (rank == 1) return visit(indices.first * stride, 0, Block{1, indices.count, 0, stride});
+  const int64_t width = view.shape.back();
+  const int64_t height = view.shape[rank - 2];
+  int64_t row = indices.first / width;
+  int64_t column = indices.first % width;
+  for (int64_t done = 0; done < indices.count; column = 0) {
+    const int64_t left = indices.count - done;
+    Block block{1, std::min(left, width - column), view.strides[rank - 2], stride};
+    if (block.columns == width) block.rows = std::min(left / width, height - row % height);
+    visit(offset_of(view, row, rank - 1) + column * stride, done, block);
+    row += block.rows;
+    done += block.rows * block.columns;
+  }
+}
+
+}  // namespace onnxgrad::cpu
