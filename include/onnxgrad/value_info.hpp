@@ -1,0 +1,25 @@
+// What a file declares about an input or output.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "onnxgrad/dtype.hpp"
+
+namespace onnxgrad {
+
+/// Unknown, a fixed size, or a name such as "batch".
+using Dimension = std::variant<std::monostate, int64_t, std::string>;
+
+struct ValueInfo {
+  std::string name;
+  DType dtype = DType::Undefined;  // Undefined if it is not declared, or not supported.
+  std::optional<std::vector<Dimension>> shape;
+};
+
+/// Such as "float32 [batch, 3, ?]".
+std::string to_string(const ValueInfo& info);
+
+}  // namespace onnxgrad

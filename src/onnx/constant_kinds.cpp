@@ -1,0 +1,80 @@
+// Each test gives up at the first element that a learned tensor would have.
+#include "onnx/constant_kinds.hpp"
+
+#include <cmath>
+
+#include "core/convert.hpp"
+#include "core/shape.hpp"
+
+namespace onnxgrad::onnx {
+namespace {
+
+double element(const Tensor& tensor, int64_t index) {
+  double value = 0;
+  load_elements(tensor.dtype(), advance(tensor.data(), index, size_of(tensor.dtype())), 1, 1,
+                &value);
+  return value;
+}
+
+template <class Test>
+bool all_below(int64_t count, const Test& test) {
+  for (int64_t index = 0; index < count; ++index) {
+    if (!test(index)) return false;
+  }
+  return true;
+}
+
+bool is_frequencies(const Tensor& tensor, double tolerance) {
+  const double ratio = element(tensor, 1);
+  return element(tensor, 0) == 1 && ratio > 0 && ratio < 0.95 &&
+         all_below(std::min<int64_t>(tensor.size(), 8), [&](int64_t i) {
+           return std::abs(element(tensor, i) / std::pow(ratio, i) - 1) < 10 * tolerance;
+         });
+}
+
+}  // namespace
+
+bool is_uniform(const Tensor& tensor) {
+  return all_below(tensor.size(),
+                   [&](int64_t i) { return element(tensor, i) == element(tensor, 0); });
+}
+
+bool is_mask(const Tensor& tensor) {
+  constexpr double kHugeNegative = -1e4;
+  double other = 0;
+  int64_t zeros = 0;
+  const bool two_valued = all_below(tensor.size(), [&](int64_t i) {
+    const double value = element(tensor, i);
+    if (value == 0) ++zeros;
+    if (other == 0) other = value;
+    return value == 0 || value == other;
+  });
+  const bool is_matrix = tensor.rank() - std::ranges::count(tensor.shape(), 1) >= 2;
+  return two_valued && (other <= kHugeNegative || (other != 0 && zeros > 0 && is_matrix));
+}
+
+bool is_position_table(const Tensor& tensor) {
+  const double tolerance = is_narrow(tensor.dtype()) ? 2e-2 : 1e-4;
+  const auto longer = std::ranges::find_if(tensor.shape(), [](int64_t size) { return size > 1; });
+  if (longer == tensor.shape().end() || *longer < 3) return false;
+  const int64_t rows = std::min<int64_t>(*longer, 8);
+  const int64_t columns = tensor.size() / *longer;
+  if (columns == 1) return *longer > 3 && is_frequencies(tensor, tolerance);
+  // Down each column, a wave starts at 0 or 1, and x[p]^2 - x[p - 1] * x[p + 1] stays sin(step)^2.
+  bool moves = false;
+  const bool waves = all_below(columns, [&](int64_t column) {
+    const auto at = [&](int64_t row) { return element(tensor, row * columns + column); };
+    const double first = at(0);
+    const double sine_squared = first == 0 ? at(1) * at(1) : 1 - at(1) * at(1);
+    moves = moves || (sine_squared > 0.01 && sine_squared < 0.999);
+    const bool unit = first == 1 || std::abs(at(2) * at(2) -
+                                             4 * sine_squared * (1 - sine_squared)) < 4 * tolerance;
+    return (first == 0 || first == 1) && unit && all_below(rows - 2, [&](int64_t row) {
+             return std::abs(at(row + 1) * at(row + 1) - at(row) * at(row + 2) - sine_squared) <
+                    tolerance;
+           });
+  });
+  return waves && moves;
+}
+
+}  // namespace onnxgrad::onnx

@@ -1,0 +1,16 @@
+// Recognising, by their elements, tensors that were computed and not learned.
+#pragma once
+
+#include "onnxgrad/tensor.hpp"
+
+namespace onnxgrad::onnx {
+
+// These take contiguous tensors of floats.
+
+bool is_uniform(const Tensor& tensor);
+/// It holds an infinite or huge negative number, or it is a matrix of zeros and one other value.
+bool is_mask(const Tensor& tensor);
+/// Sines and cosines of positions, or the geometric series of their frequencies.
+bool is_position_table(const Tensor& tensor);
+
+}  // namespace onnxgrad::onnx

@@ -1,0 +1,134 @@
+// Operators that read, write or list elements by index.
+#include "onnx/node.hpp"
+
+namespace onnxgrad::onnx {
+namespace {
+
+using namespace ir;
+
+Value flat(Value x) { return reshape(x, {x.size()}); }
+
+/// `table` is input 0 with its indexed axes joined into the first.
+Value scattered(Node& node, Value table, Value positions) {
+  constexpr std::array kCombiners{Combiner::Replace, Combiner::Sum, Combiner::Product,
+                                  Combiner::Max,     Combiner::Min, Combiner::Sum};
+  const size_t reduction = node.choice("reduction", {"none", "add", "mul", "max", "min", "mean"});
+  const Value updates = node.input(2);
+  Value result = scatter(table, positions, updates, 0, kCombiners[reduction]);
+  if (reduction + 1 == kCombiners.size()) {
+    const Value count =
+        scatter(full_like(table, 1), positions, full_like(updates, 1), 0, Combiner::Sum);
+    // Integers round down.
+    result = (is_float(table.dtype()) ? result : result - (result % count + count) % count) / count;
+  }
+  return reshape(result, node.input(0).shape());
+}
+
+Value gather_slices(Node& node) {
+  const Value data = node.input(0);
+  const int axis = node.axis("axis", 0, data.rank());
+  return gather(data, checked_indices(node.input(1), data.size(axis)), axis);
+}
+
+Value element_positions(Node& node) {
+  const Value data = node.input(0);
+  const int axis = node.axis("axis", 0, data.rank());
+  return positions_along(data.shape(), checked_indices(node.input(1), data.size(axis)), axis);
+}
+
+Value scatter_elements(Node& node) {
+  return scattered(node, flat(node.input(0)), element_positions(node));
+}
+
+/// The data with its indexed axes joined into one, and the positions along that.
+std::pair<Value, Value> joined_indices(Value data, Value indices, int64_t batch_axes) {
+  if (indices.rank() < 1 || batch_axes < 0 || batch_axes >= indices.rank() ||
+      batch_axes + indices.size(-1) > data.rank() ||
+      !std::equal(data.shape().begin(), data.shape().begin() + batch_axes,
+                  indices.shape().begin())) {
+    fail("the indices {} do not fit the data {}", indices.shape(), data.shape());
+  }
+  const auto joined = static_cast<int>(batch_axes + indices.size(-1));
+  Value positions =
+      full(data.graph(), {DType::Int64, {indices.shape().begin(), indices.shape().end() - 1}}, 0);
+  for (int axis = 0; axis < joined; ++axis) {
+    const Value own = axis < batch_axes
+                          ? iota_along(positions, axis)
+                          : checked_indices(pick(indices, -1, axis - batch_axes), data.size(axis));
+    positions = positions * static_cast<double>(data.size(axis)) + own;
+  }
+  Shape shape(data.shape().begin() + joined, data.shape().end());
+  shape.insert(shape.begin(), element_count(std::span(data.shape()).first(joined)));
+  return {reshape(data, shape), positions};
+}
+
+Value gather_nd(Node& node) {
+  const auto [data, positions] =
+      joined_indices(node.input(0), node.input(1), node.integer("batch_dims", 0));
+  return gather(data, positions, 0);
+}
+
+Value scatter_nd(Node& node) {
+  const auto [data, positions] = joined_indices(node.input(0), node.input(1), 0);
+  return scattered(node, data, positions);
+}
+
+Value non_zero(Node& node) {
+  const Value x = node.input(0);
+  const Value positions = true_positions(cast(x, DType::Bool));
+  if (x.rank() == 0) return full(x.graph(), {DType::Int64, {0, positions.size()}}, 0);
+  const Value strides = unsqueeze(node.constant(row_major(x.shape())), 1);
+  return positions / strides % unsqueeze(node.constant(x.shape()), 1);
+}
+
+Value compress(Node& node) {
+  const bool has_axis = node.proto().find("axis") != nullptr;
+  const Value data = has_axis ? node.input(0) : flat(node.input(0));
+  const int axis = node.axis("axis", 0, data.rank());
+  return gather(data,
+                checked_indices(true_positions(cast(node.input(1), DType::Bool)), data.size(axis)),
+                axis);
+}
+
+Value one_hot(Node& node) {
+  const Value values = node.input(2);
+  if (values.shape() != Shape{2})
+    fail("values must have the shape [2], but has {}", values.shape());
+  const double depth = std::trunc(node.known_number(1));
+  if (!(depth >= 1 && depth <= static_cast<double>(kMaxElements))) {
+    fail("depth is {}, but must be at least 1", depth);
+  }
+  Value indices = cast(node.input(0), DType::Int64);
+  if (node.opset() >= 11) indices = select(indices < 0, indices + depth, indices);
+  const int axis = node.axis("axis", -1, indices.rank() + 1);
+  Shape classes(indices.rank() + 1, 1);
+  classes[axis] = static_cast<int64_t>(depth);
+  return select(equal(unsqueeze(indices, axis), iota(node.graph(), classes)), pick(values, 0, 1),
+                pick(values, 0, 0));
+}
+
+Value triangle(Node& node) {
+  const Value x = node.input(0);
+  const Value offset =
+      node.optional(1) ? reshape(node.input(1), {}) : scalar(x.graph(), DType::Int64, 0);
+  const Value diagonal = iota_along(x, -1) - iota_along(x, -2);
+  return select(node.flag("upper", true) ? diagonal >= offset : diagonal <= offset, x, 0);
+}
+
+}  // namespace
+
+void add_indexing(Registry& registry) {
+  registry.add("Gather", "ws", gather_slices);
+  registry.add("GatherElements", "ds",
+               [](Node& node) { return gather(flat(node.input(0)), element_positions(node), 0); });
+  registry.add("GatherND", "ds", gather_nd);
+  registry.add("Scatter", "dsd", scatter_elements);
+  registry.add("ScatterElements", "dsd", scatter_elements);
+  registry.add("ScatterND", "dsd", scatter_nd);
+  registry.add("NonZero", "s", non_zero);
+  registry.add("Compress", "ds", compress);
+  registry.add("OneHot", "s", one_hot);
+  registry.add("Trilu", "ds", triangle);
+}
+
+}  // namespace onnxgrad::onnx

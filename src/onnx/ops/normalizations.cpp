@@ -1,0 +1,123 @@
+// Norms.
+#include "onnx/node.hpp"
+
+namespace onnxgrad::onnx {
+namespace {
+
+using namespace ir;
+
+double epsilon_of(Node& node) {
+  node.attribute("stash_type");  // Statistics are always at least float32.
+  return node.number("epsilon", 1e-5F);
+}
+
+/// Input `index`, shaped to broadcast along axis 1 of `x`.
+Value per_channel(Node& node, size_t index, Value x) {
+  const Value given = node.input(index);
+  if (given.shape() != Shape{x.size(1)}) {
+    fail("there are {} channels, but input {} has the shape {}", x.size(1), index, given.shape());
+  }
+  Shape shape(x.rank(), 1);
+  shape[1] = x.size(1);
+  return cast(reshape(given, shape), wide(x.dtype()));
+}
+
+Values batch_normalization(Node& node) {
+  const Value x = node.input(0).rank() == 1 ? unsqueeze(node.input(0), 1) : node.input(0);
+  const auto channel = [&](size_t index) { return per_channel(node, index, x); };
+  const auto restored = [&](Value y) { return reshape(y, node.input(0).shape()); };
+  if (!node.flag("spatial", true)) fail("spatial = 0 is not supported");
+  const double epsilon = epsilon_of(node);
+  const double momentum = node.number("momentum", 0.9F);
+  const bool as_written =
+      node.flag("training_mode", node.opset() < 14 && node.wants(1)) && !node.flag("is_test");
+  node.attribute("is_test");
+  if (!node.is_training([&] { return as_written; })) {
+    const Value factor = channel(1) * inverse_deviation(channel(4), epsilon);
+    const Value y = cast((widen(x) - channel(3)) * factor + channel(2), x.dtype());
+    return {restored(y), node.input(3), node.input(4), node.input(3), node.input(4)};
+  }
+  Axes axes = axis_range(0, x.rank());
+  axes.erase(axes.begin() + 1);
+  const Normalized result = normalize(x, channel(1), channel(2), {axes, epsilon});
+  Values outputs(5, restored(result.y));
+  for (const size_t index : {3, 4}) {
+    const Value seen = reshape(index == 3 ? result.mean : result.variance, {x.size(1)});
+    const auto blend = [&](Value old) {
+      return old * momentum + cast(seen, old.dtype()) * (1 - momentum);
+    };
+    channel(index);
+    node.update_statistic(index, blend);
+    outputs[index - 2] = blend(node.input(index));
+    outputs[index] = cast(seen, node.input(index).dtype());
+  }
+  return outputs;
+}
+
+Values layer_normalization(Node& node) {
+  const Value x = node.input(0);
+  const Normalization how{axis_range(node.axis("axis", -1, x.rank()), x.rank()), epsilon_of(node)};
+  const Normalized result = normalize(x, node.input(1), node.optional(2), how);
+  const DType stash = node.dtype("stash_type", DType::Float32);
+  return {result.y, cast(result.mean, stash),
+          cast(inverse_deviation(result.variance, how.epsilon), stash)};
+}
+
+Value rms_normalization(Node& node) {
+  const Value x = node.input(0);
+  const Axes axes = axis_range(node.axis("axis", -1, x.rank()), x.rank());
+  return cast(normalize(x, node.input(1), {}, {axes, epsilon_of(node), false}).y,
+              node.input(1).dtype());
+}
+
+Value instance_normalization(Node& node) {
+  const Value x = node.input(0);
+  return normalize(x, per_channel(node, 1, x), per_channel(node, 2, x),
+                   {axis_range(2, x.rank()), epsilon_of(node)})
+      .y;
+}
+
+Value group_normalization(Node& node) {
+  const Value x = node.input(0);
+  const int64_t groups = node.integer("num_groups");
+  if (groups < 1 || x.size(1) % groups != 0) {
+    fail("num_groups is {}, which does not divide the {} channels", groups, x.size(1));
+  }
+  Shape shape = x.shape();
+  shape[1] /= groups;
+  shape.insert(shape.begin() + 1, groups);
+  // Before opset 21, there is one scale for each group.
+  const auto grouped = [&](Value given) {
+    Shape own(shape.size(), 1);
+    own[1] = groups;
+    own[2] = given.size() == groups ? 1 : shape[2];
+    return reshape(given, own);
+  };
+  const Normalization how{axis_range(2, x.rank() + 1), epsilon_of(node)};
+  return reshape(
+      normalize(reshape(x, shape), grouped(node.input(1)), grouped(node.input(2)), how).y,
+      x.shape());
+}
+
+Value lp_normalization(Node& node) {
+  const Value x = widen(node.input(0));
+  const Axes axes{node.axis("axis", -1, x.rank())};
+  const int64_t power = node.integer("p", 2);
+  if (power != 1 && power != 2) fail("p is {}, but must be 1 or 2", power);
+  const Value total = sum(power == 1 ? abs(x) : square(x), axes);
+  const Value safe = select(equal(total, 0), 1, total);
+  return cast(x / (power == 1 ? safe : sqrt(safe)), node.input(0).dtype());
+}
+
+}  // namespace
+
+void add_normalizations(Registry& registry) {
+  registry.add("BatchNormalization", "daar", batch_normalization);
+  registry.add("LayerNormalization", "da", layer_normalization);
+  registry.add("RMSNormalization", "da", rms_normalization);
+  registry.add("InstanceNormalization", "da", instance_normalization);
+  registry.add("GroupNormalization", "da", group_normalization);
+  registry.add("LpNormalization", "d", lp_normalization);
+}
+
+}  // namespace onnxgrad::onnx

@@ -1,0 +1,195 @@
+// RNN, GRU and LSTM. A plain LSTM is one primitive, and all else is written out step by step.
+#include "onnx/node.hpp"
+
+namespace onnxgrad::onnx {
+namespace {
+
+using namespace ir;
+
+/// What one direction works with.
+struct Direction {
+  int64_t index, size;
+  Value projected;   // The input times its weight, with the biases that can be added at once.
+  Value recurrence;  // [gates * size, size]
+  Value late_bias;   // GRU: the recurrent bias, if it lies inside the reset gate.
+  std::vector<std::function<Value(Value)>> activations;
+
+  Value gate(Value all, int64_t which) const { return slice(all, -1, which * size, size); }
+  Value recur(Value hidden, int64_t first, int64_t gates) const {
+    return matmul(hidden, transpose_matrix(slice(recurrence, 0, first * size, gates * size)));
+  }
+};
+
+/// From the projected input of one step and the states, the new states. The first is the output.
+using Cell = std::function<Values(const Direction&, Value, const Values&)>;
+
+struct Kind {
+  int64_t gates;
+  size_t states;
+  std::vector<std::string> activations;
+  Cell cell;
+  bool has_late_bias = false;
+  bool is_plain_lstm = false;
+};
+
+std::function<Value(Value)> activation(const std::string& name, std::optional<double> limit) {
+  static const std::map<std::string, Value (*)(Value)> known{
+      {"Sigmoid", sigmoid}, {"Tanh", ir::tanh}, {"Relu", relu}, {"Softplus", softplus}};
+  const auto found = known.find(name);
+  if (found == known.end()) fail("the activation \"{}\" is not supported", name);
+  return [apply = found->second, limit](Value x) {
+    return apply(limit ? clamp(x, -*limit, *limit) : x);
+  };
+}
+
+void require_shape(Value x, const Shape& shape, const char* name) {
+  if (x.shape() != shape) fail("{} must have the shape {}, but has {}", name, shape, x.shape());
+}
+
+/// Returns all outputs, and leaves the last states in `states`.
+Value unroll(const Kind& kind, const Direction& direction, bool reverse, Value lengths,
+             Values& states) {
+  const int64_t steps = direction.projected.size(0);
+  Values outputs(steps);
+  for (int64_t done = 0; done < steps; ++done) {
+    const int64_t time = reverse ? steps - 1 - done : done;
+    Values next = kind.cell(direction, pick(direction.projected, 0, time), states);
+    outputs[time] = next[0];
+    if (lengths) {
+      const Value inside = unsqueeze(lengths, 1) > static_cast<double>(time);
+      outputs[time] = select(inside, next[0], 0);
+      for (size_t i = 0; i < next.size(); ++i) next[i] = select(inside, next[i], states[i]);
+    }
+    states = next;
+  }
+  if (steps > 0) return stack(outputs, 0);
+  return full(states[0].graph(), {states[0].dtype(), {0, states[0].size(0), direction.size}}, 0);
+}
+
+Values recurrent(Node& node, const Kind& kind) {
+  const bool batch_first = node.flag("layout");
+  const auto swapped = [&](Value x) { return batch_first ? move_axis(x, 0, 1) : x; };
+  if (node.input(0).rank() != 3)
+    fail("X must have 3 axes, but its shape is {}", node.input(0).shape());
+  const Value x = swapped(node.input(0));
+  const size_t way = node.choice("direction", {"forward", "reverse", "bidirectional"});
+  const int64_t directions = way == 2 ? 2 : 1;
+  const int64_t size = node.integer("hidden_size", node.input(2).size(-1));
+  if (size != node.input(2).size(-1))
+    fail("hidden_size is {}, but R has the shape {}", size, node.input(2).shape());
+  const int64_t width = kind.gates * size;
+  require_shape(node.input(1), {directions, width, x.size(2)}, "W");
+  require_shape(node.input(2), {directions, width, size}, "R");
+  if (node.optional(3)) require_shape(node.input(3), {directions, 2 * width}, "B");
+  const Value lengths = node.optional(4);
+  if (lengths) {
+    require_shape(lengths, {x.size(1)}, "sequence_lens");
+    check_within(lengths, 0, static_cast<double>(x.size(0)),
+                 fmt::format("a length of {{}} is out of range for {} steps", x.size(0)));
+  }
+  std::optional<double> limit;
+  if (node.proto().find("clip") != nullptr) limit = node.number("clip");
+  const Attribute* chosen = node.attribute("activations");
+  const size_t count = kind.activations.size();
+  if (chosen != nullptr && chosen->texts.size() < directions * count) {
+    fail("it needs {} activations, but names {}", directions * count, chosen->texts.size());
+  }
+  // None of the supported activations takes these.
+  for (const char* name : {"activation_alpha", "activation_beta", "output_sequence"})
+    node.attribute(name);
+
+  std::vector<Values> results(1 + kind.states);
+  for (int64_t index = 0; index < directions; ++index) {
+    const bool reverse = way == 1 || index == 1;
+    Direction direction{index,
+                        size,
+                        matmul(x, transpose_matrix(pick(node.input(1), 0, index))),
+                        pick(node.input(2), 0, index),
+                        {},
+                        {}};
+    if (node.optional(3)) {
+      const Value both = pick(node.input(3), 0, index);
+      const Value early = slice(both, 0, 0, width);
+      const Value late = slice(both, 0, width, width);
+      direction.projected = direction.projected + (kind.has_late_bias ? early : early + late);
+      if (kind.has_late_bias) direction.late_bias = late;
+    }
+    bool plain = kind.is_plain_lstm && !limit && !lengths;
+    for (size_t i = 0; i < count; ++i) {
+      const std::string& name =
+          chosen != nullptr ? chosen->texts[index * count + i] : kind.activations[i];
+      direction.activations.push_back(activation(name, limit));
+      plain = plain && name == kind.activations[i];
+    }
+    Values states;
+    for (size_t i = 0; i < kind.states; ++i) {
+      const Value given =
+          node.optional(5 + i) ? swapped(node.input(5 + i)) : scalar(x.graph(), x.dtype(), 0);
+      states.push_back(pick(broadcast_to(given, {directions, x.size(1), size}), 0, index));
+    }
+    if (plain && x.size(0) > 0) {
+      const auto ordered = [&](Value all) { return reverse ? flip(all, 0) : all; };
+      const LstmResult result =
+          lstm(ordered(direction.projected), direction.recurrence, states[0], states[1]);
+      results[0].push_back(ordered(result.hidden));
+      states = {pick(result.hidden, 0, x.size(0) - 1), result.last_cell};
+    } else {
+      results[0].push_back(unroll(kind, direction, reverse, lengths, states));
+    }
+    for (size_t i = 0; i < kind.states; ++i) results[i + 1].push_back(states[i]);
+  }
+  Values outputs{batch_first ? move_axis(stack(results[0], 2), 0, 1) : stack(results[0], 1)};
+  for (size_t i = 1; i < results.size(); ++i) outputs.push_back(swapped(stack(results[i], 0)));
+  return outputs;
+}
+
+Values simple_rnn(Node& node) {
+  const Cell cell = [](const Direction& d, Value x, const Values& states) {
+    return Values{d.activations[0](x + d.recur(states[0], 0, 1))};
+  };
+  return recurrent(node, {1, 1, {"Tanh"}, cell});
+}
+
+Values gru(Node& node) {
+  const bool resets_product = node.flag("linear_before_reset");
+  const Cell cell = [&](const Direction& d, Value x, const Values& states) {
+    const Value hidden = states[0];
+    Value product = d.recur(hidden, 0, resets_product ? 3 : 2);
+    if (d.late_bias) product = product + d.late_bias;
+    const Value update = d.activations[0](d.gate(x, 0) + d.gate(product, 0));
+    const Value reset = d.activations[0](d.gate(x, 1) + d.gate(product, 1));
+    const Value memory =
+        resets_product ? reset * d.gate(product, 2) : d.recur(reset * hidden, 2, 1);
+    const Value candidate = d.activations[1](d.gate(x, 2) + memory);
+    return Values{candidate + update * (hidden - candidate)};
+  };
+  return recurrent(node, {3, 1, {"Sigmoid", "Tanh"}, cell, resets_product});
+}
+
+Values long_short_term_memory(Node& node) {
+  const bool coupled = node.flag("input_forget");
+  const Value peepholes = node.optional(7);
+  const Cell cell = [&](const Direction& d, Value x, const Values& states) {
+    const Value total = x + d.recur(states[0], 0, 4);
+    const auto gate = [&](int64_t which, Value seen) {
+      const Value sum = d.gate(total, which);
+      return d.activations[0](peepholes ? sum + d.gate(pick(peepholes, 0, d.index), which) * seen
+                                        : sum);
+    };
+    const Value input = gate(0, states[1]);
+    const Value forget = coupled ? 1 - input : gate(2, states[1]);
+    const Value state = forget * states[1] + input * d.activations[1](d.gate(total, 3));
+    return Values{gate(1, state) * d.activations[2](state), state};
+  };
+  return recurrent(node, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, cell, false, !coupled && !peepholes});
+}
+
+}  // namespace
+
+void add_recurrent(Registry& registry) {
+  registry.add("RNN", "dwwwsd", simple_rnn);
+  registry.add("GRU", "dwwwsd", gru);
+  registry.add("LSTM", "dwwwsddw", long_short_term_memory);
+}
+
+}  // namespace onnxgrad::onnx

@@ -1,0 +1,90 @@
+// An ONNX file in memory. Only the fields that matter here are decoded, and all others are kept as
+// they came, so that writing loses nothing.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+
+#include "onnxgrad/tensor.hpp"
+#include "onnxgrad/value_info.hpp"
+
+namespace onnxgrad::onnx {
+
+/// Encoded fields, each with its number.
+using RawFields = std::vector<std::pair<uint32_t, std::string>>;
+
+struct TensorProto {
+  std::string name;
+  DType dtype = DType::Undefined;  // In the file. A weight may be held in a wider type.
+  Tensor tensor;                   // Undefined if the type is not supported.
+  int64_t type_number = 0;
+  uint32_t data_field = 0;  // Where the elements go as plain bytes, or 0 if they are in `rest`.
+  bool external = false;
+  RawFields rest;
+};
+
+struct GraphProto;
+
+struct Attribute {
+  std::string name;
+  std::vector<float> floats;  // A single value counts as a list of one.
+  std::vector<int64_t> integers;
+  std::vector<std::string> texts;
+  std::shared_ptr<TensorProto> tensor;
+  std::shared_ptr<GraphProto> graph;
+  RawFields rest;  // All but the tensor and the graph.
+};
+
+struct NodeProto {
+  std::string name, op_type, domain;
+  std::vector<std::string> inputs, outputs;  // An empty name is an absent one.
+  std::vector<Attribute> attributes;
+  RawFields rest;  // All but the inputs, outputs and attributes.
+
+  const Attribute* find(std::string_view attribute) const;
+  bool is_standard() const { return domain.empty() || domain == "ai.onnx"; }
+  bool is(std::string_view type) const { return op_type == type && is_standard(); }
+  /// For messages, such as `node "/fc/Gemm" (Gemm)`.
+  std::string label() const;
+};
+
+struct GraphProto {
+  std::vector<NodeProto> nodes;
+  std::vector<std::shared_ptr<TensorProto>> initializers;
+  std::vector<ValueInfo> inputs, outputs;
+  RawFields rest;  // All but the nodes and initializers.
+};
+
+struct ModelProto {
+  GraphProto graph;
+  std::map<std::string, int64_t, std::less<>> opsets;  // The standard domain is "".
+  RawFields rest;                                      // All but the graph.
+};
+
+/// External data is looked for in `folder`, and refused if there is none.
+ModelProto parse_model(std::string_view bytes, const std::optional<std::filesystem::path>& folder,
+                       const std::function<void()>& after_large_tensor = nullptr);
+ModelProto read_model(const std::filesystem::path& path);
+
+std::string serialize_model(const ModelProto& model);
+/// Tensors that came as external data, or all large ones if the file would pass 2 GB, go to a
+/// second file, whose name is that of the first with ".data" added.
+void write_model(const ModelProto& model, const std::filesystem::path& path);
+
+NodeProto make_node(const std::string& op_type, std::vector<std::string> inputs,
+                    std::vector<std::string> outputs, std::vector<Attribute> attributes = {});
+Attribute make_attribute(const std::string& name, int64_t value);
+
+/// Calls `visit` for each node, and for those of subgraphs before their owner.
+template <class Graph, class Visit>
+void each_node(Graph& graph, const Visit& visit) {
+  for (auto& node : graph.nodes) {
+    for (const Attribute& attribute : node.attributes) {
+      if (attribute.graph) each_node(static_cast<Graph&>(*attribute.graph), visit);
+    }
+    visit(node);
+  }
+}
+
+}  // namespace onnxgrad::onnx

@@ -1,0 +1,156 @@
+// Decoding a model.
+#include "core/files.hpp"
+#include "onnx/fields.hpp"
+#include "onnx/message.hpp"
+#include "onnx/tensor_reader.hpp"
+
+namespace onnxgrad::onnx {
+namespace {
+
+constexpr int kDeepestSubgraph = 64;
+
+Dimension parse_dimension(std::string_view bytes) {
+  if (const auto size = find_field(bytes, 1); size && size->integer() >= 0) return size->integer();
+  if (const auto name = find_field(bytes, 2); name && !name->bytes().empty()) return name->text();
+  return {};
+}
+
+ValueInfo parse_value_info(std::string_view bytes) {
+  ValueInfo info;
+  if (const auto name = find_field(bytes, 1)) info.name = name->text();
+  const auto type = find_field(bytes, 2);
+  const auto tensor = type ? find_field(type->bytes(), 1) : type;
+  if (!tensor) return info;
+  if (const auto element = find_field(tensor->bytes(), 1)) {
+    info.dtype = dtype_numbered(element->integer());
+  }
+  if (const auto shape = find_field(tensor->bytes(), 2)) {
+    info.shape.emplace();
+    each_field(shape->bytes(), [&](const Field& field) {
+      if (field.number() == 1) info.shape->push_back(parse_dimension(field.bytes()));
+      return Keep::No;
+    });
+  }
+  return info;
+}
+
+struct Reader {
+  const std::optional<std::filesystem::path>& folder;
+  const std::function<void()>& after_large_tensor;
+
+  std::shared_ptr<TensorProto> tensor(std::string_view bytes) const {
+    auto proto = parse_tensor(bytes, folder);
+    if (after_large_tensor && bytes.size() > 1 << 20) after_large_tensor();
+    return proto;
+  }
+
+  Attribute attribute(std::string_view bytes, int depth) const {
+    using Number = field::Attribute;
+    Attribute result;
+    result.rest = each_field(bytes, [&](const Field& field) {
+      switch (field.number()) {
+        case Number::Name: result.name = field.text(); break;
+        case Number::Float:
+        case Number::Floats: field.append_to(result.floats); break;
+        case Number::Integer:
+        case Number::Integers: field.append_to(result.integers); break;
+        case Number::Text:
+        case Number::Texts: result.texts.push_back(field.text()); break;
+        case Number::Tensor: result.tensor = tensor(field.bytes()); return Keep::No;
+        case Number::Graph:
+          result.graph = std::make_shared<GraphProto>(graph(field.bytes(), depth + 1));
+          return Keep::No;
+        default: break;
+      }
+      return Keep::Yes;
+    });
+    // Some writers leave out a single value that is zero or empty.
+    if (const auto type = find_field(bytes, Number::Type)) {
+      if (type->integer() == 1) result.floats.resize(1);
+      if (type->integer() == 2) result.integers.resize(1);
+      if (type->integer() == 3) result.texts.resize(1);
+    }
+    return result;
+  }
+
+  NodeProto node(std::string_view bytes, int depth) const {
+    using Number = field::Node;
+    NodeProto result;
+    result.rest = each_field(bytes, [&](const Field& field) {
+      switch (field.number()) {
+        case Number::Input: result.inputs.push_back(field.text()); return Keep::No;
+        case Number::Output: result.outputs.push_back(field.text()); return Keep::No;
+        case Number::Attribute:
+          result.attributes.push_back(attribute(field.bytes(), depth));
+          return Keep::No;
+        case Number::Name: result.name = field.text(); break;
+        case Number::OpType: result.op_type = field.text(); break;
+        case Number::Domain: result.domain = field.text(); break;
+        default: break;
+      }
+      return Keep::Yes;
+    });
+    return result;
+  }
+
+  GraphProto graph(std::string_view bytes, int depth) const {
+    using Number = field::Graph;
+    if (depth > kDeepestSubgraph) fail("subgraphs nest more than {} deep", kDeepestSubgraph);
+    GraphProto result;
+    result.rest = each_field(bytes, [&](const Field& field) {
+      switch (field.number()) {
+        case Number::Node: result.nodes.push_back(node(field.bytes(), depth)); return Keep::No;
+        case Number::Initializer:
+          result.initializers.push_back(tensor(field.bytes()));
+          return Keep::No;
+        case Number::Input: result.inputs.push_back(parse_value_info(field.bytes())); break;
+        case Number::Output: result.outputs.push_back(parse_value_info(field.bytes())); break;
+        case Number::SparseInitializer: fail("sparse initializers are not supported");
+        default: break;
+      }
+      return Keep::Yes;
+    });
+    return result;
+  }
+};
+
+}  // namespace
+
+ModelProto parse_model(std::string_view bytes, const std::optional<std::filesystem::path>& folder,
+                       const std::function<void()>& after_large_tensor) {
+  if (bytes.empty()) fail("it is empty, and so not an ONNX model");
+  if (bytes.starts_with("version https://git-lfs")) {
+    fail("it is a Git LFS pointer, not an ONNX model: run `git lfs pull`");
+  }
+  ModelProto model;
+  try {
+    model.rest = each_field(bytes, [&](const Field& field) {
+      if (field.number() == field::Model::Graph) {
+        model.graph = Reader{folder, after_large_tensor}.graph(field.bytes(), 0);
+        return Keep::No;
+      }
+      if (field.number() == field::Model::Opset) {
+        const auto domain = find_field(field.bytes(), field::Opset::Domain);
+        const auto version = find_field(field.bytes(), field::Opset::Version);
+        const bool standard = !domain || domain->bytes() == "ai.onnx";
+        model.opsets[standard ? "" : domain->text()] = version ? version->integer() : 0;
+      }
+      return Keep::Yes;
+    });
+  } catch (const protozero::end_of_buffer_exception&) {
+    fail("it is cut short or damaged, or not an ONNX model");
+  } catch (const protozero::exception&) {
+    fail("it is damaged, or not an ONNX model");
+  }
+  if (model.graph.outputs.empty()) fail("it has no graph with outputs: it is not an ONNX model");
+  if (model.opsets.empty()) fail("it names no opset: it is cut short, or not an ONNX model");
+  return model;
+}
+
+ModelProto read_model(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  return parse_model(file.bytes(), std::filesystem::absolute(path).parent_path(),
+                     [&] { file.release_pages(); });
+}
+
+}  // namespace onnxgrad::onnx

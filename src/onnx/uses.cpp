@@ -1,0 +1,134 @@
+// One pass forwards finds where values come from, and one backwards what they are for.
+#include "onnx/uses.hpp"
+
+#include "onnx/registry.hpp"
+
+namespace onnxgrad::onnx {
+namespace {
+
+/// Input is a graph input that has at most been moved and rescaled.
+enum class Source : uint8_t { Constant, Input, Product, Other };
+
+bool is_arithmetic(const NodeProto& node) {
+  return node.inputs.size() == 2 &&
+         (node.is("Add") || node.is("Sub") || node.is("Mul") || node.is("Div"));
+}
+
+Role role_of(const NodeProto& node, size_t input) {
+  const Operator* entry = registry().find(node);
+  if (entry == nullptr) return Role::Data;
+  const Attribute* target = node.is("Cast") ? node.find("to") : nullptr;
+  if (target != nullptr && !target->integers.empty() &&
+      !is_float(dtype_numbered(target->integers[0]))) {
+    return Role::Setting;
+  }
+  return entry->role(input);
+}
+
+class Analysis {
+ public:
+  explicit Analysis(const GraphProto& graph) {
+    trace_sources(graph, Source::Input);
+    trace_uses(graph, true);
+  }
+  Uses uses;
+
+ private:
+  void trace_sources(const GraphProto& graph, Source of_inputs) {
+    for (const ValueInfo& input : graph.inputs) sources_[input.name] = of_inputs;
+    for (const auto& tensor : graph.initializers) sources_[tensor->name] = Source::Constant;
+    for (const NodeProto& node : graph.nodes) {
+      Source source = Source::Constant;
+      for (size_t i = 0; i < node.inputs.size(); ++i) {
+        const Source own = sources_[node.inputs[i]];
+        const Role role = role_of(node, i);
+        if (own == Source::Constant || (role == Role::Setting && i > 0)) continue;
+        const bool keeps = role == Role::Moved || (is_arithmetic(node) && own == Source::Input);
+        source = keeps && source == Source::Constant ? own : Source::Other;
+      }
+      if (node.is("MatMul") || node.is("Gemm") || node.is("Conv") || node.is("ConvTranspose")) {
+        const auto is_constant = [&](const std::string& name) {
+          return sources_[name] == Source::Constant;
+        };
+        if (std::ranges::any_of(node.inputs, is_constant)) source = Source::Product;
+      }
+      for (const Attribute& attribute : node.attributes) {
+        if (!attribute.graph) continue;
+        trace_sources(*attribute.graph, Source::Other);
+        source = Source::Other;
+      }
+      for (const std::string& name : node.outputs) {
+        if (!name.empty()) sources_[name] = source;
+      }
+    }
+  }
+
+  void trace_uses(const GraphProto& graph, bool has_gradient) {
+    for (const ValueInfo& output : graph.outputs) {
+      Use& use = uses[output.name];
+      use.is_read = use.after_input = true;
+      use.has_gradient |= has_gradient;
+    }
+    for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+      Use result;
+      for (const std::string& name : node->outputs) {
+        if (!name.empty()) inherit(result, uses[name]);
+      }
+      if (!result.is_read) continue;
+      for (const Attribute& attribute : node->attributes) {
+        if (attribute.graph) trace_uses(*attribute.graph, result.has_gradient);
+      }
+      for (size_t i = 0; i < node->inputs.size(); ++i) {
+        const Role role = role_of(*node, i);
+        if (sources_[node->inputs[i]] == Source::Constant && !node->inputs[i].empty() &&
+            (role == Role::Weight || role == Role::Affine)) {
+          result.feeds_layer = true;
+        }
+      }
+      for (size_t i = 0; i < node->inputs.size(); ++i) trace_use(*node, i, result);
+    }
+  }
+
+  static void inherit(Use& use, const Use& from) {
+    for (bool Use::*flag :
+         {&Use::is_read, &Use::has_gradient, &Use::as_weight, &Use::as_affine, &Use::as_bias,
+          &Use::as_divisor_or_offset, &Use::feeds_layer, &Use::after_input}) {
+      use.*flag |= from.*flag;
+    }
+    use.readers.insert(use.readers.end(), from.readers.begin(), from.readers.end());
+  }
+
+  void trace_use(const NodeProto& node, size_t index, const Use& result) {
+    Use& use = uses[node.inputs[index]];
+    const Role role = role_of(node, index);
+    const bool is_constant = sources_[node.inputs[index]] == Source::Constant;
+    use.is_read = true;
+    use.as_statistic |= role == Role::Statistic;
+    if (role == Role::Setting || role == Role::Statistic) return;
+    use.has_gradient |= result.has_gradient;
+    use.feeds_layer |= result.feeds_layer;
+    if (!is_constant) return;
+    if (!node.name.empty()) use.readers.push_back(node.name);
+    if (role == Role::Moved) {
+      inherit(use, result);
+      std::ranges::sort(use.readers);
+      use.readers.erase(std::unique(use.readers.begin(), use.readers.end()), use.readers.end());
+      return;
+    }
+    const Source other = is_arithmetic(node) ? sources_[node.inputs[1 - index]] : Source::Other;
+    use.as_weight |= role == Role::Weight;
+    use.as_affine |= role == Role::Affine;
+    use.as_bias |= node.is("Add") && other == Source::Product;
+    use.as_divisor_or_offset |= index == 1 && (node.is("Div") || node.is("Sub") || node.is("Pow"));
+    use.convolves |= index == 1 && (node.is("Conv") || node.is("ConvTranspose"));
+    use.after_input |= other != Source::Input || !result.feeds_layer;
+  }
+
+  std::unordered_map<std::string_view, Source> sources_;
+};
+
+}  // namespace
+
+Uses find_uses(const GraphProto& graph) { return Analysis(graph).uses; }
+
+}  // namespace onnxgrad::onnx

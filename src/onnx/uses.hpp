@@ -1,0 +1,26 @@
+// How each value of a file is used, as far as that shows without shapes.
+#pragma once
+
+#include <unordered_map>
+
+#include "onnx/proto.hpp"
+
+namespace onnxgrad::onnx {
+
+/// Uses are seen through nodes that only move or convert a value.
+struct Use {
+  bool is_read = false;
+  bool has_gradient = false;  // From some output.
+  bool as_weight = false, as_affine = false, as_statistic = false;
+  bool as_bias = false;               // Added to the result of a matmul or conv.
+  bool as_divisor_or_offset = false;  // Or as an exponent.
+  bool convolves = false;             // It is itself a convolution's weight.
+  bool feeds_layer = false;           // It leads to a node that has a weight.
+  bool after_input = false;           // Some use is not arithmetic on an input ahead of a layer.
+  std::vector<std::string> readers;
+};
+using Uses = std::unordered_map<std::string_view, Use>;
+
+Uses find_uses(const GraphProto& graph);
+
+}  // namespace onnxgrad::onnx

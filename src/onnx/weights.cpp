@@ -1,0 +1,136 @@
+// Telling parameters from the other constants of a file.
+#include "onnx/weights.hpp"
+
+#include "core/shape.hpp"
+#include "onnx/constant_kinds.hpp"
+#include "onnx/fields.hpp"
+#include "onnx/structure.hpp"
+#include "onnx/uses.hpp"
+
+namespace onnxgrad::onnx {
+namespace {
+
+void part_merged_tensors(GraphProto& graph) {
+  std::map<std::string, std::shared_ptr<TensorProto>> fresh;
+  for (const auto& tensor : graph.initializers) {
+    if (is_float(tensor->dtype) && tensor->tensor.rank() > 0) fresh[tensor->name] = tensor;
+  }
+  std::erase_if(graph.nodes, [&](const NodeProto& node) {
+    if (!node.is("Identity") || node.inputs.size() != 1 || node.outputs.size() != 1) return false;
+    const auto found = fresh.find(node.inputs[0]);
+    if (found == fresh.end() || !is_uniform(found->second->tensor) ||
+        std::ranges::count(graph.outputs, node.outputs[0], &ValueInfo::name) != 0) {
+      return false;
+    }
+    auto copy = std::make_shared<TensorProto>(*found->second);
+    copy->name = node.outputs[0];
+    copy->tensor = copy->tensor.clone();
+    graph.initializers.push_back(fresh[copy->name] = copy);
+    return true;
+  });
+}
+
+struct Candidate {
+  std::string name;
+  std::shared_ptr<TensorProto> proto;
+  bool is_initializer;
+};
+
+void list_constants(const GraphProto& graph, std::vector<Candidate>& found) {
+  for (const auto& tensor : graph.initializers) found.push_back({tensor->name, tensor, true});
+  for (const NodeProto& node : graph.nodes) {
+    for (const Attribute& attribute : node.attributes) {
+      if (attribute.graph) list_constants(*attribute.graph, found);
+      if (attribute.tensor && node.is("Constant") && node.outputs.size() == 1) {
+        found.push_back({node.outputs[0], attribute.tensor, false});
+      }
+    }
+  }
+}
+
+/// Empty for a parameter.
+std::string_view why_not_trained(const Candidate& candidate, const Use& use) {
+  const Tensor& tensor = candidate.proto->tensor;
+  if (!use.is_read) return "unused";
+  if (!use.has_gradient) return "no gradient reaches it";
+  if (size_of(tensor.dtype()) == 1) return "quantized";
+  if (!use.as_affine && is_position_table(tensor)) return "a table of positions or frequencies";
+  if (use.as_weight) return {};
+  if (!candidate.is_initializer) {
+    // Exporters give a norm that has no scale and bias constant ones and zeros.
+    const bool learned = use.as_bias || (use.as_affine && !is_uniform(tensor));
+    if (!learned) return "a Constant node outside a weight's place";
+  }
+  if (use.as_affine) return {};
+  if (is_mask(tensor)) return "a mask";
+  if (use.as_bias) return {};
+  const bool is_vector = std::ranges::count(tensor.shape(), 1) + 1 >= tensor.rank();
+  if (!use.after_input && (is_vector || use.as_divisor_or_offset)) return "it normalises an input";
+  return tensor.size() == 1 && use.as_divisor_or_offset ? "a scalar" : "";
+}
+
+}  // namespace
+
+Weights::Weights(GraphProto& graph) {
+  part_merged_tensors(graph);
+  std::vector<Candidate> candidates;
+  list_constants(graph, candidates);
+  Uses uses = find_uses(graph);
+  for (const Candidate& candidate : candidates) {
+    const Tensor& tensor = candidate.proto->tensor;
+    if (!is_float(tensor.dtype()) || !constants_.emplace(candidate.name, candidate.proto).second ||
+        tensor.rank() == 0 || tensor.size() == 0) {
+      continue;
+    }
+    const Use& use = uses[candidate.name];
+    const std::string_view reason = use.as_statistic ? "" : why_not_trained(candidate, use);
+    if (reason.empty()) {
+      add(candidate.name, use.as_statistic ? Weight::Statistic : Weight::Parameter, use.readers,
+          use.convolves);
+    } else {
+      exclusions_.push_back({candidate.name, std::string(reason)});
+    }
+  }
+}
+
+void Weights::add(const std::string& name, Weight::Kind kind, std::vector<std::string> readers,
+                  bool convolves) {
+  const std::shared_ptr<TensorProto>& proto = constants_.at(name);
+  const Tensor& given = proto->tensor;
+  Axes order = axis_range(0, given.rank());
+  if (convolves && given.rank() > 2) {
+    order = axis_range(2, given.rank());
+    order.insert(order.end(), {1, 0});
+  }
+  const Strides strides = dense_strides(given.shape(), order);
+  if (is_narrow(given.dtype()) || !same_strides(given.shape(), strides, given.strides())) {
+    const DType dtype = is_narrow(given.dtype()) ? DType::Float32 : given.dtype();
+    const Tensor kept = Tensor(dtype, given.shape()).view(given.shape(), strides);
+    kept.copy_from(given);
+    proto->tensor = kept;
+  }
+  if (proto->data_field == 0) {
+    proto->data_field = field::Tensor::Raw;
+    std::erase_if(proto->rest,
+                  [](const auto& kept) { return kept.first == field::Tensor::Int32s; });
+  }
+  const Weight& added = weights_.emplace_back(Weight{name, kind, proto, std::move(readers)});
+  by_name_[added.name] = by_tensor_[proto.get()] = &added;
+}
+
+const Weight* Weights::find(std::string_view name) const {
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? nullptr : found->second;
+}
+
+const Weight* Weights::find(const TensorProto& tensor) const {
+  const auto found = by_tensor_.find(&tensor);
+  return found == by_tensor_.end() ? nullptr : found->second;
+}
+
+const Weight& Weights::promote(const std::string& name) {
+  if (find(name) == nullptr) add(name, Weight::Other, {}, false);
+  return *find(name);
+}
+
+}  // namespace onnxgrad::onnx

@@ -1,0 +1,52 @@
+// The tensors of a file that can change: which they are, and how they are kept.
+#pragma once
+
+#include <deque>
+
+#include "onnx/proto.hpp"
+
+namespace onnxgrad::onnx {
+
+struct Weight {
+  /// Other is a constant that a caller has asked to train or to differentiate.
+  enum Kind : uint8_t { Parameter, Statistic, Other };
+
+  std::string name;
+  Kind kind;
+  std::shared_ptr<TensorProto> proto;
+  std::vector<std::string> readers;  // The names of the nodes that use it.
+
+  /// Of the file's shape, but in the order that its kernels like, and never narrower than float32.
+  const Tensor& storage() const { return proto->tensor; }
+};
+
+/// A float tensor of rank 1 or more that is not trained, and why.
+struct Exclusion {
+  std::string name, reason;
+};
+
+class Weights {
+ public:
+  /// Also parts tensors that the exporter merged only because they start out equal.
+  explicit Weights(GraphProto& graph);
+
+  const std::deque<Weight>& all() const { return weights_; }
+  const std::vector<Exclusion>& exclusions() const { return exclusions_; }
+  const Weight* find(std::string_view name) const;
+  const Weight* find(const TensorProto& tensor) const;
+  bool is_float_constant(std::string_view name) const { return constants_.contains(name); }
+  /// Makes a float constant a weight. Programs that were compiled before hold its old value.
+  const Weight& promote(const std::string& name);
+
+ private:
+  void add(const std::string& name, Weight::Kind kind, std::vector<std::string> readers,
+           bool convolves);
+
+  std::map<std::string, std::shared_ptr<TensorProto>, std::less<>> constants_;
+  std::deque<Weight> weights_;
+  std::map<std::string_view, const Weight*> by_name_;
+  std::map<const TensorProto*, const Weight*> by_tensor_;
+  std::vector<Exclusion> exclusions_;
+};
+
+}  // namespace onnxgrad::onnx
