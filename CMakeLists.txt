@@ -1,0 +1,72 @@
+cmake_minimum_required(VERSION 3.24)
+project(onnxgrad VERSION 0.1.0 LANGUAGES C CXX)
+
+option(ONNXGRAD_CLI "Build the onnxgrad command" ${PROJECT_IS_TOP_LEVEL})
+option(ONNXGRAD_PYTHON "Build the Python module" OFF)
+option(ONNXGRAD_TESTS "Build the C++ tests" OFF)
+option(ONNXGRAD_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+include(cmake/dependencies.cmake)
+
+# For our own targets, and not for dependencies that are built here.
+function(onnxgrad_configure target)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${target} PRIVATE fmt::fmt)
+  # Only an explicit MulAdd may fuse, so that results do not depend on the compiler's choices.
+  target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno
+                                           $<$<BOOL:${ONNXGRAD_WERROR}>:-Werror>)
+endfunction()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(onnxgrad STATIC ${sources})
+add_library(onnxgrad::onnxgrad ALIAS onnxgrad)
+onnxgrad_configure(onnxgrad)
+target_compile_features(onnxgrad PUBLIC cxx_std_20)
+target_include_directories(onnxgrad PUBLIC include)
+target_link_libraries(onnxgrad PRIVATE hwy::hwy protozero minizip Threads::Threads)
+target_precompile_headers(onnxgrad PRIVATE <algorithm> <deque> <filesystem> <functional> <map>
+  <memory> <optional> <span> <unordered_map> <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
+set_source_files_properties(src/train/model.cpp PROPERTIES
+  COMPILE_DEFINITIONS ONNXGRAD_VERSION="${PROJECT_VERSION}")
+
+# Nearly all of a step is spent in the CPU's kernels, so only they are worth the longer build.
+file(GLOB_RECURSE kernels src/cpu/*.cpp src/core/convert.cpp)
+set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+target_compile_options(onnxgrad PRIVATE $<$<CONFIG:Release>:-O2>)
+
+if(ONNXGRAD_CLI)
+  file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
+  add_executable(onnxgrad_cli ${sources})
+  onnxgrad_configure(onnxgrad_cli)
+  set_target_properties(onnxgrad_cli PROPERTIES OUTPUT_NAME onnxgrad)
+  target_compile_options(onnxgrad_cli PRIVATE -O1)
+  target_link_libraries(onnxgrad_cli PRIVATE onnxgrad CLI11::CLI11 nlohmann_json::nlohmann_json)
+  if(SKBUILD)
+    install(TARGETS onnxgrad_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT onnxgrad)
+  else()
+    install(TARGETS onnxgrad_cli COMPONENT onnxgrad)
+  endif()
+endif()
+
+if(ONNXGRAD_PYTHON)
+  add_subdirectory(python)
+endif()
+
+if(ONNXGRAD_TESTS)
+  enable_testing()
+  file(GLOB sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(onnxgrad_tests ${sources})
+  onnxgrad_configure(onnxgrad_tests)
+  target_compile_options(onnxgrad_tests PRIVATE -O0)
+  target_link_libraries(onnxgrad_tests PRIVATE onnxgrad protozero GTest::gtest_main)
+  add_test(NAME library COMMAND onnxgrad_tests --gtest_brief=1)
+endif()

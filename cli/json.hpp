@@ -1,0 +1,18 @@
+// Printing JSON.
+#pragma once
+
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+namespace onnxgrad::cli {
+
+using Json = nlohmann::ordered_json;
+
+/// Names in a file need not be UTF-8.
+inline std::string to_text(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+inline void print(const Json& json) { std::puts(to_text(json).c_str()); }
+
+}  // namespace onnxgrad::cli

@@ -1,0 +1,149 @@
+// Flags, and exit statuses.
+#include <CLI/CLI.hpp>
+#include <csignal>
+
+#include "commands.hpp"
+
+namespace onnxgrad::cli {
+namespace {
+
+enum Status : uint8_t { Done = 0, Failed = 1, BadUsage = 2, Stopped = 130 };
+
+struct Interrupted {};
+volatile std::sig_atomic_t interrupted = 0;
+
+/// The first Ctrl-C ends the run between steps, so that no temporary file is left. A second kills.
+void catch_interrupts(Arguments& arguments) {
+  std::signal(SIGINT, [](int number) {
+    interrupted = 1;
+    std::signal(number, SIG_DFL);
+  });
+  arguments.fit.between_steps = [] {
+    if (interrupted != 0) throw Interrupted();
+  };
+}
+
+void add_running(CLI::App& command, Arguments& arguments) {
+  command.add_option("--data", arguments.data, "An .npz file, keyed by input names and \"labels\"")
+      ->required();
+  command.add_option("--threads", arguments.threads, "By default, one for each usable core")
+      ->check(CLI::Range(1, 1024));
+  command.add_option("--device", arguments.load.device, "Where to run")->capture_default_str();
+}
+
+void add_loss(CLI::App& command, Arguments& arguments) {
+  CrossEntropy& options = arguments.cross_entropy;
+  command.add_option(
+      "--loss", arguments.loss,
+      "cross_entropy, binary_cross_entropy, mse, l1, huber, or output:NAME for a loss "
+      "that the graph computes. By default, it follows from the model and the labels");
+  command.add_option("--loss-output", arguments.loss_output,
+                     "The tensor that the loss reads. By default, the first float output");
+  command.add_option("--labels", arguments.labels, "The labels' key in the data")
+      ->capture_default_str();
+  command.add_option("--ignore-index", options.ignore_index, "Cross-entropy: a label to skip")
+      ->capture_default_str();
+  command.add_option("--label-smoothing", options.label_smoothing, "Cross-entropy: from 0 to 1");
+  command
+      .add_option("--class-weight", options.weight,
+                  "Cross-entropy: one for each class, with commas between")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command.add_option("--axis", options.axis, "Cross-entropy: the axis of the classes");
+  command.add_option("--shift", options.shift, "Cross-entropy: 1 predicts the next token");
+}
+
+void add_selection(CLI::App& command, Arguments& arguments) {
+  command.add_option("--trainable", arguments.trainer.trainable,
+                     "Train only what these glob patterns match");
+  command.add_option("--frozen", arguments.trainer.frozen,
+                     "Do not train what these glob patterns match");
+  command.add_option("--seed", arguments.trainer.seed, "Fixes shuffling and dropout")
+      ->capture_default_str();
+}
+
+void add_batch_size(CLI::App& command, Arguments& arguments) {
+  command.add_option("--batch-size", arguments.fit.batch_size, "Samples in a batch")
+      ->check(CLI::Range(1, 1 << 30))
+      ->capture_default_str();
+}
+
+void add_training(CLI::App& command, Arguments& arguments) {
+  command.add_option("-o,--output", arguments.output, "Where to write the trained model")
+      ->required();
+  command.add_option("--validation", arguments.validation, "Data to evaluate on after each epoch");
+  command.add_option("--epochs", arguments.fit.epochs, "Passes over the data")
+      ->check(CLI::Range(1, 1 << 30))
+      ->capture_default_str();
+  command.add_option("--optimizer", arguments.optimizer, "adamw, adam or sgd")
+      ->capture_default_str();
+  command.add_option("--lr", arguments.lr, "The learning rate. By default, 0.001");
+  command.add_option("--weight-decay", arguments.weight_decay,
+                     "By default, 0.01 for adamw, and else 0");
+  command.add_option("--momentum", arguments.momentum, "For sgd");
+  command
+      .add_option("--patience", arguments.fit.patience,
+                  "Stop after this many epochs without a lower loss")
+      ->check(CLI::Range(1, 1 << 30));
+  command.add_flag("--keep-best", arguments.fit.keep_best,
+                   "Write the epoch that had the lowest loss");
+  command.add_flag("-q,--quiet", arguments.quiet, "Show no progress");
+}
+
+int run_program(int argc, char** argv) {
+  CLI::App app("Trains ONNX models.", "onnxgrad");
+  app.set_version_flag("--version", version());
+  app.require_subcommand(1);
+  Arguments arguments;
+  void (*chosen)(const Arguments&) = nullptr;
+  const auto add = [&](const char* name, const char* summary, void (*action)(const Arguments&),
+                       std::initializer_list<void (*)(CLI::App&, Arguments&)> groups) {
+    CLI::App* command =
+        app.add_subcommand(name, summary)->callback([&chosen, action] { chosen = action; });
+    command->add_option("model", arguments.model, "An .onnx file")->required();
+    for (const auto group : groups) group(*command, arguments);
+    if (action != run) command->add_flag("--json", arguments.json, "Print JSON");
+    return command;
+  };
+  add("inspect", "Show a model's inputs, outputs, and what would be trained", inspect, {})
+      ->add_flag("--dot", arguments.dot, "Print the graph for Graphviz")
+      ->excludes("--json");
+  add("train", "Train a model, and write it as ONNX", train,
+      {add_running, add_training, add_batch_size, add_loss, add_selection});
+  add("eval", "Print the loss and accuracy on labelled data", evaluate,
+      {add_running, add_batch_size, add_loss});
+  CLI::App* running = add("run", "Write a model's outputs for given inputs", run, {add_running});
+  running->add_option("-o,--output", arguments.output, "The .npz file to write")->required();
+  running->add_option("--outputs", arguments.tensors,
+                      "Any tensors, by name. By default, the model's outputs");
+  add("bench", "Time AdamW steps on one batch", bench, {add_running, add_loss, add_selection})
+      ->add_option("--profile", arguments.profile,
+                   "Also write each kernel's time, as a trace that Perfetto opens");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? Done : BadUsage;
+  }
+  catch_interrupts(arguments);
+  set_threads(arguments.threads);
+  chosen(arguments);
+  if (std::fflush(stdout) != 0) throw Error("cannot write to standard output");
+  return interrupted != 0 ? Stopped : Done;
+}
+
+}  // namespace
+}  // namespace onnxgrad::cli
+
+int main(int argc, char** argv) {
+  using namespace onnxgrad::cli;
+  try {
+    return run_program(argc, argv);
+  } catch (const Interrupted&) {
+    std::fputs("interrupted: nothing was written\n", stderr);
+    return Stopped;
+  } catch (const std::exception& error) {
+    const bool exhausted = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
+    std::fprintf(stderr, "error: %s\n", exhausted ? "out of memory" : error.what());
+    return dynamic_cast<const UsageError*>(&error) != nullptr ? BadUsage : Failed;
+  }
+}

@@ -1,0 +1,70 @@
+// Losses. Each is a mean over a batch.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace onnxgrad {
+
+// In each, an empty `output` is the first float output, and `labels` is the batch's key.
+
+/// Takes class indices or class probabilities. It trains on what feeds a final Softmax or
+/// LogSoftmax.
+struct CrossEntropy {
+  std::string output{};
+  std::string labels = "labels";
+  int64_t ignore_index = -100;
+  double label_smoothing = 0;
+  std::vector<double> weight{};  // For each class.
+  std::optional<int> axis{};     // Of the classes. By default, the one that fits the labels.
+  int64_t shift = 0;             // Each position predicts the label this many places later.
+};
+
+/// Takes logits, or trains on what feeds a final Sigmoid.
+struct BinaryCrossEntropy {
+  std::string output{};
+  std::string labels = "labels";
+};
+
+struct MSE {
+  std::string output{};
+  std::string labels = "labels";
+};
+
+struct L1 {
+  std::string output{};
+  std::string labels = "labels";
+};
+
+struct Huber {
+  std::string output{};
+  std::string labels = "labels";
+  double delta = 1;
+};
+
+/// A tensor that the graph computes, or the mean of its elements.
+struct Output {
+  std::string name;
+};
+
+/// Chosen at the first batch: binary cross-entropy for a final Sigmoid, or for one output value
+/// with integer labels; cross-entropy for a final Softmax or other integer labels; else MSE.
+struct AutomaticLoss {
+  std::string output{};
+  std::string labels = "labels";
+};
+
+/// For updates from gradients that are computed elsewhere.
+struct NoLoss {};
+
+using Loss =
+    std::variant<AutomaticLoss, NoLoss, CrossEntropy, BinaryCrossEntropy, MSE, L1, Huber, Output>;
+
+/// "auto", "cross_entropy", "binary_cross_entropy", "mse", "l1" or "huber".
+Loss loss_named(std::string_view name);
+std::string_view name_of(const Loss& loss);
+
+}  // namespace onnxgrad

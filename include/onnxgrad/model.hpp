@@ -1,0 +1,74 @@
+// An ONNX model and its weights.
+#pragma once
+
+#include <filesystem>
+
+#include "onnxgrad/tensor.hpp"
+#include "onnxgrad/value_info.hpp"
+
+namespace onnxgrad {
+
+struct LoadOptions {
+  std::string device = "cpu";
+};
+
+/// What `onnxgrad inspect` shows.
+struct Inspection {
+  struct Entry {
+    std::string name;
+    DType dtype;
+    Shape shape;
+  };
+  std::map<std::string, int64_t> opsets, operators;
+  std::vector<Entry> parameters, statistics;
+  std::vector<std::pair<std::string, std::string>> not_trained;  // Each name, and the reason.
+  std::vector<std::string> unsupported, notes;
+};
+
+/// A handle: copies are the same model. Calls from several threads take turns.
+class Model {
+ public:
+  /// Without those that are also initializers.
+  const std::vector<ValueInfo>& inputs() const;
+  const std::vector<ValueInfo>& outputs() const;
+
+  /// In the file's order.
+  std::vector<std::string> parameter_names() const;
+  /// The parameters and the running statistics.
+  std::vector<std::string> state_names() const;
+  /// A copy, in the file's shape. A weight of a narrow type comes as the float32 that is trained.
+  Tensor get(const std::string& name) const;
+  /// Replaces all of `values`, or none.
+  void set(const Tensors& values);
+
+  /// Runs the graph exactly as the file says. `outputs` may name any tensors.
+  Tensors run(const Tensors& inputs, const std::vector<std::string>& outputs = {});
+  /// The gradients of `run` for the float inputs and initializers in `wrt`, by default the
+  /// parameters, when `output_gradients` arrive at its tensors.
+  Tensors vjp(const Tensors& inputs, const Tensors& output_gradients,
+              const std::vector<std::string>& wrt = {});
+
+  /// The same graph, with today's weights.
+  void save(const std::filesystem::path& path) const;
+  std::string to_bytes() const;
+
+  Inspection inspect() const;
+  /// The graph in Graphviz's language.
+  std::string to_dot() const;
+
+  struct State;
+  explicit Model(std::shared_ptr<State> state) : state_(std::move(state)) {}
+  /// For the library's own use.
+  State& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+Model load(const std::filesystem::path& path, const LoadOptions& options = {});
+Model load_bytes(std::string_view bytes, const LoadOptions& options = {});
+
+/// The library's version, such as "0.1.0".
+const char* version();
+
+}  // namespace onnxgrad

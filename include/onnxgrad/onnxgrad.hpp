@@ -1,0 +1,8 @@
+// All of the C++ library.
+#pragma once
+
+#include "onnxgrad/data.hpp"
+#include "onnxgrad/error.hpp"
+#include "onnxgrad/model.hpp"
+#include "onnxgrad/threads.hpp"
+#include "onnxgrad/trainer.hpp"

@@ -1,0 +1,85 @@
+// Training a model.
+#pragma once
+
+#include "onnxgrad/data.hpp"
+#include "onnxgrad/losses.hpp"
+#include "onnxgrad/model.hpp"
+#include "onnxgrad/optimizers.hpp"
+
+namespace onnxgrad {
+
+struct TrainerOptions {
+  Loss loss{};
+  Optimizer optimizer{};
+  /// Glob patterns over the names of parameters, and of the nodes that read them. With no
+  /// `trainable`, all parameters are. An exact name there can also make a constant trainable.
+  std::vector<std::string> trainable{}, frozen{};
+  /// Fixes shuffling and dropout.
+  uint64_t seed = 0;
+};
+
+using Metrics = std::map<std::string, double>;
+
+struct FitOptions {
+  int64_t epochs = 1;
+  int64_t batch_size = 64;
+  std::optional<Data> validation{};
+  /// Stops after this many epochs without a lower loss, on the validation data if there is any.
+  std::optional<int64_t> patience{};
+  /// Ends with the weights of the epoch that had the lowest such loss.
+  bool keep_best = false;
+  /// Shows progress on standard error.
+  bool progress = true;
+  std::function<void(const Metrics&)> on_epoch{};
+  /// Called before each batch. It can end the run by throwing.
+  std::function<void()> between_steps{};
+};
+
+struct KernelTime {
+  std::string kernel, origin;
+  double seconds;
+};
+
+/// A step that raises has changed nothing.
+class Trainer {
+ public:
+  explicit Trainer(const Model& model, const TrainerOptions& options = {});
+
+  /// One update of the model. Returns the loss before it, or 0 if there is none.
+  /// `output_gradients` arrive at the named tensors, from a loss that is computed elsewhere.
+  double step(const Tensors& batch, const Tensors& output_gradients = {});
+  /// The gradients that `step` would use. Nothing changes.
+  Tensors gradients(const Tensors& batch, const Tensors& output_gradients = {});
+
+  /// For each epoch: "epoch", "loss", and with validation "val_loss" and perhaps "val_accuracy".
+  std::vector<Metrics> fit(const Data& data, const FitOptions& options = {});
+  /// "loss", and "accuracy" if there are classes, with the model in inference form.
+  Metrics evaluate(const Data& data, int64_t batch_size = 64,
+                   const std::function<void()>& between_steps = {});
+
+  /// Writes standard ONNX, ready for inference.
+  void export_model(const std::filesystem::path& path) const;
+  /// Forgets the optimizer's state.
+  void reset();
+
+  Model model() const;
+  /// An automatic loss shows here as what it has become.
+  Loss loss() const;
+  std::vector<std::string> trainable() const;
+  int64_t steps() const;
+  double lr() const;
+  /// Recompiles nothing.
+  void set_lr(double lr);
+
+  /// Takes `repeats` steps after a first one, and returns each kernel's mean time, in order.
+  std::vector<KernelTime> profile(const Tensors& batch, int repeats);
+  /// The memory that the last program needed, beside weights and optimizer state.
+  size_t arena_bytes() const;
+
+  struct State;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace onnxgrad

@@ -1,0 +1,17 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
+onnxgrad_configure(_core)
+target_link_libraries(_core PRIVATE onnxgrad)
+install(TARGETS _core DESTINATION onnxgrad COMPONENT onnxgrad)
+
+# This folder of the build tree works as an entry of PYTHONPATH.
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY onnxgrad)
+file(GLOB package RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS onnxgrad/*.*)
+foreach(file ${package})
+  configure_file(${file} ${file} COPYONLY)
+endforeach()

@@ -1,0 +1,147 @@
+// Model, and its weights as a mapping.
+#include "bindings.hpp"
+#include "core/fail.hpp"
+
+namespace onnxgrad::python {
+namespace {
+
+struct Weights {
+  Model model;
+  bool only_parameters;
+
+  std::vector<std::string> names() const {
+    return without_gil(
+        [&] { return only_parameters ? model.parameter_names() : model.state_names(); });
+  }
+
+  bool has(nb::handle key) const {
+    return nb::isinstance<nb::str>(key) &&
+           std::ranges::count(names(), nb::cast<std::string>(key)) != 0;
+  }
+
+  void require(nb::handle key) const {
+    if (has(key)) return;
+    const std::string message =
+        fmt::format("{} is not in the model's {}: {}", nb::repr(key).c_str(),
+                    only_parameters ? "parameters" : "state", quoted_list(names()));
+    PyErr_SetString(nb::module_::import_("onnxgrad._core").attr("UnknownName").ptr(),
+                    message.c_str());
+    throw nb::python_error();
+  }
+
+  nb::object get(nb::handle key) const {
+    require(key);
+    const auto name = nb::cast<std::string>(key);
+    return to_array(without_gil([&] { return model.get(name); }));
+  }
+
+  void update(nb::handle values) {
+    const Tensors tensors = to_tensors(values, "the new weights");
+    for (const auto& entry : tensors) require(nb::cast(entry.first));
+    without_gil([&] { model.set(tensors); });
+  }
+};
+
+void bind_weights(nb::module_& module) {
+  auto type =
+      nb::class_<Weights>(module, "Weights", "A model's weights by name. Reading one gives a copy.")
+          .def("__len__", [](const Weights& self) { return self.names().size(); })
+          .def("__iter__", [](const Weights& self) { return nb::iter(nb::cast(self.names())); })
+          .def("__contains__", &Weights::has)
+          .def("__getitem__", &Weights::get)
+          .def("__setitem__",
+               [](Weights& self, nb::handle key, nb::handle value) {
+                 nb::dict one;
+                 one[key] = value;
+                 self.update(one);
+               })
+          .def("update", &Weights::update, "values"_a, "Replaces all of these, or none.")
+          .def("__repr__", [](const Weights& self) {
+            return fmt::format("<Weights {}>", quoted_list(self.names()));
+          });
+  const nb::object mapping = nb::module_::import_("collections.abc").attr("Mapping");
+  for (const char* name : {"keys", "values", "items", "get"}) type.attr(name) = mapping.attr(name);
+  mapping.attr("register")(type);
+}
+
+Model load_any(nb::handle source, const std::string& device) {
+  if (is_path(source)) {
+    const std::filesystem::path path = to_path(source);
+    return without_gil([&] { return load(path, {device}); });
+  }
+  const bool is_proto = nb::hasattr(source, "SerializeToString");
+  if (!is_proto && PyObject_CheckBuffer(source.ptr()) == 0) {
+    fail("a model must be a path, bytes or an onnx.ModelProto, but is of type {}", kind_of(source));
+  }
+  const nb::bytes bytes(is_proto ? source.attr("SerializeToString")() : source);
+  const std::string_view contents(bytes.c_str(), bytes.size());
+  return without_gil([&] { return load_bytes(contents, {device}); });
+}
+
+nb::dict run(Model& model, nb::handle inputs, nb::handle outputs) {
+  const Tensors given = to_tensors(inputs, "the inputs");
+  std::vector<std::string> names = to_names(outputs, "outputs");
+  const Tensors results = without_gil([&] { return model.run(given, names); });
+  if (names.empty()) {
+    for (const ValueInfo& output : model.outputs()) names.push_back(output.name);
+  }
+  return to_dict(results, names);
+}
+
+nb::dict vjp(Model& model, nb::handle inputs, nb::handle output_gradients, nb::handle wrt) {
+  const Tensors given = to_tensors(inputs, "the inputs");
+  const Tensors gradients = to_tensors(output_gradients, "the output gradients");
+  const std::vector<std::string> names =
+      wrt.is_none() ? Weights{model, true}.names() : to_names(wrt, "wrt");
+  return to_dict(without_gil([&] { return model.vjp(given, gradients, names); }), names);
+}
+
+}  // namespace
+
+void bind_model(nb::module_& module) {
+  bind_weights(module);
+  nb::class_<ValueInfo>(module, "ValueInfo", "What the file declares about an input or output.")
+      .def_ro("name", &ValueInfo::name)
+      .def_prop_ro("dtype", [](const ValueInfo& self) { return to_numpy_dtype(self.dtype); })
+      .def_ro("shape", &ValueInfo::shape)
+      .def("__repr__", [](const ValueInfo& self) {
+        return fmt::format("<{}: {}>", self.name, to_string(self));
+      });
+
+  nb::class_<Model> type(module, "Model", "An ONNX model and its weights.");
+  for (const bool only_parameters : {true, false}) {
+    type.def_prop_rw(
+        only_parameters ? "parameters" : "state",
+        [only_parameters](const Model& self) {
+          return Weights{self, only_parameters};
+        },
+        [only_parameters](const Model& self, nb::handle values) {
+          Weights{self, only_parameters}.update(values);
+        });
+  }
+  type.def_prop_ro("inputs", [](const Model& self) { return self.inputs(); })
+      .def_prop_ro("outputs", [](const Model& self) { return self.outputs(); })
+      .def("run", run, "inputs"_a.none(), nb::kw_only(), "outputs"_a = nb::none(),
+           "Runs the graph exactly as the file says. `outputs` may name any tensors.")
+      .def("vjp", vjp, "inputs"_a.none(), "output_gradients"_a.none(), nb::kw_only(),
+           "wrt"_a = nb::none(),
+           "The gradients of `run` for float inputs and initializers, by default the parameters.")
+      .def(
+          "save",
+          [](const Model& self, nb::handle path) {
+            const std::filesystem::path target = to_path(path);
+            without_gil([&] { self.save(target); });
+          },
+          "path"_a.none(), "Writes the same graph with today's weights.")
+      .def(
+          "to_bytes",
+          [](const Model& self) {
+            const std::string bytes = without_gil([&] { return self.to_bytes(); });
+            return nb::bytes(bytes.data(), bytes.size());
+          },
+          "What `save` would write.");
+  module.def("load", load_any, "model"_a.none(), nb::kw_only(), "device"_a = "cpu",
+             "Loads a path, bytes or an onnx.ModelProto.");
+}
+
+}  // namespace onnxgrad::python

@@ -1,0 +1,134 @@
+// Checks and conversions of inputs.
+#include "train/feed.hpp"
+
+#include <cmath>
+
+#include "graph/builders.hpp"
+
+namespace onnxgrad {
+namespace {
+
+void check_fits(const ValueInfo& info, const Tensor& given) {
+  if (!info.shape) return;
+  bool fits = std::ssize(*info.shape) == given.rank();
+  // Another batch size is for the lowering to take or refuse.
+  for (int axis = 1; fits && axis < given.rank(); ++axis) {
+    const auto* size = std::get_if<int64_t>(&(*info.shape)[axis]);
+    fits = size == nullptr || *size == given.shape()[axis];
+  }
+  if (!fits)
+    fail("input \"{}\" must be {}, but has the shape {}", info.name, to_string(info),
+         given.shape());
+}
+
+bool is_cache(const ValueInfo& info) {
+  return info.name.starts_with("past") && info.dtype != DType::Undefined && info.shape &&
+         std::ranges::any_of(*info.shape, [](const Dimension& size) {
+           return !std::holds_alternative<int64_t>(size);
+         });
+}
+
+/// Of its open sizes, the last is the length so far, and any other the batch.
+Tensor empty_cache(const ValueInfo& info, int64_t samples) {
+  Shape shape;
+  size_t length_axis = 0;
+  for (const Dimension& size : *info.shape) {
+    const auto* fixed = std::get_if<int64_t>(&size);
+    if (fixed == nullptr) length_axis = shape.size();
+    shape.push_back(fixed != nullptr ? *fixed : samples);
+  }
+  shape[length_axis] = 0;
+  return {info.dtype, shape};
+}
+
+}  // namespace
+
+Tensor converted(const Tensor& given, DType dtype) {
+  if (!given.defined()) fail("it is not an array of numbers");
+  if (dtype == given.dtype() || dtype == DType::Undefined) return given.contiguous();
+  Tensor result = given.astype(dtype);
+  // Floats may round, but they may not overflow. All else must stay exactly what it was.
+  if (is_float(dtype) && size_of(dtype) >= 4 && (given.dtype() != DType::Float64)) return result;
+  const std::vector<double> before = given.to_vector<double>();
+  const std::vector<double> after = result.to_vector<double>();
+  for (size_t i = 0; i < before.size(); ++i) {
+    if (is_float(dtype) ? std::isfinite(before[i]) && !std::isfinite(after[i])
+                        : before[i] != after[i]) {
+      fail("it must be {}, but is {}, and its value {} does not fit that", dtype, given.dtype(),
+           before[i]);
+    }
+  }
+  return result;
+}
+
+void Feed::start(std::string_view purpose) {
+  kind_ = purpose;
+  count_ = 0;
+  model_inputs_.clear();
+}
+
+size_t Feed::add(std::string_view name, const Tensor& tensor) {
+  if (!tensor.defined()) fail("\"{}\" is not an array of numbers", name);
+  kind_.append(1, '\0').append(name);
+  if (count_ == tensors_.size()) tensors_.emplace_back();
+  tensors_[count_] = tensor;
+  if (!tensor.is_contiguous()) tensors_[count_] = tensor.clone();
+  return count_++;
+}
+
+void Feed::add_model_inputs(const Model::State& model, std::span<const ValueInfo* const> declared,
+                            const Tensors& batch) {
+  for (const ValueInfo* info : declared) {
+    const auto found = batch.find(info->name);
+    if (found == batch.end()) continue;
+    const Tensor& given = found->second;
+    check_fits(*info, given);
+    model_inputs_.push_back(info);
+    if (given.dtype() == info->dtype) {
+      add(info->name, given);
+    } else {
+      add(info->name, within(fmt::format("input \"{}\"", info->name),
+                             [&] { return converted(given, info->dtype); }));
+    }
+  }
+  for (const ValueInfo* info : declared) {
+    if (batch.contains(info->name) ||
+        std::ranges::count(model.inputs, info->name, &ValueInfo::name) == 0)
+      continue;
+    if (!is_cache(*info)) {
+      fail("input \"{}\" ({}) is missing: the data has {}", info->name, to_string(*info),
+           names_in(batch));
+    }
+    add(info->name, empty_cache(*info, samples()));
+    model_inputs_.push_back(info);
+  }
+}
+
+int64_t Feed::samples() const {
+  return model_inputs_.empty() || tensors_[0].rank() == 0 ? 1 : tensors_[0].shape()[0];
+}
+
+void Feed::lower(onnx::Lowering& lowering, const ir::Values& values,
+                 const std::vector<std::string>& outputs) const {
+  onnx::NamedValues inputs;
+  for (size_t i = 0; i < model_inputs_.size(); ++i)
+    inputs.emplace_back(model_inputs_[i]->name, values[i]);
+  lowering.lower(inputs, tensors(), outputs);
+}
+
+std::string names_in(const Tensors& tensors) {
+  std::vector<std::string> names;
+  for (const auto& entry : tensors) names.push_back(entry.first);
+  return quoted_list(names);
+}
+
+ir::Seed seed_for(const std::string& name, ir::Value value, ir::Value gradient) {
+  if (!is_float(value.dtype())) fail("\"{}\" is {}, so it takes no gradient", name, value.dtype());
+  if (gradient.shape() != value.shape()) {
+    fail("the gradient of \"{}\" must have the shape {}, but has {}", name, value.shape(),
+         gradient.shape());
+  }
+  return {value, ir::cast(gradient, ir::gradient_type(value.dtype()))};
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,46 @@
+// Turning a caller's arrays into a program's inputs.
+#pragma once
+
+#include "onnx/lowering.hpp"
+#include "train/model_state.hpp"
+#include "transforms/autodiff.hpp"
+
+namespace onnxgrad {
+
+/// Contiguous and of type `dtype`. Refuses a conversion that would change what the numbers mean.
+Tensor converted(const Tensor& given, DType dtype);
+
+/// It keeps its memory, so filling it again with like arrays allocates nothing.
+class Feed {
+ public:
+  /// `purpose` tells apart programs that take the same inputs.
+  void start(std::string_view purpose);
+  /// Adds `declared` from `batch`. They must come first.
+  void add_model_inputs(const Model::State& model, std::span<const ValueInfo* const> declared,
+                        const Tensors& batch);
+  /// Returns its slot.
+  size_t add(std::string_view name, const Tensor& tensor);
+
+  std::string_view kind() const { return kind_; }
+  std::span<const Tensor> tensors() const { return std::span(tensors_).first(count_); }
+  /// The first model input's first size, or 1.
+  int64_t samples() const;
+
+  /// Lowers `outputs`. `values` are the graph's inputs, one for each tensor.
+  void lower(onnx::Lowering& lowering, const ir::Values& values,
+             const std::vector<std::string>& outputs) const;
+
+ private:
+  std::string kind_;
+  std::vector<Tensor> tensors_;
+  size_t count_ = 0;
+  std::vector<const ValueInfo*> model_inputs_;
+};
+
+/// Such as `"x", "labels"`.
+std::string names_in(const Tensors& tensors);
+
+/// `gradient` as the one that arrives at `value`, whose shape it must have.
+ir::Seed seed_for(const std::string& name, ir::Value value, ir::Value gradient);
+
+}  // namespace onnxgrad

@@ -1,0 +1,234 @@
+// Loading, running and saving a model.
+#include "onnxgrad/model.hpp"
+
+#include "core/random.hpp"
+#include "cpu/cpu_device.hpp"
+#include "graph/builders.hpp"
+#include "train/feed.hpp"
+
+namespace onnxgrad {
+namespace {
+
+const Device& device_named(const std::string& name) {
+  if (name != "cpu") fail("the device \"{}\" is not available: this build has only \"cpu\"", name);
+  return cpu::device();
+}
+
+onnx::ModelProto sorted(onnx::ModelProto model) {
+  onnx::sort_nodes(model.graph);
+  return model;
+}
+
+std::vector<std::string> weight_names(const Model::State& model, bool only_parameters) {
+  std::vector<std::string> names;
+  for (const onnx::Weight& weight : model.weights.all()) {
+    if (weight.kind == onnx::Weight::Other) continue;
+    if (!only_parameters || weight.kind == onnx::Weight::Parameter) names.push_back(weight.name);
+  }
+  return names;
+}
+
+const Tensor& storage_of(const Model::State& model, const std::string& name) {
+  const onnx::Weight* weight = model.weights.find(name);
+  if (weight == nullptr) {
+    fail("\"{}\" is not one of its weights, which are {}", name,
+         quoted_list(weight_names(model, false)));
+  }
+  return weight->storage();
+}
+
+/// Lowers `outputs` as the file says, and lets `finish` add the rest. `extra` are further inputs,
+/// whose values it is given.
+std::vector<Tensor> run_as_written(
+    Model::State& model, const std::string& purpose, const Tensors& inputs,
+    const std::vector<std::string>& outputs, const Tensors& extra,
+    const std::function<void(onnx::Lowering&, std::span<const ir::Value>)>& finish) {
+  std::vector<const ValueInfo*> declared = model.inputs_for(outputs);
+  Feed feed;
+  feed.start(purpose);
+  feed.add_model_inputs(model, declared, inputs);
+  std::vector<std::string> names;
+  for (const ValueInfo& input : model.inputs) names.push_back(input.name);
+  for (const auto& [name, given] : inputs) {
+    // A training batch may be run as it is.
+    if (name != "labels" &&
+        std::ranges::count(model.proto.graph.inputs, name, &ValueInfo::name) == 0) {
+      fail("it has no input \"{}\": its inputs are {}", name, quoted_list(names));
+    }
+  }
+  const auto key = static_cast<int64_t>(random_bits(0, model.runs++));
+  const size_t key_slot = feed.add("", Tensor::from<int64_t>({}, {key}));
+  for (const auto& [name, tensor] : extra) feed.add(name, tensor);
+  std::vector<Tensor> results;
+  model.programs.run(feed.kind(), feed.tensors(), results, model.arena,
+                     [&](ir::Graph& graph, const ir::Values& values) {
+                       onnx::Lowering lowering(model.proto, model.weights, graph,
+                                               {onnx::Mode::AsWritten, values[key_slot], nullptr});
+                       feed.lower(lowering, values, outputs);
+                       finish(lowering, std::span(values).subspan(key_slot + 1));
+                     });
+  return results;
+}
+
+Tensors named(const std::vector<std::string>& names, const std::vector<Tensor>& tensors) {
+  Tensors result;
+  for (size_t i = 0; i < names.size(); ++i) result[names[i]] = tensors[i];
+  return result;
+}
+
+}  // namespace
+
+Model::State::State(std::string name, onnx::ModelProto parsed, const LoadOptions& options)
+    : source(std::move(name)),
+      device(device_named(options.device)),
+      proto(sorted(std::move(parsed))),
+      weights(proto.graph),
+      arena(device),
+      programs(device) {
+  onnx::Names initializers;
+  for (const auto& tensor : proto.graph.initializers) initializers.insert(tensor->name);
+  for (const ValueInfo& input : proto.graph.inputs) {
+    if (!initializers.contains(input.name)) inputs.push_back(input);
+  }
+}
+
+std::vector<const ValueInfo*> Model::State::inputs_for(
+    const std::vector<std::string>& outputs) const {
+  onnx::Names names(outputs.begin(), outputs.end());
+  for (const onnx::NodeProto* node : onnx::nodes_needed(proto.graph, names)) {
+    bool supported = onnx::registry().find(*node) != nullptr;
+    for (const onnx::Attribute& attribute : node->attributes) {
+      supported =
+          supported && (!attribute.graph || onnx::unsupported_operators(*attribute.graph).empty());
+    }
+    if (!supported) {
+      const std::vector<std::string> missing = onnx::unsupported_operators(proto.graph);
+      throw Error(fmt::format("these operators are not supported: {}", fmt::join(missing, "; ")));
+    }
+  }
+  std::vector<const ValueInfo*> found;
+  for (const ValueInfo& input : proto.graph.inputs) {
+    if (names.contains(input.name)) found.push_back(&input);
+  }
+  return found;
+}
+
+const onnx::Weight& Model::State::weight_named(const std::string& name) {
+  if (weights.find(name) == nullptr) {
+    programs.clear();
+    ++revision;
+  }
+  return weights.promote(name);
+}
+
+Model load(const std::filesystem::path& path, const LoadOptions& options) {
+  return within(path.string(), [&] {
+    return Model(std::make_shared<Model::State>(path.string(), onnx::read_model(path), options));
+  });
+}
+
+Model load_bytes(std::string_view bytes, const LoadOptions& options) {
+  return within("the model", [&] {
+    return Model(
+        std::make_shared<Model::State>("", onnx::parse_model(bytes, std::nullopt), options));
+  });
+}
+
+const char* version() { return ONNXGRAD_VERSION; }
+
+const std::vector<ValueInfo>& Model::inputs() const { return state_->inputs; }
+const std::vector<ValueInfo>& Model::outputs() const { return state_->proto.graph.outputs; }
+
+std::vector<std::string> Model::parameter_names() const {
+  return state_->use([&] { return weight_names(*state_, true); });
+}
+
+std::vector<std::string> Model::state_names() const {
+  return state_->use([&] { return weight_names(*state_, false); });
+}
+
+Tensor Model::get(const std::string& name) const {
+  return state_->use([&] { return storage_of(*state_, name).clone(); });
+}
+
+void Model::set(const Tensors& values) {
+  state_->use([&] {
+    std::vector<std::pair<Tensor, Tensor>> copies;
+    for (const auto& entry : values) {
+      const Tensor& storage = storage_of(*state_, entry.first);
+      within(fmt::format("\"{}\"", entry.first), [&] {
+        if (entry.second.shape() != storage.shape()) {
+          fail("its shape is {}, but the new value's is {}", storage.shape(), entry.second.shape());
+        }
+        copies.emplace_back(storage, converted(entry.second, storage.dtype()));
+      });
+    }
+    for (const auto& [storage, value] : copies) storage.copy_from(value);
+  });
+}
+
+Tensors Model::run(const Tensors& inputs, const std::vector<std::string>& outputs) {
+  std::vector<std::string> names = outputs;
+  for (const ValueInfo& output : this->outputs()) {
+    if (outputs.empty()) names.push_back(output.name);
+  }
+  const auto finish = [&](onnx::Lowering& lowering, std::span<const ir::Value> /*extra*/) {
+    for (const std::string& name : names) lowering.value(name).graph().output(lowering.value(name));
+  };
+  return state_->use([&] {
+    return named(names,
+                 run_as_written(*state_, fmt::format("run {}", names), inputs, names, {}, finish));
+  });
+}
+
+Tensors Model::vjp(const Tensors& inputs, const Tensors& output_gradients,
+                   const std::vector<std::string>& wrt) {
+  const std::vector<std::string> sources = wrt.empty() ? parameter_names() : wrt;
+  State& model = *state_;
+  const auto finish = [&](onnx::Lowering& lowering, std::span<const ir::Value> gradients) {
+    std::vector<ir::Seed> seeds;
+    for (const auto& [name, unused] : output_gradients) {
+      seeds.push_back(seed_for(name, lowering.value(name), gradients[seeds.size()]));
+    }
+    ir::Values values;
+    for (const std::string& name : sources) {
+      const onnx::Weight* weight = inputs.contains(name) ? nullptr : model.weights.find(name);
+      values.push_back(weight != nullptr ? lowering.state_of(*weight) : lowering.value(name));
+      if (!is_float(values.back().dtype()))
+        fail("\"{}\" is {}, so it has no gradient", name, values.back().dtype());
+    }
+    size_t index = 0;
+    for (const ir::Value gradient : ir::differentiate(seeds, values)) {
+      const ir::Value source = values[index++];
+      source.graph().output(gradient ? gradient : ir::full_like(source, 0));
+    }
+  };
+  return model.use([&] {
+    if (output_gradients.empty()) fail("vjp needs the gradient of at least one output");
+    std::vector<std::string> outputs;
+    for (const auto& entry : output_gradients) outputs.push_back(entry.first);
+    for (const std::string& name : sources) {
+      if (std::ranges::count(model.inputs, name, &ValueInfo::name) != 0 ||
+          (inputs.contains(name) && model.weights.is_float_constant(name))) {
+        outputs.push_back(name);
+      } else if (model.weights.is_float_constant(name)) {
+        model.weight_named(name);
+      } else {
+        fail("\"{}\" is not a float input or initializer, so it has no gradient", name);
+      }
+    }
+    return named(sources, run_as_written(model, fmt::format("vjp {}", sources), inputs, outputs,
+                                         output_gradients, finish));
+  });
+}
+
+void Model::save(const std::filesystem::path& path) const {
+  const std::lock_guard lock(state_->mutex);
+  onnx::write_model(state_->proto, path);
+}
+
+std::string Model::to_bytes() const {
+  return state_->use([&] { return onnx::serialize_model(state_->proto); });
+}
+
+}  // namespace onnxgrad

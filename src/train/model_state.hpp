@@ -1,0 +1,40 @@
+// What a model and its trainers share.
+#pragma once
+
+#include <mutex>
+
+#include "core/fail.hpp"
+#include "onnx/weights.hpp"
+#include "onnxgrad/model.hpp"
+#include "runtime/program_cache.hpp"
+
+namespace onnxgrad {
+
+struct Model::State {
+  State(std::string name, onnx::ModelProto parsed, const LoadOptions& options);
+
+  /// Runs `work` as the model's only user, and puts the file's name in front of any error.
+  template <class Work>
+  decltype(auto) use(Work&& work) {
+    const std::lock_guard lock(mutex);
+    return source.empty() ? work() : within(source, work);
+  }
+
+  /// The graph inputs that `outputs` depend on. Refuses unknown names and unsupported operators.
+  std::vector<const ValueInfo*> inputs_for(const std::vector<std::string>& outputs) const;
+  /// Makes a float constant a weight, if it is not one.
+  const onnx::Weight& weight_named(const std::string& name);
+
+  std::string source;
+  const Device& device;
+  onnx::ModelProto proto;
+  onnx::Weights weights;
+  std::vector<ValueInfo> inputs;
+  Arena arena;
+  ProgramCache programs;
+  uint64_t revision = 0;  // Changes when compiled programs are no longer right.
+  uint64_t runs = 0;      // Keys the random values of `run`.
+  std::mutex mutex;
+};
+
+}  // namespace onnxgrad

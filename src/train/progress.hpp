@@ -1,0 +1,32 @@
+// One epoch's progress on standard error: a bar on a terminal, and elsewhere a line now and then.
+#pragma once
+
+#include <chrono>
+
+#include "onnxgrad/trainer.hpp"
+
+namespace onnxgrad {
+
+class Progress {
+ public:
+  Progress(bool shown, std::string title, std::optional<int64_t> batches);
+  ~Progress();
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+
+  void update(int64_t done, double loss);
+  void finish(const Metrics& metrics);
+
+ private:
+  double seconds() const;
+  void print(const std::string& text, bool lasting);
+
+  bool shown_, on_terminal_;
+  bool line_open_ = false;
+  std::string title_;
+  std::optional<int64_t> batches_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  double last_shown_ = 0;
+};
+
+}  // namespace onnxgrad

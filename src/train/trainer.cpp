@@ -1,0 +1,95 @@
+// A trainer's single steps and settings.
+#include <cstring>
+
+#include "train/trainer_state.hpp"
+
+namespace onnxgrad {
+
+Trainer::Trainer(const Model& model, const TrainerOptions& options)
+    : state_(model.state().use([&] { return std::make_shared<State>(model, options); })) {}
+
+double Trainer::step(const Tensors& batch, const Tensors& output_gradients) {
+  return state_->model.use([&] {
+    return state_->run(State::Task::Step, batch, output_gradients)[State::LossValue].item();
+  });
+}
+
+Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients) {
+  return state_->model.use([&] {
+    std::vector<Tensor>& results = state_->run(State::Task::Gradients, batch, output_gradients);
+    Tensors gradients;
+    size_t slot = State::FirstGradient;
+    // Taken out, so that the next run does not write over them.
+    for (const onnx::Weight* weight : state_->trained)
+      gradients[weight->name] = std::exchange(results[slot++], {});
+    return gradients;
+  });
+}
+
+void Trainer::export_model(const std::filesystem::path& path) const {
+  const std::lock_guard lock(state_->model.mutex);
+  onnx::write_model(onnx::inference_form(state_->model.proto), path);
+}
+
+void Trainer::reset() {
+  const std::lock_guard lock(state_->model.mutex);
+  state_->steps_remembered = 0;
+  for (const Tensors& memory : state_->optimizer_memory) {
+    for (const auto& [name, tensor] : memory) std::memset(tensor.data(), 0, tensor.bytes());
+  }
+}
+
+Model Trainer::model() const { return state_->owner; }
+
+Loss Trainer::loss() const {
+  return state_->model.use([&] { return state_->objective.loss(); });
+}
+
+std::vector<std::string> Trainer::trainable() const {
+  std::vector<std::string> names;
+  for (const onnx::Weight* weight : state_->trained) names.push_back(weight->name);
+  return names;
+}
+
+int64_t Trainer::steps() const {
+  return state_->model.use([&] { return state_->steps; });
+}
+
+double Trainer::lr() const {
+  const std::lock_guard lock(state_->model.mutex);
+  return std::visit([](const auto& chosen) { return chosen.lr; }, state_->options.optimizer);
+}
+
+void Trainer::set_lr(double lr) {
+  const std::lock_guard lock(state_->model.mutex);
+  Optimizer changed = state_->options.optimizer;
+  std::visit([&](auto& chosen) { chosen.lr = lr; }, changed);
+  validate(changed);
+  state_->options.optimizer = changed;
+}
+
+std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {
+  return state_->model.use([&] {
+    state_->run(State::Task::Step, batch, {});
+    const auto& steps = [&]() -> const auto& { return state_->programs.latest().schedule().steps; };
+    std::vector<KernelTime> times;
+    for (const ir::Step& step : steps())
+      times.push_back({ir::to_string(step), step.origin ? *step.origin : "", 0});
+    for (int repeat = 0; repeat < repeats; ++repeat) {
+      state_->programs.latest().step_seconds.assign(steps().size(), 0);
+      state_->run(State::Task::Step, batch, {});
+      const std::vector<double> seconds = std::exchange(state_->programs.latest().step_seconds, {});
+      if (seconds.size() != times.size())
+        fail("the steps took different branches, so they cannot be profiled");
+      for (size_t i = 0; i < times.size(); ++i) times[i].seconds += seconds[i] / repeats;
+    }
+    return times;
+  });
+}
+
+size_t Trainer::arena_bytes() const {
+  const std::lock_guard lock(state_->model.mutex);
+  return state_->programs.size() == 0 ? 0 : state_->programs.latest().arena_bytes();
+}
+
+}  // namespace onnxgrad

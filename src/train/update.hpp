@@ -1,0 +1,24 @@
+// An optimizer's update of one weight, as graph code.
+#pragma once
+
+#include "graph/graph.hpp"
+#include "onnxgrad/optimizers.hpp"
+
+namespace onnxgrad {
+
+struct Update {
+  ir::Value weight, gradient;
+  ir::Value lr, step;  // float64 scalars. The first step is 1.
+  Tensors& memory;     // What the optimizer keeps for this weight.
+
+  /// Replaces a tensor of `memory`, which starts as zeros, and returns its new value.
+  ir::Value remember(const std::string& name,
+                     const std::function<ir::Value(ir::Value)>& next) const;
+  /// A float64 scalar in the weight's type.
+  ir::Value narrowed(ir::Value scalar) const;
+};
+
+/// The new weight.
+ir::Value updated_weight(const Optimizer& optimizer, const Update& update);
+
+}  // namespace onnxgrad
