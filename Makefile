@@ -1,0 +1,67 @@
+# Each target installs what it lacks: Debian's packages, and Python's in .venv.
+PYTHON ?= python3
+WERROR ?= OFF
+BIN := $(CURDIR)/.venv/bin
+DEMO := build/demo
+CXX_FILES = $(shell find include src cli python tests -name '*.[ch]pp')
+export PYTHONPATH := $(CURDIR)/build/release/python
+export PATH := $(CURDIR)/build/release:$(PATH)
+
+.PHONY: build demo test sanitize test-pytorch bench lint format configure clean
+
+build: configure
+	cmake --build --preset release
+
+demo: configure
+	scripts/install-packages dataset-fashion-mnist
+	cmake --build --preset release --target onnxgrad_cli
+	$(BIN)/python examples/fashion_mnist.py prepare $(DEMO)
+	onnxgrad train $(DEMO)/cnn.onnx --data $(DEMO)/train.npz --validation $(DEMO)/test.npz --epochs 2 -o $(DEMO)/trained.onnx
+	onnxgrad train $(DEMO)/trained.onnx --data $(DEMO)/train.npz --lr 1e-4 -o $(DEMO)/trained.onnx
+	onnxgrad eval $(DEMO)/trained.onnx --data $(DEMO)/test.npz --json | $(BIN)/python examples/fashion_mnist.py check $(DEMO)
+
+test: build
+	ctest --preset release
+	$(BIN)/pytest -q tests/python
+
+sanitize: configure
+	cmake --preset debug -DONNXGRAD_WERROR=$(WERROR)
+	cmake --build --preset debug
+	ctest --preset debug
+	PATH="$(CURDIR)/build/debug:$$PATH" $(BIN)/pytest -q tests/python/test_cli.py
+
+test-pytorch: build .venv/pytorch.done
+	$(BIN)/pytest -q tests/pytorch
+
+bench: build .venv/pytorch.done
+	$(BIN)/python bench/compare.py build/bench $(WORKLOADS)
+
+lint: configure .venv/lint.done
+	scripts/install-packages clang-format clang-tidy
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python scripts/check_includes.py
+	scripts/tidy build/release
+
+format: .venv/lint.done
+	scripts/install-packages clang-format
+	clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format
+
+configure: .venv/test.done
+	scripts/install-packages $$(cat cmake/debian-packages.txt)
+	cmake --preset release --log-level=WARNING -DONNXGRAD_PYTHON=ON -DONNXGRAD_WERROR=$(WERROR) -DPython_EXECUTABLE=$(BIN)/python
+
+.venv/%.done: requirements/%.txt | .venv/bin/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+.venv/bin/pip:
+	$(PYTHON) -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null \
+		|| scripts/install-packages python3-venv python3-dev
+	$(PYTHON) -m venv .venv
+
+clean:
+	rm -rf build

@@ -1,0 +1,49 @@
+"""Checks that each folder of the library includes only from itself and the layers under it."""
+
+import re
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+LAYERS = ["core", "graph", "transforms", "onnx", "runtime", "cpu", "data", "train"]
+
+# A public header belongs to the layer that implements it. Those not listed are train's.
+PUBLIC = {
+    "dtype.hpp": "core",
+    "error.hpp": "core",
+    "tensor.hpp": "core",
+    "value_info.hpp": "onnx",
+    "threads.hpp": "cpu",
+    "data.hpp": "data",
+}
+
+
+def depth(name: Path) -> int:
+    folder = name.parts[0]
+    return LAYERS.index(PUBLIC.get(name.name, "train") if folder == "onnxgrad" else folder)
+
+
+def allows(source: Path, included: Path) -> bool:
+    top, name = source.parts[0], Path(*source.parts[1:])
+    if top == "src":
+        return depth(included) <= depth(name)
+    if top == "include":
+        return included.parts[0] == "onnxgrad" and depth(included) <= depth(name)
+    # The faces are thin: beside their own headers, they see the public ones and core's helpers.
+    return len(included.parts) == 1 or included.parts[0] in ("onnxgrad", "core")
+
+
+def main() -> int:
+    faults = [
+        f"{path.relative_to(ROOT)} must not include {included}"
+        for top in ("include", "src", "cli", "python")
+        for path in sorted((ROOT / top).rglob("*.[ch]pp"))
+        for included in re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE)
+        if not allows(path.relative_to(ROOT), Path(included))
+    ]
+    print("\n".join(faults) or "All includes point down.")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,107 @@
+// What the compiler makes of a graph, seen in its steps and its memory plan.
+#include "runtime/program_cache.hpp"
+#include "support.hpp"
+
+namespace onnxgrad::testing {
+namespace {
+
+using namespace ir;
+using X = const Values&;
+
+const Tensor kSquare = Tensor::zeros(DType::Float32, {256, 256});
+
+int64_t count_steps(const Program& program, Op op) {
+  return std::ranges::count(program.schedule().steps, op, &Step::op);
+}
+
+TEST(Plan, ALayerIsOneKernel) {
+  const auto program = compile([](X x) { return Values{relu(matmul(x[0], x[1]) + x[2])}; },
+                               {kSquare, kSquare, kSquare});
+  EXPECT_EQ(program->schedule().steps.size(), 1);
+  EXPECT_EQ(program->memory_plan().bytes, 0);
+}
+
+TEST(Plan, DeadAndEqualNodesAndViewsCostNothing) {
+  const auto program = compile(
+      [](X x) {
+        softmax(x[0], 0);
+        const Value same = transpose_matrix(transpose_matrix(x[0] * 1));
+        return Values{matmul(x[0], transpose_matrix(x[0])) + matmul(same, transpose_matrix(same))};
+      },
+      {kSquare});
+  EXPECT_EQ(program->schedule().steps.size(), 1);
+}
+
+TEST(Plan, AChainRunsInOneBuffer) {
+  const Build chain = [](X x) { return Values{sum_all(softmax(exp(softmax(tanh(x[0]), 1)), 1))}; };
+  const size_t bytes = kSquare.bytes();
+  EXPECT_LT(compile(chain, {kSquare})->memory_plan().bytes, bytes + 1024);
+  EXPECT_GE(compile(chain, {kSquare}, cpu::device(), {.in_place = false})->memory_plan().bytes,
+            2 * bytes);
+}
+
+TEST(Plan, NoWorkIsDoneBelowTheLowestSource) {
+  const auto products = [](size_t source) {
+    const Build build = [&](X x) {
+      const Value y = matmul(tanh(matmul(x[0], x[1])), x[2]);
+      return differentiate({{y, y}}, {x[source]});
+    };
+    return count_steps(*compile(build, {kSquare, kSquare, kSquare}), Op::MatMul);
+  };
+  EXPECT_EQ(products(2), 3);
+  EXPECT_EQ(products(1), 4);
+}
+
+TEST(Plan, AWeightIsUpdatedByTheKernelThatMakesItsGradient) {
+  const auto program = compile(
+      [](X x) {
+        Graph& graph = x[0].graph();
+        const Value weight = graph.state(kSquare.clone());
+        const Value gradient = differentiate({{matmul(x[0], weight), x[1]}}, {weight})[0];
+        graph.phase = Phase::Update;
+        graph.assign(weight, weight - 0.1 * gradient);
+        return Values{};
+      },
+      {kSquare, kSquare});
+  EXPECT_EQ(program->schedule().steps.size(), 1);
+  EXPECT_TRUE(program->memory_plan().buffers.empty());
+}
+
+TEST(Plan, StateIsWrittenOnlyAfterEveryCheck) {
+  const Tensor counter = Tensor::scalar(DType::Float32, 1);
+  const Build build = [&](X x) {
+    const Value state = x[0].graph().state(counter);
+    x[0].graph().assign(state, state + 1);
+    check_within(sum_all(matmul(x[0], x[0])), 1, 2, "it is {}");
+    return Values{};
+  };
+  EXPECT_THROW(run(build, {kSquare}), Error);
+  EXPECT_EQ(counter.item(), 1);
+}
+
+TEST(Cache, CompilesOnceForEachShapeAndEachOutcomeOfItsGuards) {
+  ProgramCache cache(cpu::device());
+  Arena arena(cpu::device());
+  int builds = 0;
+  const auto result = [&](int64_t size, int64_t count) {
+    std::vector<Tensor> outputs;
+    const std::vector<Tensor> inputs{Tensor::zeros(DType::Float32, {size}),
+                                     Tensor::from<int64_t>({}, {count})};
+    cache.run("", inputs, outputs, arena, [&](Graph& graph, X x) {
+      ++builds;
+      graph.output(sum_all(slice(x[0] + 1, 0, 0, static_cast<int64_t>(graph.known(x[1]).item()))));
+    });
+    return outputs[0].item();
+  };
+  for (int round = 0; round < 3; ++round) {
+    EXPECT_EQ(result(5, 2), 2);
+    EXPECT_EQ(result(5, 3), 3);
+    EXPECT_EQ(result(6, 3), 3);
+  }
+  EXPECT_EQ(builds, 3);
+  for (int64_t size = 10; size < 200; ++size) result(size, 1);
+  EXPECT_LE(cache.size(), 64);
+}
+
+}  // namespace
+}  // namespace onnxgrad::testing

@@ -1,0 +1,133 @@
+// Seeded random graphs, with their gradients and an update of state, compiled in different ways.
+#include "onnxgrad/threads.hpp"
+#include "support.hpp"
+
+namespace onnxgrad::testing {
+namespace {
+
+using namespace ir;
+
+class RandomGraph {
+ public:
+  RandomGraph(Graph& graph, std::mt19937& generator, Values values)
+      : graph_(graph), generator_(generator), values_(std::move(values)) {}
+
+  /// Every value has four axes, and stays near [-1, 1].
+  void grow() {
+    const Value x = any();
+    const int axis = below(4);
+    const Value y = next(x, axis);
+    if (y.size() <= 100000) values_.push_back(y);
+  }
+  Value any() { return values_[std::max(below(values_.size()), below(values_.size()))]; }
+
+ private:
+  int below(size_t limit) { return static_cast<int>(generator_() % limit); }
+  Value constant(const Shape& shape) { return graph_.constant(random_tensor(generator_, shape)); }
+
+  /// Another value that broadcasts to `x`.
+  Value partner(Value x) {
+    for (int tries = 0; tries < 6; ++tries) {
+      const Value other = any();
+      const auto fits = [](int64_t own, int64_t wanted) { return own == 1 || own == wanted; };
+      if (std::ranges::equal(other.shape(), x.shape(), fits)) return other;
+      if (other.size() == x.size()) return reshape(other, x.shape());
+    }
+    return constant({x.size(3)});
+  }
+
+  Value next(Value x, int axis) {
+    const Window window{{2, 3}, {1 + below(2), 1}, {1, 1}, {0, 1}};
+    const Shape positions{ceil_div(x.size(1), window.strides[0]), x.size(2)};
+    switch (below(20)) {
+      case 0: return tanh(x);
+      case 1: return sigmoid(x) * x;
+      case 2:
+      case 3: return (x + partner(x)) * 0.5;
+      case 4:
+      case 5: return x * partner(x);
+      case 6: return select(constant(x.shape()) > 0, x, partner(x));
+      case 7: return move_axis(x, axis, below(4));
+      case 8: return reshape(x, {x.size(1), x.size(0), x.size(3), x.size(2)});
+      case 9: return slice(x, axis, x.size(axis) / 3, ceil_div(x.size(axis), 2));
+      case 10: return flip(x, axis);
+      case 11: return concat({x, broadcast_to(partner(x), x.shape())}, axis);
+      case 12: return mean(x, {axis});
+      case 13: return x - mean(x, {0, 1, 2});
+      case 14: return softmax(x, axis);
+      case 15: return normalize(x, partner(x), {}, {{axis}, 1}).y;
+      case 16: return matmul(x, constant({x.size(3), 16})) / static_cast<double>(x.size(3));
+      case 17:
+        return matmul(x, transpose_matrix(broadcast_to(partner(x), x.shape()))) /
+               static_cast<double>(x.size(3));
+      case 18:
+        return conv(x, constant({2, 3, x.size(3), 8}), window, positions) /
+               static_cast<double>(x.size(3));
+      default: return sum_pool(x, window, positions) / 4;
+    }
+  }
+
+  Graph& graph_;
+  std::mt19937& generator_;
+  Values values_;
+};
+
+/// The outputs, and then the states afterwards.
+std::vector<Tensor> results_of(unsigned seed, const CompileOptions& options) {
+  std::mt19937 generator(seed);
+  const Shape shape =
+      seed % 4 == 0 ? Shape{4, 12, 16, 32} : Shape{2, 3, 1 + seed % 7, 4 + seed % 13};
+  const Tensor input = random_tensor(generator, shape);
+  const std::vector<Tensor> states{random_tensor(generator, shape),
+                                   random_tensor(generator, shape)};
+  std::vector<Tensor> results = run(
+      [&](const Values& x) {
+        Graph& graph = x[0].graph();
+        const Values sources{x[0], graph.state(states[0]), graph.state(states[1])};
+        RandomGraph random(graph, generator, sources);
+        for (int i = 0; i < 25; ++i) random.grow();
+        Values outputs{random.any(), random.any(), random.any()};
+        std::vector<Seed> seeds;
+        for (const Value output : outputs) seeds.push_back({output, sin(output)});
+        const Values gradients = differentiate(seeds, sources);
+        graph.phase = Phase::Update;
+        if (gradients[0]) outputs.push_back(gradients[0]);
+        // Each state's new value reads the other's old one.
+        for (const size_t i : {1, 2}) {
+          graph.assign(sources[i], gradients[i] ? sources[3 - i] - gradients[i] : sources[3 - i]);
+        }
+        return outputs;
+      },
+      {input}, cpu::device(), options);
+  results.insert(results.end(), states.begin(), states.end());
+  return results;
+}
+
+TEST(RandomGraphs, FusionAndInPlaceReuseChangeNothing) {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    const std::vector<Tensor> plain = results_of(seed, {.fuse = false, .in_place = false});
+    const std::vector<Tensor> fused = results_of(seed, {.fuse = true, .in_place = false});
+    // Fusion may split a sum in other places. Nothing else may differ at all.
+    for (size_t i = 0; i < plain.size(); ++i) expect_close(fused[i], plain[i], 2e-5);
+    EXPECT_TRUE(
+        std::ranges::equal(results_of(seed, {.fuse = false, .in_place = true}), plain, identical));
+    EXPECT_TRUE(
+        std::ranges::equal(results_of(seed, {.fuse = true, .in_place = true}), fused, identical));
+  }
+}
+
+TEST(RandomGraphs, TheNumberOfThreadsChangesNoBit) {
+  for (unsigned seed = 0; seed < 100; seed += 4) {
+    set_threads(1);
+    const std::vector<Tensor> alone = results_of(seed, {});
+    for (const int threads : {2, 5}) {
+      set_threads(threads);
+      EXPECT_TRUE(std::ranges::equal(results_of(seed, {}), alone, identical)) << seed;
+    }
+  }
+  set_threads(0);
+}
+
+}  // namespace
+}  // namespace onnxgrad::testing

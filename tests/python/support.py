@@ -1,0 +1,127 @@
+"""Making small models, and the oracles that they are checked against."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import onnxgrad as og
+
+onnxruntime.set_default_logger_severity(4)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def node(op, inputs, outputs="y", **attributes):
+    """Names are separated by commas."""
+    split = [names.split(",") if names else [] for names in (inputs, outputs)]
+    return helper.make_node(op, *split, **attributes)
+
+
+def constant(name, array):
+    return node("Constant", "", name, value=numpy_helper.from_array(array))
+
+
+def declare(values):
+    """Each is a float32 shape, None for any, or a pair of a NumPy type and a shape."""
+    infos = []
+    for name, given in values.items():
+        dtype, shape = given if isinstance(given, tuple) else (np.float32, given)
+        number = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        infos.append(helper.make_tensor_value_info(name, number, shape))
+    return infos
+
+
+def graph(nodes, inputs, outputs, weights=None):
+    tensors = [numpy_helper.from_array(np.asarray(v), k) for k, v in (weights or {}).items()]
+    return helper.make_graph(nodes, "test", declare(inputs), declare(outputs), tensors)
+
+
+def model(nodes, weights=None, *, inputs=None, outputs=None, opset=17):
+    body = graph(nodes, {"x": None} if inputs is None else inputs, outputs or {"y": None}, weights)
+    return helper.make_model(body, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+def linear(features=3, classes=4, tail=None):
+    nodes = [node("Gemm", "x,w,b", "z" if tail else "y", name="fc")]
+    weights = {"w": normal(features, classes), "b": normal(classes)}
+    return model(
+        [*nodes, node(tail, "z")] if tail else nodes,
+        weights,
+        inputs={"x": ["batch", features]},
+        outputs={"y": ["batch", classes]},
+    )
+
+
+def small_cnn(training_mode=0, batch="batch"):
+    statistics = ",mean2,variance2" if training_mode else ""
+    nodes = [
+        node("Conv", "x,conv.weight", "a", name="/conv", pads=[1, 1, 1, 1]),
+        node(
+            "BatchNormalization",
+            "a,bn.weight,bn.bias,bn.mean,bn.variance",
+            "b" + statistics,
+            name="/bn",
+            training_mode=training_mode,
+        ),
+        node("Relu", "b", "c"),
+        node("MaxPool", "c", "d", kernel_shape=[2, 2], strides=[2, 2]),
+        node("Dropout", "d,ratio,training", "e"),
+        node("Flatten", "e", "f"),
+        node("Gemm", "f,fc.weight,fc.bias", name="/fc", transB=1),
+    ]
+    weights = {
+        "conv.weight": normal(8, 2, 3, 3),
+        "bn.weight": ones(8),
+        "bn.bias": 0 * ones(8),
+        "bn.mean": 0 * ones(8),
+        "bn.variance": ones(8),
+        "ratio": np.float32(0.2),
+        "training": np.bool_(training_mode),
+        "fc.weight": 0.1 * normal(3, 72),
+        "fc.bias": 0 * ones(3),
+    }
+    return model(nodes, weights, inputs={"x": [batch, 2, 6, 6]}, outputs={"y": [batch, 3]})
+
+
+def images(count, seed=0):
+    """Data that `small_cnn` can learn."""
+    labels = np.arange(count) % 3
+    return {
+        "x": normal(count, 2, 6, 6, seed=seed) + normal(3, 2, 6, 6, seed=9)[labels],
+        "labels": labels,
+    }
+
+
+def reference(source, inputs):
+    """ONNX Runtime's outputs."""
+    given = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
+    return onnxruntime.InferenceSession(given).run(None, inputs)
+
+
+def gradients_of_sum(source, inputs, wrt=None):
+    loaded = og.load(source)
+    return loaded.vjp(inputs, {"y": np.ones_like(loaded.run(inputs)["y"])}, wrt=wrt)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    expected = np.asarray(expected)
+    assert np.shape(actual) == expected.shape
+    scale = np.abs(expected).max(initial=1e-3)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def assert_same_state(first, second):
+    assert list(first) == list(second)
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], err_msg=name)

@@ -1,0 +1,111 @@
+"""The onnxgrad command, which must be on the PATH."""
+
+import json
+import signal
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+from support import assert_close, images, model, node, reference, small_cnn
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(small_cnn(), "model.onnx")
+    np.savez("train.npz", **images(200))
+    np.savez_compressed("test.npz", **images(60, seed=1))
+
+
+def call(line, status=0):
+    done = subprocess.run(["onnxgrad", *line.split()], capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    assert "Sanitizer" not in done.stderr
+    assert "runtime error" not in done.stderr
+    return done
+
+
+def test_train_eval_and_run_agree_with_onnx_runtime():
+    done = call(
+        "train model.onnx --data train.npz --validation test.npz --epochs 6 --lr 1e-2 -o t.onnx"
+    )
+    assert "loss: cross_entropy" in done.stderr
+    assert "epoch 6/6" in done.stderr
+    test = images(60, seed=1)
+    logits = reference("t.onnx", {"x": test["x"]})[0]
+    accuracy = np.mean(logits.argmax(1) == test["labels"])
+    assert accuracy > 0.9
+    assert json.loads(call("eval t.onnx --data test.npz --json").stdout)["accuracy"] == accuracy
+    call("run t.onnx --data test.npz -o out.npz")
+    assert_close(np.load("out.npz")["y"], logits)
+
+
+def test_inspect():
+    found = json.loads(call("inspect model.onnx --json").stdout)
+    assert found["inputs"] == [{"name": "x", "dtype": "float32", "shape": ["batch", 2, 6, 6]}]
+    assert [entry["name"] for entry in found["statistics"]] == ["bn.mean", "bn.variance"]
+    assert "conv.weight: float32 [8, 2, 3, 3]" in call("inspect model.onnx").stdout
+    assert call("inspect model.onnx --dot").stdout.count("->") == 15
+    onnx.save(model([node("Frob", "x")]), "odd.onnx")
+    assert 'Frob (at "y")' in call("inspect odd.onnx").stdout
+
+
+def test_bench(tmp_path):
+    found = json.loads(call("bench model.onnx --data test.npz --json --profile trace.json").stdout)
+    assert min(found["step_ms"], found["first_step_s"], found["peak_mib"]) > 0
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert any(event["name"].startswith("ConvWeightGrad") for event in events)
+
+
+def test_arrays_as_other_machines_write_them():
+    test = images(60, seed=1)
+    x = np.asfortranarray(test["x"].astype(">f8"))
+    np.savez("odd.npz", x=x, labels=test["labels"].astype(">u2"), note="hello", extra=[1, 2])
+    expected = call("eval model.onnx --data test.npz").stdout
+    assert call("eval model.onnx --data odd.npz").stdout == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("", 2, "subcommand"),
+        ("train model.onnx --data train.npz", 2, "--output"),
+        ("train model.onnx --data train.npz -o t.onnx --loss nope", 2, 'no loss "nope"'),
+        ("train model.onnx --data train.npz -o t.onnx --lr -1", 2, "lr must be"),
+        ("train gone.onnx --data train.npz -o t.onnx", 1, "gone.onnx: cannot open"),
+        ("train train.npz --data train.npz -o t.onnx", 1, "train.npz: it is damaged, or not an"),
+        ("train model.onnx --data model.onnx -o t.onnx", 1, "model.onnx: it is not an .npz"),
+        ("train model.onnx --data train.npz -o gone/t.onnx", 1, "gone/t.onnx: cannot write"),
+        ("train model.onnx --data train.npz -o train.npz", 1, "would replace the data"),
+        ("train model.onnx --data train.npz -o t.onnx --labels y", 1, '"y", are missing'),
+        ("train model.onnx --data train.npz -o t.onnx --lr 1e30", 1, "loss is not finite"),
+        ("eval model.onnx --data test.npz --device cuda", 1, '"cuda" is not available'),
+    ],
+)
+def test_failures(line, status, message, tmp_path):
+    assert message in call(line, status).stderr
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "test.npz"])
+def test_damaged_files_never_crash(name, tmp_path):
+    np.savez("test.npz", **images(2))
+    whole, generator = (tmp_path / name).read_bytes(), np.random.default_rng(0)
+    for _ in range(150):
+        damaged = bytearray(whole)
+        damaged[generator.integers(len(whole))] ^= 1 << generator.integers(8)
+        (tmp_path / name).write_bytes(damaged)
+        line = "onnxgrad train model.onnx --data test.npz -o t.onnx -q"
+        done = subprocess.run(line.split(), capture_output=True)
+        assert done.returncode == 0 or done.stderr.startswith(b"error: "), done.stderr
+
+
+def test_ctrl_c(tmp_path):
+    line = "onnxgrad train model.onnx --data train.npz --epochs 100000000 -o t.onnx"
+    with subprocess.Popen(line.split(), stderr=subprocess.PIPE) as process:
+        process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        process.communicate()
+    assert process.returncode == 130
+    assert len(list(tmp_path.iterdir())) == 3

@@ -1,0 +1,150 @@
+"""Reading and writing ONNX files."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from support import assert_close, images, linear, model, node, normal, ones, reference, small_cnn
+
+import onnxgrad as og
+
+
+def decorated():
+    source = small_cnn()
+    source.doc_string = "a model"
+    source.graph.node[0].doc_string = "a node"
+    source.graph.initializer[0].doc_string = "a weight"
+    onnx.helper.set_model_props(source, {"author": "tests"})
+    source.graph.initializer.extend(
+        [
+            onnx.helper.make_tensor("listed", onnx.TensorProto.FLOAT, [2], [1, 2]),
+            onnx.helper.make_tensor("numbers", onnx.TensorProto.INT64, [2], [-1, 2]),
+            onnx.helper.make_tensor("words", onnx.TensorProto.STRING, [1], [b"word"]),
+        ]
+    )
+    return onnx.shape_inference.infer_shapes(source)
+
+
+def test_saving_keeps_every_byte(tmp_path):
+    unknown_field = b"\xfa\x3e\x03abc"
+    original = decorated().SerializeToString() + unknown_field
+    og.load(original).save(tmp_path / "copy.onnx")
+    assert (tmp_path / "copy.onnx").read_bytes() == original
+
+
+def test_training_changes_only_the_weights():
+    source = decorated()
+    loaded = og.load(source)
+    og.Trainer(loaded).step(images(6))
+    saved = onnx.load_from_string(loaded.to_bytes())
+    for before, after in zip(source.graph.initializer, saved.graph.initializer, strict=True):
+        if after.name in loaded.state:
+            assert after.raw_data != before.raw_data
+            assert_close(onnx.numpy_helper.to_array(after), loaded.state[after.name], 0)
+            after.raw_data = before.raw_data
+    assert saved == source
+
+
+@pytest.fixture
+def external(tmp_path):
+    path = tmp_path / "in" / "model.onnx"
+    path.parent.mkdir()
+    onnx.save(linear(40, 30), path, save_as_external_data=True, location="w.bin", size_threshold=0)
+    return path
+
+
+def test_external_data_trains_saves_and_reloads(external, tmp_path):
+    loaded, x = og.load(external), normal(5, 40)
+    og.Trainer(loaded).step({"x": x, "labels": np.arange(5)})
+    for target in (tmp_path / "out.onnx", external):
+        loaded.save(target)
+        assert target.stat().st_size < 1000
+        assert_close(reference(target, {"x": x})[0], loaded.run({"x": x})["y"])
+        assert_close(og.load(target).parameters["w"], loaded.parameters["w"], 0)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("location", "../w.bin", "leaves the model's folder"),
+        ("location", "{folder}/w.bin", "leaves the model's folder"),
+        ("location", "link.bin", "leaves the model's folder"),
+        ("location", "gone.bin", "gone.bin.*No such file"),
+        ("offset", "99999", "beyond"),
+        ("length", "-4", "not a number"),
+    ],
+)
+def test_bad_external_data(external, tmp_path, key, value, message):
+    (tmp_path / "w.bin").write_bytes((external.parent / "w.bin").read_bytes())
+    (external.parent / "link.bin").symlink_to(tmp_path / "w.bin")
+    source = onnx.load(external, load_external_data=False)
+    entry = next(e for e in source.graph.initializer[0].external_data if e.key == key)
+    entry.value = value.format(folder=tmp_path)
+    external.write_bytes(source.SerializeToString())
+    with pytest.raises(og.Error, match=f'model.onnx: tensor "w": .*{message}'):
+        og.load(external)
+
+
+def test_a_cut_file_is_always_refused():
+    whole = linear().SerializeToString()
+    for length in range(len(whole)):
+        with pytest.raises(og.Error):
+            og.load(whole[:length])
+
+
+def test_damage_gives_an_error_or_a_model_and_never_a_crash():
+    whole, batch = small_cnn(training_mode=1).SerializeToString(), images(2)
+    generator = np.random.default_rng(0)
+    refused = 0
+    for _ in range(1500):
+        damaged = bytearray(whole)
+        damaged[generator.integers(len(whole))] = generator.integers(256)
+        try:
+            og.Trainer(og.load(damaged)).step(batch)
+        except og.Error:
+            refused += 1
+    assert 100 < refused < 1500
+
+
+def test_what_is_not_a_model(tmp_path):
+    (tmp_path / "page.onnx").write_text("<html>Not found</html>")
+    for name, message in [
+        ("gone.onnx", "No such file"),
+        ("page.onnx", "not an ONNX"),
+        ("", "folder"),
+    ]:
+        with pytest.raises(og.Error, match=f"{name}: .*{message}"):
+            og.load(tmp_path / name)
+
+
+def test_a_failed_save_leaves_nothing(tmp_path):
+    with pytest.raises(og.Error, match="cannot write"):
+        og.load(linear()).save(tmp_path / "missing" / "out.onnx")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_all_unsupported_operators_are_listed_at_once():
+    nodes = [node("Frob", "x", "a", name="first"), node("Nicate", "a", domain="org.example")]
+    with pytest.raises(og.Error, match=r'Frob \(at "first"\); org.example.Nicate'):
+        og.load(model(nodes)).run({"x": ones(2)})
+
+
+def test_nodes_out_of_order_are_sorted_and_cycles_refused():
+    assert og.load(model([node("Neg", "a"), node("Abs", "x", "a")])).run({"x": [2]})["y"] == -2
+    with pytest.raises(og.Error, match="cycle"):
+        og.load(model([node("Neg", "a"), node("Abs", "y", "a")]))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_narrow_file_trains_on_float32_and_keeps_its_type(dtype):
+    values = {"x": (dtype, None)}, {"y": (dtype, None)}
+    weights = {"w": ones(3, 2).astype(dtype)}
+    loaded = og.load(model([node("MatMul", "x,w")], weights, inputs=values[0], outputs=values[1]))
+    trainer = og.Trainer(loaded, loss=og.Output("y"), optimizer=og.SGD(lr=2e-4))
+    for _ in range(100):
+        trainer.step({"x": ones(4, 3).astype(dtype)})
+    saved = onnx.numpy_helper.to_array(
+        onnx.load_from_string(loaded.to_bytes()).graph.initializer[0]
+    )
+    assert saved.dtype == dtype
+    assert_close(saved.astype(float), 0.99 * ones(3, 2), 2e-3)

@@ -1,0 +1,140 @@
+"""Which tensors of a file are trained."""
+
+import numpy as np
+import onnx
+import pytest
+from support import (
+    assert_close,
+    constant,
+    declare,
+    gradients_of_sum,
+    images,
+    model,
+    node,
+    normal,
+    ones,
+    small_cnn,
+)
+
+import onnxgrad as og
+
+W = normal(3, 3)
+
+
+def also_an_input():
+    source = model([node("MatMul", "x,w")], {"w": W})
+    source.graph.input.extend(declare({"w": [3, 3]}))
+    return source
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        model([node("MatMul", "x,w")], {"w": W}),
+        model([constant("w", W), node("MatMul", "x,w")]),
+        model([constant("w", W), node("Transpose", "w", "t"), node("MatMul", "x,t")]),
+        model([node("Cast", "w", "c", to=1), node("MatMul", "x,c")], {"w": W.astype(np.float16)}),
+        also_an_input(),
+    ],
+)
+def test_weights_are_found(source):
+    assert [info.name for info in og.load(source).inputs] == ["x"]
+    assert_close(gradients_of_sum(source, {"x": ones(2, 3)})["w"], 2 * ones(3, 3))
+
+
+def test_other_constants_are_not_trained():
+    angles = np.outer(np.arange(8), 100.0 ** -np.linspace(0, 1, 8)).astype(np.float32)
+    constants = {
+        "mean": normal(1, 3, 1, 1),
+        "deviation": 2 * ones(1, 3, 1, 1),
+        "divisor": np.float32([8]),
+        "mask": np.triu(np.full((8, 8), -np.inf, np.float32), 1),
+        "triangle": np.tril(ones(8, 8)),
+        "cosines": np.cos(angles),
+        "sines": np.sin(angles),
+        "low": np.float32([-5]),
+        "unused": normal(4),
+    }
+    nodes = [
+        node("Sub", "x,mean", "a"),
+        node("Div", "a,deviation", "b"),
+        node("Conv", "b,w", "c"),
+        node("Div", "c,divisor", "d"),
+        node("Mul", "d,cosines", "e"),
+        node("Mul", "e,sines", "f"),
+        node("Add", "f,mask", "g"),
+        node("Softmax", "g", "h"),
+        node("Mul", "h,triangle", "i"),
+        node("Clip", "i,low", "j"),
+        node("Mul", "j,gain"),
+    ]
+    loaded = og.load(model(nodes, {**constants, "w": normal(2, 3, 1, 1), "gain": ones(2, 1, 1)}))
+    assert list(loaded.parameters) == ["w", "gain"]
+    og.Trainer(loaded, loss=og.Output("y")).step({"x": normal(2, 3, 8, 8)})
+    for tensor in onnx.load_from_string(loaded.to_bytes()).graph.initializer:
+        if tensor.name in constants:
+            np.testing.assert_array_equal(
+                onnx.numpy_helper.to_array(tensor), constants[tensor.name]
+            )
+
+
+def test_a_scale_and_offset_alone_are_a_layer():
+    nodes = [node("Mul", "x,w", "a"), node("Add", "a,b")]
+    assert list(og.load(model(nodes, {"w": normal(3), "b": normal(3)})).parameters) == ["w", "b"]
+
+
+def test_tensors_that_the_exporter_merged_are_parted():
+    nodes = [node("Identity", "b1", "b2"), node("Gemm", "x,w,b1", "a"), node("Gemm", "a,w,b2")]
+    loaded = og.load(model(nodes, {"w": W, "b1": 0 * ones(3)}))
+    og.Trainer(loaded, loss=og.Output("y"), optimizer=og.SGD(lr=3)).step({"x": ones(2, 3)})
+    saved = og.load(loaded.to_bytes()).parameters
+    assert_close(saved["b2"], -ones(3))
+    assert_close(saved["b1"], -W.sum(1))
+
+
+def test_an_exact_name_makes_a_constant_trainable():
+    loaded = og.load(model([node("Mul", "x,s")], {"s": np.float32(3)}))
+    assert loaded.run({"x": [2]})["y"] == 6
+    with pytest.raises(og.Error, match="nothing to train"):
+        og.Trainer(loaded, loss=og.Output("y"))
+    og.Trainer(loaded, loss=og.Output("y"), optimizer=og.SGD(lr=1), trainable=["s"]).step(
+        {"x": [2]}
+    )
+    assert loaded.run({"x": [2]})["y"] == 2
+
+
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [
+        ({"frozen": ["conv.*"]}, ["bn.weight", "bn.bias", "fc.weight", "fc.bias"]),
+        ({"trainable": ["/bn", "fc.*"], "frozen": ["*.bias"]}, ["bn.weight", "fc.weight"]),
+    ],
+)
+def test_freezing_leaves_the_other_gradients_as_they_were(choice, names):
+    whole = og.Trainer(og.load(small_cnn())).gradients(images(6))
+    part = og.Trainer(og.load(small_cnn()), **choice).gradients(images(6))
+    assert list(part) == names
+    for name in names:
+        assert_close(part[name], whole[name])
+
+
+def test_a_frozen_norm_keeps_its_statistics():
+    loaded = og.load(small_cnn(training_mode=1))
+    before = dict(loaded.state)
+    og.Trainer(loaded, trainable=["fc.*"]).step(images(6))
+    changed = [name for name in before if (loaded.state[name] != before[name]).any()]
+    assert changed == ["fc.weight", "fc.bias"]
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        ({"trainable": ["head.*"]}, r'trainable pattern "head\.\*" matches no'),
+        ({"frozen": ["fc.*", "head"]}, 'frozen pattern "head" matches no'),
+        ({"frozen": ["*"]}, "nothing to train"),
+        ({"trainable": []}, "nothing to train"),
+    ],
+)
+def test_bad_patterns(choice, message):
+    with pytest.raises(og.Error, match=message):
+        og.Trainer(og.load(small_cnn()), **choice)

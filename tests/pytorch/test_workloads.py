@@ -1,0 +1,83 @@
+"""The seven workloads against PyTorch: the loss, every gradient, and ten AdamW steps.
+
+At their starting weights, the deep networks with batch norm are so ill-conditioned that PyTorch's
+own float32 gradients are off by percents. So the truth is PyTorch in float64, and we may be off by
+a small tolerance or by a few times what PyTorch in float32 is, whichever is more.
+"""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import workloads
+
+import onnxgrad as og
+
+LR = 1e-4
+
+
+def loss_of(model, x, labels):
+    return torch.nn.functional.cross_entropy(model(x).flatten(0, -2), labels.flatten())
+
+
+def in_precision(work, dtype):
+    model = copy.deepcopy(work.model).train().to(dtype)
+    # An ONNX file does not record that PyTorch gives an embedding's padding row no gradient.
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None
+    return model, work.x.to(dtype) if work.x.is_floating_point() else work.x
+
+
+def reference_gradients(work, dtype):
+    model, x = in_precision(work, dtype)
+    loss_of(model, x, work.labels).backward()
+    return {name: p.grad.numpy() for name, p in model.named_parameters()}
+
+
+def reference_losses(work, dtype):
+    model, x = in_precision(work, dtype)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LR)
+    losses = []
+    for _ in range(10):
+        optimizer.zero_grad()
+        loss = loss_of(model, x, work.labels)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return np.array(losses)
+
+
+@pytest.fixture(scope="module", params=workloads.WORKLOADS)
+def exported(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    workloads.export(request.param, folder)
+    path = folder / f"{request.param}.onnx"
+    yield workloads.load(request.param), path, dict(np.load(path.with_suffix(".npz")))
+    path.unlink()
+
+
+def test_gradients(exported):
+    work, path, batch = exported
+    ours = og.Trainer(og.load(path), loss="cross_entropy").gradients(batch)
+    exact = reference_gradients(work, torch.float64)
+    single = reference_gradients(work, torch.float32)
+    if "model.lm_head.weight" in ours:  # The file may use either name of a tied weight.
+        ours["model.transformer.wte.weight"] = ours.pop("model.lm_head.weight")
+    assert set(ours) == set(exact)
+    # Some gradients are zero in theory, and so only rounding noise in practice.
+    noise = 1e-7 * max(np.linalg.norm(g) for g in exact.values())
+    for name, truth in exact.items():
+        allowed = max(1e-4 * np.linalg.norm(truth), 4 * np.linalg.norm(single[name] - truth), noise)
+        assert np.linalg.norm(ours[name] - truth) <= allowed, name
+
+
+def test_ten_steps(exported):
+    work, path, batch = exported
+    trainer = og.Trainer(og.load(path), loss="cross_entropy", optimizer=og.AdamW(lr=LR))
+    ours = np.array([trainer.step(batch) for _ in range(10)])
+    exact = reference_losses(work, torch.float64)
+    single = reference_losses(work, torch.float32)
+    assert ours[0] == pytest.approx(exact[0], rel=1e-5)
+    assert np.abs(ours - exact).max() <= max(1e-4 * exact[0], 4 * np.abs(single - exact).max())
