@@ -1,6 +1,7 @@
 // Element types.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -36,7 +37,10 @@ std::string_view name_of(DType dtype);
 DType dtype_named(std::string_view name);
 DType dtype_numbered(int64_t onnx_number);
 
-size_t size_of(DType dtype);
+constexpr size_t size_of(DType dtype) {
+  constexpr std::array<uint8_t, 21> kSizes{0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 0, 0, 2, 1, 1, 1, 1};
+  return kSizes[static_cast<size_t>(dtype)];
+}
 bool is_float(DType dtype);
 bool is_integer(DType dtype);
 bool is_unsigned(DType dtype);

@@ -8,33 +8,32 @@ namespace {
 
 struct Description {
   std::string_view name = "undefined";
-  size_t size = 0;
   char kind = ' ';  // As in NumPy: f, i, u or b.
 };
 
 // Indexed by ONNX's type number.
 constexpr std::array<Description, 21> kTypes = {{
     {},
-    {"float32", 4, 'f'},
-    {"uint8", 1, 'u'},
-    {"int8", 1, 'i'},
-    {"uint16", 2, 'u'},
-    {"int16", 2, 'i'},
-    {"int32", 4, 'i'},
-    {"int64", 8, 'i'},
+    {"float32", 'f'},
+    {"uint8", 'u'},
+    {"int8", 'i'},
+    {"uint16", 'u'},
+    {"int16", 'i'},
+    {"int32", 'i'},
+    {"int64", 'i'},
     {},
-    {"bool", 1, 'b'},
-    {"float16", 2, 'f'},
-    {"float64", 8, 'f'},
-    {"uint32", 4, 'u'},
-    {"uint64", 8, 'u'},
+    {"bool", 'b'},
+    {"float16", 'f'},
+    {"float64", 'f'},
+    {"uint32", 'u'},
+    {"uint64", 'u'},
     {},
     {},
-    {"bfloat16", 2, 'f'},
-    {"float8_e4m3fn", 1, 'f'},
-    {"float8_e4m3fnuz", 1, 'f'},
-    {"float8_e5m2", 1, 'f'},
-    {"float8_e5m2fnuz", 1, 'f'},
+    {"bfloat16", 'f'},
+    {"float8_e4m3fn", 'f'},
+    {"float8_e4m3fnuz", 'f'},
+    {"float8_e5m2", 'f'},
+    {"float8_e5m2fnuz", 'f'},
 }};
 
 const Description& describe(DType dtype) { return kTypes[static_cast<size_t>(dtype)]; }
@@ -52,11 +51,10 @@ DType dtype_named(std::string_view name) {
 
 DType dtype_numbered(int64_t onnx_number) {
   const auto index = static_cast<size_t>(onnx_number);
-  return index < kTypes.size() && kTypes[index].size != 0 ? static_cast<DType>(index)
+  return index < kTypes.size() && kTypes[index].kind != ' ' ? static_cast<DType>(index)
                                                           : DType::Undefined;
 }
 
-size_t size_of(DType dtype) { return describe(dtype).size; }
 bool is_float(DType dtype) { return describe(dtype).kind == 'f'; }
 bool is_integer(DType dtype) { return describe(dtype).kind == 'i' || is_unsigned(dtype); }
 bool is_unsigned(DType dtype) { return describe(dtype).kind == 'u'; }

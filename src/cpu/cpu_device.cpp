@@ -3,6 +3,7 @@
 
 #include "core/fail.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/winograd.hpp"
 #include "onnxgrad/threads.hpp"
 
 namespace onnxgrad::cpu {
@@ -51,7 +52,10 @@ std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Schedule& schedule, const i
     case Op::Conv:
     case Op::ConvDataGrad:
     case Op::ConvWeightGrad:
-      return is_depthwise(step) ? channelwise_kernel(setting) : conv_kernel(setting);
+      if (is_depthwise(step)) return channelwise_kernel(setting);
+      if (!suits_winograd(step)) return conv_kernel(setting);
+      return step.op == Op::ConvWeightGrad ? winograd_weight_kernel(setting)
+                                           : winograd_kernel(setting);
     case Op::MaxPool:
     case Op::MaxPoolGrad:
     case Op::SumPool:

@@ -68,10 +68,22 @@ struct LstmCell {
   const float* previous_cell;
 };
 
+/// Between a square of pixels, row by row, and their rows in 36 planes that lie `stride` apart.
+/// Each reads and writes `count` channels, in whole vectors.
+struct WinogradTransforms {
+  using ToPlanes = void (*)(const float* const* pixels, int64_t count, float* planes,
+                            int64_t stride);
+  using FromPlanes = void (*)(const float* planes, int64_t stride, int64_t count,
+                              float* const* pixels);
+  ToPlanes from_image, from_weight, from_gradient;  // Of 6, 3 and 4 pixels a side.
+  FromPlanes to_result, to_weight;                  // Of 4 and 3.
+};
+
 struct Simd {
   const char* name;
   int64_t lanes, panel_columns;
   void (*multiply)(const Multiplication&);
+  WinogradTransforms winograd;
 
   void (*load_block)(DType, const void* source, const Block&, float* values, int64_t pitch);
   void (*store_run)(const float* values, int64_t count, DType, void* target);

@@ -101,6 +101,7 @@ struct Along {
 struct Window {
   std::vector<int64_t> kernel, strides, dilations, pads;
   int64_t groups = 1;
+  bool direct = false;  // Forbids Winograd's algorithm, which rounds differently.
 
   int rank() const { return static_cast<int>(kernel.size()); }
   int64_t extent(int axis) const { return dilations[axis] * (kernel[axis] - 1) + 1; }

@@ -138,6 +138,11 @@ void add_windows(std::vector<Case>& cases) {
   const std::vector<Geometry> all{
       {"Line", {2, 17, 5}, {8}, 7, {{3}, {2}, {1}, {0}}},
       {"Same", {2, 9, 10, 48}, {9, 10}, 20, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}},
+      // These four are Winograd's: with many tiles and with few, in whole vectors and not.
+      {"ManyTiles", {9, 15, 18, 32}, {15, 18}, 32, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}},
+      {"ManyRaggedTiles", {5, 21, 18, 27}, {19, 20}, 21, {{3, 3}, {1, 1}, {1, 1}, {0, 3}}},
+      {"FewTiles", {2, 7, 8, 64}, {7, 8}, 80, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}},
+      {"FewRaggedTiles", {2, 9, 8, 53}, {8, 7}, 70, {{3, 3}, {1, 1}, {1, 1}, {1, 0}}},
       {"Stem", {2, 20, 19, 3}, {10, 10}, 32, {{7, 7}, {2, 2}, {1, 1}, {3, 3}}},
       {"Deep", {3, 26, 26, 2}, {26, 26}, 16, {{2, 2}, {1, 1}, {1, 1}, {0, 1}}},
       {"Skipping", {1, 8, 8, 17}, {3, 4}, 5, {{1, 1}, {3, 2}, {1, 1}, {0, 0}}},
@@ -167,7 +172,7 @@ void add_windows(std::vector<Case>& cases) {
                        return conv_weight_grad(x[0], x[1], g.window);
                      }});
     // In these, some windows see only padding, and have no maximum.
-    const bool has_maximum = g.name != "Cropped";
+    const bool has_maximum = g.name != "Cropped" && g.name != "ManyRaggedTiles";
     for (const bool maximum : {false, true}) {
       if (maximum && !has_maximum) continue;
       const auto pool = [=](Value x) {

@@ -1,0 +1,73 @@
+// What the passes of Winograd's convolution share. An image is cut into tiles of 4x4 results. Each
+// becomes one row in each of 36 planes, and the convolution a matrix product in each plane.
+#pragma once
+
+#include "cpu/interpreter.hpp"
+
+namespace onnxgrad::cpu {
+
+constexpr int kPlanes = 36;
+
+/// 36 matrices in scratch. Their sizes are padded, so that they do not share cache sets.
+struct Planes {
+  Planes() = default;
+  Planes(size_t& total, int64_t rows, int64_t row_pitch)
+      : pitch(row_pitch), stride((round_up(rows * pitch, 16) / 16 | 1) * 16),
+        place(total, kPlanes * stride) {}
+
+  int64_t pitch = 0, stride = 0;
+  Scratch<float> place;
+};
+
+class Winograd : public Kernel {
+ protected:
+  /// `result` is the image that is cut into tiles.
+  Winograd(const Setting& setting, const ir::View& result);
+
+  struct Tile {
+    int64_t sample, top, left;
+  };
+  Tile tile_at(int64_t index) const {
+    return {index / (down_ * across_), index / across_ % down_ * 4, index % across_ * 4};
+  }
+  int64_t padded(int64_t columns) const { return round_up(columns, simd_.lanes); }
+
+  /// These write one row of each plane for each of `tiles`.
+  void transform_image(const Frame& frame, int worker, Range tiles, const Planes& planes,
+                       float* first_row) const;
+  void transform_gradient(const Frame& frame, int worker, Range tiles, Range channels,
+                          const Planes& planes, float* first_row) const;
+  /// Of all tiles, on all workers.
+  void transform_whole_image(const Frame& frame, const Planes& planes) const;
+  /// Hands a whole result to the expression.
+  void emit_all(const Frame& frame, const Interpreter& sink, const float* result) const;
+
+  /// The parts that `emit_all` sums in.
+  static constexpr int64_t kEmitParts = 32;
+
+  const Simd& simd_;
+  const ir::Step& step_;
+  int workers_;
+  int64_t down_, across_;
+  Range tiles_;
+  int64_t channels_, filters_;  // Of operand 0, and of the image that is cut into tiles.
+  /// With many tiles, a task takes some tiles and all filters. With few, the weights are the larger
+  /// operand, and a task takes all tiles and some filters.
+  bool by_tiles_;
+
+ private:
+  /// Points `pixels` at a square of `image`, as floats in whole vectors, and at zeros outside it.
+  void find_pixels(const Frame& frame, int worker, const ir::View& image, Tile corner, int side,
+                   Range channels, const float** pixels) const;
+
+  std::array<int64_t, 2> pads_;
+  Scratch<float> converted_;
+};
+
+/// Whether a convolution step can use these kernels, and gains by it.
+bool suits_winograd(const ir::Step& step);
+/// The forward pass, or the data gradient.
+std::unique_ptr<Kernel> winograd_kernel(const Setting& setting);
+std::unique_ptr<Kernel> winograd_weight_kernel(const Setting& setting);
+
+}  // namespace onnxgrad::cpu
