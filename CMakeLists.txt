@@ -42,6 +42,8 @@ set_source_files_properties(src/train/model.cpp PROPERTIES
 file(GLOB_RECURSE kernels src/cpu/*.cpp src/core/convert.cpp)
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 target_compile_options(onnxgrad PRIVATE $<$<CONFIG:Release>:-O2>)
+# Virtual machines often predict no indirect jumps, and then comparisons are the faster switch.
+set_property(SOURCE src/cpu/simd/chains.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-jump-tables)
 
 if(ONNXGRAD_CLI)
   file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)

@@ -6,34 +6,8 @@
 #include <limits>
 
 namespace onnxgrad {
-namespace {
-
-struct Format {
-  int mantissa_bits;
-  int bias;
-  uint16_t sign;
-  uint16_t largest;  // The bits of the largest finite value.
-  uint16_t nan;
-  bool has_infinity;
-
-  bool has_negative_zero() const { return nan != sign; }
-};
-
-Format format_of(DType dtype) {
-  switch (dtype) {
-    case DType::Float16: return {10, 15, 0x8000, 0x7BFF, 0x7E00, true};
-    case DType::BFloat16: return {7, 127, 0x8000, 0x7F7F, 0x7FC0, true};
-    case DType::Float8E4M3FN: return {3, 7, 0x80, 0x7E, 0x7F, false};
-    case DType::Float8E4M3FNUZ: return {3, 8, 0x80, 0x7F, 0x80, false};
-    case DType::Float8E5M2: return {2, 15, 0x80, 0x7B, 0x7E, true};
-    default: return {2, 16, 0x80, 0x7F, 0x80, false};
-  }
-}
-
-}  // namespace
-
 float decode_narrow(DType dtype, uint16_t bits) {
-  const Format format = format_of(dtype);
+  const NarrowFormat format = format_of(dtype);
   const int magnitude = bits & (format.sign - 1);
   const float sign = (bits & format.sign) != 0 ? -1.0F : 1.0F;
   if (format.has_infinity && magnitude == format.largest + 1) {
@@ -49,7 +23,7 @@ float decode_narrow(DType dtype, uint16_t bits) {
 }
 
 uint16_t encode_narrow(DType dtype, double value) {
-  const Format format = format_of(dtype);
+  const NarrowFormat format = format_of(dtype);
   const int sign = std::signbit(value) ? format.sign : 0;
   if (std::isnan(value)) return static_cast<uint16_t>(sign | format.nan);
   int magnitude = format.largest + 1;

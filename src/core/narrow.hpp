@@ -7,6 +7,28 @@
 
 namespace onnxgrad {
 
+struct NarrowFormat {
+  int mantissa_bits;
+  int bias;
+  uint16_t sign;
+  uint16_t largest;  // The bits of the largest finite value.
+  uint16_t nan;
+  bool has_infinity;
+
+  bool has_negative_zero() const { return nan != sign; }
+};
+
+constexpr NarrowFormat format_of(DType dtype) {
+  switch (dtype) {
+    case DType::Float16: return {10, 15, 0x8000, 0x7BFF, 0x7E00, true};
+    case DType::BFloat16: return {7, 127, 0x8000, 0x7F7F, 0x7FC0, true};
+    case DType::Float8E4M3FN: return {3, 7, 0x80, 0x7E, 0x7F, false};
+    case DType::Float8E4M3FNUZ: return {3, 8, 0x80, 0x7F, 0x80, false};
+    case DType::Float8E5M2: return {2, 15, 0x80, 0x7B, 0x7E, true};
+    default: return {2, 16, 0x80, 0x7F, 0x80, false};
+  }
+}
+
 float decode_narrow(DType dtype, uint16_t bits);
 
 /// Rounds to nearest even. What overflows becomes Inf, or NaN in a format that has no Inf.

@@ -143,11 +143,23 @@ class Gemm : public Kernel {
           job.a_row_stride = left.row_stride;
           job.a_depth_stride = left.depth_stride;
           job.c = sums + index * kPanelRows * job.c_pitch;
+          const bool emits = target == nullptr && slab + 1 == depth_blocks;
+          if (emits) aim_streams(share, strip, job);
           simd_.multiply(job);
-          if (target == nullptr && slab + 1 == depth_blocks) emit(share, strip, job.c, width);
+          job.streams = {};
+          if (emits) emit(share, strip, job.c, width);
         }
       }
     }
+  }
+
+  /// What the expression will read and write is fetched while the product keeps the core busy.
+  void aim_streams(const Share& share, Range rows, Multiplication& job) const {
+    const Rows place = share.operands.result(share.batch, rows.first);
+    if (place.count < rows.count) return;
+    job.streams = sink_.streams();
+    job.stream_start = place.index + share.columns.first;
+    job.stream_pitch = place.pitch;
   }
 
   void fetch_right(const Share& share, Range depth, float* packed, bool is_packed,

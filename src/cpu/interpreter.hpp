@@ -1,8 +1,7 @@
-// Runs an expression over tiles that fit in the first-level cache, one operation at a time.
+// Runs an expression over tiles that fit in the first-level cache.
 #pragma once
 
-#include "cpu/kernels.hpp"
-#include "cpu/lanes.hpp"
+#include "cpu/tile_program.hpp"
 
 namespace onnxgrad::cpu {
 
@@ -21,46 +20,37 @@ class Interpreter {
 
   /// Where a kernel can put its product itself, if storing it as float32 is all there is to do.
   float* direct_target(const Frame& frame) const;
+  /// The large arrays that it walks index by index, which a kernel can fetch ahead of it.
+  std::span<const Stream> streams() const { return streams_; }
 
   /// How many consecutive indices lead to results that no others do.
   static int64_t reduction_span(const ir::View& target);
   static int64_t reduction_results(const ir::View& target);
 
  private:
-  enum class Kind : uint8_t { Product, Load, Index, Repeating, Apply, Narrow, Reduce };
-
-  struct Operation {
-    Kind kind;
-    DType dtype;
-    std::array<int, 3> operands{-1, -1, -1};
-    TileFunction function = nullptr;
-    const ir::View* view = nullptr;  // What it loads, reduces to, or may be computed straight into.
-    int last_use = 0;
-    Scratch<std::byte> place{};  // A register, or for Repeating and Reduce in shared scratch.
-    int64_t period = 0;          // For Reduce, the distance between the parts' totals.
-    ir::Combiner combiner = ir::Combiner::Replace;
-    Accumulate accumulate = nullptr;
-    bool in_memory = false;  // Whether this run uses `view` in place of a register.
+  /// Where a reduction's results gather.
+  struct Totals {
+    Scratch<std::byte> copy;
+    int64_t spacing;  // Between the parts' own totals, or 0 if they share them.
+    bool direct;
   };
 
-  int emit(const Operation& operation);
-  int emit_load(const Setting& setting, const ir::View& view);
-  int emit_apply(const ir::Instruction& instruction, const std::vector<int>& values);
-  void emit_store(const ir::Store& store, int value);
-  void assign_registers(Kernel& owner);
-  void assign_shared(Kernel& owner, int64_t part_length);
-
-  Argument load(const Frame& frame, const Operation& operation, Range tile, std::byte* place) const;
+  Argument find(const Frame& frame, const TileProgram::Source& source, Range tile,
+                std::byte* scratch) const;
+  void* in_memory(const Frame& frame, const ir::View& view, Range tile) const;
   void fetch(const Frame& frame, const ir::View& view, Range indices, std::byte* values) const;
-  void narrow(const Operation& operation, Argument source, int64_t count, std::byte* place) const;
-  std::byte* totals_of(const Frame& frame, const Operation& operation) const;
+  void act(const TileProgram::Action& action, const Argument* bases, int64_t count) const;
+  void write(const Frame& frame, int64_t part, Range tile, const Argument* bases) const;
+  std::byte* totals_of(const Frame& frame, size_t reduction) const;
 
   const Simd& simd_;
   const ir::Expression& expression_;
   int64_t parts_;
-  std::vector<Operation> operations_;
-  std::vector<std::pair<int, const ir::View*>> stores_;
-  Scratch<Argument> values_;
+  TileProgram program_;
+  Scratch<Argument> bases_;
+  std::vector<Totals> totals_;
+  std::vector<const ir::View*> streamed_;
+  std::vector<Stream> streams_;
 };
 
 }  // namespace onnxgrad::cpu

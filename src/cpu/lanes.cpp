@@ -112,7 +112,7 @@ void apply(void* result, const Argument* operands, size_t count) {
 }
 
 template <class T>
-constexpr TileFunctions kPlain = {
+constexpr std::array<TileFunction, std::size(ir::kScalarOps)> kPlain = {
 #define ONNXGRAD_APPLY(name, operands, types) apply<T, ScalarOp::name>,
     ONNXGRAD_SCALAR_OPS(ONNXGRAD_APPLY)
 #undef ONNXGRAD_APPLY
@@ -120,8 +120,9 @@ constexpr TileFunctions kPlain = {
 
 template <class From, class Via, class To>
 void convert_tile(void* result, const Argument* operands, size_t count) {
+  const Argument source = operands[0];
   for (size_t i = 0; i < count; ++i) {
-    static_cast<To*>(result)[i] = static_cast<To>(convert<Via>(element<From>(operands[0], i)));
+    static_cast<To*>(result)[i] = static_cast<To>(convert<Via>(element<From>(source, i)));
   }
 }
 
@@ -138,29 +139,17 @@ void accumulate(void* totals, const void* values, const Block& block) {
 
 }  // namespace
 
-DType lane_of(DType dtype) {
-  if (dtype == DType::Float64 || dtype == DType::UInt64) return dtype;
-  return is_integer(dtype) ? DType::Int64 : DType::Float32;
-}
-
 TileFunction tile_function(const Simd& simd, ScalarOp op, DType lane) {
   const auto index = static_cast<size_t>(op);
   if (op == ScalarOp::Random) return simd.random;
-  if (lane == DType::Float32 && simd.float_ops[index] != nullptr) return simd.float_ops[index];
-  if (lane == DType::Float64 && simd.double_ops[index] != nullptr) return simd.double_ops[index];
   return with_lane(lane, [&]<class T>(T) { return kPlain<T>[index]; });
 }
 
-TileFunction conversion(const Simd& simd, DType from, DType to) {
-  if (to != DType::Bool) {
-    to = lane_of(to);
-    if (from == to) return nullptr;
-    if (from == DType::Float32 && to == DType::Float64) return simd.float_to_double;
-    if (from == DType::Float64 && to == DType::Float32) return simd.double_to_float;
-  }
+TileFunction conversion(DType from, DType to) {
+  if (to != DType::Bool && from == lane_of(to)) return nullptr;
   return with_lane(from, [&]<class From>(From) -> TileFunction {
     if (to == DType::Bool) return convert_tile<From, bool, float>;
-    return with_lane(to, []<class To>(To) -> TileFunction { return convert_tile<From, To, To>; });
+    return with_lane(lane_of(to), []<class To>(To) -> TileFunction { return convert_tile<From, To, To>; });
   });
 }
 
@@ -168,6 +157,7 @@ Accumulate accumulator(const Simd& simd, Combiner combiner, DType lane) {
   if (combiner == Combiner::Sum && is_float(lane)) {
     return lane == DType::Float32 ? simd.sum_floats : simd.sum_doubles;
   }
+  if (combiner == Combiner::Max && lane == DType::Float32) return simd.max_floats;
   return with_lane(lane, [&]<class T>(T) -> Accumulate {
     switch (combiner) {
       case Combiner::Max: return accumulate<T, ScalarOp::Max>;
@@ -193,7 +183,10 @@ void load_lanes(const Simd& simd, DType dtype, const void* source, const Block& 
   for (int64_t row = 0; row < block.rows; ++row) {
     const void* start = advance(source, row * block.row_stride, size_of(dtype));
     const auto load = [&](auto* all) {
-      load_elements(dtype, start, block.column_stride, block.columns, all + row * block.columns);
+      all += row * block.columns;
+      const bool repeats = block.column_stride == 0;
+      load_elements(dtype, start, block.column_stride, repeats ? 1 : block.columns, all);
+      if (repeats) std::fill_n(all + 1, block.columns - 1, *all);
     };
     lane == DType::Float64 ? load(static_cast<double*>(values))
                            : load(static_cast<int64_t*>(values));

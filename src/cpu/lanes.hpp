@@ -7,7 +7,10 @@
 namespace onnxgrad::cpu {
 
 /// Float32 for narrow floats and truth values, and a type of 64 bits for all else.
-DType lane_of(DType dtype);
+constexpr DType lane_of(DType dtype) {
+  if (dtype == DType::Float32 || dtype == DType::Float64 || dtype == DType::UInt64) return dtype;
+  return dtype <= DType::Int64 || dtype == DType::UInt32 ? DType::Int64 : DType::Float32;
+}
 
 /// Calls `visit` with a value of the C++ type of `lane`.
 template <class Visit>
@@ -24,7 +27,7 @@ decltype(auto) with_lane(DType lane, Visit&& visit) {
 TileFunction tile_function(const Simd& simd, ir::ScalarOp op, DType lane);
 /// Converts from one lane to that of `to`, or gives the truth value. Null if there is nothing to
 /// do.
-TileFunction conversion(const Simd& simd, DType from, DType to);
+TileFunction conversion(DType from, DType to);
 Accumulate accumulator(const Simd& simd, ir::Combiner combiner, DType lane);
 void fill_neutral(ir::Combiner combiner, DType lane, void* values, int64_t count);
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "graph/scalar_ops.hpp"
+#include "cpu/chain.hpp"
 #include "onnxgrad/dtype.hpp"
 
 namespace onnxgrad::cpu {
@@ -18,17 +18,16 @@ struct Block {
   int64_t rows, columns, row_stride, column_stride;
 };
 
-/// Element `i` is `data[i & mask]`. With a mask of 0, `data` holds one vector of equal elements.
-struct Argument {
-  const void* data;
-  size_t mask;
-};
-/// May touch elements up to the next multiple of kMostLanes.
 using TileFunction = void (*)(void* result, const Argument* operands, size_t count);
-using TileFunctions = std::array<TileFunction, std::size(ir::kScalarOps)>;
 /// Combines gapless `values` into `totals`, whose strides `block` gives. Along columns, that is 0
 /// or 1.
 using Accumulate = void (*)(void* totals, const void* values, const Block& block);
+
+/// An array, and the bytes in each of its elements.
+struct Stream {
+  const std::byte* data;
+  int64_t size;
+};
 
 /// `c = a * b`, or `c += a * b`. Whole vectors of `b` are read, and of `c` written.
 struct Multiplication {
@@ -40,6 +39,9 @@ struct Multiplication {
   float* c;
   int64_t c_pitch;
   bool accumulate;
+  /// For each element of `c`, one element of each of these is brought into the cache meanwhile.
+  std::span<const Stream> streams{};
+  int64_t stream_start = 0, stream_pitch = 0;
 };
 
 /// What one tap of a window sees from the first of some evenly spaced positions.
@@ -83,14 +85,24 @@ struct Simd {
   const char* name;
   int64_t lanes, panel_columns;
   void (*multiply)(const Multiplication&);
+  /// The same where each element of `a` and `b` is a pair of bfloat16, neighbours in depth. Null
+  /// unless the CPU has an instruction for it.
+  void (*multiply_pairs)(const Multiplication&);
+  /// Turns gapless rows of floats that are exact as bfloat16 into half as many rows of pairs.
+  /// `pairs` may be `values`.
+  void (*pair_rows)(const float* values, int64_t rows, int64_t columns, float* pairs);
   WinogradTransforms winograd;
 
   void (*load_block)(DType, const void* source, const Block&, float* values, int64_t pitch);
   void (*store_run)(const float* values, int64_t count, DType, void* target);
+  /// Rounds floats to float16 or bfloat16 where they are.
+  void (*round_run)(float* values, int64_t count, DType);
 
-  TileFunctions float_ops, double_ops;  // Null where plain C++ serves.
-  TileFunction float_to_double, double_to_float, random;
-  Accumulate sum_floats, sum_doubles;
+  RunChain run_chain;
+  std::array<bool, std::size(ir::kScalarOps)> chained;  // For the others, plain C++ serves.
+  TileFunction random;
+  Accumulate sum_floats, max_floats, sum_doubles;
+  Accumulate sum_widened, sum_widened_squares;  // Of floats, into doubles.
 
   /// `result` may be `row`, or null. Only the logarithm returns anything.
   LogSumExp (*softmax)(const float* row, int64_t count, bool logarithm, float* result);

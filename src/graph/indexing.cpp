@@ -100,7 +100,7 @@ Value gather_along(Value data, Value indices, int axis) {
 }
 
 Value true_positions(Value mask) {
-  static const auto kernel = std::make_shared<const HostKernel>(list_true_positions);
+  static const auto kernel = std::make_shared<const Host>(Host{list_true_positions});
   Graph& graph = mask.graph();
   const auto count = static_cast<int64_t>(graph.known(sum_all(cast(mask, DType::Int64))).item());
   return graph.add(Op::HostCall, {mask}, {{DType::Int64, {count}}}, kernel);

@@ -24,11 +24,13 @@ namespace onnxgrad::ir {
   X(Transpose) /* Axes */                                                                        \
   X(Broadcast) /* along axes of size 1 */                                                        \
   X(Slice)     /* Regions, of which there is one */                                              \
+  X(Proxy) /* Name: marks the gradient that passes it as one that loss scaling tracks */ \
   X(StopGradient)                                                                                \
   X(Assemble)       /* Regions: (fill, pieces...), the pieces not overlapping; pad and concat */ \
   X(Gather)         /* Along: (data, indices) */                                                 \
   X(Scatter)        /* Along: (base, indices, updates) */                                        \
   X(Reduce)         /* Combiner, over the axes that become size 1 */                             \
+  X(Tally) /* float: the int64 count of elements that are not smaller in size */ \
   X(MatMul)         /* ([batch..., m, k], [batch..., k, n]) */                                   \
   X(Conv)           /* Window: (image, weight) */                                                \
   X(ConvDataGrad)   /* Window: (output gradient, weight) */                                      \
@@ -115,6 +117,11 @@ struct Normalization {
   bool operator==(const Normalization&) const = default;
 };
 
+struct Name {
+  std::string text;
+  bool operator==(const Name&) const = default;
+};
+
 struct Bounds {
   double lowest, highest;
   std::string message;  // "{}" stands for the element at fault.
@@ -123,13 +130,21 @@ struct Bounds {
 
 /// Fills contiguous results from contiguous operands. It must be safe on any operand values.
 using HostKernel = std::function<void(std::span<const Tensor>, std::span<const Tensor>)>;
-using HostFunction = std::shared_ptr<const HostKernel>;
+class Value;
+/// From the operands, the results and the results' gradients, the operands' gradients.
+using HostGradient = std::function<std::vector<Value>(const std::vector<Value>&, const std::vector<Value>&,
+                                                      const std::vector<Value>&)>;
+struct Host {
+  HostKernel kernel;
+  HostGradient gradient{};
+};
+using HostFunction = std::shared_ptr<const Host>;
 
 using Attributes = std::variant<std::monostate, Slot, Data, ScalarOp, Axes, Regions, Combiner,
-                                Along, Window, Normalization, Bounds, HostFunction>;
+                                Along, Window, Normalization, Bounds, HostFunction, Name, float>;
 
 /// The part of a training step that a node belongs to.
-enum class Phase : uint8_t { Forward, Backward, Update };
+enum class Phase : uint8_t { Forward, Loss, Backward, Update };
 
 using ValueId = int;
 

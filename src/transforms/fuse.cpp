@@ -95,7 +95,7 @@ void inline_values(Schedule& schedule) {
   std::vector<Step> kept;
   for (Step& step : schedule.steps) {
     if (step.op == Op::Elementwise) {
-      Expression whole{step.expression.size, {}, {}, {}};
+      Expression whole{step.expression.size, {}, {}, {}, {}};
       const auto plain_load = [&](const View& view) { return whole.load(view); };
       append(whole, step.expression, [&](const View& view) {
         const Expression& definition = inlined[view.buffer];

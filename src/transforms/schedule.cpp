@@ -46,7 +46,7 @@ int Expression::load(const View& view) {
 int Expression::add(const Instruction& instruction) { return find_or_add(code, instruction); }
 
 bool Expression::only_stores_product() const {
-  return code.size() == 1 && stores.size() == 1 && !stores[0].reduces() &&
+  return code.size() == 1 && stores.size() == 1 && tallies.empty() && !stores[0].reduces() &&
          stores[0].view.is_plain();
 }
 
@@ -70,6 +70,7 @@ std::string to_string(const Step& step) {
   for (const Store& store : step.expression.stores) {
     if (store.reduces()) append("Reduce");
   }
+  if (!step.expression.tallies.empty()) append("Tally");
   return text;
 }
 

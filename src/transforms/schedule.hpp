@@ -22,6 +22,8 @@ struct View {
   DType dtype = DType::Undefined;
   Shape shape;
   Strides strides;
+  /// For an operand of a matmul or convolution: the kernel rounds it to this type as it packs.
+  DType rounding = DType::Undefined;
 
   int64_t size() const { return element_count(shape); }
   /// A whole buffer's elements in their own order. Only meaningful once coalesced.
@@ -51,6 +53,13 @@ struct Store {
   bool reduces() const { return combiner != Combiner::Replace; }
 };
 
+/// Counts, into one int64, the floats that are not smaller in size than `limit`.
+struct Tally {
+  int value;
+  View view;
+  float limit;
+};
+
 /// Runs once for each index below `size`. Every view has that many elements, and is walked in
 /// row-major order, so views of different shapes can meet. For each index, all loads come before
 /// all stores.
@@ -59,6 +68,7 @@ struct Expression {
   std::vector<View> loads;
   std::vector<Instruction> code;
   std::vector<Store> stores;
+  std::vector<Tally> tallies;
 
   /// These return an instruction's number, which is an earlier one's if that is equal.
   int load(const View& view);
@@ -87,6 +97,7 @@ struct Step {
   void each_write(Visit&& visit) const {
     for (const View& view : outputs) visit(view);
     for (const Store& store : expression.stores) visit(store.view);
+    for (const Tally& tally : expression.tallies) visit(tally.view);
   }
 };
 

@@ -295,7 +295,7 @@ INSTANTIATE_TEST_SUITE_P(All, Primitive, ::testing::ValuesIn(all_cases()),
                          ::testing::PrintToStringParamName());
 
 TEST(Primitives, AllThatCarryGradientsAreInTheTable) {
-  std::set<Op> seen{Op::State, Op::StopGradient, Op::HostCall};
+  std::set<Op> seen{Op::Proxy, Op::Tally, Op::State, Op::StopGradient, Op::HostCall};
   std::mt19937 generator(0);
   for (const Case& tested : all_cases()) {
     Graph graph;

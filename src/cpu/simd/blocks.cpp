@@ -5,16 +5,12 @@
 #define HWY_TARGET_INCLUDE "cpu/simd/blocks.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd/vectors-inl.hpp"
-
-// Elsewhere, Highway's float16 conversions truncate.
-#undef ONNXGRAD_HAS_HALF
-#define ONNXGRAD_HAS_HALF (HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
+#include "cpu/simd/narrow-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
 
-constexpr hn::Rebind<uint16_t, Floats> kHalves;
+constexpr hn::Rebind<uint8_t, Floats> kBytes;
 
 template <class Stored, class Read>
 HWY_INLINE void load_rows(const void* source, const Block& block, float* values, int64_t pitch,
@@ -45,20 +41,18 @@ bool load_gapless(DType dtype, const void* source, const Block& block, float* va
                        [](const uint8_t* at, int64_t count)
                            ONNXGRAD_LAMBDA { return hn::Min(load_bytes(at, count), splat(1)); });
   } else if (dtype == DType::BFloat16) {
-    load_rows<uint16_t>(source, block, values, pitch,
-                        [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
-                          const hn::RebindToUnsigned<Floats> words;
-                          const auto bits = hn::PromoteTo(words, load_part(kHalves, at, count));
-                          return hn::BitCast(kFloats, hn::ShiftLeft<16>(bits));
-                        });
-#if ONNXGRAD_HAS_HALF
+    load_rows<uint16_t>(source, block, values, pitch, [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
+      return from_bfloat16(load_part(kHalves, at, count));
+    });
   } else if (dtype == DType::Float16) {
-    load_rows<uint16_t>(
-        source, block, values, pitch, [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
-          const hn::Rebind<hwy::float16_t, Floats> halves;
-          return hn::PromoteTo(kFloats, hn::BitCast(halves, load_part(kHalves, at, count)));
-        });
-#endif
+    load_rows<uint16_t>(source, block, values, pitch, [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
+      return from_float16(load_part(kHalves, at, count));
+    });
+  } else if (is_narrow(dtype)) {
+    const NarrowFormat format = format_of(dtype);
+    load_rows<uint8_t>(source, block, values, pitch, [&](const uint8_t* at, int64_t count) ONNXGRAD_LAMBDA {
+      return decode(format, hn::PromoteTo(kIntegers, load_part(kBytes, at, count)));
+    });
   } else {
     return false;
   }
@@ -148,17 +142,6 @@ void load_block(DType dtype, const void* source, const Block& block, float* valu
   }
 }
 
-/// Rounds to nearest even, and keeps NaN.
-HWY_INLINE auto to_bfloat16(Vector x) {
-  const hn::RebindToUnsigned<Floats> words;
-  const auto bits = hn::BitCast(words, x);
-  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
-  const auto rounded = hn::Add(hn::Add(bits, odd), hn::Set(words, 0x7FFF));
-  const auto kept =
-      hn::IfThenElse(hn::RebindMask(words, hn::IsNaN(x)), hn::Set(words, 0x7FC00000), rounded);
-  return hn::DemoteTo(kHalves, hn::BitCast(kIntegers, hn::ShiftRight<16>(kept)));
-}
-
 void store_run(const float* values, int64_t count, DType dtype, void* target) {
   if (dtype == DType::Float32) {
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
@@ -174,20 +157,41 @@ void store_run(const float* values, int64_t count, DType dtype, void* target) {
       store_part(to_bfloat16(load(values + i, lanes)), kHalves, static_cast<uint16_t*>(target) + i,
                  lanes);
     });
-#if ONNXGRAD_HAS_HALF
   } else if (dtype == DType::Float16) {
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-      const auto halves =
-          hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), load(values + i, lanes));
-      store_part(hn::BitCast(kHalves, halves), kHalves, static_cast<uint16_t*>(target) + i, lanes);
+      store_part(to_float16(load(values + i, lanes)), kHalves, static_cast<uint16_t*>(target) + i, lanes);
     });
-#endif
+  } else if (is_narrow(dtype)) {
+    const NarrowFormat format = format_of(dtype);
+    each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+      store_part(hn::DemoteTo(kBytes, encode(format, load(values + i, lanes))), kBytes,
+                 static_cast<uint8_t*>(target) + i, lanes);
+    });
   } else {
     store_elements(values, count, dtype, target, 1);
   }
 }
 
+void round_run(float* values, int64_t count, DType dtype) {
+  each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    const Vector x = load(values + i, lanes);
+    store(dtype == DType::Float16 ? nearest_float16(x) : nearest_bfloat16(x), values + i, lanes);
+  });
+}
+
+void pair_rows(const float* values, int64_t rows, int64_t columns, float* pairs) {
+  for (int64_t row = 0; row < rows; row += 2, values += 2 * columns, pairs += columns) {
+    each_vector(columns, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+      const auto low = hn::ShiftRight<16>(hn::BitCast(kWords, load(values + i, lanes)));
+      const Vector high = row + 1 < rows ? load(values + columns + i, lanes) : splat(0);
+      store(hn::Or(hn::BitCast(kFloats, low), high), pairs + i, lanes);
+    });
+  }
+}
+
 void fill_blocks(Simd& simd) {
+  simd.round_run = round_run;
+  simd.pair_rows = pair_rows;
   simd.load_block = load_block;
   simd.store_run = store_run;
 }

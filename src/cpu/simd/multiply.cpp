@@ -14,7 +14,19 @@ constexpr int kRowsAtOnce = 6;
 constexpr int kVectorsAtOnce = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
 constexpr int64_t kPanel = kVectorsAtOnce * kLanes;
 
-template <int kRowCount, int kVectors>
+template <bool kPairs>
+HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
+#if HWY_TARGET == HWY_AVX3
+  // Highway lacks this instruction, and its intrinsic would need a target of its own.
+  if constexpr (kPairs) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+#endif
+  return hn::MulAdd(a, b, sum);
+}
+
+template <bool kPairs, int kRowCount, int kVectors>
 void multiply_tile(const Multiplication& job, const float* a, const float* b, float* c) {
   const int64_t row_stride = job.a_row_stride;
   const int64_t depth_stride = job.a_depth_stride;
@@ -36,7 +48,7 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
       const Vector factor = splat(a[row * row_stride]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        sums[row * kVectors + v] = hn::MulAdd(factor, row_of_b[v], sums[row * kVectors + v]);
+        sums[row * kVectors + v] = multiply_add<kPairs>(factor, row_of_b[v], sums[row * kVectors + v]);
       }
     }
   }
@@ -48,19 +60,39 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
   }
 }
 
-template <int... kIndex>
+template <bool kPairs, int... kIndex>
 constexpr auto all_tiles(std::integer_sequence<int, kIndex...> /*indices*/) {
-  return std::array{multiply_tile<kIndex / kVectorsAtOnce + 1, kIndex % kVectorsAtOnce + 1>...};
+  return std::array{multiply_tile<kPairs, kIndex / kVectorsAtOnce + 1, kIndex % kVectorsAtOnce + 1>...};
 }
 
+/// Asks for what is needed after a tile: the streams there, and a share of the next rows of `a`.
+HWY_INLINE void fetch_ahead(const Multiplication& job, int64_t row, int64_t rows, int64_t column) {
+  constexpr int64_t kLine = 64;
+  for (const Stream& stream : job.streams) {
+    const std::byte* start = stream.data + (job.stream_start + row * job.stream_pitch + column) * stream.size;
+    for (int64_t i = 0; i < rows; ++i, start += job.stream_pitch * stream.size) {
+      for (int64_t byte = 0; byte < kPanel * stream.size; byte += kLine) __builtin_prefetch(start + byte, 0, 2);
+    }
+  }
+  if (job.a_depth_stride != 1 || job.a_row_stride <= job.depth) return;
+  const int64_t first = column / kPanel * 4 * 16;
+  for (int64_t at = first; at < std::min(first + 4 * 16, job.depth); at += 16) {
+    for (int64_t i = rows; i < rows + kRowsAtOnce; ++i) {
+      __builtin_prefetch(job.a + (row + i) * job.a_row_stride + at, 0, 2);
+    }
+  }
+}
+
+template <bool kPairs>
 void multiply(const Multiplication& job) {
   static constexpr auto kTileFor =
-      all_tiles(std::make_integer_sequence<int, kRowsAtOnce * kVectorsAtOnce>());
+      all_tiles<kPairs>(std::make_integer_sequence<int, kRowsAtOnce * kVectorsAtOnce>());
   for (int64_t row = 0, rows = 0; row < job.rows; row += rows) {
     // Two tiles of 4 rows keep the FMA units busier than 6 and 2.
     const int64_t left = job.rows - row;
     rows = left <= kRowsAtOnce ? left : left <= 8 ? 4 : kRowsAtOnce;
     for (int64_t column = 0; column < job.columns; column += kPanel) {
+      fetch_ahead(job, row, rows, column);
       const int64_t last_vector = (std::min(job.columns - column, kPanel) - 1) / kLanes;
       kTileFor[(rows - 1) * kVectorsAtOnce + last_vector](
           job, job.a + row * job.a_row_stride, job.b + column * (job.b_pitch != 0 ? 1 : job.depth),
@@ -72,7 +104,10 @@ void multiply(const Multiplication& job) {
 void fill_multiply(Simd& simd) {
   simd.lanes = kLanes;
   simd.panel_columns = kPanel;
-  simd.multiply = multiply;
+  simd.multiply = multiply<false>;
+#if HWY_TARGET == HWY_AVX3
+  if (__builtin_cpu_supports("avx512bf16")) simd.multiply_pairs = multiply<true>;
+#endif
 }
 
 }  // namespace onnxgrad::cpu::HWY_NAMESPACE

@@ -23,6 +23,7 @@ using Vector = hn::Vec<Floats>;
 constexpr Floats kFloats;
 constexpr hn::RebindToSigned<Floats> kIntegers;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+constexpr bool kHasVectors = HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
@@ -77,14 +78,21 @@ HWY_INLINE void each_vector(int64_t count, const Visit& visit) {
   if (index < count) visit(index, count - index);
 }
 
-// Unlike Highway's own, these pass NaN on everywhere.
+// Unlike Highway's own, these pass NaN on everywhere. x86 gives its second operand for a NaN.
 template <class V>
 HWY_INLINE V at_least(V x, V low) {
+  if constexpr (HWY_ARCH_X86 && kHasVectors) return hn::Max(low, x);
   return hn::IfThenElse(hn::Lt(x, low), low, x);
 }
 template <class V>
 HWY_INLINE V at_most(V x, V high) {
+  if constexpr (HWY_ARCH_X86 && kHasVectors) return hn::Min(high, x);
   return hn::IfThenElse(hn::Gt(x, high), high, x);
+}
+
+template <class V>
+HWY_INLINE V larger(V a, V b) {
+  return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b));
 }
 
 /// Coefficients from the highest degree down.
