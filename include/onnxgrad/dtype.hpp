@@ -38,7 +38,8 @@ DType dtype_named(std::string_view name);
 DType dtype_numbered(int64_t onnx_number);
 
 constexpr size_t size_of(DType dtype) {
-  constexpr std::array<uint8_t, 21> kSizes{0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 0, 0, 2, 1, 1, 1, 1};
+  constexpr std::array<uint8_t, 21> kSizes{0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2,
+                                           8, 4, 8, 0, 0, 2, 1, 1, 1, 1};
   return kSizes[static_cast<size_t>(dtype)];
 }
 bool is_float(DType dtype);

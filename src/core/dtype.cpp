@@ -52,7 +52,7 @@ DType dtype_named(std::string_view name) {
 DType dtype_numbered(int64_t onnx_number) {
   const auto index = static_cast<size_t>(onnx_number);
   return index < kTypes.size() && kTypes[index].kind != ' ' ? static_cast<DType>(index)
-                                                          : DType::Undefined;
+                                                            : DType::Undefined;
 }
 
 bool is_float(DType dtype) { return describe(dtype).kind == 'f'; }

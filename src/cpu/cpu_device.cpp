@@ -23,7 +23,8 @@ class HostCall : public Kernel {
       }
       return all;
     };
-    std::get<ir::HostFunction>(step_.attributes)->kernel(tensors(step_.inputs), tensors(step_.outputs));
+    std::get<ir::HostFunction>(step_.attributes)
+        ->kernel(tensors(step_.inputs), tensors(step_.outputs));
   }
 
  private:

@@ -38,7 +38,8 @@ class Elementwise : public Kernel {
   void run(const Frame& frame) override {
     interpreter_.begin(frame);
     parallel_for(tasks_, workers_, [&](int64_t task, int worker) {
-      interpreter_.run(frame, worker, task, all_.piece(task, length_));
+      const Range indices = all_.piece(task, length_);
+      interpreter_.run(frame, worker, task, {indices.first, indices.count});
     });
     interpreter_.finish(frame);
   }

@@ -194,10 +194,12 @@ class Gemm : public Kernel {
       const Rows place = share.operands.result(share.batch, row);
       const int64_t count =
           std::min({place.count, rows.end() - row, (part + 1) * share.plan.part_rows - row});
-      const int64_t together = place.pitch == columns && pitch == columns ? count : 1;
+      const int64_t together = pitch == columns ? count : 1;
       for (int64_t i = 0; i < count; i += together, sums += together * pitch) {
-        sink_.run(share.frame, share.worker, part,
-                  {place.index + i * place.pitch + share.columns.first, together * columns}, sums);
+        sink_.run(
+            share.frame, share.worker, part,
+            {place.index + i * place.pitch + share.columns.first, columns, together, place.pitch},
+            sums);
       }
       row += count;
     }

@@ -1,8 +1,6 @@
 // A small cost model chooses the tasks. Nothing is chosen by timing.
 #include "cpu/gemm_plan.hpp"
 
-#include <unistd.h>
-
 #include <bit>
 #include <limits>
 
@@ -12,18 +10,10 @@ namespace onnxgrad::cpu {
 namespace {
 
 constexpr int64_t kDeepestBlock = 384;
+// Floats of the right operand: in one packed block, and in all that a task keeps packed.
+constexpr int64_t kLargestBlock = 96 << 10, kMostResident = 160 << 10;
 constexpr int64_t kTallestBlock = 8 * kPanelRows;
 constexpr int64_t kTallestTask = 2048;  // Shorter tasks even out threads of unequal speed.
-
-/// The floats that fit in one core's second-level cache.
-int64_t cache_floats() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#else
-  constexpr int64_t bytes = 0;
-#endif
-  return std::clamp<int64_t>(bytes, 512 << 10, 1 << 20) / 4;
-}
 
 /// The length of the fewest equal pieces that are no longer than `most`.
 int64_t even_length(int64_t total, int64_t most, int64_t multiple) {
@@ -48,7 +38,7 @@ void plan_sums(const Operands& x, GemmPlan& plan) {
 }
 
 void plan_blocks(GemmPlan& plan) {
-  const bool resident = plan.split_depth * plan.columns <= cache_floats() * 5 / 8;
+  const bool resident = plan.split_depth * plan.columns <= kMostResident;
   plan.packed_depth = resident ? plan.split_depth : plan.depth_block;
   const bool needs_one_pass = plan.packed_depth >= plan.split_depth;
   plan.row_block = needs_one_pass ? kPanelRows : even_length(plan.rows, kTallestBlock, 6);
@@ -78,7 +68,7 @@ GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
       static_cast<double>(x.depth + 8);
   plan.workers = workers_for(products / static_cast<double>(2 * simd.lanes), workers);
 
-  const int64_t widest = std::min<int64_t>(cache_floats() * 3 / 8 / plan.depth_block, 1024) /
+  const int64_t widest = std::min<int64_t>(kLargestBlock / plan.depth_block, 1024) /
                          simd.panel_columns * simd.panel_columns;
   const int64_t fewest_columns = ceil_div(x.columns, widest);
   const int64_t fewest_rows = ceil_div(x.rows, kTallestTask);

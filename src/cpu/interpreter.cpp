@@ -14,7 +14,27 @@ constexpr size_t kEvery = ~size_t{0};
 
 size_t lane_size(DType dtype) { return size_of(lane_of(dtype)); }
 
-void write_indices(const View& view, Range tile, int64_t* indices) {
+template <class Visit>
+void each_block(const View& view, const Runs& runs, const Visit& visit) {
+  if (runs.rows == 1) return each_block(view, runs.row(0), visit);
+  const int64_t stride = view.strides.back();
+  if (view.shape.size() == 1) {
+    return visit(runs.first * stride, 0, Block{runs.rows, runs.count, runs.pitch * stride, stride});
+  }
+  if (const int64_t width = view.shape[1]; view.shape.size() == 2 && runs.pitch % width == 0) {
+    if (const std::optional<int64_t> offset = offset_of_run(view, runs.row(0))) {
+      return visit(*offset, 0,
+                   Block{runs.rows, runs.count, runs.pitch / width * view.strides[0], stride});
+    }
+  }
+  for (int64_t row = 0; row < runs.rows; ++row) {
+    each_block(view, runs.row(row), [&](int64_t offset, int64_t done, const Block& block) {
+      visit(offset, row * runs.count + done, block);
+    });
+  }
+}
+
+void write_indices(const View& view, const Runs& tile, int64_t* indices) {
   each_block(view, tile, [&](int64_t offset, int64_t done, const Block block) {
     int64_t* index = indices + done;
     for (int64_t row = 0; row < block.rows; ++row, index += block.columns) {
@@ -51,7 +71,8 @@ Interpreter::Interpreter(const Setting& setting, Kernel& owner, int64_t parts, i
     const bool direct = apart && view.dtype == lane_of(view.dtype);
     const int64_t count = direct ? 0 : results * (apart ? 1 : parts_);
     totals_.push_back({{owner.shared_bytes, count * static_cast<int64_t>(lane_size(view.dtype))},
-                       apart ? 0 : results, direct});
+                       apart ? 0 : results,
+                       direct});
   }
   for (const Source& source : program_.sources) {
     if (source.kind == Source::Load && source.view->is_plain()) streamed_.push_back(source.view);
@@ -77,9 +98,10 @@ void Interpreter::begin(const Frame& frame) {
   for (const Source& source : program_.sources) {
     if (source.kind != Source::Repeating) continue;
     const View& view = *source.view;
-    std::byte* values = source.copy.in(frame.shared_scratch);
+    std::byte* values = source.repeated.in(frame.shared_scratch);
     if (source.period == 1) {
-      load_lanes(simd_, view.dtype, frame.at(view), {1, std::min(kGroup, expression_.size), 0, 0}, values);
+      load_lanes(simd_, view.dtype, frame.at(view), {1, std::min(kGroup, expression_.size), 0, 0},
+                 values);
     } else {
       fetch(frame, view, {0, std::min(source.period + kTile, expression_.size)}, values);
     }
@@ -92,15 +114,16 @@ void Interpreter::begin(const Frame& frame) {
   for (const auto& [base, view] : program_.tallies) *frame.at<int64_t>(*view) = 0;
   for (size_t i = 0; i < totals_.size(); ++i) {
     const ir::Store& store = *program_.reductions[i].store;
-    fill_neutral(store.combiner, lane_of(store.view.dtype), totals_of(frame, i),
-                 totals_[i].spacing != 0 ? totals_[i].spacing * parts_ : reduction_results(store.view));
+    fill_neutral(
+        store.combiner, lane_of(store.view.dtype), totals_of(frame, i),
+        totals_[i].spacing != 0 ? totals_[i].spacing * parts_ : reduction_results(store.view));
   }
   for (size_t i = 0; i < streams_.size(); ++i) {
     streams_[i] = {frame.at(*streamed_[i]), static_cast<int64_t>(size_of(streamed_[i]->dtype))};
   }
 }
 
-void Interpreter::fetch(const Frame& frame, const View& view, Range indices,
+void Interpreter::fetch(const Frame& frame, const View& view, const Runs& indices,
                         std::byte* values) const {
   const size_t size = size_of(view.dtype);
   const size_t lane = lane_size(view.dtype);
@@ -111,19 +134,23 @@ void Interpreter::fetch(const Frame& frame, const View& view, Range indices,
 }
 
 /// Where the tile lies, if it can be computed with as it is.
-inline void* Interpreter::in_memory(const Frame& frame, const View& view, Range tile) const {
-  if (view.strides.back() != 1 || view.dtype != lane_of(view.dtype) || (tile.count & (simd_.lanes - 1)) != 0) {
+inline void* Interpreter::in_memory(const Frame& frame, const View& view, const Runs& tile) const {
+  if (tile.rows > 1 || view.strides.back() != 1 || view.dtype != lane_of(view.dtype) ||
+      (tile.count & (simd_.lanes - 1)) != 0) {
     return nullptr;
   }
-  const std::optional<int64_t> offset = view.shape.size() == 1 ? tile.first : offset_of_run(view, tile);
+  const std::optional<int64_t> offset =
+      view.shape.size() == 1 ? tile.first : offset_of_run(view, tile.row(0));
   return offset ? advance(frame.at(view), *offset, size_of(view.dtype)) : nullptr;
 }
 
-inline Argument Interpreter::find(const Frame& frame, const Source& source, Range tile,
-                           std::byte* scratch) const {
+inline Argument Interpreter::find(const Frame& frame, const Source& source, const Runs& tile,
+                                  std::byte* scratch) const {
   const View& view = *source.view;
-  if (source.kind == Source::Repeating) {
-    return {advance(source.copy.in(frame.shared_scratch), tile.first % source.period, lane_size(view.dtype)), kEvery};
+  if (source.kind == Source::Repeating && tile.rows == 1) {
+    return {advance(source.repeated.in(frame.shared_scratch), tile.first % source.period,
+                    lane_size(view.dtype)),
+            kEvery};
   }
   std::byte* const copy = source.copy.in(scratch);
   if (source.kind == Source::Index) {
@@ -131,8 +158,8 @@ inline Argument Interpreter::find(const Frame& frame, const Source& source, Rang
     return {copy, kEvery};
   }
   if (const void* start = in_memory(frame, view, tile)) return {start, kEvery};
-  if (view.strides.back() == 0) {
-    if (const std::optional<int64_t> offset = offset_of_run(view, tile)) {
+  if (view.strides.back() == 0 && tile.rows == 1) {
+    if (const std::optional<int64_t> offset = offset_of_run(view, tile.row(0))) {
       load_lanes(simd_, view.dtype, advance(frame.at(view), *offset, size_of(view.dtype)),
                  {1, std::min(kGroup, round_up(tile.count, kMostLanes)), 0, 0}, copy);
       return {copy, 0};
@@ -142,7 +169,8 @@ inline Argument Interpreter::find(const Frame& frame, const Source& source, Rang
   return {copy, kEvery};
 }
 
-inline void Interpreter::act(const TileProgram::Action& action, const Argument* bases, int64_t count) const {
+inline void Interpreter::act(const TileProgram::Action& action, const Argument* bases,
+                             int64_t count) const {
   if (!action.links.empty()) return simd_.run_chain(action.links, bases, count);
   const auto& [a, b, c] = action.operands;
   const std::array operands{a.in(bases), b.in(bases), c.in(bases)};
@@ -150,11 +178,13 @@ inline void Interpreter::act(const TileProgram::Action& action, const Argument* 
   if (action.function != nullptr) return action.function(result, operands.data(), count);
   alignas(kAlignment) std::array<std::byte, kTile * sizeof(int32_t)> stored;
   const int64_t stride = operands[0].mask == 0 ? 0 : 1;
-  store_lanes(simd_, operands[0].data, {1, stride == 0 ? 1 : count, 0, 1}, action.via, stored.data());
+  store_lanes(simd_, operands[0].data, {1, stride == 0 ? 1 : count, 0, 1}, action.via,
+              stored.data());
   load_lanes(simd_, action.via, stored.data(), {1, count, 0, stride}, result);
 }
 
-inline void Interpreter::write(const Frame& frame, int64_t part, Range tile, const Argument* bases) const {
+inline void Interpreter::write(const Frame& frame, int64_t part, const Runs& tile,
+                               const Argument* bases) const {
   for (size_t i = 0; i < totals_.size(); ++i) {
     const TileProgram::Reduction& reduction = program_.reductions[i];
     const View& view = reduction.store->view;
@@ -162,21 +192,37 @@ inline void Interpreter::write(const Frame& frame, int64_t part, Range tile, con
     void* totals = advance(totals_of(frame, i), part * totals_[i].spacing, size);
     const void* terms = reduction.terms.in(bases).data;
     each_block(view, tile, [&](int64_t offset, int64_t before, const Block& block) {
-      reduction.accumulate(advance(totals, offset, size), advance(terms, before, reduction.term_size), block);
+      reduction.accumulate(advance(totals, offset, size),
+                           advance(terms, before, reduction.term_size), block);
     });
   }
   for (const auto& [place, target] : program_.stores) {
     const View& view = *target;
     const void* source = place.in(bases).data;
+    if (source == in_memory(frame, view, tile)) continue;  // It was computed there.
     each_block(view, tile, [&](int64_t offset, int64_t before, const Block& block) {
-      void* start = advance(frame.at(view), offset, size_of(view.dtype));
-      if (start == source) return;  // It was computed there.
-      store_lanes(simd_, advance(source, before, lane_size(view.dtype)), block, view.dtype, start);
+      store_lanes(simd_, advance(source, before, lane_size(view.dtype)), block, view.dtype,
+                  advance(frame.at(view), offset, size_of(view.dtype)));
     });
   }
 }
 
-void Interpreter::run(const Frame& frame, int worker, int64_t part, Range indices,
+inline void Interpreter::run_tile(const Frame& frame, std::byte* scratch, int64_t part,
+                                  const Runs& tile) const {
+  Argument* const bases = bases_.in(scratch);
+  for (const Source& source : program_.sources) {
+    if (source.base >= TileProgram::FirstFree)
+      bases[source.base] = find(frame, source, tile, scratch);
+  }
+  for (const TileProgram::Target& target : program_.targets) {
+    void* const start = target.direct ? in_memory(frame, *target.view, tile) : nullptr;
+    bases[target.base] = {start != nullptr ? start : target.copy.in(scratch), kEvery};
+  }
+  for (const TileProgram::Action& action : program_.actions) act(action, bases, tile.size());
+  write(frame, part, tile, bases);
+}
+
+void Interpreter::run(const Frame& frame, int worker, int64_t part, Runs indices,
                       const float* product) const {
   std::byte* const scratch = frame.scratch_of(worker);
   Argument* const bases = bases_.in(scratch);
@@ -184,18 +230,17 @@ void Interpreter::run(const Frame& frame, int worker, int64_t part, Range indice
   bases[TileProgram::WorkerTile] = {scratch, kEvery};
   bases[TileProgram::SharedGroup] = {frame.shared_scratch, 0};
   for (const auto& [base, view] : program_.tallies) bases[base] = {frame.at(*view), 0};
-  for (int64_t done = 0; done < indices.count; done += kTile) {
-    const Range tile{indices.first + done, std::min(indices.count - done, kTile)};
-    bases[TileProgram::Product] = {product != nullptr ? product + done : nullptr, kEvery};
-    for (const Source& source : program_.sources) {
-      if (source.base >= TileProgram::FirstFree) bases[source.base] = find(frame, source, tile, scratch);
+  if (indices.pitch == indices.count) indices = {indices.first, indices.size()};
+  // Short rows are copied together, which costs less than a tile for each.
+  const int64_t together = indices.count < kGroup ? kTile / std::max<int64_t>(indices.count, 1) : 1;
+  for (int64_t row = 0; row < indices.rows; row += together) {
+    for (int64_t done = 0; done < indices.count; done += kTile) {
+      if (product != nullptr)
+        bases[TileProgram::Product] = {product + row * indices.count + done, kEvery};
+      run_tile(frame, scratch, part,
+               {indices.row(row).first + done, std::min(indices.count - done, kTile),
+                std::min(indices.rows - row, together), indices.pitch});
     }
-    for (const TileProgram::Target& target : program_.targets) {
-      void* const start = target.direct ? in_memory(frame, *target.view, tile) : nullptr;
-      bases[target.base] = {start != nullptr ? start : target.copy.in(scratch), kEvery};
-    }
-    for (const TileProgram::Action& action : program_.actions) act(action, bases, tile.count);
-    write(frame, part, tile, bases);
   }
 }
 

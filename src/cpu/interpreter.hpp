@@ -5,6 +5,14 @@
 
 namespace onnxgrad::cpu {
 
+/// Runs of `count` indices that start `pitch` apart.
+struct Runs {
+  int64_t first, count, rows = 1, pitch = 0;
+
+  int64_t size() const { return rows * count; }
+  Range row(int64_t index) const { return {first + index * pitch, count}; }
+};
+
 class Interpreter {
  public:
   /// Reductions are summed in `parts` that are combined in order at the end. A part belongs to one
@@ -13,8 +21,8 @@ class Interpreter {
   Interpreter(const Setting& setting, Kernel& owner, int64_t parts, int64_t part_length = 0);
 
   void begin(const Frame& frame);
-  /// `product` must be readable up to the next multiple of kMostLanes.
-  void run(const Frame& frame, int worker, int64_t part, Range indices,
+  /// `product` has no gaps, and must be readable up to the next multiple of kMostLanes.
+  void run(const Frame& frame, int worker, int64_t part, Runs indices,
            const float* product = nullptr) const;
   void finish(const Frame& frame) const;
 
@@ -35,12 +43,14 @@ class Interpreter {
     bool direct;
   };
 
-  Argument find(const Frame& frame, const TileProgram::Source& source, Range tile,
+  Argument find(const Frame& frame, const TileProgram::Source& source, const Runs& tile,
                 std::byte* scratch) const;
-  void* in_memory(const Frame& frame, const ir::View& view, Range tile) const;
-  void fetch(const Frame& frame, const ir::View& view, Range indices, std::byte* values) const;
+  void* in_memory(const Frame& frame, const ir::View& view, const Runs& tile) const;
+  void fetch(const Frame& frame, const ir::View& view, const Runs& indices,
+             std::byte* values) const;
   void act(const TileProgram::Action& action, const Argument* bases, int64_t count) const;
-  void write(const Frame& frame, int64_t part, Range tile, const Argument* bases) const;
+  void write(const Frame& frame, int64_t part, const Runs& tile, const Argument* bases) const;
+  void run_tile(const Frame& frame, std::byte* scratch, int64_t part, const Runs& tile) const;
   std::byte* totals_of(const Frame& frame, size_t reduction) const;
 
   const Simd& simd_;

@@ -149,7 +149,8 @@ TileFunction conversion(DType from, DType to) {
   if (to != DType::Bool && from == lane_of(to)) return nullptr;
   return with_lane(from, [&]<class From>(From) -> TileFunction {
     if (to == DType::Bool) return convert_tile<From, bool, float>;
-    return with_lane(lane_of(to), []<class To>(To) -> TileFunction { return convert_tile<From, To, To>; });
+    return with_lane(lane_of(to),
+                     []<class To>(To) -> TileFunction { return convert_tile<From, To, To>; });
   });
 }
 
@@ -197,6 +198,10 @@ void store_lanes(const Simd& simd, const void* values, const Block& block, DType
                  void* target) {
   const DType lane = lane_of(dtype);
   const size_t size = size_of(dtype);
+  if (dtype == DType::Float32 && block.column_stride == 1) {
+    return simd.load_block(dtype, values, {block.rows, block.columns, block.columns, 1},
+                           static_cast<float*>(target), block.row_stride);
+  }
   for (int64_t row = 0; row < block.rows; ++row) {
     void* start = advance(target, row * block.row_stride, size);
     const int64_t first = row * block.columns;

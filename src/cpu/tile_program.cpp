@@ -31,13 +31,19 @@ struct Operation {
 /// show: by a cast, for a comparison, and if they are also stored.
 class Selection {
  public:
-  explicit Selection(const Setting& setting) : simd_(setting.simd), expression_(setting.step.expression) {
+  explicit Selection(const Setting& setting)
+      : simd_(setting.simd), expression_(setting.step.expression) {
     for (const Instruction& instruction : expression_.code) {
       const auto number = static_cast<int>(values_.size());
       values_.push_back(emit(instruction));
       for (const ir::Tally& tally : expression_.tallies) {
         if (tally.value != number) continue;
-        add({Operation::Tally, DType::Float32, {}, {values_.back(), -1, -1}, &tally.view, tally.limit});
+        add({Operation::Tally,
+             DType::Float32,
+             {},
+             {values_.back(), -1, -1},
+             &tally.view,
+             tally.limit});
       }
       bool is_stored = false;
       for (const ir::Store& store : expression_.stores) {
@@ -67,15 +73,19 @@ class Selection {
     const int value = values_[number];
     const DType dtype = expression_.code[number].dtype;
     const Operation& source = operations[value];
-    const bool is_exact = source.dtype == dtype && (source.kind == Operation::Load || source.kind == Operation::Round);
-    return !is_narrow(dtype) || is_exact ? value : add({Operation::Round, dtype, {}, {value, -1, -1}});
+    const bool is_exact = source.dtype == dtype &&
+                          (source.kind == Operation::Load || source.kind == Operation::Round);
+    return !is_narrow(dtype) || is_exact ? value
+                                         : add({Operation::Round, dtype, {}, {value, -1, -1}});
   }
 
   int emit(const Instruction& instruction) {
     const DType dtype = instruction.dtype;
     if (instruction.kind == Instruction::Product) return add({Operation::Product, DType::Float32});
     if (instruction.kind == Instruction::Load) {
-      return add({.kind = Operation::Load, .dtype = dtype, .view = &expression_.loads[instruction.operands[0]]});
+      return add({.kind = Operation::Load,
+                  .dtype = dtype,
+                  .view = &expression_.loads[instruction.operands[0]]});
     }
     const bool casts = instruction.op == ScalarOp::Cast;
     Operation operation{casts ? Operation::Convert : Operation::Apply, dtype, instruction.op};
@@ -110,7 +120,8 @@ class Selection {
                source.operands[0] == source.operands[1] && widened(source.operands[0]) >= 0) {
       value = widened(source.operands[0]);
       accumulate = simd_.sum_widened_squares;
-    } else if (source.kind == Operation::Round && source.dtype == store.view.dtype && !store.reduces()) {
+    } else if (source.kind == Operation::Round && source.dtype == store.view.dtype &&
+               !store.reduces()) {
       value = source.operands[0];  // The store rounds.
     }
     // What was loaded may be a single group, or lie in memory that another store is to overwrite.
@@ -155,14 +166,16 @@ class Compiler {
  private:
   void find_uses() {
     const auto count = static_cast<int>(operations_.size());
-    for (const Selection::Result& result : selection_.results) operations_[result.value].last_use = count;
+    for (const Selection::Result& result : selection_.results)
+      operations_[result.value].last_use = count;
     for (int index = count; index-- > 0;) {
       Operation& operation = operations_[index];
       if (operation.kind == Operation::Tally) operation.last_use = index;
       if (operation.last_use < 0 || operation.kind <= Operation::Load) continue;
       computed_.push_back(index);
       for (const int operand : operation.operands) {
-        if (operand >= 0) operations_[operand].last_use = std::max(operations_[operand].last_use, index);
+        if (operand >= 0)
+          operations_[operand].last_use = std::max(operations_[operand].last_use, index);
       }
     }
     std::ranges::reverse(computed_);
@@ -173,16 +186,20 @@ class Compiler {
   }
 
   bool is_chained(const Operation& operation) const {
-    if (operation.kind == Operation::Round) return is_narrow(operation.dtype) && size_of(operation.dtype) == 2;
+    if (operation.kind == Operation::Round)
+      return is_narrow(operation.dtype) && size_of(operation.dtype) == 2;
     if (operation.kind != Operation::Apply) return operation.kind == Operation::Tally;
     return operand_lane(operation) == DType::Float32 &&
-           (operation.op == ScalarOp::Cast || setting_.simd.chained[static_cast<size_t>(operation.op)]);
+           (operation.op == ScalarOp::Cast ||
+            setting_.simd.chained[static_cast<size_t>(operation.op)]);
   }
 
   /// Which operand is the running value, or -1.
   static int running_position(const Operation& operation, int running) {
     const auto found = std::ranges::find(operation.operands, running);
-    return running < 0 || found == operation.operands.end() ? -1 : static_cast<int>(found - operation.operands.begin());
+    return running < 0 || found == operation.operands.end()
+               ? -1
+               : static_cast<int>(found - operation.operands.begin());
   }
 
   static int running_after(const Operation& operation, int index) {
@@ -200,7 +217,8 @@ class Compiler {
       Operation& operation = operations_[index];
       const int position = operation.chain_end < 0 ? -1 : running_position(operation, running);
       for (int i = 0; i < 3; ++i) {
-        if (i != position && operation.operands[i] >= 0) operations_[operation.operands[i]].leaves_registers = true;
+        if (i != position && operation.operands[i] >= 0)
+          operations_[operation.operands[i]].leaves_registers = true;
       }
       if (operation.last_use > operation.chain_end) operation.leaves_registers = true;
       running = operation.chain_end > index ? running_after(operation, index) : -1;
@@ -211,7 +229,7 @@ class Compiler {
     const View& view = *operation.view;
     const auto size = static_cast<int64_t>(lane_size(view.dtype));
     const int64_t period = view.size() / view.shape[0];
-    TileProgram::Source source{TileProgram::Source::Load, &view, 0, {}, period};
+    TileProgram::Source source{TileProgram::Source::Load, &view, 0, period};
     if (setting_.schedule.buffers[view.buffer].kind == ir::Buffer::Iota) {
       source.kind = TileProgram::Source::Index;
     } else if (view.strides[0] == 0 && period <= kLongestPeriod) {
@@ -219,12 +237,13 @@ class Compiler {
     }
     if (source.kind == TileProgram::Source::Repeating && period == 1) {
       operation.place = {TileProgram::SharedGroup, owner_.shared_bytes};
-      source.copy = {owner_.shared_bytes, kGroup * size};
+      source.repeated = {owner_.shared_bytes, kGroup * size};
     } else {
-      // A repeating one is written out far enough that any tile can read it from any phase.
-      source.copy = source.kind == TileProgram::Source::Repeating
-                        ? Scratch<std::byte>(owner_.shared_bytes, (period + kTile + kMostLanes) * size)
-                        : Scratch<std::byte>(owner_.worker_bytes, kTile * size);
+      source.copy = {owner_.worker_bytes, kTile * size};
+      // It is written out far enough that any tile can read it from any phase.
+      if (source.kind == TileProgram::Source::Repeating) {
+        source.repeated = {owner_.shared_bytes, (period + kTile + kMostLanes) * size};
+      }
       operation.place = {source.base = program_.bases++};
     }
     program_.sources.push_back(source);
@@ -235,17 +254,21 @@ class Compiler {
     const size_t lane = lane_size(operation.dtype);
     if (operation.view != nullptr) {
       operation.place = {program_.bases++};
-      TileProgram::Target target{operation.view, operation.place.base,
-                                 {owner_.worker_bytes, static_cast<int64_t>(kTile * lane)}, {}};
+      TileProgram::Target target{operation.view,
+                                 operation.place.base,
+                                 {owner_.worker_bytes, static_cast<int64_t>(kTile * lane)},
+                                 {}};
       for (const Operation& other : operations_) {
-        if (other.kind == Operation::Load && other.last_use > index) target.still_read.push_back(other.view->buffer);
+        if (other.kind == Operation::Load && other.last_use > index)
+          target.still_read.push_back(other.view->buffer);
       }
       program_.targets.push_back(std::move(target));
       return;
     }
     const bool is_local = operation.last_use <= operation.chain_end;
     const size_t bytes = (is_local ? kGroup : kTile) * lane;
-    auto slot = std::ranges::find_if(slots_, [&](const Slot& old) { return old.bytes == bytes && old.busy_until < index; });
+    auto slot = std::ranges::find_if(
+        slots_, [&](const Slot& old) { return old.bytes == bytes && old.busy_until < index; });
     if (slot == slots_.end()) {
       slot = slots_.insert(slot, {owner_.worker_bytes, bytes, 0});
       owner_.worker_bytes += bytes;
@@ -259,7 +282,8 @@ class Compiler {
     if (operation.leaves_registers && operation.kind != Operation::Tally) place_result(index);
     if (operation.chain_end >= 0) return emit_links(index);
     TileProgram::Action& action = program_.actions.emplace_back();
-    for (int i = 0; i < 3; ++i) action.operands[i] = operations_[std::max(operation.operands[i], 0)].place;
+    for (int i = 0; i < 3; ++i)
+      action.operands[i] = operations_[std::max(operation.operands[i], 0)].place;
     action.result = operation.place;
     if (operation.kind == Operation::Round) {
       action.via = operation.dtype;
@@ -287,7 +311,8 @@ class Compiler {
     } else if (operation.kind == Operation::Round) {
       link.code = operation.dtype == DType::Float16 ? Link::RoundToFloat16 : Link::RoundToBFloat16;
     } else if (operation.op != ScalarOp::Cast) {
-      const bool commutes = contains(std::array{ScalarOp::Add, ScalarOp::Mul, ScalarOp::Equal}, operation.op);
+      const bool commutes =
+          contains(std::array{ScalarOp::Add, ScalarOp::Mul, ScalarOp::Equal}, operation.op);
       link.code = Link::code_of(operation.op, commutes ? 0 : position);
       link.first = other(0);
       link.second = other(1);

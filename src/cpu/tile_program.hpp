@@ -23,8 +23,8 @@ struct TileProgram {
     Kind kind;
     const ir::View* view;
     size_t base;
-    Scratch<std::byte> copy;
     int64_t period;
+    Scratch<std::byte> copy{}, repeated{};
   };
 
   /// A value that is computed straight into memory, where that is safe, and else into `copy`.

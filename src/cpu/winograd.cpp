@@ -110,7 +110,8 @@ void Winograd::emit_all(const Frame& frame, const Interpreter& sink, const float
   const Range all{0, step_.expression.size};
   parallel_for(kEmitParts, workers_, [&](int64_t part, int worker) {
     const Range indices = all.piece(part, round_up(ceil_div(all.count, kEmitParts), kMostLanes));
-    if (indices.count > 0) sink.run(frame, worker, part, indices, result + indices.first);
+    if (indices.count > 0)
+      sink.run(frame, worker, part, {indices.first, indices.count}, result + indices.first);
   });
 }
 

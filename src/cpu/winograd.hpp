@@ -12,7 +12,8 @@ constexpr int kPlanes = 36;
 struct Planes {
   Planes() = default;
   Planes(size_t& total, int64_t rows, int64_t row_pitch)
-      : pitch(row_pitch), stride((round_up(rows * pitch, 16) / 16 | 1) * 16),
+      : pitch(row_pitch),
+        stride((round_up(rows * pitch, 16) / 16 | 1) * 16),
         place(total, kPlanes * stride) {}
 
   int64_t pitch = 0, stride = 0;

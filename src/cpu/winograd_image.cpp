@@ -77,8 +77,8 @@ class WinogradImage : public Winograd {
     if (columns.count < width_) std::fill_n(taps, 9 * kWeightRows * width_, 0.0F);
     std::array<const float*, 9> sources;
     for (int64_t row = 0; row < channels_; row += kWeightRows) {
-      const Block block{std::min(channels_ - row, kWeightRows), columns.count,
-                        flips ? 1 : filters_, flips ? channels_ : 1};
+      const Block block{std::min(channels_ - row, kWeightRows), columns.count, flips ? 1 : filters_,
+                        flips ? channels_ : 1};
       for (int64_t tap = 0; tap < 9; ++tap) {
         const int64_t offset = (flips ? 8 - tap : tap) * channels_ * filters_ +
                                row * block.row_stride + columns.first * block.column_stride;

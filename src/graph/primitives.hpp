@@ -24,13 +24,13 @@ namespace onnxgrad::ir {
   X(Transpose) /* Axes */                                                                        \
   X(Broadcast) /* along axes of size 1 */                                                        \
   X(Slice)     /* Regions, of which there is one */                                              \
-  X(Proxy) /* Name: marks the gradient that passes it as one that loss scaling tracks */ \
+  X(Proxy)     /* Name: marks the gradient that passes it as one that loss scaling tracks */     \
   X(StopGradient)                                                                                \
   X(Assemble)       /* Regions: (fill, pieces...), the pieces not overlapping; pad and concat */ \
   X(Gather)         /* Along: (data, indices) */                                                 \
   X(Scatter)        /* Along: (base, indices, updates) */                                        \
   X(Reduce)         /* Combiner, over the axes that become size 1 */                             \
-  X(Tally) /* float: the int64 count of elements that are not smaller in size */ \
+  X(Tally)          /* float: the int64 count of elements that are not smaller in size */        \
   X(MatMul)         /* ([batch..., m, k], [batch..., k, n]) */                                   \
   X(Conv)           /* Window: (image, weight) */                                                \
   X(ConvDataGrad)   /* Window: (output gradient, weight) */                                      \
@@ -132,8 +132,8 @@ struct Bounds {
 using HostKernel = std::function<void(std::span<const Tensor>, std::span<const Tensor>)>;
 class Value;
 /// From the operands, the results and the results' gradients, the operands' gradients.
-using HostGradient = std::function<std::vector<Value>(const std::vector<Value>&, const std::vector<Value>&,
-                                                      const std::vector<Value>&)>;
+using HostGradient = std::function<std::vector<Value>(
+    const std::vector<Value>&, const std::vector<Value>&, const std::vector<Value>&)>;
 struct Host {
   HostKernel kernel;
   HostGradient gradient{};

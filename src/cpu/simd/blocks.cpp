@@ -19,7 +19,11 @@ HWY_INLINE void load_rows(const void* source, const Block& block, float* values,
   const auto [rows, columns, stride, unit] = block;
   for (int64_t done = 0; done < rows; ++done, row += stride, values += pitch) {
     if (columns < kLanes) {
-      store(read(row, columns), values, columns);
+      if constexpr (std::is_same_v<Stored, float>) {
+        copy_few(row, columns, values);
+      } else {
+        store(read(row, columns), values, columns);
+      }
       continue;
     }
     // The last vector overlaps the one before, which is cheaper than a partial one.
@@ -41,18 +45,21 @@ bool load_gapless(DType dtype, const void* source, const Block& block, float* va
                        [](const uint8_t* at, int64_t count)
                            ONNXGRAD_LAMBDA { return hn::Min(load_bytes(at, count), splat(1)); });
   } else if (dtype == DType::BFloat16) {
-    load_rows<uint16_t>(source, block, values, pitch, [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
-      return from_bfloat16(load_part(kHalves, at, count));
-    });
+    load_rows<uint16_t>(source, block, values, pitch,
+                        [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
+                          return from_bfloat16(load_part(kHalves, at, count));
+                        });
   } else if (dtype == DType::Float16) {
-    load_rows<uint16_t>(source, block, values, pitch, [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
-      return from_float16(load_part(kHalves, at, count));
-    });
+    load_rows<uint16_t>(source, block, values, pitch,
+                        [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
+                          return from_float16(load_part(kHalves, at, count));
+                        });
   } else if (is_narrow(dtype)) {
     const NarrowFormat format = format_of(dtype);
-    load_rows<uint8_t>(source, block, values, pitch, [&](const uint8_t* at, int64_t count) ONNXGRAD_LAMBDA {
-      return decode(format, hn::PromoteTo(kIntegers, load_part(kBytes, at, count)));
-    });
+    load_rows<uint8_t>(
+        source, block, values, pitch, [&](const uint8_t* at, int64_t count) ONNXGRAD_LAMBDA {
+          return decode(format, hn::PromoteTo(kIntegers, load_part(kBytes, at, count)));
+        });
   } else {
     return false;
   }
@@ -159,7 +166,8 @@ void store_run(const float* values, int64_t count, DType dtype, void* target) {
     });
   } else if (dtype == DType::Float16) {
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-      store_part(to_float16(load(values + i, lanes)), kHalves, static_cast<uint16_t*>(target) + i, lanes);
+      store_part(to_float16(load(values + i, lanes)), kHalves, static_cast<uint16_t*>(target) + i,
+                 lanes);
     });
   } else if (is_narrow(dtype)) {
     const NarrowFormat format = format_of(dtype);

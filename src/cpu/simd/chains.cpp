@@ -95,7 +95,8 @@ HWY_INLINE void tally(Vector (&x)[kCount], float limit, int64_t left, float* cou
     const auto real = hn::FirstN(kFloats, std::clamp<int64_t>(left - i * kLanes, 0, kLanes));
     found += hn::CountTrue(kFloats, hn::AndNot(hn::Lt(hn::Abs(x[i]), splat(limit)), real));
   }
-  std::atomic_ref(*reinterpret_cast<uint64_t*>(counter)).fetch_add(found, std::memory_order_relaxed);
+  std::atomic_ref(*reinterpret_cast<uint64_t*>(counter))
+      .fetch_add(found, std::memory_order_relaxed);
 }
 
 template <int kCount>
@@ -107,12 +108,15 @@ HWY_INLINE void follow(Vector (&x)[kCount], const Link& link, const Argument* ba
   if (link.code == Link::code_of(Add, 0)) return apply<Add, 0>(x, link, bases, index);
   switch (link.code) {
     case Link::RoundToBFloat16:
-      return update_each(x, [](Vector own, int64_t) ONNXGRAD_LAMBDA { return nearest_bfloat16(own); });
+      return update_each(x,
+                         [](Vector own, int64_t) ONNXGRAD_LAMBDA { return nearest_bfloat16(own); });
     case Link::RoundToFloat16:
-      return update_each(x, [](Vector own, int64_t) ONNXGRAD_LAMBDA { return nearest_float16(own); });
+      return update_each(x,
+                         [](Vector own, int64_t) ONNXGRAD_LAMBDA { return nearest_float16(own); });
     case Link::Tally: return tally(x, link.limit, count - index, address(bases, link.first, 0));
 #define ONNXGRAD_CASE(op, position) \
-  case Link::code_of(op, position): return apply<op, position>(x, link, bases, index);
+  case Link::code_of(op, position): \
+    return apply<op, position>(x, link, bases, index);
 #define ONNXGRAD_FIRST(op) ONNXGRAD_CASE(op, 0)
 #define ONNXGRAD_EITHER(op) ONNXGRAD_FIRST(op) ONNXGRAD_CASE(op, 1)
 #define ONNXGRAD_ANY(op) ONNXGRAD_EITHER(op) ONNXGRAD_CASE(op, 2)

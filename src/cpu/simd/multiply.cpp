@@ -48,7 +48,8 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
       const Vector factor = splat(a[row * row_stride]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        sums[row * kVectors + v] = multiply_add<kPairs>(factor, row_of_b[v], sums[row * kVectors + v]);
+        sums[row * kVectors + v] =
+            multiply_add<kPairs>(factor, row_of_b[v], sums[row * kVectors + v]);
       }
     }
   }
@@ -62,23 +63,19 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
 
 template <bool kPairs, int... kIndex>
 constexpr auto all_tiles(std::integer_sequence<int, kIndex...> /*indices*/) {
-  return std::array{multiply_tile<kPairs, kIndex / kVectorsAtOnce + 1, kIndex % kVectorsAtOnce + 1>...};
+  return std::array{
+      multiply_tile<kPairs, kIndex / kVectorsAtOnce + 1, kIndex % kVectorsAtOnce + 1>...};
 }
 
-/// Asks for what is needed after a tile: the streams there, and a share of the next rows of `a`.
+/// Asks for one tile's share of the streams.
 HWY_INLINE void fetch_ahead(const Multiplication& job, int64_t row, int64_t rows, int64_t column) {
   constexpr int64_t kLine = 64;
   for (const Stream& stream : job.streams) {
-    const std::byte* start = stream.data + (job.stream_start + row * job.stream_pitch + column) * stream.size;
+    const std::byte* start =
+        stream.data + (job.stream_start + row * job.stream_pitch + column) * stream.size;
     for (int64_t i = 0; i < rows; ++i, start += job.stream_pitch * stream.size) {
-      for (int64_t byte = 0; byte < kPanel * stream.size; byte += kLine) __builtin_prefetch(start + byte, 0, 2);
-    }
-  }
-  if (job.a_depth_stride != 1 || job.a_row_stride <= job.depth) return;
-  const int64_t first = column / kPanel * 4 * 16;
-  for (int64_t at = first; at < std::min(first + 4 * 16, job.depth); at += 16) {
-    for (int64_t i = rows; i < rows + kRowsAtOnce; ++i) {
-      __builtin_prefetch(job.a + (row + i) * job.a_row_stride + at, 0, 2);
+      for (int64_t byte = 0; byte < kPanel * stream.size; byte += kLine)
+        __builtin_prefetch(start + byte, 0, 2);
     }
   }
 }

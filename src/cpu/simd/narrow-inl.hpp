@@ -1,4 +1,5 @@
-// Between vectors of floats and the bits of narrow ones. Highway includes this once for each target.
+// Between vectors of floats and the bits of narrow ones. Highway includes this once for each
+// target.
 #if defined(ONNXGRAD_NARROW_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef ONNXGRAD_NARROW_INL
 #undef ONNXGRAD_NARROW_INL
@@ -22,15 +23,19 @@ HWY_INLINE Bits bits(int value) { return hn::Set(kIntegers, value); }
 /// As decode_narrow, for any format but bfloat16.
 HWY_INLINE Vector decode(const NarrowFormat format, Bits code) {
   const Bits magnitude = hn::And(code, bits(format.sign - 1));
-  const Bits steps = hn::Max(hn::Sub(hn::ShiftRightSame(magnitude, format.mantissa_bits), bits(1)), bits(0));
+  const Bits steps =
+      hn::Max(hn::Sub(hn::ShiftRightSame(magnitude, format.mantissa_bits), bits(1)), bits(0));
   const Bits significand = hn::Sub(magnitude, hn::ShiftLeftSame(steps, format.mantissa_bits));
-  const Bits unit = hn::ShiftLeft<23>(hn::Add(steps, bits(128 - format.bias - format.mantissa_bits)));
-  Bits value = hn::BitCast(kIntegers, hn::Mul(hn::ConvertTo(kFloats, significand), hn::BitCast(kFloats, unit)));
+  const Bits unit =
+      hn::ShiftLeft<23>(hn::Add(steps, bits(128 - format.bias - format.mantissa_bits)));
+  Bits value = hn::BitCast(
+      kIntegers, hn::Mul(hn::ConvertTo(kFloats, significand), hn::BitCast(kFloats, unit)));
   const auto nan = hn::Or(hn::Eq(code, bits(format.nan)),
                           hn::Gt(magnitude, bits(format.largest + (format.has_infinity ? 1 : 0))));
   value = hn::IfThenElse(hn::Gt(magnitude, bits(format.largest)), bits(0x7F800000), value);
   value = hn::IfThenElse(nan, bits(0x7FC00000), value);
-  const Bits sign = hn::IfThenZeroElse(hn::Eq(code, magnitude), bits(std::numeric_limits<int>::min()));
+  const Bits sign =
+      hn::IfThenZeroElse(hn::Eq(code, magnitude), bits(std::numeric_limits<int>::min()));
   return hn::BitCast(kFloats, hn::Or(value, sign));
 }
 
@@ -41,8 +46,10 @@ HWY_INLINE Bits encode(const NarrowFormat format, Vector x) {
   const Bits exponent = hn::Max(hn::ShiftRight<23>(hn::BitCast(kIntegers, size)), lowest);
   // Adding this rounds to the format's last place, and leaves the significand in the low bits.
   const Bits magic = hn::ShiftLeft<23>(hn::Add(exponent, bits(23 - format.mantissa_bits)));
-  const Bits significand = hn::Sub(hn::BitCast(kIntegers, hn::Add(size, hn::BitCast(kFloats, magic))), magic);
-  Bits code = hn::Add(hn::ShiftLeftSame(hn::Sub(exponent, lowest), format.mantissa_bits), significand);
+  const Bits significand =
+      hn::Sub(hn::BitCast(kIntegers, hn::Add(size, hn::BitCast(kFloats, magic))), magic);
+  Bits code =
+      hn::Add(hn::ShiftLeftSame(hn::Sub(exponent, lowest), format.mantissa_bits), significand);
   code = hn::IfThenElse(hn::Gt(code, bits(format.largest)),
                         bits(format.has_infinity ? format.largest + 1 : format.nan), code);
   code = hn::IfThenElse(hn::RebindMask(kIntegers, hn::IsNaN(x)), bits(format.nan), code);
@@ -54,7 +61,9 @@ HWY_INLINE Bits encode(const NarrowFormat format, Vector x) {
 // Highway's portable conversions of float16 truncate.
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
 constexpr hn::Rebind<hwy::float16_t, Floats> kFloat16s;
-HWY_INLINE Vector from_float16(Halves x) { return hn::PromoteTo(kFloats, hn::BitCast(kFloat16s, x)); }
+HWY_INLINE Vector from_float16(Halves x) {
+  return hn::PromoteTo(kFloats, hn::BitCast(kFloat16s, x));
+}
 HWY_INLINE Halves to_float16(Vector x) { return hn::BitCast(kHalves, hn::DemoteTo(kFloat16s, x)); }
 #else
 HWY_INLINE Vector from_float16(Halves x) {

@@ -89,7 +89,8 @@ void fold(void* sums, const void* values, const Block& block) {
       for (int i = 0; i < 4; ++i) four[i] = hn::LoadU(d, totals + first + i * kWidth);
       for (int64_t j = 0; j < together; ++j) {
         for (int i = 0; i < 4; ++i) {
-          four[i] = fold_in<kFold>(four[i], load_terms(d, terms + j * columns + first + i * kWidth, kWidth));
+          four[i] = fold_in<kFold>(four[i],
+                                   load_terms(d, terms + j * columns + first + i * kWidth, kWidth));
         }
       }
       for (int i = 0; i < 4; ++i) hn::StoreU(four[i], d, totals + first + i * kWidth);

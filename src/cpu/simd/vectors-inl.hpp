@@ -28,13 +28,25 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 
+/// Fewer than kLanes elements, in pieces of known sizes. A loop would become a slow call.
+template <class T>
+HWY_INLINE void copy_few(const T* source, int64_t count, T* target) {
+#pragma GCC unroll 4
+  for (int64_t piece = kLanes / 2; piece > 0; piece /= 2) {
+    if ((count & piece) == 0) continue;
+    std::memcpy(target, source, piece * sizeof(T));
+    source += piece;
+    target += piece;
+  }
+}
+
 /// The first `count` lanes. The others are zero.
 template <class D>
 HWY_INLINE hn::Vec<D> load_part(D d, const hn::TFromD<D>* source, int64_t count) {
   if (count == static_cast<int64_t>(hn::MaxLanes(d))) return hn::LoadU(d, source);
 #if HWY_MEM_OPS_MIGHT_FAULT
-  hn::TFromD<D> lanes[hn::MaxLanes(D())] = {};
-  for (int64_t i = 0; i < count; ++i) lanes[i] = source[i];
+  hn::TFromD<D> lanes[kLanes] = {};
+  copy_few(source, count, lanes);
   return hn::LoadU(d, lanes);
 #else
   return hn::MaskedLoad(hn::FirstN(d, count), d, source);
@@ -45,9 +57,9 @@ template <class D>
 HWY_INLINE void store_part(hn::Vec<D> value, D d, hn::TFromD<D>* target, int64_t count) {
   if (count == static_cast<int64_t>(hn::MaxLanes(d))) return hn::StoreU(value, d, target);
 #if HWY_MEM_OPS_MIGHT_FAULT
-  hn::TFromD<D> lanes[hn::MaxLanes(D())];
+  hn::TFromD<D> lanes[kLanes] = {};
   hn::StoreU(value, d, lanes);
-  for (int64_t i = 0; i < count; ++i) target[i] = lanes[i];
+  copy_few(lanes, count, target);
 #else
   hn::BlendedStore(value, hn::FirstN(d, count), d, target);
 #endif

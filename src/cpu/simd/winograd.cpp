@@ -105,9 +105,9 @@ HWY_INLINE void on_both_axes(const Read& read, const Write& write) {
 template <class Rule>
 void to_planes(const float* const* pixels, int64_t count, float* planes, int64_t stride) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    on_both_axes<Rule>(
-        [&](int at) ONNXGRAD_LAMBDA { return load(pixels[at] + i); },
-        [&](int at, Vector value) ONNXGRAD_LAMBDA { store(value, planes + at * stride + i); });
+    on_both_axes<Rule>([&](int at) ONNXGRAD_LAMBDA { return load(pixels[at] + i); },
+                       [&](int at, Vector value)
+                           ONNXGRAD_LAMBDA { store(value, planes + at * stride + i); });
   }
 }
 
