@@ -1,6 +1,7 @@
 # Each target installs what it lacks: Debian's packages, and Python's in .venv.
 PYTHON ?= python3
 WERROR ?= OFF
+PRECISION ?= fp32
 BIN := $(CURDIR)/.venv/bin
 DEMO := build/demo
 CXX_FILES = $(shell find include src cli python tests -name '*.[ch]pp')
@@ -16,8 +17,8 @@ demo: configure
 	scripts/install-packages dataset-fashion-mnist
 	cmake --build --preset release --target onnxgrad_cli
 	$(BIN)/python examples/fashion_mnist.py prepare $(DEMO)
-	onnxgrad train $(DEMO)/cnn.onnx --data $(DEMO)/train.npz --validation $(DEMO)/test.npz --epochs 2 -o $(DEMO)/trained.onnx
-	onnxgrad train $(DEMO)/trained.onnx --data $(DEMO)/train.npz --lr 1e-4 -o $(DEMO)/trained.onnx
+	onnxgrad train $(DEMO)/cnn.onnx --data $(DEMO)/train.npz --validation $(DEMO)/test.npz --precision $(PRECISION) --epochs 2 -o $(DEMO)/trained.onnx
+	onnxgrad train $(DEMO)/trained.onnx --data $(DEMO)/train.npz --precision $(PRECISION) --lr 1e-4 -o $(DEMO)/trained.onnx
 	onnxgrad eval $(DEMO)/trained.onnx --data $(DEMO)/test.npz --json | $(BIN)/python examples/fashion_mnist.py check $(DEMO)
 
 test: build
@@ -35,6 +36,7 @@ test-pytorch: build .venv/pytorch.done
 
 bench: build .venv/pytorch.done
 	$(BIN)/python bench/compare.py build/bench $(WORKLOADS)
+	$(BIN)/python bench/precisions.py build/bench $(WORKLOADS)
 
 lint: configure .venv/lint.done
 	scripts/install-packages clang-format clang-tidy

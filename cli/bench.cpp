@@ -74,6 +74,7 @@ void bench(const Arguments& arguments) {
                     {"first_step_s", first_step},
                     {"peak_mib", peak_mib()},
                     {"arena_mib", static_cast<double>(trainer.arena_bytes()) / (1 << 20)},
+                    {"activation_mib", static_cast<double>(trainer.activation_bytes()) / (1 << 20)},
                     {"threads", get_threads()},
                     {"instruction_set", instruction_set()}};
   if (!arguments.profile.empty()) {

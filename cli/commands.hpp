@@ -16,6 +16,10 @@ struct Arguments {
   CrossEntropy cross_entropy;
   std::string optimizer = "adamw";
   std::optional<double> lr, weight_decay, momentum;
+  std::string precision = "fp32", loss_scale;
+  std::optional<double> scale_initial, scale_edge, scale_threshold;
+  std::optional<int64_t> scale_period;
+  std::vector<std::string> scale_track;
   TrainerOptions trainer;
   FitOptions fit;
 };

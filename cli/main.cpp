@@ -29,6 +29,22 @@ void add_running(CLI::App& command, Arguments& arguments) {
   command.add_option("--threads", arguments.threads, "By default, one for each usable core")
       ->check(CLI::Range(1, 1024));
   command.add_option("--device", arguments.load.device, "Where to run")->capture_default_str();
+  const auto set_conv = [&arguments](const std::vector<std::string>& settings) {
+    for (const std::string& setting : settings) {
+      const size_t sign = setting.find('=');
+      try {
+        arguments.load.conv.set(setting.substr(0, sign),
+                                sign == std::string::npos ? "" : setting.substr(sign + 1));
+      } catch (const Error& error) {
+        throw CLI::ValidationError("--conv", error.what());
+      }
+    }
+  };
+  command
+      .add_option_function<std::vector<std::string>>(
+          "--conv", set_conv, "partials=float|half, or algorithm=auto|direct")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
 }
 
 void add_loss(CLI::App& command, Arguments& arguments) {
@@ -60,6 +76,25 @@ void add_selection(CLI::App& command, Arguments& arguments) {
                      "Do not train what these glob patterns match");
   command.add_option("--seed", arguments.trainer.seed, "Fixes shuffling and dropout")
       ->capture_default_str();
+}
+
+void add_precision(CLI::App& command, Arguments& arguments) {
+  command.add_option("--precision", arguments.precision, "fp32, bf16, fp16 or fp8")
+      ->capture_default_str();
+  command.add_option("--loss-scale", arguments.loss_scale,
+                     "A number, or auto. By default, auto for fp16, and else none");
+  command.add_option("--loss-scale-initial", arguments.scale_initial,
+                     "Automatic scale: where it starts. By default, 1");
+  command.add_option("--loss-scale-edge", arguments.scale_edge,
+                     "Automatic scale: the share of float16's range from which a gradient is "
+                     "large. By default, 0.125");
+  command.add_option(
+      "--loss-scale-threshold", arguments.scale_threshold,
+      "Automatic scale: the share of large gradients above which it halves. By default, 1e-7");
+  command.add_option("--loss-scale-period", arguments.scale_period,
+                     "Automatic scale: steps from one count to the next. By default, 1");
+  command.add_option("--loss-scale-track", arguments.scale_track,
+                     "Automatic scale: all, conv_matmul, or tensors by name");
 }
 
 void add_batch_size(CLI::App& command, Arguments& arguments) {
@@ -109,14 +144,15 @@ int run_program(int argc, char** argv) {
       ->add_flag("--dot", arguments.dot, "Print the graph for Graphviz")
       ->excludes("--json");
   add("train", "Train a model, and write it as ONNX", train,
-      {add_running, add_training, add_batch_size, add_loss, add_selection});
+      {add_running, add_training, add_batch_size, add_loss, add_selection, add_precision});
   add("eval", "Print the loss and accuracy on labelled data", evaluate,
       {add_running, add_batch_size, add_loss});
   CLI::App* running = add("run", "Write a model's outputs for given inputs", run, {add_running});
   running->add_option("-o,--output", arguments.output, "The .npz file to write")->required();
   running->add_option("--outputs", arguments.tensors,
                       "Any tensors, by name. By default, the model's outputs");
-  add("bench", "Time AdamW steps on one batch", bench, {add_running, add_loss, add_selection})
+  add("bench", "Time AdamW steps on one batch", bench,
+      {add_running, add_loss, add_selection, add_precision})
       ->add_option("--profile", arguments.profile,
                    "Also write each kernel's time, as a trace that Perfetto opens");
   try {

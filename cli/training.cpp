@@ -47,6 +47,33 @@ Optimizer chosen_optimizer(const Arguments& arguments) {
   return optimizer;
 }
 
+LossScale chosen_scale(const Arguments& arguments) {
+  const std::string& text = arguments.loss_scale;
+  const std::vector<std::string>& track = arguments.scale_track;
+  const bool has_options = arguments.scale_initial || arguments.scale_edge ||
+                           arguments.scale_threshold || arguments.scale_period || !track.empty();
+  if (text.empty() && !has_options) return {};
+  if (!text.empty() && text != "auto") {
+    if (has_options)
+      fail("an option of the automatic scale is given, but --loss-scale is {}", text);
+    char* end = nullptr;
+    const double fixed = std::strtod(text.c_str(), &end);
+    if (*end != '\0') fail("--loss-scale must be a number or auto, but is {}", text);
+    return fixed;
+  }
+  AutoLossScale options;
+  options.initial = arguments.scale_initial.value_or(options.initial);
+  options.edge = arguments.scale_edge.value_or(options.edge);
+  options.threshold = arguments.scale_threshold.value_or(options.threshold);
+  options.period = arguments.scale_period.value_or(options.period);
+  if (track.size() == 1 && (track[0] == "all" || track[0] == "conv_matmul")) {
+    options.track = track[0];
+  } else if (!track.empty()) {
+    options.track = track;
+  }
+  return options;
+}
+
 /// Says which loss was chosen, once the first batch has settled it.
 std::function<void()> loss_reporter(const Arguments& arguments, const Trainer& trainer) {
   return [&, said = arguments.loss != "auto" || arguments.quiet]() mutable {
@@ -59,7 +86,8 @@ std::function<void()> loss_reporter(const Arguments& arguments, const Trainer& t
 
 void print_metrics(const Arguments& arguments, const Metrics& metrics) {
   if (arguments.json) return print(Json(metrics));
-  for (const auto& [name, value] : metrics) fmt::print("{}: {:.6g}\n", name, value);
+  for (const auto& [name, value] : metrics)
+    fmt::print("{}: {:.{}g}\n", name, value, name == "loss_scale" ? 13 : 6);
 }
 
 /// A path that cannot be written should not take a whole run to show.
@@ -79,6 +107,9 @@ TrainerOptions trainer_options(const Arguments& arguments) try {
   TrainerOptions options = arguments.trainer;
   options.loss = chosen_loss(arguments);
   options.optimizer = chosen_optimizer(arguments);
+  options.precision = precision_named(arguments.precision);
+  options.loss_scale = chosen_scale(arguments);
+  validate(options.loss_scale);
   return options;
 } catch (const Error& error) {
   throw UsageError(error.what());

@@ -9,6 +9,7 @@ Fashion-MNIST is by Zalando Research, and comes from Debian's dataset-fashion-mn
 
 import gzip
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -45,7 +46,7 @@ def untrained_cnn() -> onnx.ModelProto:
         nodes[-1].attribute.extend(helper.make_attribute(*item) for item in attributes.items())
 
     def uniform(fan_in: int, *shape: int) -> ArrayLike:
-        return generator.uniform(-1, 1, shape) / fan_in**0.5
+        return generator.uniform(-1, 1, shape) / math.sqrt(fan_in)
 
     layer("Sub", "center", {"mean": MEAN})
     layer("Div", "scale", {"deviation": DEVIATION})

@@ -47,6 +47,7 @@ bool is_integer(DType dtype);
 bool is_unsigned(DType dtype);
 /// A float of fewer than 32 bits.
 bool is_narrow(DType dtype);
+inline bool is_float8(DType dtype) { return dtype >= DType::Float8E4M3FN; }
 
 template <class T>
 constexpr DType dtype_of() {

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 
+#include "onnxgrad/conv_options.hpp"
 #include "onnxgrad/tensor.hpp"
 #include "onnxgrad/value_info.hpp"
 
@@ -10,6 +11,7 @@ namespace onnxgrad {
 
 struct LoadOptions {
   std::string device = "cpu";
+  ConvOptions conv{};
 };
 
 /// What `onnxgrad inspect` shows.

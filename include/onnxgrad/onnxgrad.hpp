@@ -1,8 +1,10 @@
 // All of the C++ library.
 #pragma once
 
+#include "onnxgrad/builder.hpp"
 #include "onnxgrad/data.hpp"
 #include "onnxgrad/error.hpp"
 #include "onnxgrad/model.hpp"
+#include "onnxgrad/operators.hpp"
 #include "onnxgrad/threads.hpp"
 #include "onnxgrad/trainer.hpp"

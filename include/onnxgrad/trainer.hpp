@@ -5,6 +5,7 @@
 #include "onnxgrad/losses.hpp"
 #include "onnxgrad/model.hpp"
 #include "onnxgrad/optimizers.hpp"
+#include "onnxgrad/precision.hpp"
 
 namespace onnxgrad {
 
@@ -16,6 +17,8 @@ struct TrainerOptions {
   std::vector<std::string> trainable{}, frozen{};
   /// Fixes shuffling and dropout.
   uint64_t seed = 0;
+  Precision precision = Precision::Fp32;
+  LossScale loss_scale{};
 };
 
 using Metrics = std::map<std::string, double>;
@@ -52,6 +55,7 @@ class Trainer {
   Tensors gradients(const Tensors& batch, const Tensors& output_gradients = {});
 
   /// For each epoch: "epoch", "loss", and with validation "val_loss" and perhaps "val_accuracy".
+  /// Under a loss scale, also "loss_scale" and "skipped_steps".
   std::vector<Metrics> fit(const Data& data, const FitOptions& options = {});
   /// "loss", and "accuracy" if there are classes, with the model in inference form.
   Metrics evaluate(const Data& data, int64_t batch_size = 64,
@@ -66,7 +70,12 @@ class Trainer {
   /// An automatic loss shows here as what it has become.
   Loss loss() const;
   std::vector<std::string> trainable() const;
+  /// The updates that were applied.
   int64_t steps() const;
+  /// Under a loss scale, a step with a gradient that is not finite changes no weight.
+  int64_t skipped_steps() const;
+  /// That of the next step. It is 1 if nothing is scaled.
+  double loss_scale() const;
   double lr() const;
   /// Recompiles nothing.
   void set_lr(double lr);
@@ -75,6 +84,8 @@ class Trainer {
   std::vector<KernelTime> profile(const Tensors& batch, int repeats);
   /// The memory that the last program needed, beside weights and optimizer state.
   size_t arena_bytes() const;
+  /// The part of that which its forward pass kept for its backward pass.
+  size_t activation_bytes() const;
 
   struct State;
 

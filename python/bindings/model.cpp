@@ -64,10 +64,17 @@ void bind_weights(nb::module_& module) {
   mapping.attr("register")(type);
 }
 
-Model load_any(nb::handle source, const std::string& device) {
+Model load_any(nb::handle source, const std::string& device, nb::handle conv) {
+  LoadOptions options{device, {}};
+  if (!conv.is_none()) {
+    if (!nb::hasattr(conv, "items"))
+      fail("conv must map options to values, but is of type {}", kind_of(conv));
+    for (const nb::handle item : conv.attr("items")())
+      options.conv.set(nb::str(item[0]).c_str(), nb::str(item[1]).c_str());
+  }
   if (is_path(source)) {
     const std::filesystem::path path = to_path(source);
-    return without_gil([&] { return load(path, {device}); });
+    return without_gil([&] { return load(path, options); });
   }
   const bool is_proto = nb::hasattr(source, "SerializeToString");
   if (!is_proto && PyObject_CheckBuffer(source.ptr()) == 0) {
@@ -75,7 +82,7 @@ Model load_any(nb::handle source, const std::string& device) {
   }
   const nb::bytes bytes(is_proto ? source.attr("SerializeToString")() : source);
   const std::string_view contents(bytes.c_str(), bytes.size());
-  return without_gil([&] { return load_bytes(contents, {device}); });
+  return without_gil([&] { return load_bytes(contents, options); });
 }
 
 nb::dict run(Model& model, nb::handle inputs, nb::handle outputs) {
@@ -141,7 +148,7 @@ void bind_model(nb::module_& module) {
           },
           "What `save` would write.");
   module.def("load", load_any, "model"_a.none(), nb::kw_only(), "device"_a = "cpu",
-             "Loads a path, bytes or an onnx.ModelProto.");
+             "conv"_a = nb::none(), "Loads a path, bytes or an onnx.ModelProto.");
 }
 
 }  // namespace onnxgrad::python

@@ -36,6 +36,7 @@ void bind(nb::module_& module) {
              "The number of threads. By default, the cores that the process may use.");
   module.def("instruction_set", instruction_set, "The instruction set that kernels use.");
   bind_model(module);
+  bind_operators(module);
   bind_options(module);
   bind_trainer(module);
 }

@@ -1,4 +1,4 @@
-// Losses and optimizers.
+// Losses, optimizers and loss scales.
 #include "bindings.hpp"
 
 namespace onnxgrad::python {
@@ -68,9 +68,27 @@ void bind_adam(nb::module_& module, const char* name, const char* summary) {
       .def_ro("lr", &Options::lr);
 }
 
+void bind_loss_scale(nb::module_& module) {
+  const AutoLossScale defaults;
+  nb::class_<AutoLossScale>(module, "AutoLossScale",
+                            "A loss scale that turns round before float16 gradients overflow.")
+      .def(
+          "__init__",
+          [](AutoLossScale* self, double initial, double edge, double threshold, int64_t period,
+             nb::handle track) {
+            AutoLossScale options{initial, edge, threshold, period, to_names(track, "track")};
+            if (nb::isinstance<nb::str>(track)) options.track = nb::cast<std::string>(track);
+            validate(options);
+            new (self) AutoLossScale(std::move(options));
+          },
+          "initial"_a = defaults.initial, nb::kw_only(), "edge"_a = defaults.edge,
+          "threshold"_a = defaults.threshold, "period"_a = defaults.period, "track"_a = "all");
+}
+
 }  // namespace
 
 void bind_options(nb::module_& module) {
+  bind_loss_scale(module);
   bind_losses(module);
   bind_adam<Adam>(module, "Adam", "Adam, as in PyTorch.");
   bind_adam<AdamW>(module, "AdamW", "Adam with decoupled weight decay, as in PyTorch.");

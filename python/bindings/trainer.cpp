@@ -17,14 +17,27 @@ std::variant<Options...> to_choice(nb::handle object, const char* what,
   return choice;
 }
 
+LossScale to_loss_scale(nb::handle given) {
+  if (given.is_none()) return {};
+  if (nb::isinstance<AutoLossScale>(given)) return nb::cast<AutoLossScale>(given);
+  if (nb::isinstance<nb::str>(given) && nb::cast<std::string>(given) == "auto")
+    return AutoLossScale();
+  if (double fixed = 0; nb::try_cast(given, fixed)) return fixed;
+  fail("loss_scale must be a number or an AutoLossScale, but is {}", nb::repr(given).c_str());
+}
+
 void construct(Trainer* self, nb::handle model, nb::handle loss, nb::handle optimizer,
-               nb::handle trainable, nb::handle frozen, int64_t seed) {
+               nb::handle trainable, nb::handle frozen, int64_t seed, nb::handle precision,
+               nb::handle loss_scale) {
   if (!nb::isinstance<Model>(model))
     fail("a trainer needs a model from onnxgrad.load, but got one of type {}", kind_of(model));
   const TrainerOptions options{loss.is_none() ? NoLoss() : to_choice(loss, "losses", loss_named),
                                to_choice(optimizer, "optimizers", optimizer_named),
-                               to_names(trainable, "trainable"), to_names(frozen, "frozen"),
-                               static_cast<uint64_t>(seed)};
+                               to_names(trainable, "trainable"),
+                               to_names(frozen, "frozen"),
+                               static_cast<uint64_t>(seed),
+                               precision_named(nb::str(precision).c_str()),
+                               to_loss_scale(loss_scale)};
   if (!trainable.is_none() && options.trainable.empty())
     fail("there is nothing to train: trainable is empty");
   const auto handle = nb::cast<Model>(model);
@@ -63,8 +76,9 @@ void raise_signals() {
 nb::dict to_python(const Metrics& metrics) {
   nb::dict result;
   for (const auto& [name, value] : metrics) {
-    result[name.c_str()] =
-        name == "epoch" ? nb::cast(static_cast<int64_t>(value)) : nb::cast(value);
+    result[name.c_str()] = name == "epoch" || name == "skipped_steps"
+                               ? nb::cast(static_cast<int64_t>(value))
+                               : nb::cast(value);
   }
   return result;
 }
@@ -112,7 +126,7 @@ void bind_trainer(nb::module_& module) {
   nb::class_<Trainer>(module, "Trainer", "Trains a model. A step that raises has changed nothing.")
       .def("__init__", construct, "model"_a.none(), nb::kw_only(), "loss"_a.none() = "auto",
            "optimizer"_a.none() = "adamw", "trainable"_a = nb::none(), "frozen"_a = nb::none(),
-           "seed"_a = 0)
+           "seed"_a = 0, "precision"_a.none() = "fp32", "loss_scale"_a = nb::none())
       .def(
           "step",
           [](Trainer& self, nb::handle batch, nb::handle gradients) {
@@ -146,6 +160,12 @@ void bind_trainer(nb::module_& module) {
       .def_prop_ro("model", &Trainer::model)
       .def_prop_ro("trainable", &Trainer::trainable, "The names of the weights that are trained.")
       .def_prop_ro("steps", &Trainer::steps, released, "The number of updates so far.")
+      .def_prop_ro("skipped_steps", &Trainer::skipped_steps, released,
+                   "The steps that changed no weight, since a gradient was not finite.")
+      .def_prop_ro("loss_scale", &Trainer::loss_scale, released,
+                   "That of the next step. It is 1 if nothing is scaled.")
+      .def_prop_ro("activation_bytes", &Trainer::activation_bytes, released,
+                   "What the last forward pass kept for its backward pass.")
       .def_prop_rw("lr", &Trainer::lr, &Trainer::set_lr, released,
                    "Setting it recompiles nothing.");
 }

@@ -1,5 +1,5 @@
 // Pooling and depthwise convolution, one line of the result at a time.
-#include "core/convert.hpp"
+#include "cpu/floats.hpp"
 #include "cpu/interpreter.hpp"
 #include "cpu/sweep.hpp"
 #include "cpu/thread_pool.hpp"
@@ -51,6 +51,7 @@ class Channelwise : public Kernel {
     if (step_.op == Op::Conv || step_.op == Op::ConvDataGrad) {
       const View& weight = step_.inputs[1];
       simd_.load_block(weight.dtype, frame.at(weight), {1, weight_size_, 0, 1}, weights, 0);
+      simd_.round_run(weights, weight_size_, weight.rounding);
     }
     sink_.begin(frame);
     parallel_for(parts_, workers_, [&](int64_t part, int worker) {
@@ -70,15 +71,6 @@ class Channelwise : public Kernel {
   }
 
  private:
-  /// `count` elements as floats, where they lie if they are that already.
-  const float* floats(const Frame& frame, const View& view, int64_t offset, int64_t count,
-                      float* scratch) const {
-    const void* start = advance(frame.at(view), offset, size_of(view.dtype));
-    if (view.dtype == DType::Float32) return static_cast<const float*>(start);
-    simd_.load_block(view.dtype, start, {1, count, 0, 1}, scratch, 0);
-    return scratch;
-  }
-
   std::span<const SourceLine> find_sources(const Frame& frame, std::byte* scratch,
                                            int64_t line) const {
     const auto locate = [&](size_t axis, int64_t position) {
@@ -99,8 +91,10 @@ class Channelwise : public Kernel {
       const int64_t source_plane = sample * sweep_.source[0] + planes.source(depth, i);
       for (int64_t j = line_taps.first; j < line_taps.end(); ++j, ++count) {
         const int64_t offset = (source_plane * sweep_.source[1] + lines.source(height, j)) * size;
-        found[count] = {floats(frame, source_, offset, size, converted_.in(scratch) + count * size),
-                        offset, sweep_.tap_number(planes.window_tap(i), lines.window_tap(j), 0)};
+        found[count] = {
+            FloatRun(simd_, frame, source_, {offset, size}, converted_.in(scratch) + count * size)
+                .read(),
+            offset, sweep_.tap_number(planes.window_tap(i), lines.window_tap(j), 0)};
       }
     }
     return {found, count};
@@ -113,7 +107,8 @@ class Channelwise : public Kernel {
     const bool correlates = step_.op == Op::ConvWeightGrad;
     float* const direct = correlates ? nullptr : sink_.direct_target(frame);
     float* const result = direct != nullptr ? direct + start : line_.in(scratch);
-    const float* gradient = correlates ? floats(frame, swept_, start, line_size_, result) : nullptr;
+    const float* gradient =
+        correlates ? FloatRun(simd_, frame, swept_, {start, line_size_}, result).read() : nullptr;
     const uint8_t* winners =
         step_.op == Op::MaxPoolGrad ? frame.at<uint8_t>(step_.inputs[1]) : nullptr;
     float* const weights = weights_.in(frame.shared_scratch);

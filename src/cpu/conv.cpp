@@ -117,6 +117,8 @@ class PatchProduct : public Operands {
     rows = patches_.rows();
     depth = patches_.columns();
     if (step_.op == Op::ConvWeightGrad) std::swap(rows, depth);
+    in_pairs = multiplies_pairs(setting);
+    right_rounding = step_.inputs[1].rounding;
   }
 
   Panel left(const Frame& frame, int64_t group, Range row_range, Range depth_range,

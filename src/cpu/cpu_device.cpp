@@ -44,9 +44,8 @@ std::shared_ptr<void> CpuDevice::allocate(size_t bytes) const { return onnxgrad:
 
 int CpuDevice::workers() const { return get_threads(); }
 
-std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Schedule& schedule, const ir::Step& step,
-                                           int workers) const {
-  const Setting setting{schedule, step, simd_, workers};
+std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) const {
+  const Setting setting{step, simd_, workers};
   switch (step.op) {
     case Op::Elementwise: return elementwise_kernel(setting);
     case Op::MatMul: return matmul_kernel(setting);

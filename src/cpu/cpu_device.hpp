@@ -12,8 +12,7 @@ class CpuDevice : public Device {
 
   std::shared_ptr<void> allocate(size_t bytes) const override;
   int workers() const override;
-  std::unique_ptr<Kernel> prepare(const ir::Schedule& schedule, const ir::Step& step,
-                                  int workers) const override;
+  std::unique_ptr<Kernel> prepare(const ir::Step& step, int workers) const override;
 
  private:
   const Simd& simd_;

@@ -1,6 +1,8 @@
 // A task packs blocks of the right operand into its second-level cache, and streams the left past.
 #include "cpu/gemm.hpp"
 
+#include <cstring>
+
 #include "core/convert.hpp"
 #include "cpu/gemm_plan.hpp"
 #include "cpu/interpreter.hpp"
@@ -131,13 +133,15 @@ class Gemm : public Kernel {
       for (int64_t slab = 0; slab < depth_blocks; ++slab) {
         const Range depth = share.depth.piece(slab, plan.depth_block);
         float* packed = right_.in(scratch) + (resident ? slab * plan.depth_block * width : 0);
-        job.depth = depth.count;
+        job.depth = share.operands.in_pairs ? ceil_div(depth.count, 2) : depth.count;
         job.accumulate = slab > 0;
         fetch_right(share, depth, packed, resident && block > 0, job);
         for (int64_t index = 0; index * kPanelRows < rows.count; ++index) {
           const Range strip = rows.piece(index, kPanelRows);
-          const Panel left =
+          Panel left =
               share.operands.left(share.frame, share.batch, strip, depth, left_.in(scratch));
+          if (share.operands.in_pairs && !left.in_pairs)
+            left = pair_left(left, strip.count, depth.count, left_.in(scratch));
           job.rows = strip.count;
           job.a = left.data;
           job.a_row_stride = left.row_stride;
@@ -145,7 +149,7 @@ class Gemm : public Kernel {
           job.c = sums + index * kPanelRows * job.c_pitch;
           const bool emits = target == nullptr && slab + 1 == depth_blocks;
           if (emits) aim_streams(share, strip, job);
-          simd_.multiply(job);
+          (share.operands.in_pairs ? simd_.multiply_pairs : simd_.multiply)(job);
           job.streams = {};
           if (emits) emit(share, strip, job.c, width);
         }
@@ -174,7 +178,8 @@ class Gemm : public Kernel {
       block.rows = std::min(block.rows, depth.count - done);
       block.columns = share.columns.count;
       // Packing does not pay if the rows are packed already, or are used only a few times.
-      if (matrix.dtype == DType::Float32 && block.column_stride == 1 && block.rows == depth.count &&
+      if (matrix.dtype == DType::Float32 && share.operands.right_rounding == DType::Undefined &&
+          block.column_stride == 1 && block.rows == depth.count &&
           block.columns % simd_.lanes == 0 && block.row_stride > 0 &&
           (block.row_stride <= simd_.panel_columns || share.rows.count <= 6)) {
         job.b = static_cast<const float*>(matrix.data);
@@ -185,6 +190,27 @@ class Gemm : public Kernel {
       pack_right(simd_, matrix, done, depth.count, packed);
       done += block.rows;
     }
+    const int64_t width = padded(share.columns.count);
+    simd_.round_run(packed, depth.count * width, share.operands.right_rounding);
+    for (int64_t column = 0; share.operands.in_pairs && column < width;
+         column += simd_.panel_columns) {
+      simd_.pair_rows(packed + column * depth.count, depth.count,
+                      std::min(width - column, simd_.panel_columns), packed + column * job.depth);
+    }
+  }
+
+  /// `panel` lies in `scratch`, without gaps.
+  Panel pair_left(const Panel& panel, int64_t rows, int64_t depth, float* scratch) const {
+    if (panel.row_stride == 1) {
+      simd_.pair_rows(scratch, depth, rows, scratch);
+      return {scratch, 1, rows, true};
+    }
+    const int64_t pairs = ceil_div(depth, 2);
+    for (int64_t row = 0; row < rows; ++row) {
+      simd_.store_run(scratch + row * depth, depth, DType::BFloat16, scratch + row * pairs);
+      std::memset(advance(scratch + row * pairs, depth, 2), 0, depth % 2 * 2);
+    }
+    return {scratch, pairs, 1, true};
   }
 
   void emit(const Share& share, Range rows, const float* sums, int64_t pitch) const {
@@ -212,6 +238,13 @@ class Gemm : public Kernel {
 };
 
 }  // namespace
+
+bool multiplies_pairs(const Setting& setting) {
+  return setting.simd.multiply_pairs != nullptr &&
+         std::ranges::all_of(setting.step.inputs, [](const ir::View& view) {
+           return view.seen_as() == DType::BFloat16 || is_float8(view.dtype);
+         });
+}
 
 void pack_right(const Simd& simd, const Matrix& matrix, int64_t first, int64_t depth,
                 float* packed) {

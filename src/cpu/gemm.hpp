@@ -15,6 +15,7 @@ struct Matrix {
 struct Panel {
   const float* data;
   int64_t row_stride, depth_stride;
+  bool in_pairs = false;  // As Simd::multiply_pairs reads them.
 };
 
 /// Evenly spaced rows of the result, as indices of the step's expression.
@@ -26,7 +27,7 @@ struct Rows {
 class Operands {
  public:
   virtual ~Operands() = default;
-  /// May use `scratch`, which has room for that many elements.
+  /// May use `scratch`, which has room for that many elements, and must for a narrow operand.
   virtual Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
                      float* scratch) const = 0;
   /// The rows of the right operand from `first` on, as far as they are evenly spaced.
@@ -34,8 +35,13 @@ class Operands {
   /// The rows of the result from `first` on, as far as they are evenly spaced.
   virtual Rows result(int64_t batch, int64_t first) const = 0;
 
+  bool in_pairs = false;  // Whether the product is of pairs of bfloat16.
+  DType right_rounding = DType::Undefined;
   int64_t batches = 1, rows = 0, columns = 0, depth = 0;
 };
+
+/// Whether both operands are exact as bfloat16, and the CPU can multiply pairs of those.
+bool multiplies_pairs(const Setting& setting);
 
 /// Runs products whose results together are the step's.
 std::unique_ptr<Kernel> gemm_kernel(const Setting& setting,

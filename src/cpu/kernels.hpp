@@ -9,7 +9,6 @@ namespace onnxgrad::cpu {
 
 /// What a kernel is prepared for.
 struct Setting {
-  const ir::Schedule& schedule;
   const ir::Step& step;
   const Simd& simd;
   int workers;

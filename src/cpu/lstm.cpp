@@ -1,4 +1,5 @@
 // The LSTM recurrence in both directions. Samples are independent, so threads never meet.
+#include "cpu/floats.hpp"
 #include "cpu/gemm.hpp"
 #include "cpu/thread_pool.hpp"
 
@@ -21,16 +22,18 @@ class Lstm : public Kernel {
             workers_for(static_cast<double>(step_.inputs[0].size() * size_) / 16, setting.workers)),
         task_samples_(std::min<int64_t>(ceil_div(batch_, workers_), 48)),
         packed_(shared_bytes, depth_ * pitch_),
-        recurrent_(worker_bytes, task_samples_ * pitch_) {}
+        recurrent_(worker_bytes, task_samples_ * pitch_),
+        gates_(worker_bytes, task_samples_ * 4 * size_),
+        hidden_(worker_bytes, task_samples_ * size_) {}
 
   void run(const Frame& frame) override {
     const Block block{depth_, columns_, forward_ ? 1 : size_, forward_ ? size_ : 1};
-    pack_right(simd_, {DType::Float32, input(frame, 1), block}, 0, depth_,
+    pack_right(simd_, {step_.inputs[1].dtype, frame.at(step_.inputs[1]), block}, 0, depth_,
                packed_.in(frame.shared_scratch));
     parallel_for(ceil_div(batch_, task_samples_), workers_, [&](int64_t task, int worker) {
       const Range samples = Range{0, batch_}.piece(task, task_samples_);
-      float* recurrent = recurrent_.in(frame.scratch_of(worker));
-      forward_ ? run_forward(frame, samples, recurrent) : run_backward(frame, samples, recurrent);
+      std::byte* const scratch = frame.scratch_of(worker);
+      forward_ ? run_forward(frame, samples, scratch) : run_backward(frame, samples, scratch);
     });
   }
 
@@ -42,47 +45,65 @@ class Lstm : public Kernel {
     return frame.at<float>(step_.outputs[index]);
   }
 
-  void multiply(const Frame& frame, Range samples, const float* all_rows, float* result) const {
-    simd_.multiply({samples.count, columns_, depth_, all_rows + samples.first * depth_, depth_, 1,
+  /// The samples' rows at one time. Gates and hidden values may be narrow.
+  FloatRun rows_of(const Frame& frame, const ir::View& view, int64_t time, Range samples,
+                   std::byte* scratch) const {
+    const int64_t width = view.shape.back();
+    return {simd_,
+            frame,
+            view,
+            {(time * batch_ + samples.first) * width, samples.count * width},
+            (width == size_ ? hidden_ : gates_).in(scratch)};
+  }
+
+  void multiply(const Frame& frame, Range samples, const float* rows, float* result) const {
+    simd_.multiply({samples.count, columns_, depth_, rows, depth_, 1,
                     packed_.in(frame.shared_scratch), 0, result, pitch_, false});
   }
 
-  void run_forward(const Frame& frame, Range samples, float* recurrent) const {
-    const float* hidden = input(frame, 2);
-    const float* cell = input(frame, 3);
-    for (int64_t time = 0; time < steps_; ++time) {
-      multiply(frame, samples, hidden, recurrent);
-      const int64_t now = time * batch_ * size_;
-      for (int64_t i = 0; i < samples.count; ++i) {
-        const int64_t own = (samples.first + i) * size_;
-        const int64_t at = now + own;
-        simd_.lstm_forward({size_, input(frame, 0) + 4 * at, output(frame, 3) + 4 * at,
-                            recurrent + i * pitch_, cell + own},
-                           output(frame, 2) + at, output(frame, 0) + at);
-      }
-      hidden = output(frame, 0) + now;
-      cell = output(frame, 2) + now;
-    }
+  void run_forward(const Frame& frame, Range samples, std::byte* scratch) const {
+    float* const recurrent = recurrent_.in(scratch);
     const int64_t first = samples.first * size_;
-    std::copy_n(cell + first, samples.count * size_, output(frame, 1) + first);
+    const float* previous_hidden = input(frame, 2) + first;
+    const float* previous_cell = input(frame, 3) + first;
+    for (int64_t time = 0; time < steps_; ++time) {
+      multiply(frame, samples, previous_hidden, recurrent);
+      const float* given = rows_of(frame, step_.inputs[0], time, samples, scratch).read();
+      const FloatRun gates = rows_of(frame, step_.outputs[3], time, samples, scratch);
+      const FloatRun hidden = rows_of(frame, step_.outputs[0], time, samples, scratch);
+      float* const cell = output(frame, 2) + time * batch_ * size_ + first;
+      for (int64_t i = 0, at = 0; i < samples.count; ++i, at += size_) {
+        simd_.lstm_forward({size_, given + 4 * at, gates.target() + 4 * at, recurrent + i * pitch_,
+                            previous_cell + at},
+                           cell + at, hidden.target() + at);
+      }
+      gates.write();
+      hidden.write();
+      previous_hidden = hidden.read();
+      previous_cell = cell;
+    }
+    std::copy_n(previous_cell, samples.count * size_, output(frame, 1) + first);
   }
 
-  void run_backward(const Frame& frame, Range samples, float* recurrent) const {
+  void run_backward(const Frame& frame, Range samples, std::byte* scratch) const {
+    float* const recurrent = recurrent_.in(scratch);
     const int64_t first = samples.first * size_;
-    float* const cell_gradient = output(frame, 2);
-    std::copy_n(input(frame, 5) + first, samples.count * size_, cell_gradient + first);
+    float* const cell_gradient = output(frame, 2) + first;
+    std::copy_n(input(frame, 5) + first, samples.count * size_, cell_gradient);
     std::fill_n(recurrent, samples.count * pitch_, 0.0F);
     for (int64_t time = steps_; time-- > 0;) {
-      const int64_t now = time * batch_ * size_;
-      const float* previous = time > 0 ? input(frame, 2) + now - batch_ * size_ : input(frame, 3);
-      for (int64_t i = 0; i < samples.count; ++i) {
-        const int64_t own = first + i * size_;
-        const int64_t at = now + own;
-        simd_.lstm_backward({size_, input(frame, 0) + 4 * at, output(frame, 0) + 4 * at,
-                             recurrent + i * pitch_, previous + own},
-                            input(frame, 2) + at, input(frame, 4) + at, cell_gradient + own);
+      const float* cell = input(frame, 2) + time * batch_ * size_ + first;
+      const float* previous = time > 0 ? cell - batch_ * size_ : input(frame, 3) + first;
+      const float* gates = rows_of(frame, step_.inputs[0], time, samples, scratch).read();
+      const float* arriving = rows_of(frame, step_.inputs[4], time, samples, scratch).read();
+      const FloatRun result = rows_of(frame, step_.outputs[0], time, samples, scratch);
+      for (int64_t i = 0, at = 0; i < samples.count; ++i, at += size_) {
+        simd_.lstm_backward({size_, gates + 4 * at, result.target() + 4 * at,
+                             recurrent + i * pitch_, previous + at},
+                            cell + at, arriving + at, cell_gradient + at);
       }
-      multiply(frame, samples, output(frame, 0) + 4 * now, recurrent);
+      result.write();
+      multiply(frame, samples, result.read(), recurrent);
     }
     simd_.load_block(DType::Float32, recurrent, {samples.count, size_, pitch_, 1},
                      output(frame, 1) + first, size_);
@@ -94,7 +115,7 @@ class Lstm : public Kernel {
   int64_t steps_, batch_, size_, depth_, columns_, pitch_;
   int workers_;
   int64_t task_samples_;
-  Scratch<float> packed_, recurrent_;
+  Scratch<float> packed_, recurrent_, gates_, hidden_;
 };
 
 }  // namespace

@@ -18,6 +18,8 @@ class Matrices : public Operands {
     columns = c_.shape.back();
     depth = a_.shape.back();
     batches = c_.size() / (rows * columns);
+    in_pairs = multiplies_pairs(setting);
+    right_rounding = b_.rounding;
   }
 
   Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
@@ -28,18 +30,20 @@ class Matrices : public Operands {
     const int64_t offset = offset_of(a_, batch, row_axis_) + row_range.first * row_stride +
                            depth_range.first * depth_stride;
     const void* start = advance(frame.at(a_), offset, size_of(a_.dtype));
-    if (a_.dtype == DType::Float32 && std::abs(depth_stride) <= kNear) {
+    if (a_.seen_as() == DType::Float32 && std::abs(depth_stride) <= kNear) {
       return {static_cast<const float*>(start), row_stride, depth_stride};
     }
-    if (row_stride == 1) {
-      simd_.load_block(a_.dtype, start, {depth_range.count, row_range.count, depth_stride, 1},
-                       scratch, row_range.count);
-      return {scratch, 1, row_range.count};
+    if (in_pairs && a_.dtype == DType::BFloat16 && depth_stride == 1 &&
+        ((reinterpret_cast<intptr_t>(start) / 2 | row_stride | depth_range.count) & 1) == 0) {
+      return {static_cast<const float*>(start), row_stride / 2, 1, true};
     }
-    simd_.load_block(a_.dtype, start,
-                     {row_range.count, depth_range.count, row_stride, depth_stride}, scratch,
-                     depth_range.count);
-    return {scratch, depth_range.count, 1};
+    const bool by_depth = row_stride == 1;
+    const Block block = by_depth
+                            ? Block{depth_range.count, row_range.count, depth_stride, 1}
+                            : Block{row_range.count, depth_range.count, row_stride, depth_stride};
+    simd_.load_block(a_.dtype, start, block, scratch, block.columns);
+    simd_.round_run(scratch, block.rows * block.columns, a_.rounding);
+    return by_depth ? Panel{scratch, 1, block.columns} : Panel{scratch, block.columns, 1};
   }
 
   Matrix right(const Frame& frame, int64_t batch, int64_t first) const override {

@@ -95,7 +95,7 @@ struct Simd {
 
   void (*load_block)(DType, const void* source, const Block&, float* values, int64_t pitch);
   void (*store_run)(const float* values, int64_t count, DType, void* target);
-  /// Rounds floats to float16 or bfloat16 where they are.
+  /// Rounds floats to float16 or bfloat16 where they are. Undefined leaves them.
   void (*round_run)(float* values, int64_t count, DType);
 
   RunChain run_chain;

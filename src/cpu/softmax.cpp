@@ -1,6 +1,5 @@
 // Softmax, its logarithm and cross-entropy, row by row.
-#include "core/convert.hpp"
-#include "cpu/kernels.hpp"
+#include "cpu/floats.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
@@ -17,7 +16,8 @@ class Softmax : public Kernel {
         length_(x_.shape.back()),
         rows_{0, x_.size() / length_},
         workers_(workers_for(static_cast<double>(x_.size()), setting.workers)),
-        row_(worker_bytes, x_.dtype == DType::Float32 ? 0 : length_) {}
+        row_(worker_bytes,
+             x_.dtype == DType::Float32 && step_.outputs[0].dtype == x_.dtype ? 0 : length_) {}
 
   void run(const Frame& frame) override {
     const int64_t task_rows = ceil_div(8192, length_);
@@ -29,12 +29,9 @@ class Softmax : public Kernel {
 
  private:
   void run_row(const Frame& frame, int worker, int64_t row) const {
-    const bool converts = x_.dtype != DType::Float32;
-    const size_t size = size_of(x_.dtype);
     float* const scratch = row_.in(frame.scratch_of(worker));
-    const void* source = advance(frame.at(x_), row * length_, size);
-    if (converts) simd_.load_block(x_.dtype, source, {1, length_, 0, 1}, scratch, 0);
-    const float* values = converts ? scratch : static_cast<const float*>(source);
+    const Range run{row * length_, length_};
+    const float* values = FloatRun(simd_, frame, x_, run, scratch).read();
     if (step_.op == Op::CrossEntropy) {
       // A label out of range is a Check's to report. Here it must only do no harm.
       const int64_t label =
@@ -44,10 +41,9 @@ class Softmax : public Kernel {
       frame.at<float>(step_.outputs[1])[row] = total.largest + total.rest;
       return;
     }
-    void* target = advance(frame.at(step_.outputs[0]), row * length_, size);
-    simd_.softmax(values, length_, step_.op == Op::LogSoftmax,
-                  converts ? scratch : static_cast<float*>(target));
-    if (converts) simd_.store_run(scratch, length_, x_.dtype, target);
+    const FloatRun result(simd_, frame, step_.outputs[0], run, scratch);
+    simd_.softmax(values, length_, step_.op == Op::LogSoftmax, result.target());
+    result.write();
   }
 
   const Simd& simd_;

@@ -230,7 +230,7 @@ class Compiler {
     const auto size = static_cast<int64_t>(lane_size(view.dtype));
     const int64_t period = view.size() / view.shape[0];
     TileProgram::Source source{TileProgram::Source::Load, &view, 0, period};
-    if (setting_.schedule.buffers[view.buffer].kind == ir::Buffer::Iota) {
+    if (view.buffer == ir::kIotaBuffer) {
       source.kind = TileProgram::Source::Index;
     } else if (view.strides[0] == 0 && period <= kLongestPeriod) {
       source.kind = TileProgram::Source::Repeating;

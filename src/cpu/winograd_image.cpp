@@ -85,6 +85,7 @@ class WinogradImage : public Winograd {
         float* const copy = taps + tap * kWeightRows * width_;
         simd_.load_block(weight.dtype, advance(frame.at(weight), offset, size_of(weight.dtype)),
                          block, copy, width_);
+        simd_.round_run(copy, block.rows * width_, weight.rounding);
         sources[tap] = copy;
       }
       simd_.winograd.from_weight(sources.data(), block.rows * width_, planes + row * width_,

@@ -2,8 +2,10 @@
 #include "graph/elementwise.hpp"
 
 #include <cmath>
+#include <numbers>
 
 #include "core/fail.hpp"
+#include "core/narrow.hpp"
 #include "graph/views.hpp"
 
 namespace onnxgrad::ir {
@@ -94,6 +96,11 @@ Value cast(Value x, DType dtype) {
   return x.dtype() == dtype ? x : apply(ScalarOp::Cast, {x}, dtype);
 }
 
+Value saturating_cast(Value x, DType dtype) {
+  x = is_float(x.dtype()) ? widen(x) : cast(x, DType::Float32);
+  return cast(pass_gradient(clamp(x, -largest_finite(dtype), largest_finite(dtype)), x), dtype);
+}
+
 Value random_uniform(Value key, const Shape& shape) {
   return apply(ScalarOp::Random, {key, iota(key.graph(), shape)}, DType::Float32);
 }
@@ -115,9 +122,21 @@ Value pow(Value base, Operand exponent) {
   return broadcast_to(result, broadcast_shapes(base.shape(), exponent.value.shape()));
 }
 
+Value power_of_two(Value exponent) {
+  return elementwise(ScalarOp::Pow, {2, cast(exponent, DType::Float32)});
+}
+
 Value sign(Value x) { return cast(x > 0, x.dtype()) - cast(x < 0, x.dtype()); }
 
 // Max splits its gradient at a tie, and Abs has none at zero, which adds up to the right 1/2.
 Value softplus(Value x) { return maximum(x, 0) + log1p(exp(-abs(x))); }
+
+Value gelu(Value given, bool tanh_form) {
+  const Value x = widen(given);
+  if (!tanh_form) return cast(0.5 * x * (1 + erf(x * (1 / std::numbers::sqrt2))), given.dtype());
+  // This is 0.5 * (1 + tanh(u)) as sigmoid(2 * u), which does not cancel in the tail.
+  const double slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return cast(x * sigmoid(x * (slope + slope * 0.044715 * square(x))), given.dtype());
+}
 
 }  // namespace onnxgrad::ir

@@ -27,6 +27,8 @@ struct Operand {
 
 Value elementwise(ScalarOp op, std::initializer_list<Operand> operands);
 Value cast(Value x, DType dtype);
+/// To the nearest finite value of a float type. The gradient passes straight through.
+Value saturating_cast(Value x, DType dtype);
 /// The type that sums and statistics of `dtype` are kept in.
 inline DType wide(DType dtype) { return is_narrow(dtype) ? DType::Float32 : dtype; }
 inline Value widen(Value x) { return cast(x, wide(x.dtype())); }
@@ -73,8 +75,11 @@ inline Value select(Value condition, Operand a, Operand b) {
   return elementwise(ScalarOp::Select, {condition, a, b});
 }
 Value pow(Value base, Operand exponent);
+/// As a float32.
+Value power_of_two(Value exponent);
 Value sign(Value x);
 /// log(1 + exp(x)), without overflow.
 Value softplus(Value x);
+Value gelu(Value x, bool tanh_form);
 
 }  // namespace onnxgrad::ir

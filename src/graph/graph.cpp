@@ -3,6 +3,7 @@
 
 #include "core/fail.hpp"
 #include "core/random.hpp"
+#include "graph/elementwise.hpp"
 
 namespace onnxgrad::ir {
 namespace {
@@ -119,7 +120,8 @@ void Graph::assign(Value state, Value value) {
     fail("cannot assign {} {} to {} {}", value.dtype(), value.shape(), state.dtype(),
          state.shape());
   }
-  if (state.id() != value.id()) add(Op::Assign, {state, value}, {});
+  if (state.id() != value.id())
+    add(Op::Assign, {state, commit_if ? select(commit_if, value, state) : value}, {});
 }
 
 Tensor Graph::known(Value value) {

@@ -59,6 +59,7 @@ class Graph {
   Value constant(const Tensor& tensor);
   /// The next output slot.
   void output(Value value);
+  /// If `commit_if` is set and is false in a run, the state stays as it was.
   void assign(Value state, Value value);
 
   /// The elements of `value`. Unless it is fixed, they are computed from the samples, and a guard
@@ -72,6 +73,8 @@ class Graph {
   const Type& type(ValueId id) const { return producer(id).types[id - producer(id).first_result]; }
   int value_count() const { return static_cast<int>(producers_.size()); }
   const Evaluator& evaluator() const { return evaluator_; }
+
+  Value commit_if;
 
   /// Stamped on the nodes that are added from now on.
   Phase phase = Phase::Forward;

@@ -71,12 +71,32 @@ Normalized normalize(Value x, Value scale, Value bias, const Normalization& how)
   return {y, y.sibling(1), y.sibling(2)};
 }
 
+Normalized normalize_groups(Value x, Value scale, Value bias, int64_t groups, double epsilon) {
+  if (groups < 1 || x.size(1) % groups != 0) {
+    fail("num_groups is {}, which does not divide the {} channels", groups, x.size(1));
+  }
+  Shape shape = x.shape();
+  shape[1] /= groups;
+  shape.insert(shape.begin() + 1, groups);
+  const auto grouped = [&](Value given) {
+    Shape own(shape.size(), 1);
+    own[1] = groups;
+    own[2] = given.size() == groups ? 1 : shape[2];
+    return reshape(given, own);
+  };
+  Normalized result = normalize(reshape(x, shape), grouped(scale), grouped(bias),
+                                {axis_range(2, x.rank() + 1), epsilon});
+  result.y = reshape(result.y, x.shape());
+  return result;
+}
+
 Value inverse_deviation(Value variance, double epsilon) { return 1 / sqrt(variance + epsilon); }
 
 bool scale_is_shared(Value scale, const Axes& axes) { return reduced_count(scale, axes) == 1; }
 
 Normalized norm_definition(Value x, Value scale, Value bias, const Normalization& how) {
   const Value input = widen(x);
+  scale = widen(scale);
   Value center, variance;
   if (!how.centered) {
     variance = mean(square(input), how.axes);
@@ -94,7 +114,7 @@ Normalized norm_definition(Value x, Value scale, Value bias, const Normalization
   const Value inverse = inverse_deviation(variance, how.epsilon);
   const Value scaled = scale_is_shared(scale, how.axes) ? (input - center) * (inverse * scale)
                                                         : (input - center) * inverse * scale;
-  return {cast(scaled + bias, x.dtype()), center, variance};
+  return {scaled + widen(bias), center, variance};
 }
 
 }  // namespace onnxgrad::ir

@@ -21,6 +21,8 @@ struct Normalized {
 /// `(x - mean) / sqrt(variance + epsilon) * scale + bias`, with the biased variance.
 /// `scale` and `bias` broadcast to `x`, and may be absent.
 Normalized normalize(Value x, Value scale, Value bias, const Normalization& how);
+/// Over groups of the channels along axis 1. There is a scale and a bias for each channel or group.
+Normalized normalize_groups(Value x, Value scale, Value bias, int64_t groups, double epsilon);
 Value inverse_deviation(Value variance, double epsilon);
 /// Whether the scale is the same for all elements that share a mean, as in batch norm.
 bool scale_is_shared(Value scale, const Axes& axes);
@@ -28,6 +30,7 @@ bool scale_is_shared(Value scale, const Axes& axes);
 Value softmax_definition(Value x);
 Value log_softmax_definition(Value x);
 ClassLoss cross_entropy_definition(Value logits, Value labels);
+/// Its `y` is wide.
 Normalized norm_definition(Value x, Value scale, Value bias, const Normalization& how);
 
 }  // namespace onnxgrad::ir

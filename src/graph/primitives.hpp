@@ -14,41 +14,41 @@ namespace onnxgrad::ir {
 
 // Images are [batch, positions..., channels], and conv weights [taps..., channels / groups,
 // filters].
-#define ONNXGRAD_PRIMITIVES(X)                                                                   \
-  X(Input)       /* Slot: given anew at each run */                                              \
-  X(State)       /* Data: memory that outlives programs, never folded */                         \
-  X(Constant)    /* Data */                                                                      \
-  X(Iota)        /* each element is its row-major index */                                       \
-  X(Elementwise) /* ScalarOp, on operands of one shape */                                        \
-  X(Reshape)                                                                                     \
-  X(Transpose) /* Axes */                                                                        \
-  X(Broadcast) /* along axes of size 1 */                                                        \
-  X(Slice)     /* Regions, of which there is one */                                              \
-  X(Proxy)     /* Name: marks the gradient that passes it as one that loss scaling tracks */     \
-  X(StopGradient)                                                                                \
-  X(Assemble)       /* Regions: (fill, pieces...), the pieces not overlapping; pad and concat */ \
-  X(Gather)         /* Along: (data, indices) */                                                 \
-  X(Scatter)        /* Along: (base, indices, updates) */                                        \
-  X(Reduce)         /* Combiner, over the axes that become size 1 */                             \
-  X(Tally)          /* float: the int64 count of elements that are not smaller in size */        \
-  X(MatMul)         /* ([batch..., m, k], [batch..., k, n]) */                                   \
-  X(Conv)           /* Window: (image, weight) */                                                \
-  X(ConvDataGrad)   /* Window: (output gradient, weight) */                                      \
-  X(ConvWeightGrad) /* Window: (image, output gradient) */                                       \
-  X(MaxPool)        /* Window: image -> (maximum, uint8 tap that held it) */                     \
-  X(MaxPoolGrad)    /* Window: (output gradient, taps) */                                        \
-  X(SumPool)        /* Window */                                                                 \
-  X(SumPoolGrad)    /* Window */                                                                 \
-  X(Softmax)        /* along the last axis, as are the next two */                               \
-  X(LogSoftmax)                                                                                  \
-  X(CrossEntropy) /* (logits, labels) -> (loss, log of the sum of exponentials) */               \
-  X(Norm)         /* Normalization: (x, scale, bias) -> (y, mean, variance) */                   \
-  X(Lstm)         /* (gate inputs, recurrence, h, c) -> (all h, last c, all c, gates) */         \
-  X(LstmGrad)     /* (gates, recurrence, all c, c, d all h, d last c) -> (d gates, dh, dc) */    \
-  X(HostCall)     /* HostFunction */                                                             \
-  X(Check)        /* Bounds: fails the run unless all elements are within them */                \
-  X(Guard)        /* Data: ends the run as a miss unless the operand equals it */                \
-  X(Assign)       /* (state, value), after every Check and Guard */                              \
+#define ONNXGRAD_PRIMITIVES(X)                                                                    \
+  X(Input)       /* Slot: given anew at each run */                                               \
+  X(State)       /* Data: memory that outlives programs, never folded */                          \
+  X(Constant)    /* Data */                                                                       \
+  X(Iota)        /* each element is its row-major index */                                        \
+  X(Elementwise) /* ScalarOp, on operands of one shape */                                         \
+  X(Reshape)                                                                                      \
+  X(Transpose)      /* Axes */                                                                    \
+  X(Broadcast)      /* along axes of size 1 */                                                    \
+  X(Slice)          /* Regions, of which there is one */                                          \
+  X(Proxy)          /* Name: marks the gradient that passes it as one that loss scaling tracks */ \
+  X(StopGradient)   /* (value, and perhaps another that gets the gradient in its place) */        \
+  X(Assemble)       /* Regions: (fill, pieces...), the pieces not overlapping; pad and concat */  \
+  X(Gather)         /* Along: (data, indices) */                                                  \
+  X(Scatter)        /* Along: (base, indices, updates) */                                         \
+  X(Reduce)         /* Combiner, over the axes that become size 1 */                              \
+  X(Tally)          /* float: the int64 count of elements that are not smaller in size */         \
+  X(MatMul)         /* ([batch..., m, k], [batch..., k, n]) */                                    \
+  X(Conv)           /* Window: (image, weight) */                                                 \
+  X(ConvDataGrad)   /* Window: (output gradient, weight) */                                       \
+  X(ConvWeightGrad) /* Window: (image, output gradient) */                                        \
+  X(MaxPool)        /* Window: image -> (maximum, uint8 tap that held it) */                      \
+  X(MaxPoolGrad)    /* Window: (output gradient, taps) */                                         \
+  X(SumPool)        /* Window */                                                                  \
+  X(SumPoolGrad)    /* Window */                                                                  \
+  X(Softmax)        /* along the last axis, as are the next two */                                \
+  X(LogSoftmax)                                                                                   \
+  X(CrossEntropy) /* (logits, labels) -> (loss, log of the sum of exponentials) */                \
+  X(Norm)         /* Normalization: (x, scale, bias) -> (y, mean, variance) */                    \
+  X(Lstm)         /* (gate inputs, recurrence, h, c) -> (all h, last c, all c, gates) */          \
+  X(LstmGrad)     /* (gates, recurrence, all c, c, d all h, d last c) -> (d gates, dh, dc) */     \
+  X(HostCall)     /* HostFunction */                                                              \
+  X(Check)        /* Bounds: fails the run unless all elements are within them */                 \
+  X(Guard)        /* Data: ends the run as a miss unless the operand equals it */                 \
+  X(Assign)       /* (state, value), after every Check and Guard */                               \
   X(Output)       /* Slot */
 
 enum class Op : uint8_t {
@@ -61,6 +61,7 @@ std::string_view name_of(Op op);
 
 /// Shares its operand's memory.
 constexpr bool is_view(Op op) { return op >= Op::Reshape && op <= Op::StopGradient; }
+constexpr bool is_product(Op op) { return op >= Op::MatMul && op <= Op::ConvWeightGrad; }
 /// Has no result, and is kept for what it does.
 constexpr bool is_effect(Op op) { return op >= Op::Check; }
 
@@ -103,7 +104,8 @@ struct Along {
 struct Window {
   std::vector<int64_t> kernel, strides, dilations, pads;
   int64_t groups = 1;
-  bool direct = false;  // Forbids Winograd's algorithm, which rounds differently.
+  bool direct = false;     // Forbids Winograd's algorithm, which rounds differently.
+  bool half_sums = false;  // Permits sums in float16, on a device that gains by them.
 
   int rank() const { return static_cast<int>(kernel.size()); }
   int64_t extent(int axis) const { return dilations[axis] * (kernel[axis] - 1) + 1; }

@@ -84,6 +84,14 @@ Value unbroadcast(Value x) { return x.node().op == Op::Broadcast ? x.operand(0) 
 
 Value stop_gradient(Value x) { return x.graph().add(Op::StopGradient, {x}, {x.type()}); }
 
+Value pass_gradient(Value x, Value receiver) {
+  return x.graph().add(Op::StopGradient, {x, receiver}, {x.type()});
+}
+
+Value proxy(Value x, const std::string& name) {
+  return x.graph().add(Op::Proxy, {x}, {x.type()}, Name{name});
+}
+
 Region whole_region(int rank) {
   return {std::vector<int64_t>(rank, 0), std::vector<int64_t>(rank, 1)};
 }

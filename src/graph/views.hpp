@@ -19,6 +19,10 @@ Value broadcast_to(Value x, const Shape& shape);
 /// What `x` is a broadcast of, or else `x`.
 Value unbroadcast(Value x);
 Value stop_gradient(Value x);
+/// `x`, whose gradient goes to `receiver`.
+Value pass_gradient(Value x, Value receiver);
+/// `x`, whose gradient a loss scale tracks under `name`.
+Value proxy(Value x, const std::string& name);
 
 /// The region that starts at the origin, with no gaps.
 Region whole_region(int rank);

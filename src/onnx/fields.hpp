@@ -6,13 +6,20 @@
 namespace onnxgrad::onnx::field {
 
 struct Model {
-  enum : uint32_t { Graph = 7, Opset = 8 };
+  enum : uint32_t { Version = 1, Producer = 2, Graph = 7, Opset = 8 };
 };
 struct Opset {
   enum : uint32_t { Domain = 1, Version = 2 };
 };
 struct Graph {
-  enum : uint32_t { Node = 1, Initializer = 5, Input = 11, Output = 12, SparseInitializer = 15 };
+  enum : uint32_t {
+    Node = 1,
+    Name = 2,
+    Initializer = 5,
+    Input = 11,
+    Output = 12,
+    SparseInitializer = 15
+  };
 };
 struct Node {
   enum : uint32_t { Input = 1, Output = 2, Name = 3, OpType = 4, Attribute = 5, Domain = 7 };

@@ -1,6 +1,7 @@
 // Scopes, and the walk over nodes.
 #include "onnx/lowering.hpp"
 
+#include "onnx/making.hpp"
 #include "onnx/node.hpp"
 
 namespace onnxgrad::onnx {
@@ -54,24 +55,51 @@ void Lowering::lower_nodes(const GraphProto& graph, Names wanted) {
 void Lowering::lower_node(const NodeProto& proto) {
   const auto outer = std::exchange(graph_.origin, std::make_shared<std::string>(proto.label()));
   within(proto.label(), [&] {
-    const Operator* entry = registry().find(proto);
-    if (entry == nullptr) fail("this operator is not supported");
-    Node node(proto, *this);
-    const auto lower = [&] {
-      const ir::Values results = entry->lower(node);
-      node.refuse_unread_attributes();
-      return results;
-    };
+    ir::Values inputs;
+    for (const std::string& name : proto.inputs)
+      inputs.push_back(name.empty() ? ir::Value() : value(name));
+    const auto lower = [&] { return apply(proto, inputs); };
     const bool rebatched = rebatching_ && scopes_.size() == 1;
-    const ir::Values results =
-        rebatched ? rebatching_->checked(proto, node.inputs(), lower) : lower();
+    const ir::Values results = rebatched ? rebatching_->checked(proto, inputs, lower) : lower();
     for (size_t i = 0; i < proto.outputs.size(); ++i) {
-      if (proto.outputs[i].empty()) continue;
-      if (i >= results.size() || !results[i]) fail("output {} is not supported", i);
-      scopes_.back().values[proto.outputs[i]] = results[i];
+      if (!proto.outputs[i].empty()) scopes_.back().values[proto.outputs[i]] = results[i];
     }
   });
   graph_.origin = outer;
+}
+
+ir::Values Lowering::apply(const NodeProto& proto, const ir::Values& inputs) {
+  const std::shared_ptr<const Operator> entry = registry().find(proto);
+  if (entry == nullptr) fail("this operator is not supported");
+  if (proto.opset < 1) fail("the file imports no opset for its domain");
+  for (size_t i = 0; i < inputs.size() && !entry->takes_float8; ++i) {
+    if (inputs[i] && is_float8(inputs[i].dtype()))
+      fail("input {} is {}, which is not supported here: cast it first", i, inputs[i].dtype());
+  }
+  Node node(proto, inputs, *this);
+  ir::Values results = entry->lower(node);
+  node.refuse_unread_attributes();
+  for (size_t i = 0; i < proto.outputs.size(); ++i) {
+    if (!proto.outputs[i].empty() && (i >= results.size() || !results[i]))
+      fail("output {} is not supported", i);
+  }
+  return results;
+}
+
+ir::Values Lowering::lower_inner(NodeProto& proto, const ir::Values& inputs) {
+  const auto imported = model_.opsets.find(proto.domain);
+  proto.opset = imported != model_.opsets.end() ? imported->second
+                : proto.is_standard()           ? kDefaultOpset
+                                                : kAnyVersion;
+  if (definitions_entered_ == kDeepestDefinition) fail("its definition calls itself without end");
+  ++definitions_entered_;
+  const std::unique_ptr<int, void (*)(int*)> leave(&definitions_entered_,
+                                                   [](int* count) { --*count; });
+  return within(proto.op_type, [&] { return apply(proto, inputs); });
+}
+
+ir::Value Lowering::tracked(ir::Value x, const std::string& name) const {
+  return options_.proxies ? ir::proxy(x, name) : x;
 }
 
 ir::Values Lowering::lower_subgraph(const GraphProto& graph, const ir::Values& arguments) {
@@ -92,6 +120,11 @@ ir::Values Lowering::lower_subgraph(const GraphProto& graph, const ir::Values& a
 }
 
 ir::Value Lowering::value(const std::string& name) {
+  const ir::Value found = find(name);
+  return options_.proxies && contains(*options_.proxies, name) ? ir::proxy(found, name) : found;
+}
+
+ir::Value Lowering::find(const std::string& name) {
   for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
     if (const auto found = scope->values.find(name); found != scope->values.end()) {
       return found->second;
@@ -109,8 +142,9 @@ ir::Value Lowering::value_of(const TensorProto& tensor) {
          tensor.type_number);
   }
   const Weight* weight = weights_.find(tensor);
-  return weight != nullptr ? ir::cast(state_of(*weight), tensor.dtype)
-                           : graph_.constant(tensor.tensor);
+  if (weight == nullptr) return graph_.constant(tensor.tensor);
+  return (is_float8(tensor.dtype) ? ir::saturating_cast : ir::cast)(state_of(*weight),
+                                                                    tensor.dtype);
 }
 
 ir::Value Lowering::state_of(const Weight& weight) {
@@ -119,10 +153,11 @@ ir::Value Lowering::state_of(const Weight& weight) {
   return state;
 }
 
-void Lowering::assign_statistics() {
-  for (const auto& [name, updated] : statistics_) {
-    graph_.assign(state_of(*weights_.find(name)), updated);
-  }
+std::vector<std::pair<ir::Value, ir::Value>> Lowering::statistic_updates() {
+  std::vector<std::pair<ir::Value, ir::Value>> updates;
+  for (const auto& [name, updated] : statistics_)
+    updates.emplace_back(state_of(*weights_.find(name)), updated);
+  return updates;
 }
 
 }  // namespace onnxgrad::onnx

@@ -5,6 +5,7 @@
 #include "onnx/registry.hpp"
 #include "onnx/structure.hpp"
 #include "onnx/weights.hpp"
+#include "onnxgrad/conv_options.hpp"
 
 namespace onnxgrad::onnx {
 
@@ -16,6 +17,9 @@ struct LoweringOptions {
   ir::Value random_key;  // An int64 scalar.
   /// In training, whether a node is left as it is for inference.
   std::function<bool(const NodeProto&)> is_frozen;
+  ConvOptions conv{};
+  /// Under an automatic loss scale, the tensors that get a Proxy beside those in the file.
+  std::optional<std::vector<std::string>> proxies{};
 };
 
 using NamedValues = std::vector<std::pair<std::string, ir::Value>>;
@@ -32,8 +36,14 @@ class Lowering {
   ir::Value value(const std::string& name);
   /// The state that holds a weight, in the type that it is kept in.
   ir::Value state_of(const Weight& weight);
-  /// Writes the running statistics that nodes have updated.
-  void assign_statistics();
+  /// The state of each running statistic that a node has updated, and its new value.
+  std::vector<std::pair<ir::Value, ir::Value>> statistic_updates();
+
+  /// Lowers a node that is not in the file, but in an operator's definition.
+  ir::Values lower_inner(NodeProto& proto, const ir::Values& inputs);
+  /// `x` behind a Proxy, if those mean anything.
+  ir::Value tracked(ir::Value x, const std::string& name) const;
+  const ConvOptions& conv_options() const { return options_.conv; }
 
  private:
   friend class Node;
@@ -45,6 +55,8 @@ class Lowering {
   void enter(const GraphProto& graph);
   void lower_nodes(const GraphProto& graph, Names wanted);
   void lower_node(const NodeProto& proto);
+  ir::Values apply(const NodeProto& proto, const ir::Values& inputs);
+  ir::Value find(const std::string& name);
   ir::Values lower_subgraph(const GraphProto& graph, const ir::Values& arguments);
   ir::Value value_of(const TensorProto& tensor);
   void plan_rebatching(const NamedValues& inputs, std::span<const Tensor> samples,
@@ -57,7 +69,8 @@ class Lowering {
   std::vector<Scope> scopes_;
   std::unordered_map<const TensorProto*, ir::Value> states_;
   std::map<std::string, ir::Value> statistics_;  // As updated so far.
-  std::unordered_map<const NodeProto*, uint64_t> draws_;
+  std::unordered_map<std::string, uint64_t> draws_;
+  int definitions_entered_ = 0;
   std::optional<Rebatching> rebatching_;
 };
 

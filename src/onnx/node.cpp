@@ -20,17 +20,6 @@ T required(const std::optional<T>& fallback, std::string_view name) {
 
 }  // namespace
 
-Node::Node(const NodeProto& proto, Lowering& lowering)
-    : proto_(proto), lowering_(lowering), read_(proto.attributes.size()) {
-  const auto& opsets = lowering.model_.opsets;
-  const auto found = opsets.find(proto.is_standard() ? "" : proto.domain);
-  if (found == opsets.end()) fail("the file imports no opset for its domain");
-  opset_ = found->second;
-  for (const std::string& name : proto.inputs) {
-    inputs_.push_back(name.empty() ? ir::Value() : lowering.value(name));
-  }
-}
-
 ir::Value Node::input(size_t index) const {
   if (!optional(index)) fail("input {} is missing", index);
   return inputs_[index];
@@ -140,7 +129,7 @@ bool Node::is_training(const std::function<bool()>& as_written) const {
 }
 
 ir::Value Node::random_uniform(const Shape& shape) const {
-  uint64_t stream = lowering_.draws_[&proto_]++;
+  uint64_t stream = lowering_.draws_[proto_.outputs[0]]++;
   for (const char letter : proto_.outputs[0])
     stream = random_bits(stream, static_cast<uint8_t>(letter));
   const ir::Value offset = ir::reshape(constant({static_cast<int64_t>(stream)}), {});

@@ -11,11 +11,13 @@ using Integers = std::vector<int64_t>;
 
 class Node {
  public:
-  Node(const NodeProto& proto, Lowering& lowering);
+  Node(const NodeProto& proto, const ir::Values& inputs, Lowering& lowering)
+      : proto_(proto), lowering_(lowering), inputs_(inputs), read_(proto.attributes.size()) {}
 
   const NodeProto& proto() const { return proto_; }
   ir::Graph& graph() const { return lowering_.graph_; }
-  int64_t opset() const { return opset_; }
+  int64_t opset() const { return proto_.opset; }
+  Lowering& lowering() const { return lowering_; }
 
   /// Absent ones are default Values.
   const ir::Values& inputs() const { return inputs_; }
@@ -69,8 +71,7 @@ class Node {
 
   const NodeProto& proto_;
   Lowering& lowering_;
-  int64_t opset_;
-  ir::Values inputs_;
+  const ir::Values& inputs_;
   std::vector<bool> read_;
 };
 

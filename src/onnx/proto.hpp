@@ -40,10 +40,13 @@ struct NodeProto {
   std::string name, op_type, domain;
   std::vector<std::string> inputs, outputs;  // An empty name is an absent one.
   std::vector<Attribute> attributes;
-  RawFields rest;  // All but the inputs, outputs and attributes.
+  RawFields rest;     // All but the inputs, outputs and attributes.
+  int64_t opset = 0;  // The version of its domain that the file imports, if any.
 
   const Attribute* find(std::string_view attribute) const;
   bool is_standard() const { return domain.empty() || domain == "ai.onnx"; }
+  /// Outside the standard domain, "domain.Name".
+  std::string full_type() const { return is_standard() ? op_type : domain + "." + op_type; }
   bool is(std::string_view type) const { return op_type == type && is_standard(); }
   /// For messages, such as `node "/fc/Gemm" (Gemm)`.
   std::string label() const;
@@ -56,10 +59,13 @@ struct GraphProto {
   RawFields rest;  // All but the nodes and initializers.
 };
 
+/// The standard domain is "".
+using Opsets = std::map<std::string, int64_t, std::less<>>;
+
 struct ModelProto {
   GraphProto graph;
-  std::map<std::string, int64_t, std::less<>> opsets;  // The standard domain is "".
-  RawFields rest;                                      // All but the graph.
+  Opsets opsets;
+  RawFields rest;  // All but the graph.
 };
 
 /// External data is looked for in `folder`, and refused if there is none.
@@ -71,10 +77,6 @@ std::string serialize_model(const ModelProto& model);
 /// Tensors that came as external data, or all large ones if the file would pass 2 GB, go to a
 /// second file, whose name is that of the first with ".data" added.
 void write_model(const ModelProto& model, const std::filesystem::path& path);
-
-NodeProto make_node(const std::string& op_type, std::vector<std::string> inputs,
-                    std::vector<std::string> outputs, std::vector<Attribute> attributes = {});
-Attribute make_attribute(const std::string& name, int64_t value);
 
 /// Calls `visit` for each node, and for those of subgraphs before their owner.
 template <class Graph, class Visit>

@@ -144,6 +144,10 @@ ModelProto parse_model(std::string_view bytes, const std::optional<std::filesyst
   }
   if (model.graph.outputs.empty()) fail("it has no graph with outputs: it is not an ONNX model");
   if (model.opsets.empty()) fail("it names no opset: it is cut short, or not an ONNX model");
+  each_node(model.graph, [&](NodeProto& node) {
+    const auto found = model.opsets.find(node.is_standard() ? "" : node.domain);
+    if (found != model.opsets.end()) node.opset = found->second;
+  });
   return model;
 }
 

@@ -5,28 +5,44 @@
 
 namespace onnxgrad::onnx {
 
-const Operator* Registry::find(const NodeProto& node) const {
-  const auto found = operators_.find(node.op_type);
-  return found == operators_.end() || !node.is_standard() ? nullptr : &found->second;
+void Registry::add_custom(const std::string& name, int64_t version, Operator entry) {
+  const std::lock_guard lock(mutex_);
+  auto& versions = operators_[name];
+  if (!versions.empty() && versions.begin()->second->is_built_in)
+    fail("{} is built in, and cannot be replaced", name);
+  versions[version] = std::make_shared<Operator>(std::move(entry));
+  ++revision_;
 }
 
-std::vector<std::string> Registry::names() const {
-  std::vector<std::string> all;
-  for (const auto& entry : operators_) all.push_back(entry.first);
-  return all;
+std::shared_ptr<const Operator> Registry::find(const NodeProto& node) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = operators_.find(node.full_type());
+  if (found == operators_.end()) return nullptr;
+  // That the file imports no version is for the lowering to report.
+  const auto newer = found->second.upper_bound(node.opset > 0 ? node.opset : kAnyVersion);
+  return newer == found->second.begin() ? nullptr : std::prev(newer)->second;
 }
 
-const Registry& registry() {
-  static const Registry all = [] {
-    Registry filled;
-    for (const auto add : {add_activations, add_arithmetic, add_control_flow, add_convolutions,
-                           add_generators, add_indexing, add_losses, add_normalizations, add_pools,
-                           add_recurrent, add_reductions, add_shapes}) {
-      add(filled);
+Registry& registry() {
+  // Never destroyed, since it may hold functions of an interpreter that has ended.
+  static Registry* const all = [] {
+    auto* filled = new Registry;
+    for (const auto add :
+         {add_activations, add_arithmetic, add_control_flow, add_convolutions, add_generators,
+          add_graphcore, add_indexing, add_losses, add_normalizations, add_pools, add_recurrent,
+          add_reductions, add_shapes}) {
+      add(*filled);
+    }
+    for (const char* name :
+         {"Cast",    "CastLike", "Concat",   "Conv",    "ConvTranspose", "Expand",
+          "Flatten", "Gather",   "Identity", "IsInf",   "IsNaN",         "Loop",
+          "MatMul",  "OneHot",   "Pad",      "Reshape", "Shape",         "Size",
+          "Slice",   "Split",    "Squeeze",  "Tile",    "Transpose",     "Unsqueeze"}) {
+      filled->allow_float8(name);
     }
     return filled;
   }();
-  return all;
+  return *all;
 }
 
 std::vector<std::string> unsupported_operators(const GraphProto& graph) {
@@ -34,8 +50,10 @@ std::vector<std::string> unsupported_operators(const GraphProto& graph) {
   each_node(graph, [&](const NodeProto& node) {
     if (registry().find(node) != nullptr) return;
     const bool named = !node.name.empty() || node.outputs.empty();
-    users[node.is_standard() ? node.op_type : node.domain + "." + node.op_type].push_back(
-        named ? node.name : node.outputs[0]);
+    users[node.is_standard() || node.opset < 1
+              ? node.full_type()
+              : fmt::format("{} of version {}", node.full_type(), node.opset)]
+        .push_back(named ? node.name : node.outputs[0]);
   });
   std::vector<std::string> lines;
   for (const auto& [name, nodes] : users) {

@@ -1,12 +1,21 @@
 // The operators that can be lowered.
 #pragma once
 
+#include <atomic>
+#include <limits>
+#include <mutex>
+
 #include "graph/graph.hpp"
 #include "onnx/proto.hpp"
+#include "onnxgrad/operators.hpp"
 
 namespace onnxgrad::onnx {
 
 class Node;
+
+/// For a node of a domain that the file does not import, but that a definition calls.
+constexpr int64_t kAnyVersion = std::numeric_limits<int64_t>::max();
+constexpr int kDeepestDefinition = 64;
 
 /// What an operator does with one of its inputs.
 enum class Role : char {
@@ -21,6 +30,9 @@ enum class Role : char {
 struct Operator {
   std::string roles;  // One letter for each input. The last repeats.
   std::function<ir::Values(Node&)> lower;
+  Definition definition{};  // What an export puts in its place, if anything.
+  bool takes_float8 = false;
+  bool is_built_in = true;
 
   Role role(size_t input) const {
     return static_cast<Role>(roles[std::min(input, roles.size() - 1)]);
@@ -29,19 +41,28 @@ struct Operator {
 
 class Registry {
  public:
-  /// `lower` returns one value or a list of them.
+  /// Outside the standard domain, `name` is "domain.Name". `lower` returns one value or a list.
   template <class Lower>
-  void add(const std::string& name, const std::string& roles, Lower lower) {
-    operators_[name] = {roles, [lower](Node& node) { return ir::Values{lower(node)}; }};
+  Operator& add(const std::string& name, const std::string& roles, Lower lower) {
+    auto entry = std::make_shared<Operator>(
+        Operator{roles, [lower](Node& node) { return ir::Values{lower(node)}; }});
+    return *(operators_[name][1] = std::move(entry));
   }
-  const Operator* find(const NodeProto& node) const;
-  std::vector<std::string> names() const;
+  void allow_float8(const std::string& name) { operators_.at(name).at(1)->takes_float8 = true; }
+  void add_custom(const std::string& name, int64_t version, Operator entry);
+
+  /// The newest that is not newer than the node's opset.
+  std::shared_ptr<const Operator> find(const NodeProto& node) const;
+  /// Changes when an operator is registered.
+  uint64_t revision() const { return revision_; }
 
  private:
-  std::map<std::string, Operator, std::less<>> operators_;
+  std::map<std::string, std::map<int64_t, std::shared_ptr<Operator>>, std::less<>> operators_;
+  std::atomic<uint64_t> revision_ = 0;
+  mutable std::mutex mutex_;
 };
 
-const Registry& registry();
+Registry& registry();
 
 /// One line for each operator of the graph that is not in the registry, with a node that uses it.
 std::vector<std::string> unsupported_operators(const GraphProto& graph);
@@ -52,6 +73,7 @@ void add_arithmetic(Registry& registry);
 void add_control_flow(Registry& registry);
 void add_convolutions(Registry& registry);
 void add_generators(Registry& registry);
+void add_graphcore(Registry& registry);
 void add_indexing(Registry& registry);
 void add_losses(Registry& registry);
 void add_normalizations(Registry& registry);

@@ -6,6 +6,7 @@
 
 #include "core/fail.hpp"
 #include "core/shape.hpp"
+#include "onnx/making.hpp"
 
 namespace onnxgrad::onnx {
 namespace {

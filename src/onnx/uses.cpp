@@ -15,7 +15,7 @@ bool is_arithmetic(const NodeProto& node) {
 }
 
 Role role_of(const NodeProto& node, size_t input) {
-  const Operator* entry = registry().find(node);
+  const std::shared_ptr<const Operator> entry = registry().find(node);
   if (entry == nullptr) return Role::Data;
   const Attribute* target = node.is("Cast") ? node.find("to") : nullptr;
   if (target != nullptr && !target->integers.empty() &&

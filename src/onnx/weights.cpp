@@ -53,7 +53,7 @@ std::string_view why_not_trained(const Candidate& candidate, const Use& use) {
   const Tensor& tensor = candidate.proto->tensor;
   if (!use.is_read) return "unused";
   if (!use.has_gradient) return "no gradient reaches it";
-  if (size_of(tensor.dtype()) == 1) return "quantized";
+  if (is_float8(tensor.dtype()) && !use.as_weight) return "quantized";
   if (!use.as_affine && is_position_table(tensor)) return "a table of positions or frequencies";
   if (use.as_weight) return {};
   if (!candidate.is_initializer) {

@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/files.hpp"
+#include "core/narrow.hpp"
 #include "core/shape.hpp"
 #include "onnx/fields.hpp"
 #include "onnx/proto.hpp"
@@ -19,7 +20,14 @@ using Sink = std::function<void(std::string_view)>;
 size_t bytes_of(const TensorProto& proto) { return proto.tensor.size() * size_of(proto.dtype); }
 
 void write_elements(const TensorProto& proto, const Sink& sink) {
-  const Tensor& held = proto.tensor;
+  Tensor held = proto.tensor;
+  if (is_float8(proto.dtype) && held.dtype() != proto.dtype) {
+    // A trained weight may have left the type's range. It saturates, as it does in a step.
+    const auto largest = static_cast<float>(largest_finite(proto.dtype));
+    held = held.clone();
+    for (float& value : std::span(held.data<float>(), held.size()))
+      value = std::clamp(value, -largest, largest);
+  }
   const Tensor plain = held.dtype() == proto.dtype ? held.contiguous() : held.astype(proto.dtype);
   sink({plain.data<char>(), plain.bytes()});
 }

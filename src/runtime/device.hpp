@@ -21,7 +21,7 @@ struct Frame {
   std::byte* scratch_of(int worker) const { return worker_scratch + worker * worker_pitch; }
 };
 
-/// One step, prepared for its shapes. Running it allocates nothing and cannot fail.
+/// One step, prepared for its shapes. Running it allocates nothing, and only a host call can fail.
 class Kernel {
  public:
   virtual ~Kernel() = default;
@@ -37,9 +37,8 @@ class Device {
   virtual std::shared_ptr<void> allocate(size_t bytes) const = 0;
   /// How many workers a kernel prepared now may use.
   virtual int workers() const = 0;
-  /// `schedule` and `step` outlive the kernel.
-  virtual std::unique_ptr<Kernel> prepare(const ir::Schedule& schedule, const ir::Step& step,
-                                          int workers) const = 0;
+  /// `step` outlives the kernel.
+  virtual std::unique_ptr<Kernel> prepare(const ir::Step& step, int workers) const = 0;
 };
 
 }  // namespace onnxgrad

@@ -63,8 +63,10 @@ Program::Program(const ir::Graph& graph, const Device& device, const CompileOpti
   std::vector<size_t> scratch_bytes;
   for (const ir::Step& step : schedule_.steps) {
     if (step.op == Op::Guard) guards_.push_back(std::get<ir::Data>(step.attributes).tensor);
-    const auto& kernel = kernels_.emplace_back(
-        ir::is_effect(step.op) ? nullptr : device.prepare(schedule_, step, workers_));
+    const Call& call = calls_.emplace_back(
+        ir::is_effect(step.op) ? Call() : kernels_.prepare(step, device, workers_));
+    const Kernel* kernel = call.kernel;
+    arguments_.resize(std::max(arguments_.size(), call.buffers.size()));
     scratch_bytes.push_back(kernel ? kernel->shared_bytes : 0);
     if (kernel) worker_bytes_ = std::max(worker_bytes_, aligned(kernel->worker_bytes));
   }
@@ -75,6 +77,22 @@ Program::Program(const ir::Graph& graph, const Device& device, const CompileOpti
     }
     addresses_.push_back(buffer.tensor.data());
   }
+}
+
+size_t Program::activation_bytes() const {
+  std::vector<size_t> waiting(schedule_.buffers.size());
+  size_t total = 0;
+  for (const ir::Step& step : schedule_.steps) {
+    if (step.phase < ir::Phase::Backward) {
+      step.each_write([&](const ir::View& view) {
+        waiting[view.buffer] = schedule_.buffers[view.buffer].bytes;
+      });
+    } else {
+      step.each_read(
+          [&](const ir::View& view) { total += std::exchange(waiting[view.buffer], 0); });
+    }
+  }
+  return total;
 }
 
 void Program::prepare_outputs(std::vector<Tensor>& outputs) const {
@@ -103,13 +121,15 @@ std::optional<Miss> Program::run(std::span<const Tensor> inputs, std::span<const
   bind(inputs, outputs, memory);
   const bool timed = !step_seconds.empty();
   size_t guard = 0;
-  for (size_t index = 0; index < kernels_.size(); ++index) {
+  for (size_t index = 0; index < calls_.size(); ++index) {
     const Clock::time_point start = timed ? Clock::now() : Clock::time_point();
     const ir::Step& step = schedule_.steps[index];
-    const Frame frame{addresses_.data(), memory + plan_.scratch[index], memory + plan_.bytes,
-                      worker_bytes_};
-    if (kernels_[index]) {
-      kernels_[index]->run(frame);
+    Frame frame{addresses_.data(), memory + plan_.scratch[index], memory + plan_.bytes,
+                worker_bytes_};
+    if (const Call& call = calls_[index]; call.kernel != nullptr) {
+      for (size_t i = 0; i < call.buffers.size(); ++i) arguments_[i] = addresses_[call.buffers[i]];
+      frame.buffers = arguments_.data();
+      call.kernel->run(frame);
     } else if (step.op == Op::Check) {
       check_bounds(step, frame);
     } else if (const ir::View& view = step.inputs[0]; !holds(guards_[guard++], frame.at(view))) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "graph/graph.hpp"
-#include "runtime/device.hpp"
+#include "runtime/kernel_set.hpp"
 #include "runtime/memory_plan.hpp"
 
 namespace onnxgrad {
@@ -48,6 +48,9 @@ class Program {
   const MemoryPlan& memory_plan() const { return plan_; }
   /// What each guard expects.
   const std::vector<Tensor>& guards() const { return guards_; }
+  size_t kernel_count() const { return kernels_.size(); }
+  /// Of what the forward pass keeps for the backward pass.
+  size_t activation_bytes() const;
   int workers() const { return workers_; }
   size_t arena_bytes() const { return plan_.bytes + workers_ * worker_bytes_; }
 
@@ -58,11 +61,12 @@ class Program {
   void bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs, std::byte* arena);
 
   ir::Schedule schedule_;
-  std::vector<std::unique_ptr<Kernel>> kernels_;  // None for checks and guards.
+  KernelSet kernels_;
+  std::vector<Call> calls_;  // For each step. Checks and guards have no kernel.
   std::vector<Tensor> guards_;
   MemoryPlan plan_;
   std::vector<int> slots_;  // The buffers that are inputs and outputs.
-  std::vector<void*> addresses_;
+  std::vector<void*> addresses_, arguments_;
   int workers_;
   size_t worker_bytes_ = 0;
 };

@@ -20,7 +20,10 @@ class ProgramCache {
   void run(std::string_view kind, std::span<const Tensor> inputs, std::vector<Tensor>& outputs,
            Arena& arena, const Build& build);
 
-  void clear() { entries_.clear(); }
+  /// Drops all programs if `revision` is not what it was at the last call.
+  void expect_revision(uint64_t revision) {
+    if (std::exchange(revision_, revision) != revision) entries_.clear();
+  }
   size_t size() const { return entries_.size(); }
   /// The program that ran last.
   Program& latest() { return *entries_.front().program; }
@@ -38,6 +41,7 @@ class ProgramCache {
 
   const Device& device_;
   CompileOptions options_;
+  uint64_t revision_ = 0;
   std::list<Entry> entries_;  // The most recently used first.
 };
 

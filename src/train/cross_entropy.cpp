@@ -10,8 +10,10 @@ namespace {
 
 using namespace ir;
 
+bool keeps_places(const Node& node) { return node.op == Op::Proxy || node.is(ScalarOp::Cast); }
+
 bool passes_through(const Node& node) {
-  return node.op == Op::Reshape || node.op == Op::Transpose || node.is(ScalarOp::Cast);
+  return node.op == Op::Reshape || node.op == Op::Transpose || keeps_places(node);
 }
 
 bool is_softmax(const Node& node) { return node.op == Op::Softmax || node.op == Op::LogSoftmax; }
@@ -21,7 +23,7 @@ std::optional<int> softmax_axis(Value y) {
   if (is_softmax(y.node())) return y.rank() - 1;
   const Value x = y.operand(0);
   const std::optional<int> axis = softmax_axis(x);
-  if (!axis || y.node().op == Op::Elementwise) return axis;
+  if (!axis || keeps_places(y.node())) return axis;
   if (y.node().op == Op::Transpose) return inverse(y.node().get<Axes>())[*axis];
   for (int own = 0; own < y.rank(); ++own) {
     if (y.size(own) == x.size(*axis) && row_major(y.shape())[own] == row_major(x.shape())[*axis])
@@ -141,7 +143,7 @@ Value before_final(Value y, const std::function<bool(const Node&)>& matches) {
   const Node& node = y.node();
   if (matches(node)) return y.operand(0);
   const Value inner = passes_through(node) ? before_final(y.operand(0), matches) : Value();
-  if (!inner || node.op == Op::Elementwise) return inner;
+  if (!inner || keeps_places(node)) return inner;
   return node.op == Op::Reshape ? reshape(inner, y.shape()) : transpose(inner, node.get<Axes>());
 }
 

@@ -1,4 +1,5 @@
 // Whole passes over data.
+#include <cmath>
 #include <limits>
 
 #include "core/random.hpp"
@@ -14,16 +15,32 @@ using State = Trainer::State;
 struct Totals {
   double loss = 0, weight = 0, correct = 0, counted = 0;
   int64_t batches = 0;
+  Metrics scaling;
+  bool had_no_loss = false;  // In some skipped step.
 
-  double mean_loss() const { return weight > 0 ? loss / weight : 0; }
+  double mean_loss() const { return weight > 0 ? loss / weight : had_no_loss ? NAN : 0; }
 };
+
+Metrics metrics_of(const Totals& totals, const std::string& prefix) {
+  Metrics metrics = totals.scaling;
+  metrics[prefix + "loss"] = totals.mean_loss();
+  if (totals.counted > 0) metrics[prefix + "accuracy"] = totals.correct / totals.counted;
+  return metrics;
+}
 
 void add_batch(State& state, State::Task task, const data::Loader& loader, const Tensors& batch,
                Totals& totals) {
   within(fmt::format("{}, batch {}", loader.name(), ++totals.batches), [&] {
     state.model.use([&] {
       const std::vector<Tensor>& results = state.run(task, batch, {});
-      totals.loss += results[State::LossValue].item() * results[State::LossWeight].item();
+      const double loss = results[State::LossValue].item();
+      if (task == State::Task::Step && state.scaler.is_active()) {
+        totals.scaling = {{"loss_scale", state.scaler.scale()},
+                          {"skipped_steps", static_cast<double>(state.scaler.skipped_steps())}};
+        totals.had_no_loss = totals.had_no_loss || !std::isfinite(loss);
+        if (!std::isfinite(loss)) return;
+      }
+      totals.loss += loss * results[State::LossWeight].item();
       totals.weight += results[State::LossWeight].item();
       if (results.size() <= State::Counted) return;
       totals.correct += results[State::Correct].item();
@@ -44,19 +61,13 @@ Totals run_pass(State& state, State::Task task, const data::Loader& loader,
        const std::optional<Tensors> batch = next();) {
     if (between_steps) between_steps();
     add_batch(state, task, loader, *batch, totals);
-    if (progress != nullptr) progress->update(totals.batches, totals.mean_loss());
+    if (progress != nullptr) progress->update(totals.batches, metrics_of(totals, ""));
   }
   if (totals.batches == 0) {
     fail("{} gave no batches. An iterator can be read only once: for more passes, give a list",
          loader.name());
   }
   return totals;
-}
-
-Metrics metrics_of(const Totals& totals, const std::string& prefix) {
-  Metrics metrics{{prefix + "loss", totals.mean_loss()}};
-  if (totals.counted > 0) metrics[prefix + "accuracy"] = totals.correct / totals.counted;
-  return metrics;
 }
 
 /// Copies of all that training changes in the model.

@@ -60,10 +60,12 @@ std::vector<Tensor> run_as_written(
   const size_t key_slot = feed.add("", Tensor::from<int64_t>({}, {key}));
   for (const auto& [name, tensor] : extra) feed.add(name, tensor);
   std::vector<Tensor> results;
+  model.programs.expect_revision(model.revision());
   model.programs.run(feed.kind(), feed.tensors(), results, model.arena,
                      [&](ir::Graph& graph, const ir::Values& values) {
-                       onnx::Lowering lowering(model.proto, model.weights, graph,
-                                               {onnx::Mode::AsWritten, values[key_slot], nullptr});
+                       onnx::Lowering lowering(
+                           model.proto, model.weights, graph,
+                           {onnx::Mode::AsWritten, values[key_slot], nullptr, model.conv});
                        feed.lower(lowering, values, outputs);
                        finish(lowering, std::span(values).subspan(key_slot + 1));
                      });
@@ -80,6 +82,7 @@ Tensors named(const std::vector<std::string>& names, const std::vector<Tensor>& 
 
 Model::State::State(std::string name, onnx::ModelProto parsed, const LoadOptions& options)
     : source(std::move(name)),
+      conv(options.conv),
       device(device_named(options.device)),
       proto(sorted(std::move(parsed))),
       weights(proto.graph),
@@ -114,12 +117,11 @@ std::vector<const ValueInfo*> Model::State::inputs_for(
 }
 
 const onnx::Weight& Model::State::weight_named(const std::string& name) {
-  if (weights.find(name) == nullptr) {
-    programs.clear();
-    ++revision;
-  }
+  if (weights.find(name) == nullptr) ++promotions;
   return weights.promote(name);
 }
+
+uint64_t Model::State::revision() const { return promotions + onnx::registry().revision(); }
 
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
   return within(path.string(), [&] {

@@ -25,15 +25,19 @@ struct Model::State {
   /// Makes a float constant a weight, if it is not one.
   const onnx::Weight& weight_named(const std::string& name);
 
+  /// Changes when compiled programs are no longer right.
+  uint64_t revision() const;
+
   std::string source;
+  ConvOptions conv;
   const Device& device;
   onnx::ModelProto proto;
   onnx::Weights weights;
   std::vector<ValueInfo> inputs;
   Arena arena;
   ProgramCache programs;
-  uint64_t revision = 0;  // Changes when compiled programs are no longer right.
-  uint64_t runs = 0;      // Keys the random values of `run`.
+  uint64_t promotions = 0;  // Of constants to weights.
+  uint64_t runs = 0;        // Keys the random values of `run`.
   std::mutex mutex;
 };
 

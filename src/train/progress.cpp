@@ -5,6 +5,19 @@
 #include <unistd.h>
 
 namespace onnxgrad {
+namespace {
+
+std::string describe(const Metrics& metrics) {
+  std::string text;
+  for (const auto& [name, value] : metrics) {
+    const bool is_exact = name == "loss_scale" || name == "skipped_steps";
+    text += is_exact ? fmt::format("  {} {:.8g}", name, value)
+                     : fmt::format("  {} {:.4f}", name, value);
+  }
+  return text;
+}
+
+}  // namespace
 
 Progress::Progress(bool shown, std::string title, std::optional<int64_t> batches)
     : shown_(shown),
@@ -27,23 +40,20 @@ void Progress::print(const std::string& text, bool lasting) {
                line_open_ ? "" : "\n");
 }
 
-void Progress::update(int64_t done, double loss) {
+void Progress::update(int64_t done, const Metrics& metrics) {
   constexpr int64_t kWidth = 24;
   const double now = seconds();
   if (now - last_shown_ < (on_terminal_ ? 0.1 : 30)) return;
   last_shown_ = now;
-  if (!batches_) return print(fmt::format("batch {}  loss {:.4f}", done, loss), false);
+  if (!batches_) return print(fmt::format("batch {}{}", done, describe(metrics)), false);
   const double left = now * static_cast<double>(*batches_ - done) / static_cast<double>(done);
-  print(
-      fmt::format("[{:<{}}] {}/{}  loss {:.4f}  {:.0f} s left",
-                  std::string(kWidth * done / *batches_, '='), kWidth, done, *batches_, loss, left),
-      false);
+  print(fmt::format("[{:<{}}] {}/{}{}  {:.0f} s left", std::string(kWidth * done / *batches_, '='),
+                    kWidth, done, *batches_, describe(metrics), left),
+        false);
 }
 
 void Progress::finish(const Metrics& metrics) {
-  std::string text;
-  for (const auto& [name, value] : metrics) text += fmt::format("{} {:.4f}  ", name, value);
-  print(fmt::format("{}{:.1f} s", text, seconds()), true);
+  print(fmt::format("{}  {:.1f} s", describe(metrics).substr(2), seconds()), true);
 }
 
 }  // namespace onnxgrad

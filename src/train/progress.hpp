@@ -14,7 +14,7 @@ class Progress {
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
 
-  void update(int64_t done, double loss);
+  void update(int64_t done, const Metrics& metrics);
   void finish(const Metrics& metrics);
 
  private:

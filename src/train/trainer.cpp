@@ -1,6 +1,7 @@
 // A trainer's single steps and settings.
 #include <cstring>
 
+#include "onnx/standard_form.hpp"
 #include "train/trainer_state.hpp"
 
 namespace onnxgrad {
@@ -28,7 +29,10 @@ Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients
 
 void Trainer::export_model(const std::filesystem::path& path) const {
   const std::lock_guard lock(state_->model.mutex);
-  onnx::write_model(onnx::inference_form(state_->model.proto), path);
+  onnx::write_model(
+      within(path.string(),
+             [&] { return onnx::standard_form(onnx::inference_form(state_->model.proto)); }),
+      path);
 }
 
 void Trainer::reset() {
@@ -53,6 +57,14 @@ std::vector<std::string> Trainer::trainable() const {
 
 int64_t Trainer::steps() const {
   return state_->model.use([&] { return state_->steps; });
+}
+
+int64_t Trainer::skipped_steps() const {
+  return state_->model.use([&] { return state_->scaler.skipped_steps(); });
+}
+
+double Trainer::loss_scale() const {
+  return state_->model.use([&] { return state_->scaler.scale(); });
 }
 
 double Trainer::lr() const {
@@ -85,6 +97,11 @@ std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {
     }
     return times;
   });
+}
+
+size_t Trainer::activation_bytes() const {
+  const std::lock_guard lock(state_->model.mutex);
+  return state_->programs.size() == 0 ? 0 : state_->programs.latest().activation_bytes();
 }
 
 size_t Trainer::arena_bytes() const {

@@ -6,6 +6,7 @@
 #include "graph/builders.hpp"
 #include "train/selection.hpp"
 #include "train/update.hpp"
+#include "transforms/precision.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -15,6 +16,34 @@ void check_finite(ir::Value x, const std::string& what) {
   ir::check_within(x, -largest, largest, what + " is not finite: it is {}");
 }
 
+bool has_half_gradients(Precision precision, const std::vector<const onnx::Weight*>& trained) {
+  const auto is_half = [](const onnx::Weight* weight) {
+    return weight->proto->dtype == DType::Float16;
+  };
+  return precision == Precision::Fp16 ||
+         (precision == Precision::Fp32 && std::ranges::any_of(trained, is_half));
+}
+
+/// Replaces those of `values` that are not absent.
+void narrow_all(Precision precision, const std::vector<ir::Value*>& values) {
+  if (precision == Precision::Fp32) return;
+  ir::Values old;
+  for (const ir::Value* value : values) {
+    if (*value) old.push_back(*value);
+  }
+  const ir::Values rebuilt =
+      ir::narrow(old, {precision == Precision::Fp16 ? DType::Float16 : DType::BFloat16,
+                       precision == Precision::Fp8});
+  auto next = rebuilt.begin();
+  for (ir::Value* value : values) {
+    if (*value) *value = *next++;
+  }
+}
+
+ir::Value times(ir::Value x, ir::Value factor) {
+  return ir::widen(x) * ir::cast(factor, ir::wide(x.dtype()));
+}
+
 }  // namespace
 
 Trainer::State::State(const Model& handle, const TrainerOptions& given)
@@ -22,11 +51,11 @@ Trainer::State::State(const Model& handle, const TrainerOptions& given)
       model(handle.state()),
       options(given),
       objective(given.loss, model.proto.graph),
-      programs(model.device),
-      revision_(model.revision) {
+      trained(select_weights(model, given.trainable, given.frozen)),
+      scaler(given.loss_scale, has_half_gradients(given.precision, trained), model.proto.graph),
+      programs(model.device) {
   validate(options.optimizer);
   if (!objective.output().empty()) loss_inputs_ = model.inputs_for({objective.output()});
-  trained = select_weights(model, options.trainable, options.frozen);
   optimizer_memory.resize(trained.size());
 }
 
@@ -51,7 +80,7 @@ bool Trainer::State::is_frozen(const onnx::NodeProto& node) const {
 
 std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
                                          const Tensors& output_gradients) {
-  if (std::exchange(revision_, model.revision) != model.revision) programs.clear();
+  programs.expect_revision(model.revision());
   const std::string& labels = objective.labels();
   task_ = task;
   output_gradients_ = &output_gradients;
@@ -60,7 +89,9 @@ std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
   if (!has_loss_ && output_gradients.empty()) {
     fail("this trainer has no loss, so it can only take steps with output gradients");
   }
-  feed_.start(task == Task::Step ? "step" : task == Task::Gradients ? "gradients" : "evaluate");
+  feed_.start(task == Task::Step        ? (scaler.counts_after(steps) ? "counted step" : "step")
+              : task == Task::Gradients ? "gradients"
+                                        : "evaluate");
   if (output_gradients.empty()) {
     feed_.add_model_inputs(model, loss_inputs_, batch);
   } else {
@@ -87,8 +118,10 @@ std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
   programs.run(feed_.kind(), feed_.tensors(), results_, model.arena,
                [this](ir::Graph& graph, const ir::Values& inputs) { build(graph, inputs); });
   if (task == Task::Step) {
-    ++steps;
-    ++steps_remembered;
+    const bool applied = !scaler.is_active() || results_[Applied].item() != 0;
+    steps += applied ? 1 : 0;
+    steps_remembered += applied ? 1 : 0;
+    scaler.record(applied);
   }
   return results_;
 }
@@ -97,12 +130,14 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs) {
   const auto mode = task_ == Task::Evaluate ? onnx::Mode::Inference : onnx::Mode::Training;
   onnx::Lowering lowering(
       model.proto, model.weights, graph,
-      {mode, inputs[key_slot_], [this](const onnx::NodeProto& node) { return is_frozen(node); }});
+      {mode, inputs[key_slot_], [this](const onnx::NodeProto& node) { return is_frozen(node); },
+       model.conv, scaler.proxies()});
   std::vector<std::string> outputs(has_loss_ ? 1 : 0, objective.output());
   for (const auto& entry : *output_gradients_) outputs.push_back(entry.first);
   feed_.lower(lowering, inputs, outputs);
 
   size_t slot = key_slot_ + 2;
+  graph.phase = ir::Phase::Loss;
   const ir::Value zero = ir::scalar(graph, DType::Float64, 0);
   Score score{zero, zero, {}, {}};
   std::vector<ir::Seed> seeds;
@@ -110,14 +145,11 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs) {
     const ir::Value labels = objective.labels().empty() ? ir::Value() : inputs[slot++];
     score = objective.build(lowering.value(objective.output()), labels, feed_.samples());
     seeds.push_back({score.loss, ir::full_like(score.loss, 1)});
-    if (task_ == Task::Step) check_finite(score.loss, "the loss");
   }
-  graph.output(score.loss);
-  graph.output(score.weight);
   if (task_ == Task::Evaluate) {
-    if (!score.correct) return;
-    graph.output(score.correct);
-    graph.output(score.counted);
+    for (const ir::Value value : {score.loss, score.weight, score.correct, score.counted}) {
+      if (value) graph.output(value);
+    }
     return;
   }
   for (const auto& [name, unused] : *output_gradients_) {
@@ -125,28 +157,63 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs) {
     seeds.push_back(seed_for(name, lowering.value(name), inputs[slot++]));
     if (task_ == Task::Step) check_finite(seeds.back().gradient, "an element");
   }
-  build_backward(lowering, std::move(seeds), inputs);
+  build_backward(lowering, score, std::move(seeds), inputs);
 }
 
-void Trainer::State::build_backward(onnx::Lowering& lowering, std::vector<ir::Seed> seeds,
-                                    const ir::Values& inputs) {
+void Trainer::State::build_backward(onnx::Lowering& lowering, const Score& score,
+                                    std::vector<ir::Seed> seeds, const ir::Values& inputs) {
   ir::Graph& graph = inputs[0].graph();
+  graph.phase = ir::Phase::Backward;
+  const ir::Value scale = scaler.begin(graph);
+  for (ir::Seed& seed : seeds) seed.gradient = times(seed.gradient, scale);
   ir::Values weights;
   for (const onnx::Weight* weight : trained) weights.push_back(lowering.state_of(*weight));
-  const ir::Values gradients = ir::differentiate(seeds, weights);
+  ir::Values gradients = ir::differentiate(seeds, weights);
+
+  ir::Value loss = score.loss;
+  std::vector<std::pair<ir::Value, ir::Value>> statistics = lowering.statistic_updates();
+  std::vector<ir::Value*> results{&loss};
+  for (ir::Value& gradient : gradients) results.push_back(&gradient);
+  for (auto& [state, updated] : statistics) results.push_back(&updated);
+  narrow_all(options.precision, results);
+
   graph.phase = ir::Phase::Update;
-  const ir::Value schedule = inputs[key_slot_ + 1];
-  for (size_t i = 0; i < trained.size(); ++i) {
-    graph.set_origin(fmt::format("weight \"{}\"", trained[i]->name));
-    if (task_ == Task::Gradients) {
-      graph.output(gradients[i] ? gradients[i] : ir::full_like(weights[i], 0));
-    } else if (gradients[i]) {
-      const Update update{weights[i], gradients[i], ir::pick(schedule, 0, 0),
-                          ir::pick(schedule, 0, 1), optimizer_memory[i]};
-      graph.assign(weights[i], updated_weight(options.optimizer, update));
-    }
+  graph.origin = score.loss.node().origin;
+  if (task_ == Task::Step && !scaler.is_automatic()) check_finite(loss, "the loss");
+  graph.output(loss);
+  graph.output(score.weight);
+  graph.set_origin("the loss scale");
+  ir::Values checked{loss};
+  for (ir::Value& gradient : gradients) {
+    if (gradient) checked.push_back(gradient = times(gradient, 1 / scale));
   }
-  if (task_ == Task::Step) lowering.assign_statistics();
+  const ir::Values tracked = scaler.tracked(checked);
+  if (task_ == Task::Gradients) {
+    for (size_t i = 0; i < trained.size(); ++i)
+      graph.output(gradients[i] ? gradients[i] : ir::full_like(weights[i], 0));
+    return;
+  }
+  if (scaler.is_active()) {
+    for (const auto& [state, updated] : statistics) checked.push_back(updated);
+    graph.output(graph.commit_if = scaler.finish(tracked, checked, scaler.counts_after(steps)));
+  }
+  build_update(weights, gradients, inputs[key_slot_ + 1]);
+  for (const auto& [state, updated] : statistics) graph.assign(state, updated);
+}
+
+void Trainer::State::build_update(const ir::Values& weights, const ir::Values& gradients,
+                                  ir::Value schedule) {
+  ir::Graph& graph = schedule.graph();
+  for (size_t i = 0; i < trained.size(); ++i) {
+    if (!gradients[i]) continue;
+    graph.set_origin(fmt::format("weight \"{}\"", trained[i]->name));
+    // No part of an update starts before it is known to hold, or its results would have to be kept.
+    const ir::Value gradient =
+        graph.commit_if ? ir::select(graph.commit_if, gradients[i], 0) : gradients[i];
+    const Update update{weights[i], gradient, ir::pick(schedule, 0, 0), ir::pick(schedule, 0, 1),
+                        optimizer_memory[i]};
+    graph.assign(weights[i], updated_weight(options.optimizer, update));
+  }
 }
 
 }  // namespace onnxgrad

@@ -3,14 +3,23 @@
 
 #include "onnxgrad/trainer.hpp"
 #include "train/feed.hpp"
+#include "train/loss_scaler.hpp"
 #include "train/objective.hpp"
 
 namespace onnxgrad {
 
 struct Trainer::State {
   enum class Task : uint8_t { Step, Gradients, Evaluate };
-  /// The outputs of each program. Evaluate has more, and Gradients has one for each trained weight.
-  enum Slot : uint8_t { LossValue, LossWeight, Correct, Counted, FirstGradient = Correct };
+  /// The outputs of each program. Evaluate has more, Gradients has one for each trained weight,
+  /// and a Step under a loss scale says whether it was applied.
+  enum Slot : uint8_t {
+    LossValue,
+    LossWeight,
+    Correct,
+    Counted,
+    FirstGradient = Correct,
+    Applied = Correct
+  };
 
   State(const Model& handle, const TrainerOptions& given);
 
@@ -24,6 +33,7 @@ struct Trainer::State {
   TrainerOptions options;
   Objective objective;
   std::vector<const onnx::Weight*> trained;
+  LossScaler scaler;
   std::vector<Tensors> optimizer_memory;  // For each trained weight.
   int64_t steps = 0;
   int64_t steps_remembered = 0;  // Since the optimizer's state was last forgotten.
@@ -32,12 +42,12 @@ struct Trainer::State {
 
  private:
   void build(ir::Graph& graph, const ir::Values& inputs);
-  void build_backward(onnx::Lowering& lowering, std::vector<ir::Seed> seeds,
+  void build_backward(onnx::Lowering& lowering, const Score& score, std::vector<ir::Seed> seeds,
                       const ir::Values& inputs);
+  void build_update(const ir::Values& weights, const ir::Values& gradients, ir::Value schedule);
   bool is_frozen(const onnx::NodeProto& node) const;
 
   std::vector<const ValueInfo*> loss_inputs_;
-  uint64_t revision_;
   Tensor random_key_{DType::Int64, {}};
   Tensor schedule_{DType::Float64, {2}};  // The learning rate, and the number of the step.
   std::vector<Tensor> results_;

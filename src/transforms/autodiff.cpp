@@ -84,7 +84,7 @@ std::vector<bool> find_active(const Graph& graph, const Values& sources) {
   std::vector<bool> active(graph.value_count());
   for (const Value source : sources) active[source.id()] = true;
   for (const Node& node : graph.nodes()) {
-    if (node.op == Op::StopGradient) continue;
+    if (node.op == Op::StopGradient && node.inputs.size() == 1) continue;
     if (std::ranges::none_of(node.inputs, [&](ValueId id) { return active[id]; })) continue;
     for (int i = 0; i < std::ssize(node.types); ++i) {
       if (is_float(node.types[i].dtype)) active[node.first_result + i] = true;

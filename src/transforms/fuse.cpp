@@ -29,6 +29,14 @@ std::vector<int> append_code(Expression& target, const Expression& source, Load&
   return numbers;
 }
 
+void append_tallies(Expression& target, std::vector<Tally> tallies,
+                    const std::vector<int>& numbers) {
+  for (Tally& tally : tallies) {
+    tally.value = numbers[tally.value];
+    target.tallies.push_back(std::move(tally));
+  }
+}
+
 template <class Load>
 void append(Expression& target, const Expression& source, Load&& load) {
   const std::vector<int> numbers = append_code(target, source, load);
@@ -36,6 +44,7 @@ void append(Expression& target, const Expression& source, Load&& load) {
     store.value = numbers[store.value];
     target.stores.push_back(std::move(store));
   }
+  append_tallies(target, source.tallies, numbers);
 }
 
 int cost_of(const Instruction& instruction) {
@@ -52,25 +61,57 @@ int cost_of(const Instruction& instruction) {
 struct Usage {
   int writers = 0;
   int readers = 0;
+  const Step* writer = nullptr;
+  const Step* first_reader = nullptr;
   bool read_in_order = true;  // Only by expressions, each element at its own index.
 };
 
 std::vector<Usage> find_usage(const Schedule& schedule) {
   std::vector<Usage> usage(schedule.buffers.size());
   for (const Step& step : schedule.steps) {
-    step.each_write([&](const View& view) { ++usage[view.buffer].writers; });
+    step.each_write([&](const View& view) {
+      ++usage[view.buffer].writers;
+      usage[view.buffer].writer = &step;
+    });
     const bool takes_code = step.op == Op::Elementwise && !schedule.writes_state(step);
     step.each_read([&](const View& view) {
       const bool whole = view.size() * size_of(view.dtype) == schedule.buffers[view.buffer].bytes;
-      ++usage[view.buffer].readers;
+      if (usage[view.buffer].readers++ == 0) usage[view.buffer].first_reader = &step;
       if (!takes_code || !view.is_plain() || !whole) usage[view.buffer].read_in_order = false;
     });
   }
   return usage;
 }
 
-bool should_inline(const Schedule& schedule, const Expression& expression, const Usage& usage) {
+/// A tally moves to the step that makes its operand, so that it is no reason to store that.
+void attach_tallies(Schedule& schedule) {
+  const std::vector<Usage> usage = find_usage(schedule);
+  for (Step& step : schedule.steps) {
+    Expression& own = step.expression;
+    if (own.tallies.empty() || !own.stores.empty() || usage[own.loads[0].buffer].writers != 1)
+      continue;
+    Expression& maker =
+        schedule.steps[usage[own.loads[0].buffer].writer - schedule.steps.data()].expression;
+    if (maker.stores.empty() || maker.stores[0].reduces() || maker.stores[0].view != own.loads[0])
+      continue;
+    append_tallies(maker, std::exchange(own.tallies, {}), {maker.stores[0].value});
+  }
+  std::erase_if(schedule.steps, [](const Step& step) {
+    return step.op == Op::Elementwise && step.expression.stores.empty() &&
+           step.expression.tallies.empty();
+  });
+}
+
+bool should_inline(const Schedule& schedule, const Expression& expression,
+                   const std::vector<Usage>& all) {
+  if (expression.stores.empty()) return false;
   const Store& store = expression.stores[0];
+  const Usage& usage = all[store.view.buffer];
+  // Its tallies go to its first reader, which must still come before they are read.
+  for (const Tally& tally : expression.tallies) {
+    if (usage.readers == 0 || usage.first_reader >= all[tally.view.buffer].first_reader)
+      return false;
+  }
   if (schedule.buffers[store.view.buffer].kind != Buffer::Temporary || store.reduces() ||
       !store.view.is_plain() || usage.writers != 1 || !usage.read_in_order) {
     return false;
@@ -78,7 +119,7 @@ bool should_inline(const Schedule& schedule, const Expression& expression, const
   int operands = 0;
   size_t bytes = 0;
   for (const View& view : expression.loads) {
-    if (view.repeats() || schedule.buffers[view.buffer].kind == Buffer::Iota) continue;
+    if (view.repeats() || view.buffer == kIotaBuffer) continue;
     ++operands;
     bytes += size_of(view.dtype);
   }
@@ -98,12 +139,14 @@ void inline_values(Schedule& schedule) {
       Expression whole{step.expression.size, {}, {}, {}, {}};
       const auto plain_load = [&](const View& view) { return whole.load(view); };
       append(whole, step.expression, [&](const View& view) {
-        const Expression& definition = inlined[view.buffer];
+        Expression& definition = inlined[view.buffer];
         if (definition.stores.empty()) return whole.load(view);
-        return append_code(whole, definition, plain_load)[definition.stores[0].value];
+        const std::vector<int> numbers = append_code(whole, definition, plain_load);
+        append_tallies(whole, std::exchange(definition.tallies, {}), numbers);
+        return numbers[definition.stores[0].value];
       });
-      const int buffer = whole.stores[0].view.buffer;
-      if (should_inline(schedule, whole, usage[buffer])) {
+      if (should_inline(schedule, whole, usage)) {
+        const int buffer = whole.stores[0].view.buffer;
         inlined[buffer] = std::move(whole);
         continue;
       }
@@ -133,12 +176,15 @@ bool can_merge(const Step& host, const Step& guest) {
   for (const View& load : code.loads) {
     gains = gains || (!load.repeats() && contains(host.expression.loads, load));
     for (const View& output : host.outputs) legal = legal && output.buffer != load.buffer;
+    for (const Tally& tally : host.expression.tallies)
+      legal = legal && tally.view.buffer != load.buffer;
     for (const Store& store : host.expression.stores) {
       if (store.view.buffer != load.buffer) continue;
       legal = legal && !store.reduces() && store.view == load;
       gains = true;
     }
   }
+  if (code.stores.empty()) return legal && gains;
   const Store& store = code.stores[0];
   const auto apart = [&](const View& view) { legal = legal && view.buffer != store.view.buffer; };
   host.each_write(apart);
@@ -194,6 +240,7 @@ void drop_unread_stores(Schedule& schedule) {
 }  // namespace
 
 void fuse(Schedule& schedule) {
+  attach_tallies(schedule);
   inline_values(schedule);
   hoist_eager_steps(schedule);
   merge_steps(schedule);

@@ -231,6 +231,22 @@ void lstm_rule(const Backward& b) {
   });
 }
 
+void host_rule(const Backward& b) {
+  const Node& node = b.result.node();
+  Values operands, results, arriving;
+  for (int i = 0; i < std::ssize(node.inputs); ++i) operands.push_back(b.operand(i));
+  for (int i = 0; i < std::ssize(node.types); ++i) {
+    results.push_back(b.result.sibling(i));
+    arriving.push_back(b.gradients[i] ? b.gradients[i] : full_like(results.back(), 0));
+  }
+  const Values gradients = within(node.origin ? *node.origin : "the graph", [&] {
+    const HostGradient& rule = node.get<HostFunction>()->gradient;
+    if (!rule) fail("its kernel has no gradient");
+    return rule(operands, results, arriving);
+  });
+  for (int i = 0; i < std::ssize(gradients); ++i) b.give(i, [&] { return gradients[i]; });
+}
+
 /// For the primitives that have one operand with a gradient, which is the first.
 Value first_gradient(const Backward& b, Value g) {
   const Value y = b.result;
@@ -238,6 +254,7 @@ Value first_gradient(const Backward& b, Value g) {
   const Node& node = y.node();
   const Axes last{x.rank() - 1};
   switch (node.op) {
+    case Op::Proxy: return proxy(g, node.get<Name>().text);
     case Op::Reshape: return reshape(g, x.shape());
     case Op::Transpose: return transpose(g, inverse(node.get<Axes>()));
     case Op::Broadcast: return sum_to(g, x.shape());
@@ -265,7 +282,8 @@ void apply_gradient_rule(const Backward& b) {
   const Node& node = b.result.node();
   const Value g = b.gradients[0];
   switch (node.op) {
-    case Op::StopGradient: return;
+    case Op::StopGradient: return b.give(1, [&] { return g; });
+    case Op::HostCall: return host_rule(b);
     case Op::Elementwise:
       for (int i = 0; i < std::ssize(node.inputs); ++i) {
         b.give(i, [&] { return scalar_gradient(b.result, i, g); });

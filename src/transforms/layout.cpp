@@ -32,6 +32,7 @@ Wish wish_for_operand(const Graph& graph, const Node& node, size_t index, const 
     case Op::Broadcast:
     case Op::Slice:
     case Op::Reduce:
+    case Op::Tally:
     case Op::MatMul: return {};
     default: return row_major(shape);
   }
@@ -48,6 +49,21 @@ std::vector<Wish> find_wishes(const Graph& graph, const std::vector<bool>& live)
     }
   }
   return wishes;
+}
+
+/// For each value, whether a reader needs it in memory in its own type. Products can instead round
+/// their weights as they pack them.
+std::vector<bool> find_needed_whole(const Graph& graph, const std::vector<bool>& live) {
+  std::vector<bool> needed(graph.value_count());
+  for (size_t index = live.size(); index-- > 0;) {
+    const Node& node = graph.nodes()[index];
+    for (size_t i = 0; live[index] && i < node.inputs.size(); ++i) {
+      const bool packs =
+          node.op == Op::MatMul || (i == 1 && (node.op == Op::Conv || node.op == Op::ConvDataGrad));
+      if (is_view(node.op) ? needed[node.first_result] : !packs) needed[node.inputs[i]] = true;
+    }
+  }
+  return needed;
 }
 
 /// The axis along which neighbours are nearest in memory, or -1.
@@ -69,6 +85,7 @@ class Layout {
   explicit Layout(const Graph& graph) : views_(graph.value_count()) {
     const std::vector<bool> live = find_live(graph);
     wishes_ = find_wishes(graph, live);
+    needed_whole_ = find_needed_whole(graph, live);
     for (size_t index = 0; index < live.size(); ++index) {
       node_ = &graph.nodes()[index];
       if (live[index]) place();
@@ -123,6 +140,7 @@ class Layout {
   View copy_of(const View& view) {
     View target = temporary({view.dtype, view.shape}, all_axes(view.shape));
     copy(view, target);
+    target.rounding = view.rounding;
     return target;
   }
 
@@ -130,7 +148,7 @@ class Layout {
   /// two has to be kept.
   View dense_operand(size_t index) {
     View& view = views_[node_->inputs[index]];
-    if (kind_of(view) != Buffer::Iota &&
+    if (view.buffer != kIotaBuffer &&
         same_strides(view.shape, view.strides, row_major(view.shape))) {
       return view;
     }
@@ -149,7 +167,7 @@ class Layout {
     std::optional<Axes> chosen;
     for (size_t i = first; i < node_->inputs.size(); ++i) {
       const View& view = operand(i);
-      if (view.repeats() || kind_of(view) == Buffer::Iota) continue;
+      if (view.repeats() || view.buffer == kIotaBuffer) continue;
       Axes order = memory_order(view.shape, view.strides);
       const Strides strides = dense_strides(view.shape, order);
       if (same_strides(view.shape, strides, dense_strides(view.shape, wished))) return wished;
@@ -159,6 +177,13 @@ class Layout {
   }
 
   void place_elementwise() {
+    // A narrow copy of what is in memory anyway would only add to it.
+    if (node_->is(ScalarOp::Cast) && !needed_whole_[node_->first_result] &&
+        is_narrow(type().dtype) && !is_float8(type().dtype) && operand(0).dtype == DType::Float32 &&
+        kind_of(operand(0)) != Buffer::Temporary) {
+      (result() = operand(0)).rounding = type().dtype;
+      return;
+    }
     const Axes order = inherited_order(0);
     result() = temporary(type(), order);
     Expression& expression = add_step(Op::Elementwise).expression;
@@ -181,13 +206,23 @@ class Layout {
     transfer(source, target, order, node_->get<Combiner>());
   }
 
+  void place_tally() {
+    const View source = coalesced(operand(0), memory_order(operand(0).shape, operand(0).strides));
+    const View& counter = result() = temporary(type(), {});
+    Expression& expression = add_step(Op::Elementwise).expression;
+    expression.size = source.size();
+    expression.tallies.push_back({expression.load(source),
+                                  {counter.buffer, 0, counter.dtype, {source.size()}, {0}},
+                                  node_->get<float>()});
+  }
+
   void place_assemble() {
     const View target = result() =
         temporary(type(), wishes_[node_->first_result] ? wished_order() : inherited_order(1));
     int64_t covered = 0;
     for (size_t i = 1; i < node_->inputs.size(); ++i) covered += operand(i).size();
     if (covered < target.size()) {
-      copy({operand(0).buffer, operand(0).offset, target.dtype, target.shape,
+      copy({operand(0).buffer, operand(0).offset, operand(0).dtype, target.shape,
             Strides(target.shape.size(), 0)},
            target);
     }
@@ -205,8 +240,8 @@ class Layout {
       source = dense_operand(0);
       place = Placement{row_major(type().shape)};
     }
-    result() = {source.buffer, source.offset + place->offset, source.dtype, type().shape,
-                std::move(place->strides)};
+    result() = {source.buffer, source.offset + place->offset, source.dtype,
+                type().shape,  std::move(place->strides),     source.rounding};
   }
 
   void add_product(std::vector<View> inputs, const View& product) {
@@ -281,10 +316,11 @@ class Layout {
         return;
       }
       case Op::Iota:
-        result() = add_buffer({Buffer::Iota, 0, 0, {}}, type(), row_major(type().shape));
+        result() = {kIotaBuffer, 0, type().dtype, type().shape, row_major(type().shape)};
         return;
       case Op::Elementwise: return place_elementwise();
       case Op::Reduce: return place_reduce();
+      case Op::Tally: return place_tally();
       case Op::Assemble: return place_assemble();
       case Op::MatMul: return place_matmul();
       case Op::Scatter: return place_scatter();
@@ -300,6 +336,7 @@ class Layout {
   Schedule schedule_;
   std::vector<View> views_;
   std::vector<Wish> wishes_;
+  std::vector<bool> needed_whole_;
   const Node* node_ = nullptr;
 };
 

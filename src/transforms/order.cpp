@@ -10,8 +10,12 @@ bool is_eager(const Step& step) {
   constexpr int64_t kSmall = 4096;
   if (step.phase == Phase::Update || is_effect(step.op)) return true;
   return step.op == Op::Elementwise &&
-         (step.expression.size <= kSmall || step.expression.stores[0].reduces());
+         (step.expression.size <= kSmall || step.expression.stores.empty() ||
+          step.expression.stores[0].reduces());
 }
+
+/// A user's kernel may throw.
+bool can_fail(const Step& step) { return is_effect(step.op) || step.op == Op::HostCall; }
 
 }  // namespace
 
@@ -25,7 +29,7 @@ std::vector<int> Hazards::before(const Step& step) const {
     positions.push_back(writers_[view.buffer]);
     positions.insert(positions.end(), readers(view.buffer).begin(), readers(view.buffer).end());
   });
-  if (is_effect(step.op) || schedule_.writes_state(step)) positions.push_back(last_effect_);
+  if (can_fail(step) || schedule_.writes_state(step)) positions.push_back(last_effect_);
   std::erase(positions, -1);
   return positions;
 }
@@ -36,16 +40,18 @@ void Hazards::record(const Step& step, int position) {
     writers_[view.buffer] = position;
     readers_[view.buffer].clear();
   });
-  if (is_effect(step.op)) last_effect_ = position;
+  if (can_fail(step)) last_effect_ = position;
 }
 
 void hoist_eager_steps(Schedule& schedule) {
   std::vector<Step>& steps = schedule.steps;
   std::vector<std::vector<int>> followers(steps.size());
   std::vector<size_t> waiting(steps.size());
-  using Rank = std::pair<bool, int>;
+  using Rank = std::pair<int, int>;
   std::priority_queue<Rank, std::vector<Rank>, std::greater<>> ready;
-  const auto release = [&](int index) { ready.emplace(!is_eager(steps[index]), index); };
+  const auto release = [&](int index) {
+    ready.emplace(schedule.writes_state(steps[index]) ? 0 : is_eager(steps[index]) ? 1 : 2, index);
+  };
 
   Hazards hazards(schedule);
   for (int index = 0; index < std::ssize(steps); ++index) {

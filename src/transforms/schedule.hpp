@@ -8,13 +8,15 @@
 namespace onnxgrad::ir {
 
 struct Buffer {
-  /// Iota has no memory: each element is its own offset.
-  enum Kind : uint8_t { Temporary, Input, Output, Constant, State, Iota };
+  enum Kind : uint8_t { Temporary, Input, Output, Constant, State };
   Kind kind = Temporary;
   size_t bytes = 0;  // Of a temporary.
   int slot = 0;      // Of an input or output.
   Tensor tensor;     // Of a constant or state.
 };
+
+/// The first buffer has no memory: each of its elements is its own offset.
+constexpr int kIotaBuffer = 0;
 
 struct View {
   int buffer = -1;
@@ -29,6 +31,8 @@ struct View {
   /// A whole buffer's elements in their own order. Only meaningful once coalesced.
   bool is_plain() const { return offset == 0 && shape.size() == 1 && strides[0] == 1; }
   bool repeats() const;
+  /// The type whose values a kernel sees.
+  DType seen_as() const { return rounding != DType::Undefined ? rounding : dtype; }
   bool operator==(const View&) const = default;
 };
 
@@ -51,6 +55,7 @@ struct Store {
   Combiner combiner = Combiner::Replace;  // Any other reduces over the axes of stride 0.
 
   bool reduces() const { return combiner != Combiner::Replace; }
+  bool operator==(const Store&) const = default;
 };
 
 /// Counts, into one int64, the floats that are not smaller in size than `limit`.
@@ -58,6 +63,7 @@ struct Tally {
   int value;
   View view;
   float limit;
+  bool operator==(const Tally&) const = default;
 };
 
 /// Runs once for each index below `size`. Every view has that many elements, and is walked in
@@ -75,6 +81,7 @@ struct Expression {
   int add(const Instruction& instruction);
   /// Whether all it does is to store the product.
   bool only_stores_product() const;
+  bool operator==(const Expression&) const = default;
 };
 
 /// One kernel. Elementwise steps are their expression alone. Matmuls, convolutions and pools hand
@@ -102,7 +109,7 @@ struct Step {
 };
 
 struct Schedule {
-  std::vector<Buffer> buffers;
+  std::vector<Buffer> buffers{{Buffer::Constant, 0, 0, {}}};
   std::vector<Step> steps;
   std::vector<Type> outputs;  // By slot.
 

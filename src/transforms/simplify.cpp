@@ -10,10 +10,11 @@ namespace {
 Values definition_of(const Node& node, const Values& x) {
   const auto lacks_kernel = [&] { return wide(x[0].dtype()) != DType::Float32; };
   switch (node.op) {
+    case Op::Proxy:
     case Op::StopGradient: return {x[0]};
     case Op::Norm: {
       const Normalized result = norm_definition(x[0], x[1], x[2], node.get<Normalization>());
-      return {result.y, result.mean, result.variance};
+      return {cast(result.y, node.types[0].dtype), result.mean, result.variance};
     }
     case Op::MatMul:
       if (lacks_kernel()) return {cast(matmul_definition(x[0], x[1]), node.types[0].dtype)};
@@ -37,8 +38,9 @@ Values definition_of(const Node& node, const Values& x) {
 
 }  // namespace
 
-std::vector<bool> find_live(const Graph& graph) {
+std::vector<bool> find_live(const Graph& graph, const Values& roots) {
   std::vector<bool> needed(graph.value_count());
+  for (const Value root : roots) needed[root.id()] = true;
   std::vector<bool> live(graph.nodes().size());
   for (size_t index = live.size(); index-- > 0;) {
     const Node& node = graph.nodes()[index];

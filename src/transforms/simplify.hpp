@@ -5,8 +5,8 @@
 
 namespace onnxgrad::ir {
 
-/// For each node, whether an effect depends on it.
-std::vector<bool> find_live(const Graph& graph);
+/// For each node, whether an effect or one of `roots` depends on it.
+std::vector<bool> find_live(const Graph& graph, const Values& roots = {});
 
 /// Copies the live nodes of `source` into the empty `target`. A coarse primitive that has no kernel
 /// becomes its definition, whose parts then merge with equal ones in the backward pass.

@@ -1,6 +1,7 @@
 // What the compiler makes of a graph, seen in its steps and its memory plan.
 #include "runtime/program_cache.hpp"
 #include "support.hpp"
+#include "transforms/loss_scaling.hpp"
 
 namespace onnxgrad::testing {
 namespace {
@@ -65,6 +66,30 @@ TEST(Plan, AWeightIsUpdatedByTheKernelThatMakesItsGradient) {
       {kSquare, kSquare});
   EXPECT_EQ(program->schedule().steps.size(), 1);
   EXPECT_TRUE(program->memory_plan().buffers.empty());
+}
+
+TEST(Plan, UpdatesThatWaitForAllGradientsKeepOnlyThose) {
+  constexpr int kWeights = 40;
+  const auto program = compile(
+      [](X x) {
+        Graph& graph = x[0].graph();
+        Values gradients;
+        for (int i = 0; i < kWeights; ++i) gradients.push_back(matmul(x[0], graph.state(kSquare)));
+        graph.phase = Phase::Update;
+        graph.commit_if = equal(count_large(graph, gradients, INFINITY), 0);
+        for (const Value gradient : gradients) {
+          const Value weight = graph.state(kSquare.clone()), average = graph.state(kSquare.clone());
+          const Value next = 0.9 * average + select(graph.commit_if, gradient, 0);
+          graph.assign(average, next);
+          graph.assign(weight, weight - next);
+        }
+        return Values{};
+      },
+      {kSquare});
+  EXPECT_LT(program->memory_plan().bytes, (kWeights + 1) * kSquare.bytes());
+  EXPECT_EQ(std::ranges::count_if(program->schedule().steps,
+                                  [](const Step& step) { return step.expression.size > 1; }),
+            2 * kWeights);
 }
 
 TEST(Plan, StateIsWrittenOnlyAfterEveryCheck) {

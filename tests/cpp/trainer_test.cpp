@@ -4,7 +4,6 @@
 
 #include "onnxgrad/onnxgrad.hpp"
 #include "support.hpp"
-#include "train/model_state.hpp"
 
 namespace {
 
@@ -28,24 +27,15 @@ namespace onnxgrad::testing {
 namespace {
 
 Model small_network(std::mt19937& generator) {
-  onnx::ModelProto proto;
-  proto.opsets[""] = 17;
-  proto.graph.inputs = {{"x", DType::Float32, {}}};
-  proto.graph.outputs = {{"logits", DType::Float32, {}}};
-  proto.graph.nodes = {onnx::make_node("Conv", {"x", "filters"}, {"features"}),
-                       onnx::make_node("Relu", {"features"}, {"active"}),
-                       onnx::make_node("Dropout", {"active"}, {"dropped"}),
-                       onnx::make_node("Flatten", {"dropped"}, {"flat"}),
-                       onnx::make_node("MatMul", {"flat", "head"}, {"logits"})};
-  for (const auto& [name, shape] :
-       {std::pair<std::string, Shape>("filters", {8, 3, 3, 3}), {"head", {288, 4}}}) {
-    auto tensor = std::make_shared<onnx::TensorProto>();
-    tensor->name = name;
-    tensor->dtype = DType::Float32;
-    tensor->tensor = random_tensor(generator, shape, -0.1, 0.1);
-    proto.graph.initializers.push_back(tensor);
-  }
-  return Model(std::make_shared<Model::State>("", proto, LoadOptions()));
+  Builder builder;
+  const auto weight = [&](const std::string& name, const Shape& shape) {
+    return builder.initializer(name, random_tensor(generator, shape, -0.1, 0.1));
+  };
+  Symbol x = call("Conv", {builder.input("x", DType::Float32, {"batch", 3, 8, 8}),
+                           weight("filters", {8, 3, 3, 3})});
+  for (const char* op : {"Relu", "Dropout", "Flatten"}) x = call(op, {x});
+  builder.output("logits", call("MatMul", {x, weight("head", {288, 4})}), {"batch", 4});
+  return builder.build();
 }
 
 Tensors small_batch(std::mt19937& generator) {
@@ -65,13 +55,16 @@ TEST(Trainer, LearnsABatch) {
 
 TEST(Trainer, AStepAllocatesNothing) {
   std::mt19937 generator(0);
-  Trainer trainer(small_network(generator));
   const Tensors batch = small_batch(generator);
-  trainer.step(batch);
-  const int64_t before = allocations;
-  if (before == 0) GTEST_SKIP() << "allocations are not counted in this build";
-  for (int step = 0; step < 3; ++step) trainer.step(batch);
-  EXPECT_EQ(allocations, before);
+  for (const Precision precision :
+       {Precision::Fp32, Precision::Bf16, Precision::Fp16, Precision::Fp8}) {
+    Trainer trainer(small_network(generator), {.precision = precision});
+    trainer.step(batch);
+    const int64_t before = allocations;
+    if (before == 0) GTEST_SKIP() << "allocations are not counted in this build";
+    for (int step = 0; step < 3; ++step) trainer.step(batch);
+    EXPECT_EQ(allocations, before);
+  }
 }
 
 }  // namespace

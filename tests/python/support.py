@@ -28,6 +28,10 @@ def node(op, inputs, outputs="y", **attributes):
     return helper.make_node(op, *split, **attributes)
 
 
+def graphcore(op, inputs, outputs="y", **attributes):
+    return node(op, inputs, outputs, domain="ai.graphcore", **attributes)
+
+
 def constant(name, array):
     return node("Constant", "", name, value=numpy_helper.from_array(array))
 
@@ -49,7 +53,10 @@ def graph(nodes, inputs, outputs, weights=None):
 
 def model(nodes, weights=None, *, inputs=None, outputs=None, opset=17):
     body = graph(nodes, {"x": None} if inputs is None else inputs, outputs or {"y": None}, weights)
-    return helper.make_model(body, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    imports = [helper.make_opsetid("", opset)]
+    if any(each.domain == "ai.graphcore" for each in nodes):
+        imports.append(helper.make_opsetid("ai.graphcore", 1))
+    return helper.make_model(body, opset_imports=imports, ir_version=10)
 
 
 def linear(features=3, classes=4, tail=None):
@@ -107,6 +114,15 @@ def reference(source, inputs):
     """ONNX Runtime's outputs."""
     given = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
     return onnxruntime.InferenceSession(given).run(None, inputs)
+
+
+def exported(source, folder):
+    """It must be valid, and have only standard operators."""
+    og.Trainer(og.load(source), loss=None).export(folder / "exported.onnx")
+    result = onnx.load(folder / "exported.onnx")
+    onnx.checker.check_model(result, full_check=True)
+    assert [entry.domain for entry in result.opset_import] == [""]
+    return result
 
 
 def gradients_of_sum(source, inputs, wrt=None):

@@ -9,6 +9,8 @@ import onnx
 import pytest
 from support import assert_close, images, model, node, reference, small_cnn
 
+TRAIN = "train model.onnx --data train.npz -o t.onnx"
+
 
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
@@ -109,3 +111,34 @@ def test_ctrl_c(tmp_path):
         process.communicate()
     assert process.returncode == 130
     assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
+def test_precisions(precision):
+    done = call(f"{TRAIN} --epochs 4 --lr 1e-2 --precision {precision} --conv algorithm=direct")
+    for shown in (done.stdout, done.stderr):
+        assert ("loss_scale" in shown and "skipped_steps" in shown) == (precision == "fp16")
+    assert json.loads(call("eval t.onnx --data test.npz --json").stdout)["accuracy"] > 0.9
+
+
+def test_loss_scale_flags():
+    def scale(flags):
+        return json.loads(call(f"{TRAIN} --precision fp16 --json {flags}").stdout)["loss_scale"]
+
+    assert scale("--loss-scale 64") == 64
+    assert scale("--loss-scale-initial 3 --loss-scale-period 2 --loss-scale-track a f") == 12
+    assert scale("--loss-scale auto --loss-scale-edge 0 --loss-scale-threshold 0.5") == 1 / 16
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--precision int4", "no precision"),
+        ("--loss-scale big", "a number or auto"),
+        ("--loss-scale 8 --loss-scale-period 2", "option of the automatic scale"),
+        ("--loss-scale-edge 2", "edge must be"),
+        ("--conv algorithm=fft", '"auto" or "direct"'),
+    ],
+)
+def test_bad_precision_flags(flags, message):
+    assert message in call(f"{TRAIN} {flags}", 2).stderr

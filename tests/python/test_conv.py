@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
-from support import assert_close, gradients_of_sum, model, node, normal, ones, reference
+from support import assert_close, gradients_of_sum, graphcore, model, node, normal, ones, reference
 
 import onnxgrad as og
 
@@ -119,3 +119,46 @@ def test_no_pooling_window_starts_in_the_padding():
 def test_refusals(weight, attributes, message):
     with pytest.raises(og.Error, match=rf'node "conv" \(Conv\): .*{message}'):
         og.load(conv_model(ones(*weight), **attributes)).run({"x": ones(1, 8, 5, 5)})
+
+
+def test_options_for_a_model_and_for_a_node():
+    # Sums of small integers are exact, unless Winograd's algorithm transforms them.
+    x, w = np.round(normal(4, 32, 12, 12)), np.round(normal(32, 32, 3, 3))
+
+    def is_direct(options=None, **attributes):
+        source = model([node("Conv", "x,w", **attributes)], {"w": w})
+        y = og.load(source, conv=options).run({"x": x})["y"]
+        assert_close(y, reference(model([node("Conv", "x,w")], {"w": w}), {"x": x})[0])
+        return (y == np.round(y)).all()
+
+    assert not is_direct()
+    assert is_direct({"algorithm": "direct", "partials": "half"})
+    assert is_direct(__algorithm="direct", __partials_type="half", __ipu_number=1)
+    assert not is_direct({"algorithm": "direct"}, __algorithm="auto")
+    for options in ({"algorithm": "fft"}, {"partials": "double"}, {"speed": "high"}):
+        with pytest.raises(og.Error, match=r"conv option .*(fft|double|speed)"):
+            is_direct(options)
+    with pytest.raises(og.Error, match=r'\(Conv\): __partials_type: .*"quarter"'):
+        is_direct(__partials_type="quarter")
+
+
+@pytest.mark.parametrize(
+    ("stride", "dilation", "pads"), [(1, 1, [0, 0]), (2, 1, [1, 0]), (3, 2, [0, 2]), (2, 1, [4, 5])]
+)
+def test_the_data_gradient_is_a_convolution_with_flipped_weights(stride, dilation, pads):
+    length, extent = 11, dilation * 2 + 1
+    x, w = normal(2, 4, length), normal(6, 2, 3)
+    shared = {"group": 2, "dilations": [dilation]}
+    forward = og.load(model([node("Conv", "x,w", strides=[stride], pads=pads, **shared)], {"w": w}))
+    seed = normal(*forward.run({"x": x})["y"].shape)
+    spread = np.zeros((2, 6, (seed.shape[2] - 1) * stride + 1), np.float32)
+    spread[..., ::stride] = seed
+    rest = (length + sum(pads) - extent) % stride
+    around = np.array([0, 0, extent - 1 - pads[0], 0, 0, extent - 1 - pads[1] + rest])
+    nodes = [
+        node("Pad", "x,pads", "padded"),
+        graphcore("ConvFlipWeights", "w", "flipped", group=2, groupReshape=1),
+        node("Conv", "padded,flipped", **shared),
+    ]
+    wanted = og.load(model(nodes, {"w": w, "pads": around})).run({"x": spread})["y"]
+    assert_close(forward.vjp({"x": x}, {"y": seed}, wrt=["x"])["x"], wanted)

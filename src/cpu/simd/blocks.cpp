@@ -181,6 +181,7 @@ void store_run(const float* values, int64_t count, DType dtype, void* target) {
 }
 
 void round_run(float* values, int64_t count, DType dtype) {
+  if (dtype == DType::Undefined) return;
   each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
     const Vector x = load(values + i, lanes);
     store(dtype == DType::Float16 ? nearest_float16(x) : nearest_bfloat16(x), values + i, lanes);

@@ -1,6 +1,4 @@
 // Activation functions.
-#include <numbers>
-
 #include "onnx/node.hpp"
 
 namespace onnxgrad::onnx {
@@ -30,16 +28,6 @@ Value clip(Node& node) {
   if (!low && !high) return x;
   return clamp(x, low ? Operand(low) : neutral_element(Combiner::Max, x.dtype()),
                high ? Operand(high) : neutral_element(Combiner::Min, x.dtype()));
-}
-
-Value gelu(Node& node) {
-  const Value x = node.input(0);
-  if (node.choice("approximate", {"none", "tanh"}) == 0) {
-    return 0.5 * x * (1 + erf(x * (1 / std::numbers::sqrt2)));
-  }
-  // This is 0.5 * (1 + tanh(u)) as sigmoid(2 * u), which does not cancel in the tail.
-  const double slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  return x * sigmoid(x * (slope + slope * 0.044715 * square(x)));
 }
 
 Value prelu(Node& node) {
@@ -106,7 +94,9 @@ void add_activations(Registry& registry) {
     return select(x < -threshold, x + bias, select(x > threshold, x - bias, 0));
   });
   registry.add("Clip", "ds", clip);
-  registry.add("Gelu", "d", gelu);
+  registry.add("Gelu", "d", [](Node& node) {
+    return gelu(node.input(0), node.choice("approximate", {"none", "tanh"}) == 1);
+  });
   registry.add("PRelu", "dw", prelu);
   registry.add("Softmax", "d", along_axis(softmax));
   registry.add("LogSoftmax", "d", along_axis(log_softmax));

@@ -1,8 +1,7 @@
 // Elementwise arithmetic, comparisons, casts and matrix products.
 #include <limits>
 
-#include "core/narrow.hpp"
-#include "onnx/node.hpp"
+#include "onnx/ops/float8.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -43,14 +42,14 @@ Value modulo(Node& node) {
 }
 
 Value converted(Node& node, DType dtype) {
-  Value x = node.input(0);
   node.attribute("round_mode");  // Only for a type that is refused anyway.
-  if (node.flag("saturate", true) && is_float(dtype) && size_of(dtype) == 1) {
-    x = is_float(x.dtype()) ? widen(x) : cast(x, DType::Float32);
-    const Value clipped = clamp(x, -largest_finite(dtype), largest_finite(dtype));
-    return cast(clipped, dtype);
-  }
-  return cast(x, dtype);
+  const bool saturates = node.flag("saturate", true) && is_float8(dtype);
+  return (saturates ? saturating_cast : cast)(node.input(0), dtype);
+}
+
+Value matrix_product(Node& node) {
+  if (!is_scaled_product(node)) return matmul(node.input(0), node.input(1));
+  return scaled_result(node, matmul(node.input(0), node.input(1), DType::Float32));
 }
 
 Value is_infinite(Node& node) {
@@ -144,7 +143,7 @@ void add_arithmetic(Registry& registry) {
   registry.add("IsInf", "s", is_infinite);
   registry.add("Cast", "m", [](Node& node) { return converted(node, node.dtype("to")); });
   registry.add("CastLike", "ms", [](Node& node) { return converted(node, node.input(1).dtype()); });
-  registry.add("MatMul", "w", [](Node& node) { return matmul(node.input(0), node.input(1)); });
+  registry.add("MatMul", "wws", matrix_product);
   registry.add("Gemm", "w", gemm);
 }
 

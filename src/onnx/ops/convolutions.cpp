@@ -1,4 +1,5 @@
 // Conv and ConvTranspose.
+#include "onnx/ops/float8.hpp"
 #include "onnx/ops/window_attributes.hpp"
 
 namespace onnxgrad::onnx {
@@ -13,7 +14,7 @@ WindowAttributes conv_attributes(Node& node) {
   if (weight.rank() != x.rank()) {
     fail("the input {} and the weight {} must have the same rank", x.shape(), weight.shape());
   }
-  if (!is_float(x.dtype()) || x.dtype() != weight.dtype()) {
+  if (!is_scaled_product(node) && (!is_float(x.dtype()) || x.dtype() != weight.dtype())) {
     fail("the input and the weight must be floats of one type, but are {} and {}", x.dtype(),
          weight.dtype());
   }
@@ -28,12 +29,24 @@ WindowAttributes conv_attributes(Node& node) {
     fail("group is {}, which does not divide the {} input channels (the weight's shape is {})",
          groups, x.size(1), weight.shape());
   }
+  ConvOptions options = node.lowering().conv_options();
+  for (const auto& [attribute, key] :
+       {std::pair("__partials_type", "partials"), {"__algorithm", "algorithm"}}) {
+    if (node.proto().find(attribute) != nullptr)
+      within(attribute, [&, a = attribute, k = key] { options.set(k, node.text(a, "")); });
+  }
+  attributes.window.half_sums = options.partials == ConvOptions::Partials::Half;
+  attributes.window.direct = options.algorithm == ConvOptions::Algorithm::Direct;
   return attributes;
 }
 
 Value taps_first(Value weight) { return move_axis(move_axis(weight, 1, -1), 0, -1); }
 
-Value with_bias(Node& node, Value y) {
+DType product_type(Value x) { return is_float8(x.dtype()) ? DType::Float32 : x.dtype(); }
+
+/// With the bias or the scale.
+Value finished(Node& node, Value y) {
+  if (is_scaled_product(node)) return channels_first(scaled_result(node, y));
   if (const Value bias = node.optional(2)) {
     if (bias.shape() != Shape{y.size(-1)}) {
       fail("there are {} output channels, but the bias has the shape {}", y.size(-1), bias.shape());
@@ -57,7 +70,7 @@ Value convolve(Node& node) {
          weight.size(0), weight.shape());
   }
   const Shape positions = attributes.slide_over(positions_of(x));
-  return with_bias(node, conv(x, taps_first(weight), attributes.window, positions));
+  return finished(node, conv(x, taps_first(weight), attributes.window, positions, product_type(x)));
 }
 
 Value convolve_transposed(Node& node) {
@@ -91,7 +104,7 @@ Value convolve_transposed(Node& node) {
            positions[axis]);
     }
   }
-  return with_bias(node, conv_data_grad(x, taps_first(weight), window, positions));
+  return finished(node, conv_data_grad(x, taps_first(weight), window, positions, product_type(x)));
 }
 
 }  // namespace

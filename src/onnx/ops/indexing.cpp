@@ -98,8 +98,13 @@ Value one_hot(Node& node) {
   if (!(depth >= 1 && depth <= static_cast<double>(kMaxElements))) {
     fail("depth is {}, but must be at least 1", depth);
   }
-  Value indices = cast(node.input(0), DType::Int64);
-  if (node.opset() >= 11) indices = select(indices < 0, indices + depth, indices);
+  const Value given = node.input(0);
+  if (given.dtype() == DType::Bool) fail("the indices must be numbers, but are bool");
+  Value indices = cast(is_float(given.dtype()) ? select(is_nan(given), depth, widen(given)) : given,
+                       DType::Int64);
+  // An unsigned index that turns negative here is far out of range.
+  if (node.opset() >= 11 && !is_unsigned(given.dtype()))
+    indices = select(indices < 0, indices + depth, indices);
   const int axis = node.axis("axis", -1, indices.rank() + 1);
   Shape classes(indices.rank() + 1, 1);
   classes[axis] = static_cast<int64_t>(depth);

@@ -78,25 +78,9 @@ Value instance_normalization(Node& node) {
 }
 
 Value group_normalization(Node& node) {
-  const Value x = node.input(0);
-  const int64_t groups = node.integer("num_groups");
-  if (groups < 1 || x.size(1) % groups != 0) {
-    fail("num_groups is {}, which does not divide the {} channels", groups, x.size(1));
-  }
-  Shape shape = x.shape();
-  shape[1] /= groups;
-  shape.insert(shape.begin() + 1, groups);
-  // Before opset 21, there is one scale for each group.
-  const auto grouped = [&](Value given) {
-    Shape own(shape.size(), 1);
-    own[1] = groups;
-    own[2] = given.size() == groups ? 1 : shape[2];
-    return reshape(given, own);
-  };
-  const Normalization how{axis_range(2, x.rank() + 1), epsilon_of(node)};
-  return reshape(
-      normalize(reshape(x, shape), grouped(node.input(1)), grouped(node.input(2)), how).y,
-      x.shape());
+  return normalize_groups(node.input(0), node.input(1), node.input(2), node.integer("num_groups"),
+                          epsilon_of(node))
+      .y;
 }
 
 Value lp_normalization(Node& node) {

@@ -1,0 +1,142 @@
+// Operators that are written in Python.
+#include "bindings.hpp"
+#include "core/fail.hpp"
+
+namespace onnxgrad::python {
+namespace {
+
+DType to_dtype(nb::handle given) {
+  const auto name = nb::cast<std::string>(
+      nb::isinstance<nb::str>(given)
+          ? nb::borrow(given)
+          : nb::object(nb::module_::import_("numpy").attr("dtype")(given).attr("name")));
+  if (dtype_named(name) == DType::Undefined) fail("the type {} is not supported", name);
+  return dtype_named(name);
+}
+
+AttributeValue to_attribute(nb::handle given, const std::string& name) {
+  if (nb::isinstance<nb::str>(given)) return nb::cast<std::string>(given);
+  if (std::vector<std::string> texts; nb::try_cast(given, texts) && !texts.empty()) return texts;
+  const Tensor tensor = to_tensor(given, name);
+  if (tensor.rank() > 1 || name == "value") return tensor;
+  if (is_float(tensor.dtype()) && tensor.size() > 0) {
+    return tensor.rank() == 0 ? AttributeValue(tensor.item()) : tensor.to_vector<double>();
+  }
+  const std::vector<int64_t> integers = tensor.to_vector<int64_t>();
+  return tensor.rank() == 0 ? AttributeValue(integers[0]) : integers;
+}
+
+/// An array keeps its type. Python's own numbers take that of `like`, but a list of ints is int64.
+Symbol to_symbol(nb::handle given, const Symbol& like) {
+  if (given.is_none()) return {};
+  if (nb::isinstance<Symbol>(given)) return nb::cast<Symbol>(given);
+  if (PyFloat_CheckExact(given.ptr()) || PyLong_CheckExact(given.ptr()))
+    return like.constant(nb::cast<double>(given));
+  const Tensor tensor = to_tensor(given, "a constant");
+  const bool follows = is_float(tensor.dtype()) && !nb::hasattr(given, "dtype");
+  return like.constant(follows ? tensor.astype(like.dtype()) : tensor);
+}
+
+nb::object call_op(const std::string& op, const nb::args& inputs, const nb::kwargs& attributes) {
+  Symbol like;  // The first that is not a condition.
+  for (const nb::handle input : inputs) {
+    if (nb::isinstance<Symbol>(input) && (!like || like.dtype() == DType::Bool))
+      like = nb::cast<Symbol>(input);
+  }
+  if (!like) fail("{} needs an input that is a Symbol", op);
+  Symbols symbols;
+  for (const nb::handle input : inputs) symbols.push_back(to_symbol(input, like));
+  NodeAttributes values;
+  for (const auto& [key, value] : attributes) {
+    const auto name = nb::cast<std::string>(key);
+    if (name != "outputs" && !value.is_none()) values[name] = to_attribute(value, name);
+  }
+  if (!attributes.contains("outputs")) return nb::cast(call(op, symbols, values));
+  return nb::cast(call_many(op, symbols, nb::cast<size_t>(attributes["outputs"]), values));
+}
+
+Symbols call_python(nb::handle function, const Symbols& inputs, const NodeAttributes& attributes) {
+  const nb::gil_scoped_acquire held;
+  try {
+    nb::list arguments;
+    for (const Symbol& input : inputs) arguments.append(input ? nb::cast(input) : nb::none());
+    nb::dict keywords;
+    for (const auto& [name, value] : attributes) {
+      keywords[name.c_str()] = std::visit(
+          []<class T>(const T& own) {
+            if constexpr (std::is_same_v<T, Tensor>) {
+              return to_array(own);
+            } else {
+              return nb::cast(own);
+            }
+          },
+          value);
+    }
+    const nb::object result = function(*arguments, **keywords);
+    if (nb::isinstance<Symbol>(result)) return {nb::cast<Symbol>(result)};
+    if (Symbols all; nb::try_cast(result, all)) return all;
+    fail("its function must return a Symbol or several, but returned one of type {}",
+         kind_of(result));
+  } catch (const nb::python_error& error) {
+    fail("its function raised {}: {}", kind_of(error.value()), nb::str(error.value()).c_str());
+  }
+}
+
+void register_python(const std::string& domain, const std::string& name, nb::handle function,
+                     int64_t version, nb::handle dtypes) {
+  if (PyCallable_Check(function.ptr()) == 0)
+    fail("the definition of {} must be callable, but is of type {}", name, kind_of(function));
+  OperatorOptions options{version, {}};
+  if (!dtypes.is_none()) {
+    for (const nb::handle dtype : dtypes) options.dtypes.push_back(to_dtype(dtype));
+  }
+  // It is never released: the registry outlives the interpreter.
+  function.inc_ref();
+  register_op(
+      domain, name,
+      [function](const Symbols& inputs, const NodeAttributes& attributes) {
+        return call_python(function, inputs, attributes);
+      },
+      options);
+}
+
+}  // namespace
+
+void bind_operators(nb::module_& module) {
+  nb::class_<Symbol> type(module, "Symbol", "A tensor inside an operator's definition.");
+  type.def_prop_ro("dtype", [](const Symbol& self) { return to_numpy_dtype(self.dtype()); })
+      .def_prop_ro("shape", [](const Symbol& self) { return nb::tuple(nb::cast(self.shape())); })
+      .def("__neg__", [](const Symbol& self) { return -self; })
+      .def("__abs__", [](const Symbol& self) { return call("Abs", {self}); })
+      .def("__bool__", [](const Symbol& /*self*/) -> bool {
+        fail("a Symbol has no truth value: choose with Where");
+      });
+  type.attr("__array_ufunc__") = nb::none();  // So that an array on the left defers to it.
+  for (const auto& [method, op] : {std::pair("add", "Add"),
+                                   {"sub", "Sub"},
+                                   {"mul", "Mul"},
+                                   {"truediv", "Div"},
+                                   {"pow", "Pow"},
+                                   {"matmul", "MatMul"},
+                                   {"lt", "Less"},
+                                   {"le", "LessOrEqual"},
+                                   {"gt", "Greater"},
+                                   {"ge", "GreaterOrEqual"}}) {
+    type.def(fmt::format("__{}__", method).c_str(),
+             [name = op](const Symbol& self, nb::handle other) {
+               return call(name, {self, to_symbol(other, self)});
+             });
+    if (std::string_view(method).size() == 2) continue;  // Python reflects a comparison itself.
+    type.def(fmt::format("__r{}__", method).c_str(),
+             [name = op](const Symbol& self, nb::handle other) {
+               return call(name, {to_symbol(other, self), self});
+             });
+  }
+  module.def("call", call_op,
+             "Applies an ONNX operator to Symbols. With `outputs=n`, it returns a list of n.");
+  module.def("register_op", register_python, "domain"_a, "name"_a, "fn"_a.none(), nb::kw_only(),
+             "version"_a = 1, "dtypes"_a = nb::none(),
+             "Adds an operator. `fn` gets its inputs as Symbols, and its attributes as keywords.");
+}
+
+}  // namespace onnxgrad::python

@@ -1,0 +1,25 @@
+// Making the parts of a file.
+#pragma once
+
+#include "onnx/proto.hpp"
+#include "onnxgrad/symbol.hpp"
+
+namespace onnxgrad::onnx {
+
+/// The standard domain's version where none is named.
+constexpr int64_t kDefaultOpset = 19;
+
+/// Copies `value`.
+std::shared_ptr<TensorProto> make_tensor(const std::string& name, const Tensor& value);
+Attribute make_attribute(const std::string& name, const AttributeValue& value);
+/// Outside the standard domain, `op` is "domain.Name".
+NodeProto make_node(std::string_view op, std::vector<std::string> inputs,
+                    std::vector<std::string> outputs, const NodeAttributes& attributes = {});
+ModelProto make_model(GraphProto graph, const Opsets& opsets);
+
+/// Also raises the version of the file's format, as far as these need.
+void set_opsets(ModelProto& model, const Opsets& opsets);
+/// Without hints for other hardware. Refuses a subgraph.
+NodeAttributes attributes_of(const NodeProto& node);
+
+}  // namespace onnxgrad::onnx

@@ -1,0 +1,40 @@
+// Renumbering steps, and finding equal ones.
+#include "runtime/kernel_set.hpp"
+
+#include "core/random.hpp"
+
+namespace onnxgrad {
+
+Call KernelSet::prepare(const ir::Step& step, const Device& device, int workers) {
+  Call call{nullptr, {ir::kIotaBuffer}};
+  ir::Step own = step;
+  uint64_t hash = random_bits(static_cast<uint64_t>(step.op), step.expression.code.size());
+  const auto renumber = [&](ir::View& view) {
+    if (!contains(call.buffers, view.buffer)) call.buffers.push_back(view.buffer);
+    view.buffer =
+        static_cast<int>(std::ranges::find(call.buffers, view.buffer) - call.buffers.begin());
+    hash = random_bits(hash + view.offset, view.size());
+  };
+  for (auto* views : {&own.inputs, &own.outputs, &own.expression.loads})
+    std::ranges::for_each(*views, renumber);
+  for (ir::Store& store : own.expression.stores) renumber(store.view);
+  for (ir::Tally& tally : own.expression.tallies) renumber(tally.view);
+  own.product.buffer = -1;
+
+  for (auto [found, end] = by_hash_.equal_range(hash); found != end; ++found) {
+    const ir::Step& other = found->second->step;
+    if (other.op == own.op && other.attributes == own.attributes && other.inputs == own.inputs &&
+        other.outputs == own.outputs && other.product == own.product &&
+        other.expression == own.expression) {
+      call.kernel = found->second->kernel.get();
+      return call;
+    }
+  }
+  Entry& entry = entries_.emplace_back(Entry{std::move(own), nullptr});
+  entry.kernel = device.prepare(entry.step, workers);
+  by_hash_.emplace(hash, &entry);
+  call.kernel = entry.kernel.get();
+  return call;
+}
+
+}  // namespace onnxgrad

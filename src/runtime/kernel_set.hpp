@@ -1,0 +1,32 @@
+// A program's kernels. Steps that differ only in their buffers share one, which is prepared once.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "runtime/device.hpp"
+
+namespace onnxgrad {
+
+/// A kernel, and the schedule's buffer for each of its own.
+struct Call {
+  Kernel* kernel = nullptr;
+  std::vector<int> buffers;
+};
+
+class KernelSet {
+ public:
+  Call prepare(const ir::Step& step, const Device& device, int workers);
+  size_t size() const { return entries_.size(); }
+
+ private:
+  struct Entry {
+    ir::Step step;  // With its buffers numbered as they first appear.
+    std::unique_ptr<Kernel> kernel;
+  };
+
+  std::deque<Entry> entries_;
+  std::unordered_multimap<uint64_t, const Entry*> by_hash_;
+};
+
+}  // namespace onnxgrad

@@ -1,0 +1,80 @@
+// Finding and counting the gradients that decide the scale.
+#include "transforms/loss_scaling.hpp"
+
+#include <cmath>
+#include <set>
+
+#include "core/fail.hpp"
+#include "graph/builders.hpp"
+#include "transforms/simplify.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+/// What `x` has all and only the elements of.
+Value beneath(Value x) {
+  while (is_view(x.node().op) && x.node().op != Op::Slice) x = x.operand(0);
+  return x;
+}
+
+}  // namespace
+
+Values tracked_gradients(Value scale, const Values& gradients, Tracking tracking,
+                         const std::vector<std::string>& listed) {
+  Graph& graph = scale.graph();
+  const std::vector<bool> live = find_live(graph, gradients);
+  std::vector<bool> scaled(graph.value_count());
+  scaled[scale.id()] = true;
+  std::set<ValueId> all, products, chosen;
+  std::set<std::string> found;
+  for (size_t index = 0; index < live.size(); ++index) {
+    const Node& node = graph.nodes()[index];
+    if (!live[index] || std::ranges::none_of(node.inputs, [&](ValueId id) { return scaled[id]; }))
+      continue;
+    for (int i = 0; i < std::ssize(node.types); ++i) {
+      const ValueId id = node.first_result + i;
+      const bool is_half = node.types[i].dtype == DType::Float16;
+      scaled[id] = true;
+      if (is_half && !is_view(node.op)) all.insert(id);
+      if (is_half && is_product(node.op)) products.insert(id);
+      if (node.op != Op::Proxy) continue;
+      chosen.insert(beneath(Value(graph, id)).id());
+      if (is_half) found.insert(node.get<Name>().text);
+    }
+  }
+  if (all.empty()) {
+    fail(
+        "automatic loss scaling needs a float16 gradient, and this step has none. Only precision "
+        "\"fp16\", on matmuls and convolutions, and float16 models have them");
+  }
+  for (const std::string& name : listed) {
+    if (!found.contains(name))
+      fail("the loss scale tracks \"{}\", which gets no float16 gradient", name);
+  }
+  // The products of a single layer make only the weights' gradients, which are wide.
+  if (tracking != Tracking::OnlyProxies)
+    chosen.merge(tracking == Tracking::All || products.empty() ? all : products);
+  Values values;
+  for (const ValueId id : chosen) values.emplace_back(graph, id);
+  return values;
+}
+
+Value count_large(Graph& graph, const Values& values, double limit) {
+  // A float is below the limit exactly if it is below the first float that is not.
+  auto rounded = static_cast<float>(limit);
+  if (rounded < limit) rounded = std::nextafter(rounded, INFINITY);
+  Values counts;
+  for (const Value x : values) {
+    const Value floats = x.dtype() == DType::Float64 ? cast(x, DType::Float32) : beneath(x);
+    counts.push_back(graph.add(Op::Tally, {floats}, {{DType::Int64, {}}}, rounded));
+  }
+  Value total = scalar(graph, DType::Int64, 0);
+  for (const Value count : counts) total = total + count;
+  return total;
+}
+
+Value is_too_high(Value lower, Value upper, double threshold) {
+  return cast(upper, DType::Float64) * (1 - threshold) > cast(lower, DType::Float64) * threshold;
+}
+
+}  // namespace onnxgrad::ir
