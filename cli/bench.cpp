@@ -34,18 +34,42 @@ void write_trace(const std::string& path, const std::vector<KernelTime>& kernels
   Json events = Json::array();
   double now = 0;
   for (const KernelTime& kernel : kernels) {
-    events.push_back({{"name", kernel.kernel},
-                      {"ph", "X"},
-                      {"pid", 0},
-                      {"tid", 0},
-                      {"ts", now},
-                      {"dur", 1e6 * kernel.seconds},
-                      {"args", {{"origin", kernel.origin}}}});
+    events.push_back(
+        {{"name", kernel.kernel},
+         {"ph", "X"},
+         {"pid", 0},
+         {"tid", 0},
+         {"ts", now},
+         {"dur", 1e6 * kernel.seconds},
+         {"args", {{"origin", kernel.origin}, {"flops", kernel.flops}, {"bytes", kernel.bytes}}}});
     now += 1e6 * kernel.seconds;
   }
   AtomicFile file(path);
   file.write(to_text({{"traceEvents", events}}));
   file.commit();
+}
+
+/// Equal kernels share a line, and the slowest come first.
+void print_kernels(const std::vector<KernelTime>& kernels) {
+  std::vector<std::pair<KernelTime, int>> lines;
+  for (const KernelTime& kernel : kernels) {
+    auto line =
+        std::ranges::find(lines, kernel.kernel, [](const auto& each) { return each.first.kernel; });
+    if (line == lines.end()) line = lines.insert(line, {{kernel.kernel, "", 0, 0, 0}, 0});
+    line->first.seconds += kernel.seconds;
+    line->first.flops += kernel.flops;
+    line->first.bytes += kernel.bytes;
+    ++line->second;
+  }
+  std::ranges::stable_sort(lines, std::greater<>(),
+                           [](const auto& each) { return each.first.seconds; });
+  fmt::print("{:>9} {:>5} {:>8} {:>6}  kernel\n", "ms", "calls", "GFLOP/s", "GB/s");
+  for (const auto& [total, calls] : lines) {
+    fmt::print("{:9.3f} {:5} {:8.0f} {:6.1f}  {}\n", 1e3 * total.seconds, calls,
+               1e-9 * total.flops / total.seconds, 1e-9 * total.bytes / total.seconds,
+               total.kernel);
+  }
+  fmt::print("\n");
 }
 
 }  // namespace
@@ -70,17 +94,27 @@ void bench(const Arguments& arguments) {
   std::ranges::sort(times);
   const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
 
-  const Json result{{"step_ms", 1e3 * median},
-                    {"first_step_s", first_step},
-                    {"peak_mib", peak_mib()},
-                    {"arena_mib", static_cast<double>(trainer.arena_bytes()) / (1 << 20)},
-                    {"activation_mib", static_cast<double>(trainer.activation_bytes()) / (1 << 20)},
-                    {"threads", get_threads()},
-                    {"instruction_set", instruction_set()}};
-  if (!arguments.profile.empty()) {
-    write_trace(arguments.profile, trainer.profile(batch, static_cast<int>(times.size() / 3 + 1)));
+  Json result{{"step_ms", 1e3 * median},
+              {"first_step_s", first_step},
+              {"peak_mib", peak_mib()},
+              {"arena_mib", static_cast<double>(trainer.arena_bytes()) / (1 << 20)},
+              {"activation_mib", static_cast<double>(trainer.activation_bytes()) / (1 << 20)},
+              {"threads", get_threads()},
+              {"instruction_set", instruction_set()}};
+  const bool wants_times = !arguments.json || !arguments.profile.empty();
+  const std::vector<KernelTime> kernels =
+      trainer.profile(batch, wants_times ? static_cast<int>(times.size() / 3 + 1) : 0);
+  double flops = 0;
+  for (const KernelTime& kernel : kernels) flops += kernel.flops;
+  result["gflops"] = 1e-9 * flops / median;
+  if (arguments.limits) {
+    const Limits limits = measure_limits();
+    result["peak_gflops"] = limits.gflops;
+    result["peak_gb_per_s"] = limits.gigabytes_per_second;
   }
+  if (!arguments.profile.empty()) write_trace(arguments.profile, kernels);
   if (arguments.json) return print(result);
+  print_kernels(kernels);
   for (const auto& item : result.items()) {
     const Json& value = item.value();
     fmt::print(

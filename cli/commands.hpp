@@ -9,7 +9,7 @@ struct Arguments {
   std::string model, data, validation, output, profile;
   LoadOptions load;
   int threads = 0;
-  bool json = false, dot = false, quiet = false;
+  bool json = false, dot = false, quiet = false, limits = false;
   std::vector<std::string> tensors;
 
   std::string loss = "auto", loss_output, labels = "labels";

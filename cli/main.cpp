@@ -151,10 +151,12 @@ int run_program(int argc, char** argv) {
   running->add_option("-o,--output", arguments.output, "The .npz file to write")->required();
   running->add_option("--outputs", arguments.tensors,
                       "Any tensors, by name. By default, the model's outputs");
-  add("bench", "Time AdamW steps on one batch", bench,
-      {add_running, add_loss, add_selection, add_precision})
-      ->add_option("--profile", arguments.profile,
-                   "Also write each kernel's time, as a trace that Perfetto opens");
+  CLI::App* timing = add("bench", "Time AdamW steps on one batch", bench,
+                         {add_running, add_loss, add_selection, add_precision});
+  timing->add_flag("--limits", arguments.limits,
+                   "Also measure this CPU's FMA peak and memory bandwidth");
+  timing->add_option("--profile", arguments.profile,
+                     "Also write each kernel's time, as a trace that Perfetto opens");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

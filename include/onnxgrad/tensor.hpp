@@ -29,8 +29,8 @@ class Tensor {
   static Tensor scalar(DType dtype, double value);
   /// Copies `values`, which are in row-major order.
   template <class T>
-  static Tensor from(Shape shape, const std::vector<T>& values) {
-    return from_elements(dtype_of<T>(), std::move(shape), values.data(), values.size());
+  static Tensor from(const Shape& shape, const std::vector<T>& values) {
+    return from_elements(dtype_of<T>(), shape, values.data(), values.size());
   }
 
   bool defined() const { return dtype_ != DType::Undefined; }

@@ -1,4 +1,4 @@
-// How many threads do the work.
+// How many threads do the work, and how fast they can.
 #pragma once
 
 namespace onnxgrad {
@@ -10,5 +10,12 @@ int get_threads();
 /// The instruction set that kernels use: "avx512", "avx2", "neon" or "portable". It is the best
 /// that the CPU has, unless the environment variable ONNXGRAD_ISA names another.
 const char* instruction_set();
+
+struct Limits {
+  double gflops;                // Of fused multiply-adds in float32.
+  double gigabytes_per_second;  // Read from and written to main memory.
+};
+/// With all threads. It takes about a second.
+Limits measure_limits();
 
 }  // namespace onnxgrad

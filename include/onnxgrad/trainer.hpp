@@ -41,6 +41,8 @@ struct FitOptions {
 struct KernelTime {
   std::string kernel, origin;
   double seconds;
+  /// Of its products, with a convolution counted as direct, and of its operands and results.
+  double flops, bytes;
 };
 
 /// A step that raises has changed nothing.

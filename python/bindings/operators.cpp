@@ -1,6 +1,7 @@
 // Operators that are written in Python.
 #include "bindings.hpp"
 #include "core/fail.hpp"
+#include "core/shape.hpp"
 
 namespace onnxgrad::python {
 namespace {
@@ -16,36 +17,59 @@ DType to_dtype(nb::handle given) {
 
 AttributeValue to_attribute(nb::handle given, const std::string& name) {
   if (nb::isinstance<nb::str>(given)) return nb::cast<std::string>(given);
+  if (PyType_Check(given.ptr()) ||
+      nb::isinstance(given, nb::module_::import_("numpy").attr("dtype"))) {
+    return static_cast<int64_t>(to_dtype(given));
+  }
   if (std::vector<std::string> texts; nb::try_cast(given, texts) && !texts.empty()) return texts;
   const Tensor tensor = to_tensor(given, name);
   if (tensor.rank() > 1 || name == "value") return tensor;
-  if (is_float(tensor.dtype()) && tensor.size() > 0) {
+  // ONNX has these only as floats, so `alpha=1` must be one.
+  const bool is_real = contains(std::array{"alpha", "beta", "bias", "epsilon", "gamma", "lambd",
+                                           "lambda", "momentum", "scale"},
+                                name);
+  if ((is_real || is_float(tensor.dtype())) && tensor.size() > 0) {
     return tensor.rank() == 0 ? AttributeValue(tensor.item()) : tensor.to_vector<double>();
   }
   const std::vector<int64_t> integers = tensor.to_vector<int64_t>();
   return tensor.rank() == 0 ? AttributeValue(integers[0]) : integers;
 }
 
-/// An array keeps its type. Python's own numbers take that of `like`, but a list of ints is int64.
-Symbol to_symbol(nb::handle given, const Symbol& like) {
+/// An array keeps its type. Python's own numbers become `dtype`.
+Symbol to_symbol(nb::handle given, const Symbol& beside, DType dtype) {
   if (given.is_none()) return {};
   if (nb::isinstance<Symbol>(given)) return nb::cast<Symbol>(given);
-  if (PyFloat_CheckExact(given.ptr()) || PyLong_CheckExact(given.ptr()))
-    return like.constant(nb::cast<double>(given));
   const Tensor tensor = to_tensor(given, "a constant");
-  const bool follows = is_float(tensor.dtype()) && !nb::hasattr(given, "dtype");
-  return like.constant(follows ? tensor.astype(like.dtype()) : tensor);
+  if (nb::hasattr(given, "dtype") || tensor.dtype() == DType::Bool) return beside.constant(tensor);
+  const Tensor converted = tensor.astype(dtype);
+  if (!is_float(dtype) && converted.to_vector<double>() != tensor.to_vector<double>()) {
+    fail("{} does not fit {}", nb::repr(given).c_str(), dtype);
+  }
+  return beside.constant(converted);
+}
+
+/// Whether that input holds indices, axes or sizes.
+bool takes_integers(std::string_view op, size_t input) {
+  const std::array second{"CumSum",  "Expand", "OneHot", "Reshape",  "Split",
+                          "Squeeze", "Tile",   "Trilu",  "Unsqueeze"};
+  const bool in_second = contains(second, op) || op.starts_with("Gather") ||
+                         op.starts_with("Reduce") || op.starts_with("Scatter");
+  return op == "Slice" ? input > 0 : op == "Pad" ? input % 2 == 1 : in_second && input == 1;
 }
 
 nb::object call_op(const std::string& op, const nb::args& inputs, const nb::kwargs& attributes) {
-  Symbol like;  // The first that is not a condition.
-  for (const nb::handle input : inputs) {
-    if (nb::isinstance<Symbol>(input) && (!like || like.dtype() == DType::Bool))
-      like = nb::cast<Symbol>(input);
+  Symbol beside;
+  DType dtype = DType::Undefined;  // Of the first Symbol that is data.
+  for (size_t i = inputs.size(); i-- > 0;) {
+    if (!nb::isinstance<Symbol>(inputs[i])) continue;
+    beside = nb::cast<Symbol>(inputs[i]);
+    if (!takes_integers(op, i) && (op != "Where" || i > 0)) dtype = beside.dtype();
   }
-  if (!like) fail("{} needs an input that is a Symbol", op);
+  if (!beside) fail("{} needs an input that is a Symbol", op);
+  if (dtype == DType::Undefined || op == "OneHot") dtype = DType::Float32;
   Symbols symbols;
-  for (const nb::handle input : inputs) symbols.push_back(to_symbol(input, like));
+  for (size_t i = 0; i < inputs.size(); ++i)
+    symbols.push_back(to_symbol(inputs[i], beside, takes_integers(op, i) ? DType::Int64 : dtype));
   NodeAttributes values;
   for (const auto& [key, value] : attributes) {
     const auto name = nb::cast<std::string>(key);
@@ -107,6 +131,10 @@ void bind_operators(nb::module_& module) {
   type.def_prop_ro("dtype", [](const Symbol& self) { return to_numpy_dtype(self.dtype()); })
       .def_prop_ro("shape", [](const Symbol& self) { return nb::tuple(nb::cast(self.shape())); })
       .def("__neg__", [](const Symbol& self) { return -self; })
+      .def("__ne__",
+           [](const Symbol& self, nb::handle other) {
+             return call("Not", {call("Equal", {self, to_symbol(other, self, self.dtype())})});
+           })
       .def("__abs__", [](const Symbol& self) { return call("Abs", {self}); })
       .def("__bool__", [](const Symbol& /*self*/) -> bool {
         fail("a Symbol has no truth value: choose with Where");
@@ -118,18 +146,19 @@ void bind_operators(nb::module_& module) {
                                    {"truediv", "Div"},
                                    {"pow", "Pow"},
                                    {"matmul", "MatMul"},
+                                   {"eq", "Equal"},
                                    {"lt", "Less"},
                                    {"le", "LessOrEqual"},
                                    {"gt", "Greater"},
                                    {"ge", "GreaterOrEqual"}}) {
     type.def(fmt::format("__{}__", method).c_str(),
              [name = op](const Symbol& self, nb::handle other) {
-               return call(name, {self, to_symbol(other, self)});
+               return call(name, {self, to_symbol(other, self, self.dtype())});
              });
     if (std::string_view(method).size() == 2) continue;  // Python reflects a comparison itself.
     type.def(fmt::format("__r{}__", method).c_str(),
              [name = op](const Symbol& self, nb::handle other) {
-               return call(name, {to_symbol(other, self), self});
+               return call(name, {to_symbol(other, self, self.dtype()), self});
              });
   }
   module.def("call", call_op,

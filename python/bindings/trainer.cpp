@@ -22,7 +22,8 @@ LossScale to_loss_scale(nb::handle given) {
   if (nb::isinstance<AutoLossScale>(given)) return nb::cast<AutoLossScale>(given);
   if (nb::isinstance<nb::str>(given) && nb::cast<std::string>(given) == "auto")
     return AutoLossScale();
-  if (double fixed = 0; nb::try_cast(given, fixed)) return fixed;
+  if (double fixed = 0; !nb::isinstance<nb::bool_>(given) && nb::try_cast(given, fixed))
+    return fixed;
   fail("loss_scale must be a number or an AutoLossScale, but is {}", nb::repr(given).c_str());
 }
 

@@ -65,6 +65,8 @@ std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) co
     case Op::CrossEntropy: return softmax_kernel(setting);
     case Op::Lstm:
     case Op::LstmGrad: return lstm_kernel(setting);
+    case Op::Attention:
+    case Op::AttentionGrad: return attention_kernel(setting);
     case Op::Gather:
     case Op::Scatter: return indexing_kernel(setting);
     case Op::HostCall: return std::make_unique<HostCall>(step);

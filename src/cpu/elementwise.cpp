@@ -27,7 +27,8 @@ int64_t task_length(const ir::Expression& expression) {
 class Elementwise : public Kernel {
  public:
   explicit Elementwise(const Setting& setting)
-      : all_{0, setting.step.expression.size},
+      : expression_(setting.step.expression),
+        all_{0, setting.step.expression.size},
         length_(task_length(setting.step.expression)),
         tasks_(ceil_div(all_.count, length_)),
         workers_(workers_for(
@@ -36,6 +37,13 @@ class Elementwise : public Kernel {
         interpreter_(setting, *this, tasks_, length_) {}
 
   void run(const Frame& frame) override {
+    // A copy whose source has died may have been given that very memory.
+    if (const auto& [size, loads, code, stores, tallies] = expression_;
+        code.size() == 1 && stores.size() == 1 && tallies.empty() && loads[0].is_plain() &&
+        stores[0].view.is_plain() && loads[0].dtype == stores[0].view.dtype &&
+        frame.at(loads[0]) == frame.at(stores[0].view)) {
+      return;
+    }
     interpreter_.begin(frame);
     parallel_for(tasks_, workers_, [&](int64_t task, int worker) {
       const Range indices = all_.piece(task, length_);
@@ -45,6 +53,7 @@ class Elementwise : public Kernel {
   }
 
  private:
+  const ir::Expression& expression_;
   Range all_;
   int64_t length_, tasks_;
   int workers_;

@@ -20,6 +20,6 @@ struct GemmPlan {
   int64_t row_block;      // Rows whose sums are kept while the depth is walked.
 };
 
-GemmPlan plan_gemm(const Operands& operands, const Simd& simd, int workers);
+GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers);
 
 }  // namespace onnxgrad::cpu

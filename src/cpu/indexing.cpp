@@ -27,7 +27,7 @@ class Indexing : public Kernel {
         count_(indices_.size()),
         size_(size_of(table_.dtype)),
         workers_(
-            workers_for(static_cast<double>(outer_ * count_ * (4 + inner_ / 4)), setting.workers)),
+            workers_for(static_cast<double>(outer_ * count_ * (16 + inner_)) / 4, setting.workers)),
         accumulate_(accumulator(simd_, along_.combiner, lane_of(table_.dtype))) {}
 
   void run(const Frame& frame) override {

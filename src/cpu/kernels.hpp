@@ -23,6 +23,7 @@ std::unique_ptr<Kernel> channelwise_kernel(const Setting& setting);
 /// Softmax, its logarithm, and cross-entropy.
 std::unique_ptr<Kernel> softmax_kernel(const Setting& setting);
 std::unique_ptr<Kernel> lstm_kernel(const Setting& setting);
+std::unique_ptr<Kernel> attention_kernel(const Setting& setting);
 /// Gather and scatter.
 std::unique_ptr<Kernel> indexing_kernel(const Setting& setting);
 

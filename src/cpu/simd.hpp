@@ -62,6 +62,15 @@ struct LogSumExp {
   float largest, rest;
 };
 
+/// What turns one query's products with the keys into its shares of the values.
+struct ScoreRow {
+  int64_t keys;
+  float scale, fill;
+  bool zero_if_undefined;
+  const float *visible, *bias, *drawn;  // Each may be null.
+  float ratio;                          // A share is dropped if its drawn number is below this.
+};
+
 struct LstmCell {
   int64_t size;
   const float* gates;      // Forward: from the input. Backward: activated.
@@ -91,6 +100,8 @@ struct Simd {
   /// Turns gapless rows of floats that are exact as bfloat16 into half as many rows of pairs.
   /// `pairs` may be `values`.
   void (*pair_rows)(const float* values, int64_t rows, int64_t columns, float* pairs);
+  /// Does nothing but multiply and add, and returns how often.
+  double (*multiply_in_registers)(int64_t rounds);
   WinogradTransforms winograd;
 
   void (*load_block)(DType, const void* source, const Block&, float* values, int64_t pitch);
@@ -106,6 +117,9 @@ struct Simd {
 
   /// `result` may be `row`, or null. Only the logarithm returns anything.
   LogSumExp (*softmax)(const float* row, int64_t count, bool logarithm, float* result);
+  /// Both rows are padded to whole vectors. `slopes`, if not null, is the gradient of the shares,
+  /// and becomes that of the products.
+  void (*attend)(const ScoreRow&, float* row, float* slopes);
   void (*lstm_forward)(const LstmCell&, float* cell, float* hidden);
   void (*lstm_backward)(const LstmCell&, const float* cell, const float* hidden_gradient,
                         float* cell_gradient);

@@ -1,6 +1,7 @@
 // Every function that builds graphs.
 #pragma once
 
+#include "graph/attention.hpp"
 #include "graph/dense.hpp"
 #include "graph/elementwise.hpp"
 #include "graph/indexing.hpp"

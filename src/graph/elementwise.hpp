@@ -80,6 +80,6 @@ Value power_of_two(Value exponent);
 Value sign(Value x);
 /// log(1 + exp(x)), without overflow.
 Value softplus(Value x);
-Value gelu(Value x, bool tanh_form);
+Value gelu(Value given, bool tanh_form);
 
 }  // namespace onnxgrad::ir

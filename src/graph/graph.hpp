@@ -62,6 +62,8 @@ class Graph {
   /// If `commit_if` is set and is false in a run, the state stays as it was.
   void assign(Value state, Value value);
 
+  void withdraw(size_t effect) { nodes_[effect].withdrawn = true; }
+
   /// The elements of `value`. Unless it is fixed, they are computed from the samples, and a guard
   /// limits the program to runs where they are the same.
   Tensor known(Value value);

@@ -41,15 +41,17 @@ namespace onnxgrad::ir {
   X(SumPoolGrad)    /* Window */                                                                  \
   X(Softmax)        /* along the last axis, as are the next two */                                \
   X(LogSoftmax)                                                                                   \
-  X(CrossEntropy) /* (logits, labels) -> (loss, log of the sum of exponentials) */                \
-  X(Norm)         /* Normalization: (x, scale, bias) -> (y, mean, variance) */                    \
-  X(Lstm)         /* (gate inputs, recurrence, h, c) -> (all h, last c, all c, gates) */          \
-  X(LstmGrad)     /* (gates, recurrence, all c, c, d all h, d last c) -> (d gates, dh, dc) */     \
-  X(HostCall)     /* HostFunction */                                                              \
-  X(Check)        /* Bounds: fails the run unless all elements are within them */                 \
-  X(Guard)        /* Data: ends the run as a miss unless the operand equals it */                 \
-  X(Assign)       /* (state, value), after every Check and Guard */                               \
-  X(Output)       /* Slot */
+  X(CrossEntropy)  /* (logits, labels) -> (loss, log of the sum of exponentials) */               \
+  X(Norm)          /* Normalization: (x, scale, bias) -> (y, mean, variance) */                   \
+  X(Lstm)          /* (gate inputs, recurrence, h, c) -> (all h, last c, all c, gates) */         \
+  X(LstmGrad)      /* (gates, recurrence, all c, c, d all h, d last c) -> (d gates, dh, dc) */    \
+  X(Attention)     /* Scoring: see AttentionOperand */                                            \
+  X(AttentionGrad) /* Scoring: the same and a gradient -> those of query, key and value */        \
+  X(HostCall)      /* HostFunction */                                                             \
+  X(Check)         /* Bounds: fails the run unless all elements are within them */                \
+  X(Guard)         /* Data: ends the run as a miss unless the operand equals it */                \
+  X(Assign)        /* (state, value), after every Check and Guard */                              \
+  X(Output)        /* Slot */
 
 enum class Op : uint8_t {
 #define ONNXGRAD_ENUMERATE(name) name,
@@ -119,6 +121,13 @@ struct Normalization {
   bool operator==(const Normalization&) const = default;
 };
 
+struct Scoring {
+  double scale = 1;
+  double fill = 0;                 // The score of a key that is not visible.
+  bool zero_if_undefined = false;  // For a query whose scores are all minus infinity.
+  bool operator==(const Scoring&) const = default;
+};
+
 struct Name {
   std::string text;
   bool operator==(const Name&) const = default;
@@ -142,8 +151,9 @@ struct Host {
 };
 using HostFunction = std::shared_ptr<const Host>;
 
-using Attributes = std::variant<std::monostate, Slot, Data, ScalarOp, Axes, Regions, Combiner,
-                                Along, Window, Normalization, Bounds, HostFunction, Name, float>;
+using Attributes =
+    std::variant<std::monostate, Slot, Data, ScalarOp, Axes, Regions, Combiner, Along, Window,
+                 Normalization, Bounds, HostFunction, Name, float, Scoring>;
 
 /// The part of a training step that a node belongs to.
 enum class Phase : uint8_t { Forward, Loss, Backward, Update };
@@ -158,6 +168,7 @@ struct Node {
   ValueId first_result = 0;
   Phase phase = Phase::Forward;
   std::shared_ptr<const std::string> origin;  // What it was built for, in the user's terms.
+  bool withdrawn = false;                     // An effect that another has replaced.
 
   template <class T>
   const T& get() const {

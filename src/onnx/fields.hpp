@@ -22,7 +22,15 @@ struct Graph {
   };
 };
 struct Node {
-  enum : uint32_t { Input = 1, Output = 2, Name = 3, OpType = 4, Attribute = 5, Domain = 7 };
+  enum : uint32_t {
+    Input = 1,
+    Output = 2,
+    Name = 3,
+    OpType = 4,
+    Attribute = 5,
+    Domain = 7,
+    Metadata = 9
+  };
 };
 struct Attribute {
   enum : uint32_t {

@@ -1,6 +1,8 @@
 // Describing the parts of a file.
 #include "onnx/proto.hpp"
 
+#include <algorithm>
+
 #include "core/fail.hpp"
 
 namespace onnxgrad {

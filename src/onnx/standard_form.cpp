@@ -63,8 +63,8 @@ class Standardizer : public NodeWriter {
       if (contains(std::array{"Conv", "ConvTranspose", "MatMul"}, node.op_type))
         return scaled_product_form(node.op_type);
       // Few operators that move elements take FP8 in opset 19. All take float16, where it is exact.
-      if (contains(std::array{"Concat", "Expand", "Flatten", "Gather", "Pad", "Slice", "Split",
-                              "Squeeze", "Tile", "Transpose", "Unsqueeze"},
+      if (contains(std::array{"Concat", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice",
+                              "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"},
                    node.op_type)) {
         return in_float16_form(node.op_type, node.outputs.size());
       }

@@ -1,4 +1,6 @@
 // Turning calls into nodes.
+#include <algorithm>
+
 #include "core/fail.hpp"
 #include "onnx/making.hpp"
 #include "onnx/scope.hpp"

@@ -92,7 +92,7 @@ class Analysis {
   static void inherit(Use& use, const Use& from) {
     for (bool Use::*flag :
          {&Use::is_read, &Use::has_gradient, &Use::as_weight, &Use::as_affine, &Use::as_bias,
-          &Use::as_divisor_or_offset, &Use::feeds_layer, &Use::after_input}) {
+          &Use::as_divisor_or_offset, &Use::as_placeholder, &Use::feeds_layer, &Use::after_input}) {
       use.*flag |= from.*flag;
     }
     use.readers.insert(use.readers.end(), from.readers.begin(), from.readers.end());
@@ -120,6 +120,8 @@ class Analysis {
     use.as_affine |= role == Role::Affine;
     use.as_bias |= node.is("Add") && other == Source::Product;
     use.as_divisor_or_offset |= index == 1 && (node.is("Div") || node.is("Sub") || node.is("Pow"));
+    const bool recurs = node.is("LSTM") || node.is("GRU") || node.is("RNN");
+    use.as_placeholder |= node.is("InstanceNormalization") || (recurs && index > 4);
     use.convolves |= index == 1 && (node.is("Conv") || node.is("ConvTranspose"));
     use.after_input |= other != Source::Input || !result.feeds_layer;
   }

@@ -14,6 +14,7 @@ struct Use {
   bool as_weight = false, as_affine = false, as_statistic = false;
   bool as_bias = false;               // Added to the result of a matmul or conv.
   bool as_divisor_or_offset = false;  // Or as an exponent.
+  bool as_placeholder = false;        // Where exporters fill in ones or zeros that the model lacks.
   bool convolves = false;             // It is itself a convolution's weight.
   bool feeds_layer = false;           // It leads to a node that has a weight.
   bool after_input = false;           // Some use is not arithmetic on an input ahead of a layer.

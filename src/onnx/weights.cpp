@@ -4,31 +4,12 @@
 #include "core/shape.hpp"
 #include "onnx/constant_kinds.hpp"
 #include "onnx/fields.hpp"
+#include "onnx/merged.hpp"
 #include "onnx/structure.hpp"
 #include "onnx/uses.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
-
-void part_merged_tensors(GraphProto& graph) {
-  std::map<std::string, std::shared_ptr<TensorProto>> fresh;
-  for (const auto& tensor : graph.initializers) {
-    if (is_float(tensor->dtype) && tensor->tensor.rank() > 0) fresh[tensor->name] = tensor;
-  }
-  std::erase_if(graph.nodes, [&](const NodeProto& node) {
-    if (!node.is("Identity") || node.inputs.size() != 1 || node.outputs.size() != 1) return false;
-    const auto found = fresh.find(node.inputs[0]);
-    if (found == fresh.end() || !is_uniform(found->second->tensor) ||
-        std::ranges::count(graph.outputs, node.outputs[0], &ValueInfo::name) != 0) {
-      return false;
-    }
-    auto copy = std::make_shared<TensorProto>(*found->second);
-    copy->name = node.outputs[0];
-    copy->tensor = copy->tensor.clone();
-    graph.initializers.push_back(fresh[copy->name] = copy);
-    return true;
-  });
-}
 
 struct Candidate {
   std::string name;
@@ -56,6 +37,8 @@ std::string_view why_not_trained(const Candidate& candidate, const Use& use) {
   if (is_float8(tensor.dtype()) && !use.as_weight) return "quantized";
   if (!use.as_affine && is_position_table(tensor)) return "a table of positions or frequencies";
   if (use.as_weight) return {};
+  if (use.as_placeholder && is_made_up(candidate.name) && is_uniform(tensor))
+    return "the exporter's placeholder";
   if (!candidate.is_initializer) {
     // Exporters give a norm that has no scale and bias constant ones and zeros.
     const bool learned = use.as_bias || (use.as_affine && !is_uniform(tensor));

@@ -3,6 +3,7 @@
 
 #include "onnx/standard_form.hpp"
 #include "train/trainer_state.hpp"
+#include "transforms/work.hpp"
 
 namespace onnxgrad {
 
@@ -86,7 +87,8 @@ std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {
     const auto& steps = [&]() -> const auto& { return state_->programs.latest().schedule().steps; };
     std::vector<KernelTime> times;
     for (const ir::Step& step : steps())
-      times.push_back({ir::to_string(step), step.origin ? *step.origin : "", 0});
+      times.push_back({ir::to_string(step), step.origin ? *step.origin : "", 0, ir::flops_of(step),
+                       ir::bytes_of(step)});
     for (int repeat = 0; repeat < repeats; ++repeat) {
       state_->programs.latest().step_seconds.assign(steps().size(), 0);
       state_->run(State::Task::Step, batch, {});

@@ -2,6 +2,7 @@
 #include "transforms/fuse.hpp"
 
 #include "transforms/order.hpp"
+#include "transforms/recompute.hpp"
 
 namespace onnxgrad::ir {
 namespace {
@@ -186,6 +187,9 @@ bool can_merge(const Step& host, const Step& guest) {
   }
   if (code.stores.empty()) return legal && gains;
   const Store& store = code.stores[0];
+  // That would keep the result through the rest of the forward pass.
+  if (host.phase == Phase::Forward && guest.phase == Phase::Backward && !store.reduces())
+    return false;
   const auto apart = [&](const View& view) { legal = legal && view.buffer != store.view.buffer; };
   host.each_write(apart);
   std::ranges::for_each(host.inputs, apart);
@@ -242,6 +246,7 @@ void drop_unread_stores(Schedule& schedule) {
 void fuse(Schedule& schedule) {
   attach_tallies(schedule);
   inline_values(schedule);
+  recompute_activations(schedule);
   hoist_eager_steps(schedule);
   merge_steps(schedule);
   drop_unread_stores(schedule);

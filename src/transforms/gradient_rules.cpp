@@ -231,6 +231,19 @@ void lstm_rule(const Backward& b) {
   });
 }
 
+void attention_rule(const Backward& b, Value g) {
+  Values operands;
+  for (int i = 0; i < Arriving; ++i) operands.push_back(b.operand(i));
+  operands.push_back(g);
+  const Value first =
+      g.graph().add(Op::AttentionGrad, operands,
+                    {operands[Query].type(), operands[Key].type(), operands[Contents].type()},
+                    b.result.node().attributes);
+  for (const int index : {Query, Key, Contents})
+    b.give(index, [&] { return first.sibling(index); });
+  b.give(Bias, [&] { return attention_bias_gradient(b.result, g); });
+}
+
 void host_rule(const Backward& b) {
   const Node& node = b.result.node();
   Values operands, results, arriving;
@@ -295,6 +308,7 @@ void apply_gradient_rule(const Backward& b) {
     case Op::Conv:
     case Op::ConvDataGrad:
     case Op::ConvWeightGrad: return dense_rule(b, g);
+    case Op::Attention: return attention_rule(b, g);
     case Op::Norm: return norm_rule(b);
     case Op::Lstm: return lstm_rule(b);
     default: return b.give(0, [&] { return first_gradient(b, g); });

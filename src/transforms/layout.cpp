@@ -33,6 +33,8 @@ Wish wish_for_operand(const Graph& graph, const Node& node, size_t index, const 
     case Op::Slice:
     case Op::Reduce:
     case Op::Tally:
+    case Op::Attention:
+    case Op::AttentionGrad:
     case Op::MatMul: return {};
     default: return row_major(shape);
   }
@@ -90,8 +92,8 @@ class Layout {
       node_ = &graph.nodes()[index];
       if (live[index]) place();
     }
-    std::ranges::stable_partition(schedule_.steps,
-                                  [&](const Step& step) { return !schedule_.writes_state(step); });
+    std::stable_partition(schedule_.steps.begin(), schedule_.steps.end(),
+                          [&](const Step& step) { return !schedule_.writes_state(step); });
   }
 
   Schedule take() { return std::move(schedule_); }
@@ -163,7 +165,7 @@ class Layout {
 
   /// The order of the largest operands from `first` on. If they disagree, the wish decides.
   Axes inherited_order(size_t first) const {
-    const Axes wished = wished_order();
+    Axes wished = wished_order();
     std::optional<Axes> chosen;
     for (size_t i = first; i < node_->inputs.size(); ++i) {
       const View& view = operand(i);
@@ -286,6 +288,21 @@ class Layout {
     }
   }
 
+  /// The kernel takes operands of any strides, and writes rows that may lie anywhere.
+  void place_attention() {
+    Step& step = add_step(node_->op);
+    for (size_t i = 0; i < node_->inputs.size(); ++i) step.inputs.push_back(operand(i));
+    for (int i = 0; i < std::ssize(node_->types); ++i) {
+      const Type& own = node_->types[i];
+      const Wish& wish = wishes_[node_->first_result + i];
+      Axes order = wish ? memory_order(own.shape, *wish) : all_axes(own.shape);
+      const int last = static_cast<int>(order.size()) - 1;
+      std::erase(order, last);
+      order.push_back(last);
+      step.outputs.push_back(result(i) = temporary(own, order));
+    }
+  }
+
   void place_scatter() {
     std::vector<View> inputs{dense_operand(1), dense_operand(2)};
     result() = copy_of(operand(0));
@@ -323,6 +340,8 @@ class Layout {
       case Op::Tally: return place_tally();
       case Op::Assemble: return place_assemble();
       case Op::MatMul: return place_matmul();
+      case Op::Attention:
+      case Op::AttentionGrad: return place_attention();
       case Op::Scatter: return place_scatter();
       case Op::Output: return place_output();
       case Op::Assign:

@@ -2,6 +2,7 @@
 // it, and an elementwise node may mix float types: they are all computed as float32.
 #include "transforms/precision.hpp"
 
+#include <cmath>
 #include <limits>
 #include <numbers>
 #include <set>
@@ -23,18 +24,32 @@ struct Rebuilt {
 
 bool can_narrow(DType dtype) { return wide(dtype) == DType::Float32 && size_of(dtype) > 1; }
 
-/// For each value, whether it leads to an operand of a node for which `matches`.
-template <class Matches>
+/// For each value, whether it leads to an operand of a node that `matches`, through nodes that
+/// `pass`.
 std::vector<bool> leads_to(const Graph& graph, const std::vector<bool>& live,
-                           const Matches& matches) {
+                           bool (*matches)(const Node&), bool (*pass)(const Node&) = nullptr) {
   std::vector<bool> leads(graph.value_count());
   for (size_t index = live.size(); index-- > 0;) {
     const Node& node = graph.nodes()[index];
-    bool passes = live[index] && matches(node);
-    for (size_t i = 0; i < node.types.size(); ++i) passes = passes || leads[node.first_result + i];
-    for (const ValueId input : node.inputs) leads[input] = leads[input] || passes;
+    bool found = live[index] && matches(node);
+    for (size_t i = 0; i < node.types.size() && (pass == nullptr || pass(node)); ++i)
+      found = found || leads[node.first_result + i];
+    for (const ValueId input : node.inputs) leads[input] = leads[input] || found;
   }
   return leads;
+}
+
+bool multiplies(const Node& node) {
+  return is_product(node.op) ||
+         contains(std::array{Op::Lstm, Op::LstmGrad, Op::Attention, Op::AttentionGrad}, node.op);
+}
+
+bool makes_index(const Node& node) {
+  return node.is(ScalarOp::Cast) && is_integer(node.types[0].dtype);
+}
+
+bool is_one_of(const Node& node, std::initializer_list<ScalarOp> ops) {
+  return node.op == Op::Elementwise && contains(ops, node.get<ScalarOp>());
 }
 
 /// `convert` of what `x` is a view of, seen through the same views. So a value and its transpose
@@ -68,16 +83,26 @@ class Rewriter {
       : graph_(results[0].graph()),
         how_(how),
         rebuilt_(graph_.value_count()),
-        learned_(rebuilt_.size()) {
+        learned_(rebuilt_.size()),
+        masks_(rebuilt_.size()) {
     const std::vector<bool> live = find_live(graph_, results);
     // A guard expects exactly what lowering computed.
-    decides_ = leads_to(graph_, live, [](const Node& node) { return is_effect(node.op); });
-    multiplied_ = leads_to(graph_, live, [](const Node& node) {
-      return is_product(node.op) || node.op == Op::LstmGrad;
+    decides_ = leads_to(graph_, live, [](const Node& node) { return node.op == Op::Guard; });
+    multiplied_ = leads_to(graph_, live, multiplies);
+    before_head_ = leads_to(graph_, live, [](const Node& node) {
+      return multiplies(node) && node.phase == Phase::Forward;
+    });
+    coordinates_ = leads_to(graph_, live, makes_index, [](const Node& node) {
+      return node.op == Op::Elementwise || is_view(node.op);
     });
     for (size_t index = 0; index < live.size(); ++index) {
       node_ = &graph_.nodes()[index];
+      graph_.phase = node_->phase;
+      graph_.origin = node_->origin;
       if (live[index] && !is_effect(node_->op)) visit();
+      if (node_->op != Op::Check || operand(0).value.id() == node_->inputs[0]) continue;
+      graph_.add(Op::Check, {operand(0).value}, {}, node_->attributes);
+      graph_.withdraw(index);
     }
   }
 
@@ -100,8 +125,6 @@ class Rewriter {
 
   void visit() {
     const Node& node = *node_;
-    graph_.phase = node.phase;
-    graph_.origin = node.origin;
     operands_.clear();
     bool learned = node.op == Op::State;
     bool changed = false;
@@ -114,6 +137,7 @@ class Rewriter {
     for (ValueId id = node.first_result; id < node.first_result + std::ssize(node.types); ++id) {
       rebuilt_[id] = {Value(graph_, id)};
       learned_[id] = learned;
+      masks_[id] = learned ? has_mask() : is_mask(Value(graph_, id));
       decides = decides || decides_[id];
     }
     // A forward product that no weight leads to makes positions or angles.
@@ -170,31 +194,34 @@ class Rewriter {
     result = {cast(result.value * (1 / scale), type_of(narrowest())), narrowest()};
   }
 
-  /// Whether operand `index` may be a mask, which no narrow type could hold.
-  bool may_mask(size_t index) const {
-    const Value x = operands_[index];
-    if (learned_[node_->inputs[index]] || !is_float(x.dtype())) return false;
-    if (const std::optional<double> number = uniform_value(x)) {
-      return std::isfinite(*number) && std::abs(*number) > largest_finite(how_.dtype) / 2;
-    }
-    return node_->op == Op::Assemble || !(node_->is(ScalarOp::Mul) || node_->is(ScalarOp::Div));
+  /// Whether a value that no weight leads to may be a mask, which no narrow type could hold.
+  bool is_mask(Value x) const {
+    const std::optional<double> number = uniform_value(x);
+    return is_float(x.dtype()) && (!number || (std::isfinite(*number) &&
+                                               std::abs(*number) > largest_finite(how_.dtype) / 2));
   }
+  /// Whether a mask among the operands would show in the result.
   bool has_mask() const {
-    for (size_t index = 0; index < operands_.size(); ++index) {
-      if (may_mask(index)) return true;
-    }
-    return false;
-  }
-
-  /// Powers overflow where their operands do not, as in a norm that is spelled out.
-  bool is_held(ScalarOp op) const {
     using enum ScalarOp;
-    if (node_->phase == Phase::Backward) return false;
-    if (op == Pow || op == Exp || op == Expm1 ||
-        (op == Mul && node_->inputs[0] == node_->inputs[1]))
-      return true;
-    return has_mask() || (has_operand(Kind::Held) &&
-                          contains(std::array{Neg, Abs, Add, Sub, Mul, Div, Max, Min, Select}, op));
+    const auto is_number = [](Value x) { return uniform_value(x).has_value(); };
+    const bool keeps = is_view(node_->op) || node_->op == Op::Assemble ||
+                       is_one_of(*node_, {Cast, Neg, Add, Sub, Max, Min, Select}) ||
+                       (is_one_of(*node_, {Mul, Div}) && std::ranges::any_of(operands_, is_number));
+    return keeps && std::ranges::any_of(node_->inputs, [&](ValueId id) { return masks_[id]; });
+  }
+  /// After the last product come probabilities, and often their logarithms.
+  bool is_in_head() const { return !before_head_[node_->first_result]; }
+
+  bool is_held() const {
+    using enum ScalarOp;
+    if (node_->phase == Phase::Backward) return !has_operand(Kind::Narrow);
+    // Powers overflow where their operands do not, as in a norm that is spelled out.
+    const bool is_power = is_one_of(*node_, {Pow, Exp, Expm1}) ||
+                          (node_->is(Mul) && node_->inputs[0] == node_->inputs[1]);
+    return is_power || has_mask() || coordinates_[node_->first_result] ||
+           (is_in_head() && !node_->is(Add)) ||
+           (has_operand(Kind::Held) &&
+            is_one_of(*node_, {Neg, Abs, Add, Sub, Mul, Div, Max, Min, Select}));
   }
 
   void rebuild_elementwise() {
@@ -210,7 +237,7 @@ class Rewriter {
       for (Value& x : operands_) x = cast(x, how_.dtype);
     }
     if (!has_operand(Kind::Narrow) && !has_operand(Kind::Held)) return emit(Kind::Plain);
-    emit(is_held(op) ? Kind::Held : narrowest());
+    emit(is_held() ? Kind::Held : narrowest());
   }
 
   void rebuild_proxy() {
@@ -248,9 +275,16 @@ class Rewriter {
         if (!has_operand(Kind::Narrow) && !has_operand(Kind::Held)) return emit(Kind::Plain);
         return emit(has_operand(Kind::Held) || has_mask() ? Kind::Held : narrowest());
       case Op::Softmax:
-      case Op::Norm: return emit(first == Kind::Plain ? first : narrowest());
+      case Op::Norm:
+        return emit(first == Kind::Plain ? first : is_in_head() ? Kind::Held : narrowest());
       case Op::LogSoftmax: return emit(Kind::Held);
       case Op::CrossEntropy: return emit(Kind::Plain);
+      case Op::Attention:
+      case Op::AttentionGrad:
+        for (const size_t index : {Query, Key, Contents}) narrow_operand(index);
+        if (node_->op == Op::Attention) return emit(narrowest());
+        narrow_operand(Arriving);
+        return emit(Kind::Narrow, how_.dtype, {Key, Contents});
       case Op::Lstm:
       case Op::LstmGrad:
         // The cell is a running sum, and stays wide.
@@ -268,9 +302,10 @@ class Rewriter {
   Graph& graph_;
   Narrowing how_;
   std::vector<Rebuilt> rebuilt_;
-  // For each old value: whether state leads to it, and whether it leads to a check or guard, and to
-  // a product.
-  std::vector<bool> learned_, decides_, multiplied_;
+  // For each old value: whether state leads to it, and whether it may hold a mask.
+  std::vector<bool> learned_, masks_;
+  // Whether it leads to a guard, to any product, to a forward one, and straight to an index.
+  std::vector<bool> decides_, multiplied_, before_head_, coordinates_;
   std::set<std::string> narrow_proxies_;
   const Node* node_ = nullptr;
   Values operands_;

@@ -44,7 +44,7 @@ std::vector<bool> find_live(const Graph& graph, const Values& roots) {
   std::vector<bool> live(graph.nodes().size());
   for (size_t index = live.size(); index-- > 0;) {
     const Node& node = graph.nodes()[index];
-    live[index] = is_effect(node.op);
+    live[index] = is_effect(node.op) && !node.withdrawn;
     for (size_t i = 0; i < node.types.size(); ++i) {
       if (needed[node.first_result + i]) live[index] = true;
     }

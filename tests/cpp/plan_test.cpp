@@ -41,6 +41,19 @@ TEST(Plan, AChainRunsInOneBuffer) {
             2 * bytes);
 }
 
+TEST(Plan, AnActivationIsMadeAgainAndNotKept) {
+  const Build build = [](X x) {
+    const Value hidden = matmul(x[0], x[1]);
+    const Value y = matmul(hidden * erf(hidden), x[2]);
+    return differentiate({{y, x[0]}}, {x[1], x[2]});
+  };
+  std::mt19937 generator(0);
+  const std::vector<Tensor> inputs(3, random_tensor(generator, kSquare.shape(), -0.1, 0.1));
+  EXPECT_EQ(compile(build, inputs)->activation_bytes(), kSquare.bytes());
+  EXPECT_TRUE(std::ranges::equal(run(build, inputs),
+                                 run(build, inputs, cpu::device(), {.fuse = false}), identical));
+}
+
 TEST(Plan, NoWorkIsDoneBelowTheLowestSource) {
   const auto products = [](size_t source) {
     const Build build = [&](X x) {

@@ -211,6 +211,24 @@ void add_coarse(std::vector<Case>& cases) {
       {"LayerNorm", {{40, 19}, {19}, {19}}, norm({{1}, 1e-5})},
       {"GroupNorm", {{2, 3, 4, 5}, {3, 4, 1}, {3, 4, 1}}, norm({{2, 3}, 1e-5})},
       {"RmsNorm", {{7, 19}, {19}, {}}, norm({{1}, 1e-5, false})},
+      {"Attention",
+       {{2, 150, 9}, {2, 37, 9}, {2, 37, 20}, {37}},
+       [](X x) {
+         const Value visible = iota(x[0].graph(), {150, 37}) % 7 > 1;
+         return attention({x[0],
+                           x[1],
+                           x[2],
+                           visible,
+                           x[3],
+                           scalar(x[0].graph(), DType::Int64, 5),
+                           scalar(x[0].graph(), DType::Float32, 0.25),
+                           {1.5, -2}});
+       }},
+      {"AttentionPlain",
+       {{700, 16}, {16, 32}, {32, 64}},
+       [](X x) {
+         return attention({x[0], transpose_matrix(x[1]), x[2], {}, {}, {}, {}, {}});
+       }},
       {"Lstm",
        {{5, 9, 76}, {76, 19}, {9, 19}, {9, 19}},
        [](X x) {
@@ -313,7 +331,8 @@ TEST(Primitives, NarrowOperandsAreConvertedWhilePacking) {
   std::mt19937 generator(0);
   for (const Case& tested : all_cases()) {
     const auto is = [&](const char* prefix) { return tested.name.starts_with(prefix); };
-    if (!(is("MatMul") || is("Conv") || is("SumPool") || is("Softmax"))) continue;
+    if (!(is("MatMul") || is("Conv") || is("SumPool") || is("Softmax") || is("Attention")))
+      continue;
     for (const DType dtype : {DType::BFloat16, DType::Float16}) {
       SCOPED_TRACE(tested.name + " " + std::string(name_of(dtype)));
       const Build forward = [&](X x) { return Values{tested.build(x)}; };

@@ -167,10 +167,11 @@ def test_other_operators_refuse_fp8_by_name():
 def test_an_fp8_weight_trains_on_a_master_and_saturates(tmp_path):
     nodes = [
         graphcore("Pow2ScaleThenCast", "x,s", "a", to="FLOAT8_152"),
-        node("Transpose", "w", "t"),
+        node("Transpose", "w", "u"),
+        node("Reshape", "u,shape", "t"),
         node("MatMul", "a,t,s"),
     ]
-    weights = {"w": np.array([[1, 224]], E4M3), "s": np.int32(0)}
+    weights = {"w": np.array([[1, 224]], E4M3), "s": np.int32(0), "shape": [2, 1]}
     source = model(nodes, weights, inputs={"x": [1, 2]}, outputs={"y": (np.float16, [1, 1])})
     loaded = og.load(source)
     trainer = og.Trainer(loaded, loss=og.Output("y"), optimizer=og.SGD(lr=1, maximize=True))

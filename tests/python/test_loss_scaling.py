@@ -224,7 +224,7 @@ def test_automatic_scaling_needs_a_float16_gradient(precision):
         cnn_trainer(precision=precision, loss_scale=og.AutoLossScale()).step(images(4))
 
 
-@pytest.mark.parametrize("scale", [0, -1, np.inf, "large"])
+@pytest.mark.parametrize("scale", [0, -1, np.inf, "large", True])
 def test_a_fixed_scale_must_be_a_positive_number(scale):
     with pytest.raises(og.Error, match="loss_scale must be"):
         cnn_trainer(loss_scale=scale)

@@ -9,6 +9,7 @@ from support import (
     assert_close,
     constant,
     graph,
+    graphcore,
     images,
     ints,
     model,
@@ -59,6 +60,10 @@ MASK = np.triu(np.full((8, 8), np.finfo(np.float32).min), 1)
 MASK[3] = MASK.min()
 MIDDLES = {
     "mask": ([node("Add", "h,mask", "m"), node("Softmax", "m", "g")], {"mask": MASK}),
+    "learned bias and mask": (
+        [node("Add", "bias,mask", "b"), node("Add", "h,b", "m"), node("Softmax", "m", "g")],
+        {"mask": MASK, "bias": normal(8, 8)},
+    ),
     "where": (
         [node("Where", "hide,low,h", "m"), node("Softmax", "m", "g")],
         {"hide": MASK < 0, "low": MASK.min()},
@@ -121,8 +126,29 @@ def test_a_cnn_learns_the_same_bits_each_time(precision):
     assert (trainer.loss_scale > 1) == (precision == "fp16")
 
 
-def loss_of(source, batch, precision):
-    return og.Trainer(og.load(source), loss=og.Output("y"), precision=precision).step(batch)
+def test_probabilities_under_a_loss_in_the_graph_do_not_underflow():
+    nodes = [node("MatMul", "x,w", "z"), node("Softmax", "z", "p"), graphcore("Nll", "p,labels")]
+    source = model(
+        nodes, {"w": np.float32([[30, 0]])}, inputs={"x": None, "labels": (np.int64, None)}
+    )
+    trainer = og.Trainer(og.load(source), loss=og.Output("y"), precision="fp16")
+    assert trainer.step({"x": ones(1, 1), "labels": [1]}) == pytest.approx(30)
+    assert (trainer.skipped_steps, trainer.loss_scale) == (0, 2)
+
+
+def test_an_index_from_a_product_leaves_that_narrow_and_is_still_checked():
+    nodes = [node("MatMul", "x,w", "h"), node("Cast", "h", "i", to=7), node("Gather", "table,i")]
+    source = model(nodes, {"w": ones(1, 1), "table": np.arange(4, dtype=np.float32)})
+    assert loss_of(source, {"x": [[1.999]]}, "fp32") == 1
+    assert loss_of(source, {"x": [[1.999]]}, "bf16", trainable=["w", "table"]) == 2
+    with pytest.raises(og.Error, match=r"Gather.*4"):
+        loss_of(source, {"x": [[3.999]]}, "bf16", trainable=["w", "table"])
+
+
+def loss_of(source, batch, precision, **options):
+    return og.Trainer(og.load(source), loss=og.Output("y"), precision=precision, **options).step(
+        batch
+    )
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,22 @@ def test_several_outputs_attributes_and_other_registered_operators(tmp_path):
             assert_close(found, y)
 
 
+@pytest.mark.parametrize(
+    ("fn", "wanted"),
+    [
+        (lambda x: og.call("Where", x - x == 0, 7, x), lambda h: 0 * h + 7),
+        (lambda x: og.call("Cast", x != x * 2, to=x.dtype), np.ones_like),
+        (lambda x: og.call("Where", x < 0, -1, 1.0), np.sign),
+        (lambda x: og.call("Unsqueeze", og.call("Gather", x, 1), [0]), lambda h: h[1:2]),
+        (lambda x: og.call("Elu", abs(x) * [1, 2, 3, 4], alpha=1), lambda h: abs(h) * [1, 2, 3, 4]),
+    ],
+)
+def test_numbers_take_the_type_that_their_place_needs(fn, wanted, tmp_path):
+    og.register_op("mine", "Natural", fn)
+    assert_close(run(using("Natural")), wanted(X @ W))
+    assert_close(reference(exported(using("Natural"), tmp_path), {"x": X})[0], wanted(X @ W))
+
+
 def test_one_that_reads_shapes_stays_in_the_export(tmp_path):
     og.register_op("mine", "PerRow", lambda x: og.call("Reshape", x / x.shape[0], ints(-1, 2)))
     og.Trainer(og.load(using("PerRow"))).export(tmp_path / "out.onnx")

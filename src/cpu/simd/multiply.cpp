@@ -98,7 +98,24 @@ void multiply(const Multiplication& job) {
   }
 }
 
+double multiply_in_registers(int64_t rounds) {
+  constexpr int kCount = 12;
+  volatile float unknown = 0.5F;
+  const Vector factor = splat(unknown);
+  Vector sums[kCount];
+#pragma GCC unroll 12
+  for (int i = 0; i < kCount; ++i) sums[i] = splat(unknown);
+  for (int64_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 12
+    for (int i = 0; i < kCount; ++i) sums[i] = hn::MulAdd(sums[i], factor, factor);
+  }
+#pragma GCC unroll 12
+  for (int i = 0; i < kCount; ++i) unknown = hn::GetLane(hn::SumOfLanes(kFloats, sums[i]));
+  return static_cast<double>(2 * kCount * kLanes * rounds);
+}
+
 void fill_multiply(Simd& simd) {
+  simd.multiply_in_registers = multiply_in_registers;
   simd.lanes = kLanes;
   simd.panel_columns = kPanel;
   simd.multiply = multiply<false>;

@@ -1,4 +1,4 @@
-// Softmax over one row, and one sample's LSTM cell.
+// Softmax over one row, one query's attention, and one sample's LSTM cell.
 #include <cmath>
 
 #include "cpu/simd/targets.hpp"
@@ -49,6 +49,57 @@ LogSumExp softmax(const float* row, int64_t count, bool logarithm, float* result
   return {hn::GetLane(largest), log_total};
 }
 
+/// Returns the largest score. The padding becomes minus infinity.
+HWY_INLINE Vector finish_scores(const ScoreRow& job, float* row) {
+  Vector largest = splat(-kInfinity);
+  each_vector(job.keys, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    Vector score = hn::Mul(load(row + i), splat(job.scale));
+    if (job.visible != nullptr)
+      score =
+          hn::IfThenElse(hn::Eq(load(job.visible + i, lanes), splat(0)), splat(job.fill), score);
+    if (job.bias != nullptr) score = hn::Add(score, load(job.bias + i, lanes));
+    if (lanes < kLanes)
+      score = hn::IfThenElse(hn::FirstN(kFloats, lanes), score, splat(-kInfinity));
+    store(score, row + i);
+    largest = hn::Max(largest, score);
+  });
+  return hn::MaxOfLanes(kFloats, largest);
+}
+
+void attend(const ScoreRow& given, float* row, float* slopes) {
+  const ScoreRow job = given;
+  const Vector largest = finish_scores(job, row);
+  const Vector boost = splat(1 / (1 - job.ratio));
+  const auto dropped = [&](Vector x, int64_t i) ONNXGRAD_LAMBDA {
+    if (job.drawn == nullptr) return x;
+    return hn::IfThenElseZero(hn::Ge(load(job.drawn + i), splat(job.ratio)), hn::Mul(x, boost));
+  };
+  Vector total = splat(0), weighted = splat(0);
+  for (int64_t i = 0; i < job.keys; i += kLanes) {
+    const Vector power = exp(hn::Sub(load(row + i), largest));
+    store(power, row + i);
+    total = hn::Add(total, power);
+    if (slopes != nullptr) weighted = hn::MulAdd(power, dropped(load(slopes + i), i), weighted);
+  }
+  const Vector inverse = hn::Div(splat(1), hn::SumOfLanes(kFloats, total));
+  if (job.zero_if_undefined && std::isnan(hn::GetLane(inverse))) {
+    std::fill_n(row, job.keys, 0.0F);
+    if (slopes != nullptr) std::fill_n(slopes, job.keys, 0.0F);
+    return;
+  }
+  const Vector mean = hn::Mul(hn::SumOfLanes(kFloats, weighted), inverse);
+  each_vector(job.keys, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    const Vector share = hn::Mul(load(row + i), inverse);
+    store(dropped(share, i), row + i);
+    if (slopes == nullptr) return;
+    Vector slope =
+        hn::Mul(hn::Mul(hn::Sub(dropped(load(slopes + i), i), mean), share), splat(job.scale));
+    if (job.visible != nullptr)
+      slope = hn::IfThenZeroElse(hn::Eq(load(job.visible + i, lanes), splat(0)), slope);
+    store(slope, slopes + i);
+  });
+}
+
 enum Gate : uint8_t { Input, Output, Forget, Candidate };
 
 void lstm_forward(const LstmCell& job, float* cell, float* hidden) {
@@ -92,6 +143,7 @@ void lstm_backward(const LstmCell& job, const float* cell, const float* hidden_g
 
 void fill_rows(Simd& simd) {
   simd.softmax = softmax;
+  simd.attend = attend;
   simd.lstm_forward = lstm_forward;
   simd.lstm_backward = lstm_backward;
 }

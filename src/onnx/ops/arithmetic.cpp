@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "onnx/ops/float8.hpp"
+#include "transforms/patterns.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -48,8 +49,10 @@ Value converted(Node& node, DType dtype) {
 }
 
 Value matrix_product(Node& node) {
-  if (!is_scaled_product(node)) return matmul(node.input(0), node.input(1));
-  return scaled_result(node, matmul(node.input(0), node.input(1), DType::Float32));
+  const Value a = node.input(0), b = node.input(1);
+  if (is_scaled_product(node)) return scaled_result(node, matmul(a, b, DType::Float32));
+  const Value attended = raise_attention(a, b);
+  return attended ? attended : matmul(a, b);
 }
 
 Value is_infinite(Node& node) {

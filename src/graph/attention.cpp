@@ -1,0 +1,52 @@
+// Attention's primitive and its definition.
+#include "graph/attention.hpp"
+
+#include "graph/builders.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+Value probabilities(const Values& x, const Scoring& scoring) {
+  const Value scores = matmul(x[Query], transpose_matrix(x[Key])) * scoring.scale;
+  const Value shares = softmax(select(x[Visible], scores, scoring.fill) + x[Bias], -1);
+  return scoring.zero_if_undefined ? select(is_nan(shares), 0, shares) : shares;
+}
+
+Value dropped(const Values& x, Value shares) {
+  if (uniform_value(x[Ratio]) == 0) return shares;
+  const Value kept = random_uniform(x[RandomKey], shares.shape()) >= x[Ratio];
+  return select(kept, shares * cast(1 / (1 - x[Ratio]), shares.dtype()), 0);
+}
+
+}  // namespace
+
+Value attention(const AttentionInputs& inputs) {
+  Graph& graph = inputs.query.graph();
+  const DType dtype = inputs.query.dtype();
+  Shape shape = inputs.query.shape();
+  shape.back() = inputs.key.size(-2);
+  const auto given_or = [&](Value given, DType type, double number) {
+    return given ? given : scalar(graph, type, number);
+  };
+  const Values operands{inputs.query,
+                        inputs.key,
+                        inputs.value,
+                        broadcast_to(given_or(inputs.visible, DType::Bool, 1), shape),
+                        broadcast_to(given_or(inputs.bias, dtype, 0), shape),
+                        given_or(inputs.random_key, DType::Int64, 0),
+                        given_or(inputs.ratio, DType::Float32, 0)};
+  if (wide(dtype) != DType::Float32)
+    return matmul(dropped(operands, probabilities(operands, inputs.scoring)), inputs.value);
+  shape.back() = inputs.value.size(-1);
+  return graph.add(Op::Attention, operands, {{dtype, shape}}, inputs.scoring);
+}
+
+Value attention_bias_gradient(Value result, Value gradient) {
+  Values x;
+  for (int i = 0; i < Arriving; ++i) x.push_back(result.operand(i));
+  const Value shares = widen(probabilities(x, result.node().get<Scoring>()));
+  const Value arriving = widen(dropped(x, matmul(gradient, transpose_matrix(x[Contents]))));
+  return (arriving - sum(arriving * shares, {shares.rank() - 1})) * shares;
+}
+
+}  // namespace onnxgrad::ir

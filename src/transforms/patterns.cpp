@@ -1,0 +1,116 @@
+// Attention is matched from its end: each step peels off one optional part.
+#include "transforms/patterns.hpp"
+
+#include "graph/builders.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+bool is_same(Value a, Value b) { return a.id() == b.id(); }
+
+/// The scalar that `x` repeats, or absent.
+Value scalar_in(Value x) {
+  x = unbroadcast(x);
+  return x.size() == 1 ? reshape(x, {}) : Value();
+}
+
+/// Narrow files often widen for the softmax.
+Value peel_casts(Value x) {
+  while (x.node().is(ScalarOp::Cast) && is_float(x.operand(0).dtype()) &&
+         wide(x.operand(0).dtype()) == wide(x.dtype()) && !is_float8(x.dtype())) {
+    x = x.operand(0);
+  }
+  return x;
+}
+
+Value peel_dropout(Value x, AttentionInputs& found) {
+  if (!x.node().is(ScalarOp::Select) || !x.operand(0).node().is(ScalarOp::LessEqual)) return x;
+  const Value drawn = x.operand(0).operand(1);
+  // Only Dropout draws numbers, so the rest of its form is known.
+  if (!drawn.node().is(ScalarOp::Random) || !x.operand(1).node().is(ScalarOp::Mul)) return x;
+  const Value ratio = scalar_in(x.operand(0).operand(0));
+  const Value factor = scalar_in(x.operand(1).operand(1));
+  if (!ratio || !factor || uniform_value(x.operand(2)) != 0 || !uniform_value(ratio) ||
+      uniform_value(factor) != 1 / (1 - static_cast<float>(*uniform_value(ratio)))) {
+    return x;
+  }
+  found.ratio = ratio;
+  found.random_key = scalar_in(drawn.operand(0));
+  return peel_casts(x.operand(1).operand(0));
+}
+
+/// `select(is_nan(p), 0, p)` gives zeros where all keys are hidden.
+Value peel_nan_guard(Value x, AttentionInputs& found) {
+  if (!x.node().is(ScalarOp::Select) || uniform_value(x.operand(1)) != 0) return x;
+  const Value shares = x.operand(2);
+  if (!is_same(x.operand(0), is_nan(shares))) return x;
+  found.scoring.zero_if_undefined = true;
+  return peel_casts(shares);
+}
+
+Value peel_scale(Value x, double& scale) {
+  for (;;) {
+    x = peel_casts(x);
+    const bool divides = x.node().is(ScalarOp::Div);
+    if (!divides && !x.node().is(ScalarOp::Mul)) return x;
+    const int side = !divides && uniform_value(x.operand(0)) ? 0 : 1;
+    const std::optional<double> number = uniform_value(x.operand(side));
+    if (!number || *number == 0) return x;
+    scale = divides ? scale / *number : scale * *number;
+    x = x.operand(1 - side);
+  }
+}
+
+/// What is left of the scores under their scale and a mask that selects.
+Value peel_visible(Value x, AttentionInputs& found) {
+  x = peel_casts(x);
+  for (const int side : {1, 2}) {
+    const std::optional<double> fill =
+        x.node().is(ScalarOp::Select) ? uniform_value(x.operand(side)) : std::nullopt;
+    if (!fill) continue;
+    found.visible = side == 2 ? x.operand(0) : logical_not(x.operand(0));
+    found.scoring.fill = *fill;
+    return peel_scale(x.operand(3 - side), found.scoring.scale);
+  }
+  return peel_scale(x, found.scoring.scale);
+}
+
+/// Takes masks and biases, in any number of terms, off `scores`.
+bool match_scores(Value scores, AttentionInputs& found, int terms = 3) {
+  scores = peel_casts(scores);
+  for (const int side : {0, 1}) {
+    if (terms == 0 || !scores.node().is(ScalarOp::Add)) break;
+    AttentionInputs trial = found;
+    const Value term = widen(scores.operand(1 - side));
+    trial.bias = found.bias ? found.bias + term : term;
+    if (!match_scores(scores.operand(side), trial, terms - 1)) continue;
+    found = trial;
+    return true;
+  }
+  const Value product = peel_visible(scores, found);
+  if (product.node().op != Op::MatMul || product.dtype() != product.operand(0).dtype())
+    return false;
+  found.query = peel_scale(product.operand(0), found.scoring.scale);
+  found.key = transpose_matrix(peel_scale(product.operand(1), found.scoring.scale));
+  return true;
+}
+
+}  // namespace
+
+Value raise_attention(Value shares, Value value) {
+  if (wide(shares.dtype()) != DType::Float32 || shares.rank() != value.rank() || value.rank() < 2 ||
+      value.size() == 0 ||
+      !std::equal(value.shape().begin(), value.shape().end() - 2, shares.shape().begin()) ||
+      shares.size(-1) != value.size(-2)) {
+    return {};
+  }
+  AttentionInputs found{};
+  const Value plain = peel_nan_guard(peel_dropout(peel_casts(shares), found), found);
+  if (plain.node().op != Op::Softmax || !match_scores(plain.operand(0), found)) return {};
+  found.value = value;
+  const auto fits = [&](Value x) { return x.dtype() == shares.dtype(); };
+  return std::ranges::all_of(std::array{found.query, found.key, value}, fits) ? attention(found)
+                                                                              : Value();
+}
+
+}  // namespace onnxgrad::ir

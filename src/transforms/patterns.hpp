@@ -1,0 +1,11 @@
+// Recognising what exporters spell out.
+#pragma once
+
+#include "graph/graph.hpp"
+
+namespace onnxgrad::ir {
+
+/// `shares @ value` as attention, if `shares` is a softmax over a product. Else absent.
+Value raise_attention(Value shares, Value value);
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,47 @@
+// Counting from shapes.
+#include "transforms/work.hpp"
+
+#include "graph/attention.hpp"
+
+namespace onnxgrad::ir {
+
+double flops_of(const Step& step) {
+  const auto each_of = [](const View& view, int64_t terms) {
+    return 2 * static_cast<double>(view.size()) * static_cast<double>(terms);
+  };
+  const auto per_filter = [](const View& weight) { return weight.size() / weight.shape.back(); };
+  const std::vector<View>& x = step.inputs;
+  switch (step.op) {
+    case Op::MatMul: return each_of(step.product, x[0].shape.back());
+    case Op::Conv: return each_of(step.product, per_filter(x[1]));
+    case Op::ConvDataGrad: return each_of(x[0], per_filter(x[1]));
+    case Op::ConvWeightGrad: return each_of(x[1], per_filter(step.product));
+    case Op::Lstm:
+    case Op::LstmGrad: return each_of(x[0], x[1].shape[1]);
+    case Op::Attention: return each_of(x[Bias], x[Key].shape.back() + x[Contents].shape.back());
+    case Op::AttentionGrad:
+      return 2 * each_of(x[Bias], x[Key].shape.back() + x[Contents].shape.back());
+    default: return 0;
+  }
+}
+
+double bytes_of(const Step& step) {
+  double total = 0;
+  const auto add = [&](const View& view) {
+    auto bytes = static_cast<double>(view.buffer == kIotaBuffer ? 0 : size_of(view.dtype));
+    for (size_t axis = 0; axis < view.shape.size(); ++axis) {
+      if (view.strides[axis] != 0) bytes *= static_cast<double>(view.shape[axis]);
+    }
+    total += bytes;
+  };
+  // These touch only the rows that they pick.
+  if (step.op == Op::Gather || step.op == Op::Scatter) {
+    add(step.op == Op::Gather ? step.outputs[0] : step.inputs[1]);
+    return 2 * total;
+  }
+  step.each_read(add);
+  step.each_write(add);
+  return total;
+}
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,76 @@
+"""Attention as exporters spell it, against the same graph in float64, which has no kernel."""
+
+import numpy as np
+import pytest
+from support import assert_close, model, node, normal
+
+import onnxgrad as og
+
+LOWEST = np.finfo(np.float32).min
+SHAPES = {"q": (2, 3, 21, 10), "k": (2, 3, 10, 19), "v": (2, 3, 19, 7), "bias": (3, 21, 19)}
+HIDDEN = np.triu(np.ones((21, 19), bool), 1)
+HIDDEN[4] = True
+CONSTANTS = {
+    "hidden": HIDDEN,
+    "shown": ~HIDDEN,
+    "padding": np.where(normal(2, 1, 1, 19) > 1, -1e4, 0),
+    "causal": np.where(HIDDEN, -np.inf, 0),
+    "lowest": np.float64(LOWEST),
+    "three": np.float64(3),
+    "zero": np.float64(0),
+    "ratio": np.float32(0.25),
+    "yes": np.bool_(True),
+}
+SCORES = "MatMul q,k s; "
+FORMS = {
+    "plain": SCORES + "Softmax s p",
+    "scaled and padded": SCORES + "Div s,three a; Add a,padding b; Softmax b p",
+    "scaled operands": "Mul q,three a; Div k,three b; MatMul a,b s; Softmax s p",
+    "selected": SCORES + "Mul three,s a; Where shown,a,lowest b; Add padding,b c; Softmax c p",
+    "filled": SCORES + "Where hidden,three,s a; Softmax a p",
+    "learned bias": SCORES + "Add s,bias a; Add a,padding b; Softmax b p",
+    "dropped": SCORES + "Add s,bias a; Softmax a b; Dropout b,ratio,yes p",
+    "scaled after its mask": SCORES + "Add s,bias a; Div a,three b; Softmax b p",
+}
+
+
+def spelled(form, dtype, shapes=SHAPES):
+    nodes = [node(*words.split()) for words in f"{form}; MatMul p,v y".split(";")]
+    constants = {k: v.astype(dtype) if v.dtype == np.float64 else v for k, v in CONSTANTS.items()}
+    return model(nodes, constants, inputs=dict.fromkeys(shapes, (dtype, None)))
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_results_and_gradients(name):
+    inputs = {key: normal(*shape) for key, shape in SHAPES.items()}
+    seed = {"y": normal(2, 3, 21, 7)}
+    ours, exact = (og.load(spelled(FORMS[name], dtype)) for dtype in (np.float32, np.float64))
+    # Beside -1e4, float32 keeps fewer digits of a score, but such scores have no share.
+    assert_close(ours.run(inputs)["y"], exact.run(inputs)["y"])
+    wanted = exact.vjp(inputs, seed, wrt=list(SHAPES))
+    for key, found in ours.vjp(inputs, seed, wrt=list(SHAPES)).items():
+        assert_close(found, wanted[key])
+
+
+def test_a_query_that_sees_nothing_gives_zeros_behind_the_exporters_guard():
+    form = SCORES + "Add s,causal a; Softmax a b; IsNaN b c; Where c,zero,b p"
+    inputs = {key: normal(*shape) for key, shape in SHAPES.items()}
+    ours = og.load(spelled(form, np.float32))
+    y = ours.run(inputs)["y"]
+    assert_close(y, og.load(spelled(form, np.float64)).run(inputs)["y"])
+    assert not y[:, :, 4].any()
+    assert np.isfinite(ours.vjp(inputs, {"y": y}, wrt=["k"])["k"]).all()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "fp8"])
+def test_memory_is_linear_in_length(precision):
+    lines = ["MatMul x,w q", "MatMul q,k s", "Softmax s a", "Dropout a,ratio p", "MatMul p,q y"]
+    nodes = [node(*line.split()) for line in lines]
+    nodes.insert(1, node("Transpose", "q", "k", perm=[0, 2, 1]))
+    source = model(nodes, {"w": normal(16, 16) / 8, "ratio": np.float32(0.1)})
+    trainer = og.Trainer(og.load(source), loss="mse", precision=precision)
+    kept = []
+    for length in (256, 2048):
+        trainer.step({"x": normal(2, length, 16), "labels": normal(2, length, 16)})
+        kept.append(trainer.activation_bytes)
+    assert kept[1] <= 8.1 * kept[0]
