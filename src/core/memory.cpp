@@ -4,17 +4,22 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <cstring>
 
 #include "core/fail.hpp"
 
 namespace onnxgrad {
+namespace {
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kLarge = size_t{1} << 30;  // The sanitizer guards only the heap.
+#else
+constexpr size_t kLarge = size_t{2} << 20;
+#endif
+
+}  // namespace
 
 std::shared_ptr<void> allocate(size_t bytes) {
-#ifdef __SANITIZE_ADDRESS__
-  constexpr size_t kLarge = size_t{1} << 30;  // The sanitizer guards only the heap.
-#else
-  constexpr size_t kLarge = size_t{2} << 20;
-#endif
   if (bytes < kLarge) {
     if (void* block = std::aligned_alloc(kAlignment, aligned(std::max<size_t>(bytes, 1)))) {
       return {block, std::free};
@@ -28,6 +33,12 @@ std::shared_ptr<void> allocate(size_t bytes) {
     return {block, [bytes](void* start) { munmap(start, bytes); }};
   }
   fail("out of memory: cannot allocate {} MiB", bytes >> 20);
+}
+
+std::shared_ptr<void> allocate_zeros(size_t bytes) {
+  std::shared_ptr<void> block = allocate(bytes);
+  if (bytes < kLarge) std::memset(block.get(), 0, bytes);
+  return block;
 }
 
 }  // namespace onnxgrad

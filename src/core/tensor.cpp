@@ -93,9 +93,10 @@ Tensor::Tensor(DType dtype, Shape shape, Strides strides, const void* data,
 }
 
 Tensor Tensor::zeros(DType dtype, Shape shape) {
-  Tensor result(dtype, std::move(shape));
-  std::memset(result.data(), 0, result.bytes());
-  return result;
+  check_shape(shape);
+  const std::shared_ptr<void> memory = allocate_zeros(element_count(shape) * size_of(dtype));
+  Strides strides = row_major(shape);
+  return {dtype, std::move(shape), std::move(strides), memory.get(), memory};
 }
 
 Tensor Tensor::scalar(DType dtype, double value) {

@@ -34,6 +34,12 @@ void each_block(const View& view, const Runs& runs, const Visit& visit) {
   }
 }
 
+/// A row out of range is a Check's to report: here it is clamped.
+int64_t picked_offset(const Frame& frame, const View& view, int64_t index) {
+  const int64_t row = frame.at<int64_t>(view.picks[0])[index / view.shape[1]];
+  return std::clamp<int64_t>(row, 0, view.table_rows - 1) * view.shape[1] + index % view.shape[1];
+}
+
 void write_indices(const View& view, const Runs& tile, int64_t* indices) {
   each_block(view, tile, [&](int64_t offset, int64_t done, const Block block) {
     int64_t* index = indices + done;
@@ -128,6 +134,16 @@ void Interpreter::fetch(const Frame& frame, const View& view, const Runs& indice
   const size_t size = size_of(view.dtype);
   const size_t lane = lane_size(view.dtype);
   const std::byte* source = frame.at(view);
+  for (int64_t row = 0, done = 0; !view.picks.empty() && row < indices.rows; ++row) {
+    for (Range left = indices.row(row); left.count > 0;) {
+      const int64_t count = std::min(left.count, view.shape[1] - left.first % view.shape[1]);
+      load_lanes(simd_, view.dtype, advance(source, picked_offset(frame, view, left.first), size),
+                 {1, count, 0, 1}, values + done * lane);
+      left = {left.first + count, left.count - count};
+      done += count;
+    }
+  }
+  if (!view.picks.empty()) return;
   each_block(view, indices, [&](int64_t offset, int64_t done, const Block& block) {
     load_lanes(simd_, view.dtype, advance(source, offset, size), block, values + done * lane);
   });
@@ -141,7 +157,10 @@ inline void* Interpreter::in_memory(const Frame& frame, const View& view, const 
   }
   const std::optional<int64_t> offset =
       view.shape.size() == 1 ? tile.first : offset_of_run(view, tile.row(0));
-  return offset ? advance(frame.at(view), *offset, size_of(view.dtype)) : nullptr;
+  if (!offset) return nullptr;
+  return advance(frame.at(view),
+                 view.picks.empty() ? *offset : picked_offset(frame, view, tile.first),
+                 size_of(view.dtype));
 }
 
 inline Argument Interpreter::find(const Frame& frame, const Source& source, const Runs& tile,

@@ -31,7 +31,7 @@ Limits measure_limits() {
   constexpr int64_t kTaskFloats = 1 << 18, kTasks = 256;  // Far more than a cache holds.
   const cpu::Simd& simd = cpu::default_simd();
   const Tensor totals = Tensor::zeros(DType::Float32, {kTasks * kTaskFloats});
-  const Tensor terms = Tensor::zeros(DType::Float32, totals.shape());
+  const Tensor terms = totals.clone();  // Pages that were never written would all be the same one.
   return {rate_of(32 * get_threads(),
                   [&](int64_t /*task*/) { return simd.multiply_in_registers(400000); }),
           rate_of(kTasks, [&](int64_t task) {

@@ -36,7 +36,7 @@ Winograd::Winograd(const Setting& setting, const View& result)
       tiles_{0, result.shape[0] * down_ * across_},
       channels_(step_.inputs[0].shape[3]),
       filters_(result.shape[3]),
-      by_tiles_(tiles_.count > 2 * filters_),
+      by_tiles_(tiles_.count >= filters_),
       converted_(worker_bytes, (kPlanes + 1) * padded(std::max(channels_, filters_))) {
   const std::vector<int64_t>& pads = std::get<ir::Window>(step_.attributes).pads;
   for (const int axis : {0, 1}) {

@@ -17,6 +17,7 @@ Call KernelSet::prepare(const ir::Step& step, const Device& device, int workers)
   };
   for (auto* views : {&own.inputs, &own.outputs, &own.expression.loads})
     std::ranges::for_each(*views, renumber);
+  for (ir::View& load : own.expression.loads) std::ranges::for_each(load.picks, renumber);
   for (ir::Store& store : own.expression.stores) renumber(store.view);
   for (ir::Tally& tally : own.expression.tallies) renumber(tally.view);
   own.product.buffer = -1;

@@ -21,6 +21,27 @@ bool are_apart(const Region& a, const Shape& a_shape, const Region& b, const Sha
   return false;
 }
 
+/// A scatter into a large table, as a gather from a small one that has a row for each index and one
+/// of zeros. Whatever reads it then needs no table of its own.
+Value as_gather(Value scattered) {
+  Graph& graph = scattered.graph();
+  const Value indices = scattered.operand(1);
+  Type rows = scattered.type();
+  rows.shape[0] = indices.size() + 1;
+  const Value none =
+      full(graph, {DType::Int64, {scattered.size(0)}}, static_cast<double>(indices.size()));
+  const Value places = scatter(none, indices, iota(graph, indices.shape()), 0, Combiner::Replace);
+  return gather(scatter(full(graph, rows, 0), gather(places, indices, 0), scattered.operand(2), 0,
+                        Combiner::Sum),
+                places, 0);
+}
+
+bool is_mostly_zeros(Value scattered) {
+  return scattered.node().get<Along>().axis == 0 &&
+         scattered.size(0) > 4 * scattered.operand(1).size() &&
+         scattered.size() >= 32 * scattered.size(0);
+}
+
 /// The sum of one value's gradients. Those of slices and gathers are mostly zeros, so they are
 /// kept small until the total is needed.
 class GradientSum {
@@ -43,6 +64,10 @@ class GradientSum {
   Value total() {
     join_pieces();
     for (const Value term : std::exchange(scatters_, {})) {
+      if (is_mostly_zeros(term)) {
+        add_dense(as_gather(term));
+        continue;
+      }
       dense_ = !dense_ ? term
                        : scatter(dense_, term.operand(1), term.operand(2),
                                  term.node().get<Along>().axis, Combiner::Sum);

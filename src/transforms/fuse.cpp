@@ -14,40 +14,6 @@ constexpr int kMostRecomputed = 20;
 constexpr size_t kMostMerged = 96;
 constexpr int kFarthestMerge = 32;
 
-/// Adds the code of `source` to `target`, and returns each instruction's new number.
-/// `load` gives the instruction that stands for a view.
-template <class Load>
-std::vector<int> append_code(Expression& target, const Expression& source, Load&& load) {
-  std::vector<int> numbers;
-  for (Instruction instruction : source.code) {
-    if (instruction.kind == Instruction::Load) {
-      numbers.push_back(load(source.loads[instruction.operands[0]]));
-      continue;
-    }
-    for (int& operand : instruction.operands) operand = operand < 0 ? -1 : numbers[operand];
-    numbers.push_back(target.add(instruction));
-  }
-  return numbers;
-}
-
-void append_tallies(Expression& target, std::vector<Tally> tallies,
-                    const std::vector<int>& numbers) {
-  for (Tally& tally : tallies) {
-    tally.value = numbers[tally.value];
-    target.tallies.push_back(std::move(tally));
-  }
-}
-
-template <class Load>
-void append(Expression& target, const Expression& source, Load&& load) {
-  const std::vector<int> numbers = append_code(target, source, load);
-  for (Store store : source.stores) {
-    store.value = numbers[store.value];
-    target.stores.push_back(std::move(store));
-  }
-  append_tallies(target, source.tallies, numbers);
-}
-
 int cost_of(const Instruction& instruction) {
   if (instruction.kind != Instruction::Apply) return 0;
   if (instruction.op == ScalarOp::Pow || instruction.op == ScalarOp::Sin ||
@@ -95,11 +61,33 @@ void attach_tallies(Schedule& schedule) {
         schedule.steps[usage[own.loads[0].buffer].writer - schedule.steps.data()].expression;
     if (maker.stores.empty() || maker.stores[0].reduces() || maker.stores[0].view != own.loads[0])
       continue;
-    append_tallies(maker, std::exchange(own.tallies, {}), {maker.stores[0].value});
+    maker.append_tallies(std::exchange(own.tallies, {}), {maker.stores[0].value});
   }
   std::erase_if(schedule.steps, [](const Step& step) {
     return step.op == Op::Elementwise && step.expression.stores.empty() &&
            step.expression.tallies.empty();
+  });
+}
+
+/// Expressions read the rows of a table where they lie, in place of a copy of them.
+void inline_gathers(Schedule& schedule) {
+  constexpr int64_t kShortestRow = 32;
+  const std::vector<Usage> usage = find_usage(schedule);
+  std::vector<View> picked(schedule.buffers.size());
+  for (Step& step : schedule.steps) {
+    for (View& load : step.expression.loads) {
+      if (picked[load.buffer].buffer >= 0) load = picked[load.buffer];
+    }
+    if (step.op != Op::Gather || std::get<Along>(step.attributes).axis != 0) continue;
+    const View &table = step.inputs[0], &indices = step.inputs[1];
+    const int64_t width = table.size() / table.shape[0];
+    if (width < kShortestRow || !usage[step.outputs[0].buffer].read_in_order) continue;
+    picked[step.outputs[0].buffer] = {
+        table.buffer, table.offset,     table.dtype, {indices.size(), width},
+        {width, 1},   DType::Undefined, {indices},   table.shape[0]};
+  }
+  std::erase_if(schedule.steps, [&](const Step& step) {
+    return step.op == Op::Gather && picked[step.outputs[0].buffer].buffer >= 0;
   });
 }
 
@@ -138,12 +126,11 @@ void inline_values(Schedule& schedule) {
   for (Step& step : schedule.steps) {
     if (step.op == Op::Elementwise) {
       Expression whole{step.expression.size, {}, {}, {}, {}};
-      const auto plain_load = [&](const View& view) { return whole.load(view); };
-      append(whole, step.expression, [&](const View& view) {
+      whole.append(step.expression, [&](const View& view) {
         Expression& definition = inlined[view.buffer];
         if (definition.stores.empty()) return whole.load(view);
-        const std::vector<int> numbers = append_code(whole, definition, plain_load);
-        append_tallies(whole, std::exchange(definition.tallies, {}), numbers);
+        const std::vector<int> numbers = whole.append_code(definition);
+        whole.append_tallies(std::exchange(definition.tallies, {}), numbers);
         return numbers[definition.stores[0].value];
       });
       if (should_inline(schedule, whole, usage)) {
@@ -176,6 +163,9 @@ bool can_merge(const Step& host, const Step& guest) {
   bool gains = false;
   for (const View& load : code.loads) {
     gains = gains || (!load.repeats() && contains(host.expression.loads, load));
+    for (const View& picks : load.picks) {
+      host.each_write([&](const View& view) { legal = legal && view.buffer != picks.buffer; });
+    }
     for (const View& output : host.outputs) legal = legal && output.buffer != load.buffer;
     for (const Tally& tally : host.expression.tallies)
       legal = legal && tally.view.buffer != load.buffer;
@@ -202,7 +192,7 @@ bool can_merge(const Step& host, const Step& guest) {
 
 /// The position of an earlier step that `guest` can join, or -1.
 int find_host(const std::vector<Step>& steps, const Hazards& hazards, const Step& guest) {
-  if (guest.op != Op::Elementwise) return -1;
+  if (guest.op != Op::Elementwise || guest.expression.stores.size() > 1) return -1;
   const auto count = static_cast<int>(steps.size());
   int earliest = std::max(count - kFarthestMerge, 0);
   for (const int position : hazards.before(guest)) earliest = std::max(earliest, position);
@@ -223,7 +213,7 @@ void merge_steps(Schedule& schedule) {
       continue;
     }
     Expression& host = kept[position].expression;
-    append(host, step.expression, [&](const View& view) {
+    host.append(step.expression, [&](const View& view) {
       const auto stored = std::ranges::find(host.stores, view, &Store::view);
       return stored == host.stores.end() ? host.load(view) : stored->value;
     });
@@ -245,10 +235,13 @@ void drop_unread_stores(Schedule& schedule) {
 
 void fuse(Schedule& schedule) {
   attach_tallies(schedule);
+  inline_gathers(schedule);
   inline_values(schedule);
   recompute_activations(schedule);
+  delay_large_products(schedule);
   hoist_eager_steps(schedule);
-  merge_steps(schedule);
+  // A host may gain the operands of a step only after that step has had its turn.
+  for (int pass = 0; pass < 2; ++pass) merge_steps(schedule);
   drop_unread_stores(schedule);
 }
 

@@ -43,6 +43,26 @@ void Hazards::record(const Step& step, int position) {
   if (can_fail(step)) last_effect_ = position;
 }
 
+void delay_large_products(Schedule& schedule) {
+  std::vector<Step>& steps = schedule.steps;
+  const auto bytes = [&](const View& view) { return schedule.buffers[view.buffer].bytes; };
+  for (auto step = steps.end(); step != steps.begin();) {
+    --step;
+    if (step->op != Op::MatMul ||
+        bytes(step->product) < 2 * (bytes(step->inputs[0]) + bytes(step->inputs[1])) + (1 << 20))
+      continue;
+    const auto must_follow = [&](const Step& later) {
+      bool follows = schedule.writes_state(later);
+      const auto visit = [&](const View& read) {
+        step->each_write([&](const View& own) { follows = follows || own.buffer == read.buffer; });
+      };
+      later.each_read(visit);
+      return follows;
+    };
+    std::rotate(step, step + 1, std::find_if(step + 1, steps.end(), must_follow));
+  }
+}
+
 void hoist_eager_steps(Schedule& schedule) {
   std::vector<Step>& steps = schedule.steps;
   std::vector<std::vector<int>> followers(steps.size());

@@ -23,6 +23,9 @@ class Hazards {
   int last_effect_ = -1;
 };
 
+/// Moves a product that is much larger than its operands to just before its first reader.
+void delay_large_products(Schedule& schedule);
+
 /// Moves updates, reductions and small steps as early as they can go. Their operands then die
 /// sooner, and they stand next to the steps that they can join.
 void hoist_eager_steps(Schedule& schedule);

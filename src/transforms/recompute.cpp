@@ -1,5 +1,5 @@
-// A copy of the step goes ahead of the first backward reader, where it can often join a kernel that
-// loads the same operands.
+// An expression computes the value itself. For other readers, a copy of the step goes ahead of the
+// first, where it can often join a kernel that loads the same operands.
 #include "transforms/recompute.hpp"
 
 namespace onnxgrad::ir {
@@ -39,6 +39,17 @@ std::vector<std::optional<Step>> find_makers(const Schedule& schedule) {
   return makers;
 }
 
+Expression with_makers_inlined(const Expression& source,
+                               const std::vector<std::optional<Step>>& makers) {
+  Expression whole{source.size, {}, {}, {}, {}};
+  whole.append(source, [&](const View& view) {
+    const std::optional<Step>& maker = makers[view.buffer];
+    if (!maker || maker->expression.stores[0].view != view) return whole.load(view);
+    return whole.append_code(maker->expression)[maker->expression.stores[0].value];
+  });
+  return whole;
+}
+
 }  // namespace
 
 void recompute_activations(Schedule& schedule) {
@@ -58,6 +69,7 @@ void recompute_activations(Schedule& schedule) {
       }
       view.buffer = replacement;
     };
+    if (is_backward(step)) step.expression = with_makers_inlined(step.expression, makers);
     std::ranges::for_each(step.inputs, redirect);
     std::ranges::for_each(step.expression.loads, redirect);
     steps.push_back(std::move(step));

@@ -45,6 +45,36 @@ int Expression::load(const View& view) {
 
 int Expression::add(const Instruction& instruction) { return find_or_add(code, instruction); }
 
+std::vector<int> Expression::append_code(const Expression& source, const Loader& loader) {
+  std::vector<int> numbers;
+  for (Instruction instruction : source.code) {
+    if (instruction.kind == Instruction::Load) {
+      const View& view = source.loads[instruction.operands[0]];
+      numbers.push_back(loader ? loader(view) : load(view));
+      continue;
+    }
+    for (int& operand : instruction.operands) operand = operand < 0 ? -1 : numbers[operand];
+    numbers.push_back(add(instruction));
+  }
+  return numbers;
+}
+
+void Expression::append_tallies(std::vector<Tally> more, const std::vector<int>& numbers) {
+  for (Tally& tally : more) {
+    tally.value = numbers[tally.value];
+    tallies.push_back(std::move(tally));
+  }
+}
+
+void Expression::append(const Expression& source, const Loader& loader) {
+  const std::vector<int> numbers = append_code(source, loader);
+  for (Store store : source.stores) {
+    store.value = numbers[store.value];
+    stores.push_back(std::move(store));
+  }
+  append_tallies(source.tallies, numbers);
+}
+
 bool Expression::only_stores_product() const {
   return code.size() == 1 && stores.size() == 1 && tallies.empty() && !stores[0].reduces() &&
          stores[0].view.is_plain();

@@ -26,6 +26,9 @@ struct View {
   Strides strides;
   /// For an operand of a matmul or convolution: the kernel rounds it to this type as it packs.
   DType rounding = DType::Undefined;
+  /// For a load of two axes: perhaps the int64 numbers of the rows to read, of `table_rows`.
+  std::vector<View> picks{};
+  int64_t table_rows = 0;
 
   int64_t size() const { return element_count(shape); }
   /// A whole buffer's elements in their own order. Only meaningful once coalesced.
@@ -79,6 +82,13 @@ struct Expression {
   /// These return an instruction's number, which is an earlier one's if that is equal.
   int load(const View& view);
   int add(const Instruction& instruction);
+  /// Gives the instruction that stands for a view. By default, it is loaded.
+  using Loader = std::function<int(const View&)>;
+  /// Adds the code of `source`, and returns each of its instructions' new numbers.
+  std::vector<int> append_code(const Expression& source, const Loader& loader = nullptr);
+  void append_tallies(std::vector<Tally> more, const std::vector<int>& numbers);
+  /// With its stores and tallies.
+  void append(const Expression& source, const Loader& loader);
   /// Whether all it does is to store the product.
   bool only_stores_product() const;
   bool operator==(const Expression&) const = default;
@@ -98,7 +108,10 @@ struct Step {
   template <class Visit>
   void each_read(Visit&& visit) const {
     for (const View& view : inputs) visit(view);
-    for (const View& view : expression.loads) visit(view);
+    for (const View& view : expression.loads) {
+      visit(view);
+      for (const View& picks : view.picks) visit(picks);
+    }
   }
   template <class Visit>
   void each_write(Visit&& visit) const {

@@ -105,6 +105,22 @@ TEST(Plan, UpdatesThatWaitForAllGradientsKeepOnlyThose) {
             2 * kWeights);
 }
 
+TEST(Plan, ATiedEmbeddingHasNoDenseGradient) {
+  const Tensor table = Tensor::zeros(DType::Float32, {8192, 256});
+  const auto program = compile(
+      [&](X x) {
+        Graph& graph = x[0].graph();
+        const Value weight = graph.state(table);
+        const Value y = matmul(tanh(gather(weight, x[0], 0)), transpose_matrix(weight));
+        const Value gradient = differentiate({{y, y}}, {weight})[0];
+        graph.phase = Phase::Update;
+        graph.assign(weight, weight - gradient * gradient);
+        return Values{};
+      },
+      {Tensor::zeros(DType::Int64, {16})});
+  EXPECT_LT(program->memory_plan().bytes, table.bytes() / 2);
+}
+
 TEST(Plan, StateIsWrittenOnlyAfterEveryCheck) {
   const Tensor counter = Tensor::scalar(DType::Float32, 1);
   const Build build = [&](X x) {

@@ -77,6 +77,13 @@ void add_moves(std::vector<Case>& cases) {
        [](X x) {
          return gather(x[0], indices(x[0], {2, 2}, {1, 3, 1, 0}), 1);
        }},
+      {"Embedding",
+       {{40, 37}, {37}},
+       [](X x) {
+         const Value rows =
+             tanh(gather(x[0], indices(x[0], {2, 3}, {39, 3, 39, 0, 7, 3}), 0) + x[1]);
+         return matmul(rows, transpose_matrix(x[0]));
+       }},
       {"Iota",
        {{6, 7}},
        [](X x) {
