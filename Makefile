@@ -37,6 +37,7 @@ test-pytorch: build .venv/pytorch.done
 bench: build .venv/pytorch.done
 	$(BIN)/python bench/compare.py build/bench $(WORKLOADS)
 	$(BIN)/python bench/precisions.py build/bench $(WORKLOADS)
+	$(BIN)/python bench/scaling.py build/bench $(WORKLOADS)
 
 lint: configure .venv/lint.done
 	scripts/install-packages clang-format clang-tidy

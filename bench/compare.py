@@ -10,7 +10,7 @@ import json
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -23,6 +23,9 @@ class Figures:
     step_ms: float
     first_step_s: float
     peak_mib: float
+    gflops: float = 0
+    peak_gflops: float = 0
+    peak_gb_per_s: float = 0
 
 
 def output_of(*command: str | Path) -> str:
@@ -34,7 +37,9 @@ def output_of(*command: str | Path) -> str:
 
 def measure(*command: str | Path) -> Figures:
     found = json.loads(output_of(*command).splitlines()[-1])
-    return Figures(found["step_ms"], found["first_step_s"], found["peak_mib"])
+    return Figures(
+        **{field.name: found[field.name] for field in fields(Figures) if field.name in found}
+    )
 
 
 def print_row(*cells: str) -> None:
@@ -46,14 +51,15 @@ def main(folder: Path, names: list[str]) -> None:
     print_row(
         "workload", "step, ms", "PyTorch", "x default", "x best",
         "first step, s", "PyTorch", "peak, MiB", "PyTorch", "x default",
+        "GFLOP/s of peak", "peak GB/s",
     )  # fmt: skip
-    print_row(*["---"] * 10)
+    print_row(*["---"] * 12)
     ratios = []
     for name in names:
         model, batch = folder / f"{name}.onnx", folder / f"{name}.npz"
         if not batch.exists():
             output_of(sys.executable, HERE / "workloads.py", folder, name)
-        ours = measure("onnxgrad", "bench", model, "--data", batch, "--json")
+        ours = measure("onnxgrad", "bench", model, "--data", batch, "--json", "--limits")
         peers = [measure(sys.executable, HERE / "pytorch_peer.py", name, mode) for mode in MODES]
         to_default = peers[0].step_ms / ours.step_ms
         to_best = min(peer.step_ms for peer in peers) / ours.step_ms
@@ -70,10 +76,12 @@ def main(folder: Path, names: list[str]) -> None:
             f"{ours.peak_mib:.0f}",
             " / ".join(f"{peer.peak_mib:.0f}" for peer in peers),
             f"{in_memory:.1f}",
+            f"{ours.gflops:.0f} of {ours.peak_gflops:.0f}",
+            f"{ours.peak_gb_per_s:.0f}",
         )
     means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
     speeds = (f"{mean:.2f}" for mean in means[:2])
-    print_row("geometric mean", "", "", *speeds, "", "", "", "", f"{means[2]:.1f}")
+    print_row("geometric mean", "", "", *speeds, "", "", "", "", f"{means[2]:.1f}", "", "")
 
 
 if __name__ == "__main__":

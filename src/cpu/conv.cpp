@@ -49,6 +49,32 @@ class Patches {
     }
   }
 
+  /// With one channel and no stride, it is the matrix's columns that lie along the image's lines.
+  bool is_read_by_columns() const { return image_.shape.back() == 1 && axes[2].stride == 1; }
+
+  /// For such an image, writes the transpose of a block.
+  void gather_columns(const Frame& frame, Range rows, Range columns, float* values) const {
+    std::fill_n(values, rows.count * columns.count, 0.0F);
+    const AxisSweep& axis = axes[2];
+    for (int64_t done = 0, count = 0; done < rows.count; done += count) {
+      const Position at = position_of(rows.first + done);
+      count = std::min(axis.count - at.width, rows.count - done);
+      for (int64_t column = columns.first; column < columns.end();) {
+        const void* line = source_line(frame.at(image_), at, column / axis.taps);
+        for (int64_t tap = column % axis.taps; tap < axis.taps && column < columns.end();
+             ++tap, ++column) {
+          const int64_t start = axis.source(at.width, tap);
+          const int64_t first = std::max<int64_t>(start, 0),
+                        end = std::min(start + count, axis.source_size);
+          if (line == nullptr || first >= end) continue;
+          simd_.load_block(
+              image_.dtype, advance(line, first, size_of(image_.dtype)), {1, end - first, 0, 1},
+              values + (column - columns.first) * rows.count + done + first - start, 0);
+        }
+      }
+    }
+  }
+
   const std::array<AxisSweep, 3> axes;
   const int64_t channels;
 
@@ -123,12 +149,14 @@ class PatchProduct : public Operands {
 
   Panel left(const Frame& frame, int64_t group, Range row_range, Range depth_range,
              float* scratch) const override {
-    if (step_.op == Op::ConvWeightGrad) {
-      patches_.gather(frame, group, depth_range, row_range, scratch);
-      return {scratch, 1, row_range.count};
-    }
-    patches_.gather(frame, group, row_range, depth_range, scratch);
-    return {scratch, depth_range.count, 1};
+    const bool transposes = step_.op == Op::ConvWeightGrad;
+    const Range positions = transposes ? depth_range : row_range;
+    const Range taps = transposes ? row_range : depth_range;
+    const bool by_columns = patches_.is_read_by_columns();
+    by_columns ? patches_.gather_columns(frame, positions, taps, scratch)
+               : patches_.gather(frame, group, positions, taps, scratch);
+    return transposes != by_columns ? Panel{scratch, 1, row_range.count}
+                                    : Panel{scratch, depth_range.count, 1};
   }
 
   Matrix right(const Frame& frame, int64_t group, int64_t first) const override {

@@ -110,6 +110,9 @@ TEST(Narrow, ProductsOfPairsAndOfOperandsRoundedWhilePacking) {
   });
   check({3, 9, 7, 5}, {3, 5, 7, 19},
         [&](Value a, Value b) { return conv_weight_grad(a, b, window, DType::Float32); });
+  check({2, 9, 7, 1}, {3, 3, 1, 19}, [&](Value a, Value b) {
+    return conv(a, b, window, {5, 7}, DType::Float32);
+  });
   const Window same{{3, 3}, {1, 1}, {1, 1}, {1, 1}};
   check({4, 8, 8, 32}, {3, 3, 32, 32}, [&](Value a, Value b) {
     return conv(a, b, same, {8, 8}, DType::Float32);

@@ -57,6 +57,8 @@ def test_bench(tmp_path):
     found = json.loads(call("bench model.onnx --data test.npz --json --profile trace.json").stdout)
     assert min(found["step_ms"], found["first_step_s"], found["peak_mib"]) > 0
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    conv = next(event for event in events if event["name"].startswith("Conv "))
+    assert conv["args"]["flops"] == 2 * (60 * 6 * 6 * 8) * (2 * 3 * 3)
     assert any(event["name"].startswith("ConvWeightGrad") for event in events)
 
 

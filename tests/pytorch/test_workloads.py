@@ -81,3 +81,14 @@ def test_ten_steps(exported):
     single = reference_losses(work, torch.float32)
     assert ours[0] == pytest.approx(exact[0], rel=1e-5)
     assert np.abs(ours - exact).max() <= max(1e-4 * exact[0], 4 * np.abs(single - exact).max())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
+def test_narrow_steps_follow_float32(exported, precision):
+    _, path, batch = exported
+    losses = []
+    for chosen in ("fp32", precision):
+        trainer = og.Trainer(og.load(path), optimizer=og.AdamW(lr=LR), precision=chosen)
+        losses.append([trainer.step(batch) for _ in range(3)])
+    assert np.abs(np.subtract(*losses)).max() <= 0.1 * losses[0][0]
+    assert trainer.skipped_steps == 0

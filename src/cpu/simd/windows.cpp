@@ -32,7 +32,34 @@ HWY_INLINE void weigh(const Stretch job, int64_t position, const float* weights,
   });
 }
 
+/// The weights of the commonest window stay in registers.
+void weigh_nine(const Stretch job, const float* weights, float* result) {
+  constexpr int kTaps = 9;
+  constexpr int64_t kRun = 14;  // Positions whose channels the first-level cache holds together.
+  const float* sources[kTaps];
+  for (int i = 0; i < kTaps; ++i) sources[i] = job.taps[i].source;
+  for (int64_t first = 0; first < job.positions; first += kRun) {
+    const int64_t end = std::min(first + kRun, job.positions);
+    for (int64_t channel = 0; channel < job.channels; channel += kLanes) {
+      Vector own[kTaps];
+#pragma GCC unroll 9
+      for (int i = 0; i < kTaps; ++i)
+        own[i] = load(weights + job.taps[i].number * job.channels + channel);
+      float* target = result + first * job.result_pitch + channel;
+      for (int64_t at = first * job.source_pitch + channel; at < end * job.source_pitch;
+           at += job.source_pitch, target += job.result_pitch) {
+        Vector sum = splat(0);
+#pragma GCC unroll 9
+        for (int i = 0; i < kTaps; ++i) sum = hn::MulAdd(own[i], load(sources[i] + at), sum);
+        store(sum, target);
+      }
+    }
+  }
+}
+
 void weighted_sum(const Stretch& job, const float* weights, float* result) {
+  if (weights != nullptr && job.tap_count == 9 && job.channels % kLanes == 0)
+    return weigh_nine(job, weights, result);
   int64_t position = 0;
   for (; position + 4 <= job.positions; position += 4) weigh<4>(job, position, weights, result);
   for (; position < job.positions; ++position) weigh<1>(job, position, weights, result);
