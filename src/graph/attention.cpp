@@ -7,8 +7,9 @@ namespace onnxgrad::ir {
 namespace {
 
 Value probabilities(const Values& x, const Scoring& scoring) {
-  const Value scores = matmul(x[Query], transpose_matrix(x[Key])) * scoring.scale;
-  const Value shares = softmax(select(x[Visible], scores, scoring.fill) + x[Bias], -1);
+  const Value scores =
+      matmul(x[Query], transpose_matrix(x[Key]), wide(x[Key].dtype())) * scoring.scale;
+  const Value shares = softmax(select(x[Visible], scores, scoring.fill) + widen(x[Bias]), -1);
   return scoring.zero_if_undefined ? select(is_nan(shares), 0, shares) : shares;
 }
 
@@ -44,8 +45,9 @@ Value attention(const AttentionInputs& inputs) {
 Value attention_bias_gradient(Value result, Value gradient) {
   Values x;
   for (int i = 0; i < Arriving; ++i) x.push_back(result.operand(i));
-  const Value shares = widen(probabilities(x, result.node().get<Scoring>()));
-  const Value arriving = widen(dropped(x, matmul(gradient, transpose_matrix(x[Contents]))));
+  const Value shares = probabilities(x, result.node().get<Scoring>());
+  const Value arriving =
+      dropped(x, matmul(gradient, transpose_matrix(x[Contents]), shares.dtype()));
   return (arriving - sum(arriving * shares, {shares.rank() - 1})) * shares;
 }
 

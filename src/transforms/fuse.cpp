@@ -80,7 +80,7 @@ void inline_gathers(Schedule& schedule) {
     }
     if (step.op != Op::Gather || std::get<Along>(step.attributes).axis != 0) continue;
     const View &table = step.inputs[0], &indices = step.inputs[1];
-    const int64_t width = table.size() / table.shape[0];
+    const int64_t width = element_count(std::span(table.shape).subspan(1));
     if (width < kShortestRow || !usage[step.outputs[0].buffer].read_in_order) continue;
     picked[step.outputs[0].buffer] = {
         table.buffer, table.offset,     table.dtype, {indices.size(), width},

@@ -45,11 +45,23 @@ def test_results_and_gradients(name):
     inputs = {key: normal(*shape) for key, shape in SHAPES.items()}
     seed = {"y": normal(2, 3, 21, 7)}
     ours, exact = (og.load(spelled(FORMS[name], dtype)) for dtype in (np.float32, np.float64))
-    # Beside -1e4, float32 keeps fewer digits of a score, but such scores have no share.
     assert_close(ours.run(inputs)["y"], exact.run(inputs)["y"])
     wanted = exact.vjp(inputs, seed, wrt=list(SHAPES))
     for key, found in ours.vjp(inputs, seed, wrt=list(SHAPES)).items():
         assert_close(found, wanted[key])
+
+
+@pytest.mark.parametrize("name", ["learned bias", "dropped", "filled"])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_in_a_float16_file(name):
+    inputs = {key: normal(*shape).astype(np.float16) for key, shape in SHAPES.items()}
+    seed = {"y": normal(2, 3, 21, 7).astype(np.float16)}
+    ours, exact = (
+        og.load(spelled(FORMS[name], dtype)).vjp(inputs, seed, wrt=list(SHAPES))
+        for dtype in (np.float16, np.float64)
+    )
+    for key, found in ours.items():
+        assert_close(found, exact[key], 4e-3)
 
 
 def test_a_query_that_sees_nothing_gives_zeros_behind_the_exporters_guard():
