@@ -140,7 +140,7 @@ class Attention : public Kernel {
     int64_t* const counters = counters_.in(task.scratch);
     std::iota(counters, counters + keys_, (task.head * queries_ + row) * keys_);
     const std::array operands{Argument{task.frame.at(step_.inputs[ir::RandomKey]), 0},
-                              Argument{counters, ~size_t{0}}};
+                              Argument{counters, kEvery}};
     simd_.random(drawn_.in(task.scratch), operands.data(), keys_);
     job.drawn = drawn_.in(task.scratch);
     return job;

@@ -17,6 +17,8 @@ struct Argument {
   const void* data;
   size_t mask;
 };
+/// The mask of an argument that holds all of its elements.
+constexpr size_t kEvery = ~size_t{0};
 
 /// Where a value lies: some bytes after one of the arguments that a tile is run with.
 struct Place {

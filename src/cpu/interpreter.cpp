@@ -10,10 +10,6 @@ namespace {
 using ir::View;
 using Source = TileProgram::Source;
 
-constexpr size_t kEvery = ~size_t{0};
-
-size_t lane_size(DType dtype) { return size_of(lane_of(dtype)); }
-
 template <class Visit>
 void each_block(const View& view, const Runs& runs, const Visit& visit) {
   if (runs.rows == 1) return each_block(view, runs.row(0), visit);

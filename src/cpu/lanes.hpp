@@ -12,6 +12,8 @@ constexpr DType lane_of(DType dtype) {
   return dtype <= DType::Int64 || dtype == DType::UInt32 ? DType::Int64 : DType::Float32;
 }
 
+constexpr size_t lane_size(DType dtype) { return size_of(lane_of(dtype)); }
+
 /// Calls `visit` with a value of the C++ type of `lane`.
 template <class Visit>
 decltype(auto) with_lane(DType lane, Visit&& visit) {

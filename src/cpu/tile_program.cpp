@@ -10,8 +10,6 @@ using ir::View;
 
 constexpr int64_t kLongestPeriod = 1024;
 
-size_t lane_size(DType dtype) { return size_of(lane_of(dtype)); }
-
 struct Operation {
   enum Kind : uint8_t { Product, Load, Apply, Convert, Round, Tally };
   Kind kind;

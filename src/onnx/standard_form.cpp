@@ -33,8 +33,8 @@ class Standardizer : public NodeWriter {
     graph.nodes = std::exchange(nodes, std::move(outer));
   }
 
-  /// `is_new` if a definition made it.
-  void spell_out(NodeProto node, bool is_new, int depth = 0) {
+  /// `depth` is how many definitions it lies within. The file's own nodes lie in none.
+  void spell_out(NodeProto node, int depth = 0) {
     if (depth > kDeepestDefinition) fail("its definition calls itself without end");
     const Definition definition = definition_of(node);
     const size_t first = nodes.size();
@@ -44,12 +44,12 @@ class Standardizer : public NodeWriter {
       nodes.resize(first);
       for (NodeProto& each : made) {
         each.opset = opsets.contains(each.domain) ? opsets.at(each.domain) : kAnyVersion;
-        spell_out(std::move(each), true, depth + 1);
+        spell_out(std::move(each), depth + 1);
       }
       return;
     }
     add(std::move(node));
-    if (is_new && nodes.back().is_standard())
+    if (depth > 0 && nodes.back().is_standard())
       needed = std::max(needed, opset_needed(nodes.back(), *this));
   }
 
@@ -114,7 +114,7 @@ ModelProto standard_form(ModelProto model) {
       for (const std::string& name : *names) writer->types.emplace(name, DType::Undefined);
     }
   });
-  writer->rewrite(model.graph, [&](NodeProto node) { writer->spell_out(std::move(node), false); });
+  writer->rewrite(model.graph, [&](NodeProto node) { writer->spell_out(std::move(node)); });
   if (!writer->changed && !opsets.contains(kGraphcore)) return model;
 
   const int64_t to = std::max(from, writer->needed);
