@@ -32,7 +32,7 @@ add_library(onnxgrad::onnxgrad ALIAS onnxgrad)
 onnxgrad_configure(onnxgrad)
 target_compile_features(onnxgrad PUBLIC cxx_std_20)
 target_include_directories(onnxgrad PUBLIC include)
-target_link_libraries(onnxgrad PRIVATE hwy::hwy protozero minizip Threads::Threads)
+target_link_libraries(onnxgrad PRIVATE hwy::hwy xbyak protozero minizip Threads::Threads)
 target_precompile_headers(onnxgrad PRIVATE <algorithm> <deque> <filesystem> <functional> <map>
   <memory> <optional> <span> <unordered_map> <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
 set_source_files_properties(src/train/model.cpp PROPERTIES
@@ -40,6 +40,7 @@ set_source_files_properties(src/train/model.cpp PROPERTIES
 
 # Nearly all of a step is spent in the CPU's kernels, so only they are worth the longer build.
 file(GLOB_RECURSE kernels src/cpu/*.cpp src/core/convert.cpp)
+list(FILTER kernels EXCLUDE REGEX "_code|operations|tile_program")
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 target_compile_options(onnxgrad PRIVATE $<$<CONFIG:Release>:-O2>)
 # Virtual machines often predict no indirect jumps, and then comparisons are the faster switch.

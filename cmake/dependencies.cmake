@@ -37,7 +37,15 @@ if(NOT fmt_FOUND)
   onnxgrad_fetch(fmt fmtlib/fmt 9.1.0)
 endif()
 
-# These two have no CMake package. A SOURCE_SUBDIR that does not exist only unpacks.
+# These need no CMake package. A SOURCE_SUBDIR that does not exist only unpacks.
+find_path(XBYAK_INCLUDE xbyak/xbyak.h)
+if(NOT XBYAK_INCLUDE)
+  onnxgrad_fetch(xbyak herumi/xbyak v6.68 SOURCE_SUBDIR none)
+  set(XBYAK_INCLUDE ${xbyak_SOURCE_DIR})
+endif()
+add_library(xbyak INTERFACE IMPORTED)
+target_include_directories(xbyak INTERFACE ${XBYAK_INCLUDE})
+
 find_path(PROTOZERO_INCLUDE protozero/pbf_reader.hpp)
 if(NOT PROTOZERO_INCLUDE)
   onnxgrad_fetch(protozero mapbox/protozero v1.7.1 SOURCE_SUBDIR none)

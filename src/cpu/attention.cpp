@@ -31,24 +31,24 @@ class Attention : public Kernel {
         rows_(round_up(ceil_div(queries_, ceil_div(queries_, 72)), 6)),
         // The gradients of a head's keys and values are sums over its queries, kept on one thread.
         task_rows_(forward_ ? 8 * rows_ : queries_),
-        pitch_(padded(keys_) + kMostLanes),
+        pitch_(simd_.padded(keys_) + kMostLanes),
         workers_(workers_for(static_cast<double>(heads_ * queries_ * keys_), setting.workers)) {
-    const int64_t widest = padded(std::max(width_, value_width_));
-    keys_across_ = {worker_bytes, padded(keys_) * width_};
-    values_ = {worker_bytes, padded(keys_) * padded(value_width_)};
-    query_rows_ = {worker_bytes, rows_ * padded(width_)};
+    const int64_t widest = simd_.padded(std::max(width_, value_width_));
+    keys_across_ = {worker_bytes, simd_.padded(keys_) * width_};
+    values_ = {worker_bytes, simd_.padded(keys_) * simd_.padded(value_width_)};
+    query_rows_ = {worker_bytes, rows_ * simd_.padded(width_)};
     shares_ = {worker_bytes, rows_ * pitch_};
     result_ = {worker_bytes, rows_ * widest};
     visible_ = {worker_bytes, keys_};
     bias_ = {worker_bytes, keys_};
-    drawn_ = {worker_bytes, padded(keys_)};
+    drawn_ = {worker_bytes, simd_.padded(keys_)};
     counters_ = {worker_bytes, keys_};
     if (forward_) return;
-    keys_down_ = {worker_bytes, keys_ * padded(width_)};
-    arriving_ = {worker_bytes, rows_ * padded(value_width_)};
+    keys_down_ = {worker_bytes, keys_ * simd_.padded(width_)};
+    arriving_ = {worker_bytes, rows_ * simd_.padded(value_width_)};
     slopes_ = {worker_bytes, rows_ * pitch_};
-    key_sums_ = {worker_bytes, keys_ * padded(width_)};
-    value_sums_ = {worker_bytes, keys_ * padded(value_width_)};
+    key_sums_ = {worker_bytes, keys_ * simd_.padded(width_)};
+    value_sums_ = {worker_bytes, keys_ * simd_.padded(value_width_)};
   }
 
   void run(const Frame& frame) override {
@@ -76,8 +76,6 @@ class Attention : public Kernel {
     int64_t head;
   };
 
-  int64_t padded(int64_t columns) const { return round_up(columns, simd_.lanes); }
-
   void* row_of(const Task& task, const View& view, int64_t row) const {
     return advance(task.frame.at(view),
                    offset_of(view, task.head, axis_) + row * view.strides[axis_],
@@ -96,18 +94,19 @@ class Attention : public Kernel {
     const View& view = step_.inputs[operand];
     const int64_t columns = view.shape.back();
     float* const values = target.in(task.scratch);
-    if (columns != padded(columns)) std::fill_n(values, rows.count * padded(columns), 0.0F);
+    if (columns != simd_.padded(columns))
+      std::fill_n(values, rows.count * simd_.padded(columns), 0.0F);
     simd_.load_block(view.dtype, row_of(task, view, rows.first),
                      {rows.count, columns, view.strides[axis_], view.strides.back()}, values,
-                     padded(columns));
+                     simd_.padded(columns));
     return values;
   }
 
   void write(const Task& task, const View& view, Range rows, const Scratch<float>& source) const {
     const int64_t columns = view.shape.back();
-    const int64_t together = columns == padded(columns) ? rows.count : 1;
+    const int64_t together = columns == simd_.padded(columns) ? rows.count : 1;
     for (int64_t i = 0; i < rows.count; i += together) {
-      store_lanes(simd_, source.in(task.scratch) + i * padded(columns),
+      store_lanes(simd_, source.in(task.scratch) + i * simd_.padded(columns),
                   {together, columns, view.strides[axis_], 1}, view.dtype,
                   row_of(task, view, rows.first + i));
     }
@@ -149,7 +148,7 @@ class Attention : public Kernel {
   /// Returns the queries.
   const float* score(const Task& task, Range rows) const {
     const float* queries = read(task, ir::Query, rows, query_rows_);
-    simd_.multiply({rows.count, keys_, width_, queries, padded(width_), 1,
+    simd_.multiply({rows.count, keys_, width_, queries, simd_.padded(width_), 1,
                     keys_across_.in(task.scratch), 0, shares_.in(task.scratch), pitch_, false});
     return queries;
   }
@@ -160,14 +159,14 @@ class Attention : public Kernel {
     for (int64_t i = 0; i < rows.count; ++i)
       simd_.attend(score_row(task, rows.first + i), shares + i * pitch_, nullptr);
     simd_.multiply({rows.count, value_width_, keys_, shares, pitch_, 1, values_.in(task.scratch), 0,
-                    result_.in(task.scratch), padded(value_width_), false});
+                    result_.in(task.scratch), simd_.padded(value_width_), false});
     write(task, step_.outputs[0], rows, result_);
   }
 
   void run_backward(const Task& task, Range rows) const {
     float* const shares = shares_.in(task.scratch);
     float* const slopes = slopes_.in(task.scratch);
-    const int64_t width = padded(width_), value_width = padded(value_width_);
+    const int64_t width = simd_.padded(width_), value_width = simd_.padded(value_width_);
     const float* queries = score(task, rows);
     const float* arriving = read(task, ir::Arriving, rows, arriving_);
     simd_.multiply({rows.count, keys_, value_width_, arriving, value_width, 1,

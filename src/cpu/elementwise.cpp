@@ -18,7 +18,7 @@ int64_t task_length(const ir::Expression& expression) {
       grain = common;
     } else {
       // Each task has its own totals, which must cost little beside its work.
-      length = std::max(length, 32 * Interpreter::reduction_results(store.view));
+      length = std::max(length, 32 * store.view.distinct_size());
     }
   }
   return round_up(length, std::lcm(grain, kMostLanes));

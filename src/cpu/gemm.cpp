@@ -68,13 +68,13 @@ class Gemm : public Kernel {
     return result;
   }
 
-  int64_t padded(int64_t columns) const { return round_up(columns, simd_.lanes); }
   int64_t partial_size(const Operands& operands) const {
-    return operands.batches * operands.rows * padded(operands.columns);
+    return operands.batches * operands.rows * simd_.padded(operands.columns);
   }
   float* partial(const Share& share, int64_t split) const {
     return partials_.in(share.frame.shared_scratch) + split * partial_size(share.operands) +
-           (share.batch * share.operands.rows + share.rows.first) * padded(share.operands.columns) +
+           (share.batch * share.operands.rows + share.rows.first) *
+               simd_.padded(share.operands.columns) +
            share.columns.first;
   }
 
@@ -95,7 +95,7 @@ class Gemm : public Kernel {
       const Range rows = Range{0, operands.rows}.piece(task % plan.parts, plan.part_rows);
       const Share share{
           frame, operands, plan, worker, task / plan.parts, rows, {0, operands.columns}, {}};
-      const int64_t pitch = padded(operands.columns);
+      const int64_t pitch = simd_.padded(operands.columns);
       for (int64_t split = 1; split < plan.splits; ++split) {
         simd_.sum_floats(partial(share, 0), partial(share, split), {1, rows.count * pitch, 0, 1});
       }
@@ -106,7 +106,7 @@ class Gemm : public Kernel {
   void compute(const Share& share, int64_t split) const {
     std::byte* const scratch = share.frame.scratch_of(share.worker);
     const GemmPlan& plan = share.plan;
-    const int64_t width = padded(share.columns.count);
+    const int64_t width = simd_.padded(share.columns.count);
     Multiplication job{};
     job.columns = share.columns.count;
 
@@ -114,7 +114,7 @@ class Gemm : public Kernel {
     job.c_pitch = width;
     if (plan.splits > 1) {
       target = partial(share, split);
-      job.c_pitch = padded(share.operands.columns);
+      job.c_pitch = simd_.padded(share.operands.columns);
     } else if (float* direct = sink_.direct_target(share.frame); direct != nullptr) {
       const Rows rows = share.operands.result(share.batch, share.rows.first);
       if (rows.count >= share.rows.count && width == job.columns) {
@@ -190,7 +190,7 @@ class Gemm : public Kernel {
       pack_right(simd_, matrix, done, depth.count, packed);
       done += block.rows;
     }
-    const int64_t width = padded(share.columns.count);
+    const int64_t width = simd_.padded(share.columns.count);
     simd_.round_run(packed, depth.count * width, share.operands.right_rounding);
     for (int64_t column = 0; share.operands.in_pairs && column < width;
          column += simd_.panel_columns) {

@@ -30,12 +30,6 @@ void each_block(const View& view, const Runs& runs, const Visit& visit) {
   }
 }
 
-/// A row out of range is a Check's to report: here it is clamped.
-int64_t picked_offset(const Frame& frame, const View& view, int64_t index) {
-  const int64_t row = frame.at<int64_t>(view.picks[0])[index / view.shape[1]];
-  return std::clamp<int64_t>(row, 0, view.table_rows - 1) * view.shape[1] + index % view.shape[1];
-}
-
 void write_indices(const View& view, const Runs& tile, int64_t* indices) {
   each_block(view, tile, [&](int64_t offset, int64_t done, const Block block) {
     int64_t* index = indices + done;
@@ -52,23 +46,17 @@ int64_t Interpreter::reduction_span(const View& target) {
   return target.strides[0] == 0 ? target.size() : target.size() / target.shape[0];
 }
 
-int64_t Interpreter::reduction_results(const View& target) {
-  int64_t count = 1;
-  for (size_t axis = 0; axis < target.shape.size(); ++axis) {
-    if (target.strides[axis] != 0) count *= target.shape[axis];
-  }
-  return count;
-}
-
 Interpreter::Interpreter(const Setting& setting, Kernel& owner, int64_t parts, int64_t part_length)
     : simd_(setting.simd),
       expression_(setting.step.expression),
       parts_(parts),
       program_(setting, owner),
-      bases_(owner.worker_bytes, static_cast<int64_t>(program_.bases)) {
+      native_(NativeLoop::compile(setting, owner)),
+      bases_(owner.worker_bytes, static_cast<int64_t>(program_.bases)),
+      own_totals_(owner.worker_bytes, std::ssize(program_.reductions)) {
   for (const TileProgram::Reduction& reduction : program_.reductions) {
     const View& view = reduction.store->view;
-    const int64_t results = round_up(reduction_results(view), kMostLanes);
+    const int64_t results = round_up(view.distinct_size(), kMostLanes);
     const bool apart = parts_ == 1 || (part_length != 0 && part_length % reduction_span(view) == 0);
     const bool direct = apart && view.dtype == lane_of(view.dtype);
     const int64_t count = direct ? 0 : results * (apart ? 1 : parts_);
@@ -97,6 +85,7 @@ float* Interpreter::direct_target(const Frame& frame) const {
 }
 
 void Interpreter::begin(const Frame& frame) {
+  if (native_) native_->begin(frame);
   for (const Source& source : program_.sources) {
     if (source.kind != Source::Repeating) continue;
     const View& view = *source.view;
@@ -118,7 +107,7 @@ void Interpreter::begin(const Frame& frame) {
     const ir::Store& store = *program_.reductions[i].store;
     fill_neutral(
         store.combiner, lane_of(store.view.dtype), totals_of(frame, i),
-        totals_[i].spacing != 0 ? totals_[i].spacing * parts_ : reduction_results(store.view));
+        totals_[i].spacing != 0 ? totals_[i].spacing * parts_ : store.view.distinct_size());
   }
   for (size_t i = 0; i < streams_.size(); ++i) {
     streams_[i] = {frame.at(*streamed_[i]), static_cast<int64_t>(size_of(streamed_[i]->dtype))};
@@ -198,13 +187,13 @@ inline void Interpreter::act(const TileProgram::Action& action, const Argument* 
   load_lanes(simd_, action.via, stored.data(), {1, count, 0, stride}, result);
 }
 
-inline void Interpreter::write(const Frame& frame, int64_t part, const Runs& tile,
+inline void Interpreter::write(const Frame& frame, std::byte* scratch, const Runs& tile,
                                const Argument* bases) const {
   for (size_t i = 0; i < totals_.size(); ++i) {
     const TileProgram::Reduction& reduction = program_.reductions[i];
     const View& view = reduction.store->view;
     const size_t size = lane_size(view.dtype);
-    void* totals = advance(totals_of(frame, i), part * totals_[i].spacing, size);
+    void* totals = own_totals_.in(scratch)[i];
     const void* terms = reduction.terms.in(bases).data;
     each_block(view, tile, [&](int64_t offset, int64_t before, const Block& block) {
       reduction.accumulate(advance(totals, offset, size),
@@ -222,8 +211,7 @@ inline void Interpreter::write(const Frame& frame, int64_t part, const Runs& til
   }
 }
 
-inline void Interpreter::run_tile(const Frame& frame, std::byte* scratch, int64_t part,
-                                  const Runs& tile) const {
+inline void Interpreter::run_tile(const Frame& frame, std::byte* scratch, const Runs& tile) const {
   Argument* const bases = bases_.in(scratch);
   for (const Source& source : program_.sources) {
     if (source.base >= TileProgram::FirstFree)
@@ -234,25 +222,36 @@ inline void Interpreter::run_tile(const Frame& frame, std::byte* scratch, int64_
     bases[target.base] = {start != nullptr ? start : target.copy.in(scratch), kEvery};
   }
   for (const TileProgram::Action& action : program_.actions) act(action, bases, tile.size());
-  write(frame, part, tile, bases);
+  write(frame, scratch, tile, bases);
 }
 
 void Interpreter::run(const Frame& frame, int worker, int64_t part, Runs indices,
                       const float* product) const {
   std::byte* const scratch = frame.scratch_of(worker);
+  if (indices.pitch == indices.count) indices = {indices.first, indices.size()};
+  void** const totals = own_totals_.in(scratch);
+  for (size_t i = 0; i < totals_.size(); ++i) {
+    totals[i] = advance(totals_of(frame, i), part * totals_[i].spacing,
+                        lane_size(program_.reductions[i].store->view.dtype));
+  }
+  if (native_) {
+    const int64_t done = native_->run({frame, scratch, totals}, indices, product);
+    if (done == indices.count) return;
+    indices = {indices.first + done, indices.count - done, indices.rows, indices.pitch};
+    if (product != nullptr) product += done;
+  }
   Argument* const bases = bases_.in(scratch);
   bases[TileProgram::WorkerGroup] = {scratch, 0};
   bases[TileProgram::WorkerTile] = {scratch, kEvery};
   bases[TileProgram::SharedGroup] = {frame.shared_scratch, 0};
   for (const auto& [base, view] : program_.tallies) bases[base] = {frame.at(*view), 0};
-  if (indices.pitch == indices.count) indices = {indices.first, indices.size()};
   // Short rows are copied together, which costs less than a tile for each.
   const int64_t together = indices.count < kGroup ? kTile / std::max<int64_t>(indices.count, 1) : 1;
   for (int64_t row = 0; row < indices.rows; row += together) {
     for (int64_t done = 0; done < indices.count; done += kTile) {
       if (product != nullptr)
         bases[TileProgram::Product] = {product + row * indices.count + done, kEvery};
-      run_tile(frame, scratch, part,
+      run_tile(frame, scratch,
                {indices.row(row).first + done, std::min(indices.count - done, kTile),
                 std::min(indices.rows - row, together), indices.pitch});
     }
@@ -269,7 +268,7 @@ void Interpreter::finish(const Frame& frame) const {
       accumulator(simd_, store.combiner, lane)(totals, advance(totals, spacing, size_of(lane)),
                                                {parts_ - 1, spacing, 0, 1});
     }
-    store_lanes(simd_, totals, {1, reduction_results(store.view), 0, 1}, store.view.dtype,
+    store_lanes(simd_, totals, {1, store.view.distinct_size(), 0, 1}, store.view.dtype,
                 frame.at(store.view));
   }
 }

@@ -1,17 +1,11 @@
-// Runs an expression over tiles that fit in the first-level cache.
+// Runs an expression: as machine code where it can, and else over tiles that fit in the first-level
+// cache.
 #pragma once
 
+#include "cpu/native_loop.hpp"
 #include "cpu/tile_program.hpp"
 
 namespace onnxgrad::cpu {
-
-/// Runs of `count` indices that start `pitch` apart.
-struct Runs {
-  int64_t first, count, rows = 1, pitch = 0;
-
-  int64_t size() const { return rows * count; }
-  Range row(int64_t index) const { return {first + index * pitch, count}; }
-};
 
 class Interpreter {
  public:
@@ -33,7 +27,6 @@ class Interpreter {
 
   /// How many consecutive indices lead to results that no others do.
   static int64_t reduction_span(const ir::View& target);
-  static int64_t reduction_results(const ir::View& target);
 
  private:
   /// Where a reduction's results gather.
@@ -49,15 +42,17 @@ class Interpreter {
   void fetch(const Frame& frame, const ir::View& view, const Runs& indices,
              std::byte* values) const;
   void act(const TileProgram::Action& action, const Argument* bases, int64_t count) const;
-  void write(const Frame& frame, int64_t part, const Runs& tile, const Argument* bases) const;
-  void run_tile(const Frame& frame, std::byte* scratch, int64_t part, const Runs& tile) const;
+  void write(const Frame& frame, std::byte* scratch, const Runs& tile, const Argument* bases) const;
+  void run_tile(const Frame& frame, std::byte* scratch, const Runs& tile) const;
   std::byte* totals_of(const Frame& frame, size_t reduction) const;
 
   const Simd& simd_;
   const ir::Expression& expression_;
   int64_t parts_;
   TileProgram program_;
+  std::unique_ptr<NativeLoop> native_;
   Scratch<Argument> bases_;
+  Scratch<void*> own_totals_;
   std::vector<Totals> totals_;
   std::vector<const ir::View*> streamed_;
   std::vector<Stream> streams_;

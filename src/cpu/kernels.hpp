@@ -50,4 +50,12 @@ struct Range {
   }
 };
 
+/// Runs of `count` indices that start `pitch` apart.
+struct Runs {
+  int64_t first, count, rows = 1, pitch = 0;
+
+  int64_t size() const { return rows * count; }
+  Range row(int64_t index) const { return {first + index * pitch, count}; }
+};
+
 }  // namespace onnxgrad::cpu

@@ -27,6 +27,7 @@ const Simd& simd_for(Isa isa) {
     for (const Isa available : available_isas()) {
       const auto index = static_cast<size_t>(available);
       filled[index].name = std::array{"portable", "neon", "avx2", "avx512"}[index];
+      filled[index].runs_native_loops = available >= Isa::Avx2;
       for (const Fillers* family :
            {&kMultiply, &kBlocks, &kChains, &kTiles, &kRows, &kWindows, &kWinograd}) {
         (*family)[index](filled[index]);

@@ -93,6 +93,9 @@ struct WinogradTransforms {
 struct Simd {
   const char* name;
   int64_t lanes, panel_columns;
+  bool runs_native_loops;
+
+  int64_t padded(int64_t count) const { return (count + lanes - 1) / lanes * lanes; }
   void (*multiply)(const Multiplication&);
   /// The same where each element of `a` and `b` is a pair of bfloat16, neighbours in depth. Null
   /// unless the CPU has an instruction for it.

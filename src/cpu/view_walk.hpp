@@ -16,6 +16,12 @@ inline int64_t offset_of(const ir::View& view, int64_t index, size_t rank) {
   return offset + index * view.strides[0];
 }
 
+/// A row out of range is a Check's to report: here it is clamped.
+inline int64_t picked_offset(const Frame& frame, const ir::View& view, int64_t index) {
+  const int64_t row = frame.at<int64_t>(view.picks[0])[index / view.shape[1]];
+  return std::clamp<int64_t>(row, 0, view.table_rows - 1) * view.shape[1] + index % view.shape[1];
+}
+
 /// The offset of the first of `indices`, if they all lie along the last axis.
 inline std::optional<int64_t> offset_of_run(const ir::View& view, Range indices) {
   const size_t rank = view.shape.size();

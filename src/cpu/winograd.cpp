@@ -37,7 +37,7 @@ Winograd::Winograd(const Setting& setting, const View& result)
       channels_(step_.inputs[0].shape[3]),
       filters_(result.shape[3]),
       by_tiles_(tiles_.count >= filters_),
-      converted_(worker_bytes, (kPlanes + 1) * padded(std::max(channels_, filters_))) {
+      converted_(worker_bytes, (kPlanes + 1) * simd_.padded(std::max(channels_, filters_))) {
   const std::vector<int64_t>& pads = std::get<ir::Window>(step_.attributes).pads;
   for (const int axis : {0, 1}) {
     pads_[axis] = step_.op == Op::ConvDataGrad ? 2 - pads[axis] : pads[axis];
@@ -47,7 +47,7 @@ Winograd::Winograd(const Setting& setting, const View& result)
 void Winograd::find_pixels(const Frame& frame, int worker, const View& image, Tile corner, int side,
                            Range channels, const float** pixels) const {
   const int64_t height = image.shape[1], width = image.shape[2], spacing = image.shape[3];
-  const int64_t pitch = padded(channels.count);
+  const int64_t pitch = simd_.padded(channels.count);
   const bool in_place = image.dtype == DType::Float32 && pitch == channels.count;
   float* const converted = converted_.in(frame.scratch_of(worker));
   const int64_t first = std::clamp<int64_t>(-corner.left, 0, side);

@@ -31,7 +31,6 @@ class Winograd : public Kernel {
   Tile tile_at(int64_t index) const {
     return {index / (down_ * across_), index / across_ % down_ * 4, index % across_ * 4};
   }
-  int64_t padded(int64_t columns) const { return round_up(columns, simd_.lanes); }
 
   /// These write one row of each plane for each of `tiles`.
   void transform_image(const Frame& frame, int worker, Range tiles, const Planes& planes,

@@ -13,13 +13,13 @@ class WinogradImage : public Winograd {
  public:
   explicit WinogradImage(const Setting& setting)
       : Winograd(setting, setting.step.product),
-        width_(std::min(simd_.panel_columns, padded(filters_))),
+        width_(std::min(simd_.panel_columns, simd_.padded(filters_))),
         panels_(ceil_div(filters_, width_)),
         part_tiles_(round_up(ceil_div(tiles_.count, 64), kTaskTiles)),
         task_panels_(by_tiles_ ? panels_ : std::max<int64_t>(32 / width_, 1)),
         sink_(setting, *this, by_tiles_ ? ceil_div(tiles_.count, part_tiles_) : kEmitParts) {
     const int64_t rows = by_tiles_ ? kTaskTiles : tiles_.count;
-    image_ = {by_tiles_ ? worker_bytes : shared_bytes, rows, padded(channels_) + kMostLanes};
+    image_ = {by_tiles_ ? worker_bytes : shared_bytes, rows, simd_.padded(channels_) + kMostLanes};
     weights_ = {by_tiles_ ? shared_bytes : worker_bytes, task_panels_ * channels_, width_};
     sums_ = {worker_bytes, rows, task_panels_ * width_};
     taps_ = {worker_bytes, 9 * kWeightRows * width_};
@@ -112,7 +112,7 @@ class WinogradImage : public Winograd {
     const float* const sums = sums_.place.in(frame.scratch_of(worker));
     float* const buffer = pixels_.in(frame.scratch_of(worker));
     const int64_t height = step_.product.shape[1], width = step_.product.shape[2];
-    const int64_t pitch = padded(filters.count);
+    const int64_t pitch = simd_.padded(filters.count);
     std::array<float*, 16> pixels;
     for (int64_t i = 0; i < 16; ++i) pixels[i] = buffer + i * pitch;
     for (int64_t i = 0; i < tiles.count; ++i) {

@@ -15,10 +15,10 @@ class WinogradWeight : public Winograd {
         size_(step_.expression.size),
         part_tiles_(ceil_div(tiles_.count, by_tiles_ ? part_count() : 1)),
         parts_(ceil_div(tiles_.count, part_tiles_)),
-        width_(by_tiles_ ? padded(filters_) : std::max<int64_t>(simd_.panel_columns, 32)),
+        width_(by_tiles_ ? simd_.padded(filters_) : std::max<int64_t>(simd_.panel_columns, 32)),
         sink_(setting, *this, kEmitParts) {
     const int64_t rows = by_tiles_ ? kDepth : tiles_.count;
-    image_ = {by_tiles_ ? worker_bytes : shared_bytes, rows, padded(channels_) + kMostLanes};
+    image_ = {by_tiles_ ? worker_bytes : shared_bytes, rows, simd_.padded(channels_) + kMostLanes};
     gradient_ = {worker_bytes, rows, width_ + (by_tiles_ ? kMostLanes : 0)};
     sums_ = {worker_bytes, by_tiles_ ? channels_ : kRows, width_};
     taps_ = {worker_bytes, 9 * width_};

@@ -15,11 +15,10 @@ int find_or_add(std::vector<T>& items, const T& item) {
 
 }  // namespace
 
-bool View::repeats() const {
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] > 1 && strides[axis] == 0) return true;
-  }
-  return false;
+int64_t View::distinct_size() const {
+  int64_t count = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis) count *= strides[axis] != 0 ? shape[axis] : 1;
+  return count;
 }
 
 View coalesced(const View& view, const Axes& order) {

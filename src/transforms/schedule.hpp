@@ -33,7 +33,9 @@ struct View {
   int64_t size() const { return element_count(shape); }
   /// A whole buffer's elements in their own order. Only meaningful once coalesced.
   bool is_plain() const { return offset == 0 && shape.size() == 1 && strides[0] == 1; }
-  bool repeats() const;
+  /// Without the repeats along axes of stride 0.
+  int64_t distinct_size() const;
+  bool repeats() const { return distinct_size() < size(); }
   /// The type whose values a kernel sees.
   DType seen_as() const { return rounding != DType::Undefined ? rounding : dtype; }
   bool operator==(const View&) const = default;

@@ -28,11 +28,8 @@ double flops_of(const Step& step) {
 double bytes_of(const Step& step) {
   double total = 0;
   const auto add = [&](const View& view) {
-    auto bytes = static_cast<double>(view.buffer == kIotaBuffer ? 0 : size_of(view.dtype));
-    for (size_t axis = 0; axis < view.shape.size(); ++axis) {
-      if (view.strides[axis] != 0) bytes *= static_cast<double>(view.shape[axis]);
-    }
-    total += bytes;
+    if (view.buffer != kIotaBuffer)
+      total += static_cast<double>(view.distinct_size() * size_of(view.dtype));
   };
   // These touch only the rows that they pick.
   if (step.op == Op::Gather || step.op == Op::Scatter) {

@@ -12,6 +12,8 @@
 #include <cstring>
 #include <limits>
 
+#include "cpu/fits.hpp"
+
 #define ONNXGRAD_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
@@ -107,25 +109,21 @@ HWY_INLINE V larger(V a, V b) {
   return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b));
 }
 
-/// Coefficients from the highest degree down.
-template <class... Rest>
-HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
-  Vector total = splat(first);
-  ((total = hn::MulAdd(total, x, splat(rest))), ...);
+template <size_t kCount>
+HWY_INLINE Vector polynomial(Vector x, const std::array<float, kCount>& coefficients) {
+  Vector total = splat(coefficients[0]);
+#pragma GCC unroll 8
+  for (size_t i = 1; i < kCount; ++i) total = hn::MulAdd(total, x, splat(coefficients[i]));
   return total;
 }
 
-// The polynomials below are fitted for the least largest error on the range that each serves.
-
 HWY_INLINE Vector exp(Vector x) {
-  x = at_most(at_least(x, splat(-104.0F)), splat(89.0F));
-  // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
-  const Vector magic = splat(0x1.8p23F);
-  const Vector shifted = hn::MulAdd(x, splat(1.44269504F), magic);
+  x = at_most(at_least(x, splat(fit::kExpLowest)), splat(fit::kExpHighest));
+  const Vector magic = splat(fit::kRounder);
+  const Vector shifted = hn::MulAdd(x, splat(fit::kLog2E), magic);
   const Vector n = hn::Sub(shifted, magic);
-  const Vector r = hn::MulAdd(n, splat(2.12194440e-4F), hn::MulAdd(n, splat(-0.693359375F), x));
-  const Vector power = polynomial(r, 1.393365035e-3F, 8.363180122e-3F, 4.166646491e-2F,
-                                  1.666657698e-1F, 0.5F, 1.0F, 1.0F);
+  const Vector r = hn::MulAdd(n, splat(fit::kLn2Low), hn::MulAdd(n, splat(fit::kLn2High), x));
+  const Vector power = polynomial(r, fit::kExp);
 #if HWY_TARGET == HWY_AVX3
   return Vector{_mm512_scalef_ps(power.raw, n.raw)};
 #else
@@ -144,19 +142,15 @@ HWY_INLINE Vector sigmoid(Vector x) {
 
 HWY_INLINE Vector tanh(Vector x) {
   const Vector square = hn::Mul(x, x);
-  const Vector near = polynomial(square, -6.108378801e-3F, 2.100598342e-2F, -5.385298676e-2F,
-                                 1.333278544e-1F, -3.333332913e-1F, 1.0F);
+  const Vector near = polynomial(square, fit::kTanhNear);
   const Vector far = hn::Sub(splat(1), hn::Div(splat(2), hn::Add(exp(hn::Add(x, x)), splat(1))));
-  return hn::IfThenElse(hn::Lt(square, splat(0.39F)), hn::Mul(near, x), far);
+  return hn::IfThenElse(hn::Lt(square, splat(fit::kTanhSquareLimit)), hn::Mul(near, x), far);
 }
 
 HWY_INLINE Vector erf(Vector x) {
   const Vector size = at_most(hn::Abs(x), splat(4));
-  const Vector near = polynomial(hn::Mul(x, x), 7.882497104e-5F, -8.018854991e-4F, 5.189311942e-3F,
-                                 -2.685432880e-2F, 1.128359746e-1F, -3.761262690e-1F, 1.128379166F);
-  const Vector log_complement =
-      polynomial(size, 1.679044280e-4F, -2.772494065e-3F, 2.116050913e-2F, -1.017371276e-1F,
-                 -6.396720547e-1F, -1.126197707F, -5.545531158e-4F);
+  const Vector near = polynomial(hn::Mul(x, x), fit::kErfNear);
+  const Vector log_complement = polynomial(size, fit::kErfFar);
   const Vector far = hn::CopySign(hn::Sub(splat(1), exp(log_complement)), x);
   return hn::IfThenElse(hn::Lt(size, splat(1)), hn::Mul(near, x), far);
 }

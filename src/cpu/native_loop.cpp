@@ -1,0 +1,153 @@
+// Cutting indices into blocks that the loop can walk.
+#include "cpu/native_loop.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+
+#include "core/convert.hpp"
+#include "cpu/lanes.hpp"
+#include "cpu/view_walk.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+using Array = VectorCode::Array;
+
+constexpr int64_t kLanes = VectorCode::kLanes;
+constexpr int64_t kSmallest = 2048;
+// For sums along rows. Shorter rows round less.
+constexpr int64_t kMostRows = 64, kMostColumns = 2048;
+
+}  // namespace
+
+std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& owner) {
+  if (!setting.simd.runs_native_loops || setting.step.expression.size < kSmallest) return nullptr;
+  std::optional<VectorCode> code = to_vector_code(setting);
+  if (!code) return nullptr;
+  std::unique_ptr<NativeLoop> loop(new NativeLoop(setting.simd));
+  for (const Array& array : code->arrays) {
+    if (array.view != nullptr && array.view->shape.size() > 1)
+      loop->width_ = std::gcd(loop->width_, array.view->shape.back());
+    loop->sums_rows_ = loop->sums_rows_ || array.kind >= Array::RowSums;
+  }
+  if (loop->width_ % kLanes != 0) return nullptr;
+  loop->machine_ = to_machine_code(*code);
+  if (loop->machine_.run == nullptr) return nullptr;
+  loop->scalars_ = {owner.shared_bytes, kLanes * std::ssize(code->scalars)};
+  loop->cursors_ = {owner.worker_bytes, std::ssize(code->arrays)};
+  loop->sums_ = {owner.worker_bytes,
+                 loop->sums_rows_ ? kMostRows * kLanes * std::ssize(code->arrays) : 0};
+  loop->code_ = std::move(*code);
+  return loop;
+}
+
+void NativeLoop::begin(const Frame& frame) const {
+  float* values = scalars_.in(frame.shared_scratch);
+  for (const ir::View* view : code_.scalars) {
+    load_lanes(simd_, view->dtype, frame.at(*view), {1, kLanes, 0, 0}, values);
+    values += kLanes;
+  }
+}
+
+inline std::pair<int64_t, int64_t> NativeLoop::locate(const Frame& frame, const ir::View& view,
+                                                      Runs& block) const {
+  const size_t rank = view.shape.size();
+  const int64_t stride = view.strides.back();
+  if (rank == 1) return {block.first * stride, block.pitch * stride};
+  if (!view.picks.empty()) {
+    block.rows = 1;
+    return {picked_offset(frame, view, block.first), 0};
+  }
+  const int64_t length = view.shape.back();
+  const int64_t row = block.first / length, column = block.first % length;
+  const int64_t offset = offset_of(view, row, rank - 1) + column * stride;
+  if (block.rows == 1) return {offset, 0};
+  if (block.pitch != length && block.pitch % length != 0) {
+    block.rows = std::min(block.rows, ceil_div(length - column, block.pitch));
+    return {offset, block.pitch * stride};
+  }
+  const int64_t rows_apart = block.pitch == length ? 1 : block.pitch / length;
+  if (const int64_t height = view.shape[rank - 2]; rank > 2) {
+    block.rows = std::min(block.rows, ceil_div(height - row % height, rows_apart));
+  }
+  return {offset, rows_apart * view.strides[rank - 2]};
+}
+
+int64_t NativeLoop::run_block(const Context& context, Runs block, const float* product) const {
+  if (sums_rows_) block.rows = std::min(block.rows, kMostRows);
+  Cursor* const cursors = cursors_.in(context.scratch);
+  for (int64_t i = 0; i < std::ssize(code_.arrays); ++i) {
+    const Array& array = code_.arrays[i];
+    if (array.kind == Array::Product) {
+      cursors[i] = {product, block.count * static_cast<int64_t>(sizeof(float))};
+      continue;
+    }
+    const auto [offset, step] = locate(context.frame, *array.view, block);
+    if (array.kind >= Array::RowSums) {
+      cursors[i] = {sums_.in(context.scratch) + i * kMostRows * kLanes, kLanes * sizeof(float)};
+      continue;
+    }
+    const size_t size = size_of(array.dtype);
+    const void* data = array.kind == Array::ColumnSums ? context.totals[array.reduction]
+                                                       : context.frame.at(*array.view);
+    cursors[i] = {advance(data, offset, size), step * static_cast<int64_t>(size)};
+  }
+  machine_.run(cursors, block.rows, block.count, scalars_.in(context.frame.shared_scratch));
+  if (sums_rows_) finish_sums(context, block);
+  return block.rows;
+}
+
+void NativeLoop::finish_sums(const Context& context, const Runs& block) const {
+  for (int64_t i = 0; i < std::ssize(code_.arrays); ++i) {
+    const Array& array = code_.arrays[i];
+    const float* sums = sums_.in(context.scratch) + i * kMostRows * kLanes;
+    if (array.kind == Array::RowTally) {
+      float count = 0;
+      simd_.sum_floats(&count, sums, {1, block.rows * kLanes, 0, 0});
+      if (count > 0)
+        std::atomic_ref(*context.frame.at<int64_t>(*array.view)) += static_cast<int64_t>(count);
+    } else if (array.kind == Array::RowSums) {
+      Runs same = block;
+      const auto [offset, step] = locate(context.frame, *array.view, same);
+      const bool is_double = array.dtype == DType::Float64;
+      (is_double ? simd_.sum_doubles : simd_.sum_floats)(
+          advance(context.totals[array.reduction], offset, size_of(array.dtype)), sums,
+          {block.rows, is_double ? kLanes / 2 : kLanes, step, 0});
+    }
+  }
+}
+
+int64_t NativeLoop::run(const Context& context, const Runs& indices, const float* product) const {
+  if (width_ != 0 && (indices.first | indices.pitch) % kLanes != 0) return 0;
+  const auto from = [&](int64_t done) { return product != nullptr ? product + done : nullptr; };
+  const int64_t longest = sums_rows_ ? kMostColumns : indices.count;
+  const int64_t column = width_ != 0 ? indices.first % width_ : 0;
+  if (indices.rows > 1) {
+    if (indices.count % kLanes != 0) return 0;
+    const bool within_rows =
+        indices.count <= longest &&
+        (width_ == 0 || (indices.pitch % width_ == 0 && column + indices.count <= width_));
+    for (int64_t row = 0; row < indices.rows;) {
+      const int64_t first = indices.row(row).first;
+      if (within_rows) {
+        row += run_block(context, {first, indices.count, indices.rows - row, indices.pitch},
+                         from(row * indices.count));
+      } else {
+        run(context, {first, indices.count}, from(row++ * indices.count));
+      }
+    }
+    return indices.count;
+  }
+  const int64_t count = indices.count / kLanes * kLanes;
+  for (int64_t done = 0; done < count;) {
+    const int64_t room = width_ != 0 ? width_ - (column + done) % width_ : count;
+    const int64_t columns = std::min({count - done, room, longest});
+    const int64_t rows = columns == width_ ? (count - done) / width_ : 1;
+    done +=
+        columns * run_block(context, {indices.first + done, columns, rows, columns}, from(done));
+  }
+  return count;
+}
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,41 @@
+// An expression as one loop of machine code, over rows that all of its views agree on.
+#pragma once
+
+#include "cpu/vector_code.hpp"
+
+namespace onnxgrad::cpu {
+
+class NativeLoop {
+ public:
+  /// Null if this CPU or this expression has none, or it is too small to gain by one.
+  static std::unique_ptr<NativeLoop> compile(const Setting& setting, Kernel& owner);
+
+  struct Context {
+    const Frame& frame;
+    std::byte* scratch;
+    void* const* totals;  // For each reduction.
+  };
+
+  void begin(const Frame& frame) const;
+  /// Returns how many indices of each run it has done. Of several runs, that is all or none.
+  int64_t run(const Context& context, const Runs& indices, const float* product) const;
+
+ private:
+  explicit NativeLoop(const Simd& simd) : simd_(simd) {}
+  /// `block` lies within rows. Returns how many of its runs it has done.
+  int64_t run_block(const Context& context, Runs block, const float* product) const;
+  void finish_sums(const Context& context, const Runs& block) const;
+  /// The offset of the block's first element and the step to its next run, both in elements. It
+  /// shortens the block to the runs that are evenly spaced.
+  std::pair<int64_t, int64_t> locate(const Frame& frame, const ir::View& view, Runs& block) const;
+
+  const Simd& simd_;
+  VectorCode code_;
+  MachineCode machine_;
+  int64_t width_ = 0;  // It divides the last axis of each view that has several. 0 if none has.
+  bool sums_rows_ = false;
+  Scratch<float> scalars_, sums_;
+  Scratch<Cursor> cursors_;
+};
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,86 @@
+// An expression as straight-line code on vectors of floats, and that as a loop of machine code.
+#pragma once
+
+#include "cpu/kernels.hpp"
+
+namespace onnxgrad::cpu {
+
+struct VectorCode {
+  static constexpr int64_t kLanes = 8;
+
+  /// Memory that the loop walks, in rows.
+  struct Array {
+    /// RowSums and RowTally each get one vector of partial sums for each row.
+    enum Kind : uint8_t { Product, Source, Target, ColumnSums, RowSums, RowTally };
+    Kind kind;
+    DType dtype;
+    const ir::View* view;
+    int reduction = -1;  // Which of the expression's it is.
+  };
+
+  /// Comparisons give masks. Min and Max give their second operand for a NaN.
+  enum Code : uint8_t {
+    Constant,  // `number` is its bits.
+    Scalar,    // `number` is its place in `scalars`.
+    Load,      // `number` is an array, as for the last three.
+    Copy,
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Min,
+    Max,
+    MulAdd,
+    Sqrt,
+    Floor,
+    Ceil,
+    ToHalf,  // To the nearest float16.
+    And,
+    Or,
+    Xor,
+    Equal,
+    Less,
+    LessEqual,
+    NotLess,
+    Unordered,
+    Blend,  // (if not, if so, mask)
+    AddWords,
+    SubWords,
+    ShiftLeft,  // By `number` bits.
+    ShiftRight,
+    Sum,
+    SumSquares,
+    Store,
+  };
+  struct Line {
+    Code code;
+    std::array<int, 3> operands{-1, -1, -1};
+    uint32_t number = 0;
+    bool operator==(const Line&) const = default;
+  };
+
+  std::vector<Array> arrays;
+  std::vector<const ir::View*> scalars;
+  std::vector<Line> lines;  // Stores come last, so any line before them may read memory.
+};
+
+/// Nothing if the expression has an operation or a type that such code lacks. Each element gets the
+/// bits that the interpreter gives it.
+std::optional<VectorCode> to_vector_code(const Setting& setting);
+
+/// Where an array's next row is, and the bytes from one row to another.
+struct Cursor {
+  const void* data;
+  int64_t step;
+};
+
+struct MachineCode {
+  /// `columns` is whole vectors, and `scalars` has one for each. The cursors are used up.
+  void (*run)(Cursor* cursors, int64_t rows, int64_t columns, const float* scalars) = nullptr;
+  std::shared_ptr<void> owner;
+};
+
+/// Empty if the registers are too few, or the system gives no memory that can be run.
+MachineCode to_machine_code(const VectorCode& code);
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,120 @@
+// Machine code against the interpreter, which other tests check against references.
+#include "cpu/vector_code.hpp"
+#include "support.hpp"
+
+namespace onnxgrad::testing {
+namespace {
+
+using namespace ir;
+
+class NativeLoops : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (!contains(cpu::available_isas(), cpu::Isa::Avx2)) GTEST_SKIP() << "there is no AVX2";
+  }
+
+  /// With a tolerance of 0, each number must be the same.
+  static void compare(const Build& build, const std::vector<Tensor>& inputs, double tolerance = 0) {
+    const cpu::Simd& simd = cpu::simd_for(cpu::Isa::Avx2);
+    cpu::Simd without = simd;
+    without.runs_native_loops = false;
+    const cpu::CpuDevice device(simd);
+    const std::unique_ptr<Program> program = compile(build, inputs, device);
+    EXPECT_TRUE(std::ranges::any_of(program->schedule().steps, [&](const Step& step) {
+      const std::optional<cpu::VectorCode> code = cpu::to_vector_code({step, simd, 1});
+      return code && cpu::to_machine_code(*code).run != nullptr;
+    }));
+    const std::vector<Tensor> found = run(build, inputs, device);
+    const std::vector<Tensor> wanted = run(build, inputs, cpu::CpuDevice(without));
+    const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (tolerance > 0) expect_close(found[i], wanted[i], tolerance);
+      EXPECT_TRUE(tolerance > 0 || std::ranges::equal(found[i].to_vector<double>(),
+                                                      wanted[i].to_vector<double>(), same))
+          << i;
+    }
+  }
+
+  Tensor draw(const Shape& shape) { return random_tensor(generator_, shape, -3, 3); }
+
+  /// Among them, operands meet in every combination of awkward numbers.
+  Tensor awkward(int64_t period) {
+    const std::array<float, 10> numbers{0,   -0.0F,  1,        -1,        0.5F,
+                                        100, -1e30F, INFINITY, -INFINITY, NAN};
+    Tensor tensor = draw({4099});
+    for (int64_t i = 0; i < 1000; ++i) tensor.data<float>()[i] = numbers[i / period % 10];
+    return tensor;
+  }
+
+ private:
+  std::mt19937 generator_;
+};
+
+TEST_F(NativeLoops, EachOperationInEachType) {
+  using enum ScalarOp;
+  for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
+    const std::vector<Tensor> inputs = as_type({awkward(1), awkward(10), awkward(100)}, dtype);
+    for (const ScalarOp op : {Neg, Abs, Relu, Floor, Ceil, Sqrt, Exp, Tanh, Sigmoid, Erf, Add, Sub,
+                              Mul, Div, Max, Min, Equal, Less, LessEqual}) {
+      SCOPED_TRACE(info(op).name);
+      compare(
+          [&](const Values& x) {
+            return Values{info(op).operands == 1 ? elementwise(op, {x[0]})
+                                                 : elementwise(op, {x[0], x[1]})};
+          },
+          inputs);
+    }
+    compare(
+        [](const Values& x) {
+          return Values{clamp(x[0], x[1], x[2]), select(x[0] < x[1], x[2], 2)};
+        },
+        inputs);
+    compare([&](const Values& x) { return Values{widen(cast(x[0] * x[1], dtype)) * 3}; },
+            as_type(inputs, DType::Float32));
+  }
+  compare([](const Values& x) { return Values{select(x[0], x[1], -x[1])}; },
+          {(awkward(1)).astype(DType::Bool), awkward(10)});
+}
+
+TEST_F(NativeLoops, BroadcastsSlicesAndSums) {
+  for (const int64_t width : {8, 24, 40, 2056}) {
+    const std::vector<Tensor> inputs{draw({3, 97, width}), draw({width}), draw({3, 1, width}),
+                                     draw({3, 97, 1}), draw({3, 97, 2 * width})};
+    const auto mixed = [&](const Values& x) {
+      return (x[0] - x[1]) * x[2] + x[3] * slice(x[4], 2, 8, width);
+    };
+    compare(
+        [&](const Values& x) {
+          return Values{mixed(x), sum(mixed(x), {0, 1}), sum(mixed(x), {1})};
+        },
+        inputs);
+    compare(
+        [&](const Values& x) {
+          return Values{sum(mixed(x), {2}), sum_all(mixed(x)), sum(mixed(x), {0, 2})};
+        },
+        inputs, 1e-5);
+    for (const Axes& axes : {Axes{0, 1}, Axes{2}}) {
+      compare(
+          [&](const Values& x) {
+            return Values{normalize(x[0], x[1], {}, {axes, 1e-5}).y};
+          },
+          inputs, 1e-6);
+    }
+  }
+}
+
+TEST_F(NativeLoops, MoreArraysThanRegistersAfterAProduct) {
+  std::vector<Tensor> inputs{draw({70, 20}), draw({20, 1200})};
+  for (int i = 0; i < 14; ++i)
+    inputs.push_back(i % 3 == 0 ? draw({70, 1200}) : i % 3 == 1 ? draw({1200}) : draw({70, 1}));
+  compare(
+      [](const Values& x) {
+        Value y = matmul(x[0], x[1]);
+        for (size_t i = 2; i < x.size(); i += 2) y = y * x[i] + x[i + 1];
+        return Values{y, sum(y, {0})};
+      },
+      inputs);
+}
+
+}  // namespace
+}  // namespace onnxgrad::testing
