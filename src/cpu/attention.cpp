@@ -145,11 +145,29 @@ class Attention : public Kernel {
     return job;
   }
 
+  /// Of its operands, the rows that correspond to `rows`.
+  void announce_next_head(const Task& task, Range rows, Ahead& ahead) const {
+    const Task next{task.frame, task.scratch, task.head + 1};
+    for (const size_t operand : {ir::Key, ir::Contents, ir::Query, ir::Arriving}) {
+      if (operand >= step_.inputs.size() || next.head == heads_ || queries_ > task_rows_) break;
+      const View& view = step_.inputs[operand];
+      const int64_t length = view.shape[axis_], first = rows.first * length / queries_;
+      Matrix{view.dtype,
+             row_of(next, view, first),
+             {rows.end() * length / queries_ - first, view.shape.back(), view.strides[axis_],
+              view.strides.back()}}
+          .announce(ahead);
+    }
+  }
+
   /// Returns the queries.
   const float* score(const Task& task, Range rows) const {
     const float* queries = read(task, ir::Query, rows, query_rows_);
+    Ahead ahead;
+    announce_next_head(task, rows, ahead);
     simd_.multiply({rows.count, keys_, width_, queries, simd_.padded(width_), 1,
-                    keys_across_.in(task.scratch), 0, shares_.in(task.scratch), pitch_, false});
+                    keys_across_.in(task.scratch), 0, shares_.in(task.scratch), pitch_, false,
+                    &ahead});
     return queries;
   }
 

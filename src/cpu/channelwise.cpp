@@ -100,6 +100,23 @@ class Channelwise : public Kernel {
     return {found, count};
   }
 
+  /// What the expression needs for the line at `start`, and the window for the next.
+  void announce(const Frame& frame, std::span<const SourceLine> sources, int64_t start,
+                Ahead& ahead) const {
+    const auto add = [&](const View& view, int64_t first, int64_t count) {
+      ahead.add(advance(frame.at(view), first, size_of(view.dtype)),
+                count * static_cast<int64_t>(size_of(view.dtype)));
+    };
+    if (step_.op == Op::ConvWeightGrad) add(swept_, start + line_size_, line_size_);
+    // With few taps for each result, there is too little work to hide more behind.
+    if (step_.op != Op::ConvWeightGrad && sweep_.phases[1].size() == 1)
+      sink_.announce(frame, {start, line_size_}, ahead);
+    const int64_t size = sweep_.source[2] * channels_;
+    if (!sources.empty())
+      add(source_, sources.back().offset + size, size * sweep_.phases[1][0].stride);
+    ahead.spread_over(line_size_);
+  }
+
   void run_line(const Frame& frame, int worker, int64_t part, int64_t line) const {
     std::byte* const scratch = frame.scratch_of(worker);
     const std::span<const SourceLine> sources = find_sources(frame, scratch, line);
@@ -113,6 +130,8 @@ class Channelwise : public Kernel {
         step_.op == Op::MaxPoolGrad ? frame.at<uint8_t>(step_.inputs[1]) : nullptr;
     float* const weights = weights_.in(frame.shared_scratch);
     Tap* const taps = taps_.in(scratch);
+    Ahead ahead;
+    announce(frame, sources, start, ahead);
 
     for (const AxisSweep& axis : sweep_.phases[2]) {
       for (int64_t position = 0; position < axis.count;) {
@@ -122,7 +141,8 @@ class Channelwise : public Kernel {
                     axis.next_change(position) - position,
                     channels_,
                     axis.stride * channels_,
-                    axis.step * channels_};
+                    axis.step * channels_,
+                    &ahead};
         for (const SourceLine& source : sources) {
           for (int64_t tap = inside.first; tap < inside.end(); ++tap) {
             const int64_t offset = axis.source(position, tap) * channels_;

@@ -148,22 +148,51 @@ class Gemm : public Kernel {
           job.a_depth_stride = left.depth_stride;
           job.c = sums + index * kPanelRows * job.c_pitch;
           const bool emits = target == nullptr && slab + 1 == depth_blocks;
-          if (emits) aim_streams(share, strip, job);
+          Ahead ahead;
+          job.ahead = &ahead;
+          if (const Rows place = share.operands.result(share.batch, strip.first);
+              emits && place.count >= strip.count) {
+            sink_.announce(
+                share.frame,
+                {place.index + share.columns.first, job.columns, strip.count, place.pitch}, ahead);
+          }
+          announce_next(share, block, slab, index, ahead);
           (share.operands.in_pairs ? simd_.multiply_pairs : simd_.multiply)(job);
-          job.streams = {};
           if (emits) emit(share, strip, job.c, width);
         }
       }
     }
   }
 
-  /// What the expression will read and write is fetched while the product keeps the core busy.
-  void aim_streams(const Share& share, Range rows, Multiplication& job) const {
-    const Rows place = share.operands.result(share.batch, rows.first);
-    if (place.count < rows.count) return;
-    job.streams = sink_.streams();
-    job.stream_start = place.index + share.columns.first;
-    job.stream_pitch = place.pitch;
+  /// The task's columns of the right operand at `depth`, as far as they are evenly spaced.
+  static Matrix right_of(const Share& share, Range depth) {
+    Matrix matrix = share.operands.right(share.frame, share.batch, depth.first);
+    matrix.data = advance(matrix.data, share.columns.first * matrix.block.column_stride,
+                          size_of(matrix.dtype));
+    matrix.block.rows = std::min(matrix.block.rows, depth.count);
+    matrix.block.columns = share.columns.count;
+    return matrix;
+  }
+
+  /// The next strip of the left operand, and one strip's share of the next block to pack.
+  static void announce_next(const Share& share, int64_t block, int64_t slab, int64_t strip,
+                            Ahead& ahead) {
+    const GemmPlan& plan = share.plan;
+    const Range rows = share.rows.piece(block, plan.row_block);
+    const int64_t strips = ceil_div(rows.count, kPanelRows);
+    const bool is_last_slab = (slab + 1) * plan.depth_block >= share.depth.count;
+    const Range next_depth = share.depth.piece(is_last_slab ? 0 : slab + 1, plan.depth_block);
+    const Range next_rows = is_last_slab ? share.rows.piece(block + 1, plan.row_block) : rows;
+    if (strip + 1 < strips) {
+      share.operands.announce_left(share.frame, share.batch, rows.piece(strip + 1, kPanelRows),
+                                   share.depth.piece(slab, plan.depth_block), ahead);
+    } else {
+      share.operands.announce_left(share.frame, share.batch, next_rows.piece(0, kPanelRows),
+                                   next_depth, ahead);
+    }
+    const bool packs = plan.packed_depth < share.depth.count || (block == 0 && !is_last_slab);
+    const Range part = next_depth.piece(strip, ceil_div(next_depth.count, strips));
+    if (packs && next_rows.count > 0 && part.count > 0) right_of(share, part).announce(ahead);
   }
 
   void fetch_right(const Share& share, Range depth, float* packed, bool is_packed,
@@ -171,12 +200,8 @@ class Gemm : public Kernel {
     job.b = packed;
     job.b_pitch = 0;
     for (int64_t done = 0; done < depth.count;) {
-      Matrix matrix = share.operands.right(share.frame, share.batch, depth.first + done);
-      Block& block = matrix.block;
-      matrix.data =
-          advance(matrix.data, share.columns.first * block.column_stride, size_of(matrix.dtype));
-      block.rows = std::min(block.rows, depth.count - done);
-      block.columns = share.columns.count;
+      const Matrix matrix = right_of(share, {depth.first + done, depth.count - done});
+      const Block& block = matrix.block;
       // Packing does not pay if the rows are packed already, or are used only a few times.
       if (matrix.dtype == DType::Float32 && share.operands.right_rounding == DType::Undefined &&
           block.column_stride == 1 && block.rows == depth.count &&
@@ -238,6 +263,15 @@ class Gemm : public Kernel {
 };
 
 }  // namespace
+
+void Matrix::announce(Ahead& ahead) const {
+  const auto size = static_cast<int64_t>(size_of(dtype));
+  if (block.column_stride == 1) {
+    ahead.add(data, block.columns * size, block.rows, block.row_stride * size);
+  } else if (block.row_stride == 1) {
+    ahead.add(data, block.rows * size, block.columns, block.column_stride * size);
+  }
+}
 
 bool multiplies_pairs(const Setting& setting) {
   return setting.simd.multiply_pairs != nullptr &&

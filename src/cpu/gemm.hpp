@@ -9,6 +9,9 @@ struct Matrix {
   DType dtype;
   const void* data;
   Block block;
+
+  /// Adds its elements, unless they lie scattered.
+  void announce(Ahead& ahead) const;
 };
 
 /// Rows of the left operand, as floats.
@@ -30,6 +33,9 @@ class Operands {
   /// May use `scratch`, which has room for that many elements, and must for a narrow operand.
   virtual Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
                      float* scratch) const = 0;
+  /// Adds what `left` will read for the same ranges, if it can tell.
+  virtual void announce_left(const Frame& /*frame*/, int64_t /*batch*/, Range /*row_range*/,
+                             Range /*depth_range*/, Ahead& /*ahead*/) const {}
   /// The rows of the right operand from `first` on, as far as they are evenly spaced.
   virtual Matrix right(const Frame& frame, int64_t batch, int64_t first) const = 0;
   /// The rows of the result from `first` on, as far as they are evenly spaced.

@@ -70,7 +70,6 @@ Interpreter::Interpreter(const Setting& setting, Kernel& owner, int64_t parts, i
   for (const auto& [place, view] : program_.stores) {
     if (view->is_plain() && !contains(expression_.loads, *view)) streamed_.push_back(view);
   }
-  streams_.resize(streamed_.size());
 }
 
 std::byte* Interpreter::totals_of(const Frame& frame, size_t reduction) const {
@@ -109,8 +108,13 @@ void Interpreter::begin(const Frame& frame) {
         store.combiner, lane_of(store.view.dtype), totals_of(frame, i),
         totals_[i].spacing != 0 ? totals_[i].spacing * parts_ : store.view.distinct_size());
   }
-  for (size_t i = 0; i < streams_.size(); ++i) {
-    streams_[i] = {frame.at(*streamed_[i]), static_cast<int64_t>(size_of(streamed_[i]->dtype))};
+}
+
+void Interpreter::announce(const Frame& frame, const Runs& indices, Ahead& ahead) const {
+  for (const View* view : streamed_) {
+    const auto size = static_cast<int64_t>(size_of(view->dtype));
+    ahead.add(frame.at(*view) + indices.first * size, indices.count * size, indices.rows,
+              indices.pitch * size);
   }
 }
 

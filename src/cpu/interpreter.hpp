@@ -22,8 +22,8 @@ class Interpreter {
 
   /// Where a kernel can put its product itself, if storing it as float32 is all there is to do.
   float* direct_target(const Frame& frame) const;
-  /// The large arrays that it walks index by index, which a kernel can fetch ahead of it.
-  std::span<const Stream> streams() const { return streams_; }
+  /// Adds what it will read and write of the large arrays that it walks index by index.
+  void announce(const Frame& frame, const Runs& indices, Ahead& ahead) const;
 
   /// How many consecutive indices lead to results that no others do.
   static int64_t reduction_span(const ir::View& target);
@@ -55,7 +55,6 @@ class Interpreter {
   Scratch<void*> own_totals_;
   std::vector<Totals> totals_;
   std::vector<const ir::View*> streamed_;
-  std::vector<Stream> streams_;
 };
 
 }  // namespace onnxgrad::cpu

@@ -27,9 +27,7 @@ class Matrices : public Operands {
     constexpr int64_t kNear = 96;  // Steps this short still use most of each cache line.
     const int64_t row_stride = a_.strides[row_axis_];
     const int64_t depth_stride = a_.strides.back();
-    const int64_t offset = offset_of(a_, batch, row_axis_) + row_range.first * row_stride +
-                           depth_range.first * depth_stride;
-    const void* start = advance(frame.at(a_), offset, size_of(a_.dtype));
+    const void* start = left_at(frame, batch, row_range.first, depth_range.first);
     if (a_.seen_as() == DType::Float32 && std::abs(depth_stride) <= kNear) {
       return {static_cast<const float*>(start), row_stride, depth_stride};
     }
@@ -46,6 +44,14 @@ class Matrices : public Operands {
     return by_depth ? Panel{scratch, 1, block.columns} : Panel{scratch, block.columns, 1};
   }
 
+  void announce_left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
+                     Ahead& ahead) const override {
+    Matrix{a_.dtype,
+           left_at(frame, batch, row_range.first, depth_range.first),
+           {row_range.count, depth_range.count, a_.strides[row_axis_], a_.strides.back()}}
+        .announce(ahead);
+  }
+
   Matrix right(const Frame& frame, int64_t batch, int64_t first) const override {
     const int64_t offset = offset_of(b_, batch, row_axis_) + first * b_.strides[row_axis_];
     return {b_.dtype,
@@ -59,6 +65,12 @@ class Matrices : public Operands {
   }
 
  private:
+  const void* left_at(const Frame& frame, int64_t batch, int64_t row, int64_t column) const {
+    const int64_t offset =
+        offset_of(a_, batch, row_axis_) + row * a_.strides[row_axis_] + column * a_.strides.back();
+    return advance(frame.at(a_), offset, size_of(a_.dtype));
+  }
+
   const Simd& simd_;
   const ir::View &a_, &b_, &c_;
   size_t row_axis_;

@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "cpu/ahead.hpp"
 #include "cpu/chain.hpp"
 #include "onnxgrad/dtype.hpp"
 
@@ -23,12 +24,6 @@ using TileFunction = void (*)(void* result, const Argument* operands, size_t cou
 /// or 1.
 using Accumulate = void (*)(void* totals, const void* values, const Block& block);
 
-/// An array, and the bytes in each of its elements.
-struct Stream {
-  const std::byte* data;
-  int64_t size;
-};
-
 /// `c = a * b`, or `c += a * b`. Whole vectors of `b` are read, and of `c` written.
 struct Multiplication {
   int64_t rows, columns, depth;
@@ -39,9 +34,7 @@ struct Multiplication {
   float* c;
   int64_t c_pitch;
   bool accumulate;
-  /// For each element of `c`, one element of each of these is brought into the cache meanwhile.
-  std::span<const Stream> streams{};
-  int64_t stream_start = 0, stream_pitch = 0;
+  Ahead* ahead = nullptr;  // It is spread over the whole product.
 };
 
 /// What one tap of a window sees from the first of some evenly spaced positions.
@@ -55,6 +48,7 @@ struct Tap {
 struct Stretch {
   const Tap* taps;
   int64_t tap_count, positions, channels, source_pitch, result_pitch;
+  Ahead* ahead;  // Its units are the elements of the result.
 };
 
 /// In two terms, since a large first one would swallow the second.

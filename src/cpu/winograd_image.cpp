@@ -98,10 +98,14 @@ class WinogradImage : public Winograd {
     float* const sums = sums_.place.in(frame.scratch_of(worker));
     for (int plane = 0; plane < kPlanes; ++plane) {
       for (int64_t column = 0; column < filters; column += width_) {
+        Ahead ahead;
+        const int64_t bytes = channels_ * width_ * static_cast<int64_t>(sizeof(float));
+        if (by_tiles_)
+          ahead.add(weights + (plane + 1) % kPlanes * weights_.stride + column * channels_, bytes);
         simd_.multiply({tiles, std::min(filters - column, width_), channels_,
                         image + plane * image_.stride, image_.pitch, 1,
                         weights + plane * weights_.stride + column * channels_, width_,
-                        sums + plane * sums_.stride + column, sums_.pitch, false});
+                        sums + plane * sums_.stride + column, sums_.pitch, false, &ahead});
       }
     }
   }

@@ -14,6 +14,14 @@ constexpr int kRowsAtOnce = 6;
 constexpr int kVectorsAtOnce = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
 constexpr int64_t kPanel = kVectorsAtOnce * kLanes;
 
+/// Lines of memory that a tile asks for, one in each round of its loop. All at once, they would
+/// stall the core.
+struct Requests {
+  static constexpr int64_t kRound = 4, kMost = 96;
+  std::array<const void*, kMost> lines;
+  uint32_t pace;  // Lines for each round, in 65536ths.
+};
+
 template <bool kPairs>
 HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
 #if HWY_TARGET == HWY_AVX3
@@ -27,7 +35,8 @@ HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
 }
 
 template <bool kPairs, int kRowCount, int kVectors>
-void multiply_tile(const Multiplication& job, const float* a, const float* b, float* c) {
+void multiply_tile(const Multiplication& job, const float* a, const float* b, float* c,
+                   const Requests& requests) {
   const int64_t row_stride = job.a_row_stride;
   const int64_t depth_stride = job.a_depth_stride;
   const int64_t b_pitch = job.b_pitch != 0 ? job.b_pitch : kVectors * kLanes;
@@ -38,8 +47,7 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
     sums[i] = splat(0);
     __builtin_prefetch(c + i / kVectors * c_pitch + i % kVectors * kLanes, 1);
   }
-#pragma GCC unroll 2
-  for (int64_t left = job.depth; left > 0; --left, a += depth_stride, b += b_pitch) {
+  const auto step = [&]() ONNXGRAD_LAMBDA {
     Vector row_of_b[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) row_of_b[v] = load(b + v * kLanes);
@@ -52,7 +60,18 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
             multiply_add<kPairs>(factor, row_of_b[v], sums[row * kVectors + v]);
       }
     }
+    a += depth_stride;
+    b += b_pitch;
+  };
+  const uint64_t pace = requests.pace;
+  uint64_t place = 0;
+  for (int64_t left = job.depth / Requests::kRound; left > 0; --left, place += pace) {
+    __builtin_prefetch(requests.lines[place >> 16], 0, 2);
+#pragma GCC unroll 4
+    for (int i = 0; i < Requests::kRound; ++i) step();
   }
+#pragma GCC unroll 1
+  for (int64_t left = job.depth % Requests::kRound; left > 0; --left) step();
   const bool accumulate = job.accumulate;
 #pragma GCC unroll 24
   for (int i = 0; i < kRowCount * kVectors; ++i) {
@@ -67,33 +86,34 @@ constexpr auto all_tiles(std::integer_sequence<int, kIndex...> /*indices*/) {
       multiply_tile<kPairs, kIndex / kVectorsAtOnce + 1, kIndex % kVectorsAtOnce + 1>...};
 }
 
-/// Asks for one tile's share of the streams.
-HWY_INLINE void fetch_ahead(const Multiplication& job, int64_t row, int64_t rows, int64_t column) {
-  constexpr int64_t kLine = 64;
-  for (const Stream& stream : job.streams) {
-    const std::byte* start =
-        stream.data + (job.stream_start + row * job.stream_pitch + column) * stream.size;
-    for (int64_t i = 0; i < rows; ++i, start += job.stream_pitch * stream.size) {
-      for (int64_t byte = 0; byte < kPanel * stream.size; byte += kLine)
-        __builtin_prefetch(start + byte, 0, 2);
-    }
-  }
-}
-
 template <bool kPairs>
 void multiply(const Multiplication& job) {
   static constexpr auto kTileFor =
       all_tiles<kPairs>(std::make_integer_sequence<int, kRowsAtOnce * kVectorsAtOnce>());
+  if (job.ahead != nullptr)
+    job.ahead->spread_over(job.rows * ((job.columns + kPanel - 1) / kPanel));
+  const int64_t room = std::min(job.depth / Requests::kRound, Requests::kMost);
+  const auto unit =
+      static_cast<uint32_t>(65536 / std::max<int64_t>(job.depth / Requests::kRound, 1));
+  Requests requests;
+  requests.lines[0] = job.b;
+  requests.pace = 0;
   for (int64_t row = 0, rows = 0; row < job.rows; row += rows) {
     // Two tiles of 4 rows keep the FMA units busier than 6 and 2.
     const int64_t left = job.rows - row;
     rows = left <= kRowsAtOnce ? left : left <= 8 ? 4 : kRowsAtOnce;
     for (int64_t column = 0; column < job.columns; column += kPanel) {
-      fetch_ahead(job, row, rows, column);
+      if (job.ahead != nullptr) {
+        uint32_t count = 0;
+        job.ahead->advance(rows, [&](const void* line) {
+          count < room ? void(requests.lines[count++] = line) : Ahead::fetch(line);
+        });
+        requests.pace = count * unit;
+      }
       const int64_t last_vector = (std::min(job.columns - column, kPanel) - 1) / kLanes;
       kTileFor[(rows - 1) * kVectorsAtOnce + last_vector](
           job, job.a + row * job.a_row_stride, job.b + column * (job.b_pitch != 0 ? 1 : job.depth),
-          job.c + row * job.c_pitch + column);
+          job.c + row * job.c_pitch + column, requests);
     }
   }
 }

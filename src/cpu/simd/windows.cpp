@@ -12,6 +12,7 @@ namespace onnxgrad::cpu::HWY_NAMESPACE {
 /// Several positions at once share each weight, and hide the latency of their sums.
 template <int kPositions>
 HWY_INLINE void weigh(const Stretch job, int64_t position, const float* weights, float* result) {
+  job.ahead->advance(kPositions * job.channels);
   each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
     Vector sums[kPositions];
     for (Vector& sum : sums) sum = splat(0);
@@ -41,6 +42,7 @@ void weigh_nine(const Stretch job, const float* weights, float* result) {
   for (int64_t first = 0; first < job.positions; first += kRun) {
     const int64_t end = std::min(first + kRun, job.positions);
     for (int64_t channel = 0; channel < job.channels; channel += kLanes) {
+      job.ahead->advance((end - first) * kLanes);
       Vector own[kTaps];
 #pragma GCC unroll 9
       for (int i = 0; i < kTaps; ++i)
@@ -68,6 +70,7 @@ void weighted_sum(const Stretch& job, const float* weights, float* result) {
 void maximum(const Stretch& stretch, float* result, uint8_t* winners) {
   const Stretch job = stretch;
   for (int64_t position = 0; position < job.positions; ++position) {
+    job.ahead->advance(job.channels);
     each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
       Vector best = splat(-kInfinity);
       Vector winner = splat(job.tap_count > 0 ? static_cast<float>(job.taps->number) : 0);
@@ -86,6 +89,7 @@ void maximum(const Stretch& stretch, float* result, uint8_t* winners) {
 void route_to_winners(const Stretch& stretch, float* result) {
   const Stretch job = stretch;
   for (int64_t position = 0; position < job.positions; ++position) {
+    job.ahead->advance(job.channels);
     each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
       const int64_t at = position * job.source_pitch + channel;
       Vector total = splat(0);
@@ -100,12 +104,13 @@ void route_to_winners(const Stretch& stretch, float* result) {
 }
 
 template <int kTaps>
-HWY_INLINE void correlate_taps(const Stretch job, const Tap* taps, const float* gradient,
-                               float* totals) {
+HWY_INLINE void correlate_taps(const Stretch job, int64_t first, const Tap* taps,
+                               const float* gradient, float* totals) {
   each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
+    job.ahead->advance((job.positions - first) * lanes * kTaps / job.tap_count);
     Vector sums[kTaps];
     for (Vector& sum : sums) sum = splat(0);
-    for (int64_t position = 0; position < job.positions; ++position) {
+    for (int64_t position = first; position < job.positions; ++position) {
       const Vector factor = load(gradient + position * job.result_pitch + channel, lanes);
       const int64_t at = position * job.source_pitch + channel;
 #pragma GCC unroll 9
@@ -121,13 +126,20 @@ HWY_INLINE void correlate_taps(const Stretch job, const Tap* taps, const float* 
   });
 }
 
-void correlate(const Stretch& job, const float* gradient, float* totals) {
-  int64_t tap = 0;
-  for (; tap + 9 <= job.tap_count; tap += 9)
-    correlate_taps<9>(job, job.taps + tap, gradient, totals);
-  for (; tap + 3 <= job.tap_count; tap += 3)
-    correlate_taps<3>(job, job.taps + tap, gradient, totals);
-  for (; tap < job.tap_count; ++tap) correlate_taps<1>(job, job.taps + tap, gradient, totals);
+void correlate(const Stretch& stretch, const float* gradient, float* totals) {
+  // Few enough positions that the first-level cache keeps each line until its last channel.
+  constexpr int64_t kRun = 28;
+  for (int64_t first = 0; first < stretch.positions; first += kRun) {
+    Stretch job = stretch;
+    job.positions = std::min(first + kRun, job.positions);
+    int64_t tap = 0;
+    for (; tap + 9 <= job.tap_count; tap += 9)
+      correlate_taps<9>(job, first, job.taps + tap, gradient, totals);
+    for (; tap + 3 <= job.tap_count; tap += 3)
+      correlate_taps<3>(job, first, job.taps + tap, gradient, totals);
+    for (; tap < job.tap_count; ++tap)
+      correlate_taps<1>(job, first, job.taps + tap, gradient, totals);
+  }
 }
 
 void fill_windows(Simd& simd) {
