@@ -10,7 +10,7 @@ import json
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -42,6 +42,27 @@ def measure(*command: str | Path) -> Figures:
     )
 
 
+def in_turns(folder: Path, name: str, precision: str) -> tuple[Figures, list[Figures]]:
+    """We run before each of PyTorch's modes, and our median counts."""
+    files = [folder / f"{name}.onnx", "--data", folder / f"{name}.npz"]
+    ours, peers = [], []
+    for mode in MODES:
+        ours.append(
+            measure(
+                "onnxgrad",
+                "bench",
+                *map(str, files),
+                "--precision",
+                precision,
+                "--json",
+                "--limits",
+            )
+        )
+        peers.append(measure(sys.executable, HERE / "pytorch_peer.py", name, mode, precision))
+    medians = (statistics.median(column) for column in zip(*map(astuple, ours), strict=True))
+    return Figures(*medians), peers
+
+
 def print_row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
@@ -56,11 +77,9 @@ def main(folder: Path, names: list[str]) -> None:
     print_row(*["---"] * 12)
     ratios = []
     for name in names:
-        model, batch = folder / f"{name}.onnx", folder / f"{name}.npz"
-        if not batch.exists():
+        if not (folder / f"{name}.npz").exists():
             output_of(sys.executable, HERE / "workloads.py", folder, name)
-        ours = measure("onnxgrad", "bench", model, "--data", batch, "--json", "--limits")
-        peers = [measure(sys.executable, HERE / "pytorch_peer.py", name, mode) for mode in MODES]
+        ours, peers = in_turns(folder, name, "fp32")
         to_default = peers[0].step_ms / ours.step_ms
         to_best = min(peer.step_ms for peer in peers) / ours.step_ms
         in_memory = peers[0].peak_mib / ours.peak_mib
@@ -84,5 +103,20 @@ def main(folder: Path, names: list[str]) -> None:
     print_row("geometric mean", "", "", *speeds, "", "", "", "", f"{means[2]:.1f}", "", "")
 
 
+def compare_autocast(folder: Path, names: list[str]) -> None:
+    if "bf16" not in Path("/proc/cpuinfo").read_text():
+        print("\nThis CPU has no bfloat16 instruction, so PyTorch's autocast is not timed.")
+        return
+    print()
+    print_row("workload", "bf16 step, ms", "PyTorch's autocast", "x best")
+    print_row(*["---"] * 4)
+    for name in names:
+        ours, peers = in_turns(folder, name, "bf16")
+        times = [peer.step_ms for peer in peers]
+        listed = " / ".join(f"{each:.4g}" for each in times)
+        print_row(name, f"{ours.step_ms:.4g}", listed, f"{min(times) / ours.step_ms:.2f}")
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:] or NAMES)
+    for part in (main, compare_autocast):
+        part(Path(sys.argv[1]), sys.argv[2:] or NAMES)

@@ -6,11 +6,13 @@ DIR holds the models that compare.py exported. What is compared takes turns, and
 median ratio of neighbouring runs.
 """
 
+import contextlib
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +52,31 @@ def inference_ratio(trainer: og.Trainer, x: np.ndarray) -> float:
     return ratio(lambda: session.run(None, {"x": x}), lambda: model.run({"x": x}))
 
 
+def compile_seconds(trainer: og.Trainer, batch: dict[str, np.ndarray]) -> float:
+    """A label out of range ends a step at its first check, so little but compiling is timed."""
+
+    def refused(size: int) -> None:
+        part = {key: np.resize(value, (size, *value.shape[1:])) for key, value in batch.items()}
+        with contextlib.suppress(og.Error):
+            trainer.step({**part, "labels": part["labels"] - 10**6})
+
+    first, again = ([seconds_of(partial(refused, size)) for size in (3, 4, 5)] for _ in range(2))
+    return statistics.median(first) - statistics.median(again)
+
+
+def ten_times_the_batch(trainer: og.Trainer, batch: dict[str, np.ndarray]) -> tuple[float, float]:
+    """The ratios of time and of activation memory."""
+    larger = {key: np.concatenate([value] * 10) for key, value in batch.items()}
+    trainer.step(larger)
+    memory = trainer.activation_bytes
+    rounds = [
+        seconds_of(lambda: trainer.step(larger))
+        / statistics.median(seconds_of(lambda: trainer.step(batch)) for _ in range(3))
+        for _ in range(2)
+    ]
+    return statistics.mean(rounds), memory / trainer.activation_bytes
+
+
 def measure(folder: Path, name: str) -> float:
     batch = dict(np.load(folder / f"{name}.npz"))
     trainer = og.Trainer(og.load(folder / f"{name}.onnx"), optimizer=og.AdamW(1e-4))
@@ -61,16 +88,25 @@ def measure(folder: Path, name: str) -> float:
 
     inference = inference_ratio(trainer, batch["x"])
     threads = ratio(lambda: step_on(1), lambda: step_on(2))
-    print_row(name, f"{inference:.2f}", f"{threads:.2f}")
+    compiling = compile_seconds(trainer, batch)
+    tenfold = (f"{each:.1f}" for each in ten_times_the_batch(trainer, batch))
+    print_row(name, f"{inference:.2f}", f"{threads:.2f}", f"{1e3 * compiling:.0f}", *tenfold)
     return inference
 
 
 def main(folder: Path, names: list[str]) -> None:
     print()
-    print_row("workload", "inference, x ONNX Runtime", "two threads, x one")
-    print_row(*["---"] * 3)
+    print_row(
+        "workload",
+        "inference, x ONNX Runtime",
+        "two threads, x one",
+        "compiling, ms",
+        "10 x batch: time",
+        "activations",
+    )
+    print_row(*["---"] * 6)
     mean = statistics.geometric_mean([measure(folder, name) for name in names])
-    print_row("geometric mean", f"{mean:.2f}", "")
+    print_row("geometric mean", f"{mean:.2f}", *[""] * 4)
 
 
 if __name__ == "__main__":

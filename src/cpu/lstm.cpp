@@ -56,9 +56,22 @@ class Lstm : public Kernel {
             (width == size_ ? hidden_ : gates_).in(scratch)};
   }
 
-  void multiply(const Frame& frame, Range samples, const float* rows, float* result) const {
+  /// The samples' rows of `views` at one time, if there is such a time.
+  Ahead rows_ahead(const Frame& frame, std::initializer_list<const ir::View*> views, int64_t time,
+                   Range samples) const {
+    Ahead ahead;
+    for (const ir::View* view : views) {
+      const auto bytes = static_cast<int64_t>(view->shape.back() * size_of(view->dtype));
+      if (time >= 0)
+        ahead.add(frame.at(*view) + (time * batch_ + samples.first) * bytes, samples.count * bytes);
+    }
+    return ahead;
+  }
+
+  void multiply(const Frame& frame, Range samples, const float* rows, float* result,
+                Ahead ahead) const {
     simd_.multiply({samples.count, columns_, depth_, rows, depth_, 1,
-                    packed_.in(frame.shared_scratch), 0, result, pitch_, false});
+                    packed_.in(frame.shared_scratch), 0, result, pitch_, false, &ahead});
   }
 
   void run_forward(const Frame& frame, Range samples, std::byte* scratch) const {
@@ -67,7 +80,9 @@ class Lstm : public Kernel {
     const float* previous_hidden = input(frame, 2) + first;
     const float* previous_cell = input(frame, 3) + first;
     for (int64_t time = 0; time < steps_; ++time) {
-      multiply(frame, samples, previous_hidden, recurrent);
+      multiply(frame, samples, previous_hidden, recurrent,
+               rows_ahead(frame, {&step_.inputs[0], &step_.outputs[0], &step_.outputs[2]}, time,
+                          samples));
       const float* given = rows_of(frame, step_.inputs[0], time, samples, scratch).read();
       const FloatRun gates = rows_of(frame, step_.outputs[3], time, samples, scratch);
       const FloatRun hidden = rows_of(frame, step_.outputs[0], time, samples, scratch);
@@ -103,7 +118,9 @@ class Lstm : public Kernel {
                             cell + at, arriving + at, cell_gradient + at);
       }
       result.write();
-      multiply(frame, samples, result.read(), recurrent);
+      multiply(frame, samples, result.read(), recurrent,
+               rows_ahead(frame, {&step_.inputs[0], &step_.inputs[2], &step_.inputs[4]}, time - 1,
+                          samples));
     }
     simd_.load_block(DType::Float32, recurrent, {samples.count, size_, pitch_, 1},
                      output(frame, 1) + first, size_);

@@ -98,6 +98,22 @@ void Winograd::transform_gradient(const Frame& frame, int worker, Range tiles, R
   }
 }
 
+Range Winograd::lines_under(const View& image, Range tiles) const {
+  if (tiles.count == 0) return {0, 0};
+  const Tile first = tile_at(tiles.first), last = tile_at(tiles.end() - 1);
+  const int64_t height = image.shape[1], line = image.shape[2] * image.shape[3];
+  const int64_t top = first.sample * height + first.top + (first.left > 0 ? 4 : 0);
+  return {top * line,
+          std::max<int64_t>(last.sample * height + std::min(last.top + 5, height) - top, 0) * line};
+}
+
+void Winograd::announce(const Frame& frame, const View& image, Range elements, int plane,
+                        Ahead& ahead) {
+  const Range own = elements.piece(plane, ceil_div(elements.count, kPlanes));
+  const auto size = static_cast<int64_t>(size_of(image.dtype));
+  ahead.add(frame.at(image) + own.first * size, own.count * size);
+}
+
 void Winograd::transform_whole_image(const Frame& frame, const Planes& planes) const {
   parallel_for(ceil_div(tiles_.count, 4), workers_, [&](int64_t task, int worker) {
     const Range tiles = tiles_.piece(task, 4);

@@ -16,6 +16,12 @@ struct Planes {
         stride((round_up(rows * pitch, 16) / 16 | 1) * 16),
         place(total, kPlanes * stride) {}
 
+  /// Adds a block of one plane. `first` is its start in the first plane.
+  void announce(const float* first, int plane, int64_t rows, int64_t columns, Ahead& ahead) const {
+    constexpr int64_t kSize = sizeof(float);
+    ahead.add(first + plane * stride, columns * kSize, rows, pitch * kSize);
+  }
+
   int64_t pitch = 0, stride = 0;
   Scratch<float> place;
 };
@@ -37,6 +43,11 @@ class Winograd : public Kernel {
                        float* first_row) const;
   void transform_gradient(const Frame& frame, int worker, Range tiles, Range channels,
                           const Planes& planes, float* first_row) const;
+  /// The elements of the lines of `image` that `tiles` cover, with a margin.
+  Range lines_under(const ir::View& image, Range tiles) const;
+  /// Adds one plane's share of `elements`.
+  static void announce(const Frame& frame, const ir::View& image, Range elements, int plane,
+                       Ahead& ahead);
   /// Of all tiles, on all workers.
   void transform_whole_image(const Frame& frame, const Planes& planes) const;
   /// Hands a whole result to the expression.

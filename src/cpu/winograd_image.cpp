@@ -45,7 +45,8 @@ class WinogradImage : public Winograd {
       for (int64_t block = 0; block * kTaskTiles < own.count; ++block) {
         const Range tiles = own.piece(block, kTaskTiles);
         transform_image(frame, worker, tiles, image_, image);
-        multiply(frame, worker, image, tiles.count, weights, filters_);
+        multiply(frame, worker, image, tiles.count, weights, filters_,
+                 own.piece(block + 1, kTaskTiles));
         write_tiles(frame, worker, part, tiles, {0, filters_}, sink_.direct_target(frame));
       }
     });
@@ -63,7 +64,7 @@ class WinogradImage : public Winograd {
       }
       const Range filters = Range{0, filters_}.piece(task, task_panels_ * width_);
       multiply(frame, worker, image_.place.in(frame.shared_scratch), tiles_.count, weights,
-               filters.count);
+               filters.count, {0, 0});
       write_tiles(frame, worker, 0, tiles_, filters, result);
     });
     if (direct == nullptr) emit_all(frame, sink_, result);
@@ -94,14 +95,21 @@ class WinogradImage : public Winograd {
   }
 
   void multiply(const Frame& frame, int worker, const float* image, int64_t tiles,
-                const float* weights, int64_t filters) const {
+                const float* weights, int64_t filters, Range next_tiles) const {
+    const Range next = lines_under(step_.inputs[0], next_tiles);
     float* const sums = sums_.place.in(frame.scratch_of(worker));
     for (int plane = 0; plane < kPlanes; ++plane) {
       for (int64_t column = 0; column < filters; column += width_) {
         Ahead ahead;
-        const int64_t bytes = channels_ * width_ * static_cast<int64_t>(sizeof(float));
-        if (by_tiles_)
-          ahead.add(weights + (plane + 1) % kPlanes * weights_.stride + column * channels_, bytes);
+        if (column == 0) announce(frame, step_.inputs[0], next, plane, ahead);
+        if (plane + 1 < kPlanes) {
+          weights_.announce(weights + column * channels_, plane + 1, channels_, width_, ahead);
+          const Range rows =
+              Range{0, tiles}.piece(column / width_, ceil_div(tiles, ceil_div(filters, width_)));
+          if (!by_tiles_)
+            image_.announce(image + rows.first * image_.pitch, plane + 1, rows.count, channels_,
+                            ahead);
+        }
         simd_.multiply({tiles, std::min(filters - column, width_), channels_,
                         image + plane * image_.stride, image_.pitch, 1,
                         weights + plane * weights_.stride + column * channels_, width_,

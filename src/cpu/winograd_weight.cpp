@@ -51,7 +51,8 @@ class WinogradWeight : public Winograd {
         const Range tiles = own.piece(block, ceil_div(own.count, blocks));
         transform_image(frame, worker, tiles, image_, image);
         transform_gradient(frame, worker, tiles, {0, filters_}, gradient_, gradient);
-        multiply(frame, worker, image, channels_, filters_, tiles.count, block > 0);
+        multiply(frame, worker, image, channels_, filters_, tiles.count, block > 0,
+                 own.piece(block + 1, ceil_div(own.count, blocks)));
       }
       write_taps(frame, worker, {0, channels_}, {0, filters_}, results + part * size_);
     });
@@ -72,19 +73,28 @@ class WinogradWeight : public Winograd {
       for (int64_t block = 0; block * kRows < channels_; ++block) {
         const Range channels = Range{0, channels_}.piece(block, kRows);
         multiply(frame, worker, image_.place.in(frame.shared_scratch) + channels.first,
-                 channels.count, filters.count, tiles_.count, false);
+                 channels.count, filters.count, tiles_.count, false, {0, 0});
         write_taps(frame, worker, channels, filters, result);
       }
     });
   }
 
   void multiply(const Frame& frame, int worker, const float* image, int64_t channels,
-                int64_t filters, int64_t tiles, bool accumulate) const {
+                int64_t filters, int64_t tiles, bool accumulate, Range next_tiles) const {
+    const std::array next{lines_under(step_.inputs[0], next_tiles),
+                          lines_under(step_.inputs[1], next_tiles)};
     std::byte* const scratch = frame.scratch_of(worker);
     for (int plane = 0; plane < kPlanes; ++plane) {
+      Ahead ahead;
+      for (const size_t i : {0, 1}) announce(frame, step_.inputs[i], next[i], plane, ahead);
+      // Small planes stay in the cache.
+      if (plane + 1 < kPlanes && channels_ * filters_ > 4096) {
+        image_.announce(image, plane + 1, tiles, channels, ahead);
+        gradient_.announce(gradient_.place.in(scratch), plane + 1, tiles, filters, ahead);
+      }
       simd_.multiply({channels, filters, tiles, image + plane * image_.stride, 1, image_.pitch,
                       gradient_.place.in(scratch) + plane * gradient_.stride, gradient_.pitch,
-                      sums_.place.in(scratch) + plane * sums_.stride, width_, accumulate});
+                      sums_.place.in(scratch) + plane * sums_.stride, width_, accumulate, &ahead});
     }
   }
 
