@@ -8,7 +8,7 @@ CXX_FILES = $(shell find include src cli python tests -name '*.[ch]pp')
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build demo test sanitize test-pytorch bench lint format configure clean
+.PHONY: build demo pretrained test sanitize test-pytorch bench lint format configure clean
 
 build: configure
 	cmake --build --preset release
@@ -20,6 +20,10 @@ demo: configure
 	onnxgrad train $(DEMO)/cnn.onnx --data $(DEMO)/train.npz --validation $(DEMO)/test.npz --precision $(PRECISION) --epochs 2 -o $(DEMO)/trained.onnx
 	onnxgrad train $(DEMO)/trained.onnx --data $(DEMO)/train.npz --precision $(PRECISION) --lr 1e-4 -o $(DEMO)/trained.onnx
 	onnxgrad eval $(DEMO)/trained.onnx --data $(DEMO)/test.npz --json | $(BIN)/python examples/fashion_mnist.py check $(DEMO)
+
+pretrained: build .venv/pretrained.done
+	scripts/install-packages dataset-fashion-mnist fortunes
+	for name in minilm resnet18 distilgpt2; do $(BIN)/python examples/finetune_$$name.py build/pretrained || exit; done
 
 test: build
 	ctest --preset release
@@ -38,6 +42,7 @@ bench: build .venv/pytorch.done
 	$(BIN)/python bench/compare.py build/bench $(WORKLOADS)
 	$(BIN)/python bench/precisions.py build/bench $(WORKLOADS)
 	$(BIN)/python bench/scaling.py build/bench $(WORKLOADS)
+	$(BIN)/python bench/unet.py build/bench
 
 lint: configure .venv/lint.done
 	scripts/install-packages clang-format clang-tidy

@@ -78,7 +78,7 @@ void bench(const Arguments& arguments) {
   const Clock::time_point start = Clock::now();
   TrainerOptions options = trainer_options(arguments);
   options.optimizer = AdamW{.lr = 1e-4};
-  Trainer trainer(load(arguments.model, arguments.load), options);
+  Trainer trainer(load_for_training(arguments), options);
   const Tensors batch = read_npz(arguments.data);
   const auto timed_step = [&] {
     arguments.fit.between_steps();

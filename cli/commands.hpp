@@ -8,6 +8,7 @@ namespace onnxgrad::cli {
 struct Arguments {
   std::string model, data, validation, output, profile;
   LoadOptions load;
+  std::vector<std::pair<std::string, std::string>> ties;
   int threads = 0;
   bool json = false, dot = false, quiet = false, limits = false;
   std::vector<std::string> tensors;
@@ -29,6 +30,7 @@ struct UsageError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+Model load_for_training(const Arguments& arguments);
 TrainerOptions trainer_options(const Arguments& arguments);
 
 void inspect(const Arguments& arguments);

@@ -62,7 +62,8 @@ void print_text(const Model& model, const Inspection& found) {
   print_section("constants that are not trained", found.not_trained, pair);
   print_section("operators that are not supported", found.unsupported, std::identity());
   print_section("notes", found.notes, std::identity());
-  if (found.parameters.empty()) fmt::print("It has nothing to train.\n");
+  print_section("It cannot be trained", found.obstacles, std::identity());
+  if (found.obstacles.empty()) fmt::print("It can be trained.\n");
 }
 
 }  // namespace
@@ -81,6 +82,8 @@ void inspect(const Arguments& arguments) {
          {"statistics", list_of(found.statistics)},
          {"not_trained", list_of(found.not_trained)},
          {"unsupported", found.unsupported},
+         {"trainable", found.obstacles.empty()},
+         {"obstacles", found.obstacles},
          {"notes", found.notes}});
 }
 

@@ -74,6 +74,10 @@ void add_selection(CLI::App& command, Arguments& arguments) {
                      "Train only what these glob patterns match");
   command.add_option("--frozen", arguments.trainer.frozen,
                      "Do not train what these glob patterns match");
+  command
+      .add_option("--tie", arguments.ties,
+                  "Make one weight of two copies, such as those that inspect points out")
+      ->type_name("KEPT COPY");
   command.add_option("--seed", arguments.trainer.seed, "Fixes shuffling and dropout")
       ->capture_default_str();
 }

@@ -103,6 +103,12 @@ void check_writable(const Arguments& arguments) {
 
 }  // namespace
 
+Model load_for_training(const Arguments& arguments) {
+  Model model = load(arguments.model, arguments.load);
+  for (const auto& [kept, copy] : arguments.ties) model.tie(kept, copy);
+  return model;
+}
+
 TrainerOptions trainer_options(const Arguments& arguments) try {
   TrainerOptions options = arguments.trainer;
   options.loss = chosen_loss(arguments);
@@ -118,7 +124,7 @@ TrainerOptions trainer_options(const Arguments& arguments) try {
 void train(const Arguments& arguments) {
   const TrainerOptions settings = trainer_options(arguments);
   check_writable(arguments);
-  Trainer trainer(load(arguments.model, arguments.load), settings);
+  Trainer trainer(load_for_training(arguments), settings);
   if (!arguments.quiet) {
     fmt::print(stderr, "training {} tensors on {} threads ({})\n", trainer.trainable().size(),
                get_threads(), instruction_set());
@@ -141,7 +147,7 @@ void train(const Arguments& arguments) {
 
 void evaluate(const Arguments& arguments) {
   const TrainerOptions settings = trainer_options(arguments);
-  Trainer trainer(load(arguments.model, arguments.load), settings);
+  Trainer trainer(load_for_training(arguments), settings);
   const std::function<void()> report = loss_reporter(arguments, trainer);
   const Metrics metrics = trainer.evaluate(std::filesystem::path(arguments.data),
                                            arguments.fit.batch_size, std::ref(report));

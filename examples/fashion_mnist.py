@@ -23,13 +23,13 @@ SOURCE = Path("/usr/share/datasets/fashion-mnist")
 MEAN, DEVIATION = 72.9, 90.0
 
 
-def write_data(part: str, target: Path) -> None:
+def read_split(part: str) -> dict[str, np.ndarray]:
     def read(kind: str) -> bytes:
         return gzip.decompress((SOURCE / f"{part}-{kind}-ubyte.gz").read_bytes())
 
     # The pixels stay bytes. Each batch is converted to what the model takes.
     images = np.frombuffer(read("images-idx3"), np.uint8, offset=16).reshape(-1, 1, 28, 28)
-    np.savez(target, x=images, labels=np.frombuffer(read("labels-idx1"), np.uint8, offset=8))
+    return {"x": images, "labels": np.frombuffer(read("labels-idx1"), np.uint8, offset=8)}
 
 
 def untrained_cnn() -> onnx.ModelProto:
@@ -71,8 +71,8 @@ def untrained_cnn() -> onnx.ModelProto:
 
 def prepare(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_data("train", folder / "train.npz")
-    write_data("t10k", folder / "test.npz")
+    np.savez(folder / "train.npz", allow_pickle=False, **read_split("train"))
+    np.savez(folder / "test.npz", allow_pickle=False, **read_split("t10k"))
     onnx.save(untrained_cnn(), folder / "cnn.onnx")
 
 

@@ -29,6 +29,14 @@ enum class DType : uint8_t {
   Float8E4M3FNUZ = 18,
   Float8E5M2 = 19,
   Float8E5M2FNUZ = 20,
+  UInt4 = 21,
+  Int4 = 22,
+  Float4E2M1 = 23,
+  Float8E8M0 = 24,
+  UInt2 = 25,
+  Int2 = 26,
+  Float6E2M3 = 27,
+  Float6E3M2 = 28,
 };
 
 /// The name that NumPy and ml_dtypes use, such as "float32".
@@ -37,17 +45,25 @@ std::string_view name_of(DType dtype);
 DType dtype_named(std::string_view name);
 DType dtype_numbered(int64_t onnx_number);
 
+/// In memory. An element of under 8 bits has a byte of its own there, as in ml_dtypes.
 constexpr size_t size_of(DType dtype) {
   constexpr std::array<uint8_t, 21> kSizes{0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2,
                                            8, 4, 8, 0, 0, 2, 1, 1, 1, 1};
-  return kSizes[static_cast<size_t>(dtype)];
+  return dtype >= DType::UInt4 ? 1 : kSizes[static_cast<size_t>(dtype)];
 }
+/// In a file.
+int bits_of(DType dtype);
 bool is_float(DType dtype);
 bool is_integer(DType dtype);
 bool is_unsigned(DType dtype);
 /// A float of fewer than 32 bits.
 bool is_narrow(DType dtype);
-inline bool is_float8(DType dtype) { return dtype >= DType::Float8E4M3FN; }
+/// One of the four with a sign and a mantissa.
+inline bool is_float8(DType dtype) {
+  return dtype >= DType::Float8E4M3FN && dtype <= DType::Float8E5M2FNUZ;
+}
+/// A float of 8 bits, or any type of fewer. Few operators compute in these.
+constexpr bool is_compact(DType dtype) { return dtype >= DType::Float8E4M3FN; }
 
 template <class T>
 constexpr DType dtype_of() {

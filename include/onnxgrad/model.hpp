@@ -25,6 +25,7 @@ struct Inspection {
   std::vector<Entry> parameters, statistics;
   std::vector<std::pair<std::string, std::string>> not_trained;  // Each name, and the reason.
   std::vector<std::string> unsupported, notes;
+  std::vector<std::string> obstacles;  // To training. If there are none, it can be trained.
 };
 
 /// A handle: copies are the same model. Calls from several threads take turns.
@@ -50,6 +51,10 @@ class Model {
   Tensors vjp(const Tensors& inputs, const Tensors& output_gradients,
               const std::vector<std::string>& wrt = {});
 
+  /// Makes one weight of two that are equal, or each other's transpose. `copy` is then computed
+  /// from `kept`.
+  void tie(const std::string& kept, const std::string& copy);
+
   /// The same graph, with today's weights.
   void save(const std::filesystem::path& path) const;
   std::string to_bytes() const;
@@ -69,6 +74,9 @@ class Model {
 
 Model load(const std::filesystem::path& path, const LoadOptions& options = {});
 Model load_bytes(std::string_view bytes, const LoadOptions& options = {});
+
+/// Each operator that can be lowered, and whether a gradient passes through it.
+std::map<std::string, bool> operators();
 
 /// The library's version, such as "0.1.0".
 const char* version();

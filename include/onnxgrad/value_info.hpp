@@ -17,6 +17,9 @@ struct ValueInfo {
   std::string name;
   DType dtype = DType::Undefined;  // Undefined if it is not declared, or not supported.
   std::optional<std::vector<Dimension>> shape;
+  /// Among Tensors, the elements of a sequence are "name[0]", "name[1]" and so on. An empty
+  /// sequence or optional has no entry.
+  bool is_sequence = false, is_optional = false;
 };
 
 /// Such as "float32 [batch, 3, ?]".

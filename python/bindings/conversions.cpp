@@ -14,6 +14,7 @@ using Code = nb::dlpack::dtype_code;
 /// Undefined if DLPack's type has no counterpart.
 DType dtype_of_array(const Array& array) {
   const nb::dlpack::dtype type = array.dtype();
+  if (type.bits < 8) return DType::Undefined;
   switch (static_cast<Code>(type.code)) {
     case Code::Int: return dtype_named(fmt::format("int{}", type.bits));
     case Code::UInt: return dtype_named(fmt::format("uint{}", type.bits));
@@ -92,7 +93,7 @@ Tensors to_tensors(nb::handle mapping, const char* what, bool lenient) {
 nb::object to_numpy_dtype(DType dtype) {
   if (dtype == DType::Undefined) return nb::none();
   const std::string name(name_of(dtype));
-  if (is_narrow(dtype) && dtype != DType::Float16) nb::module_::import_("ml_dtypes");
+  if (dtype >= DType::BFloat16) nb::module_::import_("ml_dtypes");
   return nb::module_::import_("numpy").attr("dtype")(name);
 }
 

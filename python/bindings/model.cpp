@@ -85,19 +85,57 @@ Model load_any(nb::handle source, const std::string& device, nb::handle conv) {
   return without_gil([&] { return load_bytes(contents, options); });
 }
 
+/// Lists that are given for sequences become their elements, and None for an optional nothing.
+Tensors to_elements(const std::vector<ValueInfo>& declared, nb::handle mapping, const char* what) {
+  const auto is_plain = [](const ValueInfo& info) {
+    return !info.is_sequence && !info.is_optional;
+  };
+  if (std::ranges::all_of(declared, is_plain) || !nb::hasattr(mapping, "keys"))
+    return to_tensors(mapping, what);
+  nb::dict spread;
+  spread.update(mapping);
+  for (const ValueInfo& info : declared) {
+    if (is_plain(info) || !spread.contains(info.name.c_str())) continue;
+    const nb::object given = spread[info.name.c_str()];
+    const bool is_list =
+        info.is_sequence && (nb::isinstance<nb::list>(given) || nb::isinstance<nb::tuple>(given));
+    if (is_list || given.is_none()) nb::del(spread[info.name.c_str()]);
+    for (size_t i = 0; is_list && i < nb::len(given); ++i)
+      spread[fmt::format("{}[{}]", info.name, i).c_str()] = given[i];
+  }
+  return to_tensors(spread, what);
+}
+
 nb::dict run(Model& model, nb::handle inputs, nb::handle outputs) {
-  const Tensors given = to_tensors(inputs, "the inputs");
+  const Tensors given = to_elements(model.inputs(), inputs, "the inputs");
   std::vector<std::string> names = to_names(outputs, "outputs");
   const Tensors results = without_gil([&] { return model.run(given, names); });
   if (names.empty()) {
     for (const ValueInfo& output : model.outputs()) names.push_back(output.name);
   }
-  return to_dict(results, names);
+  nb::dict found;
+  for (const std::string& name : names) {
+    if (results.contains(name)) {
+      found[nb::cast(name)] = to_array(results.at(name));
+      continue;
+    }
+    nb::list elements;
+    const auto next = [&] { return fmt::format("{}[{}]", name, elements.size()); };
+    while (results.contains(next())) elements.append(to_array(results.at(next())));
+    const auto is_optional = [&](const ValueInfo& info) {
+      return info.name == name && info.is_optional;
+    };
+    found[nb::cast(name)] =
+        elements.size() == 0 && std::ranges::any_of(model.outputs(), is_optional)
+            ? nb::object(nb::none())
+            : nb::object(elements);
+  }
+  return found;
 }
 
 nb::dict vjp(Model& model, nb::handle inputs, nb::handle output_gradients, nb::handle wrt) {
-  const Tensors given = to_tensors(inputs, "the inputs");
-  const Tensors gradients = to_tensors(output_gradients, "the output gradients");
+  const Tensors given = to_elements(model.inputs(), inputs, "the inputs");
+  const Tensors gradients = to_elements(model.outputs(), output_gradients, "the output gradients");
   const std::vector<std::string> names =
       wrt.is_none() ? Weights{model, true}.names() : to_names(wrt, "wrt");
   return to_dict(without_gil([&] { return model.vjp(given, gradients, names); }), names);
@@ -134,6 +172,12 @@ void bind_model(nb::module_& module) {
            "wrt"_a = nb::none(),
            "The gradients of `run` for float inputs and initializers, by default the parameters.")
       .def(
+          "tie",
+          [](Model& self, const std::string& kept, const std::string& copy) {
+            without_gil([&] { self.tie(kept, copy); });
+          },
+          "kept"_a, "copy"_a, "Makes one weight of two that are equal, or each other's transpose.")
+      .def(
           "save",
           [](const Model& self, nb::handle path) {
             const std::filesystem::path target = to_path(path);
@@ -147,6 +191,14 @@ void bind_model(nb::module_& module) {
             return nb::bytes(bytes.data(), bytes.size());
           },
           "What `save` would write.");
+  module.def(
+      "operators",
+      [] {
+        nb::dict all;
+        for (const auto& [name, has_gradient] : operators()) all[name.c_str()] = has_gradient;
+        return all;
+      },
+      "Each operator that can be lowered, and whether a gradient passes through it.");
   module.def("load", load_any, "model"_a.none(), nb::kw_only(), "device"_a = "cpu",
              "conv"_a = nb::none(), "Loads a path, bytes or an onnx.ModelProto.");
 }

@@ -23,6 +23,7 @@ from ._core import (
     get_threads,
     instruction_set,
     load,
+    operators,
     register_op,
     set_threads,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "get_threads",
     "instruction_set",
     "load",
+    "operators",
     "register_op",
     "set_threads",
 ]

@@ -34,6 +34,10 @@ void load_elements(DType dtype, const void* source, int64_t stride, int64_t coun
     if constexpr (std::is_unsigned_v<Stored> && sizeof(Stored) <= 2) {
       if (dtype == DType::Bool) return each([](Stored bits) { return bits != 0; });
       if (is_narrow(dtype)) return each([&](Stored bits) { return decode_narrow(dtype, bits); });
+      if (is_compact(dtype)) {
+        const int mask = (1 << bits_of(dtype)) - 1, sign = is_unsigned(dtype) ? 0 : mask / 2 + 1;
+        return each([&](Stored bits) { return ((bits & mask) ^ sign) - sign; });
+      }
     }
     each([](Stored value) { return value; });
   });
@@ -50,6 +54,10 @@ void store_elements(const T* values, int64_t count, DType dtype, void* target, i
       if (dtype == DType::Bool) return each([](T value) { return value != 0; });
       if (is_narrow(dtype)) {
         return each([&](T value) { return encode_narrow(dtype, static_cast<double>(value)); });
+      }
+      if (is_compact(dtype)) {
+        const int mask = (1 << bits_of(dtype)) - 1;
+        return each([&](T value) { return convert<int64_t>(value) & mask; });
       }
     }
     each([](T value) { return value; });

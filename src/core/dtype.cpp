@@ -9,10 +9,11 @@ namespace {
 struct Description {
   std::string_view name = "undefined";
   char kind = ' ';  // As in NumPy: f, i, u or b.
+  int bits = 0;     // If fewer than 8.
 };
 
 // Indexed by ONNX's type number.
-constexpr std::array<Description, 21> kTypes = {{
+constexpr std::array<Description, 29> kTypes = {{
     {},
     {"float32", 'f'},
     {"uint8", 'u'},
@@ -34,6 +35,14 @@ constexpr std::array<Description, 21> kTypes = {{
     {"float8_e4m3fnuz", 'f'},
     {"float8_e5m2", 'f'},
     {"float8_e5m2fnuz", 'f'},
+    {"uint4", 'u', 4},
+    {"int4", 'i', 4},
+    {"float4_e2m1fn", 'f', 4},
+    {"float8_e8m0fnu", 'f'},
+    {"uint2", 'u', 2},
+    {"int2", 'i', 2},
+    {"float6_e2m3fn", 'f', 6},
+    {"float6_e3m2fn", 'f', 6},
 }};
 
 const Description& describe(DType dtype) { return kTypes[static_cast<size_t>(dtype)]; }
@@ -53,6 +62,10 @@ DType dtype_numbered(int64_t onnx_number) {
   const auto index = static_cast<size_t>(onnx_number);
   return index < kTypes.size() && kTypes[index].kind != ' ' ? static_cast<DType>(index)
                                                             : DType::Undefined;
+}
+
+int bits_of(DType dtype) {
+  return describe(dtype).bits != 0 ? describe(dtype).bits : 8 * static_cast<int>(size_of(dtype));
 }
 
 bool is_float(DType dtype) { return describe(dtype).kind == 'f'; }

@@ -13,9 +13,10 @@ float decode_narrow(DType dtype, uint16_t bits) {
   if (format.has_infinity && magnitude == format.largest + 1) {
     return sign * std::numeric_limits<float>::infinity();
   }
-  if (bits == format.nan || magnitude > format.largest) {
+  if ((bits == format.nan && bits != 0) || magnitude > format.largest) {
     return std::numeric_limits<float>::quiet_NaN();
   }
+  if (dtype == DType::Float8E8M0) return std::ldexp(1.0F, bits - format.bias);
   const int exponent = std::max(magnitude >> format.mantissa_bits, 1);
   const int significand = magnitude - ((exponent - 1) << format.mantissa_bits);
   return sign *
@@ -24,6 +25,12 @@ float decode_narrow(DType dtype, uint16_t bits) {
 
 uint16_t encode_narrow(DType dtype, double value) {
   const NarrowFormat format = format_of(dtype);
+  if (dtype == DType::Float8E8M0) {
+    // It has powers of two alone, and ties round up. Kernels flush the smallest to zero.
+    if (value == 0) return 0;
+    if (!(value > 0 && value < 0x1.8p127)) return format.nan;
+    return static_cast<uint16_t>(std::max(std::ilogb(value / 0.75) + format.bias, 0));
+  }
   const int sign = std::signbit(value) ? format.sign : 0;
   if (std::isnan(value)) return static_cast<uint16_t>(sign | format.nan);
   int magnitude = format.largest + 1;
@@ -36,6 +43,7 @@ uint16_t encode_narrow(DType dtype, double value) {
     // A significand that rounds up to the next power of two carries into the exponent.
     magnitude = ((exponent - 1) << format.mantissa_bits) + static_cast<int>(significand);
   }
+  if (format.nan == 0) magnitude = std::min<int>(magnitude, format.largest);
   if (magnitude > format.largest) {
     return static_cast<uint16_t>(sign | (format.has_infinity ? format.largest + 1 : format.nan));
   }

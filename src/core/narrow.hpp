@@ -1,4 +1,4 @@
-// Floats of 16 and 8 bits: their formats, and exact conversion one value at a time.
+// Floats of 16 bits and fewer: their formats, and exact conversion one value at a time.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ struct NarrowFormat {
   int bias;
   uint16_t sign;
   uint16_t largest;  // The bits of the largest finite value.
-  uint16_t nan;
+  uint16_t nan;      // 0 if it has none.
   bool has_infinity;
 
   bool has_negative_zero() const { return nan != sign; }
@@ -25,13 +25,17 @@ constexpr NarrowFormat format_of(DType dtype) {
     case DType::Float8E4M3FN: return {3, 7, 0x80, 0x7E, 0x7F, false};
     case DType::Float8E4M3FNUZ: return {3, 8, 0x80, 0x7F, 0x80, false};
     case DType::Float8E5M2: return {2, 15, 0x80, 0x7B, 0x7E, true};
+    case DType::Float4E2M1: return {1, 1, 0x8, 0x7, 0, false};
+    case DType::Float6E2M3: return {3, 1, 0x20, 0x1F, 0, false};
+    case DType::Float6E3M2: return {2, 3, 0x20, 0x1F, 0, false};
+    case DType::Float8E8M0: return {0, 127, 0x100, 0xFE, 0xFF, false};
     default: return {2, 16, 0x80, 0x7F, 0x80, false};
   }
 }
 
 float decode_narrow(DType dtype, uint16_t bits);
 
-/// Rounds to nearest even. What overflows becomes Inf, or NaN in a format that has no Inf.
+/// Rounds to nearest even. What overflows becomes Inf, or else NaN, or else the largest value.
 uint16_t encode_narrow(DType dtype, double value);
 
 /// The largest finite value of any float type.

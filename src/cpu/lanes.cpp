@@ -44,6 +44,11 @@ T compute_integer(T a, T b) {
   if constexpr (kOp == Div) return b == 0 ? 0 : by_minus_one ? static_cast<T>(-x) : a / b;
   if constexpr (kOp == Remainder) return b == 0 || by_minus_one ? 0 : a % b;
   if constexpr (kOp == Pow) return integer_power(a, b);
+  if constexpr (kOp == BitAnd) return a & b;
+  if constexpr (kOp == BitOr) return a | b;
+  if constexpr (kOp == BitXor) return a ^ b;
+  if constexpr (kOp == ShiftLeft) return y < 64 ? static_cast<T>(x << y) : 0;
+  if constexpr (kOp == ShiftRight) return y < 64 ? a >> y : a >> 63 >> 1;
   return a;
 }
 
@@ -65,6 +70,11 @@ T compute_float(T a, T b) {
   if constexpr (kOp == Erf) return std::erf(a);
   if constexpr (kOp == Sin) return std::sin(a);
   if constexpr (kOp == Cos) return std::cos(a);
+  if constexpr (kOp == Asin) return std::asin(a);
+  if constexpr (kOp == Acos) return std::acos(a);
+  if constexpr (kOp == Atan) return std::atan(a);
+  if constexpr (kOp == Asinh) return std::asinh(a);
+  if constexpr (kOp == Acosh) return std::acosh(a);
   if constexpr (kOp == Add) return a + b;
   if constexpr (kOp == Sub) return a - b;
   if constexpr (kOp == Mul) return a * b;

@@ -65,7 +65,8 @@ class Assembler : public Xbyak::CodeGenerator {
     for (size_t i = 0; i < held; ++i) push(pointers_[i]);
     for (size_t i = 0; i < held; ++i) mov(pointers_[i], cursor(i));
     for (size_t i = 0, next = kFreeRegisters; i < code.arrays.size(); ++i) {
-      sums_.emplace_back(sums_rows(code.arrays[i]) ? static_cast<int>(--next) : 0);
+      const Ymm sum = sums_.emplace_back(sums_rows(code.arrays[i]) ? static_cast<int>(--next) : 0);
+      vxorps(sum, sum, sum);
     }
     Xbyak::Label row;
     L(row);
@@ -122,14 +123,12 @@ class Assembler : public Xbyak::CodeGenerator {
   }
 
   void emit_row(int copies) {
-    for (size_t i = 0; i < sums_.size(); ++i) {
-      if (sums_rows(code_.arrays[i])) vxorps(sums_[i], sums_[i], sums_[i]);
-    }
     xor_(column_, column_);
     if (copies > 1) emit_columns(copies);
     emit_columns(1);
     for (size_t i = 0; i < sums_.size(); ++i) {
       if (sums_rows(code_.arrays[i])) vmovups(ptr[pointer(i)], sums_[i]);
+      if (code_.arrays[i].kind == Array::RowSums) vxorps(sums_[i], sums_[i], sums_[i]);
       mov(rax, cursor(i, offsetof(Cursor, step)));
       i < pointers_.size() ? add(pointers_[i], rax) : add(cursor(i), rax);
     }

@@ -85,7 +85,8 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
     }
     const auto [offset, step] = locate(context.frame, *array.view, block);
     if (array.kind >= Array::RowSums) {
-      cursors[i] = {sums_.in(context.scratch) + i * kMostRows * kLanes, kLanes * sizeof(float)};
+      cursors[i] = {sums_.in(context.scratch) + i * kMostRows * kLanes,
+                    array.kind == Array::Tally ? 0 : static_cast<int64_t>(kLanes * sizeof(float))};
       continue;
     }
     const size_t size = size_of(array.dtype);
@@ -102,9 +103,9 @@ void NativeLoop::finish_sums(const Context& context, const Runs& block) const {
   for (int64_t i = 0; i < std::ssize(code_.arrays); ++i) {
     const Array& array = code_.arrays[i];
     const float* sums = sums_.in(context.scratch) + i * kMostRows * kLanes;
-    if (array.kind == Array::RowTally) {
+    if (array.kind == Array::Tally) {
       float count = 0;
-      simd_.sum_floats(&count, sums, {1, block.rows * kLanes, 0, 0});
+      simd_.sum_floats(&count, sums, {1, kLanes, 0, 0});
       if (count > 0)
         std::atomic_ref(*context.frame.at<int64_t>(*array.view)) += static_cast<int64_t>(count);
     } else if (array.kind == Array::RowSums) {

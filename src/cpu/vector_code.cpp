@@ -44,7 +44,7 @@ class Writer {
       if (operation.kind != Operation::Tally) continue;
       const int large = add(NotLess, abs(value_of(operation.operands[0])), number(operation.limit));
       code.lines.push_back(
-          {Sum, {truth(large), -1, -1}, array({Array::RowTally, DType::Float32, operation.view})});
+          {Sum, {truth(large), -1, -1}, array({Array::Tally, DType::Float32, operation.view})});
     }
     code.lines.insert(code.lines.end(), stores.begin(), stores.end());
   }
@@ -54,7 +54,7 @@ class Writer {
 
  private:
   static bool is_stored_type(DType dtype) {
-    return lane_of(dtype) == DType::Float32 && !is_float8(dtype);
+    return lane_of(dtype) == DType::Float32 && !is_compact(dtype);
   }
   int refuse() {
     possible = false;

@@ -10,8 +10,8 @@ struct VectorCode {
 
   /// Memory that the loop walks, in rows.
   struct Array {
-    /// RowSums and RowTally each get one vector of partial sums for each row.
-    enum Kind : uint8_t { Product, Source, Target, ColumnSums, RowSums, RowTally };
+    /// RowSums gets one vector of partial sums for each row, and a Tally one for all.
+    enum Kind : uint8_t { Product, Source, Target, ColumnSums, RowSums, Tally };
     Kind kind;
     DType dtype;
     const ir::View* view;

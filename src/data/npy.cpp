@@ -11,7 +11,7 @@ namespace {
 
 /// NumPy's code without the byte order, such as "f4". Empty if it has none.
 std::string code_of(DType dtype) {
-  if (dtype == DType::Undefined || (is_narrow(dtype) && dtype != DType::Float16)) return "";
+  if (dtype == DType::Undefined || dtype >= DType::BFloat16) return "";
   return fmt::format("{}{}", name_of(dtype)[0], size_of(dtype));
 }
 

@@ -95,8 +95,10 @@ Tensors read_archive(const std::filesystem::path& path, const std::vector<std::s
 }
 
 bool write_entry(zipFile archive, const std::string& name, const Tensor& given) {
-  const bool has_type = !is_narrow(given.dtype()) || given.dtype() == DType::Float16;
-  const Tensor array = has_type ? given.contiguous() : given.astype(DType::Float32);
+  const bool has_type = given.dtype() < DType::BFloat16;
+  const Tensor array = has_type
+                           ? given.contiguous()
+                           : given.astype(is_float(given.dtype()) ? DType::Float32 : DType::Int8);
   const std::string preamble = data::npy_preamble(array.dtype(), array.shape());
   zip_fileinfo info{};
   info.tmz_date.tm_mday = 1;

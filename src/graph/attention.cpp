@@ -9,8 +9,8 @@ namespace {
 Value probabilities(const Values& x, const Scoring& scoring) {
   const Value scores =
       matmul(x[Query], transpose_matrix(x[Key]), wide(x[Key].dtype())) * scoring.scale;
-  const Value shares = softmax(select(x[Visible], scores, scoring.fill) + widen(x[Bias]), -1);
-  return scoring.zero_if_undefined ? select(is_nan(shares), 0, shares) : shares;
+  const Value masked = select(x[Visible], scores, scoring.fill) + widen(x[Bias]);
+  return scoring.zero_if_undefined ? softmax_or_zeros(masked) : softmax(masked, -1);
 }
 
 Value dropped(const Values& x, Value shares) {

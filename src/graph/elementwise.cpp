@@ -63,8 +63,14 @@ Value iota_along(Value like, int axis) {
   return iota(like.graph(), shape);
 }
 
+Value count_up(Graph& graph, int64_t count, DType dtype, int unit_axes) {
+  Shape shape(1 + unit_axes, 1);
+  shape[0] = count;
+  return cast(iota(graph, shape), dtype);
+}
+
 std::optional<double> uniform_value(Value x) {
-  while (is_view(x.node().op)) x = x.operand(0);
+  while (is_view(x.node().op) && x.node().op != Op::Proxy) x = x.operand(0);
   if (x.node().op != Op::Constant || x.size() != 1) return std::nullopt;
   return x.node().get<Data>().tensor.item();
 }
@@ -80,6 +86,9 @@ Value elementwise(ScalarOp op, std::initializer_list<Operand> operands) {
   const DType dtype = typed->value.dtype();
   if (info(op).types == ScalarOpInfo::Float && !is_float(dtype)) {
     fail("{} takes floats, but got {}", name, dtype);
+  }
+  if (info(op).types == ScalarOpInfo::Integer && !is_integer(dtype)) {
+    fail("{} takes integers, but got {}", name, dtype);
   }
   Values values;
   for (const Operand& operand : operands) {
@@ -124,6 +133,11 @@ Value pow(Value base, Operand exponent) {
 
 Value power_of_two(Value exponent) {
   return elementwise(ScalarOp::Pow, {2, cast(exponent, DType::Float32)});
+}
+
+Value root_of_sum(Value total, double power) {
+  const Value is_zero = equal(total, 0);
+  return select(is_zero, 0, pow(select(is_zero, 1, total), 1 / power));
 }
 
 Value sign(Value x) { return cast(x > 0, x.dtype()) - cast(x < 0, x.dtype()); }

@@ -14,6 +14,8 @@ inline Value full_like(Value x, double number) { return full(x.graph(), x.type()
 Value iota(Graph& graph, const Shape& shape);
 /// The index along `axis`, in a shape that broadcasts against `like`.
 Value iota_along(Value like, int axis);
+/// 0, 1, ... along the first of `1 + unit_axes` axes.
+Value count_up(Graph& graph, int64_t count, DType dtype = DType::Int64, int unit_axes = 0);
 /// The number that every element of `x` is known to hold, if any.
 std::optional<double> uniform_value(Value x);
 
@@ -21,6 +23,8 @@ std::optional<double> uniform_value(Value x);
 struct Operand {
   Operand(Value given) : value(given) {}    // NOLINT(google-explicit-constructor)
   Operand(double given) : number(given) {}  // NOLINT(google-explicit-constructor)
+  template <std::integral T>
+  Operand(T given) : number(static_cast<double>(given)) {}  // NOLINT(google-explicit-constructor)
   Value value;
   double number = 0;
 };
@@ -51,12 +55,17 @@ inline Value minimum(Operand a, Operand b) { return elementwise(ScalarOp::Min, {
 inline Value logical_not(Value x) { return equal(x, 0); }
 inline Value logical_and(Value a, Value b) { return minimum(a, b); }
 inline Value logical_or(Value a, Value b) { return maximum(a, b); }
+inline Value operator&(Value a, Operand b) { return elementwise(ScalarOp::BitAnd, {a, b}); }
+inline Value operator|(Value a, Operand b) { return elementwise(ScalarOp::BitOr, {a, b}); }
+inline Value operator<<(Value a, Operand b) { return elementwise(ScalarOp::ShiftLeft, {a, b}); }
+inline Value operator>>(Value a, Operand b) { return elementwise(ScalarOp::ShiftRight, {a, b}); }
 inline Value is_nan(Value x) { return logical_not(equal(x, x)); }
 
 inline Value abs(Value x) { return elementwise(ScalarOp::Abs, {x}); }
 inline Value relu(Value x) { return elementwise(ScalarOp::Relu, {x}); }
 inline Value floor(Value x) { return elementwise(ScalarOp::Floor, {x}); }
 inline Value ceil(Value x) { return elementwise(ScalarOp::Ceil, {x}); }
+inline Value round(Value x) { return elementwise(ScalarOp::Round, {x}); }
 inline Value sqrt(Value x) { return elementwise(ScalarOp::Sqrt, {x}); }
 inline Value exp(Value x) { return elementwise(ScalarOp::Exp, {x}); }
 inline Value expm1(Value x) { return elementwise(ScalarOp::Expm1, {x}); }
@@ -77,6 +86,8 @@ inline Value select(Value condition, Operand a, Operand b) {
 Value pow(Value base, Operand exponent);
 /// As a float32.
 Value power_of_two(Value exponent);
+/// The last step of a norm. Its gradient at zero is zero.
+Value root_of_sum(Value total, double power);
 Value sign(Value x);
 /// log(1 + exp(x)), without overflow.
 Value softplus(Value x);

@@ -56,7 +56,7 @@ Tensor assembled(const Node& node, std::span<const Tensor> operands) {
 Value Graph::add(Op op, const Values& inputs, std::vector<Type> types, Attributes attributes) {
   Node node{op, {}, std::move(attributes), std::move(types), 0, phase, origin};
   for (const Type& type : node.types) check_shape(type.shape);
-  bool fixed = op != Op::Input && op != Op::State;
+  bool fixed = op != Op::Input && op != Op::State && op != Op::Proxy && op != Op::List;
   node.inputs.reserve(inputs.size());
   for (const Value input : inputs) {
     node.inputs.push_back(input.id());
@@ -125,6 +125,7 @@ void Graph::assign(Value state, Value value) {
 }
 
 Tensor Graph::known(Value value) {
+  if (value.node().op == Op::List) fail("it needs a tensor, but got a sequence or an optional");
   Tensor elements = evaluate(value.id());
   if (is_fixed(value)) return elements.contiguous();
   elements = elements.clone();  // A sample is the caller's memory.

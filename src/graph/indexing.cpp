@@ -15,16 +15,6 @@ Shape gathered_shape(Value data, Value indices, int axis) {
   return shape;
 }
 
-void list_true_positions(std::span<const Tensor> operands, std::span<const Tensor> results) {
-  const auto* mask = operands[0].data<uint8_t>();
-  auto* position = results[0].data<int64_t>();
-  int64_t* const end = position + results[0].size();
-  for (int64_t i = 0, size = operands[0].size(); i < size && position != end; ++i) {
-    if (mask[i] != 0) *position++ = i;
-  }
-  std::fill(position, end, 0);
-}
-
 }  // namespace
 
 void check_within(Value x, double lowest, double highest, const std::string& message) {
@@ -97,13 +87,6 @@ Value positions_along(const Shape& shape, Value indices, int axis) {
 
 Value gather_along(Value data, Value indices, int axis) {
   return gather(reshape(data, {data.size()}), positions_along(data.shape(), indices, axis), 0);
-}
-
-Value true_positions(Value mask) {
-  static const auto kernel = std::make_shared<const Host>(Host{list_true_positions});
-  Graph& graph = mask.graph();
-  const auto count = static_cast<int64_t>(graph.known(sum_all(cast(mask, DType::Int64))).item());
-  return graph.add(Op::HostCall, {mask}, {{DType::Int64, {count}}}, kernel);
 }
 
 }  // namespace onnxgrad::ir

@@ -23,7 +23,4 @@ Value positions_along(const Shape& shape, Value indices, int axis);
 /// Picks one element of `data` for each element of `indices`, which has the same rank.
 Value gather_along(Value data, Value indices, int axis);
 
-/// The row-major positions of the true elements. A guard fixes how many there are.
-Value true_positions(Value mask);
-
 }  // namespace onnxgrad::ir

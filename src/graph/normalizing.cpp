@@ -27,6 +27,11 @@ Value below_maximum(Value x) { return x - stop_gradient(reduce(Combiner::Max, x,
 Value softmax(Value x, int axis) { return along_axis(Op::Softmax, x, axis); }
 Value log_softmax(Value x, int axis) { return along_axis(Op::LogSoftmax, x, axis); }
 
+Value softmax_or_zeros(Value x) {
+  const Value hidden = equal(reduce(Combiner::Max, x, {x.rank() - 1}), -INFINITY);
+  return select(hidden, 0, softmax(select(hidden, 0, x), -1));
+}
+
 Value softmax_definition(Value x) {
   const Value exponentials = exp(below_maximum(x));
   return exponentials / sum(exponentials, {x.rank() - 1});
@@ -34,10 +39,7 @@ Value softmax_definition(Value x) {
 
 Value log_softmax_definition(Value x) {
   const Value shifted = below_maximum(x);
-  // The largest terms are exactly 1. Summed apart, they do not swallow the small ones.
-  const Axes last{x.rank() - 1};
-  const Value ones = cast(equal(shifted, 0), x.dtype());
-  return shifted - log1p(sum(exp(shifted) - ones, last) + (sum(ones, last) - 1));
+  return shifted - log_sum_exp(shifted, {x.rank() - 1});
 }
 
 ClassLoss cross_entropy(Value logits, Value labels) {

@@ -7,6 +7,8 @@ namespace onnxgrad::ir {
 
 Value softmax(Value x, int axis);
 Value log_softmax(Value x, int axis);
+/// Along the last axis. A row that is all minus infinity gives zeros, and so does its gradient.
+Value softmax_or_zeros(Value x);
 
 struct ClassLoss {
   Value loss;         // -log softmax(logits)[label]

@@ -48,6 +48,7 @@ namespace onnxgrad::ir {
   X(Attention)     /* Scoring: see AttentionOperand */                                            \
   X(AttentionGrad) /* Scoring: the same and a gradient -> those of query, key and value */        \
   X(HostCall)      /* HostFunction */                                                             \
+  X(List)          /* bool, false if absent: a sequence while it is lowered, which never runs */  \
   X(Check)         /* Bounds: fails the run unless all elements are within them */                \
   X(Guard)         /* Data: ends the run as a miss unless the operand equals it */                \
   X(Assign)        /* (state, value), after every Check and Guard */                              \
@@ -153,7 +154,7 @@ using HostFunction = std::shared_ptr<const Host>;
 
 using Attributes =
     std::variant<std::monostate, Slot, Data, ScalarOp, Axes, Regions, Combiner, Along, Window,
-                 Normalization, Bounds, HostFunction, Name, float, Scoring>;
+                 Normalization, Bounds, HostFunction, Name, float, Scoring, bool>;
 
 /// The part of a training step that a node belongs to.
 enum class Phase : uint8_t { Forward, Loss, Backward, Update };

@@ -37,7 +37,22 @@ Value sum_to(Value x, const Shape& shape) { return sum(x, reduced_axes(x.shape()
 Value log_sum_exp(Value x, const Axes& axes) {
   const Value largest = stop_gradient(reduce(Combiner::Max, x, axes));
   const Value shift = select(abs(largest) < std::numeric_limits<double>::infinity(), largest, 0);
-  return log(sum(exp(x - shift), axes)) + shift;
+  // The largest terms are exactly 1. Summed apart, they do not swallow the small ones.
+  const Value ones = cast(equal(x, shift), x.dtype());
+  return log1p(sum(exp(x - shift) - ones, axes) + (sum(ones, axes) - 1)) + shift;
+}
+
+// Each round takes in what lies twice as far back.
+Value cumulative(Value x, int axis, Value (*combine)(Operand, Operand), double neutral,
+                 bool reverse, bool exclusive) {
+  const auto shifted = [&](int64_t distance) {
+    return pad_axis(x, axis, reverse ? -distance : distance, reverse ? distance : -distance,
+                    neutral);
+  };
+  if (exclusive && x.size(axis) > 0) x = shifted(1);
+  for (int64_t distance = 1; distance < x.size(axis); distance *= 2)
+    x = combine(x, shifted(distance));
+  return x;
 }
 
 Value arg_reduce(Combiner combiner, Value x, int axis, bool last) {

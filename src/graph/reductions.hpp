@@ -1,7 +1,7 @@
 // Builders that combine elements along axes.
 #pragma once
 
-#include "graph/graph.hpp"
+#include "graph/elementwise.hpp"
 
 namespace onnxgrad::ir {
 
@@ -17,6 +17,9 @@ Value sum_all(Value x);
 /// Undoes a broadcast from `shape`, which has the rank of `x`.
 Value sum_to(Value x, const Shape& shape);
 Value log_sum_exp(Value x, const Axes& axes);
+/// Each element combined with all before it along `axis`, or with all after it.
+Value cumulative(Value x, int axis, Value (*combine)(Operand, Operand), double neutral,
+                 bool reverse = false, bool exclusive = false);
 /// The position of the first (or last) maximum or minimum. NaN counts as the extreme.
 Value arg_reduce(Combiner combiner, Value x, int axis, bool last = false);
 

@@ -6,7 +6,7 @@
 
 namespace onnxgrad::ir {
 
-// Name, number of operands, and the types that it takes: Any, or only Float.
+// Name, number of operands, and the types that it takes: Any, or only one kind.
 #define ONNXGRAD_SCALAR_OPS(X) \
   X(Cast, 1, Any)              \
   X(Neg, 1, Any)               \
@@ -25,6 +25,11 @@ namespace onnxgrad::ir {
   X(Erf, 1, Float)             \
   X(Sin, 1, Float)             \
   X(Cos, 1, Float)             \
+  X(Asin, 1, Float)            \
+  X(Acos, 1, Float)            \
+  X(Atan, 1, Float)            \
+  X(Asinh, 1, Float)           \
+  X(Acosh, 1, Float)           \
   X(Add, 2, Any)               \
   X(Sub, 2, Any)               \
   X(Mul, 2, Any)               \
@@ -33,6 +38,11 @@ namespace onnxgrad::ir {
   X(Pow, 2, Any)               \
   X(Max, 2, Any)               \
   X(Min, 2, Any)               \
+  X(BitAnd, 2, Integer)        \
+  X(BitOr, 2, Integer)         \
+  X(BitXor, 2, Integer)        \
+  X(ShiftLeft, 2, Integer)     \
+  X(ShiftRight, 2, Integer)    \
   X(Equal, 2, Any)             \
   X(Less, 2, Any)              \
   X(LessEqual, 2, Any)         \
@@ -41,7 +51,8 @@ namespace onnxgrad::ir {
   X(Select, 3, Any)
 
 /// Max, Min, Relu and Clamp pass NaN on. Remainder has the dividend's sign, and integer division
-/// by zero gives 0. Random maps an int64 key and index to a float32 in [0, 1).
+/// by zero gives 0. A shift by a negative amount shifts all bits out. Random maps an int64 key and
+/// index to a float32 in [0, 1).
 enum class ScalarOp : uint8_t {
 #define ONNXGRAD_ENUMERATE(name, operands, types) name,
   ONNXGRAD_SCALAR_OPS(ONNXGRAD_ENUMERATE)
@@ -49,7 +60,7 @@ enum class ScalarOp : uint8_t {
 };
 
 struct ScalarOpInfo {
-  enum Types : uint8_t { Any, Float };
+  enum Types : uint8_t { Any, Float, Integer };
   std::string_view name;
   int operands;
   Types types;

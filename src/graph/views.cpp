@@ -182,4 +182,37 @@ Value pad(Value x, const std::vector<int64_t>& before, const std::vector<int64_t
   return assemble(shape, fill, {x}, {region});
 }
 
+Value pad_axis(Value x, int axis, int64_t before, int64_t after, double fill) {
+  std::vector<int64_t> befores(x.rank(), 0), afters = befores;
+  befores[normalize_axis(axis, x.rank())] = before;
+  afters[normalize_axis(axis, x.rank())] = after;
+  return pad(x, befores, afters, scalar(x.graph(), x.dtype(), fill));
+}
+
+Value repeat_each(Value x, int axis, int64_t times) {
+  axis = normalize_axis(axis, x.rank());
+  Shape shape = x.shape();
+  shape.insert(shape.begin() + axis + 1, times);
+  return join_axes(broadcast_to(unsqueeze(x, axis + 1), shape), axis);
+}
+
+Value split_axis(Value x, int axis, int64_t count) {
+  axis = normalize_axis(axis, x.rank());
+  if (count < 1 || x.size(axis) % count != 0)
+    fail("cannot split axis {} of {} into {} equal parts", axis, x.shape(), count);
+  Shape shape = x.shape();
+  shape[axis] /= count;
+  shape.insert(shape.begin() + axis, count);
+  return reshape(x, shape);
+}
+
+Value join_axes(Value x, int first, int count) {
+  first = first < 0 ? first + x.rank() : first;
+  if (first < 0 || count < 0 || first + count > x.rank()) fail("{} has too few axes", x.shape());
+  Shape shape = x.shape();
+  const int64_t size = element_count(std::span(shape).subspan(first, count));
+  shape.insert(shape.erase(shape.begin() + first, shape.begin() + first + count), size);
+  return reshape(x, shape);
+}
+
 }  // namespace onnxgrad::ir

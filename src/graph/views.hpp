@@ -42,5 +42,13 @@ Value stack(const Values& pieces, int axis);
 /// A negative amount crops.
 Value pad(Value x, const std::vector<int64_t>& before, const std::vector<int64_t>& after,
           Value fill);
+Value pad_axis(Value x, int axis, int64_t before, int64_t after, double fill = 0);
+/// Each position of `axis`, `times` in a row.
+Value repeat_each(Value x, int axis, int64_t times);
+/// `axis` as two, of which the first has `count` positions.
+Value split_axis(Value x, int axis, int64_t count);
+/// `count` axes from `first` on, as one.
+Value join_axes(Value x, int first, int count = 2);
+inline Value flat(Value x) { return reshape(x, {x.size()}); }
 
 }  // namespace onnxgrad::ir

@@ -53,6 +53,13 @@ bool is_mask(const Tensor& tensor) {
   return two_valued && (other <= kHugeNegative || (other != 0 && zeros > 0 && is_matrix));
 }
 
+bool is_repeated_row(const Tensor& tensor) {
+  const int64_t width = tensor.shape().back();
+  const auto repeats = [&](int64_t i) { return element(tensor, i + width) == element(tensor, i); };
+  return tensor.rank() >= 3 && tensor.size() > width && all_below(tensor.size() - width, repeats) &&
+         !is_uniform(tensor);
+}
+
 bool is_position_table(const Tensor& tensor) {
   const double tolerance = is_narrow(tensor.dtype()) ? 2e-2 : 1e-4;
   const auto longer = std::ranges::find_if(tensor.shape(), [](int64_t size) { return size > 1; });

@@ -10,6 +10,8 @@ namespace onnxgrad::onnx {
 bool is_uniform(const Tensor& tensor);
 /// It holds an infinite or huge negative number, or it is a matrix of zeros and one other value.
 bool is_mask(const Tensor& tensor);
+/// It has three axes or more, and its rows are all equal but not uniform, as a folded lookup is.
+bool is_repeated_row(const Tensor& tensor);
 /// Sines and cosines of positions, or the geometric series of their frequencies.
 bool is_position_table(const Tensor& tensor);
 

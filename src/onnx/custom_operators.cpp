@@ -130,7 +130,7 @@ void add(const std::string& domain, const std::string& name, const OperatorOptio
     fail("\"{}\" cannot be the name of an operator", name);
   if (options.version < 1)
     fail("the version of {} must be at least 1, but is {}", name, options.version);
-  entry.takes_float8 = true;
+  entry.takes_compact = true;
   entry.is_built_in = false;
   onnx::registry().add_custom(domain.empty() || domain == "ai.onnx" ? name : domain + "." + name,
                               options.version, std::move(entry));

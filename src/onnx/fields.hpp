@@ -6,7 +6,19 @@
 namespace onnxgrad::onnx::field {
 
 struct Model {
-  enum : uint32_t { Version = 1, Producer = 2, Graph = 7, Opset = 8 };
+  enum : uint32_t { Version = 1, Producer = 2, Graph = 7, Opset = 8, Function = 25 };
+};
+struct Function {
+  enum : uint32_t {
+    Name = 1,
+    Input = 4,
+    Output = 5,
+    Node = 7,
+    Opset = 9,
+    Domain = 10,
+    Default = 11,
+    Overload = 13
+  };
 };
 struct Opset {
   enum : uint32_t { Domain = 1, Version = 2 };
@@ -18,6 +30,7 @@ struct Graph {
     Initializer = 5,
     Input = 11,
     Output = 12,
+    ValueInfo = 13,
     SparseInitializer = 15
   };
 };
@@ -29,6 +42,7 @@ struct Node {
     OpType = 4,
     Attribute = 5,
     Domain = 7,
+    Overload = 8,
     Metadata = 9
   };
 };
@@ -43,7 +57,8 @@ struct Attribute {
     Floats = 7,
     Integers = 8,
     Texts = 9,
-    Type = 20
+    Type = 20,
+    Reference = 21
   };
 };
 struct Tensor {

@@ -20,12 +20,21 @@ void Lowering::enter(const GraphProto& graph) {
 void Lowering::lower(const NamedValues& inputs, std::span<const Tensor> samples,
                      const std::vector<std::string>& outputs) {
   plan_rebatching(inputs, samples, outputs);
-  for (const auto& [name, given] : inputs) {
-    // The scope's keys must outlive it, as the file's own names do.
-    const auto declared = std::ranges::find(model_.graph.inputs, name, &ValueInfo::name);
-    scopes_[0].values[declared->name] = given;
-  }
+  bind(inputs);
   lower_nodes(model_.graph, {outputs.begin(), outputs.end()});
+}
+
+void Lowering::bind(const NamedValues& inputs) {
+  for (const ValueInfo& declared : model_.graph.inputs) {
+    ir::Values given;
+    for (const auto& [name, each] : inputs) {
+      if (name == declared.name) given.push_back(each);
+    }
+    if (given.empty() && !declared.is_optional && !declared.is_sequence) continue;
+    scopes_[0].values[declared.name] = given.empty() && declared.is_optional ? ir::nothing(graph_)
+                                       : declared.is_sequence ? ir::list(graph_, given)
+                                                              : given[0];
+  }
 }
 
 void Lowering::plan_rebatching(const NamedValues& inputs, std::span<const Tensor> samples,
@@ -35,13 +44,14 @@ void Lowering::plan_rebatching(const NamedValues& inputs, std::span<const Tensor
   Rebatching plan;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const auto declared = std::ranges::find(model_.graph.inputs, inputs[i].first, &ValueInfo::name);
-    declared_inputs.emplace_back(declared->name,
-                                 graph.input(plan.as_declared(*declared, samples[i])));
+    declared_inputs.emplace_back(
+        declared->name,
+        graph.input(declared->is_sequence ? samples[i] : plan.as_declared(*declared, samples[i])));
   }
   if (!plan.is_needed()) return;
   LoweringOptions options{Mode::Inference, ir::scalar(graph, DType::Int64, 0), nullptr};
   Lowering reference(model_, weights_, graph, options);
-  for (const auto& [name, given] : declared_inputs) reference.scopes_[0].values[name] = given;
+  reference.bind(declared_inputs);
   reference.lower_nodes(model_.graph, {outputs.begin(), outputs.end()});
   for (const auto& [name, lowered] : reference.scopes_[0].values)
     plan.record(name, lowered.shape());
@@ -72,9 +82,12 @@ ir::Values Lowering::apply(const NodeProto& proto, const ir::Values& inputs) {
   const std::shared_ptr<const Operator> entry = registry().find(proto);
   if (entry == nullptr) fail("this operator is not supported");
   if (proto.opset < 1) fail("the file imports no opset for its domain");
-  for (size_t i = 0; i < inputs.size() && !entry->takes_float8; ++i) {
-    if (inputs[i] && is_float8(inputs[i].dtype()))
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i]) continue;
+    if (is_compact(inputs[i].dtype()) && !entry->takes_compact)
       fail("input {} is {}, which is not supported here: cast it first", i, inputs[i].dtype());
+    if (ir::is_list(inputs[i]) && !entry->takes_lists)
+      fail("input {} must be a tensor, but is a sequence or an empty optional", i);
   }
   Node node(proto, inputs, *this);
   ir::Values results = entry->lower(node);
@@ -119,6 +132,29 @@ ir::Values Lowering::lower_subgraph(const GraphProto& graph, const ir::Values& a
   return results;
 }
 
+ir::Value Lowering::lower_again(const std::string& result, const NamedValues& given) {
+  if (scopes_.size() > 1) fail("it is not supported in a subgraph");
+  scopes_.emplace_back();
+  for (const auto& [name, each] : given) scopes_.back().values[name] = each;
+  Names wanted{result};
+  std::vector<const NodeProto*> needed;
+  for (auto node = model_.graph.nodes.rbegin(); node != model_.graph.nodes.rend(); ++node) {
+    const auto is_wanted = [&](const std::string& name) {
+      return wanted.contains(name) && !scopes_.back().values.contains(name);
+    };
+    if (std::ranges::none_of(node->outputs, is_wanted)) continue;
+    needed.push_back(&*node);
+    for (const std::string_view name : names_read(*node)) wanted.insert(name);
+  }
+  for (auto node = needed.rbegin(); node != needed.rend(); ++node) {
+    lower_node(**node);
+    for (const auto& [name, each] : given) scopes_.back().values[name] = each;
+  }
+  const ir::Value found = value(result);
+  scopes_.pop_back();
+  return found;
+}
+
 ir::Value Lowering::value(const std::string& name) {
   const ir::Value found = find(name);
   return options_.proxies && contains(*options_.proxies, name) ? ir::proxy(found, name) : found;
@@ -133,13 +169,17 @@ ir::Value Lowering::find(const std::string& name) {
       return scope->values[found->first] = value_of(*found->second);
     }
   }
+  if (const auto element = element_named(model_.graph, name)) {
+    const ir::Values all = ir::elements_of(find(element->first));
+    if (element->second < all.size()) return all[element->second];
+  }
   fail("nothing in the graph makes \"{}\"", name);
 }
 
 ir::Value Lowering::value_of(const TensorProto& tensor) {
   if (tensor.dtype == DType::Undefined) {
-    fail("the element type of \"{}\", number {}, is not supported", tensor.name,
-         tensor.type_number);
+    fail("the element type of \"{}\", {}, is not supported", tensor.name,
+         type_named(tensor.type_number));
   }
   const Weight* weight = weights_.find(tensor);
   if (weight == nullptr) return graph_.constant(tensor.tensor);

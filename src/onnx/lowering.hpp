@@ -41,6 +41,8 @@ class Lowering {
 
   /// Lowers a node that is not in the file, but in an operator's definition.
   ir::Values lower_inner(NodeProto& proto, const ir::Values& inputs);
+  /// `result`, as it would be if some tensors had other values.
+  ir::Value lower_again(const std::string& result, const NamedValues& given);
   /// `x` behind a Proxy, if those mean anything.
   ir::Value tracked(ir::Value x, const std::string& name) const;
   const ConvOptions& conv_options() const { return options_.conv; }
@@ -53,6 +55,8 @@ class Lowering {
   };
 
   void enter(const GraphProto& graph);
+  /// The elements of a sequence all come under its name.
+  void bind(const NamedValues& inputs);
   void lower_nodes(const GraphProto& graph, Names wanted);
   void lower_node(const NodeProto& proto);
   ir::Values apply(const NodeProto& proto, const ir::Values& inputs);

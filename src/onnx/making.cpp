@@ -165,6 +165,37 @@ void set_opsets(ModelProto& model, const Opsets& opsets) {
   }
 }
 
+void set_text(RawFields& fields, uint32_t number, const std::string& text) {
+  std::erase_if(fields, [&](const auto& kept) { return kept.first == number; });
+  add(fields, number, text);
+}
+
+void rename_declarations(GraphProto& graph,
+                         const std::function<std::string(const std::string&)>& renamed) try {
+  RawFields rest;
+  for (const auto& [number, bytes] : graph.rest) {
+    if (number < field::Graph::Input || number > field::Graph::ValueInfo) {
+      rest.emplace_back(number, bytes);
+      continue;
+    }
+    std::string name;
+    RawFields info = each_field(find_field(bytes, number).value().bytes(), [&](const Field& field) {
+      if (field.number() == 1) name = field.text();
+      return Keep::Yes;
+    });
+    if (name = renamed(name); name.empty()) continue;
+    set_text(info, 1, name);
+    add(rest, number, info);
+  }
+  graph.rest = std::move(rest);
+  // Those that are removed only lose their names here, since callers point to the others.
+  for (auto* declared : {&graph.inputs, &graph.outputs}) {
+    for (ValueInfo& info : *declared) info.name = renamed(info.name);
+  }
+} catch (const protozero::exception&) {
+  fail("the declaration of a value is damaged");
+}
+
 NodeAttributes attributes_of(const NodeProto& node) {
   NodeAttributes values;
   for (const Attribute& attribute : node.attributes) {

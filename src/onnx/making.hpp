@@ -19,6 +19,13 @@ ModelProto make_model(GraphProto graph, const Opsets& opsets);
 
 /// Also raises the version of the file's format, as far as these need.
 void set_opsets(ModelProto& model, const Opsets& opsets);
+/// Replaces all fields of that number by one text.
+void set_text(RawFields& fields, uint32_t number, const std::string& text);
+/// Renames the graph's declarations of inputs, outputs and values, or for an empty name removes
+/// them.
+void rename_declarations(GraphProto& graph,
+                         const std::function<std::string(const std::string&)>& renamed);
+
 /// Without hints for other hardware. Refuses a subgraph.
 NodeAttributes attributes_of(const NodeProto& node);
 

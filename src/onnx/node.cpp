@@ -25,6 +25,18 @@ ir::Value Node::input(size_t index) const {
   return inputs_[index];
 }
 
+ir::Value Node::shaped(size_t index, const Shape& shape) const {
+  if (input(index).shape() != shape)
+    fail("input {} must have the shape {}, but has {}", index, shape, input(index).shape());
+  return input(index);
+}
+
+ir::Value Node::ranked(size_t index, int rank) const {
+  if (input(index).rank() != rank)
+    fail("input {} must have {} axes, but its shape is {}", index, rank, input(index).shape());
+  return input(index);
+}
+
 ir::Values Node::all_inputs() const {
   for (size_t index = 0; index < std::max<size_t>(inputs_.size(), 1); ++index) input(index);
   return inputs_;
@@ -66,6 +78,12 @@ double Node::number(std::string_view name, std::optional<double> fallback) {
   return found != nullptr ? single(found->floats, name, "float") : required(fallback, name);
 }
 
+std::vector<double> Node::numbers(std::string_view name) {
+  const Attribute* found = attribute(name);
+  return found != nullptr ? std::vector<double>(found->floats.begin(), found->floats.end())
+                          : std::vector<double>();
+}
+
 std::string Node::text(std::string_view name, const std::string& fallback) {
   const Attribute* found = attribute(name);
   return found != nullptr ? single(found->texts, name, "string") : fallback;
@@ -85,9 +103,11 @@ int Node::axis(std::string_view name, std::optional<int64_t> fallback, int rank)
 }
 
 DType Node::dtype(std::string_view name, std::optional<DType> fallback) {
-  if (proto_.find(name) == nullptr) return required(fallback, name);
+  if (proto_.find(name) == nullptr || (fallback && integer(name) == 0))
+    return required(fallback, name);
   const DType found = dtype_numbered(integer(name));
-  if (found == DType::Undefined) fail("element type number {} is not supported", integer(name));
+  if (found == DType::Undefined)
+    fail("the element type, {}, is not supported", type_named(integer(name)));
   return found;
 }
 
@@ -116,10 +136,14 @@ ir::Value Node::constant(const Integers& values) const {
   return graph().constant(Tensor::from({std::ssize(values)}, values));
 }
 
-ir::Values Node::subgraph(std::string_view name, const ir::Values& arguments) {
+const GraphProto& Node::body(std::string_view name) {
   const Attribute* found = attribute(name);
   if (found == nullptr || !found->graph) fail("the subgraph \"{}\" is missing", name);
-  return lowering_.lower_subgraph(*found->graph, arguments);
+  return *found->graph;
+}
+
+ir::Values Node::subgraph(std::string_view name, const ir::Values& arguments) {
+  return lowering_.lower_subgraph(body(name), arguments);
 }
 
 bool Node::is_training(const std::function<bool()>& as_written) const {

@@ -1,6 +1,7 @@
 // What the lowering of one operator sees of its node.
 #pragma once
 
+#include "core/convert.hpp"
 #include "core/fail.hpp"
 #include "graph/builders.hpp"
 #include "onnx/lowering.hpp"
@@ -25,6 +26,9 @@ class Node {
     return index < inputs_.size() ? inputs_[index] : ir::Value();
   }
   ir::Value input(size_t index) const;
+  /// An input that must have this shape, or this many axes.
+  ir::Value shaped(size_t index, const Shape& shape) const;
+  ir::Value ranked(size_t index, int rank) const;
   /// At least one, and none absent.
   ir::Values all_inputs() const;
   bool wants(size_t output) const;
@@ -32,6 +36,7 @@ class Node {
   /// These need an input's elements now. If it is not constant, they add a guard.
   Integers known_integers(size_t index) const;
   double known_number(size_t index) const;
+  int64_t known_integer(size_t index) const { return convert<int64_t>(known_number(index)); }
 
   /// Without a fallback, the attribute is required.
   int64_t integer(std::string_view name, std::optional<int64_t> fallback = {});
@@ -39,6 +44,8 @@ class Node {
     return integer(name, fallback ? 1 : 0) != 0;
   }
   double number(std::string_view name, std::optional<double> fallback = {});
+  /// Empty if it is absent.
+  std::vector<double> numbers(std::string_view name);
   std::string text(std::string_view name, const std::string& fallback);
   /// The position in `choices` of the attribute's text. The first is the default.
   size_t choice(std::string_view name, const std::vector<std::string>& choices);
@@ -52,6 +59,7 @@ class Node {
 
   ir::Value constant(const Integers& values) const;
   ir::Value value_of(const TensorProto& tensor) const { return lowering_.value_of(tensor); }
+  const GraphProto& body(std::string_view name);
   ir::Values subgraph(std::string_view name, const ir::Values& arguments);
 
   /// `as_written` is asked only if the file decides.

@@ -8,6 +8,11 @@
 namespace onnxgrad {
 
 std::string to_string(const ValueInfo& info) {
+  if (info.is_optional || info.is_sequence) {
+    return fmt::format("{}{}{}", info.is_optional ? "optional " : "",
+                       info.is_sequence ? "sequence of " : "",
+                       to_string({info.name, info.dtype, info.shape}));
+  }
   if (!info.shape) return fmt::format("{} of any shape", info.dtype);
   std::vector<std::string> sizes;
   for (const Dimension& dimension : *info.shape) {
@@ -19,6 +24,12 @@ std::string to_string(const ValueInfo& info) {
 }
 
 namespace onnx {
+
+std::string type_named(int64_t number) {
+  return number == 8                    ? "string"
+         : number == 14 || number == 15 ? "complex"
+                                        : fmt::format("number {}", number);
+}
 
 const Attribute* NodeProto::find(std::string_view attribute) const {
   const auto found = std::ranges::find(attributes, attribute, &Attribute::name);

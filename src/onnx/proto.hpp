@@ -14,6 +14,11 @@ namespace onnxgrad::onnx {
 /// Encoded fields, each with its number.
 using RawFields = std::vector<std::pair<uint32_t, std::string>>;
 
+inline size_t file_bytes(DType dtype, int64_t count) { return (count * bits_of(dtype) + 7) / 8; }
+
+/// For messages about a type that is not supported.
+std::string type_named(int64_t number);
+
 struct TensorProto {
   std::string name;
   DType dtype = DType::Undefined;  // In the file. A weight may be held in a wider type.
@@ -33,11 +38,13 @@ struct Attribute {
   std::vector<std::string> texts;
   std::shared_ptr<TensorProto> tensor;
   std::shared_ptr<GraphProto> graph;
-  RawFields rest;  // All but the tensor and the graph.
+  RawFields rest;                          // All but the tensor and the graph.
+  std::shared_ptr<TensorProto> trained{};  // Takes the place of `floats`, if those are a weight.
+  std::string reference{};  // In a function: the caller's attribute that it stands for.
 };
 
 struct NodeProto {
-  std::string name, op_type, domain;
+  std::string name, op_type, domain, overload;
   std::vector<std::string> inputs, outputs;  // An empty name is an absent one.
   std::vector<Attribute> attributes;
   RawFields rest;     // All but the inputs, outputs and attributes.
@@ -62,10 +69,19 @@ struct GraphProto {
 /// The standard domain is "".
 using Opsets = std::map<std::string, int64_t, std::less<>>;
 
+struct FunctionProto {
+  std::string name, domain, overload;
+  std::vector<std::string> inputs, outputs;
+  std::vector<Attribute> defaults;
+  GraphProto body;  // Its nodes alone.
+  Opsets opsets;
+};
+
 struct ModelProto {
   GraphProto graph;
   Opsets opsets;
-  RawFields rest;  // All but the graph.
+  RawFields rest;                          // All but the graph.
+  std::vector<FunctionProto> functions{};  // They are in `rest` too.
 };
 
 /// External data is looked for in `folder`, and refused if there is none.

@@ -18,13 +18,24 @@ Dimension parse_dimension(std::string_view bytes) {
 ValueInfo parse_value_info(std::string_view bytes) {
   ValueInfo info;
   if (const auto name = find_field(bytes, 1)) info.name = name->text();
-  const auto type = find_field(bytes, 2);
+  std::optional<Field> type = find_field(bytes, 2);
+  // An optional, a sequence and a map each hold the type of their elements.
+  const auto enter = [&](uint32_t kind, uint32_t inner) {
+    const std::optional<Field> found = type ? find_field(type->bytes(), kind) : type;
+    if (found) type = find_field(found->bytes(), inner);
+    return found.has_value();
+  };
+  info.is_optional = enter(9, 1);
+  info.is_sequence = enter(4, 1);
+  const bool is_map = enter(5, 2);
+  // ZipMap's sequence of maps stays the matrix that it is made from.
+  if (is_map) info.is_sequence = false;
   const auto tensor = type ? find_field(type->bytes(), 1) : type;
   if (!tensor) return info;
   if (const auto element = find_field(tensor->bytes(), 1)) {
     info.dtype = dtype_numbered(element->integer());
   }
-  if (const auto shape = find_field(tensor->bytes(), 2)) {
+  if (const auto shape = find_field(tensor->bytes(), 2); shape && !is_map) {
     info.shape.emplace();
     each_field(shape->bytes(), [&](const Field& field) {
       if (field.number() == 1) info.shape->push_back(parse_dimension(field.bytes()));
@@ -32,6 +43,13 @@ ValueInfo parse_value_info(std::string_view bytes) {
     });
   }
   return info;
+}
+
+void add_opset(std::string_view bytes, Opsets& opsets) {
+  const auto domain = find_field(bytes, field::Opset::Domain);
+  const auto version = find_field(bytes, field::Opset::Version);
+  const bool standard = !domain || domain->bytes() == "ai.onnx";
+  opsets[standard ? "" : domain->text()] = version ? version->integer() : 0;
 }
 
 struct Reader {
@@ -56,6 +74,7 @@ struct Reader {
         case Number::Integers: field.append_to(result.integers); break;
         case Number::Text:
         case Number::Texts: result.texts.push_back(field.text()); break;
+        case Number::Reference: result.reference = field.text(); break;
         case Number::Tensor: result.tensor = tensor(field.bytes()); return Keep::No;
         case Number::Graph:
           result.graph = std::make_shared<GraphProto>(graph(field.bytes(), depth + 1));
@@ -86,9 +105,30 @@ struct Reader {
         case Number::Name: result.name = field.text(); break;
         case Number::OpType: result.op_type = field.text(); break;
         case Number::Domain: result.domain = field.text(); break;
+        case Number::Overload: result.overload = field.text(); break;
         default: break;
       }
       return Keep::Yes;
+    });
+    return result;
+  }
+
+  FunctionProto function(std::string_view bytes) const {
+    using Number = field::Function;
+    FunctionProto result;
+    each_field(bytes, [&](const Field& field) {
+      switch (field.number()) {
+        case Number::Name: result.name = field.text(); break;
+        case Number::Domain: result.domain = field.text(); break;
+        case Number::Overload: result.overload = field.text(); break;
+        case Number::Input: result.inputs.push_back(field.text()); break;
+        case Number::Output: result.outputs.push_back(field.text()); break;
+        case Number::Default: result.defaults.push_back(attribute(field.bytes(), 0)); break;
+        case Number::Node: result.body.nodes.push_back(node(field.bytes(), 0)); break;
+        case Number::Opset: add_opset(field.bytes(), result.opsets); break;
+        default: break;
+      }
+      return Keep::No;
     });
     return result;
   }
@@ -129,11 +169,9 @@ ModelProto parse_model(std::string_view bytes, const std::optional<std::filesyst
         model.graph = Reader{folder, after_large_tensor}.graph(field.bytes(), 0);
         return Keep::No;
       }
-      if (field.number() == field::Model::Opset) {
-        const auto domain = find_field(field.bytes(), field::Opset::Domain);
-        const auto version = find_field(field.bytes(), field::Opset::Version);
-        const bool standard = !domain || domain->bytes() == "ai.onnx";
-        model.opsets[standard ? "" : domain->text()] = version ? version->integer() : 0;
+      if (field.number() == field::Model::Opset) add_opset(field.bytes(), model.opsets);
+      if (field.number() == field::Model::Function) {
+        model.functions.push_back(Reader{folder, after_large_tensor}.function(field.bytes()));
       }
       return Keep::Yes;
     });

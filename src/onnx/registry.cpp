@@ -23,23 +23,43 @@ std::shared_ptr<const Operator> Registry::find(const NodeProto& node) const {
   return newer == found->second.begin() ? nullptr : std::prev(newer)->second;
 }
 
+std::map<std::string, bool> Registry::list() const {
+  const std::lock_guard lock(mutex_);
+  std::map<std::string, bool> all;
+  for (const auto& [name, versions] : operators_) {
+    all[name] = versions.rbegin()->second->roles.find_first_not_of('s') != std::string::npos;
+  }
+  return all;
+}
+
 Registry& registry() {
   // Never destroyed, since it may hold functions of an interpreter that has ended.
   static Registry* const all = [] {
     auto* filled = new Registry;
-    for (const auto add :
-         {add_activations, add_arithmetic, add_control_flow, add_convolutions, add_generators,
-          add_graphcore, add_indexing, add_losses, add_normalizations, add_pools, add_recurrent,
-          add_reductions, add_shapes}) {
+    for (const auto add : {add_activations,    add_arithmetic,
+                           add_attention,      add_bits,
+                           add_casts,          add_contrib,
+                           add_control_flow,   add_convolutions,
+                           add_detection,      add_einsum,
+                           add_generators,     add_graphcore,
+                           add_indexing,       add_linear_attention,
+                           add_losses,         add_machine_learning,
+                           add_normalizations, add_pools,
+                           add_quantization,   add_recurrent,
+                           add_reductions,     add_resize,
+                           add_sampling,       add_sequences,
+                           add_shapes,         add_signals,
+                           add_sorting,        add_training}) {
       add(*filled);
     }
     for (const char* name :
-         {"Cast",    "CastLike", "Concat",   "Conv",    "ConvTranspose", "Expand",
-          "Flatten", "Gather",   "Identity", "IsInf",   "IsNaN",         "Loop",
-          "MatMul",  "OneHot",   "Pad",      "Reshape", "Shape",         "Size",
-          "Slice",   "Split",    "Squeeze",  "Tile",    "Transpose",     "Unsqueeze"}) {
-      filled->allow_float8(name);
+         {"BitCast", "Cast",          "CastLike", "Compress", "Scan",   "Where",     "Concat",
+          "Conv",    "ConvTranspose", "Expand",   "Flatten",  "Gather", "Identity",  "IsInf",
+          "IsNaN",   "Loop",          "MatMul",   "OneHot",   "Pad",    "Reshape",   "Shape",
+          "Size",    "Slice",         "Split",    "Squeeze",  "Tile",   "Transpose", "Unsqueeze"}) {
+      filled->built_in(name).takes_compact = true;
     }
+    for (const char* name : {"Identity", "Loop"}) filled->built_in(name).takes_lists = true;
     return filled;
   }();
   return *all;

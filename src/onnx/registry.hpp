@@ -31,7 +31,8 @@ struct Operator {
   std::string roles;  // One letter for each input. The last repeats.
   std::function<ir::Values(Node&)> lower;
   Definition definition{};  // What an export puts in its place, if anything.
-  bool takes_float8 = false;
+  bool takes_compact = false, takes_lists = false;
+  std::vector<std::string> weight_attributes{};  // Lists of floats that are trained.
   bool is_built_in = true;
 
   Role role(size_t input) const {
@@ -48,7 +49,9 @@ class Registry {
         Operator{roles, [lower](Node& node) { return ir::Values{lower(node)}; }});
     return *(operators_[name][1] = std::move(entry));
   }
-  void allow_float8(const std::string& name) { operators_.at(name).at(1)->takes_float8 = true; }
+  Operator& built_in(const std::string& name) { return *operators_.at(name).at(1); }
+  /// For each name, whether a gradient passes to some input.
+  std::map<std::string, bool> list() const;
   void add_custom(const std::string& name, int64_t version, Operator entry);
 
   /// The newest that is not newer than the node's opset.
@@ -70,16 +73,31 @@ std::vector<std::string> unsupported_operators(const GraphProto& graph);
 // One for each file in ops/.
 void add_activations(Registry& registry);
 void add_arithmetic(Registry& registry);
+void add_attention(Registry& registry);
+void add_bits(Registry& registry);
+void add_casts(Registry& registry);
+void add_contrib(Registry& registry);
 void add_control_flow(Registry& registry);
 void add_convolutions(Registry& registry);
+void add_detection(Registry& registry);
+void add_einsum(Registry& registry);
 void add_generators(Registry& registry);
 void add_graphcore(Registry& registry);
 void add_indexing(Registry& registry);
+void add_linear_attention(Registry& registry);
 void add_losses(Registry& registry);
+void add_machine_learning(Registry& registry);
 void add_normalizations(Registry& registry);
 void add_pools(Registry& registry);
+void add_quantization(Registry& registry);
 void add_recurrent(Registry& registry);
 void add_reductions(Registry& registry);
+void add_resize(Registry& registry);
+void add_sampling(Registry& registry);
+void add_sequences(Registry& registry);
 void add_shapes(Registry& registry);
+void add_signals(Registry& registry);
+void add_sorting(Registry& registry);
+void add_training(Registry& registry);
 
 }  // namespace onnxgrad::onnx

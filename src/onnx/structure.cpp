@@ -117,6 +117,19 @@ std::vector<const NodeProto*> nodes_needed(const GraphProto& graph, Names& names
   return needed;
 }
 
+std::optional<std::pair<std::string, size_t>> element_named(const GraphProto& graph,
+                                                            const std::string& name) {
+  if (!name.ends_with(']')) return std::nullopt;
+  const std::string owner = name.substr(0, name.rfind('['));
+  const size_t index =
+      std::strtoull(name.c_str() + std::min(owner.size() + 1, name.size()), nullptr, 10);
+  const auto owns = [&](const ValueInfo& info) { return info.is_sequence && info.name == owner; };
+  const bool found =
+      name == fmt::format("{}[{}]", owner, index) &&
+      (std::ranges::any_of(graph.inputs, owns) || std::ranges::any_of(graph.outputs, owns));
+  return found ? std::optional(std::pair(owner, index)) : std::nullopt;
+}
+
 ModelProto inference_form(const ModelProto& model) {
   ModelProto copy = model;
   if (model.opsets.contains("")) rewrite_for_inference(copy.graph, model.opsets.at(""));

@@ -18,6 +18,10 @@ void sort_nodes(GraphProto& graph);
 /// The nodes that `names` depend on, in order. Every name that they read is added to `names`.
 std::vector<const NodeProto*> nodes_needed(const GraphProto& graph, Names& names);
 
+/// The graph's input or output, and the position in it, if `name` is an element of a sequence.
+std::optional<std::pair<std::string, size_t>> element_named(const GraphProto& graph,
+                                                            const std::string& name);
+
 /// A copy that runs BatchNormalization on its running statistics, and never drops. It shares the
 /// tensors.
 ModelProto inference_form(const ModelProto& model);

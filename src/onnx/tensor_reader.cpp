@@ -20,12 +20,20 @@ using Entries = std::map<std::string, std::string>;
 
 Tensor from_bytes(DType dtype, const Shape& shape, std::string_view bytes) {
   check_shape(shape);
-  const size_t needed = element_count(shape) * size_of(dtype);
+  const size_t needed = file_bytes(dtype, element_count(shape));
   if (bytes.size() != needed) {
     fail("{} {} takes {} bytes, but there are {}", dtype, shape, needed, bytes.size());
   }
   Tensor tensor(dtype, shape);
-  if (needed != 0) std::memcpy(tensor.data(), bytes.data(), needed);
+  if (const int bits = bits_of(dtype); bits < 8) {
+    const auto byte = [&](size_t at) { return at < needed ? static_cast<uint8_t>(bytes[at]) : 0; };
+    for (size_t i = 0, at = 0, count = tensor.size(); i < count; ++i, at += bits) {
+      tensor.data<uint8_t>()[i] =
+          ((byte(at / 8) | byte(at / 8 + 1) << 8) >> at % 8) & ((1 << bits) - 1);
+    }
+  } else if (needed != 0) {
+    std::memcpy(tensor.data(), bytes.data(), needed);
+  }
   return tensor;
 }
 
@@ -36,6 +44,11 @@ std::string_view bytes_of(const std::vector<T>& values) {
 
 /// Narrow floats are listed as their bits, so each element is the low bytes of its integer.
 Tensor from_integers(DType dtype, const Shape& shape, const std::vector<int64_t>& values) {
+  // Of the types that raw bytes pack, only these are listed one by one.
+  if (bits_of(dtype) == 6) {
+    const Tensor bytes = from_integers(DType::UInt8, shape, values);
+    return Tensor(dtype, shape, bytes.strides(), bytes.data()).clone();
+  }
   std::string bytes;
   for (const int64_t& value : values) {
     bytes.append(reinterpret_cast<const char*>(&value), size_of(dtype));
@@ -73,7 +86,7 @@ Tensor from_external(DType dtype, const Shape& shape, Entries entries,
     const MappedFile file(real);
     check_shape(shape);
     const size_t offset = number_in(entries, "offset", 0);
-    const size_t length = number_in(entries, "length", element_count(shape) * size_of(dtype));
+    const size_t length = number_in(entries, "length", file_bytes(dtype, element_count(shape)));
     const size_t size = file.bytes().size();
     if (offset > size || length > size - offset) {
       fail("{} bytes at offset {} lie beyond the file's {}", length, offset, size);

@@ -75,6 +75,8 @@ class Analysis {
         if (!name.empty()) inherit(result, uses[name]);
       }
       if (!result.is_read) continue;
+      const std::shared_ptr<const Operator> entry = registry().find(*node);
+      result.feeds_layer |= entry && !entry->weight_attributes.empty();
       for (const Attribute& attribute : node->attributes) {
         if (attribute.graph) trace_uses(*attribute.graph, result.has_gradient);
       }

@@ -1,10 +1,13 @@
 // Telling parameters from the other constants of a file.
 #include "onnx/weights.hpp"
 
+#include "core/fail.hpp"
 #include "core/shape.hpp"
 #include "onnx/constant_kinds.hpp"
 #include "onnx/fields.hpp"
+#include "onnx/making.hpp"
 #include "onnx/merged.hpp"
+#include "onnx/registry.hpp"
 #include "onnx/structure.hpp"
 #include "onnx/uses.hpp"
 
@@ -34,7 +37,8 @@ std::string_view why_not_trained(const Candidate& candidate, const Use& use) {
   const Tensor& tensor = candidate.proto->tensor;
   if (!use.is_read) return "unused";
   if (!use.has_gradient) return "no gradient reaches it";
-  if (is_float8(tensor.dtype()) && !use.as_weight) return "quantized";
+  if (is_compact(tensor.dtype()) && !(is_float8(tensor.dtype()) && use.as_weight))
+    return "quantized";
   if (!use.as_affine && is_position_table(tensor)) return "a table of positions or frequencies";
   if (use.as_weight) return {};
   if (use.as_placeholder && is_made_up(candidate.name) && is_uniform(tensor))
@@ -46,6 +50,7 @@ std::string_view why_not_trained(const Candidate& candidate, const Use& use) {
   }
   if (use.as_affine) return {};
   if (is_mask(tensor)) return "a mask";
+  if (is_repeated_row(tensor)) return "one row, which the exporter repeated for each position";
   if (use.as_bias) return {};
   const bool is_vector = std::ranges::count(tensor.shape(), 1) + 1 >= tensor.rank();
   if (!use.after_input && (is_vector || use.as_divisor_or_offset)) return "it normalises an input";
@@ -74,6 +79,37 @@ Weights::Weights(GraphProto& graph) {
       exclusions_.push_back({candidate.name, std::string(reason)});
     }
   }
+  for (NodeProto& node : graph.nodes) {
+    if (!node.outputs.empty() && uses[node.outputs.back()].has_gradient) add_attributes(node);
+  }
+}
+
+void Weights::add_attributes(NodeProto& node) {
+  const std::shared_ptr<const Operator> entry = registry().find(node);
+  for (Attribute& attribute : node.attributes) {
+    if (!entry || !contains(entry->weight_attributes, attribute.name) || attribute.floats.empty())
+      continue;
+    const std::string name =
+        (node.name.empty() ? node.outputs[0] : node.name) + "." + attribute.name;
+    const auto tensor =
+        make_tensor(name, Tensor::from({std::ssize(attribute.floats)}, attribute.floats));
+    if (!constants_.emplace(name, tensor).second) continue;
+    attribute.trained = tensor;
+    std::erase_if(attribute.rest,
+                  [](const auto& kept) { return kept.first == field::Attribute::Floats; });
+    add(name, Weight::Parameter, {node.name}, false);
+  }
+}
+
+void Weights::merge(const std::string& kept, const std::string& copy) {
+  Weight& gone = *std::ranges::find(weights_, copy, &Weight::name);
+  std::vector<std::string>& readers = std::ranges::find(weights_, kept, &Weight::name)->readers;
+  readers.insert(readers.end(), gone.readers.begin(), gone.readers.end());
+  // A trainer may still point to it.
+  gone.kind = Weight::Other;
+  by_name_.erase(copy);
+  by_tensor_.erase(gone.proto.get());
+  constants_.erase(copy);
 }
 
 void Weights::add(const std::string& name, Weight::Kind kind, std::vector<std::string> readers,
@@ -112,6 +148,8 @@ const Weight* Weights::find(const TensorProto& tensor) const {
 }
 
 const Weight& Weights::promote(const std::string& name) {
+  if (is_compact(constants_.at(name)->dtype) && !is_float8(constants_.at(name)->dtype))
+    fail("\"{}\" is {}, which cannot be trained", name, constants_.at(name)->dtype);
   if (find(name) == nullptr) add(name, Weight::Other, {}, false);
   return *find(name);
 }

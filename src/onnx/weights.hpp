@@ -37,8 +37,11 @@ class Weights {
   bool is_float_constant(std::string_view name) const { return constants_.contains(name); }
   /// Makes a float constant a weight. Programs that were compiled before hold its old value.
   const Weight& promote(const std::string& name);
+  /// Forgets `copy`, whose readers now read `kept`.
+  void merge(const std::string& kept, const std::string& copy);
 
  private:
+  void add_attributes(NodeProto& node);
   void add(const std::string& name, Weight::Kind kind, std::vector<std::string> readers,
            bool convolves);
 

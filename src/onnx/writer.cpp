@@ -17,7 +17,7 @@ constexpr size_t kSmallestExternal = 1024;
 
 using Sink = std::function<void(std::string_view)>;
 
-size_t bytes_of(const TensorProto& proto) { return proto.tensor.size() * size_of(proto.dtype); }
+size_t bytes_of(const TensorProto& proto) { return file_bytes(proto.dtype, proto.tensor.size()); }
 
 void write_elements(const TensorProto& proto, const Sink& sink) {
   Tensor held = proto.tensor;
@@ -29,7 +29,15 @@ void write_elements(const TensorProto& proto, const Sink& sink) {
       value = std::clamp(value, -largest, largest);
   }
   const Tensor plain = held.dtype() == proto.dtype ? held.contiguous() : held.astype(proto.dtype);
-  sink({plain.data<char>(), plain.bytes()});
+  const int bits = bits_of(proto.dtype);
+  if (bits >= 8) return sink({plain.data<char>(), plain.bytes()});
+  std::vector<uint8_t> packed(bytes_of(proto) + 1);
+  for (size_t i = 0, at = 0, count = plain.size(); i < count; ++i, at += bits) {
+    const int code = (plain.data<uint8_t>()[i] & ((1 << bits) - 1)) << at % 8;
+    packed[at / 8] |= code & 0xFF;
+    packed[at / 8 + 1] |= code >> 8;
+  }
+  sink({reinterpret_cast<const char*>(packed.data()), bytes_of(proto)});
 }
 
 std::string varint(uint64_t value) {
@@ -147,6 +155,7 @@ class Encoder {
     for (const std::string& name : proto.outputs) message.add(field::Node::Output, name);
     for (const Attribute& attribute : proto.attributes) {
       Message inner(attribute.rest);
+      if (attribute.trained) inner.add_elements(field::Attribute::Floats, *attribute.trained);
       if (attribute.tensor) inner.add(field::Attribute::Tensor, tensor(*attribute.tensor));
       if (attribute.graph) inner.add(field::Attribute::Graph, graph(*attribute.graph));
       message.add(field::Node::Attribute, std::move(inner));

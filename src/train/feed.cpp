@@ -79,20 +79,27 @@ size_t Feed::add(std::string_view name, const Tensor& tensor) {
 void Feed::add_model_inputs(const Model::State& model, std::span<const ValueInfo* const> declared,
                             const Tensors& batch) {
   for (const ValueInfo* info : declared) {
-    const auto found = batch.find(info->name);
-    if (found == batch.end()) continue;
-    const Tensor& given = found->second;
-    check_fits(*info, given);
-    model_inputs_.push_back(info);
-    if (given.dtype() == info->dtype) {
-      add(info->name, given);
-    } else {
-      add(info->name, within(fmt::format("input \"{}\"", info->name),
-                             [&] { return converted(given, info->dtype); }));
-    }
+    const auto take = [&](const std::string& key) {
+      const auto found = batch.find(key);
+      if (found == batch.end()) return false;
+      const Tensor& given = found->second;
+      if (!info->is_sequence) check_fits(*info, given);
+      model_inputs_.push_back(info);
+      if (given.dtype() == info->dtype) {
+        add(key, given);
+      } else {
+        add(key, within(fmt::format("input \"{}\"", key),
+                        [&] { return converted(given, info->dtype); }));
+      }
+      return true;
+    };
+    if (take(info->name) && info->is_sequence)
+      fail("input \"{0}\" is a sequence, whose elements are \"{0}[0]\" and so on", info->name);
+    for (int index = 0; info->is_sequence && take(fmt::format("{}[{}]", info->name, index));)
+      ++index;
   }
   for (const ValueInfo* info : declared) {
-    if (batch.contains(info->name) ||
+    if (batch.contains(info->name) || info->is_sequence || info->is_optional ||
         std::ranges::count(model.inputs, info->name, &ValueInfo::name) == 0)
       continue;
     if (!is_cache(*info)) {
@@ -123,6 +130,8 @@ std::string names_in(const Tensors& tensors) {
 }
 
 ir::Seed seed_for(const std::string& name, ir::Value value, ir::Value gradient) {
+  if (ir::is_list(value))
+    fail("\"{0}\" is a sequence, whose elements are \"{0}[0]\" and so on", name);
   if (!is_float(value.dtype())) fail("\"{}\" is {}, so it takes no gradient", name, value.dtype());
   if (gradient.shape() != value.shape()) {
     fail("the gradient of \"{}\" must have the shape {}, but has {}", name, value.shape(),

@@ -1,5 +1,7 @@
 // Describing a model without running it.
 #include "onnx/registry.hpp"
+#include "onnx/structure.hpp"
+#include "onnx/ties.hpp"
 #include "train/model_state.hpp"
 
 namespace onnxgrad {
@@ -22,7 +24,27 @@ bool seems_folded(const Inspection& inspection) {
          });
 }
 
+/// For the output that a loss reads by default.
+std::vector<std::string> obstacles_in(const onnx::GraphProto& graph, const Inspection& inspection) {
+  const auto output = std::ranges::find_if(graph.outputs, is_float, &ValueInfo::dtype);
+  onnx::Names names{(output != graph.outputs.end() ? *output : graph.outputs[0]).name};
+  onnx::GraphProto needed;
+  for (const onnx::NodeProto* node : onnx::nodes_needed(graph, names))
+    needed.nodes.push_back(*node);
+  std::vector<std::string> found;
+  onnx::each_node(needed, [&](const onnx::NodeProto& node) {
+    if (onnx::registry().find(node) == nullptr) found.push_back(node.label() + " is not supported");
+  });
+  if (output == graph.outputs.end() && graph.outputs[0].dtype != DType::Undefined)
+    found.emplace_back("it has no float output");
+  if (inspection.parameters.empty())
+    found.emplace_back("it has nothing to train: no float weight leads to an output");
+  return found;
+}
+
 }  // namespace
+
+std::map<std::string, bool> operators() { return onnx::registry().list(); }
 
 Inspection Model::inspect() const {
   const std::lock_guard lock(state_->mutex);
@@ -41,6 +63,13 @@ Inspection Model::inspect() const {
     result.not_trained.emplace_back(exclusion.name, exclusion.reason);
   }
   result.unsupported = onnx::unsupported_operators(graph);
+  result.obstacles = obstacles_in(graph, result);
+  for (const auto& [kept, copy] : onnx::find_copies(state_->weights)) {
+    result.notes.push_back(
+        fmt::format("\"{1}\" is a copy of \"{0}\", perhaps transposed. They are trained apart, "
+                    "unless tie(\"{0}\", \"{1}\") or --tie joins them.",
+                    kept, copy));
+  }
   if (seems_folded(result)) {
     result.notes.emplace_back(
         "BatchNormalization seems folded into the convolutions, and any Dropout is gone. The file "

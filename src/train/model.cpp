@@ -4,6 +4,8 @@
 #include "core/random.hpp"
 #include "cpu/cpu_device.hpp"
 #include "graph/builders.hpp"
+#include "onnx/functions.hpp"
+#include "onnx/ties.hpp"
 #include "train/feed.hpp"
 
 namespace onnxgrad {
@@ -15,6 +17,7 @@ const Device& device_named(const std::string& name) {
 }
 
 onnx::ModelProto sorted(onnx::ModelProto model) {
+  onnx::inline_functions(model);
   onnx::sort_nodes(model.graph);
   return model;
 }
@@ -37,12 +40,19 @@ const Tensor& storage_of(const Model::State& model, const std::string& name) {
   return weight->storage();
 }
 
+/// The sequence that `name` is an element of, or else `name`.
+std::string owner_of(const Model::State& model, const std::string& name) {
+  const auto element = onnx::element_named(model.proto.graph, name);
+  return element ? element->first : name;
+}
+
 /// Lowers `outputs` as the file says, and lets `finish` add the rest. `extra` are further inputs,
 /// whose values it is given.
 std::vector<Tensor> run_as_written(
     Model::State& model, const std::string& purpose, const Tensors& inputs,
-    const std::vector<std::string>& outputs, const Tensors& extra,
+    std::vector<std::string> outputs, const Tensors& extra,
     const std::function<void(onnx::Lowering&, std::span<const ir::Value>)>& finish) {
+  for (std::string& name : outputs) name = owner_of(model, name);
   std::vector<const ValueInfo*> declared = model.inputs_for(outputs);
   Feed feed;
   feed.start(purpose);
@@ -51,8 +61,8 @@ std::vector<Tensor> run_as_written(
   for (const ValueInfo& input : model.inputs) names.push_back(input.name);
   for (const auto& [name, given] : inputs) {
     // A training batch may be run as it is.
-    if (name != "labels" &&
-        std::ranges::count(model.proto.graph.inputs, name, &ValueInfo::name) == 0) {
+    if (name != "labels" && std::ranges::count(model.proto.graph.inputs, owner_of(model, name),
+                                               &ValueInfo::name) == 0) {
       fail("it has no input \"{}\": its inputs are {}", name, quoted_list(names));
     }
   }
@@ -117,11 +127,11 @@ std::vector<const ValueInfo*> Model::State::inputs_for(
 }
 
 const onnx::Weight& Model::State::weight_named(const std::string& name) {
-  if (weights.find(name) == nullptr) ++promotions;
+  if (weights.find(name) == nullptr) ++edits;
   return weights.promote(name);
 }
 
-uint64_t Model::State::revision() const { return promotions + onnx::registry().revision(); }
+uint64_t Model::State::revision() const { return edits + onnx::registry().revision(); }
 
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
   return within(path.string(), [&] {
@@ -175,11 +185,28 @@ Tensors Model::run(const Tensors& inputs, const std::vector<std::string>& output
     if (outputs.empty()) names.push_back(output.name);
   }
   const auto finish = [&](onnx::Lowering& lowering, std::span<const ir::Value> /*extra*/) {
-    for (const std::string& name : names) lowering.value(name).graph().output(lowering.value(name));
+    // A last output tells how many elements each has, or -1 for a tensor.
+    std::vector<int64_t> counts;
+    ir::Graph& graph = lowering.value(names[0]).graph();
+    for (const std::string& name : names) {
+      const ir::Value value = lowering.value(name);
+      const ir::Values all = ir::is_list(value) ? ir::elements_of(value) : ir::Values{value};
+      counts.push_back(ir::is_list(value) ? std::ssize(all) : -1);
+      for (const ir::Value each : all) graph.output(each);
+    }
+    graph.output(graph.constant(Tensor::from({std::ssize(counts)}, counts)));
   };
   return state_->use([&] {
-    return named(names,
-                 run_as_written(*state_, fmt::format("run {}", names), inputs, names, {}, finish));
+    const std::vector<Tensor> results =
+        run_as_written(*state_, fmt::format("run {}", names), inputs, names, {}, finish);
+    std::vector<std::string> keys;
+    const int64_t* count = results.back().data<int64_t>();
+    for (const std::string& name : names) {
+      if (*count < 0) keys.push_back(name);
+      for (int64_t i = 0; i < *count; ++i) keys.push_back(fmt::format("{}[{}]", name, i));
+      ++count;
+    }
+    return named(keys, results);
   });
 }
 
@@ -210,7 +237,7 @@ Tensors Model::vjp(const Tensors& inputs, const Tensors& output_gradients,
     std::vector<std::string> outputs;
     for (const auto& entry : output_gradients) outputs.push_back(entry.first);
     for (const std::string& name : sources) {
-      if (std::ranges::count(model.inputs, name, &ValueInfo::name) != 0 ||
+      if (std::ranges::count(model.inputs, owner_of(model, name), &ValueInfo::name) != 0 ||
           (inputs.contains(name) && model.weights.is_float_constant(name))) {
         outputs.push_back(name);
       } else if (model.weights.is_float_constant(name)) {
@@ -221,6 +248,14 @@ Tensors Model::vjp(const Tensors& inputs, const Tensors& output_gradients,
     }
     return named(sources, run_as_written(model, fmt::format("vjp {}", sources), inputs, outputs,
                                          output_gradients, finish));
+  });
+}
+
+void Model::tie(const std::string& kept, const std::string& copy) {
+  state_->use([&] {
+    for (const std::string& name : {kept, copy}) storage_of(*state_, name);
+    onnx::tie(state_->proto.graph, state_->weights, kept, copy);
+    ++state_->edits;
   });
 }
 

@@ -36,8 +36,8 @@ struct Model::State {
   std::vector<ValueInfo> inputs;
   Arena arena;
   ProgramCache programs;
-  uint64_t promotions = 0;  // Of constants to weights.
-  uint64_t runs = 0;        // Keys the random values of `run`.
+  uint64_t edits = 0;  // To the graph, or to which of its constants are weights.
+  uint64_t runs = 0;   // Keys the random values of `run`.
   std::mutex mutex;
 };
 

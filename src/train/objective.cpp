@@ -52,6 +52,22 @@ Score binary_cross_entropy(Value output, Value labels) {
   return score;
 }
 
+/// Two probabilities that add up to one, as scikit-learn's binary classifiers make them from a
+/// sigmoid, are a softmax.
+Value as_softmax(Value output, bool has_opposite_logits) {
+  if (output.rank() != 2 || output.size(1) != 2) return output;
+  if (const Value logits = sigmoid_operand(output); logits && has_opposite_logits)
+    return softmax(logits * 0.5, 1);
+  if (output.node().op != Op::Assemble || output.node().inputs.size() != 3 ||
+      output.operand(2).size(1) != 1)
+    return output;
+  const Value against = output.operand(1), logit = sigmoid_operand(output.operand(2));
+  const bool complements = against.node().is(ScalarOp::Sub) &&
+                           uniform_value(against.operand(0)) == 1 &&
+                           against.operand(1).id() == output.operand(2).id();
+  return logit && complements ? softmax(pad_axis(logit, 1, 1, 0), 1) : output;
+}
+
 Loss choose_loss(Value output, Value labels) {
   if (sigmoid_operand(output)) return BinaryCrossEntropy{};
   if (final_softmax(output)) return CrossEntropy{};
@@ -90,6 +106,8 @@ std::string_view name_of(const Loss& loss) { return kNames[loss.index()]; }
 
 Objective::Objective(Loss loss, const onnx::GraphProto& graph) : loss_(std::move(loss)) {
   check_options(loss_);
+  is_linear_classifier_ =
+      std::ranges::count(graph.nodes, "LinearClassifier", &onnx::NodeProto::op_type) != 0;
   if (std::holds_alternative<NoLoss>(loss_)) return;
   std::visit(
       [&]<class Options>(const Options& options) {
@@ -123,6 +141,11 @@ Objective::Objective(Loss loss, const onnx::GraphProto& graph) : loss_(std::move
 Score Objective::build(Value output, Value labels, int64_t samples) {
   if (!is_float(output.dtype()))
     fail("the loss reads \"{}\", which is {}", output_.name, output.dtype());
+  if (labels && labels.size() != output.size() &&
+      (std::holds_alternative<AutomaticLoss>(loss_) ||
+       std::holds_alternative<CrossEntropy>(loss_))) {
+    output = as_softmax(output, is_linear_classifier_);
+  }
   // A choice holds only once a batch has fitted it.
   Loss loss = std::holds_alternative<AutomaticLoss>(loss_) ? choose_loss(output, labels) : loss_;
   const std::string place = fmt::format("the {} loss on \"{}\"", name_of(loss), output_.name);

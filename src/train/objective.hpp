@@ -28,6 +28,7 @@ class Objective {
 
  private:
   Loss loss_;
+  bool is_linear_classifier_ = false;
   ValueInfo output_;
   std::string labels_;
 };

@@ -120,10 +120,10 @@ std::vector<bool> find_active(const Graph& graph, const Values& sources) {
 
 }  // namespace
 
-Values differentiate(const std::vector<Seed>& seeds, const Values& sources) {
+Values differentiate(const std::vector<Seed>& seeds, const Values& sources, Phase phase) {
   if (sources.empty()) return {};
   Graph& graph = sources[0].graph();
-  graph.phase = Phase::Backward;
+  graph.phase = phase;
   const std::vector<bool> active = find_active(graph, sources);
   std::vector<GradientSum> sums(active.size());
   const auto give = [&](Value value, Value gradient) {

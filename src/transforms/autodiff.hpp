@@ -15,6 +15,7 @@ inline DType gradient_type(DType dtype) { return size_of(dtype) == 1 ? DType::Fl
 
 /// Appends the backward pass, and returns one gradient for each of `sources`. It is absent where
 /// none arrives. Nothing is built for values that lead to no source.
-Values differentiate(const std::vector<Seed>& seeds, const Values& sources);
+Values differentiate(const std::vector<Seed>& seeds, const Values& sources,
+                     Phase phase = Phase::Backward);
 
 }  // namespace onnxgrad::ir

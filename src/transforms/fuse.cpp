@@ -16,8 +16,8 @@ constexpr int kFarthestMerge = 32;
 
 int cost_of(const Instruction& instruction) {
   if (instruction.kind != Instruction::Apply) return 0;
-  if (instruction.op == ScalarOp::Pow || instruction.op == ScalarOp::Sin ||
-      instruction.op == ScalarOp::Cos) {
+  if (instruction.op == ScalarOp::Pow ||
+      (instruction.op >= ScalarOp::Sin && instruction.op <= ScalarOp::Acosh)) {
     return kMostRecomputed + 1;
   }
   const bool slow = info(instruction.op).types == ScalarOpInfo::Float;

@@ -30,11 +30,15 @@ Value scalar_gradient(Value y, int index, Value g) {
     case ScalarOp::Erf: return g * (2 * std::numbers::inv_sqrtpi * exp(-(x * x)));
     case ScalarOp::Sin: return g * cos(x);
     case ScalarOp::Cos: return -(g * sin(x));
+    case ScalarOp::Asin: return g / sqrt((1 - x) * (1 + x));
+    case ScalarOp::Acos: return -g / sqrt((1 - x) * (1 + x));
+    case ScalarOp::Atan: return g / (1 + x * x);
+    case ScalarOp::Asinh: return g / sqrt(x * x + 1);
+    case ScalarOp::Acosh: return g / sqrt((x - 1) * (x + 1));
     case ScalarOp::Sub: return index == 0 ? g : -g;
     case ScalarOp::Mul: return g * other();
     case ScalarOp::Div: return index == 0 ? g / other() : -(g / x * y);
-    case ScalarOp::Remainder:
-      return index == 0 ? g : g * elementwise(ScalarOp::Round, {(y - other()) / x});
+    case ScalarOp::Remainder: return index == 0 ? g : g * round((y - other()) / x);
     case ScalarOp::Pow:
       if (index == 0) return select(equal(other(), 0), 0, g * other() * pow(x, other() - 1));
       return select(logical_and(equal(other(), 0), x >= 0), 0, g * y * log(other()));
@@ -281,7 +285,11 @@ Value first_gradient(const Backward& b, Value g) {
     case Op::MaxPoolGrad:
     case Op::SumPool:
     case Op::SumPoolGrad: return pool_gradient(y, g);
-    case Op::Softmax: return (widen(g) - sum(widen(g) * widen(y), last)) * widen(y);
+    case Op::Softmax: {
+      // A row that is wholly masked is NaN. If the graph discards it, it must not come back here.
+      const Value shares = select(equal(g, 0), select(equal(y, y), widen(y), 0), widen(y));
+      return (widen(g) - sum(widen(g) * shares, last)) * shares;
+    }
     case Op::LogSoftmax: return widen(g) - exp(widen(y)) * sum(widen(g), last);
     case Op::CrossEntropy: return cross_entropy_gradient(b);
     default:

@@ -181,8 +181,8 @@ class Layout {
   void place_elementwise() {
     // A narrow copy of what is in memory anyway would only add to it.
     if (node_->is(ScalarOp::Cast) && !needed_whole_[node_->first_result] &&
-        is_narrow(type().dtype) && !is_float8(type().dtype) && operand(0).dtype == DType::Float32 &&
-        kind_of(operand(0)) != Buffer::Temporary) {
+        is_narrow(type().dtype) && !is_compact(type().dtype) &&
+        operand(0).dtype == DType::Float32 && kind_of(operand(0)) != Buffer::Temporary) {
       (result() = operand(0)).rounding = type().dtype;
       return;
     }

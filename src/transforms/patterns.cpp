@@ -17,7 +17,7 @@ Value scalar_in(Value x) {
 /// Narrow files often widen for the softmax.
 Value peel_casts(Value x) {
   while (x.node().is(ScalarOp::Cast) && is_float(x.operand(0).dtype()) &&
-         wide(x.operand(0).dtype()) == wide(x.dtype()) && !is_float8(x.dtype())) {
+         wide(x.operand(0).dtype()) == wide(x.dtype()) && !is_compact(x.dtype())) {
     x = x.operand(0);
   }
   return x;
@@ -96,6 +96,17 @@ bool match_scores(Value scores, AttentionInputs& found, int terms = 3) {
 }
 
 }  // namespace
+
+Value raise_log(Value x) {
+  const Value total = peel_casts(x.node().op == Op::Reshape ? x.operand(0) : x);
+  const bool is_sum =
+      total.node().op == Op::Reduce && total.node().get<Combiner>() == Combiner::Sum;
+  const Value terms = is_sum ? peel_casts(total.operand(0)) : total;
+  if (!is_sum || !terms.node().is(ScalarOp::Exp)) return log(x);
+  const Value result =
+      log_sum_exp(widen(terms.operand(0)), reduced_axes(terms.shape(), total.shape()));
+  return reshape(cast(result, x.dtype()), x.shape());
+}
 
 Value raise_attention(Value shares, Value value) {
   if (wide(shares.dtype()) != DType::Float32 || shares.rank() != value.rank() || value.rank() < 2 ||

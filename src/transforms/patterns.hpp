@@ -5,6 +5,9 @@
 
 namespace onnxgrad::ir {
 
+/// `log(x)`, which neither overflows nor loses small terms if `x` is a sum of exponentials.
+Value raise_log(Value x);
+
 /// `shares @ value` as attention, if `shares` is a softmax over a product. Else absent.
 Value raise_attention(Value shares, Value value);
 

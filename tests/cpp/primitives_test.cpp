@@ -21,7 +21,6 @@ Value indices(Value like, const Shape& shape, const std::vector<int64_t>& values
   return like.graph().constant(Tensor::from(shape, values));
 }
 
-Value flat(Value x) { return reshape(x, {x.size()}); }
 Value joined(Values values) {
   for (Value& value : values) value = flat(value);
   return concat(values, 0);

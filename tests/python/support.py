@@ -54,8 +54,7 @@ def graph(nodes, inputs, outputs, weights=None):
 def model(nodes, weights=None, *, inputs=None, outputs=None, opset=17):
     body = graph(nodes, {"x": None} if inputs is None else inputs, outputs or {"y": None}, weights)
     imports = [helper.make_opsetid("", opset)]
-    if any(each.domain == "ai.graphcore" for each in nodes):
-        imports.append(helper.make_opsetid("ai.graphcore", 1))
+    imports += [helper.make_opsetid(name, 1) for name in {each.domain for each in nodes} - {""}]
     return helper.make_model(body, opset_imports=imports, ir_version=10)
 
 
@@ -128,6 +127,83 @@ def exported(source, folder):
 def gradients_of_sum(source, inputs, wrt=None):
     loaded = og.load(source)
     return loaded.vjp(inputs, {"y": np.ones_like(loaded.run(inputs)["y"])}, wrt=wrt)
+
+
+def in_float64(source):
+    """The same model, with every float type replaced."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(source)
+
+    def is_float(number):
+        return "FLOAT" in onnx.TensorProto.DataType.Name(number)
+
+    def widen_tensor(tensor):
+        if is_float(tensor.data_type):
+            array = numpy_helper.to_array(tensor).astype(np.float64)
+            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+
+    def widen(body):
+        for info in body.input:
+            kind = info.type
+            while (wrapper := kind.WhichOneof("value")) in ("optional_type", "sequence_type"):
+                kind = getattr(kind, wrapper).elem_type
+            if is_float(kind.tensor_type.elem_type):
+                kind.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+        for tensor in body.initializer:
+            widen_tensor(tensor)
+        for each in body.node:
+            if each.op_type == "ConstantOfShape" and not each.attribute:
+                each.attribute.append(
+                    helper.make_attribute("value", numpy_helper.from_array(np.zeros(1)))
+                )
+            if each.op_type == "LayerNormalization":
+                each.attribute.append(helper.make_attribute("stash_type", 11))
+            for entry in each.attribute:
+                if entry.name in ("value_float", "value_floats") and each.op_type == "Constant":
+                    array = np.array(helper.get_attribute_value(entry))
+                    entry.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(array)))
+                types = ("to", "dtype", "output_dtype", "softmax_precision")
+                if entry.name in types and is_float(entry.i):
+                    entry.i = onnx.TensorProto.DOUBLE
+                widen_tensor(entry.t) if entry.HasField("t") else None
+                widen(entry.g) if entry.HasField("g") else None
+
+    widen(copy.graph)
+    return copy
+
+
+def is_float(array):
+    return "float" in array.dtype.name
+
+
+def spread(values):
+    """With the elements of each sequence under names of their own."""
+    tensors = {name: value for name, value in values.items() if hasattr(value, "dtype")}
+    lists = {name: value for name, value in values.items() if isinstance(value, list)}
+    return tensors | {f"{name}[{i}]": x for name, all in lists.items() for i, x in enumerate(all)}
+
+
+def assert_gradients(source, inputs, wrt, tolerance=1e-3):
+    """`vjp` in float64 against finite differences, and in the model's own types against that."""
+    generator = np.random.default_rng(0)
+    exact, own = og.load(in_float64(source)), og.load(source)
+    wide = {k: v.astype(np.float64) if is_float(v) else v for k, v in inputs.items()}
+    outputs = {k: v for k, v in spread(exact.run(wide)).items() if is_float(v)}
+    # These are exact in every type.
+    seeds = {k: generator.integers(-2, 3, v.shape) / 2 * np.isfinite(v) for k, v in outputs.items()}
+    gradients = exact.vjp(wide, seeds, wrt=wrt)
+    for key in wrt:
+        step = 1e-7 * generator.standard_normal(wide[key].shape) * np.maximum(abs(wide[key]), 0.1)
+        up, down = (spread(exact.run({**wide, key: wide[key] + s})) for s in (step, -step))
+        terms = [np.where(s != 0, (up[k] - down[k]) * s / 2, 0) for k, s in seeds.items()]
+        noise = 1e-14 * sum(np.abs(outputs[k][s != 0]).sum() for k, s in seeds.items())
+        allowed = 1e-5 * np.abs(gradients[key] * step).sum() + noise + 1e-18
+        assert abs(np.sum(gradients[key] * step) - sum(map(np.sum, terms))) <= allowed, key
+    scale = max(np.abs(each).max(initial=0.1) for each in gradients.values())
+    for key, found in own.vjp(inputs, seeds, wrt=wrt).items():
+        np.testing.assert_allclose(
+            found.astype(float), gradients[key], 0, tolerance * scale, err_msg=key
+        )
 
 
 def assert_close(actual, expected, tolerance=1e-5):

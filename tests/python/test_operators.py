@@ -1,112 +1,379 @@
-"""ONNX's own node tests, for every operator that we have, and the gradients of those cases."""
+"""What ONNX's own tests leave out, against ONNX Runtime and finite differences."""
 
-import re
-import warnings
+import itertools
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
-from onnx.backend.test.loader import load_model_tests
+from onnx import helper
+from support import (
+    assert_close,
+    assert_gradients,
+    gradients_of_sum,
+    graph,
+    ints,
+    is_float,
+    model,
+    node,
+    normal,
+    ones,
+    reference,
+)
 
 import onnxgrad as og
 
-REFUSALS = re.compile("not supported|are supported|must hold real numbers")
 
-KNOWN_DIFFERENCES = {
-    "small_log_probability.*_expanded": "log(1 + 3e-8), spelled out, is 0 in its own type",
-    "averagepool.*include_pad_is_1_ceil_mode_is_True": (
-        "it counts what a window overhangs the pads by, which ONNX Runtime and PyTorch do not"
-    ),
-}
-
-
-def as_array(value):
-    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-
-
-def runnable_cases():
-    """A case that needs what we lack must be refused by name, and never answered wrongly."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = load_model_tests(kind="node")
-    for case in cases:
-        declared = case.model.graph.input
-        # Random masks depend on the generator.
-        random = "training_dropout" in case.name and "zero_ratio" not in case.name
-        if random or any(not v.type.HasField("tensor_type") for v in declared):
-            continue
-        given = zip(declared, case.data_sets[0][0], strict=False)
-        inputs = {info.name: as_array(value) for info, value in given}
-        try:
-            og.load(case.model).run(inputs)
-        except og.Error as error:
-            if REFUSALS.search(str(error)):
-                continue
-        yield pytest.param(case, inputs, id=case.name)
+def single(op, inputs, outputs=("y",), opset=20, **attributes):
+    """One node, and its inputs by name. None stands for an absent input."""
+    names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
+    given = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
+    domain, _, op = op.rpartition(".")
+    nodes = [helper.make_node(op, names, outputs, domain=domain, **attributes)]
+    source = model(
+        nodes, inputs={k: (v.dtype, list(v.shape)) for k, v in given.items()}, opset=opset
+    )
+    del source.graph.output[:]
+    source.graph.output.extend(
+        helper.make_empty_tensor_value_info(name) for name in outputs if name
+    )
+    return source, given
 
 
-CASES = list(runnable_cases())
+def check(op, *inputs, wrt=None, **options):
+    source, given = single(op, inputs, **options)
+    for found, wanted in zip(
+        og.load(source).run(given).values(), reference(source, given), strict=True
+    ):
+        assert found.dtype == wanted.dtype
+        assert_close(found, wanted, 2e-5 if is_float(wanted) else 0)
+    wrt = [k for k, v in given.items() if is_float(v)] if wrt is None else wrt
+    if wrt:
+        assert_gradients(source, given, wrt)
 
 
-def test_refusals_do_not_hide_what_ran_before():
-    assert len(CASES) >= 1450
+def floats(*values):
+    return np.array(values, np.float32)
 
 
-@pytest.mark.parametrize(("case", "inputs"), CASES)
-def test_result(case, inputs, request):
-    for pattern, reason in KNOWN_DIFFERENCES.items():
-        if re.search(pattern, case.name):
-            request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
-    outputs = og.load(case.model).run(inputs).values()
-    for found, wanted in zip(outputs, map(as_array, case.data_sets[0][1]), strict=True):
-        assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape)
-        if found.dtype.kind in "biu":
-            np.testing.assert_array_equal(found, wanted)
-        else:
-            # The expected values were themselves computed in the narrow type.
-            rtol = max(case.rtol, {"bfloat16": 2**-6, "float16": 2**-8}.get(found.dtype.name, 0))
-            np.testing.assert_allclose(found.astype(float), wanted.astype(float), rtol, case.atol)
+def bytes_of(*shape, dtype=np.uint8):
+    return np.random.default_rng(shape).integers(0, 256, shape).astype(dtype)
 
 
-SMOOTH = re.compile(
-    "test_(conv|gemm|matmul|batchnorm|instancenorm|(layer|rms|group)_normalization|lstm|gru|rnn|"
-    "simple_rnn|averagepool|globalaveragepool|softmax|logsoftmax|sce|nllloss|gelu|mish|softplus|"
-    "reduce_(sum|mean|l2|log_sum_exp)|gather|scatter_elements_with_axis|concat|slice|tile|cumsum|"
-    "expand|(constant|edge|reflect)_pad|where|transpose|split|div|sigmoid|tanh)"
+MAPPINGS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "mapping"), list(itertools.product(["nearest", "linear", "cubic"], MAPPINGS))
 )
+def test_resize(mode, mapping):
+    options = {"mode": mode, "coordinate_transformation_mode": mapping, "wrt": ["x0"]}
+    check("Resize", normal(2, 3, 5, 10), None, floats(1, 1, 2, 0.7), **options)
+    check("Resize", normal(2, 3, 5, 7), None, None, ints(2, 3, 1, 16), **options)
 
 
-def in_float64(source):
-    copy = onnx.ModelProto()
-    copy.CopyFrom(source)
-    for info in copy.graph.input:
-        if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
-            info.type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
-    return copy
+def test_older_forms():
+    x = normal(1, 2, 3, 4)
+    check("Upsample", x, opset=7, scales=[1.0, 1.0, 2.0, 1.5], mode="linear")
+    check("Resize", x, floats(1, 1, 2, 3), opset=10, wrt=["x0"])
+    check("TopK", x, outputs=("y", "i"), opset=9, k=2, axis=2)
+    each = [normal(2, 3, 4, seed=i) for i in range(3)]
+    check("BatchNormalization", x, *each, 1 + ones(2, 3, 4), opset=7, spatial=0)
+    check("GridSample", x, normal(1, 2, 2, 2), opset=16, mode="bilinear", padding_mode="reflection")
 
 
-def is_smooth(case, inputs):
-    floats = [v for v in inputs.values() if v.dtype.kind not in "biu"]
-    ordinary = all(v.dtype == np.float32 and (np.abs(v) < 1e3).all() for v in floats)
-    return SMOOTH.match(case.name) and "expanded" not in case.name and floats and ordinary
+@pytest.mark.parametrize(
+    "equation", ["ab,bc,cd->da", "...ij,...jk", "iij,jk->ki", "ab,ab->", "a,b,c", "abc,cbd->ad"]
+)
+def test_einsum(equation):
+    terms = equation.split("->")[0].replace("...", "xy").split(",")
+    operands = [normal(*(2 + ord(c) % 3 for c in term), seed=i) for i, term in enumerate(terms)]
+    source, given = single("Einsum", operands, equation=equation)
+    assert_close(og.load(source).run(given)["y"], np.einsum(equation, *operands))
+    assert_gradients(source, given, list(given))
 
 
-@pytest.mark.parametrize(("case", "inputs"), [p for p in CASES if is_smooth(*p.values)])
-def test_gradient(case, inputs):
-    generator = np.random.default_rng(0)
-    name, output = next(iter(og.load(case.model).run(inputs).items()))
-    if not np.isfinite(output).all():
-        pytest.skip("the result is not finite")
-    seed = generator.standard_normal(output.shape)
-    wrt = [key for key, value in inputs.items() if value.dtype == np.float32]
-    gradients = og.load(case.model).vjp(inputs, {name: seed}, wrt=wrt)
-    exact = og.load(in_float64(case.model))
-    for key in wrt:
-        direction = generator.standard_normal(inputs[key].shape)
-        moved = [
-            exact.run({**inputs, key: inputs[key] + h * direction})[name] for h in (1e-6, -1e-6)
-        ]
-        slope = np.sum((moved[0] - moved[1]) * seed) / 2e-6
-        scale = np.abs(gradients[key] * direction).sum()
-        assert np.sum(gradients[key] * direction) == pytest.approx(slope, abs=1e-4 * scale + 1e-5)
+@pytest.mark.parametrize("length", [1, 37, 400, 2 * 37 * 41])
+def test_fourier_transforms_of_any_length(length):
+    x = normal(9, length, 2)
+    source, given = single("DFT", [x])
+    found = og.load(source).run(given)["y"]
+    assert_close(found[..., 0] + 1j * found[..., 1], np.fft.fft(x[..., 0] + 1j * x[..., 1]))
+
+
+def test_regions():
+    x = normal(2, 3, 9, 11)
+    boxes = floats([1.2, 0.7, 9.3, 7.9], [-2.2, 3.1, 4.4, 12.3], [3.1, 3.2, 3.4, 3.5])
+    for ratio, mode in itertools.product([0, 2], ["avg", "max"]):
+        check(
+            "RoiAlign",
+            x,
+            boxes,
+            ints(1, 0, 1),
+            output_height=2,
+            output_width=3,
+            sampling_ratio=ratio,
+            mode=mode,
+            wrt=["x0"],
+        )
+    check(
+        "MaxRoiPool", x, np.hstack([floats([1], [0], [1]), boxes]), pooled_shape=[2, 3], wrt=["x0"]
+    )
+
+
+def test_recurrent_activations():
+    operands = [normal(4, 2, 3), normal(2, 8, 3), normal(2, 8, 2)]
+    names = ["HardSigmoid", "ScaledTanh", "Softsign", "Sigmoid", "LeakyRelu", "Affine"]
+    check(
+        "LSTM",
+        *operands,
+        hidden_size=2,
+        direction="bidirectional",
+        activations=names,
+        activation_alpha=[0.3, 1.5, 0.1, 0.5],
+        activation_beta=[0.4, 0.7, 0.2],
+    )
+
+
+def test_long_integer_products_are_exact():
+    a, b = 255 - bytes_of(3, 5000) // 8, 255 - bytes_of(5000, 4) // 8
+    source, given = single("MatMulInteger", [a, b, np.uint8(1)])
+    np.testing.assert_array_equal(og.load(source).run(given)["y"], (a.astype(int) - 1) @ b)
+    check(
+        "ConvInteger",
+        bytes_of(1, 64, 9, 9),
+        bytes_of(32, 64, 3, 3),
+        np.uint8(3),
+        np.uint8(200),
+        pads=[1] * 4,
+    )
+
+
+def test_gradients_pass_straight_through_quantization():
+    weights = {"s": np.float32(0.1), "z": np.int8(0), "w": bytes_of(3, 2, dtype=np.int8)}
+    pair = [node("QuantizeLinear", "x,s,z", "q"), node("DequantizeLinear", "q,s,z")]
+    found = gradients_of_sum(model(pair, weights), {"x": floats(0.33, 12.7, 13, -20)}, ["x"])
+    assert_close(found["x"], [1, 1, 0, 0])
+    dynamic = [
+        node("DynamicQuantizeLinear", "x", "q,scale,zero"),
+        node("MatMulInteger", "q,w,zero", "i"),
+        node("Cast", "i", "f", to=1),
+        node("Mul", "f,scale"),
+    ]
+    found = gradients_of_sum(model(dynamic, weights), {"x": normal(4, 3)}, ["x"])
+    assert_close(found["x"], np.tile(weights["w"].sum(1), (4, 1)), 0.02)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "int4",
+        "uint4",
+        "int2",
+        "uint2",
+        "float4_e2m1fn",
+        "float6_e2m3fn",
+        "float6_e3m2fn",
+        "float8_e8m0fnu",
+    ],
+)
+def test_small_types_are_read_converted_and_saved(name):
+    dtype = np.dtype(getattr(ml_dtypes, name))
+    bits = int(next(filter(str.isdigit, name)))
+    codes = np.arange(1, 2**bits, dtype=np.uint8).view(dtype)
+    source = model([node("Cast", "w", to=1)], {"w": codes}, inputs={}, opset=28)
+    loaded = og.load(source)
+    np.testing.assert_array_equal(loaded.run({})["y"], codes.astype(np.float32))
+    assert loaded.to_bytes() == source.SerializeToString()
+    x = np.exp2(np.arange(-40, 40, dtype=np.float32) / 8)
+    x = x if bits == 8 else np.concatenate([x, -x])
+    source, given = single(
+        "Cast", [x], opset=28, to=helper.np_dtype_to_tensor_dtype(dtype), round_mode="nearest"
+    )
+    np.testing.assert_array_equal(
+        og.load(source).run(given)["y"].astype(float), x.astype(dtype).astype(float)
+    )
+
+
+def test_random_operators_have_their_distributions():
+    def draw(op, *inputs, **attributes):
+        source, given = single(op, inputs, **attributes)
+        return og.load(source).run(given)["y"]
+
+    x = draw("RandomNormal", shape=[40000], mean=1.0, scale=2.0)
+    assert_close([x.mean(), x.std(), np.mean(abs(x - 1) < 2)], [1, 2, 0.683], 0.02)
+    x = draw("RandomUniformLike", ones(40000), low=-1.0, high=3.0)
+    assert_close([x.min(), x.mean(), x.max()], [-1, 1, 3], 0.01)
+    assert_close(draw("Bernoulli", 0.3 * ones(40000)).mean(), 0.3, 0.03)
+    x = draw("Multinomial", np.log(floats([1, 2, 7])), sample_size=40000)
+    assert_close(np.bincount(x[0]) / 40000, [0.1, 0.2, 0.7], 0.02)
+
+
+def test_a_singular_matrix_has_its_cofactors_as_gradient():
+    found = gradients_of_sum(model([node("Det", "x")]), {"x": floats([1, 2], [2, 4])}, ["x"])
+    assert_close(found["x"], [[4, -2], [-2, 1]])
+
+
+MASK = np.array([[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]], np.int32)
+
+
+@pytest.mark.parametrize(
+    "mask", [None, MASK, MASK.sum(1, dtype=np.int32), np.repeat(MASK[:, None], 5, 1)]
+)
+@pytest.mark.parametrize("causal", [0, 1])
+def test_fused_attention(mask, causal):
+    x, bias, options = (
+        normal(2, 5, 8),
+        normal(2, 2, 5, 5),
+        {"num_heads": 2, "unidirectional": causal},
+    )
+    check("com.microsoft.Attention", x, normal(8, 24) / 3, normal(24), mask, None, bias, **options)
+    check(
+        "com.microsoft.MultiHeadAttention",
+        x,
+        normal(2, 5, 8, seed=1),
+        normal(2, 5, 8, seed=2),
+        normal(24),
+        mask,
+        bias,
+        **options,
+    )
+
+
+def test_fused_attention_with_a_past():
+    x, past = normal(2, 3, 8), normal(2, 2, 2, 4, 4)
+    check(
+        "com.microsoft.Attention",
+        x,
+        normal(8, 24) / 3,
+        normal(24),
+        None,
+        past,
+        outputs=("y", "present"),
+        num_heads=2,
+        unidirectional=1,
+    )
+    check(
+        "com.microsoft.MultiHeadAttention",
+        x,
+        -x,
+        x * x,
+        None,
+        None,
+        None,
+        *past,
+        outputs=("y", "k", "v"),
+        num_heads=2,
+        unidirectional=1,
+    )
+
+
+def test_fused_norms_and_activations():
+    x, skip, (scale, shift, bias) = normal(2, 5, 8), normal(2, 5, 8, seed=1), normal(3, 8)
+    outputs = ("y", "", "", "total")
+    check("com.microsoft.SkipLayerNormalization", x, skip, scale, shift, bias, outputs=outputs)
+    check("com.microsoft.SkipSimplifiedLayerNormalization", x, skip, scale, bias, outputs=outputs)
+    check("SimplifiedLayerNormalization", x, scale, epsilon=1e-3)
+    words = bytes_of(2, 5, dtype=np.int32) % 7
+    check(
+        "com.microsoft.EmbedLayerNormalization",
+        words,
+        words % 2,
+        normal(7, 8),
+        normal(6, 8),
+        normal(2, 8),
+        scale,
+        shift,
+        MASK,
+        outputs=("y", "lengths", "total"),
+    )
+    for op, inputs in {
+        "Gelu": [x],
+        "QuickGelu": [x],
+        "BiasGelu": [x, bias],
+        "FastGelu": [x, bias],
+    }.items():
+        check(f"com.microsoft.{op}", *inputs)
+    check("com.microsoft.FusedMatMul", x, skip, transB=1, alpha=0.5)
+
+
+@pytest.mark.parametrize(
+    ("positions", "interleaved"), [(ints(2), 0), (bytes_of(2, 5, dtype=np.int64) % 9, 1)]
+)
+def test_fused_rotary_embedding(positions, interleaved):
+    check(
+        "com.microsoft.RotaryEmbedding",
+        normal(2, 5, 8),
+        positions,
+        *normal(2, 9, 2),
+        interleaved=interleaved,
+    )
+
+
+@pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, bytes_of(6, 2)), (8, bytes_of(6, 3))])
+def test_products_with_packed_weights(bits, zeros):
+    check(
+        "com.microsoft.MatMulNBits",
+        normal(2, 40),
+        bytes_of(6, 3, 2 * bits),
+        normal(6, 3) / 9,
+        zeros,
+        K=40,
+        N=6,
+        bits=bits,
+        block_size=16,
+    )
+
+
+def test_sequences_go_in_and_come_out():
+    source = model(
+        [node("SequenceInsert", "all,x", "more"), node("ConcatFromSequence", "more", axis=0)]
+    )
+    source.graph.input.append(
+        helper.make_tensor_sequence_value_info("all", onnx.TensorProto.FLOAT, None)
+    )
+    source.graph.output.append(
+        helper.make_tensor_sequence_value_info("more", onnx.TensorProto.FLOAT, None)
+    )
+    loaded = og.load(source)
+    for given in ([], [ones(2), ones(3)]):
+        found = loaded.run({"all": given, "x": ones(1)})
+        assert [len(x) for x in found["more"]] == [*map(len, given), 1]
+    gradients = loaded.vjp({"all": given, "x": ones(1)}, {"y": np.arange(6.0)}, wrt=["all[1]"])
+    assert gradients["all[1]"].tolist() == [2, 3, 4]
+    with pytest.raises(og.Error, match="is a sequence"):
+        loaded.run({"all": ones(2), "x": ones(1)})
+
+
+def test_functions_take_attributes_nest_and_may_not_call_themselves(tmp_path):
+    def function(name, nodes, **options):
+        imports = [helper.make_opsetid("", 17), helper.make_opsetid("own", 1)]
+        return helper.make_function("own", name, ["a", "flag"], ["b"], nodes, imports, **options)
+
+    leaky = node("LeakyRelu", "a", "x")
+    leaky.attribute.append(helper.make_attribute_ref("alpha", onnx.AttributeProto.FLOAT))
+    leaky.attribute[0].ref_attr_name = "slope"
+    branches = {
+        "then_branch": graph([leaky], {}, {"x": None}),
+        "else_branch": graph([node("Neg", "a", "x")], {}, {"x": None}),
+    }
+    inner = function(
+        "Inner",
+        [node("If", "flag", "b", **branches)],
+        attribute_protos=[helper.make_attribute("slope", 0.5)],
+    )
+    outer = function(
+        "Outer",
+        [
+            node("Inner", "a,flag", "t", domain="own"),
+            node("Inner", "t,flag", "b", domain="own", slope=0.1),
+        ],
+    )
+    source = model([node("Outer", "x,flag", domain="own")], {"flag": np.True_})
+    source.functions.extend([inner, outer])
+    loaded, x = og.load(source), {"x": floats(-2, 3)}
+    assert_close(loaded.run(x)["y"], [-0.1, 3])
+    assert_close(reference(onnx.load_from_string(loaded.to_bytes()), x)[0], [-0.1, 3])
+    source.functions[1].node[0].op_type = "Outer"
+    with pytest.raises(og.Error, match="calls itself"):
+        og.load(source)

@@ -54,7 +54,7 @@ bool load_gapless(DType dtype, const void* source, const Block& block, float* va
                         [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
                           return from_float16(load_part(kHalves, at, count));
                         });
-  } else if (is_narrow(dtype)) {
+  } else if (is_float8(dtype)) {
     const NarrowFormat format = format_of(dtype);
     load_rows<uint8_t>(
         source, block, values, pitch, [&](const uint8_t* at, int64_t count) ONNXGRAD_LAMBDA {
@@ -169,7 +169,7 @@ void store_run(const float* values, int64_t count, DType dtype, void* target) {
       store_part(to_float16(load(values + i, lanes)), kHalves, static_cast<uint16_t*>(target) + i,
                  lanes);
     });
-  } else if (is_narrow(dtype)) {
+  } else if (is_float8(dtype)) {
     const NarrowFormat format = format_of(dtype);
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
       store_part(hn::DemoteTo(kBytes, encode(format, load(values + i, lanes))), kBytes,

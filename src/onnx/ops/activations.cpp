@@ -54,6 +54,10 @@ auto along_axis(Apply apply) {
   };
 }
 
+Value gated(Node& node, Value gate) {
+  return cast(gate * widen(node.shaped(1, gate.shape())), node.input(0).dtype());
+}
+
 Value hardmax(Value x, int axis) {
   return cast(equal(arg_reduce(Combiner::Max, x, axis), iota_along(x, axis)), x.dtype());
 }
@@ -96,6 +100,14 @@ void add_activations(Registry& registry) {
   registry.add("Clip", "ds", clip);
   registry.add("Gelu", "d", [](Node& node) {
     return gelu(node.input(0), node.choice("approximate", {"none", "tanh"}) == 1);
+  });
+  registry.add("GeGLU", "d", [](Node& node) {
+    const bool tanh_form = node.choice("approximate", {"none", "tanh"}) == 1;
+    return gated(node, gelu(widen(node.input(0)), tanh_form));
+  });
+  registry.add("SwiGLU", "d", [](Node& node) {
+    const Value x = widen(node.input(0));
+    return gated(node, x * sigmoid(x * node.number("alpha", 1)));
   });
   registry.add("PRelu", "dw", prelu);
   registry.add("Softmax", "d", along_axis(softmax));

@@ -42,12 +42,6 @@ Value modulo(Node& node) {
   return select(sign(rest) * sign(divisor) < 0, rest + divisor, rest);
 }
 
-Value converted(Node& node, DType dtype) {
-  node.attribute("round_mode");  // Only for a type that is refused anyway.
-  const bool saturates = node.flag("saturate", true) && is_float8(dtype);
-  return (saturates ? saturating_cast : cast)(node.input(0), dtype);
-}
-
 Value matrix_product(Node& node) {
   const Value a = node.input(0), b = node.input(1);
   if (is_scaled_product(node)) return scaled_result(node, matmul(a, b, DType::Float32));
@@ -92,7 +86,14 @@ void add_unary(Registry& registry) {
   add("Abs", "d", ir::abs);
   add("Sqrt", "d", ir::sqrt);
   add("Exp", "d", ir::exp);
-  add("Log", "d", ir::log);
+  add("Log", "d", raise_log);
+  add("Expm1", "d", ir::expm1);
+  add("Log1p", "d", ir::log1p);
+  for (const ScalarOp op :
+       {ScalarOp::Asin, ScalarOp::Acos, ScalarOp::Atan, ScalarOp::Asinh, ScalarOp::Acosh}) {
+    registry.add(std::string(info(op).name), "d",
+                 [op](Node& node) { return elementwise(op, {node.input(0)}); });
+  }
   add("Erf", "d", ir::erf);
   add("Sin", "d", ir::sin);
   add("Cos", "d", ir::cos);
@@ -103,7 +104,7 @@ void add_unary(Registry& registry) {
   add("Reciprocal", "d", [](Value x) { return 1 / x; });
   add("Floor", "s", ir::floor);
   add("Ceil", "s", ir::ceil);
-  add("Round", "s", [](Value x) { return elementwise(ScalarOp::Round, {x}); });
+  add("Round", "s", ir::round);
   add("Sign", "s", [](Value x) { return select(is_nan(x), stop_gradient(x), sign(x)); });
   add("IsNaN", "s", is_nan);
   add("Not", "s", [](Value x) { return logical_not(truth(x)); });
@@ -144,8 +145,7 @@ void add_arithmetic(Registry& registry) {
                [](Node& node) { return select(node.input(0), node.input(1), node.input(2)); });
   registry.add("Mod", "d", modulo);
   registry.add("IsInf", "s", is_infinite);
-  registry.add("Cast", "m", [](Node& node) { return converted(node, node.dtype("to")); });
-  registry.add("CastLike", "ms", [](Node& node) { return converted(node, node.input(1).dtype()); });
+  registry.add("Det", "d", [](Node& node) { return determinant(node.input(0)); });
   registry.add("MatMul", "wws", matrix_product);
   registry.add("Gemm", "w", gemm);
 }

@@ -1,5 +1,6 @@
 // Operators that make values from attributes, sizes or chance.
 #include <cmath>
+#include <numbers>
 
 #include "onnx/node.hpp"
 
@@ -69,6 +70,46 @@ Values dropout(Node& node) {
   return {cast(select(kept, widen(x) * scale, 0), x.dtype()), cast(kept, mask_type)};
 }
 
+/// The type that a random operator's attributes give, or else its input.
+Type random_type(Node& node) {
+  node.attribute("seed");  // As for Dropout.
+  const Value like = node.optional(0);
+  if (like) return {node.dtype("dtype", like.dtype()), like.shape()};
+  const std::optional<Integers> shape = node.integers("shape");
+  if (!shape) fail("the attribute \"shape\" is missing");
+  check_shape(*shape);
+  return {node.dtype("dtype", DType::Float32), *shape};
+}
+
+Value uniform(Node& node) {
+  const Type type = random_type(node);
+  const double low = node.number("low", 0);
+  return cast(low + node.random_uniform(type.shape) * (node.number("high", 1) - low), type.dtype);
+}
+
+/// By the Box-Muller transform.
+Value normal(Node& node) {
+  const Type type = random_type(node);
+  const Value radius = sqrt(-2 * log(1 - node.random_uniform(type.shape)));
+  const Value unit = radius * cos(2 * std::numbers::pi * node.random_uniform(type.shape));
+  return cast(unit * node.number("scale", 1) + node.number("mean", 0), type.dtype);
+}
+
+Value bernoulli(Node& node) {
+  const Type type = random_type(node);
+  return cast(node.random_uniform(type.shape) < cast(node.input(0), DType::Float32), type.dtype);
+}
+
+/// The largest logit after Gumbel noise is a draw from their softmax.
+Value multinomial(Node& node) {
+  node.attribute("seed");
+  const Value logits = cast(node.ranked(0, 2), DType::Float32);
+  const Shape shape{logits.size(0), node.integer("sample_size", 1), logits.size(1)};
+  check_shape(shape);
+  const Value noisy = unsqueeze(logits, 1) - log(-log(node.random_uniform(shape) + 0x1p-26));
+  return cast(squeeze(arg_reduce(Combiner::Max, noisy, 2), 2), node.dtype("dtype", DType::Int32));
+}
+
 }  // namespace
 
 void add_generators(Registry& registry) {
@@ -76,6 +117,10 @@ void add_generators(Registry& registry) {
   registry.add("ConstantOfShape", "s", constant_of_shape);
   registry.add("Range", "s", range);
   registry.add("EyeLike", "s", eye_like);
+  for (const char* name : {"RandomUniform", "RandomUniformLike"}) registry.add(name, "s", uniform);
+  for (const char* name : {"RandomNormal", "RandomNormalLike"}) registry.add(name, "s", normal);
+  registry.add("Bernoulli", "s", bernoulli);
+  registry.add("Multinomial", "s", multinomial);
   registry.add("Dropout", "ds", dropout);
 }
 

@@ -143,7 +143,7 @@ void add_graphcore(Registry& registry) {
   const auto add = [&](const char* name, const char* roles, auto lower) {
     Operator& entry = registry.add(fmt::format("{}.{}", kGraphcore, name), roles, lower);
     entry.definition = graphcore_form(name);
-    entry.takes_float8 = true;  // Each refuses what it does not take.
+    entry.takes_compact = true;  // Each refuses what it does not take.
   };
   add("Scale", "m", scale);
   add("AutoLossScaleProxy", "m",

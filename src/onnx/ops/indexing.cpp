@@ -6,8 +6,6 @@ namespace {
 
 using namespace ir;
 
-Value flat(Value x) { return reshape(x, {x.size()}); }
-
 /// `table` is input 0 with its indexed axes joined into the first.
 Value scattered(Node& node, Value table, Value positions) {
   constexpr std::array kCombiners{Combiner::Replace, Combiner::Sum, Combiner::Product,
@@ -120,9 +118,44 @@ Value triangle(Node& node) {
   return select(node.flag("upper", true) ? diagonal >= offset : diagonal <= offset, x, 0);
 }
 
+Value reverse_sequences(Node& node) {
+  const Value x = node.input(0);
+  const int batch = node.axis("batch_axis", 1, x.rank()),
+            time = node.axis("time_axis", 0, x.rank());
+  if (batch == time) fail("batch_axis and time_axis are both {}", time);
+  const Value lengths = node.shaped(1, {x.size(batch)});
+  check_within(lengths, 0, static_cast<double>(x.size(time)),
+               fmt::format("a length of {{}} is out of range for {} steps", x.size(time)));
+  const Value length = gather(cast(lengths, DType::Int64), iota_along(x, batch), 0);
+  const Value step = iota_along(x, time);
+  return gather_along(x, broadcast_to(select(step < length, length - 1 - step, step), x.shape()),
+                      time);
+}
+
+Value write_to_cache(Node& node) {
+  const Value cache = node.input(0);
+  const int axis = node.axis("axis", -2, cache.rank());
+  const int64_t room = cache.size(axis), count = node.input(1).size(axis);
+  Shape shape = cache.shape();
+  shape[axis] = std::min(count, room);
+  const Value update = node.shaped(1, shape);
+  const bool wraps = node.choice("mode", {"linear", "circular"}) == 1;
+  Value place = iota_along(update, axis);
+  if (node.optional(2)) {
+    const Value starts = node.shaped(2, {cache.size(0)});
+    check_within(starts, 0, wraps ? INFINITY : static_cast<double>(room - count),
+                 "the write index {} is out of range");
+    place = (place + gather(starts, iota_along(update, 0), 0)) % room;
+  }
+  const Value positions = positions_along(cache.shape(), broadcast_to(place, shape), axis);
+  return reshape(scatter(flat(cache), positions, update, 0, Combiner::Replace), cache.shape());
+}
+
 }  // namespace
 
 void add_indexing(Registry& registry) {
+  registry.add("ReverseSequence", "ds", reverse_sequences);
+  registry.add("TensorScatter", "dds", write_to_cache);
   registry.add("Gather", "ws", gather_slices);
   registry.add("GatherElements", "ds",
                [](Node& node) { return gather(flat(node.input(0)), element_positions(node), 0); });

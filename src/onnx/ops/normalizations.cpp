@@ -14,7 +14,7 @@ double epsilon_of(Node& node) {
 /// Input `index`, shaped to broadcast along axis 1 of `x`.
 Value per_channel(Node& node, size_t index, Value x) {
   const Value given = node.input(index);
-  if (given.shape() != Shape{x.size(1)}) {
+  if (given.size() != x.size(1)) {
     fail("there are {} channels, but input {} has the shape {}", x.size(1), index, given.shape());
   }
   Shape shape(x.rank(), 1);
@@ -23,10 +23,12 @@ Value per_channel(Node& node, size_t index, Value x) {
 }
 
 Values batch_normalization(Node& node) {
-  const Value x = node.input(0).rank() == 1 ? unsqueeze(node.input(0), 1) : node.input(0);
+  Value x = node.input(0).rank() == 1 ? unsqueeze(node.input(0), 1) : node.input(0);
+  // Unless it is spatial, each position of each channel has its own statistics.
+  if (!node.flag("spatial", true) && node.input(1).size() != x.size(1))
+    x = join_axes(x, 1, x.rank() - 1);
   const auto channel = [&](size_t index) { return per_channel(node, index, x); };
   const auto restored = [&](Value y) { return reshape(y, node.input(0).shape()); };
-  if (!node.flag("spatial", true)) fail("spatial = 0 is not supported");
   const double epsilon = epsilon_of(node);
   const double momentum = node.number("momentum", 0.9F);
   const bool as_written =
@@ -42,11 +44,12 @@ Values batch_normalization(Node& node) {
   const Normalized result = normalize(x, channel(1), channel(2), {axes, epsilon});
   Values outputs(5, restored(result.y));
   for (const size_t index : {3, 4}) {
-    const Value seen = reshape(index == 3 ? result.mean : result.variance, {x.size(1)});
+    channel(index);
+    const Value seen =
+        reshape(index == 3 ? result.mean : result.variance, node.input(index).shape());
     const auto blend = [&](Value old) {
       return old * momentum + cast(seen, old.dtype()) * (1 - momentum);
     };
-    channel(index);
     node.update_statistic(index, blend);
     outputs[index - 2] = blend(node.input(index));
     outputs[index] = cast(seen, node.input(index).dtype());
@@ -93,6 +96,28 @@ Value lp_normalization(Node& node) {
   return cast(x / (power == 1 ? safe : sqrt(safe)), node.input(0).dtype());
 }
 
+Value local_response_normalization(Node& node) {
+  const Value x = widen(node.input(0));
+  const int64_t size = node.integer("size"), channels = x.size(1);
+  if (size < 1) fail("size is {}, but must be at least 1", size);
+  const int64_t before = std::min((size - 1) / 2, channels), after = std::min(size / 2, channels);
+  const Value squares = pad_axis(square(x), 1, before, after);
+  Value total = full_like(x, 0);
+  for (int64_t i = 0; i <= before + after; ++i) total = total + slice(squares, 1, i, channels);
+  const Value base =
+      node.number("bias", 1) + total * (node.number("alpha", 1e-4F) / static_cast<double>(size));
+  return cast(x * exp(log(base) * -node.number("beta", 0.75)), node.input(0).dtype());
+}
+
+Value mean_variance_normalization(Node& node) {
+  const Value x = widen(node.input(0));
+  const Integers given = node.integers("axes").value_or(Integers{0, 2, 3});
+  const Axes axes = given.empty() ? axis_range(0, x.rank()) : normalize_axes(given, x.rank());
+  const Value centered = x - mean(x, axes);
+  const Value deviation = root_of_sum(mean(square(centered), axes), 2);
+  return cast(centered / (deviation + node.number("epsilon", 1e-9F)), node.input(0).dtype());
+}
+
 }  // namespace
 
 void add_normalizations(Registry& registry) {
@@ -101,6 +126,8 @@ void add_normalizations(Registry& registry) {
   registry.add("RMSNormalization", "da", rms_normalization);
   registry.add("InstanceNormalization", "da", instance_normalization);
   registry.add("GroupNormalization", "da", group_normalization);
+  registry.add("LRN", "d", local_response_normalization);
+  registry.add("MeanVarianceNormalization", "d", mean_variance_normalization);
   registry.add("LpNormalization", "d", lp_normalization);
 }
 

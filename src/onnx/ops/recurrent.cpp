@@ -1,4 +1,7 @@
 // RNN, GRU and LSTM. A plain LSTM is one primitive, and all else is written out step by step.
+#include <strings.h>
+
+#include "onnx/making.hpp"
 #include "onnx/node.hpp"
 
 namespace onnxgrad::onnx {
@@ -32,19 +35,59 @@ struct Kind {
   bool is_plain_lstm = false;
 };
 
-std::function<Value(Value)> activation(const std::string& name, std::optional<double> limit) {
-  static const std::map<std::string, Value (*)(Value)> known{
-      {"Sigmoid", sigmoid}, {"Tanh", ir::tanh}, {"Relu", relu}, {"Softplus", softplus}};
-  const auto found = known.find(name);
-  if (found == known.end()) fail("the activation \"{}\" is not supported", name);
-  return [apply = found->second, limit](Value x) {
-    return apply(limit ? clamp(x, -*limit, *limit) : x);
-  };
-}
+/// Hands out the node's alphas and betas, in order, to the activations that take them.
+class Activations {
+ public:
+  explicit Activations(Node& node)
+      : node_(node),
+        alphas_(node.numbers("activation_alpha")),
+        betas_(node.numbers("activation_beta")) {
+    if (node.proto().find("clip") != nullptr) limit = node.number("clip");
+  }
 
-void require_shape(Value x, const Shape& shape, const char* name) {
-  if (x.shape() != shape) fail("{} must have the shape {}, but has {}", name, shape, x.shape());
-}
+  std::function<Value(Value)> next(const std::string& given) {
+    const auto named = std::ranges::find_if(
+        kKnown, [&](const Known& known) { return strcasecmp(known.name, given.c_str()) == 0; });
+    if (named == kKnown.end()) fail("the activation \"{}\" is not supported", given);
+    NodeAttributes attributes;
+    if (named->numbers > 0 && next_alpha_ < alphas_.size())
+      attributes["alpha"] = alphas_[next_alpha_++];
+    if (named->numbers > 1 && next_beta_ < betas_.size()) attributes["beta"] = betas_[next_beta_++];
+    return [this, name = std::string_view(named->name), attributes](Value x) {
+      if (limit) x = clamp(x, -*limit, *limit);
+      const auto number = [&](const char* key, double fallback) {
+        return attributes.contains(key) ? std::get<double>(attributes.at(key)) : fallback;
+      };
+      if (name == "Affine") return x * number("alpha", 1) + number("beta", 0);
+      if (name == "ScaledTanh") return number("alpha", 1) * tanh(x * number("beta", 1));
+      NodeProto inner = make_node(name, {"x"}, {"y"}, attributes);
+      return node_.lowering().lower_inner(inner, {x})[0];
+    };
+  }
+
+  std::optional<double> limit;
+
+ private:
+  struct Known {
+    const char* name;
+    int numbers;
+  };
+  static constexpr std::array<Known, 11> kKnown{{{"Sigmoid", 0},
+                                                 {"Tanh", 0},
+                                                 {"Relu", 0},
+                                                 {"Softplus", 0},
+                                                 {"Softsign", 0},
+                                                 {"LeakyRelu", 1},
+                                                 {"ThresholdedRelu", 1},
+                                                 {"Elu", 1},
+                                                 {"HardSigmoid", 2},
+                                                 {"Affine", 2},
+                                                 {"ScaledTanh", 2}}};
+
+  Node& node_;
+  std::vector<double> alphas_, betas_;
+  size_t next_alpha_ = 0, next_beta_ = 0;
+};
 
 /// Returns all outputs, and leaves the last states in `states`.
 Value unroll(const Kind& kind, const Direction& direction, bool reverse, Value lengths,
@@ -78,26 +121,22 @@ Values recurrent(Node& node, const Kind& kind) {
   if (size != node.input(2).size(-1))
     fail("hidden_size is {}, but R has the shape {}", size, node.input(2).shape());
   const int64_t width = kind.gates * size;
-  require_shape(node.input(1), {directions, width, x.size(2)}, "W");
-  require_shape(node.input(2), {directions, width, size}, "R");
-  if (node.optional(3)) require_shape(node.input(3), {directions, 2 * width}, "B");
+  node.shaped(1, {directions, width, x.size(2)});
+  node.shaped(2, {directions, width, size});
+  if (node.optional(3)) node.shaped(3, {directions, 2 * width});
   const Value lengths = node.optional(4);
   if (lengths) {
-    require_shape(lengths, {x.size(1)}, "sequence_lens");
+    node.shaped(4, {x.size(1)});
     check_within(lengths, 0, static_cast<double>(x.size(0)),
                  fmt::format("a length of {{}} is out of range for {} steps", x.size(0)));
   }
-  std::optional<double> limit;
-  if (node.proto().find("clip") != nullptr) limit = node.number("clip");
+  Activations activations(node);
   const Attribute* chosen = node.attribute("activations");
   const size_t count = kind.activations.size();
   if (chosen != nullptr && chosen->texts.size() < directions * count) {
     fail("it needs {} activations, but names {}", directions * count, chosen->texts.size());
   }
-  // None of the supported activations takes these.
-  for (const char* name : {"activation_alpha", "activation_beta", "output_sequence"})
-    node.attribute(name);
-
+  node.attribute("output_sequence");
   std::vector<Values> results(1 + kind.states);
   for (int64_t index = 0; index < directions; ++index) {
     const bool reverse = way == 1 || index == 1;
@@ -114,11 +153,11 @@ Values recurrent(Node& node, const Kind& kind) {
       direction.projected = direction.projected + (kind.has_late_bias ? early : early + late);
       if (kind.has_late_bias) direction.late_bias = late;
     }
-    bool plain = kind.is_plain_lstm && !limit && !lengths;
+    bool plain = kind.is_plain_lstm && !activations.limit && !lengths;
     for (size_t i = 0; i < count; ++i) {
       const std::string& name =
           chosen != nullptr ? chosen->texts[index * count + i] : kind.activations[i];
-      direction.activations.push_back(activation(name, limit));
+      direction.activations.push_back(activations.next(name));
       plain = plain && name == kind.activations[i];
     }
     Values states;

@@ -19,12 +19,6 @@ Value reduce_node(Node& node, Reduction reduction) {
 
 Value as_float(Value x) { return is_float(x.dtype()) ? x : cast(x, DType::Float64); }
 
-/// The gradient at zero is zero.
-Value euclidean_norm(Value x, const Axes& axes) {
-  const Value total = sum(square(as_float(x)), axes);
-  return select(equal(total, 0), 0, sqrt(select(equal(total, 0), 1, total)));
-}
-
 Value arg_node(Node& node, Combiner combiner) {
   const Value x = node.input(0);
   const int axis = node.axis("axis", 0, x.rank());
@@ -33,22 +27,18 @@ Value arg_node(Node& node, Combiner combiner) {
   return node.flag("keepdims", true) ? y : squeeze(y, axis);
 }
 
-/// Each round adds what lies twice as far back.
-Value cumulative_sum(Node& node) {
-  const int axis = normalize_axis(static_cast<int64_t>(node.known_number(1)), node.input(0).rank());
-  const bool reverse = node.flag("reverse");
-  Value x = widen(node.input(0));
-  const auto shifted = [&](int64_t distance) {
-    Integers gained(x.rank(), 0);
-    Integers lost = gained;
-    gained[axis] = distance;
-    lost[axis] = -distance;
-    return pad(x, reverse ? lost : gained, reverse ? gained : lost,
-               scalar(x.graph(), x.dtype(), 0));
-  };
-  if (node.flag("exclusive") && x.size(axis) > 0) x = shifted(1);
-  for (int64_t distance = 1; distance < x.size(axis); distance *= 2) x = x + shifted(distance);
-  return cast(x, node.input(0).dtype());
+Value cumulative_node(Node& node, Value (*combine)(Operand, Operand), double neutral) {
+  const Value x = node.input(0);
+  const int axis = normalize_axis(node.known_integer(1), x.rank());
+  return cast(
+      cumulative(widen(x), axis, combine, neutral, node.flag("reverse"), node.flag("exclusive")),
+      x.dtype());
+}
+
+Value log_add_exp(Operand a, Operand b) {
+  const Value larger = maximum(a, b);
+  const Value is_finite = abs(larger) < INFINITY;
+  return larger + select(is_finite, log1p(exp(-abs(select(is_finite, a - b, 0)))), 0);
 }
 
 }  // namespace
@@ -64,12 +54,19 @@ void add_reductions(Registry& registry) {
   add("ReduceProd", [](Value x, const Axes& axes) { return reduce(Combiner::Product, x, axes); });
   add("ReduceSumSquare", [](Value x, const Axes& axes) { return sum(square(x), axes); });
   add("ReduceL1", [](Value x, const Axes& axes) { return sum(abs(x), axes); });
-  add("ReduceL2", euclidean_norm);
+  add("ReduceL2",
+      [](Value x, const Axes& axes) { return root_of_sum(sum(square(as_float(x)), axes), 2); });
   add("ReduceLogSum", [](Value x, const Axes& axes) { return log(sum(as_float(x), axes)); });
   add("ReduceLogSumExp", [](Value x, const Axes& axes) { return log_sum_exp(as_float(x), axes); });
   registry.add("ArgMax", "s", [](Node& node) { return arg_node(node, Combiner::Max); });
   registry.add("ArgMin", "s", [](Node& node) { return arg_node(node, Combiner::Min); });
-  registry.add("CumSum", "ds", cumulative_sum);
+  registry.add("CumSum", "ds", [](Node& node) { return cumulative_node(node, operator+, 0); });
+  registry.add("CumProd", "ds", [](Node& node) { return cumulative_node(node, operator*, 1); });
+  registry.add("LogCumSumExp", "d", [](Node& node) {
+    const Value x = node.input(0);
+    return cast(cumulative(widen(x), node.axis("axis", 0, x.rank()), log_add_exp, -INFINITY),
+                x.dtype());
+  });
 }
 
 }  // namespace onnxgrad::onnx

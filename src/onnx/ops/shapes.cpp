@@ -224,6 +224,21 @@ Value pad_node(Node& node) {
   return x;
 }
 
+Value center_crop_pad(Node& node) {
+  Value x = node.input(0);
+  const Shape sizes = node.known_integers(1);
+  check_shape(sizes);
+  const std::optional<Integers> axes = node.integers("axes");
+  if (sizes.size() != (axes ? axes->size() : x.shape().size()))
+    fail("the shape {} does not have a size for each axis", sizes);
+  for (int i = 0; i < std::ssize(sizes); ++i) {
+    const int axis = axes ? normalize_axis((*axes)[i], x.rank()) : i;
+    const int64_t gain = sizes[i] - x.size(axis);
+    x = pad_axis(x, axis, gain / 2, gain - gain / 2);
+  }
+  return x;
+}
+
 int64_t block_size(Node& node, Value x) {
   const int64_t block = node.integer("blocksize");
   if (x.rank() != 4 || block < 1 || block > 1 << 16)
@@ -270,6 +285,7 @@ void add_shapes(Registry& registry) {
   registry.add("Expand", "ds", expand);
   registry.add("Tile", "ds", tile);
   registry.add("Pad", "ds", pad_node);
+  registry.add("CenterCropPad", "ds", center_crop_pad);
   registry.add("DepthToSpace", "d", depth_to_space);
   registry.add("SpaceToDepth", "d", space_to_depth);
 }

@@ -1,0 +1,159 @@
+// The kernels of host calls.
+#include "graph/host_calls.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "core/fail.hpp"
+#include "graph/builders.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+using Arguments = std::span<const Tensor>;
+
+void list_true_positions(Arguments operands, Arguments results) {
+  const auto* mask = operands[0].data<uint8_t>();
+  auto* position = results[0].data<int64_t>();
+  int64_t* const end = position + results[0].size();
+  for (int64_t i = 0, size = operands[0].size(); i < size && position != end; ++i) {
+    if (mask[i] != 0) *position++ = i;
+  }
+  std::fill(position, end, 0);
+}
+
+template <class T>
+void sort_rows(const Tensor& rows, const Tensor& result, bool descending) {
+  const int64_t length = rows.shape().end()[-2], width = rows.shape().back();
+  const int64_t count = result.shape().back();
+  std::vector<int64_t> order(length);
+  for (int64_t set = 0, sets = result.size() / count; set < sets; ++set) {
+    const T* const keys = rows.data<T>() + set * length * width;
+    const auto is_before = [&](int64_t a, int64_t b) {
+      for (int64_t i = 0; i < width; ++i) {
+        const T x = keys[a * width + i], y = keys[b * width + i];
+        if (x != y && !(std::isnan(x) && std::isnan(y)))
+          return (x < y || std::isnan(y)) != descending;
+      }
+      return a < b;
+    };
+    std::iota(order.begin(), order.end(), 0);
+    std::partial_sort(order.begin(), order.begin() + count, order.end(), is_before);
+    std::copy_n(order.begin(), count, result.data<int64_t>() + set * count);
+  }
+}
+
+/// Gauss-Jordan elimination of an `n` by `width` matrix. Returns the determinant of its left part,
+/// which becomes the identity unless that is zero.
+double eliminate(std::vector<double>& matrix, int64_t n, int64_t width) {
+  const auto row = [&](int64_t index) { return matrix.data() + index * width; };
+  double product = 1;
+  for (int64_t column = 0; column < n; ++column) {
+    int64_t best = column;
+    for (int64_t i = column; i < n; ++i)
+      best = std::abs(row(i)[column]) > std::abs(row(best)[column]) ? i : best;
+    const double pivot = row(best)[column];
+    if (pivot == 0) return 0;
+    product *= best == column ? pivot : -pivot;
+    if (best != column) std::swap_ranges(row(best), row(best) + width, row(column));
+    for (int64_t j = 0; j < width; ++j) row(column)[j] /= pivot;
+    for (int64_t i = 0; i < n; ++i) {
+      const double factor = row(i)[column];
+      for (int64_t j = 0; j < width && i != column; ++j) row(i)[j] -= factor * row(column)[j];
+    }
+  }
+  return product;
+}
+
+void find_determinants(Arguments operands, Arguments results) {
+  const int64_t n = operands[0].shape().back();
+  for (int64_t i = 0, count = results[0].size(); i < count; ++i) {
+    const double* const start = operands[0].data<double>() + i * n * n;
+    std::vector<double> matrix(start, start + n * n);
+    results[0].data<double>()[i] = eliminate(matrix, n, n);
+  }
+}
+
+/// A cofactor is the determinant with its row replaced by a unit vector.
+double cofactor(const double* given, int64_t n, int64_t index) {
+  std::vector<double> matrix(given, given + n * n);
+  std::fill_n(matrix.begin() + index / n * n, n, 0.0);
+  matrix[index] = 1;
+  return eliminate(matrix, n, n);
+}
+
+void find_cofactors(Arguments operands, Arguments results) {
+  const int64_t n = operands[0].shape().back();
+  for (int64_t first = 0, size = results[0].size(); first < size; first += n * n) {
+    const double* const given = operands[0].data<double>() + first;
+    std::vector<double> both(2 * n * n);
+    for (int64_t i = 0; i < n; ++i) {
+      std::copy_n(given + i * n, n, both.begin() + 2 * i * n);
+      both[2 * i * n + n + i] = 1;
+    }
+    const double whole = eliminate(both, n, 2 * n);
+    for (int64_t i = 0; i < n * n; ++i) {
+      results[0].data<double>()[first + i] =
+          whole != 0 ? whole * both[i % n * 2 * n + n + i / n] : cofactor(given, n, i);
+    }
+  }
+}
+
+}  // namespace
+
+Value host_call(const Values& operands, const Type& type, HostKernel kernel) {
+  Values stopped;
+  for (const Value operand : operands) stopped.push_back(stop_gradient(operand));
+  return operands[0].graph().add(Op::HostCall, stopped, {type},
+                                 std::make_shared<const Host>(Host{std::move(kernel)}));
+}
+
+Value true_positions(Value mask) {
+  const auto count =
+      static_cast<int64_t>(mask.graph().known(sum_all(cast(mask, DType::Int64))).item());
+  return host_call({mask}, {DType::Int64, {count}}, list_true_positions);
+}
+
+Value sorted_order(Value rows, int64_t count, bool descending) {
+  Shape shape(rows.shape().begin(), rows.shape().end() - 1);
+  shape.back() = count;
+  const DType key = is_float(rows.dtype())      ? DType::Float64
+                    : is_unsigned(rows.dtype()) ? DType::UInt64
+                                                : DType::Int64;
+  const auto sort = key == DType::Float64 ? sort_rows<double>
+                    : key == DType::Int64 ? sort_rows<int64_t>
+                                          : sort_rows<uint64_t>;
+  return host_call(
+      {cast(rows, key)}, {DType::Int64, shape},
+      [=](Arguments operands, Arguments results) { sort(operands[0], results[0], descending); });
+}
+
+Value bit_cast(Value x, DType dtype) {
+  if (bits_of(x.dtype()) != bits_of(dtype))
+    fail("{} and {} have different numbers of bits", x.dtype(), dtype);
+  if (x.dtype() == dtype) return x;
+  return host_call({x}, {dtype, x.shape()}, [](Arguments operands, Arguments results) {
+    std::memcpy(results[0].data(), operands[0].data(), results[0].bytes());
+  });
+}
+
+Value determinant(Value x) {
+  if (!is_float(x.dtype()) || x.rank() < 2 || x.size(-1) != x.size(-2))
+    fail("it takes square matrices of floats, but got {} {}", x.dtype(), x.shape());
+  static const auto kernel = std::make_shared<const Host>(
+      Host{find_determinants,
+           [](const Values& operands, const Values& /*results*/, const Values& gradients) {
+             const Value cofactors =
+                 operands[0].graph().add(Op::HostCall, operands, {operands[0].type()},
+                                         std::make_shared<const Host>(Host{find_cofactors}));
+             return Values{cofactors * unsqueeze(unsqueeze(gradients[0], -1), -1)};
+           }});
+  const Shape shape(x.shape().begin(), x.shape().end() - 2);
+  return cast(
+      x.graph().add(Op::HostCall, {cast(x, DType::Float64)}, {{DType::Float64, shape}}, kernel),
+      x.dtype());
+}
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,14 @@
+// Weights that an exporter wrote twice.
+#pragma once
+
+#include "onnx/weights.hpp"
+
+namespace onnxgrad::onnx {
+
+/// Pairs of matrices among the parameters that are equal, or each other's transpose.
+std::vector<std::pair<std::string, std::string>> find_copies(const Weights& weights);
+
+/// Replaces the weight `copy` by a node that makes it from `kept`.
+void tie(GraphProto& graph, Weights& weights, const std::string& kept, const std::string& copy);
+
+}  // namespace onnxgrad::onnx
