@@ -77,19 +77,24 @@ Normalized normalize_groups(Value x, Value scale, Value bias, int64_t groups, do
   if (groups < 1 || x.size(1) % groups != 0) {
     fail("num_groups is {}, which does not divide the {} channels", groups, x.size(1));
   }
-  Shape shape = x.shape();
-  shape[1] /= groups;
-  shape.insert(shape.begin() + 1, groups);
-  const auto grouped = [&](Value given) {
-    Shape own(shape.size(), 1);
-    own[1] = groups;
-    own[2] = given.size() == groups ? 1 : shape[2];
-    return reshape(given, own);
+  // Each channel's moments come first, so that every pass over `x` suits any order in memory.
+  const Normalized channels = normalize(x, {}, {}, {axis_range(2, x.rank()), epsilon});
+  const Value means = split_axis(channels.mean, 1, groups);
+  const Value center = mean(means, {2});
+  const Value variance =
+      mean(split_axis(channels.variance, 1, groups) + square(means - center), {2});
+  const auto per_channel = [&](Value each) {
+    return join_axes(broadcast_to(each, means.shape()), 1);
   };
-  Normalized result = normalize(reshape(x, shape), grouped(scale), grouped(bias),
-                                {axis_range(2, x.rank() + 1), epsilon});
-  result.y = reshape(result.y, x.shape());
-  return result;
+  const auto grouped = [&](Value given) {
+    Shape own(means.rank(), 1);
+    own[1] = groups;
+    own[2] = given.size() == groups ? 1 : means.size(2);
+    return cast(reshape(given, own), means.dtype());
+  };
+  const Value factor = per_channel(inverse_deviation(variance, epsilon) * grouped(scale));
+  return {cast((widen(x) - per_channel(center)) * factor + per_channel(grouped(bias)), x.dtype()),
+          center, variance};
 }
 
 Value inverse_deviation(Value variance, double epsilon) { return 1 / sqrt(variance + epsilon); }

@@ -124,6 +124,8 @@ class Analysis {
     use.as_divisor_or_offset |= index == 1 && (node.is("Div") || node.is("Sub") || node.is("Pow"));
     const bool recurs = node.is("LSTM") || node.is("GRU") || node.is("RNN");
     use.as_placeholder |= node.is("InstanceNormalization") || (recurs && index > 4);
+    use.as_placeholder |= index == 0 && (node.is("MatMul") || node.is("Gemm")) &&
+                          node.inputs.size() > 1 && sources_[node.inputs[1]] == Source::Constant;
     use.convolves |= index == 1 && (node.is("Conv") || node.is("ConvTranspose"));
     use.after_input |= other != Source::Input || !result.feeds_layer;
   }

@@ -32,6 +32,12 @@ void list_constants(const GraphProto& graph, std::vector<Candidate>& found) {
   }
 }
 
+/// Detection models spell out batch norms that they keep frozen. Only their names tell.
+bool is_in_frozen_norm(const std::string& name, const Uses& uses) {
+  const auto variance = uses.find(name.substr(0, name.rfind('.') + 1) + "running_var");
+  return variance != uses.end() && variance->second.has_gradient && !variance->second.as_statistic;
+}
+
 /// Empty for a parameter.
 std::string_view why_not_trained(const Candidate& candidate, const Use& use) {
   const Tensor& tensor = candidate.proto->tensor;
@@ -40,9 +46,10 @@ std::string_view why_not_trained(const Candidate& candidate, const Use& use) {
   if (is_compact(tensor.dtype()) && !(is_float8(tensor.dtype()) && use.as_weight))
     return "quantized";
   if (!use.as_affine && is_position_table(tensor)) return "a table of positions or frequencies";
-  if (use.as_weight) return {};
-  if (use.as_placeholder && is_made_up(candidate.name) && is_uniform(tensor))
+  if (use.as_placeholder && (is_made_up(candidate.name) || !candidate.is_initializer) &&
+      is_uniform(tensor))
     return "the exporter's placeholder";
+  if (use.as_weight) return {};
   if (!candidate.is_initializer) {
     // Exporters give a norm that has no scale and bias constant ones and zeros.
     const bool learned = use.as_bias || (use.as_affine && !is_uniform(tensor));
@@ -71,7 +78,10 @@ Weights::Weights(GraphProto& graph) {
       continue;
     }
     const Use& use = uses[candidate.name];
-    const std::string_view reason = use.as_statistic ? "" : why_not_trained(candidate, use);
+    const std::string_view reason = use.as_statistic ? ""
+                                    : is_in_frozen_norm(candidate.name, uses)
+                                        ? "part of a frozen batch norm"
+                                        : why_not_trained(candidate, use);
     if (reason.empty()) {
       add(candidate.name, use.as_statistic ? Weight::Statistic : Weight::Parameter, use.readers,
           use.convolves);

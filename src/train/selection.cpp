@@ -41,6 +41,8 @@ std::vector<const onnx::Weight*> select_weights(Model::State& model, const Patte
       names.push_back(weight.name);
     }
   }
+  // A model that lacks weights because it is of another kind is refused as that.
+  if (candidates.empty()) model.inputs_for({model.proto.graph.outputs[0].name});
   if (candidates.empty()) fail("it has nothing to train: no float weight leads to an output");
   for (const Patterns* patterns : {&trainable, &frozen}) {
     for (const std::string& pattern : *patterns) {

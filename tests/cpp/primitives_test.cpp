@@ -29,11 +29,15 @@ Value joined(Values values) {
 void add_elementwise(std::vector<Case>& cases) {
   for (size_t number = 0; number < std::size(kScalarOps); ++number) {
     const auto op = static_cast<ScalarOp>(number);
-    if (op == ScalarOp::Cast || op == ScalarOp::Random || op == ScalarOp::Select) continue;
+    if (op == ScalarOp::Cast || op == ScalarOp::Random || op == ScalarOp::Select ||
+        info(op).types == ScalarOpInfo::Integer)
+      continue;
     const bool positive = op == ScalarOp::Sqrt || op == ScalarOp::Log || op == ScalarOp::Log1p ||
                           op == ScalarOp::Pow || op == ScalarOp::Div || op == ScalarOp::Remainder;
     const auto build = [op](X x) {
-      const Value a = 3 * x[0];
+      const Value a = op == ScalarOp::Asin || op == ScalarOp::Acos ? 0.9 * x[0]
+                      : op == ScalarOp::Acosh                      ? 3 + x[0]
+                                                                   : 3 * x[0];
       const Value y = info(op).operands == 1   ? elementwise(op, {a})
                       : info(op).operands == 2 ? elementwise(op, {a, x[1]})
                                                : elementwise(op, {a, x[1], x[2]});
@@ -322,7 +326,7 @@ INSTANTIATE_TEST_SUITE_P(All, Primitive, ::testing::ValuesIn(all_cases()),
                          ::testing::PrintToStringParamName());
 
 TEST(Primitives, AllThatCarryGradientsAreInTheTable) {
-  std::set<Op> seen{Op::Proxy, Op::Tally, Op::State, Op::StopGradient, Op::HostCall};
+  std::set<Op> seen{Op::Proxy, Op::Tally, Op::State, Op::StopGradient, Op::HostCall, Op::List};
   std::mt19937 generator(0);
   for (const Case& tested : all_cases()) {
     Graph graph;

@@ -146,6 +146,7 @@ ARCHITECTURES = {
                 vocab_size=50,
                 d_model=32,
                 d_kv=8,
+                attn_implementation="eager",
                 d_ff=48,
                 num_layers=1,
                 num_heads=4,

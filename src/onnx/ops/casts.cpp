@@ -32,7 +32,9 @@ Value converted(Node& node, DType dtype) {
     return to_exponents(x, round_mode, saturates);
   if (is_compact(dtype) && is_integer(dtype) && is_float(x.dtype())) {
     const auto [lowest, highest] = integer_range(dtype);
-    return cast(clamp(widen(x), lowest, highest), dtype);
+    // ONNX leaves open what becomes of a float that is out of range. This is what ml_dtypes does.
+    const Value y = widen(x);
+    return cast(select(logical_and(y > lowest - 1, y < highest + 1), y, 0), dtype);
   }
   return saturates && is_float8(dtype) ? saturating_cast(x, dtype) : unquantized(x, dtype);
 }

@@ -184,7 +184,7 @@ enum PadMode : uint8_t { Constant, Reflect, Edge, Wrap };
 /// Pads one axis with its own elements.
 Value pad_by_index(Value x, int axis, int64_t before, int64_t after, size_t mode) {
   const auto size = static_cast<double>(x.size(axis));
-  if (size == 0) fail("axis {} is empty, so it has nothing to pad with", axis);
+  if (size == 0) fail("an empty axis has nothing to pad with");
   Value place = iota(x.graph(), {before + x.size(axis) + after}) - static_cast<double>(before);
   if (mode == Edge || size == 1) return gather(x, clamp(place, 0, size - 1), axis);
   const double period = mode == Wrap ? size : 2 * size - 2;
@@ -219,7 +219,10 @@ Value pad_node(Node& node) {
   for (int axis = 0; axis < x.rank(); ++axis) {
     const int64_t first = std::clamp<int64_t>(before[axis], 0, kMaxElements);
     const int64_t last = std::clamp<int64_t>(after[axis], 0, kMaxElements);
-    if (first + last > 0) x = pad_by_index(x, axis, first, last, mode);
+    if (first + last == 0) continue;
+    // Images lie channels-last, so that whole pixels are moved.
+    x = axis > 1 ? move_axis(pad_by_index(move_axis(x, 1, -1), axis - 1, first, last, mode), -1, 1)
+                 : pad_by_index(x, axis, first, last, mode);
   }
   return x;
 }
