@@ -8,7 +8,7 @@ CXX_FILES = $(shell find include src cli python tests -name '*.[ch]pp')
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build demo pretrained test sanitize test-pytorch bench lint format configure clean
+.PHONY: build demo pretrained test sanitize test-pytorch test-keras bench lint format configure clean
 
 build: configure
 	cmake --build --preset release
@@ -37,6 +37,12 @@ sanitize: configure
 
 test-pytorch: build .venv/pytorch.done
 	$(BIN)/pytest -q tests/pytorch
+
+# TensorFlow's pins get an environment of their own.
+test-keras: build
+	$(PYTHON) -m venv .venv/keras
+	.venv/keras/bin/pip install --quiet --disable-pip-version-check -r requirements/keras.txt
+	.venv/keras/bin/pytest -q tests/keras
 
 bench: build .venv/pytorch.done
 	$(BIN)/python bench/compare.py build/bench $(WORKLOADS)

@@ -19,7 +19,7 @@ def images(split: str, count: int) -> dict[str, np.ndarray]:
     """As the network expects them: larger, and in three channels."""
     data = read_split(split)
     x = data["x"][:count].repeat(3, 1).repeat(2, 2).repeat(2, 3)
-    return {"x": (x - x.mean()) / x.std(), "labels": data["labels"][:count]}
+    return {"x": ((x - x.mean()) / x.std()).astype(np.float32), "labels": data["labels"][:count]}
 
 
 def main(folder: Path) -> None:

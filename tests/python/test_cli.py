@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, images, model, node, reference, small_cnn
+from support import assert_close, images, model, node, normal, reference, small_cnn
 
 TRAIN = "train model.onnx --data train.npz -o t.onnx"
 
@@ -51,6 +51,32 @@ def test_inspect():
     assert call("inspect model.onnx --dot").stdout.count("->") == 15
     onnx.save(model([node("Frob", "x")]), "odd.onnx")
     assert 'Frob (at "y")' in call("inspect odd.onnx").stdout
+
+
+def test_inspect_names_only_the_nodes_in_the_way():
+    def obstacles(*nodes):
+        source = model(nodes, {"w": normal(3, 3)}, outputs={"y": None, "extra": None})
+        onnx.save(source, "some.onnx")
+        found = json.loads(call("inspect some.onnx --json").stdout)
+        assert found["trainable"] == (not found["obstacles"])
+        return found["obstacles"]
+
+    assert obstacles(node("MatMul", "x,w"), node("Frob", "x", "extra")) == []
+    [found] = obstacles(node("MatMul", "x,w", "extra"), node("Frob", "extra", name="odd"))
+    assert '"odd"' in found
+    [found] = obstacles(node("Relu", "x"), node("Neg", "x", "extra"))
+    assert "nothing to train" in found
+
+
+def test_a_copy_is_pointed_out_and_tied():
+    table = normal(4, 3)
+    nodes = [node("Gather", "table,x", "rows"), node("MatMul", "rows,copy")]
+    weights = {"table": table, "copy": table.T.copy()}
+    onnx.save(model(nodes, weights, inputs={"x": (np.int64, [None])}), "model.onnx")
+    np.savez("train.npz", x=[0, 1, 2], labels=[1, 2, 3])
+    assert '"copy" is a copy of "table"' in call("inspect model.onnx").stdout
+    call(f"{TRAIN} --tie table copy")
+    assert [each.name for each in onnx.load("t.onnx").graph.initializer] == ["table"]
 
 
 def test_bench(tmp_path):
