@@ -178,7 +178,9 @@ class TransposedProduct : public PatchProduct {
  public:
   TransposedProduct(const Setting& setting, const Sweep& sweep,
                     const std::array<AxisSweep, 3>& axes)
-      : PatchProduct(setting, axes), sweep_(sweep) {}
+      : PatchProduct(setting, axes), sweep_(sweep) {
+    in_pairs = in_pairs && patches_.channels % 2 == 0;  // No pair may span two taps.
+  }
 
   Matrix right(const Frame& frame, int64_t group, int64_t first) const override {
     const auto& [planes, lines, widths] = patches_.axes;

@@ -43,8 +43,9 @@ class Gemm : public Kernel {
         sink_(setting, *this, largest([](const Product& p) { return p.plan.parts; })) {
     left_ = {worker_bytes,
              largest([](const Product& p) { return kPanelRows * p.plan.depth_block; })};
-    right_ = {worker_bytes,
-              largest([](const Product& p) { return p.plan.packed_depth * p.plan.columns; })};
+    right_ = {worker_bytes, largest([](const Product& p) {
+                return p.operands->packed_rows(p.plan.packed_depth) * p.plan.columns;
+              })};
     sums_ = {worker_bytes, largest([](const Product& p) {
                              return p.plan.row_block * p.plan.columns;
                            }) + kMostLanes};
@@ -132,8 +133,10 @@ class Gemm : public Kernel {
           target != nullptr ? target + block * plan.row_block * job.c_pitch : sums_.in(scratch);
       for (int64_t slab = 0; slab < depth_blocks; ++slab) {
         const Range depth = share.depth.piece(slab, plan.depth_block);
-        float* packed = right_.in(scratch) + (resident ? slab * plan.depth_block * width : 0);
-        job.depth = share.operands.in_pairs ? ceil_div(depth.count, 2) : depth.count;
+        float* packed =
+            right_.in(scratch) +
+            (resident ? share.operands.packed_rows(slab * plan.depth_block) * width : 0);
+        job.depth = share.operands.packed_rows(depth.count);
         job.accumulate = slab > 0;
         fetch_right(share, depth, packed, resident && block > 0, job);
         for (int64_t index = 0; index * kPanelRows < rows.count; ++index) {
@@ -212,22 +215,18 @@ class Gemm : public Kernel {
         return;
       }
       if (is_packed) return;
-      pack_right(simd_, matrix, done, depth.count, packed);
+      pack_right(simd_, matrix, done, depth.count, packed, share.operands.in_pairs);
       done += block.rows;
     }
-    const int64_t width = simd_.padded(share.columns.count);
-    simd_.round_run(packed, depth.count * width, share.operands.right_rounding);
-    for (int64_t column = 0; share.operands.in_pairs && column < width;
-         column += simd_.panel_columns) {
-      simd_.pair_rows(packed + column * depth.count, depth.count,
-                      std::min(width - column, simd_.panel_columns), packed + column * job.depth);
-    }
+    if (share.operands.in_pairs) return;
+    simd_.round_run(packed, depth.count * simd_.padded(share.columns.count),
+                    share.operands.right_rounding);
   }
 
   /// `panel` lies in `scratch`, without gaps.
   Panel pair_left(const Panel& panel, int64_t rows, int64_t depth, float* scratch) const {
     if (panel.row_stride == 1) {
-      simd_.pair_rows(scratch, depth, rows, scratch);
+      simd_.load_pairs(DType::Float32, scratch, {depth, rows, rows, 1}, scratch, rows);
       return {scratch, 1, rows, true};
     }
     const int64_t pairs = ceil_div(depth, 2);
@@ -280,9 +279,10 @@ bool multiplies_pairs(const Setting& setting) {
          });
 }
 
-void pack_right(const Simd& simd, const Matrix& matrix, int64_t first, int64_t depth,
-                float* packed) {
+void pack_right(const Simd& simd, const Matrix& matrix, int64_t first, int64_t depth, float* packed,
+                bool in_pairs) {
   const Block& block = matrix.block;
+  const int64_t together = in_pairs ? 2 : 1;
   const size_t size = size_of(matrix.dtype);
   // The source is read in its own order, which the prefetcher can follow.
   const int64_t rows_at_once = block.column_stride == 1 ? 8 : block.rows;
@@ -291,9 +291,9 @@ void pack_right(const Simd& simd, const Matrix& matrix, int64_t first, int64_t d
     for (int64_t column = 0; column < block.columns; column += simd.panel_columns) {
       const int64_t columns = std::min(block.columns - column, simd.panel_columns);
       const int64_t width = round_up(columns, simd.lanes);
-      float* panel = packed + column * depth + (first + row) * width;
-      if (width != columns) std::fill_n(panel, rows * width, 0.0F);
-      simd.load_block(
+      float* panel = packed + column * ceil_div(depth, together) + (first + row) / together * width;
+      if (width != columns) std::fill_n(panel, ceil_div(rows, together) * width, 0.0F);
+      (in_pairs ? simd.load_pairs : simd.load_block)(
           matrix.dtype,
           advance(matrix.data, row * block.row_stride + column * block.column_stride, size),
           {rows, columns, block.row_stride, block.column_stride}, panel, width);

@@ -41,6 +41,9 @@ class Operands {
   /// The rows of the result from `first` on, as far as they are evenly spaced.
   virtual Rows result(int64_t batch, int64_t first) const = 0;
 
+  /// The rows that this much of the right operand's depth takes when it is packed.
+  int64_t packed_rows(int64_t count) const { return in_pairs ? ceil_div(count, 2) : count; }
+
   bool in_pairs = false;  // Whether the product is of pairs of bfloat16.
   DType right_rounding = DType::Undefined;
   int64_t batches = 1, rows = 0, columns = 0, depth = 0;
@@ -54,8 +57,8 @@ std::unique_ptr<Kernel> gemm_kernel(const Setting& setting,
                                     std::vector<std::unique_ptr<Operands>> products);
 
 /// Writes `matrix` as rows `first`... of a right operand of `depth` rows, in the panels that
-/// Simd::multiply reads.
-void pack_right(const Simd& simd, const Matrix& matrix, int64_t first, int64_t depth,
-                float* packed);
+/// Simd::multiply reads. For Simd::multiply_pairs, `first` must be even.
+void pack_right(const Simd& simd, const Matrix& matrix, int64_t first, int64_t depth, float* packed,
+                bool in_pairs = false);
 
 }  // namespace onnxgrad::cpu

@@ -30,15 +30,16 @@ void plan_sums(const Operands& x, GemmPlan& plan) {
   const bool deep = x.depth >= 4 * std::max(x.rows, x.columns);
   const int64_t splits =
       power_of_two_below(deep ? std::min<int64_t>({x.depth / 768, (1 << 20) / results, 32}) : 1);
-  plan.split_depth = std::max<int64_t>(ceil_div(x.depth, splits), 1);
+  plan.split_depth = round_up(std::max<int64_t>(ceil_div(x.depth, splits), 1), x.in_pairs ? 2 : 1);
   plan.splits = std::max<int64_t>(ceil_div(x.depth, plan.split_depth), 1);
-  plan.depth_block = even_length(plan.split_depth, kDeepestBlock, 16);
+  plan.depth_block =
+      even_length(plan.split_depth, x.in_pairs ? 2 * kDeepestBlock : kDeepestBlock, 16);
   plan.part_rows = ceil_div(x.rows, power_of_two_below(std::min<int64_t>(x.rows / 24, 64)));
   plan.parts = ceil_div(x.rows, plan.part_rows);
 }
 
-void plan_blocks(GemmPlan& plan) {
-  const bool resident = plan.split_depth * plan.columns <= kMostResident;
+void plan_blocks(const Operands& x, GemmPlan& plan) {
+  const bool resident = x.packed_rows(plan.split_depth) * plan.columns <= kMostResident;
   plan.packed_depth = resident ? plan.split_depth : plan.depth_block;
   const bool needs_one_pass = plan.packed_depth >= plan.split_depth;
   plan.row_block = needs_one_pass ? kPanelRows : even_length(plan.rows, kTallestBlock, 6);
@@ -68,7 +69,7 @@ GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
       static_cast<double>(x.depth + 8);
   plan.workers = workers_for(products / static_cast<double>(2 * simd.lanes), workers);
 
-  const int64_t widest = std::min<int64_t>(kLargestBlock / plan.depth_block, 1024) /
+  const int64_t widest = std::min<int64_t>(kLargestBlock / x.packed_rows(plan.depth_block), 1024) /
                          simd.panel_columns * simd.panel_columns;
   const int64_t fewest_columns = ceil_div(x.columns, widest);
   const int64_t fewest_rows = ceil_div(x.rows, kTallestTask);
@@ -80,7 +81,7 @@ GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
                             round_up(x.columns, simd.lanes));
     for (int64_t down = fewest_rows; down < fewest_rows + choices; ++down) {
       plan.rows = ceil_div(plan.parts, down) * plan.part_rows;
-      plan_blocks(plan);
+      plan_blocks(x, plan);
       if (const double cost = cost_of(x, plan, simd); cost < lowest) {
         lowest = cost;
         best = plan;

@@ -1,4 +1,4 @@
-// Vector code as a loop of AVX2 instructions.
+// Vector code as a loop of AVX2 or AVX-512 instructions.
 #include "cpu/vector_code.hpp"
 
 #if defined(__x86_64__)
@@ -18,9 +18,18 @@ using Xbyak::Xmm;
 using Xbyak::Ymm;
 using enum VectorCode::Code;
 
-constexpr int kLanes = VectorCode::kLanes, kVectorBytes = kLanes * sizeof(float);
-constexpr int kFreeRegisters = 14;  // Two more are for the moment.
-constexpr int kMostCopies = 4;
+constexpr int kMostCopies = 4, kMaskRegisters = 7;
+
+bool is_wide(const VectorCode& code) { return code.lanes == 16; }
+/// The last two are for the moment.
+int free_registers(const VectorCode& code) { return is_wide(code) ? 30 : 14; }
+bool is_in_mask_register(const VectorCode& code, int line) {
+  return is_wide(code) && code.lines[line].code >= Equal && code.lines[line].code <= Unordered;
+}
+
+uint8_t predicate_of(VectorCode::Code comparison) {
+  return std::array<uint8_t, 5>{0, 1, 2, 5, 3}[comparison - Equal];
+}
 
 bool sums_rows(const Array& array) { return array.kind >= Array::RowSums; }
 
@@ -34,38 +43,45 @@ struct Registers {
           last_use[operand] = std::max(last_use[operand], static_cast<int>(index));
       }
     }
-    std::vector<int> busy_until;
+    std::vector<int> vectors{-1}, masks;  // Until which line each is busy.
     for (int index = 0; index < std::ssize(of); ++index) {
       const Line& line = code.lines[index];
       if (last_use[index] <= index || line.code <= Scalar) continue;
       if (line.code == Load && code.arrays[line.number].dtype == DType::Float32) continue;
+      std::vector<int>& busy_until = is_in_mask_register(code, index) ? masks : vectors;
       // Only the first operand is read before the result is written, in every instruction.
       const int first = line.operands[0];
-      const bool takes_over = first >= 0 && of[first] >= 0 && last_use[first] == index;
+      const bool takes_over =
+          &busy_until == &vectors && first >= 0 && of[first] >= 0 && last_use[first] == index;
       const auto free = std::ranges::find_if(busy_until, [&](int end) { return end < index; });
       of[index] = takes_over ? of[first] : static_cast<int>(free - busy_until.begin());
-      count = std::max(count, of[index] + 1);
-      busy_until.resize(count);
+      if (of[index] == std::ssize(busy_until)) busy_until.emplace_back();
       busy_until[of[index]] = last_use[index];
     }
+    count = static_cast<int>(vectors.size());
+    mask_count = static_cast<int>(masks.size());
   }
 
   std::vector<int> of, last_use;
-  int count = 1;
+  int count = 0, mask_count = 0;
 };
 
 class Assembler : public Xbyak::CodeGenerator {
  public:
   /// `copies` vectors go through each line together, so that they hide each other's latency.
   Assembler(const VectorCode& code, const Registers& registers, int copies)
-      : CodeGenerator(512 + 64 * (copies + 2) * code.lines.size(), Xbyak::DontSetProtectRWE),
+      : CodeGenerator(1024 + 64 * (copies + 3) * code.lines.size(), Xbyak::DontSetProtectRWE),
         code_(code),
-        registers_(registers) {
+        registers_(registers),
+        lanes_(static_cast<int>(code.lanes)),
+        spare_(vector(free_registers(code))),
+        other_spare_(vector(free_registers(code) + 1)) {
     const size_t held = std::min(code.arrays.size(), pointers_.size());
     for (size_t i = 0; i < held; ++i) push(pointers_[i]);
     for (size_t i = 0; i < held; ++i) mov(pointers_[i], cursor(i));
-    for (size_t i = 0, next = kFreeRegisters; i < code.arrays.size(); ++i) {
-      const Ymm sum = sums_.emplace_back(sums_rows(code.arrays[i]) ? static_cast<int>(--next) : 0);
+    for (size_t i = 0, next = free_registers(code); i < code.arrays.size(); ++i) {
+      const Ymm sum =
+          sums_.emplace_back(vector(sums_rows(code.arrays[i]) ? static_cast<int>(--next) : 0));
       vxorps(sum, sum, sum);
     }
     Xbyak::Label row;
@@ -76,15 +92,18 @@ class Assembler : public Xbyak::CodeGenerator {
     for (size_t i = held; i-- > 0;) pop(pointers_[i]);
     vzeroupper();
     ret();
-    align(kVectorBytes);
+    align(vector_bytes());
     L(constants_);
     for (const uint32_t word : words_) {
-      for (int lane = 0; lane < kLanes; ++lane) dd(word);
+      for (int lane = 0; lane < lanes_; ++lane) dd(word);
     }
     setProtectModeRE();
   }
 
  private:
+  Ymm vector(int index) const { return is_wide(code_) ? Xbyak::Zmm(index) : Ymm(index); }
+  Xmm lower_half(const Ymm& x) const { return is_wide(code_) ? Ymm(x.getIdx()) : Xmm(x.getIdx()); }
+  int vector_bytes() const { return 4 * lanes_; }
   Address cursor(size_t array, size_t field = 0) {
     return qword[cursors_ + array * sizeof(Cursor) + field];
   }
@@ -95,21 +114,24 @@ class Assembler : public Xbyak::CodeGenerator {
   }
   Address element(size_t array, int extra_bytes = 0) {
     const auto size = static_cast<int>(size_of(code_.arrays[array].dtype));
-    return ptr[pointer(array) + column_ * size + (copy_ * kLanes * size + extra_bytes)];
+    return ptr[pointer(array) + column_ * size + (copy_ * lanes_ * size + extra_bytes)];
   }
   Address constant(uint32_t word) {
     const auto index = static_cast<int>(std::ranges::find(words_, word) - words_.begin());
     if (index == std::ssize(words_)) words_.push_back(word);
-    return ptr[rip + constants_ + index * kVectorBytes];
+    return ptr[rip + constants_ + index * vector_bytes()];
   }
-  Ymm register_of(int line) const { return Ymm(copy_ * registers_.count + registers_.of[line]); }
+  Ymm register_of(int line) const { return vector(copy_ * registers_.count + registers_.of[line]); }
+  Xbyak::Opmask mask_of(int line) const {
+    return Xbyak::Opmask(1 + copy_ * registers_.mask_count + registers_.of[line]);
+  }
 
   /// A line's value, which may be put in `spare`. It holds until the next call.
   const Operand& anywhere(int index, const Ymm& spare) {
     const Line& line = code_.lines[index];
     if (registers_.of[index] >= 0) return register_ = register_of(index);
     if (line.code == Constant) return address_ = constant(line.number);
-    if (line.code == Scalar) return address_ = ptr[scalars_ + line.number * kVectorBytes];
+    if (line.code == Scalar) return address_ = ptr[scalars_ + line.number * vector_bytes()];
     const ir::View* view = code_.arrays[line.number].view;
     if (view == nullptr || view->strides.back() != 0) return address_ = element(line.number);
     vbroadcastss(spare, ptr[pointer(line.number)]);
@@ -145,14 +167,17 @@ class Assembler : public Xbyak::CodeGenerator {
           emit_store(line);
         } else if (line.code >= Sum) {
           emit_sum(line);
+        } else if (registers_.of[index] >= 0 && is_in_mask_register(code_, index)) {
+          const Ymm a = in_register(line.operands[0], other_spare_);
+          vcmpps(mask_of(index), a, anywhere(line.operands[1], spare_), predicate_of(line.code));
         } else if (registers_.of[index] >= 0) {
           line.code == Load ? emit_load(line, register_of(index)) : emit(line, register_of(index));
         }
       }
     }
-    add(column_, copies * kLanes);
+    add(column_, copies * lanes_);
     L(test);
-    lea(rax, ptr[column_ + copies * kLanes]);
+    lea(rax, ptr[column_ + copies * lanes_]);
     cmp(rax, columns_);
     jle(start, T_NEAR);
   }
@@ -174,7 +199,11 @@ class Assembler : public Xbyak::CodeGenerator {
     Ymm x = register_of(line.operands[0]);
     if (dtype == DType::Float32) return vmovups(element(line.number), x);
     if (dtype == DType::Float16) return vcvtps2ph(element(line.number), x, 0);
-    if (dtype == DType::Bool) vcvttps2dq(ymm14, std::exchange(x, ymm14));
+    if (dtype == DType::Bool) vcvttps2dq(spare_, std::exchange(x, spare_));
+    if (is_wide(code_)) {
+      return dtype == DType::Bool ? vpmovdb(element(line.number), x)
+                                  : vpmovdw(element(line.number), x);
+    }
     vextracti128(xmm15, x, 1);
     vpackusdw(xmm14, Xmm(x.getIdx()), xmm15);
     if (dtype == DType::BFloat16) return vmovups(element(line.number), xmm14);
@@ -185,22 +214,24 @@ class Assembler : public Xbyak::CodeGenerator {
   void emit_sum(const Line& line) {
     const Array& array = code_.arrays[line.number];
     const Ymm& sum = sums_[line.number];
-    const Ymm x = in_register(line.operands[0], ymm15);
+    const Ymm x = in_register(line.operands[0], other_spare_);
     if (array.dtype == DType::Float32) {
       if (sums_rows(array)) return vaddps(sum, sum, x);
-      vaddps(ymm14, x, element(line.number));
-      return vmovups(element(line.number), ymm14);
+      vaddps(spare_, x, element(line.number));
+      return vmovups(element(line.number), spare_);
     }
     for (const int half : {0, 1}) {
-      if (half == 1) vextractf128(xmm14, x, 1);
-      vcvtps2pd(ymm14, half == 1 ? xmm14 : Xmm(x.getIdx()));
+      const Xmm part = lower_half(half == 1 ? spare_ : x);
+      if (half == 1)
+        is_wide(code_) ? vextractf32x8(part, Xbyak::Zmm(x.getIdx()), 1) : vextractf128(part, x, 1);
+      vcvtps2pd(spare_, part);
       if (sums_rows(array)) {
-        line.code == Sum ? vaddpd(sum, sum, ymm14) : vfmadd231pd(sum, ymm14, ymm14);
+        line.code == Sum ? vaddpd(sum, sum, spare_) : vfmadd231pd(sum, spare_, spare_);
         continue;
       }
-      const Address total = element(line.number, half * kVectorBytes);
-      line.code == Sum ? vaddpd(ymm14, ymm14, total) : vfmadd213pd(ymm14, ymm14, total);
-      vmovups(total, ymm14);
+      const Address total = element(line.number, half * vector_bytes());
+      line.code == Sum ? vaddpd(spare_, spare_, total) : vfmadd213pd(spare_, spare_, total);
+      vmovups(total, spare_);
     }
   }
 
@@ -209,11 +240,14 @@ class Assembler : public Xbyak::CodeGenerator {
     const Ymm a = in_register(first, y);
     if (line.code == MulAdd) {
       if (a.getIdx() != y.getIdx()) vmovaps(y, a);
-      const Ymm factor = in_register(second, ymm14);
-      return vfmadd213ps(y, factor, anywhere(third, ymm15));
+      const Ymm factor = in_register(second, spare_);
+      return vfmadd213ps(y, factor, anywhere(third, other_spare_));
     }
-    const Ymm mask = third >= 0 ? in_register(third, ymm15) : a;
-    const Operand& b = second >= 0 ? anywhere(second, ymm14) : a;
+    if (is_wide(code_) && line.code == Keep) return vmovaps(y | mask_of(second) | T_z, a);
+    if (is_wide(code_) && line.code == Blend)
+      return vblendmps(y | mask_of(third), a, anywhere(second, spare_));
+    const Ymm mask = third >= 0 ? in_register(third, other_spare_) : a;
+    const Operand& b = second >= 0 ? anywhere(second, spare_) : a;
     const auto count = static_cast<uint8_t>(line.number);
     switch (line.code) {
       case Add: return vaddps(y, a, b);
@@ -223,17 +257,22 @@ class Assembler : public Xbyak::CodeGenerator {
       case Min: return vminps(y, a, b);
       case Max: return vmaxps(y, a, b);
       case Sqrt: return vsqrtps(y, a);
-      case Floor: return vroundps(y, a, 9);
-      case Ceil: return vroundps(y, a, 10);
-      case ToHalf: vcvtps2ph(xmm14, a, 0); return vcvtph2ps(y, xmm14);
+      case Scale: return vscalefps(y, a, b);
+      case Floor:
+      case Ceil: {
+        const uint8_t mode = line.code == Floor ? 9 : 10;
+        return is_wide(code_) ? vrndscaleps(y, a, mode) : vroundps(y, a, mode);
+      }
+      case ToHalf: vcvtps2ph(lower_half(spare_), a, 0); return vcvtph2ps(y, lower_half(spare_));
+      case Keep:
       case And: return vandps(y, a, b);
       case Or: return vorps(y, a, b);
       case Xor: return vxorps(y, a, b);
-      case Equal: return vcmpeqps(y, a, b);
-      case Less: return vcmpltps(y, a, b);
-      case LessEqual: return vcmpleps(y, a, b);
-      case NotLess: return vcmpnltps(y, a, b);
-      case Unordered: return vcmpunordps(y, a, b);
+      case Equal:
+      case Less:
+      case LessEqual:
+      case NotLess:
+      case Unordered: return vcmpps(y, a, b, predicate_of(line.code));
       case Blend: return vblendvps(y, a, b, mask);
       case AddWords: return vpaddd(y, a, b);
       case SubWords: return vpsubd(y, a, b);
@@ -245,6 +284,8 @@ class Assembler : public Xbyak::CodeGenerator {
 
   const VectorCode& code_;  // These two are needed only by the constructor.
   const Registers& registers_;
+  int lanes_;
+  Ymm spare_, other_spare_;
   // The arguments of the System V calling convention, and what is left.
   const Reg64 cursors_ = rdi, rows_ = rsi, columns_ = rdx, scalars_ = rcx, column_ = r8;
   const std::array<Reg64, 9> pointers_{r9, r10, r11, rbx, rbp, r12, r13, r14, r15};
@@ -261,11 +302,12 @@ class Assembler : public Xbyak::CodeGenerator {
 MachineCode to_machine_code(const VectorCode& code) {
   const Registers registers(code);
   const auto free =
-      kFreeRegisters - static_cast<int>(std::ranges::count_if(code.arrays, sums_rows));
-  if (registers.count > free) return {};
+      free_registers(code) - static_cast<int>(std::ranges::count_if(code.arrays, sums_rows));
+  const int copies = std::min(
+      {free / registers.count, kMaskRegisters / std::max(registers.mask_count, 1), kMostCopies});
+  if (copies <= 0) return {};
   try {
-    const auto owner =
-        std::make_shared<Assembler>(code, registers, std::min(free / registers.count, kMostCopies));
+    const auto owner = std::make_shared<Assembler>(code, registers, copies);
     return {owner->getCode<decltype(MachineCode::run)>(), owner};
   } catch (const Xbyak::Error& error) {
     if (error != Xbyak::ERR_CANT_PROTECT && error != Xbyak::ERR_CANT_ALLOC) throw;

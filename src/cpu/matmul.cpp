@@ -39,6 +39,10 @@ class Matrices : public Operands {
     const Block block = by_depth
                             ? Block{depth_range.count, row_range.count, depth_stride, 1}
                             : Block{row_range.count, depth_range.count, row_stride, depth_stride};
+    if (in_pairs && by_depth) {
+      simd_.load_pairs(a_.dtype, start, block, scratch, block.columns);
+      return {scratch, 1, block.columns, true};
+    }
     simd_.load_block(a_.dtype, start, block, scratch, block.columns);
     simd_.round_run(scratch, block.rows * block.columns, a_.rounding);
     return by_depth ? Panel{scratch, 1, block.columns} : Panel{scratch, block.columns, 1};

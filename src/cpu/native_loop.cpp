@@ -14,7 +14,6 @@ namespace {
 
 using Array = VectorCode::Array;
 
-constexpr int64_t kLanes = VectorCode::kLanes;
 constexpr int64_t kSmallest = 2048;
 // For sums along rows. Shorter rows round less.
 constexpr int64_t kMostRows = 64, kMostColumns = 2048;
@@ -23,21 +22,25 @@ constexpr int64_t kMostRows = 64, kMostColumns = 2048;
 
 std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& owner) {
   if (!setting.simd.runs_native_loops || setting.step.expression.size < kSmallest) return nullptr;
-  std::optional<VectorCode> code = to_vector_code(setting);
+  int64_t width = 0;
+  const auto fit = [&](const ir::View& view) {
+    if (view.shape.size() > 1) width = std::gcd(width, view.shape.back());
+  };
+  std::ranges::for_each(setting.step.expression.loads, fit);
+  for (const ir::Store& store : setting.step.expression.stores) fit(store.view);
+  const int64_t lanes = std::gcd(width, setting.simd.lanes);
+  std::optional<VectorCode> code = lanes >= 8 ? to_vector_code(setting, lanes) : std::nullopt;
   if (!code) return nullptr;
   std::unique_ptr<NativeLoop> loop(new NativeLoop(setting.simd));
-  for (const Array& array : code->arrays) {
-    if (array.view != nullptr && array.view->shape.size() > 1)
-      loop->width_ = std::gcd(loop->width_, array.view->shape.back());
-    loop->sums_rows_ = loop->sums_rows_ || array.kind >= Array::RowSums;
-  }
-  if (loop->width_ % kLanes != 0) return nullptr;
+  loop->width_ = width;
+  loop->sums_rows_ = std::ranges::any_of(
+      code->arrays, [](const Array& array) { return array.kind >= Array::RowSums; });
   loop->machine_ = to_machine_code(*code);
   if (loop->machine_.run == nullptr) return nullptr;
-  loop->scalars_ = {owner.shared_bytes, kLanes * std::ssize(code->scalars)};
+  loop->scalars_ = {owner.shared_bytes, lanes * std::ssize(code->scalars)};
   loop->cursors_ = {owner.worker_bytes, std::ssize(code->arrays)};
   loop->sums_ = {owner.worker_bytes,
-                 loop->sums_rows_ ? kMostRows * kLanes * std::ssize(code->arrays) : 0};
+                 loop->sums_rows_ ? kMostRows * lanes * std::ssize(code->arrays) : 0};
   loop->code_ = std::move(*code);
   return loop;
 }
@@ -45,8 +48,8 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
 void NativeLoop::begin(const Frame& frame) const {
   float* values = scalars_.in(frame.shared_scratch);
   for (const ir::View* view : code_.scalars) {
-    load_lanes(simd_, view->dtype, frame.at(*view), {1, kLanes, 0, 0}, values);
-    values += kLanes;
+    load_lanes(simd_, view->dtype, frame.at(*view), {1, code_.lanes, 0, 0}, values);
+    values += code_.lanes;
   }
 }
 
@@ -85,8 +88,9 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
     }
     const auto [offset, step] = locate(context.frame, *array.view, block);
     if (array.kind >= Array::RowSums) {
-      cursors[i] = {sums_.in(context.scratch) + i * kMostRows * kLanes,
-                    array.kind == Array::Tally ? 0 : static_cast<int64_t>(kLanes * sizeof(float))};
+      cursors[i] = {
+          sums_.in(context.scratch) + i * kMostRows * code_.lanes,
+          array.kind == Array::Tally ? 0 : static_cast<int64_t>(code_.lanes * sizeof(float))};
       continue;
     }
     const size_t size = size_of(array.dtype);
@@ -102,10 +106,10 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
 void NativeLoop::finish_sums(const Context& context, const Runs& block) const {
   for (int64_t i = 0; i < std::ssize(code_.arrays); ++i) {
     const Array& array = code_.arrays[i];
-    const float* sums = sums_.in(context.scratch) + i * kMostRows * kLanes;
+    const float* sums = sums_.in(context.scratch) + i * kMostRows * code_.lanes;
     if (array.kind == Array::Tally) {
       float count = 0;
-      simd_.sum_floats(&count, sums, {1, kLanes, 0, 0});
+      simd_.sum_floats(&count, sums, {1, code_.lanes, 0, 0});
       if (count > 0)
         std::atomic_ref(*context.frame.at<int64_t>(*array.view)) += static_cast<int64_t>(count);
     } else if (array.kind == Array::RowSums) {
@@ -114,18 +118,18 @@ void NativeLoop::finish_sums(const Context& context, const Runs& block) const {
       const bool is_double = array.dtype == DType::Float64;
       (is_double ? simd_.sum_doubles : simd_.sum_floats)(
           advance(context.totals[array.reduction], offset, size_of(array.dtype)), sums,
-          {block.rows, is_double ? kLanes / 2 : kLanes, step, 0});
+          {block.rows, is_double ? code_.lanes / 2 : code_.lanes, step, 0});
     }
   }
 }
 
 int64_t NativeLoop::run(const Context& context, const Runs& indices, const float* product) const {
-  if (width_ != 0 && (indices.first | indices.pitch) % kLanes != 0) return 0;
+  if (width_ != 0 && (indices.first | indices.pitch) % code_.lanes != 0) return 0;
   const auto from = [&](int64_t done) { return product != nullptr ? product + done : nullptr; };
   const int64_t longest = sums_rows_ ? kMostColumns : indices.count;
   const int64_t column = width_ != 0 ? indices.first % width_ : 0;
   if (indices.rows > 1) {
-    if (indices.count % kLanes != 0) return 0;
+    if (indices.count % code_.lanes != 0) return 0;
     const bool within_rows =
         indices.count <= longest &&
         (width_ == 0 || (indices.pitch % width_ == 0 && column + indices.count <= width_));
@@ -140,7 +144,7 @@ int64_t NativeLoop::run(const Context& context, const Runs& indices, const float
     }
     return indices.count;
   }
-  const int64_t count = indices.count / kLanes * kLanes;
+  const int64_t count = indices.count / code_.lanes * code_.lanes;
   for (int64_t done = 0; done < count;) {
     const int64_t room = width_ != 0 ? width_ - (column + done) % width_ : count;
     const int64_t columns = std::min({count - done, room, longest});

@@ -18,8 +18,9 @@ constexpr uint32_t kSign = 0x80000000;
 
 class Writer {
  public:
-  explicit Writer(const Setting& setting)
-      : simd_(setting.simd),
+  Writer(const Setting& setting, int64_t lanes)
+      : code{lanes, {}, {}, {}},
+        simd_(setting.simd),
         selection_(select_operations(setting)),
         values_(selection_.operations.size(), -1) {
     std::vector<VectorCode::Line> stores;
@@ -74,7 +75,7 @@ class Writer {
   int bits(uint32_t word) { return add({.code = Constant, .number = word}); }
   int number(float value) { return bits(std::bit_cast<uint32_t>(value)); }
   int abs(int x) { return add(And, x, bits(~kSign)); }
-  int truth(int mask) { return add(And, mask, number(1)); }
+  int truth(int mask) { return add(Keep, number(1), mask); }
   int choose(int mask, int if_so, int if_not) { return add(Blend, if_not, if_so, mask); }
 
   void add_sum(int value, const ir::View& view, Accumulate accumulate, int reduction) {
@@ -99,6 +100,7 @@ class Writer {
     const int n = add(Sub, shifted, number(fit::kRounder));
     const int rest = add(MulAdd, n, number(fit::kLn2Low), add(MulAdd, n, number(fit::kLn2High), x));
     const int power = polynomial(rest, fit::kExp);
+    if (code.lanes == 16) return add(Scale, power, n);
     const int biased = add(SubWords, shifted, bits(std::bit_cast<uint32_t>(fit::kRounder) - 254));
     const int half = shift(ShiftRight, biased, 1);
     const int other_half = shift(ShiftLeft, add(SubWords, biased, half), 23);
@@ -130,16 +132,11 @@ class Writer {
 
   int select(int condition, int if_so, int if_not) {
     const VectorCode::Line line = code.lines[condition];
-    const bool compares = line.code == And && line.operands[1] == number(1);
-    if (compares) return choose(line.operands[0], if_so, if_not);
+    if (line.code == Keep) return choose(line.operands[1], if_so, if_not);
     return choose(add(Equal, condition, number(0)), if_not, if_so);
   }
 
   int apply(ScalarOp op, int a, int b, int c) {
-    // The interpreter's wider vectors are the faster for these.
-    const bool is_long =
-        contains(std::array{ScalarOp::Exp, ScalarOp::Sigmoid, ScalarOp::Tanh, ScalarOp::Erf}, op);
-    if (is_long && simd_.lanes > VectorCode::kLanes) return refuse();
     switch (op) {
       case ScalarOp::Cast: return a;
       case ScalarOp::Neg: return add(Xor, a, bits(kSign));
@@ -208,8 +205,8 @@ class Writer {
 
 }  // namespace
 
-std::optional<VectorCode> to_vector_code(const Setting& setting) {
-  Writer writer(setting);
+std::optional<VectorCode> to_vector_code(const Setting& setting, int64_t lanes) {
+  Writer writer(setting, lanes);
   return writer.possible ? std::optional(std::move(writer.code)) : std::nullopt;
 }
 

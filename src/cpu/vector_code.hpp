@@ -6,8 +6,6 @@
 namespace onnxgrad::cpu {
 
 struct VectorCode {
-  static constexpr int64_t kLanes = 8;
-
   /// Memory that the loop walks, in rows.
   struct Array {
     /// RowSums gets one vector of partial sums for each row, and a Tally one for all.
@@ -18,7 +16,8 @@ struct VectorCode {
     int reduction = -1;  // Which of the expression's it is.
   };
 
-  /// Comparisons give masks. Min and Max give their second operand for a NaN.
+  /// Comparisons give masks, which only Keep and Blend take. Min and Max give their second operand
+  /// for a NaN.
   enum Code : uint8_t {
     Constant,  // `number` is its bits.
     Scalar,    // `number` is its place in `scalars`.
@@ -31,6 +30,7 @@ struct VectorCode {
     Min,
     Max,
     MulAdd,
+    Scale,  // By a power of two. Only with 16 lanes.
     Sqrt,
     Floor,
     Ceil,
@@ -43,6 +43,7 @@ struct VectorCode {
     LessEqual,
     NotLess,
     Unordered,
+    Keep,   // (value, mask): zero elsewhere.
     Blend,  // (if not, if so, mask)
     AddWords,
     SubWords,
@@ -59,6 +60,7 @@ struct VectorCode {
     bool operator==(const Line&) const = default;
   };
 
+  int64_t lanes;  // 8 for AVX2, or 16 for AVX-512.
   std::vector<Array> arrays;
   std::vector<const ir::View*> scalars;
   std::vector<Line> lines;  // Stores come last, so any line before them may read memory.
@@ -66,7 +68,7 @@ struct VectorCode {
 
 /// Nothing if the expression has an operation or a type that such code lacks. Each element gets the
 /// bits that the interpreter gives it.
-std::optional<VectorCode> to_vector_code(const Setting& setting);
+std::optional<VectorCode> to_vector_code(const Setting& setting, int64_t lanes);
 
 /// Where an array's next row is, and the bytes from one row to another.
 struct Cursor {

@@ -15,13 +15,19 @@ class NativeLoops : public ::testing::Test {
 
   /// With a tolerance of 0, each number must be the same.
   static void compare(const Build& build, const std::vector<Tensor>& inputs, double tolerance = 0) {
-    const cpu::Simd& simd = cpu::simd_for(cpu::Isa::Avx2);
+    for (const cpu::Isa isa : cpu::available_isas()) {
+      if (cpu::simd_for(isa).runs_native_loops)
+        compare(cpu::simd_for(isa), build, inputs, tolerance);
+    }
+  }
+  static void compare(const cpu::Simd& simd, const Build& build, const std::vector<Tensor>& inputs,
+                      double tolerance) {
     cpu::Simd without = simd;
     without.runs_native_loops = false;
     const cpu::CpuDevice device(simd);
     const std::unique_ptr<Program> program = compile(build, inputs, device);
     EXPECT_TRUE(std::ranges::any_of(program->schedule().steps, [&](const Step& step) {
-      const std::optional<cpu::VectorCode> code = cpu::to_vector_code({step, simd, 1});
+      const std::optional<cpu::VectorCode> code = cpu::to_vector_code({step, simd, 1}, simd.lanes);
       return code && cpu::to_machine_code(*code).run != nullptr;
     }));
     const std::vector<Tensor> found = run(build, inputs, device);
@@ -77,7 +83,7 @@ TEST_F(NativeLoops, EachOperationInEachType) {
 }
 
 TEST_F(NativeLoops, BroadcastsSlicesAndSums) {
-  for (const int64_t width : {8, 24, 40, 2056}) {
+  for (const int64_t width : {8, 16, 24, 48, 2056, 2064}) {
     const std::vector<Tensor> inputs{draw({3, 97, width}), draw({width}), draw({3, 1, width}),
                                      draw({3, 97, 1}), draw({3, 97, 2 * width})};
     const auto mixed = [&](const Values& x) {

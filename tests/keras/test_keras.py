@@ -34,7 +34,9 @@ def test_outputs_and_gradients(make):
     network.set_weights([w + generator.normal(0, 0.1, w.shape) for w in network.get_weights()])
     shape = network.input_shape
     signature = [tf.TensorSpec(shape, name="x")]
-    source = tf2onnx.convert.from_function(tf.function(lambda x: network(x)), signature, opset=17)[0]
+    source = tf2onnx.convert.from_function(tf.function(lambda x: network(x)), signature, opset=17)[
+        0
+    ]
     x = tf.constant(generator.standard_normal((3, *shape[1:])), tf.float32)
     labels = np.array([0, 3, 1])
     with tf.GradientTape() as tape:
@@ -47,10 +49,21 @@ def test_outputs_and_gradients(make):
     [(name, found)] = loaded.run({"x": x.numpy()}).items()
     np.testing.assert_allclose(found, y, atol=1e-5)
     dy = -np.eye(4)[labels] / found / len(labels)
-    np.testing.assert_allclose(loaded.vjp({"x": x.numpy()}, {name: dy}, wrt=["x"])["x"], dx, atol=1e-5)
+    np.testing.assert_allclose(
+        loaded.vjp({"x": x.numpy()}, {name: dy}, wrt=["x"])["x"], dx, atol=1e-5
+    )
     gradients = og.Trainer(loaded).gradients({"x": x.numpy(), "labels": labels})
     # The converter renames and rearranges weights, so each element is found by its value.
-    ours = {value: slope for key, each in gradients.items() for value, slope in zip(loaded.parameters[key].flat, each.flat, strict=True) if value != 0}
-    theirs = {value: slope for weight, each in zip(network.trainable_variables, wanted, strict=True) for value, slope in zip(weight.numpy().flat, each.numpy().flat, strict=True)}
+    ours = {
+        value: slope
+        for key, each in gradients.items()
+        for value, slope in zip(loaded.parameters[key].flat, each.flat, strict=True)
+        if value != 0
+    }
+    theirs = {
+        value: slope
+        for weight, each in zip(network.trainable_variables, wanted, strict=True)
+        for value, slope in zip(weight.numpy().flat, each.numpy().flat, strict=True)
+    }
     assert ours.keys() == theirs.keys()
     np.testing.assert_allclose([ours[key] for key in theirs], list(theirs.values()), atol=1e-5)

@@ -66,60 +66,60 @@ bool load_gapless(DType dtype, const void* source, const Block& block, float* va
   return true;
 }
 
-/// `values[row * pitch + column] = source[column * stride + row]`, for a few columns.
+/// For columns without gaps. `read(column, row, count)` gives a vector of one.
+template <class Read>
+HWY_INLINE void load_columns(int64_t rows, int64_t columns, float* values, int64_t pitch,
+                             const Read& read) {
+  each_vector(columns, [&](int64_t column, int64_t width) ONNXGRAD_LAMBDA {
+    each_vector(rows, [&](int64_t row, int64_t height) ONNXGRAD_LAMBDA {
+      Vector square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = i < width ? read(column + i, row, height) : splat(0);
+#if HWY_TARGET != HWY_SCALAR
+#pragma GCC unroll 4
+      for (int round = 1; round < kLanes; round *= 2) {
+        Vector next[kLanes];
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < kLanes / 2; ++i) {
+          next[i] = hn::ConcatEven(kFloats, square[2 * i + 1], square[2 * i]);
+          next[i + kLanes / 2] = hn::ConcatOdd(kFloats, square[2 * i + 1], square[2 * i]);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+      }
+#endif
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < height) store(square[i], values + (row + i) * pitch + column, width);
+      }
+    });
+  });
+}
+
 void transpose(const float* source, int64_t stride, int64_t rows, int64_t columns, float* values,
                int64_t pitch) {
-  int64_t row = 0;
-#if HWY_TARGET != HWY_SCALAR
-  const hn::FixedTag<float, 4> four;
-  for (; row + 4 <= rows; row += 4) {
-    int64_t column = 0;
-    for (; column + 4 <= columns; column += 4) {
-      const float* from = source + column * stride + row;
-      float* to = values + row * pitch + column;
-      const auto a = hn::LoadU(four, from), b = hn::LoadU(four, from + stride);
-      const auto c = hn::LoadU(four, from + 2 * stride), d = hn::LoadU(four, from + 3 * stride);
-      const auto ac_low = hn::InterleaveLower(four, a, c),
-                 ac_high = hn::InterleaveUpper(four, a, c);
-      const auto bd_low = hn::InterleaveLower(four, b, d),
-                 bd_high = hn::InterleaveUpper(four, b, d);
-      hn::StoreU(hn::InterleaveLower(four, ac_low, bd_low), four, to);
-      hn::StoreU(hn::InterleaveUpper(four, ac_low, bd_low), four, to + pitch);
-      hn::StoreU(hn::InterleaveLower(four, ac_high, bd_high), four, to + 2 * pitch);
-      hn::StoreU(hn::InterleaveUpper(four, ac_high, bd_high), four, to + 3 * pitch);
-    }
-    for (; column < columns; ++column) {
-      for (int64_t i = row; i < row + 4; ++i)
-        values[i * pitch + column] = source[column * stride + i];
-    }
-  }
-#endif
-  for (; row < rows; ++row) {
-    for (int64_t i = 0; i < columns; ++i) values[row * pitch + i] = source[i * stride + row];
-  }
+  load_columns(rows, columns, values, pitch,
+               [&](int64_t column, int64_t row, int64_t count)
+                   ONNXGRAD_LAMBDA { return load(source + column * stride + row, count); });
 }
 
 void load_block(DType dtype, const void* source, const Block& block, float* values, int64_t pitch);
 
-/// For columns without gaps. Sixteen at a time fill whole cache lines of the result.
 void load_transposed(DType dtype, const void* source, const Block& block, float* values,
                      int64_t pitch) {
-  constexpr int64_t kColumns = 16;
-  constexpr int64_t kDepth = 128;
-  const size_t size = size_of(dtype);
+  if (dtype == DType::Float32) {
+    return transpose(static_cast<const float*>(source), block.column_stride, block.rows,
+                     block.columns, values, pitch);
+  }
+  constexpr int64_t kColumns = 16, kDepth = 128;
   for (int64_t column = 0; column < block.columns; column += kColumns) {
     const int64_t columns = std::min(block.columns - column, kColumns);
-    const void* start = advance(source, column * block.column_stride, size);
-    if (dtype == DType::Float32) {
-      transpose(static_cast<const float*>(start), block.column_stride, block.rows, columns,
-                values + column, pitch);
-      continue;
-    }
     for (int64_t row = 0; row < block.rows; row += kDepth) {
       HWY_ALIGN float converted[kColumns * kDepth];
       const int64_t rows = std::min(block.rows - row, kDepth);
-      load_block(dtype, advance(start, row, size), {columns, rows, block.column_stride, 1},
-                 converted, kDepth);
+      load_block(dtype, advance(source, column * block.column_stride + row, size_of(dtype)),
+                 {columns, rows, block.column_stride, 1}, converted, kDepth);
       transpose(converted, kDepth, rows, columns, values + row * pitch + column, pitch);
     }
   }
@@ -188,19 +188,92 @@ void round_run(float* values, int64_t count, DType dtype) {
   });
 }
 
-void pair_rows(const float* values, int64_t rows, int64_t columns, float* pairs) {
-  for (int64_t row = 0; row < rows; row += 2, values += 2 * columns, pairs += columns) {
+#if HWY_TARGET == HWY_AVX3
+// Highway lacks the instruction, and its intrinsic would need a target of its own.
+HWY_INLINE __m512i to_halves(Vector first, Vector second) {
+  __m512i halves;
+  asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(second.raw), "v"(first.raw));
+  return halves;
+}
+/// The bfloat16 nearest to `count` elements from each of two places.
+HWY_INLINE __m512i halves_of(const float* first, int64_t count, const float* second,
+                             int64_t other_count) {
+  return to_halves(load(first, count), load(second, other_count));
+}
+HWY_INLINE __m512i halves_of(const uint16_t* first, int64_t count, const uint16_t* second,
+                             int64_t other_count) {
+  return _mm512_inserti64x4(_mm512_castsi256_si512(load_part(kHalves, first, count).raw),
+                            load_part(kHalves, second, other_count).raw, 1);
+}
+
+template <class Stored>
+void load_pairs_of(const Stored* source, const Block& block, float* pairs, int64_t pitch) {
+  const auto [rows, columns, row_stride, column_stride] = block;
+  if (column_stride != 1) {
+    const auto read = [&, rows = rows, stride = column_stride](int64_t column, int64_t pair,
+                                                               int64_t /*count*/) ONNXGRAD_LAMBDA {
+      const Stored* at = source + column * stride + 2 * pair;
+      const int64_t left = rows - 2 * pair;
+      return Vector{_mm512_castsi512_ps(left >= 2 * kLanes
+                                            ? halves_of(at, kLanes, at + kLanes, kLanes)
+                                            : halves_of(at, std::min(left, kLanes), at + kLanes,
+                                                        std::max<int64_t>(left - kLanes, 0)))};
+    };
+    return load_columns((rows + 1) / 2, columns, pairs, pitch, read);
+  }
+  const __m512i in_turns =
+      hn::Add(hn::Mul(hn::Iota(kIntegers, 0), bits(0x10001)), bits(16 << 16)).raw;
+  for (int64_t row = 0; row < rows; row += 2, source += 2 * row_stride, pairs += pitch) {
+    const Stored* second = source + row_stride;
+    const bool is_alone = row + 1 == rows;
     each_vector(columns, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-      const auto low = hn::ShiftRight<16>(hn::BitCast(kWords, load(values + i, lanes)));
-      const Vector high = row + 1 < rows ? load(values + columns + i, lanes) : splat(0);
-      store(hn::Or(hn::BitCast(kFloats, low), high), pairs + i, lanes);
+      const __m512i halves = halves_of(source + i, lanes, second + i, is_alone ? 0 : lanes);
+      store(Vector{_mm512_castsi512_ps(_mm512_permutexvar_epi16(in_turns, halves))}, pairs + i,
+            lanes);
     });
+  }
+}
+#endif
+
+template <bool kHasInstruction>
+void load_pairs(DType dtype, const void* source, const Block& block, float* pairs, int64_t pitch) {
+#if HWY_TARGET == HWY_AVX3
+  if (kHasInstruction && (block.column_stride == 1 || block.row_stride == 1)) {
+    if (dtype == DType::Float32)
+      return load_pairs_of(static_cast<const float*>(source), block, pairs, pitch);
+    if (dtype == DType::BFloat16)
+      return load_pairs_of(static_cast<const uint16_t*>(source), block, pairs, pitch);
+  }
+#endif
+  constexpr int64_t kRows = 32, kColumns = 64;
+  for (int64_t row = 0; row < block.rows; row += kRows) {
+    for (int64_t column = 0; column < block.columns; column += kColumns) {
+      HWY_ALIGN float values[kRows * kColumns];
+      const Block part{std::min(block.rows - row, kRows),
+                       std::min(block.columns - column, kColumns), block.row_stride,
+                       block.column_stride};
+      load_block(
+          dtype,
+          advance(source, row * part.row_stride + column * part.column_stride, size_of(dtype)),
+          part, values, kColumns);
+      for (int64_t first = 0; first < part.rows; first += 2) {
+        each_vector(part.columns, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+          const float* at = values + first * kColumns + i;
+          const auto low =
+              hn::ShiftRight<16>(hn::BitCast(kWords, nearest_bfloat16(load(at, lanes))));
+          const Vector high =
+              first + 1 < part.rows ? nearest_bfloat16(load(at + kColumns, lanes)) : splat(0);
+          store(hn::Or(hn::BitCast(kFloats, low), high),
+                pairs + (row + first) / 2 * pitch + column + i, lanes);
+        });
+      }
+    }
   }
 }
 
 void fill_blocks(Simd& simd) {
   simd.round_run = round_run;
-  simd.pair_rows = pair_rows;
+  simd.load_pairs = simd.multiply_pairs != nullptr ? load_pairs<true> : load_pairs<false>;
   simd.load_block = load_block;
   simd.store_run = store_run;
 }
