@@ -3,19 +3,28 @@
     python compare.py DIR [NAME...]
 
 DIR keeps the exported models. Each measurement is a process of its own, and they run one after
-another. The `onnxgrad` command must be on the PATH.
+another. The `onnxgrad` command must be on the PATH. The ratios are also drawn, in DIR/speed.svg.
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
+from chart import draw
+
 HERE = Path(__file__).resolve().parent
 NAMES = ["mlp", "cnn", "lstm", "resnet18", "mobilenet_v2", "bert", "gpt"]
 MODES = ["default", "tuned", "compile"]
+ONLY_AVX2 = {
+    "ONNXGRAD_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 @dataclass
@@ -67,7 +76,7 @@ def print_row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def main(folder: Path, names: list[str]) -> None:
+def compare_all(folder: Path, names: list[str]) -> list[float]:
     print(f"PyTorch's figures are for its modes {' / '.join(MODES)}. Ratios are its over ours.\n")
     print_row(
         "workload", "step, ms", "PyTorch", "x default", "x best",
@@ -101,22 +110,35 @@ def main(folder: Path, names: list[str]) -> None:
     means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
     speeds = (f"{mean:.2f}" for mean in means[:2])
     print_row("geometric mean", "", "", *speeds, "", "", "", "", f"{means[2]:.1f}", "", "")
+    return [*(row[1] for row in ratios), means[1]]
 
 
-def compare_autocast(folder: Path, names: list[str]) -> None:
-    if "bf16" not in Path("/proc/cpuinfo").read_text():
-        print("\nThis CPU has no bfloat16 instruction, so PyTorch's autocast is not timed.")
-        return
+def compare_times(folder: Path, names: list[str], precision: str, title: str) -> list[float]:
     print()
-    print_row("workload", "bf16 step, ms", "PyTorch's autocast", "x best")
+    print_row(title, "step, ms", "PyTorch", "x best")
     print_row(*["---"] * 4)
+    ratios = []
     for name in names:
-        ours, peers = in_turns(folder, name, "bf16")
-        times = [peer.step_ms for peer in peers]
-        listed = " / ".join(f"{each:.4g}" for each in times)
-        print_row(name, f"{ours.step_ms:.4g}", listed, f"{min(times) / ours.step_ms:.2f}")
+        ours, peers = in_turns(folder, name, precision)
+        ratios.append(min(peer.step_ms for peer in peers) / ours.step_ms)
+        listed = " / ".join(f"{peer.step_ms:.4g}" for peer in peers)
+        print_row(name, f"{ours.step_ms:.4g}", listed, f"{ratios[-1]:.2f}")
+    ratios.append(statistics.geometric_mean(ratios))
+    print_row("geometric mean", "", "", f"{ratios[-1]:.2f}")
+    return ratios
+
+
+def main(folder: Path, names: list[str]) -> None:
+    series = {"fp32": compare_all(folder, names)}
+    features = Path("/proc/cpuinfo").read_text()
+    if "bf16" in features:
+        series["bf16, over autocast"] = compare_times(folder, names, "bf16", "bf16 and autocast")
+    if "avx512f" in features:
+        os.environ.update(ONLY_AVX2)
+        series["fp32, only AVX2"] = compare_times(folder, names, "fp32", "both held to AVX2")
+    title = "A training step: times as fast as the best of PyTorch's three modes"
+    draw(folder / "speed.svg", title, [*names, "geometric mean"], series)
 
 
 if __name__ == "__main__":
-    for part in (main, compare_autocast):
-        part(Path(sys.argv[1]), sys.argv[2:] or NAMES)
+    main(Path(sys.argv[1]), sys.argv[2:] or NAMES)

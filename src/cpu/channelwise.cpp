@@ -1,4 +1,6 @@
 // Pooling and depthwise convolution, one line of the result at a time.
+#include <algorithm>
+
 #include "cpu/floats.hpp"
 #include "cpu/interpreter.hpp"
 #include "cpu/sweep.hpp"
@@ -40,6 +42,7 @@ class Channelwise : public Kernel {
     const bool converts = source_.dtype != DType::Float32;
     source_lines_ = {worker_bytes, window_lines};
     converted_ = {worker_bytes, converts ? window_lines * sweep_.source[2] * channels_ : 0};
+    held_ = {worker_bytes, converts ? window_lines : 0};
     taps_ = {worker_bytes, element_count(sweep_.kernel)};
     line_ = {worker_bytes, line_size_ + kMostLanes};
     weights_ = {shared_bytes,
@@ -57,6 +60,7 @@ class Channelwise : public Kernel {
     parallel_for(parts_, workers_, [&](int64_t part, int worker) {
       if (step_.op == Op::ConvWeightGrad)
         std::fill_n(weights + part * weight_size_, weight_size_, 0.0F);
+      std::ranges::fill(held_lines(frame.scratch_of(worker)), -1);
       const Range lines = lines_.piece(part, part_lines_);
       for (int64_t line = lines.first; line < lines.end(); ++line)
         run_line(frame, worker, part, line);
@@ -91,13 +95,37 @@ class Channelwise : public Kernel {
       const int64_t source_plane = sample * sweep_.source[0] + planes.source(depth, i);
       for (int64_t j = line_taps.first; j < line_taps.end(); ++j, ++count) {
         const int64_t offset = (source_plane * sweep_.source[1] + lines.source(height, j)) * size;
-        found[count] = {
-            FloatRun(simd_, frame, source_, {offset, size}, converted_.in(scratch) + count * size)
-                .read(),
-            offset, sweep_.tap_number(planes.window_tap(i), lines.window_tap(j), 0)};
+        found[count] = {nullptr, offset,
+                        sweep_.tap_number(planes.window_tap(i), lines.window_tap(j), 0)};
       }
     }
+    read_lines(frame, scratch, {found, count});
     return {found, count};
+  }
+
+  /// The offsets of the source's lines that are in `converted_`.
+  std::span<int64_t> held_lines(std::byte* scratch) const {
+    const int64_t count = source_.dtype != DType::Float32 ? sweep_.kernel[0] * sweep_.kernel[1] : 0;
+    return {held_.in(scratch), static_cast<size_t>(count)};
+  }
+
+  /// A narrow line is converted once for all the windows that follow each other over it.
+  void read_lines(const Frame& frame, std::byte* scratch, std::span<SourceLine> lines) const {
+    const int64_t size = sweep_.source[2] * channels_;
+    const std::span<int64_t> held = held_lines(scratch);
+    for (SourceLine& line : lines) {
+      auto slot = std::find(held.begin(), held.end(), line.offset);
+      const bool is_held = slot != held.end();
+      if (!is_held) {
+        slot = std::find_if(held.begin(), held.end(), [&](int64_t offset) {
+          return std::ranges::find(lines, offset, &SourceLine::offset) == lines.end();
+        });
+      }
+      if (slot != held.end()) *slot = line.offset;
+      const FloatRun run(simd_, frame, source_, {line.offset, size},
+                         converted_.in(scratch) + (slot - held.begin()) * size);
+      line.values = is_held ? run.target() : run.read();
+    }
   }
 
   /// What the expression needs for the line at `start`, and the window for the next.
@@ -183,6 +211,7 @@ class Channelwise : public Kernel {
   int workers_;
   Interpreter sink_;
   Scratch<SourceLine> source_lines_;
+  Scratch<int64_t> held_;
   Scratch<Tap> taps_;
   Scratch<float> converted_, line_, weights_;  // The last holds their gradient too, part by part.
 };

@@ -18,18 +18,22 @@ class Lstm : public Kernel {
         depth_(forward_ ? size_ : 4 * size_),
         columns_(forward_ ? 4 * size_ : size_),
         pitch_(round_up(columns_, simd_.lanes)),
+        in_pairs_(simd_.multiply_pairs != nullptr && depth_ % 2 == 0 &&
+                  step_.inputs[1].dtype == DType::BFloat16 &&
+                  step_.outputs[0].dtype == DType::BFloat16),
         workers_(
             workers_for(static_cast<double>(step_.inputs[0].size() * size_) / 16, setting.workers)),
         task_samples_(std::min<int64_t>(ceil_div(batch_, workers_), 48)),
         packed_(shared_bytes, depth_ * pitch_),
         recurrent_(worker_bytes, task_samples_ * pitch_),
         gates_(worker_bytes, task_samples_ * 4 * size_),
-        hidden_(worker_bytes, task_samples_ * size_) {}
+        hidden_(worker_bytes, task_samples_ * size_),
+        pairs_(worker_bytes, in_pairs_ ? task_samples_ * depth_ / 2 : 0) {}
 
   void run(const Frame& frame) override {
     const Block block{depth_, columns_, forward_ ? 1 : size_, forward_ ? size_ : 1};
     pack_right(simd_, {step_.inputs[1].dtype, frame.at(step_.inputs[1]), block}, 0, depth_,
-               packed_.in(frame.shared_scratch));
+               packed_.in(frame.shared_scratch), in_pairs_);
     parallel_for(ceil_div(batch_, task_samples_), workers_, [&](int64_t task, int worker) {
       const Range samples = Range{0, batch_}.piece(task, task_samples_);
       std::byte* const scratch = frame.scratch_of(worker);
@@ -68,10 +72,14 @@ class Lstm : public Kernel {
     return ahead;
   }
 
-  void multiply(const Frame& frame, Range samples, const float* rows, float* result,
+  void multiply(const Frame& frame, Range samples, const float* rows, std::byte* scratch,
                 Ahead ahead) const {
-    simd_.multiply({samples.count, columns_, depth_, rows, depth_, 1,
-                    packed_.in(frame.shared_scratch), 0, result, pitch_, false, &ahead});
+    if (in_pairs_)
+      simd_.store_run(rows, samples.count * depth_, DType::BFloat16, pairs_.in(scratch));
+    const int64_t depth = in_pairs_ ? depth_ / 2 : depth_;
+    (in_pairs_ ? simd_.multiply_pairs : simd_.multiply)(
+        {samples.count, columns_, depth, in_pairs_ ? pairs_.in(scratch) : rows, depth, 1,
+         packed_.in(frame.shared_scratch), 0, recurrent_.in(scratch), pitch_, false, &ahead});
   }
 
   void run_forward(const Frame& frame, Range samples, std::byte* scratch) const {
@@ -80,7 +88,7 @@ class Lstm : public Kernel {
     const float* previous_hidden = input(frame, 2) + first;
     const float* previous_cell = input(frame, 3) + first;
     for (int64_t time = 0; time < steps_; ++time) {
-      multiply(frame, samples, previous_hidden, recurrent,
+      multiply(frame, samples, previous_hidden, scratch,
                rows_ahead(frame, {&step_.inputs[0], &step_.outputs[0], &step_.outputs[2]}, time,
                           samples));
       const float* given = rows_of(frame, step_.inputs[0], time, samples, scratch).read();
@@ -94,7 +102,7 @@ class Lstm : public Kernel {
       }
       gates.write();
       hidden.write();
-      previous_hidden = hidden.read();
+      previous_hidden = in_pairs_ ? hidden.target() : hidden.read();
       previous_cell = cell;
     }
     std::copy_n(previous_cell, samples.count * size_, output(frame, 1) + first);
@@ -118,7 +126,7 @@ class Lstm : public Kernel {
                             cell + at, arriving + at, cell_gradient + at);
       }
       result.write();
-      multiply(frame, samples, result.read(), recurrent,
+      multiply(frame, samples, in_pairs_ ? result.target() : result.read(), scratch,
                rows_ahead(frame, {&step_.inputs[0], &step_.inputs[2], &step_.inputs[4]}, time - 1,
                           samples));
     }
@@ -130,9 +138,10 @@ class Lstm : public Kernel {
   const ir::Step& step_;
   bool forward_;
   int64_t steps_, batch_, size_, depth_, columns_, pitch_;
+  bool in_pairs_;
   int workers_;
   int64_t task_samples_;
-  Scratch<float> packed_, recurrent_, gates_, hidden_;
+  Scratch<float> packed_, recurrent_, gates_, hidden_, pairs_;
 };
 
 }  // namespace
