@@ -32,7 +32,8 @@ add_library(onnxgrad::onnxgrad ALIAS onnxgrad)
 onnxgrad_configure(onnxgrad)
 target_compile_features(onnxgrad PUBLIC cxx_std_20)
 target_include_directories(onnxgrad PUBLIC include)
-target_link_libraries(onnxgrad PRIVATE hwy::hwy xbyak protozero minizip Threads::Threads)
+target_link_libraries(onnxgrad PRIVATE hwy::hwy xbyak protozero minizip nlohmann_json::nlohmann_json
+  Threads::Threads)
 target_precompile_headers(onnxgrad PRIVATE <algorithm> <deque> <filesystem> <functional> <map>
   <memory> <optional> <span> <unordered_map> <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
 set_source_files_properties(src/train/model.cpp PROPERTIES

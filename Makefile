@@ -48,6 +48,7 @@ bench: build .venv/pytorch.done
 	$(BIN)/python bench/compare.py build/bench $(WORKLOADS)
 	$(BIN)/python bench/precisions.py build/bench $(WORKLOADS)
 	$(BIN)/python bench/scaling.py build/bench $(WORKLOADS)
+	$(BIN)/python bench/memory.py build/bench
 	$(BIN)/python bench/unet.py build/bench
 
 lint: configure .venv/lint.done

@@ -44,6 +44,11 @@ def output_of(*command: str | Path) -> str:
     return done.stdout
 
 
+def export(folder: Path, name: str) -> None:
+    if not (folder / f"{name}.npz").exists():
+        output_of(sys.executable, HERE / "workloads.py", folder, name)
+
+
 def measure(*command: str | Path) -> Figures:
     found = json.loads(output_of(*command).splitlines()[-1])
     return Figures(
@@ -86,8 +91,7 @@ def compare_all(folder: Path, names: list[str]) -> list[float]:
     print_row(*["---"] * 12)
     ratios = []
     for name in names:
-        if not (folder / f"{name}.npz").exists():
-            output_of(sys.executable, HERE / "workloads.py", folder, name)
+        export(folder, name)
         ours, peers = in_turns(folder, name, "fp32")
         to_default = peers[0].step_ms / ours.step_ms
         to_best = min(peer.step_ms for peer in peers) / ours.step_ms
@@ -134,7 +138,8 @@ def main(folder: Path, names: list[str]) -> None:
     if "bf16" in features:
         series["bf16, over autocast"] = compare_times(folder, names, "bf16", "bf16 and autocast")
     if "avx512f" in features:
-        os.environ.update(ONLY_AVX2)
+        # The code that torch.compile has cached holds only for the vectors that it was made for.
+        os.environ.update(ONLY_AVX2, TORCHINDUCTOR_CACHE_DIR=str(folder.resolve() / "avx2"))
         series["fp32, only AVX2"] = compare_times(folder, names, "fp32", "both held to AVX2")
     title = "A training step: times as fast as the best of PyTorch's three modes"
     draw(folder / "speed.svg", title, [*names, "geometric mean"], series)

@@ -79,7 +79,7 @@ void bench(const Arguments& arguments) {
   TrainerOptions options = trainer_options(arguments);
   options.optimizer = AdamW{.lr = 1e-4};
   Trainer trainer(load_for_training(arguments), options);
-  const Tensors batch = read_npz(arguments.data);
+  const Tensors batch = read_arrays(arguments.data);
   const auto timed_step = [&] {
     arguments.fit.between_steps();
     const Clock::time_point before = Clock::now();

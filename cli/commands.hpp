@@ -13,10 +13,26 @@ struct Arguments {
   bool json = false, dot = false, quiet = false, limits = false;
   std::vector<std::string> tensors;
 
-  std::string loss = "auto", loss_output, labels = "labels";
+  std::optional<int64_t> classes;
+
+  std::vector<std::string> losses;
+  std::string loss_output, labels = "labels";
   CrossEntropy cross_entropy;
-  std::string optimizer = "adamw";
-  std::optional<double> lr, weight_decay, momentum;
+  std::optional<double> delta, temperature;
+  std::optional<std::string> pooling;
+
+  std::string optimizer = "adamw", schedule;
+  std::optional<double> lr, weight_decay, momentum, final_lr, step_factor;
+  std::optional<int64_t> schedule_steps, warmup, step_every;
+  std::vector<std::string> optimizer_options;
+  std::vector<std::pair<std::string, std::string>> groups;
+
+  bool lora = false;
+  std::optional<int64_t> lora_rank;
+  std::optional<double> lora_alpha;
+  std::vector<std::string> lora_targets;
+  std::string checkpoint;
+
   std::string precision = "fp32", loss_scale;
   std::optional<double> scale_initial, scale_edge, scale_threshold;
   std::optional<int64_t> scale_period;
@@ -28,6 +44,11 @@ struct Arguments {
 /// A command line whose flags do not go together.
 struct UsageError : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+/// Ctrl-C or SIGTERM.
+struct Interrupted {
+  std::string checkpoint;  // That was saved, if any.
 };
 
 Model load_for_training(const Arguments& arguments);

@@ -9,22 +9,26 @@ namespace {
 
 enum Status : uint8_t { Done = 0, Failed = 1, BadUsage = 2, Stopped = 130 };
 
-struct Interrupted {};
 volatile std::sig_atomic_t interrupted = 0;
 
-/// The first Ctrl-C ends the run between steps, so that no temporary file is left. A second kills.
+/// The first signal ends the run between steps, so that no temporary file is left. A second kills.
 void catch_interrupts(Arguments& arguments) {
-  std::signal(SIGINT, [](int number) {
-    interrupted = 1;
-    std::signal(number, SIG_DFL);
-  });
+  for (const int kind : {SIGINT, SIGTERM}) {
+    std::signal(kind, [](int number) {
+      interrupted = 1;
+      std::signal(number, SIG_DFL);
+    });
+  }
+  std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is an error like a full disk.
   arguments.fit.between_steps = [] {
     if (interrupted != 0) throw Interrupted();
   };
 }
 
 void add_running(CLI::App& command, Arguments& arguments) {
-  command.add_option("--data", arguments.data, "An .npz file, keyed by input names and \"labels\"")
+  command
+      .add_option("--data", arguments.data,
+                  "An .npz or .safetensors file, keyed by input names and \"labels\"")
       ->required();
   command.add_option("--threads", arguments.threads, "By default, one for each usable core")
       ->check(CLI::Range(1, 1024));
@@ -49,10 +53,13 @@ void add_running(CLI::App& command, Arguments& arguments) {
 
 void add_loss(CLI::App& command, Arguments& arguments) {
   CrossEntropy& options = arguments.cross_entropy;
-  command.add_option(
-      "--loss", arguments.loss,
-      "cross_entropy, binary_cross_entropy, mse, l1, huber, or output:NAME for a loss "
-      "that the graph computes. By default, it follows from the model and the labels");
+  command
+      .add_option("--loss", arguments.losses,
+                  "cross_entropy, binary_cross_entropy, mse, l1, huber, contrastive, output:NAME "
+                  "for a loss that the graph computes, or "
+                  "graph:FILE. By default, it follows from the model and the labels. Repeat it for "
+                  "a sum, each as in 0.5*mse,output=boxes,labels=targets")
+      ->allow_extra_args(false);
   command.add_option("--loss-output", arguments.loss_output,
                      "The tensor that the loss reads. By default, the first float output");
   command.add_option("--labels", arguments.labels, "The labels' key in the data")
@@ -67,6 +74,9 @@ void add_loss(CLI::App& command, Arguments& arguments) {
       ->allow_extra_args(false);
   command.add_option("--axis", options.axis, "Cross-entropy: the axis of the classes");
   command.add_option("--shift", options.shift, "Cross-entropy: 1 predicts the next token");
+  command.add_option("--delta", arguments.delta, "Huber: where it turns linear. By default, 1");
+  command.add_option("--temperature", arguments.temperature, "Contrastive: by default, 0.05");
+  command.add_option("--pooling", arguments.pooling, "Contrastive: mean or cls");
 }
 
 void add_selection(CLI::App& command, Arguments& arguments) {
@@ -78,6 +88,18 @@ void add_selection(CLI::App& command, Arguments& arguments) {
       .add_option("--tie", arguments.ties,
                   "Make one weight of two copies, such as those that inspect points out")
       ->type_name("KEPT COPY");
+  command
+      .add_option("--classes", arguments.classes,
+                  "Give the model a new last layer, for this many classes")
+      ->check(CLI::Range(1, 1 << 30));
+  command.add_flag("--lora", arguments.lora,
+                   "Train LoRA adapters. Any of the next three says so too");
+  command.add_option("--lora-rank", arguments.lora_rank, "By default, 8")
+      ->check(CLI::Range(1, 1 << 16));
+  command.add_option("--lora-alpha", arguments.lora_alpha, "By default, 16")
+      ->check(CLI::PositiveNumber);
+  command.add_option("--lora-targets", arguments.lora_targets,
+                     "Glob patterns. By default, every layer");
   command.add_option("--seed", arguments.trainer.seed, "Fixes shuffling and dropout")
       ->capture_default_str();
 }
@@ -101,6 +123,53 @@ void add_precision(CLI::App& command, Arguments& arguments) {
                      "Automatic scale: all, conv_matmul, or tensors by name");
 }
 
+void add_step(CLI::App& command, Arguments& arguments) {
+  command.add_option("--accumulate", arguments.trainer.accumulate, "Batches for each update")
+      ->check(CLI::Range(1, 1 << 30))
+      ->capture_default_str();
+  command
+      .add_option("--clip-norm", arguments.trainer.clip_norm,
+                  "The largest norm of all gradients together")
+      ->check(CLI::PositiveNumber);
+  command
+      .add_option("--memory-limit", arguments.trainer.memory_limit,
+                  "Recompute activations until a step fits, beside weights and optimizer state. "
+                  "Such as 200MiB")
+      ->transform(CLI::AsSizeValue(true))
+      ->type_name("BYTES");
+}
+
+void add_optimizer(CLI::App& command, Arguments& arguments) {
+  command
+      .add_option("--optimizer", arguments.optimizer,
+                  "adamw, adam, sgd, rmsprop, adagrad, adadelta, lamb or muon")
+      ->capture_default_str();
+  command.add_option("--lr", arguments.lr,
+                     "The learning rate, or its peak. By default, PyTorch's: 0.001 for adamw");
+  command.add_option("--weight-decay", arguments.weight_decay,
+                     "By default, PyTorch's: 0.01 for adamw");
+  command.add_option("--momentum", arguments.momentum, "For sgd, rmsprop and muon");
+  command
+      .add_option("--optimizer-option", arguments.optimizer_options,
+                  "Any others, as in nesterov,beta2=0.99")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  command
+      .add_option("--group", arguments.groups,
+                  "Other options for what a pattern matches, as in '*.bias' weight_decay=0")
+      ->type_name("PATTERN KEY=VALUE");
+  command.add_option("--schedule", arguments.schedule, "How the learning rate falls")
+      ->check(CLI::IsMember({"constant", "cosine", "linear", "step"}));
+  command.add_option("--warmup", arguments.warmup,
+                     "Updates over which the learning rate first rises");
+  command.add_option("--schedule-steps", arguments.schedule_steps,
+                     "Cosine and linear: by default, the whole run");
+  command.add_option("--final-lr", arguments.final_lr, "Cosine and linear: by default, 0");
+  command.add_option("--step-every", arguments.step_every,
+                     "Step: updates from one fall to the next");
+  command.add_option("--step-factor", arguments.step_factor, "Step: by default, 0.1");
+}
+
 void add_batch_size(CLI::App& command, Arguments& arguments) {
   command.add_option("--batch-size", arguments.fit.batch_size, "Samples in a batch")
       ->check(CLI::Range(1, 1 << 30))
@@ -114,12 +183,16 @@ void add_training(CLI::App& command, Arguments& arguments) {
   command.add_option("--epochs", arguments.fit.epochs, "Passes over the data")
       ->check(CLI::Range(1, 1 << 30))
       ->capture_default_str();
-  command.add_option("--optimizer", arguments.optimizer, "adamw, adam or sgd")
-      ->capture_default_str();
-  command.add_option("--lr", arguments.lr, "The learning rate. By default, 0.001");
-  command.add_option("--weight-decay", arguments.weight_decay,
-                     "By default, 0.01 for adamw, and else 0");
-  command.add_option("--momentum", arguments.momentum, "For sgd");
+  CLI::Option* checkpoint =
+      command.add_option("--checkpoint", arguments.checkpoint,
+                         "A .safetensors file, saved after each epoch and on Ctrl-C or SIGTERM");
+  command
+      .add_option("--checkpoint-every", arguments.fit.checkpoint_every,
+                  "Also save after this many updates")
+      ->check(CLI::Range(1, 1 << 30))
+      ->needs(checkpoint);
+  command.add_flag("--resume", arguments.fit.resume, "Go on from the checkpoint, if it exists")
+      ->needs(checkpoint);
   command
       .add_option("--patience", arguments.fit.patience,
                   "Stop after this many epochs without a lower loss")
@@ -148,7 +221,8 @@ int run_program(int argc, char** argv) {
       ->add_flag("--dot", arguments.dot, "Print the graph for Graphviz")
       ->excludes("--json");
   add("train", "Train a model, and write it as ONNX", train,
-      {add_running, add_training, add_batch_size, add_loss, add_selection, add_precision});
+      {add_running, add_training, add_batch_size, add_optimizer, add_step, add_loss, add_selection,
+       add_precision});
   add("eval", "Print the loss and accuracy on labelled data", evaluate,
       {add_running, add_batch_size, add_loss});
   CLI::App* running = add("run", "Write a model's outputs for given inputs", run, {add_running});
@@ -156,7 +230,7 @@ int run_program(int argc, char** argv) {
   running->add_option("--outputs", arguments.tensors,
                       "Any tensors, by name. By default, the model's outputs");
   CLI::App* timing = add("bench", "Time AdamW steps on one batch", bench,
-                         {add_running, add_loss, add_selection, add_precision});
+                         {add_running, add_step, add_loss, add_selection, add_precision});
   timing->add_flag("--limits", arguments.limits,
                    "Also measure this CPU's FMA peak and memory bandwidth");
   timing->add_option("--profile", arguments.profile,
@@ -180,8 +254,13 @@ int main(int argc, char** argv) {
   using namespace onnxgrad::cli;
   try {
     return run_program(argc, argv);
-  } catch (const Interrupted&) {
-    std::fputs("interrupted: nothing was written\n", stderr);
+  } catch (const Interrupted& stop) {
+    if (stop.checkpoint.empty()) {
+      std::fputs("interrupted: nothing was written\n", stderr);
+    } else {
+      std::fprintf(stderr, "interrupted: saved %s, from which --resume goes on\n",
+                   stop.checkpoint.c_str());
+    }
     return Stopped;
   } catch (const std::exception& error) {
     const bool exhausted = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;

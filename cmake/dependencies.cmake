@@ -37,6 +37,11 @@ if(NOT fmt_FOUND)
   onnxgrad_fetch(fmt fmtlib/fmt 9.1.0)
 endif()
 
+find_package(nlohmann_json 3.11 CONFIG QUIET)
+if(NOT nlohmann_json_FOUND)
+  onnxgrad_fetch(json nlohmann/json v3.11.2)
+endif()
+
 # These need no CMake package. A SOURCE_SUBDIR that does not exist only unpacks.
 find_path(XBYAK_INCLUDE xbyak/xbyak.h)
 if(NOT XBYAK_INCLUDE)
@@ -74,10 +79,6 @@ if(ONNXGRAD_CLI)
   find_package(CLI11 2 CONFIG QUIET)
   if(NOT CLI11_FOUND)
     onnxgrad_fetch(cli11 CLIUtils/CLI11 v2.1.2)
-  endif()
-  find_package(nlohmann_json 3.11 CONFIG QUIET)
-  if(NOT nlohmann_json_FOUND)
-    onnxgrad_fetch(json nlohmann/json v3.11.2)
   endif()
 endif()
 

@@ -7,6 +7,8 @@
 #include <variant>
 #include <vector>
 
+#include "onnxgrad/model.hpp"
+
 namespace onnxgrad {
 
 // In each, an empty `output` is the first float output, and `labels` is the batch's key.
@@ -60,10 +62,35 @@ struct AutomaticLoss {
 /// For updates from gradients that are computed elsewhere.
 struct NoLoss {};
 
-using Loss =
-    std::variant<AutomaticLoss, NoLoss, CrossEntropy, BinaryCrossEntropy, MSE, L1, Huber, Output>;
+/// For embeddings: samples with equal labels are drawn together, and the others of the batch pushed
+/// away, by the supervised contrastive loss on their cosines.
+struct Contrastive {
+  std::string output{};
+  std::string labels = "labels";
+  double temperature = 0.05;
+  /// For an output with positions: "mean", over those that an input "attention_mask" leaves, or
+  /// "cls" for the first.
+  std::string pooling = "mean";
+};
 
-/// "auto", "cross_entropy", "binary_cross_entropy", "mse", "l1" or "huber".
+/// The mean of another model's first output. Its inputs are the trained model's tensors of the same
+/// names, and else the batch's arrays. Its own weights are not trained.
+struct LossGraph {
+  Model model;
+};
+
+struct WeightedLoss;
+using LossSum = std::vector<WeightedLoss>;
+
+using Loss = std::variant<AutomaticLoss, NoLoss, CrossEntropy, BinaryCrossEntropy, MSE, L1, Huber,
+                          Output, Contrastive, LossGraph, LossSum>;
+
+struct WeightedLoss {
+  double weight;
+  Loss loss;
+};
+
+/// "auto", "cross_entropy", "binary_cross_entropy", "mse", "l1", "huber" or "contrastive".
 Loss loss_named(std::string_view name);
 std::string_view name_of(const Loss& loss);
 

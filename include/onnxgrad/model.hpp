@@ -37,7 +37,7 @@ class Model {
 
   /// In the file's order.
   std::vector<std::string> parameter_names() const;
-  /// The parameters and the running statistics.
+  /// The parameters, the running statistics and any LoRA adapters.
   std::vector<std::string> state_names() const;
   /// A copy, in the file's shape. A weight of a narrow type comes as the float32 that is trained.
   Tensor get(const std::string& name) const;
@@ -54,6 +54,10 @@ class Model {
   /// Makes one weight of two that are equal, or each other's transpose. `copy` is then computed
   /// from `kept`.
   void tie(const std::string& kept, const std::string& copy);
+
+  /// Gives the last layer before the first float output new weights, for that many classes. Earlier
+  /// trainers of the model then refuse to run.
+  void replace_head(int64_t classes, uint64_t seed = 0);
 
   /// The same graph, with today's weights.
   void save(const std::filesystem::path& path) const;

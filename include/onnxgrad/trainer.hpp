@@ -9,6 +9,15 @@
 
 namespace onnxgrad {
 
+/// Trains two thin matrices beside each chosen weight, in place of the weight.
+struct LoRA {
+  int64_t rank = 8;
+  double alpha = 16;
+  /// Glob patterns over the names of layers and of their weights. By default, each layer whose
+  /// weight is its own, but for grouped convolutions and a replaced head.
+  std::vector<std::string> targets{};
+};
+
 struct TrainerOptions {
   Loss loss{};
   Optimizer optimizer{};
@@ -19,6 +28,14 @@ struct TrainerOptions {
   uint64_t seed = 0;
   Precision precision = Precision::Fp32;
   LossScale loss_scale{};
+  /// Micro-batches for each update. Each call of `step` is one of them.
+  int64_t accumulate = 1;
+  /// The largest norm of all gradients together.
+  std::optional<double> clip_norm{};
+  /// Adds adapters to the model. Only they, a replaced head and what `trainable` names are trained.
+  std::optional<LoRA> lora{};
+  /// For `arena_bytes`. Activations are recomputed until a step fits.
+  std::optional<size_t> memory_limit{};
 };
 
 using Metrics = std::map<std::string, double>;
@@ -36,6 +53,14 @@ struct FitOptions {
   std::function<void(const Metrics&)> on_epoch{};
   /// Called before each batch. It can end the run by throwing.
   std::function<void()> between_steps{};
+  /// Is saved after each epoch, after every `checkpoint_every` updates, and when a callback ends
+  /// the run by throwing anything but an Error.
+  std::filesystem::path checkpoint{};
+  std::optional<int64_t> checkpoint_every{};
+  /// First restores `checkpoint`, if there is such a file.
+  bool resume = false;
+  /// How many there are in one pass over Batches, for a schedule that has no `steps`.
+  std::optional<int64_t> batches{};
 };
 
 struct KernelTime {
@@ -63,7 +88,11 @@ class Trainer {
   Metrics evaluate(const Data& data, int64_t batch_size = 64,
                    const std::function<void()>& between_steps = {});
 
-  /// Writes standard ONNX, ready for inference.
+  /// Writes a checkpoint: all that the next steps depend on, as a safetensors file.
+  void save(const std::filesystem::path& path) const;
+  /// Loads all of one, or nothing. If it was saved within `fit`, the next `fit` goes on from there.
+  void restore(const std::filesystem::path& path);
+  /// Writes standard ONNX, ready for inference, with adapters merged into their weights.
   void export_model(const std::filesystem::path& path) const;
   /// Forgets the optimizer's state.
   void reset();
@@ -78,8 +107,9 @@ class Trainer {
   int64_t skipped_steps() const;
   /// That of the next step. It is 1 if nothing is scaled.
   double loss_scale() const;
+  /// That of the next update.
   double lr() const;
-  /// Recompiles nothing.
+  /// Ends any schedule, and recompiles nothing.
   void set_lr(double lr);
 
   /// Takes `repeats` steps after a first one, and returns each kernel's mean time, in order.

@@ -19,8 +19,11 @@ using namespace nb::literals;
 
 void bind_model(nb::module_& module);
 void bind_operators(nb::module_& module);
+void bind_optimizers(nb::module_& module);
 void bind_options(nb::module_& module);
 void bind_trainer(nb::module_& module);
+
+Model load_any(nb::handle source, const std::string& device, nb::handle conv);
 
 /// Shares the array's memory, and keeps it alive.
 Tensor to_tensor(nb::handle array, const std::string& name);

@@ -64,27 +64,6 @@ void bind_weights(nb::module_& module) {
   mapping.attr("register")(type);
 }
 
-Model load_any(nb::handle source, const std::string& device, nb::handle conv) {
-  LoadOptions options{device, {}};
-  if (!conv.is_none()) {
-    if (!nb::hasattr(conv, "items"))
-      fail("conv must map options to values, but is of type {}", kind_of(conv));
-    for (const nb::handle item : conv.attr("items")())
-      options.conv.set(nb::str(item[0]).c_str(), nb::str(item[1]).c_str());
-  }
-  if (is_path(source)) {
-    const std::filesystem::path path = to_path(source);
-    return without_gil([&] { return load(path, options); });
-  }
-  const bool is_proto = nb::hasattr(source, "SerializeToString");
-  if (!is_proto && PyObject_CheckBuffer(source.ptr()) == 0) {
-    fail("a model must be a path, bytes or an onnx.ModelProto, but is of type {}", kind_of(source));
-  }
-  const nb::bytes bytes(is_proto ? source.attr("SerializeToString")() : source);
-  const std::string_view contents(bytes.c_str(), bytes.size());
-  return without_gil([&] { return load_bytes(contents, options); });
-}
-
 /// Lists that are given for sequences become their elements, and None for an optional nothing.
 Tensors to_elements(const std::vector<ValueInfo>& declared, nb::handle mapping, const char* what) {
   const auto is_plain = [](const ValueInfo& info) {
@@ -143,6 +122,27 @@ nb::dict vjp(Model& model, nb::handle inputs, nb::handle output_gradients, nb::h
 
 }  // namespace
 
+Model load_any(nb::handle source, const std::string& device, nb::handle conv) {
+  LoadOptions options{device, {}};
+  if (!conv.is_none()) {
+    if (!nb::hasattr(conv, "items"))
+      fail("conv must map options to values, but is of type {}", kind_of(conv));
+    for (const nb::handle item : conv.attr("items")())
+      options.conv.set(nb::str(item[0]).c_str(), nb::str(item[1]).c_str());
+  }
+  if (is_path(source)) {
+    const std::filesystem::path path = to_path(source);
+    return without_gil([&] { return load(path, options); });
+  }
+  const bool is_proto = nb::hasattr(source, "SerializeToString");
+  if (!is_proto && PyObject_CheckBuffer(source.ptr()) == 0) {
+    fail("a model must be a path, bytes or an onnx.ModelProto, but is of type {}", kind_of(source));
+  }
+  const nb::bytes bytes(is_proto ? source.attr("SerializeToString")() : source);
+  const std::string_view contents(bytes.c_str(), bytes.size());
+  return without_gil([&] { return load_bytes(contents, options); });
+}
+
 void bind_model(nb::module_& module) {
   bind_weights(module);
   nb::class_<ValueInfo>(module, "ValueInfo", "What the file declares about an input or output.")
@@ -177,6 +177,9 @@ void bind_model(nb::module_& module) {
             without_gil([&] { self.tie(kept, copy); });
           },
           "kept"_a, "copy"_a, "Makes one weight of two that are equal, or each other's transpose.")
+      .def("replace_head", &Model::replace_head, "classes"_a, nb::kw_only(), "seed"_a = 0,
+           nb::call_guard<nb::gil_scoped_release>(),
+           "Gives the last layer new weights, for that many classes.")
       .def(
           "save",
           [](const Model& self, nb::handle path) {

@@ -37,6 +37,7 @@ void bind(nb::module_& module) {
   module.def("instruction_set", instruction_set, "The instruction set that kernels use.");
   bind_model(module);
   bind_operators(module);
+  bind_optimizers(module);
   bind_options(module);
   bind_trainer(module);
 }

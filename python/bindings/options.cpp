@@ -1,4 +1,4 @@
-// Losses, optimizers and loss scales.
+// Losses, loss scales and LoRA.
 #include "bindings.hpp"
 
 namespace onnxgrad::python {
@@ -50,22 +50,24 @@ void bind_losses(nb::module_& module) {
       .def(
           "__init__", [](Output* self, const std::string& name) { new (self) Output{name}; },
           "name"_a);
-}
-
-template <class Options, class... Fields>
-void construct(Options* self, Fields... fields) {
-  validate(*new (self) Options{fields...});
-}
-
-template <class Options>
-void bind_adam(nb::module_& module, const char* name, const char* summary) {
-  const Options defaults;
-  nb::class_<Options>(module, name, summary)
-      .def("__init__",
-           construct<Options, double, std::pair<double, double>, double, double, bool, bool>,
-           "lr"_a = defaults.lr, nb::kw_only(), "betas"_a = defaults.betas, "eps"_a = defaults.eps,
-           "weight_decay"_a = defaults.weight_decay, "amsgrad"_a = false, "maximize"_a = false)
-      .def_ro("lr", &Options::lr);
+  nb::class_<Contrastive>(module, "Contrastive",
+                          "For embeddings: samples with equal labels belong together.")
+      .def(
+          "__init__",
+          [](Contrastive* self, double temperature, const std::string& pooling, const Name& output,
+             const std::string& labels) {
+            new (self) Contrastive{output.value_or(""), labels, temperature, pooling};
+          },
+          "temperature"_a = Contrastive().temperature, nb::kw_only(),
+          "pooling"_a = Contrastive().pooling, "output"_a = nb::none(),
+          "labels"_a = Contrastive().labels);
+  nb::class_<LossGraph>(module, "Graph", "A loss that another ONNX model computes.")
+      .def(
+          "__init__",
+          [](LossGraph* self, nb::handle model) {
+            new (self) LossGraph{load_any(model, "cpu", nb::none())};
+          },
+          "model"_a.none());
 }
 
 void bind_loss_scale(nb::module_& module) {
@@ -90,13 +92,17 @@ void bind_loss_scale(nb::module_& module) {
 void bind_options(nb::module_& module) {
   bind_loss_scale(module);
   bind_losses(module);
-  bind_adam<Adam>(module, "Adam", "Adam, as in PyTorch.");
-  bind_adam<AdamW>(module, "AdamW", "Adam with decoupled weight decay, as in PyTorch.");
-  nb::class_<SGD>(module, "SGD", "Stochastic gradient descent, as in PyTorch.")
-      .def("__init__", construct<SGD, double, double, double, double, bool, bool>,
-           "lr"_a = SGD().lr, nb::kw_only(), "momentum"_a = 0.0, "dampening"_a = 0.0,
-           "weight_decay"_a = 0.0, "nesterov"_a = false, "maximize"_a = false)
-      .def_ro("lr", &SGD::lr);
+  nb::class_<LoRA>(module, "LoRA", "Trains two thin matrices beside each chosen weight.")
+      .def(
+          "__init__",
+          [](LoRA* self, int64_t rank, double alpha, nb::handle targets) {
+            LoRA options{rank, alpha, to_names(targets, "targets")};
+            if (!targets.is_none() && options.targets.empty())
+              throw Error("there is nothing to adapt: targets is empty");
+            new (self) LoRA(std::move(options));
+          },
+          "rank"_a = LoRA().rank, nb::kw_only(), "alpha"_a = LoRA().alpha,
+          "targets"_a = nb::none());
 }
 
 }  // namespace onnxgrad::python

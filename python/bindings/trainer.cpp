@@ -1,4 +1,6 @@
 // Trainer.
+#include <csignal>
+
 #include "bindings.hpp"
 #include "core/fail.hpp"
 
@@ -17,6 +19,31 @@ std::variant<Options...> to_choice(nb::handle object, const char* what,
   return choice;
 }
 
+Loss to_loss(nb::handle given) {
+  if (given.is_none()) return NoLoss();
+  const auto is_list = [](nb::handle object) {
+    return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object);
+  };
+  if (!is_list(given)) return to_choice(given, "losses", loss_named);
+  LossSum sum;
+  for (const nb::handle entry : given) {
+    double weight = 0;
+    if (!is_list(entry) || nb::len(entry) != 2 || !nb::try_cast(entry[0], weight))
+      fail("each entry in a list of losses must be (weight, loss), but one is {}",
+           nb::repr(entry).c_str());
+    sum.push_back({weight, to_loss(entry[1])});
+  }
+  return sum;
+}
+
+std::optional<double> to_number(nb::handle given, const char* name) {
+  if (given.is_none()) return std::nullopt;
+  double number = 0;
+  if (!nb::try_cast(given, number))
+    fail("{} must be a number, but is of type {}", name, kind_of(given));
+  return number;
+}
+
 LossScale to_loss_scale(nb::handle given) {
   if (given.is_none()) return {};
   if (nb::isinstance<AutoLossScale>(given)) return nb::cast<AutoLossScale>(given);
@@ -29,16 +56,25 @@ LossScale to_loss_scale(nb::handle given) {
 
 void construct(Trainer* self, nb::handle model, nb::handle loss, nb::handle optimizer,
                nb::handle trainable, nb::handle frozen, int64_t seed, nb::handle precision,
-               nb::handle loss_scale) {
+               nb::handle loss_scale, int64_t accumulate, nb::handle clip_norm, nb::handle lora,
+               nb::handle memory_limit) {
   if (!nb::isinstance<Model>(model))
     fail("a trainer needs a model from onnxgrad.load, but got one of type {}", kind_of(model));
-  const TrainerOptions options{loss.is_none() ? NoLoss() : to_choice(loss, "losses", loss_named),
-                               to_choice(optimizer, "optimizers", optimizer_named),
-                               to_names(trainable, "trainable"),
-                               to_names(frozen, "frozen"),
-                               static_cast<uint64_t>(seed),
-                               precision_named(nb::str(precision).c_str()),
-                               to_loss_scale(loss_scale)};
+  TrainerOptions options{to_loss(loss),
+                         to_choice(optimizer, "optimizers", optimizer_named),
+                         to_names(trainable, "trainable"),
+                         to_names(frozen, "frozen"),
+                         static_cast<uint64_t>(seed),
+                         precision_named(nb::str(precision).c_str()),
+                         to_loss_scale(loss_scale),
+                         accumulate,
+                         to_number(clip_norm, "clip_norm")};
+  if (!lora.is_none() && !nb::try_cast(lora, options.lora.emplace()))
+    fail("lora must be a LoRA, but is of type {}", kind_of(lora));
+  if (const std::optional<double> bytes = to_number(memory_limit, "memory_limit")) {
+    if (!(*bytes >= 0)) fail("memory_limit must not be negative, but is {}", *bytes);
+    options.memory_limit = static_cast<size_t>(std::min(*bytes, 0x1p62));
+  }
   if (!trainable.is_none() && options.trainable.empty())
     fail("there is nothing to train: trainable is empty");
   const auto handle = nb::cast<Model>(model);
@@ -74,6 +110,35 @@ void raise_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
+/// While it lives, a SIGTERM that nothing else handles raises SystemExit, so that `fit` can save.
+class Termination {
+ public:
+  explicit Termination(bool wanted) {
+    const nb::module_ threading = nb::module_::import_("threading");
+    active_ = wanted && threading.attr("current_thread")().is(threading.attr("main_thread")()) &&
+              signal_.attr("getsignal")(SIGTERM).is(signal_.attr("SIG_DFL"));
+    if (!active_) return;
+    signal_.attr("signal")(SIGTERM, nb::cpp_function(
+                                        [](int number, nb::handle /*frame*/) {
+                                          nb::module_::import_("sys").attr("exit")(128 + number);
+                                        },
+                                        "number"_a, "frame"_a.none()));
+  }
+  ~Termination() {
+    if (!active_) return;
+    PyObject* const action = PyObject_GetAttrString(signal_.ptr(), "SIG_DFL");
+    PyObject* const result = PyObject_CallMethod(signal_.ptr(), "signal", "iN", SIGTERM, action);
+    if (result == nullptr) PyErr_Clear();
+    Py_XDECREF(result);
+  }
+  Termination(const Termination&) = delete;
+  Termination& operator=(const Termination&) = delete;
+
+ private:
+  nb::module_ signal_ = nb::module_::import_("signal");
+  bool active_;
+};
+
 nb::dict to_python(const Metrics& metrics) {
   nb::dict result;
   for (const auto& [name, value] : metrics) {
@@ -86,8 +151,19 @@ nb::dict to_python(const Metrics& metrics) {
 
 nb::list fit(Trainer& trainer, nb::handle data, int64_t epochs, int64_t batch_size,
              nb::handle validation, std::optional<int64_t> patience, bool keep_best,
-             nb::handle on_epoch, bool progress) {
-  FitOptions options{epochs, batch_size, {}, patience, keep_best, progress, {}, raise_signals};
+             nb::handle on_epoch, bool progress, nb::handle checkpoint,
+             std::optional<int64_t> checkpoint_every, bool resume) {
+  FitOptions options{epochs,
+                     batch_size,
+                     {},
+                     patience,
+                     keep_best,
+                     progress,
+                     {},
+                     raise_signals,
+                     checkpoint.is_none() ? "" : to_path(checkpoint),
+                     checkpoint_every,
+                     resume};
   if (!validation.is_none()) options.validation = to_data(validation);
   if (!on_epoch.is_none()) {
     if (PyCallable_Check(on_epoch.ptr()) == 0)
@@ -98,6 +174,11 @@ nb::list fit(Trainer& trainer, nb::handle data, int64_t epochs, int64_t batch_si
     };
   }
   const Data source = to_data(data);
+  if (std::holds_alternative<Batches>(source)) {
+    const Py_ssize_t count = PyObject_Size(data.ptr());
+    count >= 0 ? void(options.batches = count) : PyErr_Clear();
+  }
+  const Termination termination(!checkpoint.is_none());
   nb::list history;
   for (const Metrics& metrics : without_gil([&] { return trainer.fit(source, options); }))
     history.append(to_python(metrics));
@@ -119,6 +200,12 @@ Result on_batch(Trainer& trainer, Result (Trainer::*method)(const Tensors&, cons
   return without_gil([&] { return (trainer.*method)(tensors, gradients); });
 }
 
+template <auto kMethod>
+void on_path(Trainer& trainer, nb::handle path) {
+  const std::filesystem::path file = to_path(path);
+  without_gil([&] { (trainer.*kMethod)(file); });
+}
+
 }  // namespace
 
 void bind_trainer(nb::module_& module) {
@@ -127,7 +214,9 @@ void bind_trainer(nb::module_& module) {
   nb::class_<Trainer>(module, "Trainer", "Trains a model. A step that raises has changed nothing.")
       .def("__init__", construct, "model"_a.none(), nb::kw_only(), "loss"_a.none() = "auto",
            "optimizer"_a.none() = "adamw", "trainable"_a = nb::none(), "frozen"_a = nb::none(),
-           "seed"_a = 0, "precision"_a.none() = "fp32", "loss_scale"_a = nb::none())
+           "seed"_a = 0, "precision"_a.none() = "fp32", "loss_scale"_a = nb::none(),
+           "accumulate"_a = 1, "clip_norm"_a = nb::none(), "lora"_a = nb::none(),
+           "memory_limit"_a = nb::none())
       .def(
           "step",
           [](Trainer& self, nb::handle batch, nb::handle gradients) {
@@ -145,18 +234,17 @@ void bind_trainer(nb::module_& module) {
       .def("fit", fit, "data"_a.none(), nb::kw_only(), "epochs"_a = defaults.epochs,
            "batch_size"_a = defaults.batch_size, "validation"_a = nb::none(),
            "patience"_a = nb::none(), "keep_best"_a = defaults.keep_best, "on_epoch"_a = nb::none(),
-           "progress"_a = defaults.progress,
+           "progress"_a = defaults.progress, "checkpoint"_a = nb::none(),
+           "checkpoint_every"_a = nb::none(), "resume"_a = false,
            "Shuffles and trains. Returns one dict of metrics for each epoch.")
       .def("evaluate", evaluate, "data"_a.none(), nb::kw_only(),
            "batch_size"_a = defaults.batch_size,
            "The loss, and the accuracy if there are classes, in inference form.")
-      .def(
-          "export",
-          [](const Trainer& self, nb::handle path) {
-            const std::filesystem::path target = to_path(path);
-            without_gil([&] { self.export_model(target); });
-          },
-          "path"_a.none(), "Writes standard ONNX, ready for inference.")
+      .def("export", on_path<&Trainer::export_model>, "path"_a.none(),
+           "Writes standard ONNX, ready for inference.")
+      .def("save", on_path<&Trainer::save>, "path"_a.none(), "Writes a checkpoint.")
+      .def("restore", on_path<&Trainer::restore>, "path"_a.none(),
+           "Loads all of a checkpoint, or nothing.")
       .def("reset", &Trainer::reset, released, "Forgets the optimizer's state.")
       .def_prop_ro("model", &Trainer::model)
       .def_prop_ro("trainable", &Trainer::trainable, "The names of the weights that are trained.")
@@ -167,8 +255,12 @@ void bind_trainer(nb::module_& module) {
                    "That of the next step. It is 1 if nothing is scaled.")
       .def_prop_ro("activation_bytes", &Trainer::activation_bytes, released,
                    "What the last forward pass kept for its backward pass.")
-      .def_prop_rw("lr", &Trainer::lr, &Trainer::set_lr, released,
-                   "Setting it recompiles nothing.");
+      .def_prop_ro("arena_bytes", &Trainer::arena_bytes, released,
+                   "What the last step needed beside weights and optimizer state, which "
+                   "`memory_limit` bounds.")
+      .def_prop_rw(
+          "lr", &Trainer::lr, &Trainer::set_lr, released,
+          "That of the next update. Setting it ends any schedule, and recompiles nothing.");
 }
 
 }  // namespace onnxgrad::python

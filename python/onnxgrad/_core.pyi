@@ -15,7 +15,11 @@ _Path: TypeAlias = str | os.PathLike[str]
 _Batch: TypeAlias = Mapping[str, ArrayLike | _SupportsDLPack]
 _Arrays: TypeAlias = dict[str, NDArray[Any]]
 _Data: TypeAlias = _Batch | _Path | Iterable[_Batch]
-_Loss: TypeAlias = CrossEntropy | BinaryCrossEntropy | MSE | L1 | Huber | Output
+_Loss: TypeAlias = (
+    CrossEntropy | BinaryCrossEntropy | MSE | L1 | Huber | Output | Contrastive | Graph
+)
+_Rate: TypeAlias = float | Cosine | Linear | Step
+_Groups: TypeAlias = Mapping[str, Mapping[str, float | Sequence[float]]]
 
 __version__: str
 
@@ -102,6 +106,7 @@ class Model:
     def vjp(
         self, inputs: _Batch, output_gradients: _Batch, *, wrt: Sequence[str] | None = None
     ) -> _Arrays: ...
+    def replace_head(self, classes: int, *, seed: int = 0) -> None: ...
     def tie(self, kept: str, copy: str) -> None: ...
     def save(self, path: _Path) -> None: ...
     def to_bytes(self) -> bytes: ...
@@ -136,47 +141,144 @@ class Huber:
 class Output:
     def __init__(self, name: str) -> None: ...
 
-class SGD:
+class Contrastive:
     def __init__(
         self,
-        lr: float = 0.001,
+        temperature: float = 0.05,
+        *,
+        pooling: str = "mean",
+        output: str | None = None,
+        labels: str = "labels",
+    ) -> None: ...
+
+class Graph:
+    def __init__(self, model: _Path | bytes | _Proto) -> None: ...
+
+class Cosine:
+    def __init__(
+        self, peak: float, steps: int | None = None, warmup: int = 0, final: float = 0.0
+    ) -> None: ...
+
+class Linear:
+    def __init__(
+        self, peak: float, steps: int | None = None, warmup: int = 0, final: float = 0.0
+    ) -> None: ...
+
+class Step:
+    def __init__(self, peak: float, every: int, factor: float, warmup: int = 0) -> None: ...
+
+class _Optimizer:
+    @property
+    def lr(self) -> Any: ...
+
+class SGD(_Optimizer):
+    def __init__(
+        self,
+        lr: _Rate = 0.001,
         *,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
         maximize: bool = False,
+        groups: _Groups | None = None,
     ) -> None: ...
-    @property
-    def lr(self) -> float: ...
 
-class Adam:
+class Adam(_Optimizer):
     def __init__(
         self,
-        lr: float = 0.001,
+        lr: _Rate = 0.001,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
         maximize: bool = False,
+        groups: _Groups | None = None,
     ) -> None: ...
-    @property
-    def lr(self) -> float: ...
 
-class AdamW:
+class AdamW(_Optimizer):
     def __init__(
         self,
-        lr: float = 0.001,
+        lr: _Rate = 0.001,
         *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         amsgrad: bool = False,
         maximize: bool = False,
+        groups: _Groups | None = None,
     ) -> None: ...
-    @property
-    def lr(self) -> float: ...
+
+class RMSprop(_Optimizer):
+    def __init__(
+        self,
+        lr: _Rate = 0.01,
+        *,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        maximize: bool = False,
+        groups: _Groups | None = None,
+    ) -> None: ...
+
+class Adagrad(_Optimizer):
+    def __init__(
+        self,
+        lr: _Rate = 0.01,
+        *,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        maximize: bool = False,
+        groups: _Groups | None = None,
+    ) -> None: ...
+
+class Adadelta(_Optimizer):
+    def __init__(
+        self,
+        lr: _Rate = 1.0,
+        *,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        maximize: bool = False,
+        groups: _Groups | None = None,
+    ) -> None: ...
+
+class LAMB(_Optimizer):
+    def __init__(
+        self,
+        lr: _Rate = 0.001,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        groups: _Groups | None = None,
+    ) -> None: ...
+
+class Muon(_Optimizer):
+    def __init__(
+        self,
+        lr: _Rate = 0.001,
+        *,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        groups: _Groups | None = None,
+    ) -> None: ...
+
+class LoRA:
+    def __init__(
+        self, rank: int = 8, *, alpha: float = 16.0, targets: Sequence[str] | None = None
+    ) -> None: ...
 
 class AutoLossScale:
     def __init__(
@@ -195,13 +297,17 @@ class Trainer:
         self,
         model: Model,
         *,
-        loss: str | _Loss | None = "auto",
-        optimizer: str | SGD | Adam | AdamW = "adamw",
+        loss: str | _Loss | Sequence[tuple[float, str | _Loss]] | None = "auto",
+        optimizer: str | _Optimizer = "adamw",
         trainable: Sequence[str] | None = None,
         frozen: Sequence[str] | None = None,
         seed: int = 0,
         precision: str = "fp32",
         loss_scale: float | str | AutoLossScale | None = None,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        lora: LoRA | None = None,
+        memory_limit: float | None = None,
     ) -> None: ...
     def step(self, batch: _Batch, *, output_gradients: _Batch | None = None) -> float: ...
     def gradients(self, batch: _Batch, *, output_gradients: _Batch | None = None) -> _Arrays: ...
@@ -216,9 +322,14 @@ class Trainer:
         keep_best: bool = False,
         on_epoch: Callable[[dict[str, float]], object] | None = None,
         progress: bool = True,
+        checkpoint: _Path | None = None,
+        checkpoint_every: int | None = None,
+        resume: bool = False,
     ) -> list[dict[str, float]]: ...
     def evaluate(self, data: _Data, *, batch_size: int = 64) -> dict[str, float]: ...
     def export(self, path: _Path) -> None: ...
+    def save(self, path: _Path) -> None: ...
+    def restore(self, path: _Path) -> None: ...
     def reset(self) -> None: ...
     @property
     def model(self) -> Model: ...
@@ -232,3 +343,5 @@ class Trainer:
     def loss_scale(self) -> float: ...
     @property
     def activation_bytes(self) -> int: ...
+    @property
+    def arena_bytes(self) -> int: ...

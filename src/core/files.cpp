@@ -8,11 +8,19 @@
 
 #include <atomic>
 #include <cerrno>
+#include <csignal>
 #include <cstring>
 
 #include "core/fail.hpp"
 
 namespace onnxgrad {
+namespace {
+
+std::filesystem::path folder_of(const std::filesystem::path& file) {
+  return file.has_parent_path() ? file.parent_path() : ".";
+}
+
+}  // namespace
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -73,6 +81,27 @@ void AtomicFile::sync() {
 void AtomicFile::commit() {
   sync();
   if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno();
+  // The new name must last too. Not every file system can sync a folder.
+  if (const int folder = open(folder_of(target_).c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
+    fsync(folder);
+    close(folder);
+  }
+}
+
+void AtomicFile::remove_abandoned() const {
+  const std::string prefix = target_.filename().string() + ".";
+  std::error_code ignored;
+  for (std::filesystem::directory_iterator entry(folder_of(target_), ignored), end; entry != end;
+       entry.increment(ignored)) {
+    const std::string name = entry->path().filename().string();
+    if (!name.starts_with(prefix)) continue;
+    char* rest = nullptr;
+    const auto writer = static_cast<pid_t>(std::strtol(name.c_str() + prefix.size(), &rest, 10));
+    const long number = *rest == '-' ? std::strtol(rest + 1, nullptr, 10) : 0;
+    if (writer > 0 && name == fmt::format("{}{}-{}.tmp", prefix, writer, number) &&
+        kill(writer, 0) != 0 && errno == ESRCH)
+      unlink(entry->path().c_str());
+  }
 }
 
 void AtomicFile::fail_with_errno() const {

@@ -37,6 +37,8 @@ class AtomicFile {
   /// Puts the contents on disk. After it, `commit` needs no more space.
   void sync();
   void commit();
+  /// Removes what writers of the same target left when they were killed.
+  void remove_abandoned() const;
 
  private:
   [[noreturn]] void fail_with_errno() const;

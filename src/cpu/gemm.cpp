@@ -237,20 +237,18 @@ class Gemm : public Kernel {
     return {scratch, pairs, 1, true};
   }
 
-  void emit(const Share& share, Range rows, const float* sums, int64_t pitch) const {
+  void emit(const Share& share, Range rows, float* sums, int64_t pitch) const {
     const int64_t columns = share.columns.count;
+    for (int64_t row = 1; pitch != columns && row < rows.count; ++row)
+      std::memmove(sums + row * columns, sums + row * pitch, columns * sizeof(float));
     for (int64_t row = rows.first; row < rows.end();) {
       const int64_t part = row / share.plan.part_rows;
       const Rows place = share.operands.result(share.batch, row);
       const int64_t count =
           std::min({place.count, rows.end() - row, (part + 1) * share.plan.part_rows - row});
-      const int64_t together = pitch == columns ? count : 1;
-      for (int64_t i = 0; i < count; i += together, sums += together * pitch) {
-        sink_.run(
-            share.frame, share.worker, part,
-            {place.index + i * place.pitch + share.columns.first, columns, together, place.pitch},
-            sums);
-      }
+      sink_.run(share.frame, share.worker, part,
+                {place.index + share.columns.first, columns, count, place.pitch}, sums);
+      sums += count * columns;
       row += count;
     }
   }

@@ -214,6 +214,10 @@ class Assembler : public Xbyak::CodeGenerator {
   void emit_sum(const Line& line) {
     const Array& array = code_.arrays[line.number];
     const Ymm& sum = sums_[line.number];
+    if (line.code == Count) {
+      return is_wide(code_) ? vpaddd(sum | mask_of(line.operands[0]), sum, constant(1))
+                            : vpsubd(sum, sum, register_of(line.operands[0]));
+    }
     const Ymm x = in_register(line.operands[0], other_spare_);
     if (array.dtype == DType::Float32) {
       if (sums_rows(array)) return vaddps(sum, sum, x);

@@ -34,16 +34,18 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
   std::unique_ptr<NativeLoop> loop(new NativeLoop(setting.simd));
   loop->width_ = width;
   loop->sums_rows_ = std::ranges::any_of(
-      code->arrays, [](const Array& array) { return array.kind >= Array::RowSums; });
+      code->arrays, [](const Array& array) { return array.kind == Array::RowSums; });
+  loop->has_tallies_ = !setting.step.expression.tallies.empty();
   loop->machine_ = to_machine_code(*code);
   if (loop->machine_.run == nullptr) return nullptr;
   loop->scalars_ = {owner.shared_bytes, lanes * std::ssize(code->scalars)};
   loop->cursors_ = {owner.worker_bytes, std::ssize(code->arrays)};
-  loop->sums_ = {owner.worker_bytes,
-                 loop->sums_rows_ ? kMostRows * lanes * std::ssize(code->arrays) : 0};
+  loop->sums_ = {owner.worker_bytes, loop->sums_pitch(lanes) * std::ssize(code->arrays)};
   loop->code_ = std::move(*code);
   return loop;
 }
+
+int64_t NativeLoop::sums_pitch(int64_t lanes) const { return (sums_rows_ ? kMostRows : 1) * lanes; }
 
 void NativeLoop::begin(const Frame& frame) const {
   float* values = scalars_.in(frame.shared_scratch);
@@ -89,7 +91,7 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
     const auto [offset, step] = locate(context.frame, *array.view, block);
     if (array.kind >= Array::RowSums) {
       cursors[i] = {
-          sums_.in(context.scratch) + i * kMostRows * code_.lanes,
+          sums_.in(context.scratch) + i * sums_pitch(code_.lanes),
           array.kind == Array::Tally ? 0 : static_cast<int64_t>(code_.lanes * sizeof(float))};
       continue;
     }
@@ -99,19 +101,19 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
     cursors[i] = {advance(data, offset, size), step * static_cast<int64_t>(size)};
   }
   machine_.run(cursors, block.rows, block.count, scalars_.in(context.frame.shared_scratch));
-  if (sums_rows_) finish_sums(context, block);
+  if (sums_rows_ || has_tallies_) finish_sums(context, block);
   return block.rows;
 }
 
 void NativeLoop::finish_sums(const Context& context, const Runs& block) const {
   for (int64_t i = 0; i < std::ssize(code_.arrays); ++i) {
     const Array& array = code_.arrays[i];
-    const float* sums = sums_.in(context.scratch) + i * kMostRows * code_.lanes;
+    const float* sums = sums_.in(context.scratch) + i * sums_pitch(code_.lanes);
     if (array.kind == Array::Tally) {
-      float count = 0;
-      simd_.sum_floats(&count, sums, {1, code_.lanes, 0, 0});
-      if (count > 0)
-        std::atomic_ref(*context.frame.at<int64_t>(*array.view)) += static_cast<int64_t>(count);
+      const auto* counts = reinterpret_cast<const uint32_t*>(sums);
+      if (const int64_t count = std::accumulate(counts, counts + code_.lanes, int64_t{0});
+          count > 0)
+        std::atomic_ref(*context.frame.at<int64_t>(*array.view)) += count;
     } else if (array.kind == Array::RowSums) {
       Runs same = block;
       const auto [offset, step] = locate(context.frame, *array.view, same);

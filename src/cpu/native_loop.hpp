@@ -24,6 +24,7 @@ class NativeLoop {
   explicit NativeLoop(const Simd& simd) : simd_(simd) {}
   /// `block` lies within rows. Returns how many of its runs it has done.
   int64_t run_block(const Context& context, Runs block, const float* product) const;
+  int64_t sums_pitch(int64_t lanes) const;
   void finish_sums(const Context& context, const Runs& block) const;
   /// The offset of the block's first element and the step to its next run, both in elements. It
   /// shortens the block to the runs that are evenly spaced.
@@ -33,7 +34,7 @@ class NativeLoop {
   VectorCode code_;
   MachineCode machine_;
   int64_t width_ = 0;  // It divides the last axis of each view that has several. 0 if none has.
-  bool sums_rows_ = false;
+  bool sums_rows_ = false, has_tallies_ = false;
   Scratch<float> scalars_, sums_;
   Scratch<Cursor> cursors_;
 };

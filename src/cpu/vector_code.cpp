@@ -45,7 +45,7 @@ class Writer {
       if (operation.kind != Operation::Tally) continue;
       const int large = add(NotLess, abs(value_of(operation.operands[0])), number(operation.limit));
       code.lines.push_back(
-          {Sum, {truth(large), -1, -1}, array({Array::Tally, DType::Float32, operation.view})});
+          {Count, {large, -1, -1}, array({Array::Tally, DType::Float32, operation.view})});
     }
     code.lines.insert(code.lines.end(), stores.begin(), stores.end());
   }

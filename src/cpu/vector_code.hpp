@@ -16,12 +16,12 @@ struct VectorCode {
     int reduction = -1;  // Which of the expression's it is.
   };
 
-  /// Comparisons give masks, which only Keep and Blend take. Min and Max give their second operand
-  /// for a NaN.
+  /// Comparisons give masks, which only Keep, Blend and Count take. Min and Max give their second
+  /// operand for a NaN.
   enum Code : uint8_t {
     Constant,  // `number` is its bits.
     Scalar,    // `number` is its place in `scalars`.
-    Load,      // `number` is an array, as for the last three.
+    Load,      // `number` is an array, as for the last four.
     Copy,
     Add,
     Sub,
@@ -51,6 +51,7 @@ struct VectorCode {
     ShiftRight,
     Sum,
     SumSquares,
+    Count,  // Of a mask, in 32-bit integers.
     Store,
   };
   struct Line {

@@ -1,11 +1,14 @@
 // Shuffling and cutting whole arrays.
 #include "data/loader.hpp"
 
+#include <strings.h>
+
 #include <numeric>
 
 #include "core/fail.hpp"
 #include "core/random.hpp"
 #include "core/shape.hpp"
+#include "data/safetensors.hpp"
 
 namespace onnxgrad::data {
 namespace {
@@ -30,7 +33,7 @@ Loader::Loader(const Data& data, const std::vector<std::string>& keys, int64_t b
   if (batch_size < 1) fail("the batch size must be at least 1, but is {}", batch_size);
   if (const auto* path = std::get_if<std::filesystem::path>(&data)) {
     name_ = path->string();
-    take_arrays(read_npz(*path, keys), keys);
+    take_arrays(read_arrays(*path, keys), keys);
   } else if (const auto* arrays = std::get_if<Tensors>(&data)) {
     take_arrays(*arrays, keys);
   } else {
@@ -65,14 +68,24 @@ std::optional<int64_t> Loader::batch_count() const {
   return batches_ ? std::nullopt : std::optional(ceil_div(samples_, batch_size_));
 }
 
-NextBatch Loader::start(std::optional<uint64_t> shuffle_key) const {
-  if (batches_) return batches_();
+NextBatch Loader::start(std::optional<uint64_t> shuffle_key, int64_t skipped) const {
+  if (batches_) {
+    NextBatch next = batches_();
+    for (int64_t done = 0; done < skipped; ++done) {
+      if (!next())
+        fail("{} ended after {} batches, but the checkpoint is {} into its epoch", name_, done,
+             skipped);
+    }
+    return next;
+  }
   std::vector<int64_t> order(samples_);
   std::iota(order.begin(), order.end(), 0);
   for (size_t i = order.size(); shuffle_key && i > 1; --i) {
     std::swap(order[i - 1], order[random_bits(*shuffle_key, i) % i]);
   }
-  return [this, order = std::move(order), done = size_t{0}]() mutable -> std::optional<Tensors> {
+  return [this, order = std::move(order),
+          done = static_cast<size_t>(
+              std::min(skipped * batch_size_, samples_))]() mutable -> std::optional<Tensors> {
     if (done == order.size()) return std::nullopt;
     const auto rows =
         std::span(order).subspan(done, std::min<size_t>(batch_size_, order.size() - done));
@@ -85,3 +98,10 @@ NextBatch Loader::start(std::optional<uint64_t> shuffle_key) const {
 }
 
 }  // namespace onnxgrad::data
+
+onnxgrad::Tensors onnxgrad::read_arrays(const std::filesystem::path& path,
+                                        const std::vector<std::string>& needed) {
+  return strcasecmp(path.extension().c_str(), ".safetensors") == 0
+             ? data::read_safetensors(path).tensors
+             : read_npz(path, needed);
+}

@@ -12,7 +12,7 @@ class Loader {
          std::string purpose);
 
   /// Whole arrays are shuffled if there is a key. Their last batch may be short.
-  NextBatch start(std::optional<uint64_t> shuffle_key) const;
+  NextBatch start(std::optional<uint64_t> shuffle_key, int64_t skipped = 0) const;
   /// Known only for whole arrays.
   std::optional<int64_t> batch_count() const;
   const std::string& name() const { return name_; }

@@ -21,6 +21,16 @@ void Lowering::lower(const NamedValues& inputs, std::span<const Tensor> samples,
                      const std::vector<std::string>& outputs) {
   plan_rebatching(inputs, samples, outputs);
   bind(inputs);
+  if (options_.watch) {
+    for (const auto& [name, each] : inputs) {
+      graph_.set_origin(fmt::format("input \"{}\"", name));
+      options_.watch(each);
+    }
+    for (const Weight& weight : weights_.all()) {
+      graph_.set_origin(fmt::format("weight \"{}\"", weight.name));
+      if (weights_.find(weight.name) == &weight) options_.watch(state_of(weight));
+    }
+  }
   lower_nodes(model_.graph, {outputs.begin(), outputs.end()});
 }
 
@@ -72,7 +82,9 @@ void Lowering::lower_node(const NodeProto& proto) {
     const bool rebatched = rebatching_ && scopes_.size() == 1;
     const ir::Values results = rebatched ? rebatching_->checked(proto, inputs, lower) : lower();
     for (size_t i = 0; i < proto.outputs.size(); ++i) {
-      if (!proto.outputs[i].empty()) scopes_.back().values[proto.outputs[i]] = results[i];
+      if (proto.outputs[i].empty()) continue;
+      scopes_.back().values[proto.outputs[i]] = results[i];
+      if (options_.watch && !graph_.is_fixed(results[i])) options_.watch(results[i]);
     }
   });
   graph_.origin = outer;

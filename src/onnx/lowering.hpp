@@ -20,6 +20,8 @@ struct LoweringOptions {
   ConvOptions conv{};
   /// Under an automatic loss scale, the tensors that get a Proxy beside those in the file.
   std::optional<std::vector<std::string>> proxies{};
+  /// Is shown each input and weight, and each node's results, with the graph's origin set to them.
+  std::function<void(ir::Value)> watch{};
 };
 
 using NamedValues = std::vector<std::pair<std::string, ir::Value>>;

@@ -45,8 +45,8 @@ RawFields encoded(const ValueInfo& info) {
 }
 
 int64_t format_version_for(int64_t opset) {
-  int64_t version = 3;
-  for (const int64_t first : {9, 10, 11, 12, 15, 19, 21, 23, 24, 25})
+  int64_t version = 4;  // Before it, each initializer had to be an input too.
+  for (const int64_t first : {10, 11, 12, 15, 19, 21, 23, 24, 25})
     version += opset >= first ? 1 : 0;
   return version;
 }
@@ -141,8 +141,6 @@ ModelProto make_model(GraphProto graph, const Opsets& opsets) {
   for (const ValueInfo& info : graph.inputs) add(graph.rest, field::Graph::Input, encoded(info));
   for (const ValueInfo& info : graph.outputs) add(graph.rest, field::Graph::Output, encoded(info));
   ModelProto model{std::move(graph), {}, {}};
-  // Before this version, each initializer had to be an input too.
-  add(model.rest, field::Model::Version, int64_t{4});
   add(model.rest, field::Model::Producer, std::string("onnxgrad"));
   set_opsets(model, opsets);
   return model;
@@ -194,6 +192,19 @@ void rename_declarations(GraphProto& graph,
   }
 } catch (const protozero::exception&) {
   fail("the declaration of a value is damaged");
+}
+
+void redeclare_outputs(GraphProto& graph, const std::function<bool(ValueInfo&)>& change) {
+  auto info = graph.outputs.begin();
+  for (auto& [number, bytes] : graph.rest) {
+    if (number != field::Graph::Output || info == graph.outputs.end()) continue;
+    if (change(*info)) {
+      RawFields one;
+      add(one, number, encoded(*info));
+      bytes = one[0].second;
+    }
+    ++info;
+  }
 }
 
 NodeAttributes attributes_of(const NodeProto& node) {

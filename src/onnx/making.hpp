@@ -26,6 +26,9 @@ void set_text(RawFields& fields, uint32_t number, const std::string& text);
 void rename_declarations(GraphProto& graph,
                          const std::function<std::string(const std::string&)>& renamed);
 
+/// Declares anew each output for which `change` returns true. It must then have a shape.
+void redeclare_outputs(GraphProto& graph, const std::function<bool(ValueInfo&)>& change);
+
 /// Without hints for other hardware. Refuses a subgraph.
 NodeAttributes attributes_of(const NodeProto& node);
 

@@ -112,14 +112,27 @@ void Weights::add_attributes(NodeProto& node) {
 }
 
 void Weights::merge(const std::string& kept, const std::string& copy) {
-  Weight& gone = *std::ranges::find(weights_, copy, &Weight::name);
-  std::vector<std::string>& readers = std::ranges::find(weights_, kept, &Weight::name)->readers;
+  const Weight& gone = *find(copy);
+  std::vector<std::string>& readers = by_name_.at(kept)->readers;
   readers.insert(readers.end(), gone.readers.begin(), gone.readers.end());
+  erase(copy);
+}
+
+void Weights::insert(const std::shared_ptr<TensorProto>& tensor, Weight::Kind kind,
+                     const NodeProto& reader) {
+  constants_[tensor->name] = tensor;
+  add(tensor->name, kind, {reader.name}, reader.is("Conv"));
+}
+
+void Weights::erase(const std::string& name) {
+  constants_.erase(name);
+  std::erase_if(exclusions_, [&](const Exclusion& each) { return each.name == name; });
+  const auto found = by_name_.find(name);
+  if (found == by_name_.end()) return;
   // A trainer may still point to it.
-  gone.kind = Weight::Other;
-  by_name_.erase(copy);
-  by_tensor_.erase(gone.proto.get());
-  constants_.erase(copy);
+  found->second->kind = Weight::Other;
+  by_tensor_.erase(found->second->proto.get());
+  by_name_.erase(found);
 }
 
 void Weights::add(const std::string& name, Weight::Kind kind, std::vector<std::string> readers,
@@ -143,8 +156,8 @@ void Weights::add(const std::string& name, Weight::Kind kind, std::vector<std::s
     std::erase_if(proto->rest,
                   [](const auto& kept) { return kept.first == field::Tensor::Int32s; });
   }
-  const Weight& added = weights_.emplace_back(Weight{name, kind, proto, std::move(readers)});
-  by_name_[added.name] = by_tensor_[proto.get()] = &added;
+  Weight& added = weights_.emplace_back(Weight{name, kind, proto, std::move(readers)});
+  by_tensor_[proto.get()] = by_name_[added.name] = &added;
 }
 
 const Weight* Weights::find(std::string_view name) const {

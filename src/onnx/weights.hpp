@@ -9,7 +9,7 @@ namespace onnxgrad::onnx {
 
 struct Weight {
   /// Other is a constant that a caller has asked to train or to differentiate.
-  enum Kind : uint8_t { Parameter, Statistic, Other };
+  enum Kind : uint8_t { Parameter, Statistic, Other, Adapter };
 
   std::string name;
   Kind kind;
@@ -39,6 +39,10 @@ class Weights {
   const Weight& promote(const std::string& name);
   /// Forgets `copy`, whose readers now read `kept`.
   void merge(const std::string& kept, const std::string& copy);
+  /// For a tensor that joins the file, and one that leaves it.
+  void insert(const std::shared_ptr<TensorProto>& tensor, Weight::Kind kind,
+              const NodeProto& reader);
+  void erase(const std::string& name);
 
  private:
   void add_attributes(NodeProto& node);
@@ -47,7 +51,7 @@ class Weights {
 
   std::map<std::string, std::shared_ptr<TensorProto>, std::less<>> constants_;
   std::deque<Weight> weights_;
-  std::map<std::string_view, const Weight*> by_name_;
+  std::map<std::string_view, Weight*> by_name_;
   std::map<const TensorProto*, const Weight*> by_tensor_;
   std::vector<Exclusion> exclusions_;
 };

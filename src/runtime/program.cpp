@@ -10,12 +10,18 @@
 #include "graph/verify.hpp"
 #include "transforms/fuse.hpp"
 #include "transforms/layout.hpp"
+#include "transforms/rematerialize.hpp"
 #include "transforms/simplify.hpp"
 
 namespace onnxgrad {
 namespace {
 
 using ir::Op;
+
+constexpr int kMostTries = 200;
+// Up to this, a worker's scratch has one place for all steps, so that it stays in that worker's
+// cache.
+constexpr size_t kMostKeptScratch = 2 << 20;
 
 void check_bounds(const ir::Step& step, const Frame& frame) {
   const auto& bounds = std::get<ir::Bounds>(step.attributes);
@@ -59,23 +65,52 @@ Program::Program(const ir::Graph& graph, const Device& device, const CompileOpti
 #endif
   schedule_ = ir::lay_out(simple);
   if (options.fuse) ir::fuse(schedule_);
-
-  std::vector<size_t> scratch_bytes;
+  prepare(device, options.in_place);
+  if (options.memory_limit) fit_into(*options.memory_limit, device, options.in_place);
   for (const ir::Step& step : schedule_.steps) {
     if (step.op == Op::Guard) guards_.push_back(std::get<ir::Data>(step.attributes).tensor);
-    const Call& call = calls_.emplace_back(
-        ir::is_effect(step.op) ? Call() : kernels_.prepare(step, device, workers_));
-    const Kernel* kernel = call.kernel;
-    arguments_.resize(std::max(arguments_.size(), call.buffers.size()));
-    scratch_bytes.push_back(kernel ? kernel->shared_bytes : 0);
-    if (kernel) worker_bytes_ = std::max(worker_bytes_, aligned(kernel->worker_bytes));
   }
-  plan_ = plan_memory(schedule_, scratch_bytes, options.in_place);
   for (const ir::Buffer& buffer : schedule_.buffers) {
     if (buffer.kind == ir::Buffer::Input || buffer.kind == ir::Buffer::Output) {
       slots_.push_back(static_cast<int>(addresses_.size()));
     }
     addresses_.push_back(buffer.tensor.data());
+  }
+}
+
+void Program::prepare(const Device& device, bool in_place) {
+  calls_.clear();
+  worker_bytes_ = 0;
+  std::vector<size_t> scratch_bytes;
+  for (const ir::Step& step : schedule_.steps) {
+    const Call& call = calls_.emplace_back(
+        ir::is_effect(step.op) ? Call() : kernels_.prepare(step, device, workers_));
+    const Kernel* kernel = call.kernel;
+    arguments_.resize(std::max(arguments_.size(), call.buffers.size()));
+    size_t& bytes = scratch_bytes.emplace_back(kernel ? aligned(kernel->shared_bytes) : 0);
+    if (kernel && kernel->worker_bytes > kMostKeptScratch) {
+      bytes += workers_ * aligned(kernel->worker_bytes);
+    } else if (kernel) {
+      worker_bytes_ = std::max(worker_bytes_, aligned(kernel->worker_bytes));
+    }
+  }
+  plan_ = plan_memory(schedule_, scratch_bytes, in_place);
+}
+
+void Program::fit_into(size_t limit, const Device& device, bool in_place) {
+  const ir::Schedule plain = schedule_;
+  size_t least = arena_bytes();
+  // The budgets do not depend on the limit, so the least that one try finds will fit the next.
+  size_t budget = plan_.bytes;
+  for (int tries = 0; arena_bytes() > limit; ++tries) {
+    budget -= budget / 32;
+    std::optional<ir::Schedule> smaller =
+        tries < kMostTries && budget > least / 4 ? ir::rematerialize(plain, budget) : std::nullopt;
+    if (!smaller)
+      fail("memory_limit is too low: a step on this batch needs at least {} bytes", least);
+    schedule_ = std::move(*smaller);
+    prepare(device, in_place);
+    least = std::min(least, arena_bytes());
   }
 }
 
@@ -129,6 +164,10 @@ std::optional<Miss> Program::run(std::span<const Tensor> inputs, std::span<const
     if (const Call& call = calls_[index]; call.kernel != nullptr) {
       for (size_t i = 0; i < call.buffers.size(); ++i) arguments_[i] = addresses_[call.buffers[i]];
       frame.buffers = arguments_.data();
+      if (call.kernel->worker_bytes > kMostKeptScratch) {
+        frame.worker_scratch = frame.shared_scratch + aligned(call.kernel->shared_bytes);
+        frame.worker_pitch = aligned(call.kernel->worker_bytes);
+      }
       call.kernel->run(frame);
     } else if (step.op == Op::Check) {
       check_bounds(step, frame);

@@ -19,10 +19,11 @@ class Arena {
   size_t bytes_ = 0;
 };
 
-/// Results do not depend on these, which is what tests use them for.
+/// Results do not depend on these.
 struct CompileOptions {
   bool fuse = true;
   bool in_place = true;
+  std::optional<size_t> memory_limit{};  // For the arena.
 };
 
 /// Which guard failed, counted from the first, and the value that it saw.
@@ -58,6 +59,9 @@ class Program {
   std::vector<double> step_seconds;
 
  private:
+  /// Finds the kernels and the places for `schedule_`.
+  void prepare(const Device& device, bool in_place);
+  void fit_into(size_t limit, const Device& device, bool in_place);
   void bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs, std::byte* arena);
 
   ir::Schedule schedule_;

@@ -1,7 +1,7 @@
 // Cross-entropy, and finding the logits under a model's last activation.
 #pragma once
 
-#include "train/objective.hpp"
+#include "train/loss_term.hpp"
 
 namespace onnxgrad {
 

@@ -8,19 +8,6 @@
 namespace onnxgrad {
 namespace {
 
-void check_fits(const ValueInfo& info, const Tensor& given) {
-  if (!info.shape) return;
-  bool fits = std::ssize(*info.shape) == given.rank();
-  // Another batch size is for the lowering to take or refuse.
-  for (int axis = 1; fits && axis < given.rank(); ++axis) {
-    const auto* size = std::get_if<int64_t>(&(*info.shape)[axis]);
-    fits = size == nullptr || *size == given.shape()[axis];
-  }
-  if (!fits)
-    fail("input \"{}\" must be {}, but has the shape {}", info.name, to_string(info),
-         given.shape());
-}
-
 bool is_cache(const ValueInfo& info) {
   return info.name.starts_with("past") && info.dtype != DType::Undefined && info.shape &&
          std::ranges::any_of(*info.shape, [](const Dimension& size) {
@@ -42,6 +29,19 @@ Tensor empty_cache(const ValueInfo& info, int64_t samples) {
 }
 
 }  // namespace
+
+void check_fits(const ValueInfo& info, const Tensor& given) {
+  if (!info.shape) return;
+  bool fits = std::ssize(*info.shape) == given.rank();
+  // Another batch size is for the lowering to take or refuse.
+  for (int axis = 1; fits && axis < given.rank(); ++axis) {
+    const auto* size = std::get_if<int64_t>(&(*info.shape)[axis]);
+    fits = size == nullptr || *size == given.shape()[axis];
+  }
+  if (!fits)
+    fail("input \"{}\" must be {}, but has the shape {}", info.name, to_string(info),
+         given.shape());
+}
 
 Tensor converted(const Tensor& given, DType dtype) {
   if (!given.defined()) fail("it is not an array of numbers");

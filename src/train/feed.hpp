@@ -7,6 +7,9 @@
 
 namespace onnxgrad {
 
+/// Refuses a shape that the declaration rules out.
+void check_fits(const ValueInfo& info, const Tensor& given);
+
 /// Contiguous and of type `dtype`. Refuses a conversion that would change what the numbers mean.
 Tensor converted(const Tensor& given, DType dtype);
 

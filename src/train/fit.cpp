@@ -1,7 +1,8 @@
-// Whole passes over data.
+// Whole passes over data. The model is free between batches, for callbacks and other threads.
+#include <algorithm>
 #include <cmath>
-#include <limits>
 
+#include "core/files.hpp"
 #include "core/random.hpp"
 #include "data/loader.hpp"
 #include "train/progress.hpp"
@@ -12,36 +13,38 @@ namespace {
 
 using State = Trainer::State;
 
-struct Totals {
-  double loss = 0, weight = 0, correct = 0, counted = 0;
-  int64_t batches = 0;
-  Metrics scaling;
-  bool had_no_loss = false;  // In some skipped step.
+Totals no_totals(const State& state) {
+  return {.terms = std::vector<double>(2 * state.objective.factors().size())};
+}
 
-  double mean_loss() const { return weight > 0 ? loss / weight : had_no_loss ? NAN : 0; }
-};
-
-Metrics metrics_of(const Totals& totals, const std::string& prefix) {
-  Metrics metrics = totals.scaling;
-  metrics[prefix + "loss"] = totals.mean_loss();
+Metrics metrics_of(const State& state, const Totals& totals, const std::string& prefix = "") {
+  double loss = 0;
+  for (size_t i = 0; i < totals.terms.size(); i += 2) {
+    const double weight = totals.terms[i + 1];
+    loss += state.objective.factors()[i / 2] * (weight > 0           ? totals.terms[i] / weight
+                                                : totals.had_no_loss ? NAN
+                                                                     : 0);
+  }
+  Metrics metrics{{prefix + "loss", loss}};
   if (totals.counted > 0) metrics[prefix + "accuracy"] = totals.correct / totals.counted;
   return metrics;
 }
 
 void add_batch(State& state, State::Task task, const data::Loader& loader, const Tensors& batch,
                Totals& totals) {
-  within(fmt::format("{}, batch {}", loader.name(), ++totals.batches), [&] {
+  within(fmt::format("{}, batch {}", loader.name(), totals.batches + 1), [&] {
     state.model.use([&] {
       const std::vector<Tensor>& results = state.run(task, batch, {});
-      const double loss = results[State::LossValue].item();
-      if (task == State::Task::Step && state.scaler.is_active()) {
-        totals.scaling = {{"loss_scale", state.scaler.scale()},
-                          {"skipped_steps", static_cast<double>(state.scaler.skipped_steps())}};
-        totals.had_no_loss = totals.had_no_loss || !std::isfinite(loss);
-        if (!std::isfinite(loss)) return;
+      ++totals.batches;
+      if (task == State::Task::Step && !std::isfinite(results[State::LossValue].item())) {
+        totals.had_no_loss = true;
+        return;
       }
-      totals.loss += loss * results[State::LossWeight].item();
-      totals.weight += results[State::LossWeight].item();
+      const double* terms = results[State::Terms].data<double>();
+      for (size_t i = 0; i < totals.terms.size(); i += 2) {
+        totals.terms[i] += terms[i] * terms[i + 1];
+        totals.terms[i + 1] += terms[i + 1];
+      }
       if (results.size() <= State::Counted) return;
       totals.correct += results[State::Correct].item();
       totals.counted += results[State::Counted].item();
@@ -49,89 +52,194 @@ void add_batch(State& state, State::Task task, const data::Loader& loader, const
   });
 }
 
-/// The model is free between batches, for callbacks and other threads.
-Totals run_pass(State& state, State::Task task, const data::Loader& loader,
-                const std::function<void()>& between_steps, Progress* progress = nullptr) {
-  std::optional<uint64_t> shuffle_key;
-  if (task == State::Task::Step) {
-    shuffle_key = state.model.use([&] { return random_bits(~state.options.seed, state.epochs++); });
-  }
-  Totals totals;
-  for (const NextBatch next = loader.start(shuffle_key);
-       const std::optional<Tensors> batch = next();) {
-    if (between_steps) between_steps();
-    add_batch(state, task, loader, *batch, totals);
-    if (progress != nullptr) progress->update(totals.batches, metrics_of(totals, ""));
-  }
-  if (totals.batches == 0) {
+void require_batches(const data::Loader& loader, const Totals& totals) {
+  if (totals.batches == 0)
     fail("{} gave no batches. An iterator can be read only once: for more passes, give a list",
          loader.name());
+}
+
+Totals evaluated(State& state, const data::Loader& loader,
+                 const std::function<void()>& between_steps) {
+  Totals totals = no_totals(state);
+  for (const NextBatch next = loader.start({}); const std::optional<Tensors> batch = next();) {
+    if (between_steps) between_steps();
+    add_batch(state, State::Task::Evaluate, loader, *batch, totals);
   }
+  require_batches(loader, totals);
   return totals;
 }
 
-/// Copies of all that training changes in the model.
-Tensors snapshot(const State& state) {
-  return state.model.use([&] {
-    Tensors copies;
-    for (const onnx::Weight& weight : state.model.weights.all()) {
-      if (weight.kind == onnx::Weight::Statistic || contains(state.trained, &weight)) {
-        copies[weight.name] = weight.storage().clone();
-      }
-    }
-    return copies;
-  });
+void validate(const FitOptions& options) {
+  if (options.epochs < 0) fail("epochs must not be negative, but is {}", options.epochs);
+  for (const auto& [name, value] :
+       {std::pair("patience", options.patience), {"checkpoint_every", options.checkpoint_every}}) {
+    if (value.value_or(1) < 1) fail("{} must be at least 1, but is {}", name, value.value_or(1));
+  }
+  if (options.checkpoint.empty() && (options.resume || options.checkpoint_every))
+    fail("{} needs a checkpoint's path", options.resume ? "resume" : "checkpoint_every");
+  // A path that cannot be written should not take an epoch to show.
+  if (!options.checkpoint.empty()) const AtomicFile trial(options.checkpoint);
 }
+
+class Fit {
+ public:
+  Fit(Trainer& trainer, State& state, const Data& data, const FitOptions& options)
+      : trainer_(trainer),
+        state_(state),
+        options_(options),
+        loader_(data, state.batch_keys(), options.batch_size, "the data") {
+    if (options.validation) {
+      validation_.emplace(*options.validation, state.batch_keys(), options.batch_size,
+                          "the validation data");
+      // Nor should validation data that does not fit.
+      Totals unused = no_totals(state);
+      if (validation_->batch_count())
+        add_batch(state, State::Task::Evaluate, *validation_,
+                  validation_->start({})().value_or(Tensors()), unused);
+    }
+    std::error_code ignored;
+    if (options.resume && std::filesystem::exists(options.checkpoint, ignored))
+      trainer.restore(options.checkpoint);
+    state.model.use([&] { take_place(); });
+  }
+  ~Fit() {
+    const std::lock_guard lock(state_.model.mutex);
+    state_.is_fitting = false;
+  }
+  Fit(const Fit&) = delete;
+  Fit& operator=(const Fit&) = delete;
+
+  std::vector<Metrics> run() {
+    try {
+      while (epochs_done() < options_.epochs &&
+             !(options_.patience && epochs_done() - place_->best_epoch >= *options_.patience))
+        run_epoch();
+    } catch (const Error&) {
+      throw;
+    } catch (...) {
+      save();
+      throw;
+    }
+    if (options_.keep_best) state_.owner.set(place_->best);
+    return state_.model.use([&] {
+      std::vector<Metrics> history = std::move(place_->history);
+      state_.place.reset();
+      return history;
+    });
+  }
+
+ private:
+  int64_t epochs_done() const { return std::ssize(place_->history); }
+  void save() const {
+    if (!options_.checkpoint.empty()) trainer_.save(options_.checkpoint);
+  }
+
+  void take_place() {
+    if (state_.is_fitting) fail("fit is already running on this trainer");
+    const std::optional<int64_t> batches =
+        loader_.batch_count() ? loader_.batch_count() : options_.batches;
+    if (state_.lr.is_open() && !batches)
+      fail("the schedule needs `steps`, since the number of batches is not known");
+    const int64_t count = loader_.batch_count().value_or(0),
+                  size = count > 0 ? options_.batch_size : 0;
+    if (!state_.resumes || !state_.place) {
+      place_ = &state_.place.emplace();
+      place_->epoch = no_totals(state_);
+      state_.lr.origin = state_.steps;
+    } else if (place_ = &*state_.place;
+               place_->epoch.batches > 0 &&
+               (place_->batch_size != size || place_->batch_count != count)) {
+      fail("the checkpoint is part way through {} batches of {}, but {} has {} batches of {}",
+           place_->batch_count, place_->batch_size, loader_.name(), count, size);
+    }
+    place_->batch_size = size;
+    place_->batch_count = count;
+    if (state_.lr.is_open())
+      state_.lr.length =
+          std::min(options_.epochs, int64_t{1} << 30) *
+          ceil_div(batches.value_or(0), std::min(state_.options.accumulate, kMaxElements));
+    state_.resumes = false;
+    state_.is_fitting = true;
+  }
+
+  Metrics training_metrics() const {
+    return state_.model.use([&] {
+      Metrics metrics = metrics_of(state_, place_->epoch);
+      if (!state_.scaler.is_active()) return metrics;
+      metrics["loss_scale"] = state_.scaler.scale();
+      metrics["skipped_steps"] = static_cast<double>(state_.scaler.skipped);
+      return metrics;
+    });
+  }
+
+  void train(Progress& progress) {
+    Totals& totals = place_->epoch;
+    const uint64_t shuffle_key = random_bits(~state_.options.seed, state_.epochs);
+    for (const NextBatch next = loader_.start(shuffle_key, totals.batches);
+         const std::optional<Tensors> batch = next();) {
+      if (options_.between_steps) options_.between_steps();
+      const int64_t before = trainer_.steps();
+      add_batch(state_, State::Task::Step, loader_, *batch, totals);
+      progress.update(totals.batches, training_metrics());
+      if (const int64_t steps = trainer_.steps();
+          options_.checkpoint_every && steps != before && steps % *options_.checkpoint_every == 0)
+        save();
+    }
+    require_batches(loader_, totals);
+    state_.model.use([&] { state_.apply_pending(); });
+  }
+
+  void run_epoch() {
+    const int64_t epoch = epochs_done() + 1;
+    Progress progress(options_.progress, fmt::format("epoch {}/{}", epoch, options_.epochs),
+                      loader_.batch_count());
+    train(progress);
+    Metrics metrics = training_metrics();
+    if (validation_)
+      metrics.merge(
+          metrics_of(state_, evaluated(state_, *validation_, options_.between_steps), "val_"));
+    progress.finish(metrics);
+    metrics["epoch"] = static_cast<double>(epoch);
+    state_.model.use([&] { record(metrics); });
+    save();
+    if (options_.on_epoch) options_.on_epoch(metrics);
+  }
+
+  void record(const Metrics& metrics) {
+    place_->history.push_back(metrics);
+    place_->epoch = no_totals(state_);
+    ++state_.epochs;
+    const double watched = metrics.at(validation_ ? "val_loss" : "loss");
+    if (!(watched < place_->lowest)) return;
+    place_->lowest = watched;
+    place_->best_epoch = epochs_done();
+    place_->best.clear();
+    for (const onnx::Weight& weight : state_.model.weights.all()) {
+      if (options_.keep_best &&
+          (weight.kind == onnx::Weight::Statistic || contains(state_.trained, &weight)))
+        place_->best[weight.name] = weight.storage().clone();
+    }
+  }
+
+  Trainer& trainer_;
+  State& state_;
+  const FitOptions& options_;
+  data::Loader loader_;
+  std::optional<data::Loader> validation_;
+  FitPlace* place_ = nullptr;  // The state's.
+};
 
 }  // namespace
 
 Metrics Trainer::evaluate(const Data& data, int64_t batch_size,
                           const std::function<void()>& between_steps) {
   const data::Loader loader(data, state_->batch_keys(), batch_size, "the data");
-  return metrics_of(run_pass(*state_, State::Task::Evaluate, loader, between_steps), "");
+  return metrics_of(*state_, evaluated(*state_, loader, between_steps));
 }
 
 std::vector<Metrics> Trainer::fit(const Data& data, const FitOptions& options) {
-  if (options.epochs < 0) fail("epochs must not be negative, but is {}", options.epochs);
-  if (options.patience.value_or(1) < 1)
-    fail("patience must be at least 1, but is {}", options.patience.value_or(1));
-  const data::Loader loader(data, state_->batch_keys(), options.batch_size, "the data");
-  std::optional<data::Loader> validation;
-  if (options.validation) {
-    validation.emplace(*options.validation, state_->batch_keys(), options.batch_size,
-                       "the validation data");
-    // Validation data that does not fit should not take an epoch to show.
-    Totals unused;
-    if (validation->batch_count()) {
-      add_batch(*state_, State::Task::Evaluate, *validation,
-                validation->start({})().value_or(Tensors()), unused);
-    }
-  }
-  std::vector<Metrics> history;
-  Tensors best;
-  double lowest = std::numeric_limits<double>::infinity();
-  for (int64_t epoch = 1, best_epoch = 0; epoch <= options.epochs; ++epoch) {
-    Progress progress(options.progress, fmt::format("epoch {}/{}", epoch, options.epochs),
-                      loader.batch_count());
-    Metrics metrics = metrics_of(
-        run_pass(*state_, State::Task::Step, loader, options.between_steps, &progress), "");
-    if (validation) {
-      metrics.merge(metrics_of(
-          run_pass(*state_, State::Task::Evaluate, *validation, options.between_steps), "val_"));
-    }
-    progress.finish(metrics);
-    metrics["epoch"] = static_cast<double>(epoch);
-    if (const double watched = metrics[validation ? "val_loss" : "loss"]; watched < lowest) {
-      lowest = watched;
-      best_epoch = epoch;
-      if (options.keep_best) best = snapshot(*state_);
-    }
-    history.push_back(metrics);
-    if (options.on_epoch) options.on_epoch(metrics);
-    if (options.patience && epoch - best_epoch >= *options.patience) break;
-  }
-  state_->owner.set(best);
-  return history;
+  validate(options);
+  return Fit(*this, *state_, data, options).run();
 }
 
 }  // namespace onnxgrad

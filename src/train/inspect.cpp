@@ -56,7 +56,7 @@ Inspection Model::inspect() const {
   onnx::each_node(graph, [&](const onnx::NodeProto& node) { ++result.operators[node.op_type]; });
   for (const onnx::Weight& weight : state_->weights.all()) {
     if (weight.kind == onnx::Weight::Other) continue;
-    (weight.kind == onnx::Weight::Parameter ? result.parameters : result.statistics)
+    (weight.kind == onnx::Weight::Statistic ? result.statistics : result.parameters)
         .push_back({weight.name, weight.proto->dtype, weight.storage().shape()});
   }
   for (const onnx::Exclusion& exclusion : state_->weights.exclusions()) {

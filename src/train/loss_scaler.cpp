@@ -95,19 +95,26 @@ Values LossScaler::tracked(const Values& gradients) const {
   return found;
 }
 
-Value LossScaler::finish(const Values& tracked, const Values& results, bool counts) const {
+LossScaler::Counts LossScaler::count(const Values& tracked, const Values& results,
+                                     bool counts) const {
   Graph& graph = scale_value_.graph();
-  const Value finite = equal(count_large(graph, results, INFINITY), 0);
+  double total = 0;
+  for (const Value gradient : tracked) total += static_cast<double>(gradient.size());
+  const double edge = automatic_ ? largest_finite(DType::Float16) * automatic_->edge : 0;
+  return {cast(count_large(graph, results, INFINITY), DType::Float64),
+          cast(count_large(graph, counts ? tracked : Values(), edge), DType::Float64),
+          scalar(graph, DType::Float64, total)};
+}
+
+Value LossScaler::finish(const Counts& found, bool counts) const {
+  Graph& graph = scale_value_.graph();
+  const Value finite = equal(found.not_finite, 0);
   if (!automatic_) return finite;
   const Value factor = factor_value_;
   Value next = factor;
   if (counts) {
-    double total = 0;
-    for (const Value gradient : tracked) total += static_cast<double>(gradient.size());
-    const Value upper =
-        count_large(graph, tracked, largest_finite(DType::Float16) * automatic_->edge);
-    next =
-        select(is_too_high(total - upper, upper, automatic_->threshold), factor * 0.5, factor * 2);
+    next = select(is_too_high(found.tracked - found.upper, found.upper, automatic_->threshold),
+                  factor * 0.5, factor * 2);
   }
   next = select(finite, next, factor * 0.5);
   const Value scale = cast(next, DType::Float64) * initial_;
@@ -116,14 +123,18 @@ Value LossScaler::finish(const Values& tracked, const Values& results, bool coun
   return finite;
 }
 
+void LossScaler::set_scale(double scale) const {
+  if (automatic_) *factor_.data<float>() = static_cast<float>(scale / initial_);
+}
+
 void LossScaler::record(bool applied) {
-  skipped_ += applied ? 0 : 1;
-  skipped_in_a_row_ = applied ? 0 : skipped_in_a_row_ + 1;
-  if (skipped_in_a_row_ < kMostSkipped) return;
+  skipped += applied ? 0 : 1;
+  skipped_in_a_row = applied ? 0 : skipped_in_a_row + 1;
+  if (skipped_in_a_row < kMostSkipped) return;
   fail(
       "{} steps in a row were skipped, because the loss or a gradient was not finite. The loss "
       "scale is {}",
-      skipped_in_a_row_, scale());
+      skipped_in_a_row, scale());
 }
 
 }  // namespace onnxgrad

@@ -15,7 +15,8 @@ class LossScaler {
   bool is_active() const { return active_; }
   bool is_automatic() const { return automatic_.has_value(); }
   double scale() const { return initial_ * factor_.item(); }
-  int64_t skipped_steps() const { return skipped_; }
+  /// A fixed scale stays as it is.
+  void set_scale(double scale) const;
   /// The tensors that need a Proxy behind them. Absent if proxies mean nothing.
   std::optional<std::vector<std::string>> proxies() const;
   /// Whether the step that follows `steps` updates counts its gradients.
@@ -25,18 +26,25 @@ class LossScaler {
   ir::Value begin(ir::Graph& graph);
   /// The gradients that an automatic scale counts, among those that lead to `gradients`.
   ir::Values tracked(const ir::Values& gradients) const;
-  /// Updates the scale, and returns whether `results` are all finite.
-  ir::Value finish(const ir::Values& tracked, const ir::Values& results, bool counts) const;
+  /// Numbers of elements, as float64 scalars. They add up over micro-batches.
+  struct Counts {
+    ir::Value not_finite, upper, tracked;
+  };
+  /// Those of `results` that are not finite, and with `counts` the histogram of `tracked`.
+  Counts count(const ir::Values& tracked, const ir::Values& results, bool counts) const;
+  /// Updates the scale, and returns whether all was finite.
+  ir::Value finish(const Counts& found, bool counts) const;
 
   /// Raises if too many steps in a row were skipped.
   void record(bool applied);
+
+  int64_t skipped = 0, skipped_in_a_row = 0;
 
  private:
   bool active_;
   std::optional<AutoLossScale> automatic_;
   double initial_ = 1;
   Tensor factor_ = Tensor::scalar(DType::Float32, 1);
-  int64_t skipped_ = 0, skipped_in_a_row_ = 0;
   ir::Value factor_value_, scale_value_;  // In the graph that is being built.
 };
 

@@ -5,6 +5,7 @@
 #include "cpu/cpu_device.hpp"
 #include "graph/builders.hpp"
 #include "onnx/functions.hpp"
+#include "onnx/head.hpp"
 #include "onnx/ties.hpp"
 #include "train/feed.hpp"
 
@@ -256,6 +257,17 @@ void Model::tie(const std::string& kept, const std::string& copy) {
     for (const std::string& name : {kept, copy}) storage_of(*state_, name);
     onnx::tie(state_->proto.graph, state_->weights, kept, copy);
     ++state_->edits;
+  });
+}
+
+void Model::replace_head(int64_t classes, uint64_t seed) {
+  state_->use([&] {
+    if (!state_->adapters.empty())
+      fail("it has LoRA adapters: replace the head before they are added");
+    state_->head = onnx::replace_head(state_->proto, state_->weights, classes, seed,
+                                      evaluator_on(state_->device));
+    ++state_->edits;
+    ++state_->heads;
   });
 }
 

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "core/fail.hpp"
-#include "onnx/weights.hpp"
+#include "onnx/adapters.hpp"
 #include "onnxgrad/model.hpp"
 #include "runtime/program_cache.hpp"
 
@@ -36,8 +36,11 @@ struct Model::State {
   std::vector<ValueInfo> inputs;
   Arena arena;
   ProgramCache programs;
-  uint64_t edits = 0;  // To the graph, or to which of its constants are weights.
-  uint64_t runs = 0;   // Keys the random values of `run`.
+  std::vector<onnx::Adapter> adapters;
+  std::vector<std::string> head;  // The weights of a replaced one.
+  uint64_t heads = 0;             // How often it was replaced.
+  uint64_t edits = 0;             // To the graph, or to which of its constants are weights.
+  uint64_t runs = 0;              // Keys the random values of `run`.
   std::mutex mutex;
 };
 

@@ -1,36 +1,34 @@
-// A loss as graph code.
+// What a trainer minimises: no loss, one, or a weighted sum of several.
 #pragma once
 
-#include "graph/graph.hpp"
-#include "onnx/proto.hpp"
-#include "onnxgrad/losses.hpp"
+#include "onnx/lowering.hpp"
+#include "train/loss_term.hpp"
 
 namespace onnxgrad {
 
-/// Scalars. The last three add up over batches.
-struct Score {
-  ir::Value loss;
-  ir::Value weight;            // What the loss is a mean over.
-  ir::Value correct, counted;  // Absent unless there are classes.
-};
-
 class Objective {
  public:
-  Objective(Loss loss, const onnx::GraphProto& graph);
+  Objective(const Loss& loss, const onnx::GraphProto& graph);
 
-  const Loss& loss() const { return loss_; }
-  /// The tensor that it reads, and the batch's key. Either may be empty.
-  const std::string& output() const { return output_.name; }
-  const std::string& labels() const { return labels_; }
+  /// With automatic choices as they have been settled.
+  Loss loss() const;
+  /// The weight of each term.
+  const std::vector<double>& factors() const { return factors_; }
+  /// The model's tensors that the terms read, and the batch's keys.
+  const std::vector<std::string>& reads() const { return reads_; }
+  const std::vector<std::string>& keys() const { return keys_; }
 
-  /// The first call settles an automatic loss and the class axis.
-  Score build(ir::Value output, ir::Value labels, int64_t samples);
+  /// One for each term. `given` has a value for each key.
+  std::vector<Score> build(onnx::Lowering& lowering, std::span<const ir::Value> given,
+                           int64_t samples, ir::Value random_key);
 
  private:
-  Loss loss_;
-  bool is_linear_classifier_ = false;
-  ValueInfo output_;
-  std::string labels_;
+  void add(const Loss& loss, double factor, const onnx::GraphProto& graph);
+
+  bool is_sum_;
+  std::vector<LossTerm> terms_;
+  std::vector<double> factors_;
+  std::vector<std::string> reads_, keys_;
 };
 
 }  // namespace onnxgrad

@@ -1,7 +1,6 @@
 // Each optimizer is plain arithmetic, which fusion turns into one pass over memory.
 #include <cmath>
 
-#include "core/fail.hpp"
 #include "graph/builders.hpp"
 #include "train/update.hpp"
 
@@ -28,6 +27,22 @@ Value apply(const SGD& options, const Update& update) {
   return update.weight - update.narrowed(update.lr) * gradient;
 }
 
+Value running_mean(const Update& update, const std::string& name, double kept, Value added) {
+  return update.remember(name, [&](Value old) { return kept * old + (1 - kept) * added; });
+}
+
+/// What the running mean of ones has reached.
+Value correction(const Update& update, double beta) {
+  return 1 - pow(scalar(update.step.graph(), DType::Float64, beta), update.step);
+}
+
+Value decayed(const Update& update, double decay) {
+  return decay == 0 ? update.weight : update.weight * update.narrowed(1 - update.lr * decay);
+}
+
+Value norm_of(Value x) { return sqrt(sum_all(square(x))); }
+
+/// Adam and AdamW.
 template <class Options>
 Value apply(const Options& options, const Update& update) {
   constexpr bool kDecoupled = std::is_same_v<Options, AdamW>;
@@ -35,37 +50,98 @@ Value apply(const Options& options, const Update& update) {
   const double beta2 = options.betas.second;
   const Value gradient =
       descent_gradient(update, options.maximize, kDecoupled ? 0 : options.weight_decay);
-  const Value m =
-      update.remember("m", [&](Value old) { return beta1 * old + (1 - beta1) * gradient; });
+  const Value m = running_mean(update, "m", beta1, gradient);
   Value v = update.remember(
       "v", [&](Value old) { return beta2 * old + (1 - beta2) * gradient * gradient; });
   if (options.amsgrad) v = update.remember("largest_v", [&](Value old) { return maximum(old, v); });
 
   // Both corrections for the bias of the averages are moved onto scalars.
-  const auto correction = [&](double beta) {
-    return 1 - pow(scalar(m.graph(), DType::Float64, beta), update.step);
-  };
-  const Value root = sqrt(correction(beta2));
-  const Value change = update.narrowed(update.lr * root / correction(beta1)) * m /
+  const Value root = sqrt(correction(update, beta2));
+  const Value change = update.narrowed(update.lr * root / correction(update, beta1)) * m /
                        (sqrt(v) + update.narrowed(options.eps * root));
-  if (!kDecoupled || options.weight_decay == 0) return update.weight - change;
-  return update.weight * update.narrowed(1 - update.lr * options.weight_decay) - change;
+  return decayed(update, kDecoupled ? options.weight_decay : 0) - change;
 }
 
-void require(const char* name, double value, double below = INFINITY) {
-  if (value >= 0 && value < below) return;
-  if (std::isinf(below)) fail("{} must be finite and not negative, but is {}", name, value);
-  fail("{} must be at least 0 and below {}, but is {}", name, below, value);
+Value apply(const RMSprop& options, const Update& update) {
+  const Value gradient = descent_gradient(update, options.maximize, options.weight_decay);
+  Value v = running_mean(update, "v", options.alpha, square(gradient));
+  if (options.centered) v = v - square(running_mean(update, "m", options.alpha, gradient));
+  // Rounding can make a centered variance negative.
+  Value change = gradient / (sqrt(options.centered ? relu(v) : v) + options.eps);
+  if (options.momentum != 0)
+    change =
+        update.remember("momentum", [&](Value old) { return options.momentum * old + change; });
+  return update.weight - update.narrowed(update.lr) * change;
+}
+
+Value apply(const Adagrad& options, const Update& update) {
+  const Value gradient = descent_gradient(update, options.maximize, options.weight_decay);
+  const Value total = update.remember("sum", [&](Value old) { return old + square(gradient); });
+  const Value lr = update.narrowed(update.lr / (1 + (update.step - 1) * options.lr_decay));
+  return update.weight -
+         lr * gradient / (sqrt(total + options.initial_accumulator_value) + options.eps);
+}
+
+Value apply(const Adadelta& options, const Update& update) {
+  const Value gradient = descent_gradient(update, options.maximize, options.weight_decay);
+  const Value v = running_mean(update, "v", options.rho, square(gradient));
+  Value change;
+  update.remember("changes", [&](Value old) {
+    change = sqrt(old + options.eps) / sqrt(v + options.eps) * gradient;
+    return options.rho * old + (1 - options.rho) * square(change);
+  });
+  return update.weight - update.narrowed(update.lr) * change;
+}
+
+Value apply(const LAMB& options, const Update& update) {
+  const auto unbiased = [&](const std::string& name, double beta, Value added) {
+    return running_mean(update, name, beta, added) * update.narrowed(1 / correction(update, beta));
+  };
+  const Value m = unbiased("m", options.betas.first, update.gradient);
+  const Value v = unbiased("v", options.betas.second, square(update.gradient));
+  const Value direction = m / (sqrt(v) + options.eps) + options.weight_decay * update.weight;
+  const Value size = norm_of(update.weight), length = norm_of(direction);
+  const Value trust = select(logical_and(size > 0, length > 0), size / length, 1);
+  return update.weight - update.narrowed(update.lr) * trust * direction;
+}
+
+/// Newton and Schulz's iteration, rounded to bfloat16 where PyTorch rounds.
+Value orthogonalized(const Muon& options, Value x) {
+  if (x.size(0) > x.size(1)) return transpose_matrix(orthogonalized(options, transpose_matrix(x)));
+  const auto narrow = [](Value y) { return cast(y, DType::BFloat16); };
+  const auto product = [](Value left, Value right) { return matmul(left, right, DType::Float32); };
+  const auto [a, b, c] = options.ns_coefficients;
+  x = narrow(x);
+  x = narrow(widen(x) / maximum(widen(narrow(norm_of(widen(x)))), options.eps));
+  for (int64_t round = 0; round < options.ns_steps; ++round) {
+    const Value gram = narrow(product(x, transpose_matrix(x)));
+    x = narrow(a * widen(x) + product(narrow(b * widen(gram) + c * product(gram, gram)), x));
+  }
+  return x;
+}
+
+Value apply(const Muon& options, const Update& update) {
+  const Shape& shape = update.weight.shape();
+  if (std::ranges::count(shape, 1) + 1 >= std::ssize(shape) && shape.size() != 2)
+    return apply(AdamW{.weight_decay = options.weight_decay}, update);
+  const double kept = options.momentum;
+  Value direction = running_mean(update, "momentum", kept, update.gradient);
+  if (options.nesterov) direction = kept * direction + (1 - kept) * update.gradient;
+  const Value matrix = reshape(direction, {shape[0], direction.size() / shape[0]});
+  const auto rows = static_cast<double>(matrix.size(0)),
+             columns = static_cast<double>(matrix.size(1));
+  const double boost = options.adjust_lr_fn == "match_rms_adamw"
+                           ? 0.2 * std::sqrt(std::max(rows, columns))
+                           : std::sqrt(std::max(1.0, rows / columns));
+  const Value change = cast(reshape(orthogonalized(options, matrix), shape), update.weight.dtype());
+  return decayed(update, options.weight_decay) - update.narrowed(update.lr * boost) * change;
 }
 
 }  // namespace
 
 Value Update::remember(const std::string& name, const std::function<Value(Value)>& next) const {
   Tensor& kept = memory[name];
-  if (!kept.defined()) {
-    kept = Tensor::zeros(weight.dtype(), weight.shape())
-               .view(weight.shape(), weight.node().get<ir::Data>().tensor.strides());
-  }
+  if (!kept.defined()) kept = zeros_like(weight.node().get<ir::Data>().tensor);
   const Value state = weight.graph().state(kept);
   const Value value = next(state);
   weight.graph().assign(state, value);
@@ -78,34 +154,25 @@ Value updated_weight(const Optimizer& optimizer, const Update& update) {
   return std::visit([&](const auto& options) { return apply(options, update); }, optimizer);
 }
 
-Optimizer optimizer_named(std::string_view name) {
-  std::string lower(name);
-  for (char& letter : lower)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  if (lower == "adamw") return AdamW{};
-  if (lower == "adam") return Adam{};
-  if (lower == "sgd") return SGD{};
-  fail("there is no optimizer \"{}\": the choices are \"adamw\", \"adam\", \"sgd\"", name);
+Tensor zeros_like(const Tensor& dense) {
+  return Tensor::zeros(dense.dtype(), dense.shape()).view(dense.shape(), dense.strides());
 }
 
-void validate(const Optimizer& optimizer) {
-  std::visit(
-      []<class Options>(const Options& options) {
-        require("lr", options.lr);
-        require("weight_decay", options.weight_decay);
-        if constexpr (std::is_same_v<Options, SGD>) {
-          require("momentum", options.momentum);
-          require("dampening", options.dampening);
-          if (options.nesterov && (options.momentum == 0 || options.dampening != 0)) {
-            fail("nesterov needs a momentum, and no dampening");
-          }
-        } else {
-          require("betas[0]", options.betas.first, 1);
-          require("betas[1]", options.betas.second, 1);
-          require("eps", options.eps);
-        }
-      },
-      optimizer);
+Values clipped(Values gradients, double limit, const std::function<void(Value)>& check_norm) {
+  Value squares;
+  for (const Value gradient : gradients) {
+    if (!gradient) continue;
+    // In float32, the squares of a gradient that most needs clipping would overflow.
+    const Value own = sum_all(square(cast(gradient, DType::Float64)));
+    squares = squares ? squares + own : own;
+  }
+  if (!squares) return gradients;
+  check_norm(sqrt(squares));
+  const Value factor = minimum(limit / (sqrt(squares) + 1e-6), 1);
+  for (Value& gradient : gradients) {
+    if (gradient) gradient = gradient * cast(factor, gradient.dtype());
+  }
+  return gradients;
 }
 
 }  // namespace onnxgrad

@@ -3,6 +3,9 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
+#include <cmath>
+
 namespace onnxgrad {
 namespace {
 
@@ -20,6 +23,44 @@ std::vector<std::string> names_of(const onnx::Weight& weight) {
   return names;
 }
 
+template <class Weights>
+void require_match(const char* kind, const std::string& pattern, const Weights& weights) {
+  std::vector<std::string> names;
+  for (const onnx::Weight* weight : weights) {
+    if (matches({pattern}, names_of(*weight))) return;
+    names.push_back(weight->name);
+  }
+  fail(
+      "the {} pattern \"{}\" matches no parameter, and no node that reads one: the parameters are "
+      "{}",
+      kind, pattern, quoted_list(names));
+}
+
+std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lora) {
+  if (lora.rank < 1 || lora.rank > 1 << 16)
+    fail("the rank must be from 1 to 65536, but is {}", lora.rank);
+  if (!(lora.alpha > 0) || std::isinf(lora.alpha))
+    fail("alpha must be positive, but is {}", lora.alpha);
+  std::vector<onnx::Layer> layers =
+      onnx::find_layers(model.proto, model.weights, evaluator_on(model.device));
+  std::vector<std::string> names;
+  for (const onnx::Layer& layer : layers) names.push_back(layer.names[0]);
+  for (const std::string& pattern : lora.targets) {
+    if (std::ranges::none_of(
+            layers, [&](const onnx::Layer& layer) { return matches({pattern}, layer.names); })) {
+      fail("the LoRA target \"{}\" matches no MatMul, Gemm or Conv with a weight: those have {}",
+           pattern, quoted_list(names));
+    }
+  }
+  std::erase_if(layers, [&](const onnx::Layer& layer) {
+    if (!lora.targets.empty()) return !matches(lora.targets, layer.names);
+    return layer.is_shared || layer.groups > 1 || contains(model.head, layer.names[0]);
+  });
+  if (layers.empty())
+    fail("it has no MatMul, Gemm or Conv with a weight of its own for LoRA to adapt");
+  return layers;
+}
+
 }  // namespace
 
 bool is_selected(const std::vector<std::string>& names, const Patterns& trainable,
@@ -27,40 +68,59 @@ bool is_selected(const std::vector<std::string>& names, const Patterns& trainabl
   return (trainable.empty() || matches(trainable, names)) && !matches(frozen, names);
 }
 
-std::vector<const onnx::Weight*> select_weights(Model::State& model, const Patterns& trainable,
-                                                const Patterns& frozen) {
-  for (const std::string& name : trainable) {
+std::vector<const onnx::Weight*> select_weights(Model::State& model,
+                                                const TrainerOptions& options) {
+  for (const std::string& name : options.trainable) {
     if (model.weights.is_float_constant(name)) model.weight_named(name);
   }
+  if (options.lora) {
+    const std::vector<onnx::Layer> layers = select_layers(model, *options.lora);
+    ++model.edits;
+    onnx::add_adapters(model.proto, model.weights, model.adapters, layers,
+                       {options.lora->rank, options.lora->alpha, options.seed});
+  }
   std::vector<const onnx::Weight*> candidates;
-  std::vector<std::string> names;
   for (const onnx::Weight& weight : model.weights.all()) {
-    if (weight.kind == onnx::Weight::Parameter ||
-        (weight.kind == onnx::Weight::Other && contains(trainable, weight.name))) {
+    if (weight.kind == onnx::Weight::Parameter || weight.kind == onnx::Weight::Adapter ||
+        (model.weights.find(weight.name) == &weight && weight.kind == onnx::Weight::Other &&
+         contains(options.trainable, weight.name))) {
       candidates.push_back(&weight);
-      names.push_back(weight.name);
     }
   }
   // A model that lacks weights because it is of another kind is refused as that.
   if (candidates.empty()) model.inputs_for({model.proto.graph.outputs[0].name});
   if (candidates.empty()) fail("it has nothing to train: no float weight leads to an output");
-  for (const Patterns* patterns : {&trainable, &frozen}) {
-    for (const std::string& pattern : *patterns) {
-      const auto hits = [&](const onnx::Weight* weight) {
-        return matches({pattern}, names_of(*weight));
-      };
-      if (std::ranges::any_of(candidates, hits)) continue;
-      fail(
-          "the {} pattern \"{}\" matches no parameter, and no node that reads one: the parameters "
-          "are {}",
-          patterns == &frozen ? "frozen" : "trainable", pattern, quoted_list(names));
-    }
-  }
+  for (const std::string& pattern : options.trainable)
+    require_match("trainable", pattern, candidates);
+  for (const std::string& pattern : options.frozen) require_match("frozen", pattern, candidates);
   std::erase_if(candidates, [&](const onnx::Weight* weight) {
-    return !is_selected(names_of(*weight), trainable, frozen);
+    const std::vector<std::string> names = names_of(*weight);
+    if (!options.lora) return !is_selected(names, options.trainable, options.frozen);
+    const bool is_new = weight->kind == onnx::Weight::Adapter || contains(model.head, weight->name);
+    return !(is_new || matches(options.trainable, names)) || matches(options.frozen, names);
   });
   if (candidates.empty()) fail("it has nothing to train: every parameter is frozen");
   return candidates;
+}
+
+std::vector<Grouped> group_weights(const Optimizer& optimizer, const Model::State& model,
+                                   const std::vector<const onnx::Weight*>& trained) {
+  std::vector<const onnx::Weight*> known = trained;
+  for (const onnx::Weight& weight : model.weights.all()) {
+    if (weight.kind == onnx::Weight::Parameter && !contains(trained, &weight))
+      known.push_back(&weight);
+  }
+  std::vector<Grouped> grouped(trained.size(), {optimizer, std::nullopt});
+  for (const auto& [pattern, changes] :
+       std::visit([](const auto& options) { return options.groups; }, optimizer)) {
+    require_match("group", pattern, known);
+    for (size_t i = 0; i < trained.size(); ++i) {
+      if (!matches({pattern}, names_of(*trained[i]))) continue;
+      for (const auto& [name, value] : changes) set_option(grouped[i].optimizer, name, value);
+      if (changes.contains("lr")) grouped[i].lr = changes.at("lr");
+    }
+  }
+  return grouped;
 }
 
 }  // namespace onnxgrad

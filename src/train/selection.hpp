@@ -1,6 +1,7 @@
-// Which weights a trainer trains.
+// Which weights a trainer trains, and with which options.
 #pragma once
 
+#include "onnxgrad/trainer.hpp"
 #include "train/model_state.hpp"
 
 namespace onnxgrad {
@@ -11,8 +12,16 @@ using Patterns = std::vector<std::string>;
 bool is_selected(const std::vector<std::string>& names, const Patterns& trainable,
                  const Patterns& frozen);
 
-/// Refuses a pattern that matches nothing, and a choice that leaves nothing to train.
-std::vector<const onnx::Weight*> select_weights(Model::State& model, const Patterns& trainable,
-                                                const Patterns& frozen);
+/// Refuses a pattern that matches nothing, and a choice that leaves nothing to train. Under LoRA,
+/// it adds the adapters that the model lacks.
+std::vector<const onnx::Weight*> select_weights(Model::State& model, const TrainerOptions& options);
+
+/// An optimizer with the options of one weight's groups.
+struct Grouped {
+  Optimizer optimizer;
+  std::optional<double> lr;
+};
+std::vector<Grouped> group_weights(const Optimizer& optimizer, const Model::State& model,
+                                   const std::vector<const onnx::Weight*>& trained);
 
 }  // namespace onnxgrad

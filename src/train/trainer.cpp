@@ -1,6 +1,4 @@
 // A trainer's single steps and settings.
-#include <cstring>
-
 #include "onnx/standard_form.hpp"
 #include "train/trainer_state.hpp"
 #include "transforms/work.hpp"
@@ -29,19 +27,19 @@ Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients
 }
 
 void Trainer::export_model(const std::filesystem::path& path) const {
-  const std::lock_guard lock(state_->model.mutex);
+  Model::State& model = state_->model;
+  const std::lock_guard lock(model.mutex);
   onnx::write_model(
       within(path.string(),
-             [&] { return onnx::standard_form(onnx::inference_form(state_->model.proto)); }),
+             [&] {
+               return onnx::standard_form(onnx::inference_form(onnx::merge_adapters(
+                   model.proto, model.weights, model.adapters, evaluator_on(model.device))));
+             }),
       path);
 }
 
 void Trainer::reset() {
-  const std::lock_guard lock(state_->model.mutex);
-  state_->steps_remembered = 0;
-  for (const Tensors& memory : state_->optimizer_memory) {
-    for (const auto& [name, tensor] : memory) std::memset(tensor.data(), 0, tensor.bytes());
-  }
+  state_->model.use([&] { state_->forget_optimizer(); });
 }
 
 Model Trainer::model() const { return state_->owner; }
@@ -61,7 +59,7 @@ int64_t Trainer::steps() const {
 }
 
 int64_t Trainer::skipped_steps() const {
-  return state_->model.use([&] { return state_->scaler.skipped_steps(); });
+  return state_->model.use([&] { return state_->scaler.skipped; });
 }
 
 double Trainer::loss_scale() const {
@@ -69,16 +67,12 @@ double Trainer::loss_scale() const {
 }
 
 double Trainer::lr() const {
-  const std::lock_guard lock(state_->model.mutex);
-  return std::visit([](const auto& chosen) { return chosen.lr; }, state_->options.optimizer);
+  return state_->model.use([&] { return state_->lr.after(state_->steps); });
 }
 
 void Trainer::set_lr(double lr) {
-  const std::lock_guard lock(state_->model.mutex);
-  Optimizer changed = state_->options.optimizer;
-  std::visit([&](auto& chosen) { chosen.lr = lr; }, changed);
-  validate(changed);
-  state_->options.optimizer = changed;
+  validate(SGD{lr});
+  state_->model.use([&] { state_->lr.chosen = lr; });
 }
 
 std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {

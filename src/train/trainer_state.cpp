@@ -1,20 +1,16 @@
-// Forward, loss, backward and update as one graph.
+// Feeding and running a trainer's programs.
 #include "train/trainer_state.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
 
 #include "core/narrow.hpp"
 #include "core/random.hpp"
 #include "graph/builders.hpp"
-#include "train/selection.hpp"
-#include "train/update.hpp"
-#include "transforms/precision.hpp"
 
 namespace onnxgrad {
 namespace {
-
-void check_finite(ir::Value x, const std::string& what) {
-  const double largest = largest_finite(x.dtype());
-  ir::check_within(x, -largest, largest, what + " is not finite: it is {}");
-}
 
 bool has_half_gradients(Precision precision, const std::vector<const onnx::Weight*>& trained) {
   const auto is_half = [](const onnx::Weight* weight) {
@@ -24,24 +20,13 @@ bool has_half_gradients(Precision precision, const std::vector<const onnx::Weigh
          (precision == Precision::Fp32 && std::ranges::any_of(trained, is_half));
 }
 
-/// Replaces those of `values` that are not absent.
-void narrow_all(Precision precision, const std::vector<ir::Value*>& values) {
-  if (precision == Precision::Fp32) return;
-  ir::Values old;
-  for (const ir::Value* value : values) {
-    if (*value) old.push_back(*value);
-  }
-  const ir::Values rebuilt =
-      ir::narrow(old, {precision == Precision::Fp16 ? DType::Float16 : DType::BFloat16,
-                       precision == Precision::Fp8});
-  auto next = rebuilt.begin();
-  for (ir::Value* value : values) {
-    if (*value) *value = *next++;
-  }
-}
-
-ir::Value times(ir::Value x, ir::Value factor) {
-  return ir::widen(x) * ir::cast(factor, ir::wide(x.dtype()));
+const TrainerOptions& validated(const TrainerOptions& options) {
+  validate(options.optimizer);
+  validate(options.loss_scale);
+  if (options.accumulate < 1) fail("accumulate must be at least 1, but is {}", options.accumulate);
+  if (options.clip_norm && !(*options.clip_norm > 0))
+    fail("clip_norm must be positive, but is {}", *options.clip_norm);
+  return options;
 }
 
 }  // namespace
@@ -49,171 +34,154 @@ ir::Value times(ir::Value x, ir::Value factor) {
 Trainer::State::State(const Model& handle, const TrainerOptions& given)
     : owner(handle),
       model(handle.state()),
-      options(given),
+      options(validated(given)),
       objective(given.loss, model.proto.graph),
-      trained(select_weights(model, given.trainable, given.frozen)),
+      trained(select_weights(model, given)),
       scaler(given.loss_scale, has_half_gradients(given.precision, trained), model.proto.graph),
-      programs(model.device) {
-  validate(options.optimizer);
-  if (!objective.output().empty()) loss_inputs_ = model.inputs_for({objective.output()});
-  optimizer_memory.resize(trained.size());
+      lr(given.optimizer),
+      optimizer_memory(trained.size()),
+      programs(model.device, {.memory_limit = given.memory_limit}),
+      optimizers_(group_weights(given.optimizer, model, trained)),
+      heads_(model.heads),
+      loss_inputs_(model.inputs_for(objective.reads())),
+      updates_(model.device) {}
+
+void Trainer::State::check_current() const {
+  if (heads_ != model.heads)
+    fail("its head was replaced after this trainer was made: make a new trainer");
 }
 
 std::vector<std::string> Trainer::State::batch_keys() const {
   std::vector<std::string> keys;
   for (const ValueInfo* input : loss_inputs_) keys.push_back(input->name);
-  if (!objective.labels().empty()) keys.push_back(objective.labels());
+  keys.insert(keys.end(), objective.keys().begin(), objective.keys().end());
   return keys;
 }
 
-bool Trainer::State::is_frozen(const onnx::NodeProto& node) const {
-  if (!node.is("BatchNormalization")) return false;
-  bool has_parameters = false;
-  for (const std::string& name : node.inputs) {
-    const onnx::Weight* weight = model.weights.find(name);
-    if (contains(trained, weight)) return false;
-    has_parameters =
-        has_parameters || (weight != nullptr && weight->kind == onnx::Weight::Parameter);
+std::vector<std::string> Trainer::State::outputs_read() const {
+  std::vector<std::string> outputs;
+  if (has_loss_) outputs = objective.reads();
+  for (const auto& entry : *output_gradients_) outputs.push_back(entry.first);
+  return outputs;
+}
+
+void Trainer::State::set_schedule() {
+  auto* const numbers = schedule_.data<double>();
+  numbers[0] = lr.after(steps);
+  numbers[1] = lr.share_after(steps);
+  numbers[2] = static_cast<double>(steps_remembered + 1);
+}
+
+void Trainer::State::feed(const Tensors& batch) {
+  const bool has_gradients = !output_gradients_->empty();
+  has_loss_ = !objective.factors().empty() &&
+              (!has_gradients || objective.keys().empty() ||
+               std::ranges::any_of(objective.keys(),
+                                   [&](const std::string& key) { return batch.contains(key); }));
+  if (!has_loss_ && !has_gradients)
+    fail("this trainer has no loss, so it can only take steps with output gradients");
+  feed_.start(task_ == Task::Step        ? (scaler.counts_after(steps) ? "counted step" : "step")
+              : task_ == Task::Gradients ? "gradients"
+                                         : "evaluate");
+  if (has_gradients) {
+    feed_.add_model_inputs(model, model.inputs_for(outputs_read()), batch);
+  } else {
+    feed_.add_model_inputs(model, loss_inputs_, batch);
   }
-  return has_parameters || !is_selected({node.name}, options.trainable, options.frozen);
+  if (feed_.samples() == 0) fail("the batch has no samples");
+
+  *random_key_.data<uint64_t>() =
+      random_bits(options.seed, static_cast<uint64_t>(steps) * options.accumulate + pending);
+  set_schedule();
+  key_slot_ = feed_.add("", random_key_);
+  feed_.add("", schedule_);
+  for (size_t i = 0; has_loss_ && i < objective.keys().size(); ++i) {
+    const std::string& key = objective.keys()[i];
+    const auto found = batch.find(key);
+    if (found == batch.end())
+      fail("the labels, \"{}\", are missing: the data has {}", key, names_in(batch));
+    feed_.add(key, found->second);
+  }
+  for (const auto& [name, gradient] : *output_gradients_) feed_.add(name, gradient);
 }
 
 std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
                                          const Tensors& output_gradients) {
+  check_current();
+  if (task == Task::Step && lr.lacks_length())
+    fail("the schedule has no `steps`, and only `fit` can fill that in");
   programs.expect_revision(model.revision());
-  const std::string& labels = objective.labels();
   task_ = task;
   output_gradients_ = &output_gradients;
-  has_loss_ = !objective.output().empty() &&
-              (output_gradients.empty() || labels.empty() || batch.contains(labels));
-  if (!has_loss_ && output_gradients.empty()) {
-    fail("this trainer has no loss, so it can only take steps with output gradients");
+  feed(batch);
+  try {
+    programs.run(feed_.kind(), feed_.tensors(), results_, model.arena,
+                 [this](ir::Graph& graph, const ir::Values& inputs) { build(graph, inputs); });
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find(kLossNotFinite) != std::string_view::npos)
+      find_first_fault(error);
+    throw;
   }
-  feed_.start(task == Task::Step        ? (scaler.counts_after(steps) ? "counted step" : "step")
-              : task == Task::Gradients ? "gradients"
-                                        : "evaluate");
-  if (output_gradients.empty()) {
-    feed_.add_model_inputs(model, loss_inputs_, batch);
-  } else {
-    std::vector<std::string> outputs(has_loss_ ? 1 : 0, objective.output());
-    for (const auto& entry : output_gradients) outputs.push_back(entry.first);
-    feed_.add_model_inputs(model, model.inputs_for(outputs), batch);
-  }
-  if (feed_.samples() == 0) fail("the batch has no samples");
-
-  *random_key_.data<uint64_t>() = random_bits(options.seed, steps);
-  schedule_.data<double>()[0] =
-      std::visit([](const auto& chosen) { return chosen.lr; }, options.optimizer);
-  schedule_.data<double>()[1] = static_cast<double>(steps_remembered + 1);
-  key_slot_ = feed_.add("", random_key_);
-  feed_.add("", schedule_);
-  if (has_loss_ && !labels.empty()) {
-    const auto found = batch.find(labels);
-    if (found == batch.end())
-      fail("the labels, \"{}\", are missing: the data has {}", labels, names_in(batch));
-    feed_.add(labels, found->second);
-  }
-  for (const auto& [name, gradient] : output_gradients) feed_.add(name, gradient);
-
-  programs.run(feed_.kind(), feed_.tensors(), results_, model.arena,
-               [this](ir::Graph& graph, const ir::Values& inputs) { build(graph, inputs); });
-  if (task == Task::Step) {
-    const bool applied = !scaler.is_active() || results_[Applied].item() != 0;
-    steps += applied ? 1 : 0;
-    steps_remembered += applied ? 1 : 0;
-    scaler.record(applied);
+  if (task != Task::Step) return results_;
+  if (!is_fitting) place.reset();
+  if (options.accumulate == 1) {
+    record_update(!scaler.is_active() || results_[Applied].item() != 0);
+  } else if (++pending == options.accumulate) {
+    apply_pending();
   }
   return results_;
 }
 
-void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs) {
-  const auto mode = task_ == Task::Evaluate ? onnx::Mode::Inference : onnx::Mode::Training;
-  onnx::Lowering lowering(
-      model.proto, model.weights, graph,
-      {mode, inputs[key_slot_], [this](const onnx::NodeProto& node) { return is_frozen(node); },
-       model.conv, scaler.proxies()});
-  std::vector<std::string> outputs(has_loss_ ? 1 : 0, objective.output());
-  for (const auto& entry : *output_gradients_) outputs.push_back(entry.first);
-  feed_.lower(lowering, inputs, outputs);
-
-  size_t slot = key_slot_ + 2;
-  graph.phase = ir::Phase::Loss;
-  const ir::Value zero = ir::scalar(graph, DType::Float64, 0);
-  Score score{zero, zero, {}, {}};
-  std::vector<ir::Seed> seeds;
-  if (has_loss_) {
-    const ir::Value labels = objective.labels().empty() ? ir::Value() : inputs[slot++];
-    score = objective.build(lowering.value(objective.output()), labels, feed_.samples());
-    seeds.push_back({score.loss, ir::full_like(score.loss, 1)});
+void Trainer::State::find_first_fault(const Error& error) {
+  for (const bool only_nan : {true, false}) {
+    const auto watch = [only_nan](ir::Value x) {
+      if (!is_float(x.dtype()) || is_compact(x.dtype())) return;
+      const double largest = only_nan ? INFINITY : largest_finite(x.dtype());
+      ir::check_within(x, -largest, largest, "it is the first to hold {}");
+    };
+    within(error.what(), [&] {
+      std::vector<Tensor> unused;
+      ProgramCache(model.device)
+          .run("", feed_.tensors(), unused, model.arena,
+               [&](ir::Graph& graph, const ir::Values& inputs) { build(graph, inputs, watch); });
+    });
   }
-  if (task_ == Task::Evaluate) {
-    for (const ir::Value value : {score.loss, score.weight, score.correct, score.counted}) {
-      if (value) graph.output(value);
-    }
-    return;
-  }
-  for (const auto& [name, unused] : *output_gradients_) {
-    graph.set_origin(fmt::format("the gradient of \"{}\"", name));
-    seeds.push_back(seed_for(name, lowering.value(name), inputs[slot++]));
-    if (task_ == Task::Step) check_finite(seeds.back().gradient, "an element");
-  }
-  build_backward(lowering, score, std::move(seeds), inputs);
 }
 
-void Trainer::State::build_backward(onnx::Lowering& lowering, const Score& score,
-                                    std::vector<ir::Seed> seeds, const ir::Values& inputs) {
-  ir::Graph& graph = inputs[0].graph();
-  graph.phase = ir::Phase::Backward;
-  const ir::Value scale = scaler.begin(graph);
-  for (ir::Seed& seed : seeds) seed.gradient = times(seed.gradient, scale);
-  ir::Values weights;
-  for (const onnx::Weight* weight : trained) weights.push_back(lowering.state_of(*weight));
-  ir::Values gradients = ir::differentiate(seeds, weights);
-
-  ir::Value loss = score.loss;
-  std::vector<std::pair<ir::Value, ir::Value>> statistics = lowering.statistic_updates();
-  std::vector<ir::Value*> results{&loss};
-  for (ir::Value& gradient : gradients) results.push_back(&gradient);
-  for (auto& [state, updated] : statistics) results.push_back(&updated);
-  narrow_all(options.precision, results);
-
-  graph.phase = ir::Phase::Update;
-  graph.origin = score.loss.node().origin;
-  if (task_ == Task::Step && !scaler.is_automatic()) check_finite(loss, "the loss");
-  graph.output(loss);
-  graph.output(score.weight);
-  graph.set_origin("the loss scale");
-  ir::Values checked{loss};
-  for (ir::Value& gradient : gradients) {
-    if (gradient) checked.push_back(gradient = times(gradient, 1 / scale));
+void Trainer::State::apply_pending() {
+  if (pending == 0) return;
+  set_schedule();
+  updates_.expect_revision(model.revision() + sums.size());
+  pending = 0;
+  try {
+    updates_.run(scaler.counts_after(steps) ? "counted" : "", {&schedule_, 1}, update_results_,
+                 model.arena, [this](ir::Graph& graph, const ir::Values& inputs) {
+                   build_pending_update(graph, inputs[0]);
+                 });
+  } catch (...) {
+    forget_pending();  // Or they would spoil every later update.
+    throw;
   }
-  const ir::Values tracked = scaler.tracked(checked);
-  if (task_ == Task::Gradients) {
-    for (size_t i = 0; i < trained.size(); ++i)
-      graph.output(gradients[i] ? gradients[i] : ir::full_like(weights[i], 0));
-    return;
-  }
-  if (scaler.is_active()) {
-    for (const auto& [state, updated] : statistics) checked.push_back(updated);
-    graph.output(graph.commit_if = scaler.finish(tracked, checked, scaler.counts_after(steps)));
-  }
-  build_update(weights, gradients, inputs[key_slot_ + 1]);
-  for (const auto& [state, updated] : statistics) graph.assign(state, updated);
+  record_update(!scaler.is_active() || update_results_[0].item() != 0);
 }
 
-void Trainer::State::build_update(const ir::Values& weights, const ir::Values& gradients,
-                                  ir::Value schedule) {
-  ir::Graph& graph = schedule.graph();
-  for (size_t i = 0; i < trained.size(); ++i) {
-    if (!gradients[i]) continue;
-    graph.set_origin(fmt::format("weight \"{}\"", trained[i]->name));
-    // No part of an update starts before it is known to hold, or its results would have to be kept.
-    const ir::Value gradient =
-        graph.commit_if ? ir::select(graph.commit_if, gradients[i], 0) : gradients[i];
-    const Update update{weights[i], gradient, ir::pick(schedule, 0, 0), ir::pick(schedule, 0, 1),
-                        optimizer_memory[i]};
-    graph.assign(weights[i], updated_weight(options.optimizer, update));
+void Trainer::State::forget_pending() {
+  pending = 0;
+  for (const auto& [name, tensor] : sums) std::memset(tensor.data(), 0, tensor.bytes());
+}
+
+void Trainer::State::forget_optimizer() {
+  forget_pending();
+  steps_remembered = 0;
+  for (const Tensors& memory : optimizer_memory) {
+    for (const auto& [name, tensor] : memory) std::memset(tensor.data(), 0, tensor.bytes());
   }
+}
+
+void Trainer::State::record_update(bool applied) {
+  steps += applied ? 1 : 0;
+  steps_remembered += applied ? 1 : 0;
+  scaler.record(applied);
 }
 
 }  // namespace onnxgrad

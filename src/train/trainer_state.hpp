@@ -3,18 +3,22 @@
 
 #include "onnxgrad/trainer.hpp"
 #include "train/feed.hpp"
+#include "train/fit_place.hpp"
+#include "train/learning_rate.hpp"
 #include "train/loss_scaler.hpp"
 #include "train/objective.hpp"
+#include "train/selection.hpp"
 
 namespace onnxgrad {
 
 struct Trainer::State {
   enum class Task : uint8_t { Step, Gradients, Evaluate };
-  /// The outputs of each program. Evaluate has more, Gradients has one for each trained weight,
-  /// and a Step under a loss scale says whether it was applied.
+  /// The outputs of each program. Terms has each term's loss and what that is a mean over. Evaluate
+  /// may have more, Gradients has one for each trained weight, and a whole Step under a loss scale
+  /// says whether it was applied.
   enum Slot : uint8_t {
     LossValue,
-    LossWeight,
+    Terms,
     Correct,
     Counted,
     FirstGradient = Correct,
@@ -23,8 +27,16 @@ struct Trainer::State {
 
   State(const Model& handle, const TrainerOptions& given);
 
-  /// The results are valid until the next run. The caller holds the model's mutex.
+  // The caller of each holds the model's mutex.
+  /// The results are valid until the next run.
   std::vector<Tensor>& run(Task task, const Tensors& batch, const Tensors& output_gradients);
+  /// Makes an update of the micro-batches so far, if there are any.
+  void apply_pending();
+  void forget_pending();
+  /// And the micro-batches so far.
+  void forget_optimizer();
+  /// Refuses a trainer that is older than the model's head.
+  void check_current() const;
   /// The keys that a batch may need.
   std::vector<std::string> batch_keys() const;
 
@@ -34,30 +46,64 @@ struct Trainer::State {
   Objective objective;
   std::vector<const onnx::Weight*> trained;
   LossScaler scaler;
+  LearningRate lr;
   std::vector<Tensors> optimizer_memory;  // For each trained weight.
+  /// What micro-batches add up to: "T/gradient/NAME" and "T/weight" for each term T of the loss,
+  /// "given/gradient/NAME" for output gradients, and the loss scale's counts.
+  Tensors sums;
+  int64_t pending = 0;  // The micro-batches in those.
   int64_t steps = 0;
   int64_t steps_remembered = 0;  // Since the optimizer's state was last forgotten.
-  uint64_t epochs = 0;
+  int64_t epochs = 0;
+  std::optional<FitPlace> place;
+  bool is_fitting = false, resumes = false;  // The latter says that the next fit keeps `place`.
   ProgramCache programs;
 
  private:
-  void build(ir::Graph& graph, const ir::Values& inputs);
-  void build_backward(onnx::Lowering& lowering, const Score& score, std::vector<ir::Seed> seeds,
-                      const ir::Values& inputs);
-  void build_update(const ir::Values& weights, const ir::Values& gradients, ir::Value schedule);
-  bool is_frozen(const onnx::NodeProto& node) const;
+  /// Gradients that are summed apart, since each is a mean over something else.
+  struct Part {
+    std::string name;
+    std::vector<ir::Seed> seeds;
+    ir::Value weight;  // Absent for a sum.
+    ir::Values gradients{};
+  };
 
+  void feed(const Tensors& batch);
+  void set_schedule();
+  void record_update(bool applied);
+  /// Raises an error that names the first node whose result is NaN, or else infinite.
+  void find_first_fault(const Error& error);
+
+  // In step_graph.cpp.
+  /// `watch` is shown each node's results, and then there is no backward pass.
+  void build(ir::Graph& graph, const ir::Values& inputs,
+             const std::function<void(ir::Value)>& watch = nullptr);
+  void build_backward(onnx::Lowering& lowering, ir::Values losses, const ir::Values& loss_weights,
+                      std::vector<Part> parts, ir::Value schedule);
+  void build_sums(const std::vector<Part>& parts, const ir::Values& weights,
+                  const LossScaler::Counts& counts);
+  void build_pending_update(ir::Graph& graph, ir::Value schedule);
+  void build_update(const ir::Values& weights, ir::Values gradients, ir::Value schedule);
+  bool is_frozen(const onnx::NodeProto& node) const;
+  std::vector<std::string> outputs_read() const;
+
+  std::vector<Grouped> optimizers_;  // For each trained weight.
+  uint64_t heads_;
   std::vector<const ValueInfo*> loss_inputs_;
   Tensor random_key_{DType::Int64, {}};
-  Tensor schedule_{DType::Float64, {2}};  // The learning rate, and the number of the step.
-  std::vector<Tensor> results_;
+  Tensor schedule_{DType::Float64, {3}};  // The learning rate, its share of the peak, and the step.
+  std::vector<Tensor> results_, update_results_;
+  ProgramCache updates_;  // From `sums`.
 
   // Of the run in progress.
   Feed feed_;
   Task task_ = Task::Step;
   bool has_loss_ = false;
   const Tensors* output_gradients_ = nullptr;
-  size_t key_slot_ = 0;  // Then come the schedule, any labels, and the output gradients.
+  size_t key_slot_ = 0;  // Then come the schedule, the loss's keys, and the output gradients.
 };
+
+/// How the error for such a loss begins.
+constexpr std::string_view kLossNotFinite = "the loss is not finite";
 
 }  // namespace onnxgrad

@@ -21,4 +21,11 @@ struct Update {
 /// The new weight.
 ir::Value updated_weight(const Optimizer& optimizer, const Update& update);
 
+/// With the same strides.
+Tensor zeros_like(const Tensor& dense);
+
+/// Scaled so that the norm of them all is at most `limit`. Any may be absent.
+ir::Values clipped(ir::Values gradients, double limit,
+                   const std::function<void(ir::Value)>& check_norm);
+
 }  // namespace onnxgrad

@@ -238,7 +238,7 @@ void fuse(Schedule& schedule) {
   inline_gathers(schedule);
   inline_values(schedule);
   recompute_activations(schedule);
-  delay_large_products(schedule);
+  delay_large_results(schedule);
   hoist_eager_steps(schedule);
   // A host may gain the operands of a step only after that step has had its turn.
   for (int pass = 0; pass < 2; ++pass) merge_steps(schedule);

@@ -17,12 +17,30 @@ Value beneath(Value x) {
   return x;
 }
 
+/// For each value, whether it is only a step within one operator's elementwise formula. Such a
+/// value is no tensor's gradient, and stays in a register as float32.
+std::vector<bool> find_inner_values(const Graph& graph, const std::vector<bool>& live) {
+  std::vector<bool> inner(graph.value_count()), read(inner.size());
+  for (size_t index = 0; index < live.size(); ++index) {
+    const Node& node = graph.nodes()[index];
+    for (size_t i = 0; live[index] && i < node.inputs.size(); ++i) {
+      const ValueId id = node.inputs[i];
+      const Node& maker = graph.producer(id);
+      inner[id] = !read[id] && node.op == Op::Elementwise && maker.op == Op::Elementwise &&
+                  node.origin == maker.origin && node.types[0].dtype == maker.types[0].dtype;
+      read[id] = true;
+    }
+  }
+  return inner;
+}
+
 }  // namespace
 
 Values tracked_gradients(Value scale, const Values& gradients, Tracking tracking,
                          const std::vector<std::string>& listed) {
   Graph& graph = scale.graph();
   const std::vector<bool> live = find_live(graph, gradients);
+  const std::vector<bool> inner = find_inner_values(graph, live);
   std::vector<bool> scaled(graph.value_count());
   scaled[scale.id()] = true;
   std::set<ValueId> all, products, chosen;
@@ -35,7 +53,7 @@ Values tracked_gradients(Value scale, const Values& gradients, Tracking tracking
       const ValueId id = node.first_result + i;
       const bool is_half = node.types[i].dtype == DType::Float16;
       scaled[id] = true;
-      if (is_half && !is_view(node.op)) all.insert(id);
+      if (is_half && !is_view(node.op) && !inner[id]) all.insert(id);
       if (is_half && (is_product(node.op) || node.op == Op::AttentionGrad)) products.insert(id);
       if (node.op != Op::Proxy) continue;
       chosen.insert(beneath(Value(graph, id)).id());

@@ -43,20 +43,35 @@ void Hazards::record(const Step& step, int position) {
   if (can_fail(step)) last_effect_ = position;
 }
 
-void delay_large_products(Schedule& schedule) {
+void delay_large_results(Schedule& schedule) {
   std::vector<Step>& steps = schedule.steps;
   const auto bytes = [&](const View& view) { return schedule.buffers[view.buffer].bytes; };
+  std::vector<bool> varies(schedule.buffers.size());
+  const auto reads_varying = [&](const Step& step) {
+    bool found = false;
+    step.each_read([&](const View& view) {
+      found = found || varies[view.buffer] || schedule.buffers[view.buffer].kind == Buffer::Input;
+    });
+    return found;
+  };
+  for (const Step& step : steps) {
+    if (reads_varying(step)) step.each_write([&](const View& view) { varies[view.buffer] = true; });
+  }
+  const auto waits = [&](const Step& step) {
+    if (step.op == Op::MatMul)
+      return bytes(step.product) >= 2 * (bytes(step.inputs[0]) + bytes(step.inputs[1])) + (1 << 20);
+    return step.op == Op::Elementwise && step.phase == Phase::Forward && !is_eager(step) &&
+           !reads_varying(step);
+  };
   for (auto step = steps.end(); step != steps.begin();) {
-    --step;
-    if (step->op != Op::MatMul ||
-        bytes(step->product) < 2 * (bytes(step->inputs[0]) + bytes(step->inputs[1])) + (1 << 20))
-      continue;
+    if (!waits(*--step)) continue;
     const auto must_follow = [&](const Step& later) {
       bool follows = schedule.writes_state(later);
-      const auto visit = [&](const View& read) {
-        step->each_write([&](const View& own) { follows = follows || own.buffer == read.buffer; });
+      const auto visit = [&](const View& used) {
+        step->each_write([&](const View& own) { follows = follows || own.buffer == used.buffer; });
       };
       later.each_read(visit);
+      later.each_write(visit);
       return follows;
     };
     std::rotate(step, step + 1, std::find_if(step + 1, steps.end(), must_follow));

@@ -23,8 +23,9 @@ class Hazards {
   int last_effect_ = -1;
 };
 
-/// Moves a product that is much larger than its operands to just before its first reader.
-void delay_large_products(Schedule& schedule);
+/// Moves to just before its first reader a product that is much larger than its operands, and what
+/// is made of weights alone, such as a dequantized one.
+void delay_large_results(Schedule& schedule);
 
 /// Moves updates, reductions and small steps as early as they can go. Their operands then die
 /// sooner, and they stand next to the steps that they can join.

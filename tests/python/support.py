@@ -112,7 +112,10 @@ def images(count, seed=0):
 def reference(source, inputs):
     """ONNX Runtime's outputs."""
     given = source.SerializeToString() if isinstance(source, onnx.ModelProto) else str(source)
-    return onnxruntime.InferenceSession(given).run(None, inputs)
+    options = onnxruntime.SessionOptions()
+    # Or it would quantize activations too, where a file quantizes only weights.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return onnxruntime.InferenceSession(given, options).run(None, inputs)
 
 
 def exported(source, folder):

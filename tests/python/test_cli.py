@@ -9,6 +9,8 @@ import onnx
 import pytest
 from support import assert_close, images, model, node, normal, reference, small_cnn
 
+import onnxgrad as og
+
 TRAIN = "train model.onnx --data train.npz -o t.onnx"
 
 
@@ -41,6 +43,37 @@ def test_train_eval_and_run_agree_with_onnx_runtime():
     assert json.loads(call("eval t.onnx --data test.npz --json").stdout)["accuracy"] == accuracy
     call("run t.onnx --data test.npz -o out.npz")
     assert_close(np.load("out.npz")["y"], logits)
+
+
+def test_the_flags_of_a_whole_run_match_python_s_arguments():
+    np.savez("both.npz", **images(40), targets=normal(40, 5))
+    line = (
+        "train model.onnx --data both.npz -o t.onnx --classes 5 --lora-rank 2 --lora-alpha 3 "
+        "--optimizer sgd --lr 0.1 --momentum 0.9 --optimizer-option nesterov --schedule linear "
+        "--warmup 1 --final-lr 0.01 --group fc.* lr=0.2,weight_decay=0.1 --accumulate 2 "
+        "--clip-norm 1 --memory-limit 4MiB --batch-size 8 --loss cross_entropy --delta 0.5 "
+        "--loss 0.5*huber,labels=targets --checkpoint run.safetensors --epochs"
+    )
+    call(f"{line} 2")
+    loaded = og.load("model.onnx")
+    loaded.replace_head(5)
+    groups = {"fc.*": {"lr": 0.2, "weight_decay": 0.1}}
+    trainer = og.Trainer(
+        loaded,
+        loss=[(1, "cross_entropy"), (0.5, og.Huber(delta=0.5, labels="targets"))],
+        optimizer=og.SGD(og.Linear(0.1, None, 1, 0.01), momentum=0.9, nesterov=True, groups=groups),
+        lora=og.LoRA(2, alpha=3),
+        accumulate=2,
+        clip_norm=1,
+    )
+    trainer.fit("both.npz", epochs=2, batch_size=8, progress=False)
+    trainer.export("python.onnx")
+    assert onnx.load("python.onnx") == onnx.load("t.onnx")
+    resumed = call(f"{line} 3 --resume").stderr
+    assert ("epoch 2/3" in resumed, "epoch 3/3" in resumed) == (False, True)
+    assert "needs at least" in call(f"{TRAIN} --memory-limit 1", 1).stderr
+    assert "a file of its own" in call(f"{TRAIN} --checkpoint model.onnx", 1).stderr
+    assert "--checkpoint" in call(f"{TRAIN} --resume", 2).stderr
 
 
 def test_inspect():

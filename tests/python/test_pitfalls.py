@@ -1,5 +1,6 @@
 """Small inputs on which other trainers fail. Parameters, modes and losses have their own files."""
 
+import ctypes
 import gc
 import itertools
 from pathlib import Path
@@ -238,6 +239,9 @@ def test_a_language_model_with_its_cache():
 def test_memory_levels_off():
     def resident():
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(
+            0
+        )  # What is free, earlier tests may have left resident or not.
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
     kept, sizes = og.Trainer(og.load(linear(64, 64))), itertools.count(1)

@@ -1,0 +1,58 @@
+"""Measures what `memory_limit` costs and what LoRA saves, and prints Markdown tables.
+
+    python memory.py DIR
+
+DIR keeps the exported models.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from compare import export, measure, print_row
+from scaling import ratio
+
+import onnxgrad as og
+
+
+def limit(folder: Path, name: str, share: float) -> None:
+    """The limit covers gradients and scratch too, and is a share of the activations alone."""
+    export(folder, name)
+    batch = dict(np.load(folder / f"{name}.npz"))
+    plain = og.Trainer(og.load(folder / f"{name}.onnx"))
+    plain.step(batch)
+    limited = og.Trainer(
+        og.load(folder / f"{name}.onnx"), memory_limit=share * plain.activation_bytes
+    )
+    slower = ratio(lambda: limited.step(batch), lambda: plain.step(batch))
+    sizes = plain.activation_bytes, plain.arena_bytes, limited.arena_bytes
+    print_row(name, *(f"{size / 2**20:.1f}" for size in sizes), f"{slower:.2f}")
+
+
+def main(folder: Path) -> None:
+    print()
+    print_row("workload", "activations, MiB", "arena", "under the limit", "step time")
+    print_row(*["---"] * 5)
+    limit(folder, "bert", 1 / 3)
+    limit(folder, "resnet18", 2 / 3)
+    export(folder, "gpt")
+    command = (
+        "onnxgrad",
+        "bench",
+        str(folder / "gpt.onnx"),
+        "--data",
+        str(folder / "gpt.npz"),
+        "--json",
+    )
+    print()
+    print_row("gpt", "peak, MiB", "step, ms")
+    print_row(*["---"] * 3)
+    for title, figures in {
+        "all weights": measure(*command),
+        "LoRA": measure(*command, "--lora"),
+    }.items():
+        print_row(title, f"{figures.peak_mib:.0f}", f"{figures.step_ms:.0f}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,141 @@
+// Reading and writing safetensors files.
+#include "data/safetensors.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "core/fail.hpp"
+#include "core/files.hpp"
+#include "core/shape.hpp"
+
+namespace onnxgrad::data {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr uint64_t kLongestHeader = 100'000'000;  // As in the format's own reader.
+constexpr int kDeepestHeader = 16;
+constexpr std::array<std::pair<DType, std::string_view>, 15> kTypes{
+    {{DType::Float32, "F32"},
+     {DType::Float64, "F64"},
+     {DType::Float16, "F16"},
+     {DType::BFloat16, "BF16"},
+     {DType::Int64, "I64"},
+     {DType::Int32, "I32"},
+     {DType::Int16, "I16"},
+     {DType::Int8, "I8"},
+     {DType::UInt64, "U64"},
+     {DType::UInt32, "U32"},
+     {DType::UInt16, "U16"},
+     {DType::UInt8, "U8"},
+     {DType::Bool, "BOOL"},
+     {DType::Float8E4M3FN, "F8_E4M3"},
+     {DType::Float8E5M2, "F8_E5M2"}}};
+
+std::vector<int64_t> counts_in(const Json& list) {
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), [](const Json& each) {
+        return each.is_number_unsigned() && each.get<int64_t>() >= 0;
+      }))
+    fail("its shape and offsets must be lists of whole numbers");
+  return list.get<std::vector<int64_t>>();
+}
+
+Tensor tensor_in(const Json& entry, std::string_view elements,
+                 const std::shared_ptr<MappedFile>& file) {
+  const auto name = entry.at("dtype").get<std::string>();
+  const auto* const type = std::ranges::find(kTypes, name, &decltype(kTypes)::value_type::second);
+  if (type == kTypes.end()) fail("its type, {}, is not supported", name);
+  const Shape shape = counts_in(entry.at("shape"));
+  const std::vector<int64_t> ends = counts_in(entry.at("data_offsets"));
+  check_shape(shape);
+  const auto size = static_cast<int64_t>(size_of(type->first));
+  if (ends.size() != 2 || ends[1] - ends[0] != element_count(shape) * size)
+    fail("its offsets, {}, do not fit {} {}", ends, type->first, shape);
+  if (ends[1] > std::ssize(elements))
+    fail("the file ends before it does, so it has been cut short");
+  const char* start = elements.data() + ends[0];
+  if (reinterpret_cast<uintptr_t>(start) % size == 0)
+    return {type->first, shape, row_major(shape), start, file};
+  Tensor copy(type->first, shape);
+  std::copy_n(start, copy.bytes(), copy.data<char>());
+  return copy;
+}
+
+Safetensors parse(const std::shared_ptr<MappedFile>& file) try {
+  const std::string_view bytes = file->bytes();
+  uint64_t length = 0;
+  if (bytes.size() > sizeof(length)) std::memcpy(&length, bytes.data(), sizeof(length));
+  if (length == 0 || length > kLongestHeader || bytes[sizeof(length)] != '{')
+    fail("it is not a safetensors file");
+  if (length > bytes.size() - sizeof(length))
+    fail("the file ends within its header, so it has been cut short");
+  const Json header =
+      Json::parse(bytes.substr(sizeof(length), length),
+                  [](int depth, Json::parse_event_t /*event*/, Json& /*parsed*/) {
+                    if (depth > kDeepestHeader)
+                      fail("its header is nested more than {} deep", kDeepestHeader);
+                    return true;
+                  });
+  Safetensors contents;
+  for (const auto& item : header.items()) {
+    if (item.key() != "__metadata__") {
+      contents.tensors[item.key()] = within(fmt::format("\"{}\"", item.key()), [&] {
+        return tensor_in(item.value(), bytes.substr(sizeof(length) + length), file);
+      });
+    } else if (!item.value().is_null()) {
+      item.value().get_to(contents.metadata);
+    }
+  }
+  return contents;
+} catch (const Json::exception&) {
+  fail("its header is damaged");
+}
+
+}  // namespace
+
+Safetensors read_safetensors(const std::filesystem::path& path) {
+  return within(path.string(), [&] { return parse(std::make_shared<MappedFile>(path)); });
+}
+
+void write_safetensors(const std::filesystem::path& path, const Safetensors& contents) {
+  // With the widest first, each lies at a multiple of its elements' size.
+  std::vector<const Tensors::value_type*> order;
+  for (const size_t size : {8, 4, 2, 1}) {
+    for (const auto& entry : contents.tensors) {
+      if (size_of(entry.second.dtype()) == size) order.push_back(&entry);
+    }
+  }
+  Json header{{"__metadata__", contents.metadata}};
+  size_t offset = 0;
+  for (const auto* entry : order) {
+    const Tensor& tensor = entry->second;
+    const auto* const type =
+        std::ranges::find(kTypes, tensor.dtype(), &decltype(kTypes)::value_type::first);
+    if (type == kTypes.end())
+      fail("{}: \"{}\" is {}, which the format lacks", path.string(), entry->first, tensor.dtype());
+    header[entry->first] = {{"dtype", type->second},
+                            {"shape", tensor.shape()},
+                            {"data_offsets", {offset, offset + tensor.bytes()}}};
+    offset += tensor.bytes();
+  }
+  std::string text;
+  try {
+    text = header.dump();
+  } catch (const Json::exception&) {
+    fail("{}: the name of a tensor is not UTF-8, which the format needs", path.string());
+  }
+  const uint64_t length = round_up(std::ssize(text), 8);
+  text.resize(length, ' ');
+  AtomicFile file(path);
+  file.remove_abandoned();
+  file.write({reinterpret_cast<const char*>(&length), sizeof(length)});
+  file.write(text);
+  for (const auto* entry : order) {
+    const Tensor tensor = entry->second.contiguous();
+    file.write({tensor.data<char>(), tensor.bytes()});
+  }
+  file.commit();
+}
+
+}  // namespace onnxgrad::data

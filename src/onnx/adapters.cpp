@@ -1,0 +1,225 @@
+// Finding layers, adding branches to them, and folding those away.
+#include "onnx/adapters.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "core/random.hpp"
+#include "graph/builders.hpp"
+#include "onnx/editing.hpp"
+#include "onnx/fields.hpp"
+#include "onnx/making.hpp"
+
+namespace onnxgrad::onnx {
+namespace {
+
+/// Dynamic quantization is DynamicQuantizeLinear, the product, Cast, and Mul by the scales.
+bool find_float_ends(const GraphProto& graph, const Wiring& wiring, Layer& layer) {
+  const NodeProto* quantizer = wiring.maker(layer.input);
+  if (quantizer == nullptr || !quantizer->is("DynamicQuantizeLinear") || quantizer->inputs.empty())
+    return false;
+  layer.input = quantizer->inputs[0];
+  layer.weight.dtype = DType::Float32;
+  for (const char* type : {"Cast", "Mul"}) {
+    const auto next = std::ranges::find_if(
+        graph.nodes, [&](const NodeProto& node) { return contains(node.inputs, layer.result); });
+    if (wiring.readers(layer.result) != 1 || next == graph.nodes.end() || !next->is(type) ||
+        next->outputs.empty())
+      return false;
+    layer.result = next->outputs[0];
+  }
+  return true;
+}
+
+double gemm_alpha(const NodeProto& node) {
+  const Attribute* alpha = node.is("Gemm") ? node.find("alpha") : nullptr;
+  return alpha != nullptr && !alpha->floats.empty() ? alpha->floats[0] : 1;
+}
+
+Adapter add_branch(ModelProto& model, Weights& weights, Wiring& wiring, const Layer& layer,
+                   const AdapterOptions& options, uint64_t key) {
+  const auto name = [&](const char* suffix) {
+    return wiring.new_name(layer.names[0] + ".lora_" + suffix);
+  };
+  Adapter adapter{name("base"),  layer.result, name("A"),    name("B"),
+                  name("scale"), {},           options.rank, options.alpha};
+  const bool convolves = layer.node.is("Conv");
+  const auto& [dtype, shape] = layer.weight;
+  Shape down{shape[0], options.rank}, up{options.rank, shape[1]};
+  if (convolves) {
+    (down = shape)[0] = options.rank * layer.groups;
+    up = {shape[0], options.rank};
+    up.resize(shape.size(), 1);
+  }
+  GraphProto& graph = model.graph;
+  const auto add_tensor = [&](const std::string& own, const Tensor& value) {
+    return graph.initializers.emplace_back(make_tensor(own, value));
+  };
+  const int64_t fan_in = convolves ? element_count(std::span(shape).subspan(1)) : shape[0];
+  weights.insert(add_tensor(adapter.down, random_weight({dtype, down}, fan_in, key)),
+                 Weight::Adapter, layer.node);
+  weights.insert(add_tensor(adapter.up, Tensor::zeros(dtype, up)), Weight::Adapter, layer.node);
+  add_tensor(adapter.scale, Tensor::scalar(dtype, gemm_alpha(layer.node) * options.alpha /
+                                                      static_cast<double>(options.rank)));
+
+  for (NodeProto& node : graph.nodes)
+    std::ranges::replace(node.outputs, adapter.result, adapter.base);
+  const auto add_node = [&](const char* type, std::vector<std::string> inputs,
+                            const std::string& output, const NodeAttributes& attributes = {}) {
+    NodeProto& node =
+        graph.nodes.emplace_back(make_node(type, std::move(inputs), {output}, attributes));
+    node.opset = model.opsets.at("");
+    set_text(node.rest, field::Node::Name,
+             node.name = adapter.down + "/" + std::to_string(adapter.made.size()));
+    return adapter.made.emplace_back(output);
+  };
+  std::string x = layer.input;
+  if (integer_of(layer.node, "transA") != 0) x = add_node("Transpose", {x}, name("input"));
+  x = add_node(convolves ? "Conv" : "MatMul", {x, adapter.down}, name("down"));
+  if (convolves) graph.nodes.back().attributes = layer.node.attributes;
+  x = add_node("Mul", {x, adapter.scale}, name("scaled"));
+  x = convolves ? add_node("Conv", {x, adapter.up}, name("up"), {{"group", layer.groups}})
+                : add_node("MatMul", {x, adapter.up}, name("up"));
+  add_node("Add", {adapter.base, x}, adapter.result);
+  return adapter;
+}
+
+/// Whether the stored weight is the transpose of [inputs, outputs]. Nothing if it cannot take a
+/// sum.
+std::optional<bool> is_stored_transposed(const Wiring& wiring, const NodeProto& node) {
+  if (!node.is("MatMul") && !node.is("Gemm") && !node.is("Conv")) return std::nullopt;
+  bool transposed = integer_of(node, "transB") != 0;
+  for (const std::string& name : wiring.ancestry(node.inputs[1])) {
+    const NodeProto* maker = wiring.maker(name);
+    if (wiring.readers(name) > 1) return std::nullopt;
+    if (maker == nullptr || maker->is("Constant") || maker->is("Identity") || maker->is("Cast"))
+      continue;
+    if (!maker->is("Transpose") || node.is("Conv")) return std::nullopt;
+    transposed = transposed != (integer_of(*maker, "perm", 1) == 1);
+  }
+  return transposed;
+}
+
+/// Null unless `name` is an initializer or a Constant's tensor.
+std::shared_ptr<TensorProto>* stored_tensor(GraphProto& graph, const std::string& name) {
+  for (auto& tensor : graph.initializers) {
+    if (tensor->name == name) return &tensor;
+  }
+  for (NodeProto& node : graph.nodes) {
+    if (node.is("Constant") && contains(node.outputs, name) && node.attributes.size() == 1 &&
+        node.attributes[0].tensor)
+      return &node.attributes[0].tensor;
+  }
+  return nullptr;
+}
+
+Tensor merged(const Tensor& weight, const Tensor& down, const Tensor& up, double scale,
+              const NodeProto& node, bool transposed, const ir::Evaluator& evaluator) {
+  ir::Graph graph(evaluator);
+  const ir::Value base = ir::widen(graph.constant(weight));
+  const auto factor = [&](const Tensor& tensor) {
+    const ir::Value x = ir::cast(graph.constant(tensor), base.dtype());
+    return node.is("Conv")
+               ? ir::split_axis(ir::join_axes(x, 1, x.rank() - 1), 0, integer_of(node, "group", 1))
+               : x;
+  };
+  const ir::Value change =
+      node.is("Conv") ? ir::matmul(factor(up), factor(down)) : ir::matmul(factor(down), factor(up));
+  return graph.known(
+      base + scale * ir::reshape(transposed ? ir::transpose_matrix(change) : change, base.shape()));
+}
+
+}  // namespace
+
+std::vector<Layer> find_layers(const ModelProto& model, const Weights& weights,
+                               const ir::Evaluator& evaluator) {
+  const Wiring wiring(model.graph);
+  Constants constants(model, weights, evaluator);
+  std::vector<Layer> layers;
+  for (const NodeProto& node : model.graph.nodes) {
+    const bool is_packed =
+        node.full_type() == "com.microsoft.MatMulNBits" && node.inputs.size() > 2;
+    if (!(is_packed || node.is("MatMul") || node.is("Gemm") || node.is("Conv") ||
+          node.is("MatMulInteger")) ||
+        node.inputs.size() < 2 || node.outputs.empty() || wiring.is_constant(node.inputs[0]) ||
+        !wiring.is_constant(node.inputs[1]))
+      continue;
+    if (const Weight* weight = weights.find(node.inputs[1]);
+        weight != nullptr && weight->kind == Weight::Adapter)
+      continue;
+    Layer layer{wiring.ancestry(node.inputs[1]),
+                node,
+                node.inputs[0],
+                node.outputs[0],
+                constants[node.inputs[1]].type(),
+                integer_of(node, "group", 1)};
+    layer.is_shared = std::ranges::any_of(
+        layer.names, [&](const std::string& name) { return wiring.readers(name) > 1; });
+    std::ranges::reverse(layer.names);
+    layer.names.push_back(node.name);
+    Shape& shape = layer.weight.shape;
+    if (is_packed)
+      layer.weight = {constants[node.inputs[2]].dtype(),
+                      {integer_of(node, "K"), integer_of(node, "N")}};
+    if (node.is("MatMulInteger") && !find_float_ends(model.graph, wiring, layer)) continue;
+    if (!is_float(layer.weight.dtype) || is_compact(layer.weight.dtype) ||
+        (node.is("Conv") ? shape.size() < 3 : shape.size() != 2))
+      continue;
+    within(node.label(), [&] { check_shape(shape); });
+    if (layer.groups < 1 || shape[0] % layer.groups != 0) continue;
+    if (integer_of(node, "transB") != 0) std::swap(shape[0], shape[1]);
+    layers.push_back(std::move(layer));
+  }
+  return layers;
+}
+
+void add_adapters(ModelProto& model, Weights& weights, std::vector<Adapter>& adapters,
+                  const std::vector<Layer>& layers, const AdapterOptions& options) {
+  for (const Adapter& adapter : adapters) {
+    if (adapter.rank != options.rank || adapter.alpha != options.alpha)
+      fail("it already has adapters, of rank {} and alpha {}: export it and load that",
+           adapter.rank, adapter.alpha);
+  }
+  Opsets opsets = model.opsets;
+  opsets.emplace("", kDefaultOpset);
+  set_opsets(model, opsets);
+  Wiring wiring(model.graph);
+  for (const Layer& layer : layers) {
+    if (std::ranges::count(adapters, layer.result, &Adapter::base) != 0) continue;
+    adapters.push_back(add_branch(model, weights, wiring, layer, options,
+                                  random_bits(options.seed ^ 0x10BA, adapters.size())));
+  }
+  sort_nodes(model.graph);
+}
+
+ModelProto merge_adapters(const ModelProto& model, const Weights& weights,
+                          const std::vector<Adapter>& adapters, const ir::Evaluator& evaluator) {
+  ModelProto copy = model;
+  GraphProto& graph = copy.graph;
+  const Wiring wiring(model.graph);
+  for (const Adapter& adapter : adapters) {
+    const NodeProto& node = *wiring.maker(adapter.base);
+    const std::optional<bool> transposed = is_stored_transposed(wiring, node);
+    std::shared_ptr<TensorProto>* stored =
+        transposed ? stored_tensor(graph, wiring.ancestry(node.inputs[1]).back()) : nullptr;
+    if (stored == nullptr || !is_float((*stored)->dtype) || is_compact((*stored)->dtype)) continue;
+    const std::shared_ptr<TensorProto> old = *stored;
+    const Tensor sum = merged(old->tensor, weights.find(adapter.down)->storage(),
+                              weights.find(adapter.up)->storage(),
+                              adapter.alpha / static_cast<double>(adapter.rank), node,
+                              transposed.value_or(false), evaluator);
+    *stored = make_tensor(old->name, sum.astype(old->dtype));
+    (*stored)->external = old->external;
+    std::erase_if(graph.initializers, [&](const auto& tensor) {
+      return contains(std::array{adapter.down, adapter.up, adapter.scale}, tensor->name);
+    });
+    std::erase_if(graph.nodes, [&](const NodeProto& each) {
+      return !each.outputs.empty() && contains(adapter.made, each.outputs[0]);
+    });
+    for (NodeProto& each : graph.nodes)
+      std::ranges::replace(each.outputs, adapter.base, adapter.result);
+  }
+  return copy;
+}
+
+}  // namespace onnxgrad::onnx

@@ -1,0 +1,45 @@
+// LoRA: a thin branch beside a layer, which an export folds into the layer's weight.
+#pragma once
+
+#include "graph/graph.hpp"
+#include "onnx/weights.hpp"
+
+namespace onnxgrad::onnx {
+
+/// A product or convolution of the main graph with a constant weight, which may be quantized.
+struct Layer {
+  std::vector<std::string>
+      names;  // Of the stored weight first, of what is made of it, and of the node.
+  NodeProto node;
+  std::string input, result;  // In floats, so beyond any quantizing around the node.
+  ir::Type weight;            // For a product, [inputs, outputs].
+  int64_t groups = 1;
+  bool is_shared = false;
+};
+
+struct Adapter {
+  std::string base, result;  // The layer's own result, and its sum with the branch.
+  std::string down, up, scale;
+  std::vector<std::string> made;  // By the branch's nodes.
+  int64_t rank;
+  double alpha;
+};
+
+struct AdapterOptions {
+  int64_t rank;
+  double alpha;
+  uint64_t seed;
+};
+
+std::vector<Layer> find_layers(const ModelProto& model, const Weights& weights,
+                               const ir::Evaluator& evaluator);
+
+/// Each starts out adding nothing. A layer that has one keeps it.
+void add_adapters(ModelProto& model, Weights& weights, std::vector<Adapter>& adapters,
+                  const std::vector<Layer>& layers, const AdapterOptions& options);
+
+/// A copy. A branch stays where the weight is quantized, computed, or used elsewhere too.
+ModelProto merge_adapters(const ModelProto& model, const Weights& weights,
+                          const std::vector<Adapter>& adapters, const ir::Evaluator& evaluator);
+
+}  // namespace onnxgrad::onnx

@@ -1,0 +1,324 @@
+// Checkpoints. docs/checkpoints.md describes the format, which later releases must go on reading.
+#include <zlib.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "data/safetensors.hpp"
+#include "train/trainer_state.hpp"
+#include "train/update.hpp"
+
+namespace onnxgrad {
+namespace {
+
+using State = Trainer::State;
+using data::Safetensors;
+
+constexpr const char* kFormat = "1";
+
+uint32_t crc_of(std::string_view bytes, uint32_t before = 0) {
+  return bytes.empty()
+             ? before
+             : crc32_z(before, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+uint32_t crc_of(const Tensor& given, uint32_t before = 0) {
+  const Tensor tensor = given.contiguous();
+  return crc_of({tensor.data<char>(), tensor.bytes()}, before);
+}
+
+std::string checksum_of(const Safetensors& contents) {
+  uint32_t crc = 0;
+  for (const auto& [key, value] : contents.metadata) {
+    if (key != "checksum") crc = crc_of(fmt::format("{}={};", key, value), crc);
+  }
+  for (const auto& [name, tensor] : contents.tensors)
+    crc =
+        crc_of(tensor, crc_of(fmt::format("{} {} {};", name, tensor.dtype(), tensor.shape()), crc));
+  return fmt::format("{:08x}", crc);
+}
+
+/// Of what tells apart models whose weights have the same names and shapes: their operators and
+/// their quantized weights. It does not depend on any order, nor on what an export rewrites.
+std::string fingerprint_of(const onnx::GraphProto& graph) {
+  uint32_t total = 0;
+  onnx::each_node(graph, [&](const onnx::NodeProto& node) {
+    if (!node.is("Constant") && !node.is("Identity") && !node.is("Dropout"))
+      total += crc_of(node.full_type());
+  });
+  for (const auto& tensor : graph.initializers) {
+    if (tensor->dtype == DType::Int8 || tensor->dtype == DType::UInt8)
+      total += crc_of(tensor->tensor);
+  }
+  return fmt::format("{:08x}", total);
+}
+
+std::map<std::string, std::string> metadata_of(const State& state) {
+  uint32_t trained = 0;
+  for (const onnx::Weight* weight : state.trained) trained += crc_of(weight->name);
+  return {{"onnxgrad_checkpoint", kFormat},
+          {"model", fingerprint_of(state.model.proto.graph)},
+          {"trained", fmt::format("{:08x}", trained)},
+          {"optimizer", std::string(name_of(state.options.optimizer))},
+          {"accumulate", std::to_string(state.options.accumulate)}};
+}
+
+/// Other constants count only while they are trained.
+std::vector<const onnx::Weight*> weights_of(const State& state) {
+  std::vector<const onnx::Weight*> weights;
+  for (const onnx::Weight& weight : state.model.weights.all()) {
+    if (weight.kind != onnx::Weight::Other ||
+        (contains(state.trained, &weight) && state.model.weights.find(weight.name) == &weight))
+      weights.push_back(&weight);
+  }
+  return weights;
+}
+
+/// A trainer's single numbers, as they are stored.
+struct Numbers {
+  int64_t steps, steps_remembered, pending, epochs, seed, skipped, skipped_in_a_row,
+      schedule_origin, schedule_length;
+  double lr, loss_scale;
+
+  template <class Visit>
+  void each(const Visit& visit) {
+    visit("steps", steps);
+    visit("optimizer_steps", steps_remembered);
+    visit("micro_batches", pending);
+    visit("epochs", epochs);
+    visit("seed", seed);
+    visit("skipped_steps", skipped);
+    visit("skipped_in_a_row", skipped_in_a_row);
+    visit("schedule_origin", schedule_origin);
+    visit("schedule_length", schedule_length);
+    visit("lr", lr);
+    visit("loss_scale", loss_scale);
+  }
+};
+
+template <class Place, class Visit>
+void each_number(Place& place, const Visit& visit) {
+  visit("fit/batch_size", place.batch_size);
+  visit("fit/batch_count", place.batch_count);
+  visit("fit/batches", place.epoch.batches);
+  visit("fit/had_no_loss", place.epoch.had_no_loss);
+  visit("fit/lowest", place.lowest);
+  visit("fit/best_epoch", place.best_epoch);
+}
+
+std::string own(std::string_view name) { return fmt::format("onnxgrad/{}", name); }
+
+Safetensors contents_of(const State& state) {
+  Safetensors contents{{}, metadata_of(state)};
+  Tensors& tensors = contents.tensors;
+  const auto add_all = [&](const std::string& prefix, const Tensors& group) {
+    for (const auto& [name, tensor] : group) tensors[own(prefix + name)] = tensor;
+  };
+  const auto add_number = [&]<class T>(const std::string& name, T value) {
+    using Stored = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+    tensors[own(name)] = Tensor::from<Stored>({}, {value});
+  };
+  for (const onnx::Weight* weight : weights_of(state)) tensors[weight->name] = weight->storage();
+  for (size_t i = 0; i < state.trained.size(); ++i)
+    add_all(fmt::format("optimizer/{}/", state.trained[i]->name), state.optimizer_memory[i]);
+  if (state.pending > 0) add_all("sums/", state.sums);
+  Numbers{state.steps,
+          state.steps_remembered,
+          state.pending,
+          state.epochs,
+          static_cast<int64_t>(state.options.seed),
+          state.scaler.skipped,
+          state.scaler.skipped_in_a_row,
+          state.lr.origin,
+          state.lr.length,
+          state.lr.chosen,
+          state.scaler.scale()}
+      .each(add_number);
+  if (state.place) {
+    const FitPlace& place = *state.place;
+    each_number(place, add_number);
+    tensors[own("fit/terms")] = Tensor::from({std::ssize(place.epoch.terms)}, place.epoch.terms);
+    add_all("best/", place.best);
+    for (size_t epoch = 0; epoch < place.history.size(); ++epoch) {
+      for (const auto& [name, value] : place.history[epoch])
+        add_number(fmt::format("history/{}/{}", epoch + 1, name), value);
+    }
+  }
+  contents.metadata["checksum"] = checksum_of(contents);
+  return contents;
+}
+
+/// Checks a whole checkpoint, and allocates all that it needs, before `apply` changes anything.
+class Restoration {
+ public:
+  Restoration(State& state, Safetensors contents) : state_(state), contents_(std::move(contents)) {
+    check_metadata();
+    for (const onnx::Weight* weight : weights_of(state))
+      copies_.emplace_back(weight->storage(), take(weight->name, weight->storage()));
+    for (const auto& [name, tensor] : contents_.tensors) {
+      if (!name.starts_with(own("")))
+        fail("it is from another model: it has the weight \"{}\"", name);
+    }
+    const auto read = [&]<class T>(const std::string& name, T& value) {
+      using Stored = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+      const Stored found = *take(own(name), Tensor(dtype_of<Stored>(), {})).template data<Stored>();
+      if (std::is_integral_v<T> && name != "seed" && (found < 0 || found > kMaxElements))
+        fail("it is damaged: \"{}\" is {}", own(name), found);
+      value = static_cast<T>(found);
+    };
+    numbers_.each(read);
+    check_settings();
+    take_memories();
+    if (contents_.tensors.contains(own("fit/terms"))) {
+      FitPlace& place = place_.emplace();
+      each_number(place, read);
+      take_place(place);
+    }
+    if (!contents_.tensors.empty())
+      fail("it has \"{}\", which this trainer has no use for", contents_.tensors.begin()->first);
+  }
+
+  void apply() {
+    state_.forget_optimizer();
+    state_.optimizer_memory = std::move(memories_);
+    state_.sums = std::move(sums_);
+    for (const auto& [target, source] : copies_) target.copy_from(source);
+    state_.steps = numbers_.steps;
+    state_.steps_remembered = numbers_.steps_remembered;
+    state_.pending = numbers_.pending;
+    state_.epochs = numbers_.epochs;
+    state_.options.seed = numbers_.seed;
+    state_.scaler.skipped = numbers_.skipped;
+    state_.scaler.skipped_in_a_row = numbers_.skipped_in_a_row;
+    state_.scaler.set_scale(numbers_.loss_scale);
+    state_.lr.origin = numbers_.schedule_origin;
+    state_.lr.length = numbers_.schedule_length;
+    state_.lr.chosen = numbers_.lr;
+    state_.resumes = place_.has_value();
+    state_.place = std::move(place_);
+  }
+
+ private:
+  void check_metadata() {
+    const std::map<std::string, std::string>& found = contents_.metadata;
+    const auto format = found.find("onnxgrad_checkpoint");
+    if (format == found.end()) fail("it is a safetensors file, but not a checkpoint of onnxgrad");
+    if (format->second != kFormat)
+      fail("its format is version {}, and this release reads only version {}", format->second,
+           kFormat);
+    if (!found.contains("checksum") || found.at("checksum") != checksum_of(contents_))
+      fail("it is damaged: its checksum does not match");
+  }
+
+  void check_settings() {
+    std::map<std::string, std::string> wanted = metadata_of(state_);
+    std::map<std::string, std::string>& found = contents_.metadata;
+    if (found["model"] != wanted["model"])
+      fail("it is from another model, with other operators or quantized weights");
+    if (found["trained"] != wanted["trained"])
+      fail("it is from a trainer that trained other weights");
+    if (found["optimizer"] != wanted["optimizer"])
+      fail("it is from a trainer with the optimizer {}, but this one has {}", found["optimizer"],
+           wanted["optimizer"]);
+    if (numbers_.pending > 0 && (found["accumulate"] != wanted["accumulate"] ||
+                                 numbers_.pending >= state_.options.accumulate))
+      fail("it is part way through {} micro-batches, but accumulate is {}", found["accumulate"],
+           wanted["accumulate"]);
+  }
+
+  Tensor take(const std::string& name, const Tensor& like) {
+    const auto node = contents_.tensors.extract(name);
+    if (node.empty()) fail("it is from another model: it lacks \"{}\"", name);
+    const Tensor& found = node.mapped();
+    if (found.dtype() != like.dtype() || found.shape() != like.shape()) {
+      fail("it is from another model: its \"{}\" is {} {}, and not {} {}", name, found.dtype(),
+           found.shape(), like.dtype(), like.shape());
+    }
+    return found;
+  }
+
+  /// The rest of each name that starts with `prefix`.
+  std::vector<std::string> names_under(const std::string& prefix) const {
+    std::vector<std::string> names;
+    const std::string start = own(prefix);
+    for (auto entry = contents_.tensors.lower_bound(start);
+         entry != contents_.tensors.end() && entry->first.starts_with(start); ++entry)
+      names.push_back(entry->first.substr(start.size()));
+    return names;
+  }
+
+  /// Compiled programs point to the tensors that the trainer has already, so those stay.
+  void take_into(Tensor& kept, const std::string& name, const Tensor& like) {
+    const Tensor found = take(own(name), like);
+    if (!kept.defined()) kept = zeros_like(like);
+    copies_.emplace_back(kept, found);
+  }
+
+  void take_memories() {
+    memories_ = state_.optimizer_memory;
+    sums_ = state_.sums;
+    for (size_t i = 0; i < state_.trained.size(); ++i) {
+      const onnx::Weight& weight = *state_.trained[i];
+      const std::string prefix = fmt::format("optimizer/{}/", weight.name);
+      for (const std::string& slot : names_under(prefix)) {
+        if (slot.find('/') == std::string::npos)
+          take_into(memories_[i][slot], prefix + slot, weight.storage());
+      }
+    }
+    for (const std::string& name : names_under("sums/")) {
+      constexpr std::string_view kGradient = "/gradient/";
+      const size_t middle = name.find(kGradient);
+      const onnx::Weight* weight =
+          middle != std::string::npos
+              ? state_.model.weights.find(name.substr(middle + kGradient.size()))
+              : nullptr;
+      take_into(sums_[name], "sums/" + name,
+                weight != nullptr ? weight->storage() : Tensor(DType::Float64, {}));
+    }
+  }
+
+  void take_place(FitPlace& place) {
+    place.epoch.terms =
+        take(own("fit/terms"), Tensor(DType::Float64, {2 * std::ssize(state_.objective.factors())}))
+            .to_vector<double>();
+    for (const onnx::Weight* weight : weights_of(state_)) {
+      if (const std::string name = own("best/" + weight->name); contents_.tensors.contains(name))
+        place.best[weight->name] = take(name, weight->storage()).clone();
+    }
+    for (;;) {
+      const std::string prefix = fmt::format("history/{}/", place.history.size() + 1);
+      if (names_under(prefix).empty()) return;
+      Metrics& metrics = place.history.emplace_back();
+      for (const std::string& name : names_under(prefix))
+        metrics[name] = take(own(prefix + name), Tensor(DType::Float64, {})).item();
+    }
+  }
+
+  State& state_;
+  Safetensors contents_;  // What has not been taken yet.
+  std::vector<std::pair<Tensor, Tensor>> copies_;
+  Numbers numbers_{};
+  std::vector<Tensors> memories_;
+  Tensors sums_;
+  std::optional<FitPlace> place_;
+};
+
+}  // namespace
+
+void Trainer::save(const std::filesystem::path& path) const {
+  const std::lock_guard lock(state_->model.mutex);
+  within(path.string(), [&] { state_->check_current(); });
+  data::write_safetensors(path, contents_of(*state_));
+}
+
+void Trainer::restore(const std::filesystem::path& path) {
+  Safetensors contents = data::read_safetensors(path);
+  const std::lock_guard lock(state_->model.mutex);
+  within(path.string(), [&] {
+    state_->check_current();
+    if (state_->is_fitting) fail("a checkpoint cannot be restored while fit is running");
+    Restoration(*state_, std::move(contents)).apply();
+  });
+}
+
+}  // namespace onnxgrad

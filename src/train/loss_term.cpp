@@ -1,0 +1,251 @@
+// Choosing a loss, and those that compare element by element.
+#include "train/loss_term.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/fail.hpp"
+#include "graph/builders.hpp"
+#include "onnx/lowering.hpp"
+#include "train/contrastive.hpp"
+#include "train/cross_entropy.hpp"
+#include "train/feed.hpp"
+
+namespace onnxgrad {
+namespace {
+
+using namespace ir;
+
+// In the order of the variant.
+constexpr std::array<std::string_view, std::variant_size_v<Loss>> kNames{
+    "auto", "none",  "cross_entropy", "binary_cross_entropy", "mse",
+    "l1",   "huber", "output",        "contrastive",          "graph",
+    "sum"};
+
+Value count_of(Graph& graph, int64_t count) {
+  return scalar(graph, DType::Float64, static_cast<double>(count));
+}
+
+Score mean_of(Value losses) {
+  return {sum_all(losses) / static_cast<double>(std::max<int64_t>(losses.size(), 1)),
+          count_of(losses.graph(), losses.size()),
+          {},
+          {}};
+}
+
+Score mean_over_samples(Value losses, int64_t samples) {
+  return {mean_of(widen(losses)).loss, count_of(losses.graph(), samples), {}, {}};
+}
+
+/// Labels never broadcast. They may only have more or fewer axes of size 1.
+Value targets_for(Value output, Value labels) {
+  Shape wanted = output.shape();
+  Shape given = labels.shape();
+  std::erase(wanted, 1);
+  std::erase(given, 1);
+  if (wanted != given) {
+    fail("the labels have the shape {}, but the output has {}", labels.shape(), output.shape());
+  }
+  return cast(reshape(labels, output.shape()), wide(output.dtype()));
+}
+
+Value sigmoid_operand(Value y) {
+  return before_final(y, [](const Node& node) { return node.is(ScalarOp::Sigmoid); });
+}
+
+Score binary_cross_entropy(Value output, Value labels) {
+  const Value targets = targets_for(output, labels);
+  check_within(targets, 0, 1, "the label {} is not between 0 and 1");
+  const Value peeled = sigmoid_operand(output);
+  const Value logits = widen(peeled ? peeled : output);
+  Score score = mean_of(maximum(logits, 0) - logits * targets + log1p(exp(-abs(logits))));
+  score.correct = sum_all(cast(equal(logits > 0, targets > 0.5), DType::Float64));
+  score.counted = score.weight;
+  return score;
+}
+
+/// Two probabilities that add up to one, as scikit-learn's binary classifiers make them from a
+/// sigmoid, are a softmax.
+Value as_softmax(Value output, bool has_opposite_logits) {
+  if (output.rank() != 2 || output.size(1) != 2) return output;
+  if (const Value logits = sigmoid_operand(output); logits && has_opposite_logits)
+    return softmax(logits * 0.5, 1);
+  if (output.node().op != Op::Assemble || output.node().inputs.size() != 3 ||
+      output.operand(2).size(1) != 1)
+    return output;
+  const Value against = output.operand(1), logit = sigmoid_operand(output.operand(2));
+  const bool complements = against.node().is(ScalarOp::Sub) &&
+                           uniform_value(against.operand(0)) == 1 &&
+                           against.operand(1).id() == output.operand(2).id();
+  return logit && complements ? softmax(pad_axis(logit, 1, 1, 0), 1) : output;
+}
+
+Loss choose_loss(Value output, Value labels) {
+  if (sigmoid_operand(output)) return BinaryCrossEntropy{};
+  if (final_softmax(output)) return CrossEntropy{};
+  if (is_float(labels.dtype())) return MSE{};
+  return output.size() == labels.size() &&
+                 (output.rank() < 2 || contains(std::span(output.shape()).subspan(1), 1))
+             ? Loss(BinaryCrossEntropy{})
+             : Loss(CrossEntropy{});
+}
+
+void check_options(const Loss& loss) {
+  if (const auto* options = std::get_if<CrossEntropy>(&loss)) {
+    if (!(options->label_smoothing >= 0 && options->label_smoothing <= 1)) {
+      fail("label_smoothing must be from 0 to 1, but is {}", options->label_smoothing);
+    }
+    if (options->shift < 0) fail("shift must not be negative, but is {}", options->shift);
+  }
+  if (const auto* options = std::get_if<Huber>(&loss);
+      options != nullptr && !(options->delta > 0)) {
+    fail("delta must be positive, but is {}", options->delta);
+  }
+  if (const auto* options = std::get_if<Contrastive>(&loss)) {
+    if (!(options->temperature > 0) || std::isinf(options->temperature))
+      fail("temperature must be positive, but is {}", options->temperature);
+    if (options->pooling != "mean" && options->pooling != "cls")
+      fail("pooling must be \"mean\" or \"cls\", but is \"{}\"", options->pooling);
+  }
+}
+
+bool makes(const onnx::GraphProto& graph, const std::string& name) {
+  return std::ranges::any_of(
+      graph.nodes, [&](const onnx::NodeProto& node) { return contains(node.outputs, name); });
+}
+
+}  // namespace
+
+Loss loss_named(std::string_view name) {
+  std::vector<std::string> names;
+  for (const Loss& loss :
+       std::initializer_list<Loss>{CrossEntropy{}, BinaryCrossEntropy{}, MSE{}, L1{}, Huber{},
+                                   Contrastive{}, AutomaticLoss{}}) {
+    if (names.emplace_back(name_of(loss)) == name) return loss;
+  }
+  fail("there is no loss \"{}\": the choices are {}", name, quoted_list(names));
+}
+
+std::string_view name_of(const Loss& loss) { return kNames[loss.index()]; }
+
+LossTerm::LossTerm(Loss loss, const onnx::GraphProto& graph) : loss_(std::move(loss)) {
+  check_options(loss_);
+  is_linear_classifier_ =
+      std::ranges::count(graph.nodes, "LinearClassifier", &onnx::NodeProto::op_type) != 0;
+  if (const auto* options = std::get_if<LossGraph>(&loss_)) {
+    std::vector<std::string> outputs;
+    for (const ValueInfo& info : graph.outputs) outputs.push_back(info.name);
+    for (const ValueInfo& input : options->model.inputs())
+      (makes(graph, input.name) ? reads_ : keys_).push_back(input.name);
+    if (reads_.empty() || options->model.outputs().empty()) {
+      fail(
+          "the loss graph needs an output, and an input that the model makes: its inputs are {}, "
+          "and the model's outputs {}",
+          quoted_list(keys_), quoted_list(outputs));
+    }
+    return;
+  }
+  std::visit(
+      [&]<class Options>(const Options& options) {
+        if constexpr (std::is_same_v<Options, Output>) {
+          output_.name = options.name;
+        } else if constexpr (requires { options.labels; }) {
+          output_.name = options.output;
+          keys_ = {options.labels};
+        }
+      },
+      loss_);
+  find_output(graph);
+  reads_ = {output_.name};
+  if (std::holds_alternative<Contrastive>(loss_) &&
+      std::ranges::count(graph.inputs, "attention_mask", &ValueInfo::name) != 0)
+    reads_.emplace_back("attention_mask");
+}
+
+void LossTerm::find_output(const onnx::GraphProto& graph) {
+  const auto declared = std::ranges::find_if(graph.outputs, [&](const ValueInfo& info) {
+    if (!output_.name.empty()) return info.name == output_.name;
+    return is_float(info.dtype) || (info.dtype == DType::Undefined && graph.outputs.size() == 1);
+  });
+  if (declared != graph.outputs.end()) {
+    output_ = *declared;
+  } else if (output_.name.empty()) {
+    fail("it has no float output: name the tensor that the loss should read");
+  } else if (!makes(graph, output_.name)) {
+    std::vector<std::string> names;
+    for (const ValueInfo& info : graph.outputs) names.push_back(info.name);
+    fail("the loss reads \"{}\", which nothing in the graph makes: its outputs are {}",
+         output_.name, quoted_list(names));
+  }
+}
+
+Value LossTerm::lower_graph(const LossGraph& loss, const Values& read, const Values& given,
+                            Value random_key) const {
+  const Model::State& model = loss.model.state();
+  onnx::NamedValues inputs;
+  std::vector<Tensor> samples;
+  auto next_read = read.begin(), next_given = given.begin();
+  for (const ValueInfo& info : model.inputs) {
+    Value value = contains(reads_, info.name) ? *next_read++ : *next_given++;
+    if (info.dtype != DType::Undefined) {
+      if (is_float(value.dtype()) && !is_float(info.dtype))
+        fail("input \"{}\" must be {}, but is {}", info.name, info.dtype, value.dtype());
+      value = cast(value, info.dtype);
+    }
+    inputs.emplace_back(info.name, value);
+    check_fits(info,
+               samples.emplace_back(
+                   Tensor::scalar(value.dtype(), 0).view(value.shape(), Strides(value.rank(), 0))));
+  }
+  const std::string& name = model.proto.graph.outputs[0].name;
+  onnx::Lowering lowering(model.proto, model.weights, random_key.graph(),
+                          {onnx::Mode::AsWritten, random_key, nullptr});
+  lowering.lower(inputs, samples, {name});
+  const Value result = lowering.value(name);
+  if (!is_float(result.dtype())) fail("its first output, \"{}\", is {}", name, result.dtype());
+  return result;
+}
+
+Score LossTerm::score_of(Loss& loss, Value output, const Values& read, Value labels,
+                         int64_t samples) const {
+  if (auto* options = std::get_if<CrossEntropy>(&loss))
+    return cross_entropy_score(*options, output_, output, labels);
+  if (std::holds_alternative<BinaryCrossEntropy>(loss)) return binary_cross_entropy(output, labels);
+  if (const auto* options = std::get_if<Contrastive>(&loss))
+    return contrastive_score(*options, output, read.size() > 1 ? read[1] : Value(), labels);
+  if (std::holds_alternative<Output>(loss)) return mean_over_samples(output, samples);
+  const Value error = widen(output) - targets_for(output, labels);
+  if (const auto* huber = std::get_if<Huber>(&loss)) {
+    const double delta = huber->delta;
+    return mean_of(
+        select(abs(error) < delta, 0.5 * square(error), delta * (abs(error) - 0.5 * delta)));
+  }
+  return mean_of(std::holds_alternative<L1>(loss) ? abs(error) : square(error));
+}
+
+Score LossTerm::build(const Values& read, const Values& given, int64_t samples, Value random_key) {
+  if (const auto* options = std::get_if<LossGraph>(&loss_)) {
+    random_key.graph().set_origin("the loss graph");
+    return within("the loss graph", [&] {
+      return mean_over_samples(lower_graph(*options, read, given, random_key), samples);
+    });
+  }
+  Value output = read[0];
+  const Value labels = given.empty() ? Value() : given[0];
+  if (!is_float(output.dtype()))
+    fail("the loss reads \"{}\", which is {}", output_.name, output.dtype());
+  if (labels && labels.size() != output.size() &&
+      (std::holds_alternative<AutomaticLoss>(loss_) ||
+       std::holds_alternative<CrossEntropy>(loss_))) {
+    output = as_softmax(output, is_linear_classifier_);
+  }
+  // A choice holds only once a batch has fitted it.
+  Loss loss = std::holds_alternative<AutomaticLoss>(loss_) ? choose_loss(output, labels) : loss_;
+  const std::string place = fmt::format("the {} loss on \"{}\"", name_of(loss), output_.name);
+  output.graph().set_origin(place);
+  const Score score = within(place, [&] { return score_of(loss, output, read, labels, samples); });
+  loss_ = std::move(loss);
+  return score;
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,45 @@
+// One loss as graph code.
+#pragma once
+
+#include "graph/graph.hpp"
+#include "onnx/proto.hpp"
+#include "onnxgrad/losses.hpp"
+
+namespace onnxgrad {
+
+/// Scalars. The last three add up over batches.
+struct Score {
+  ir::Value loss;
+  ir::Value weight;            // What the loss is a mean over.
+  ir::Value correct, counted;  // Absent unless there are classes.
+};
+
+class LossTerm {
+ public:
+  /// `loss` is neither a sum nor NoLoss.
+  LossTerm(Loss loss, const onnx::GraphProto& graph);
+
+  const Loss& loss() const { return loss_; }
+  /// The model's tensors that it reads, and the batch's keys.
+  const std::vector<std::string>& reads() const { return reads_; }
+  const std::vector<std::string>& keys() const { return keys_; }
+
+  /// There is a value for each of those names. The first call settles an automatic loss and the
+  /// class axis.
+  Score build(const ir::Values& read, const ir::Values& given, int64_t samples,
+              ir::Value random_key);
+
+ private:
+  void find_output(const onnx::GraphProto& graph);
+  Score score_of(Loss& loss, ir::Value output, const ir::Values& read, ir::Value labels,
+                 int64_t samples) const;
+  ir::Value lower_graph(const LossGraph& loss, const ir::Values& read, const ir::Values& given,
+                        ir::Value random_key) const;
+
+  Loss loss_;
+  bool is_linear_classifier_ = false;
+  ValueInfo output_;
+  std::vector<std::string> reads_, keys_;
+};
+
+}  // namespace onnxgrad

@@ -1,0 +1,233 @@
+"""A new head, and LoRA."""
+
+import numpy as np
+import onnx
+import pytest
+from support import (
+    assert_close,
+    assert_same_state,
+    constant,
+    images,
+    ints,
+    linear,
+    model,
+    node,
+    normal,
+    reference,
+    small_cnn,
+)
+
+import onnxgrad as og
+
+ROWS, IMAGES = ["n", 6], ["n", 6, 3, 3]
+W, B = normal(6, 4), normal(4)
+
+
+def classifier(nodes, weights, shape=ROWS, result=("n", 4), opset=17):
+    return model(nodes, weights, inputs={"x": shape}, outputs={"y": list(result)}, opset=opset)
+
+
+def inputs_of(source):
+    sizes = [size.dim_value or 7 for size in source.graph.input[0].type.tensor_type.shape.dim]
+    return normal(*sizes)
+
+
+def export(trainer, folder):
+    trainer.export(folder / "out.onnx")
+    result = onnx.load(folder / "out.onnx")
+    onnx.checker.check_model(result, full_check=True)
+    return result
+
+
+CODES = (W * 30).astype(np.int8)
+HEADS = {
+    "gemm": classifier([node("Gemm", "x,w,b", transB=1)], {"w": W.T, "b": B}),
+    "softmax": classifier(
+        [node("MatMul", "x,w", "a"), node("Add", "b,a", "z"), node("Softmax", "z")],
+        {"w": W, "b": B},
+    ),
+    "constants": classifier(
+        [constant("w", W.T), node("Transpose", "w", "t"), node("MatMul", "x,t")], {}
+    ),
+    "quantized": classifier(
+        [node("DequantizeLinear", "q,s", "w"), node("Gemm", "x,w,b")],
+        {"q": CODES, "s": np.float32(0.03), "b": B},
+    ),
+    "conv": classifier(
+        [
+            node("Conv", "x,w,b", "a"),
+            node("GlobalAveragePool", "a", "p"),
+            node("Reshape", "p,shape"),
+        ],
+        {"w": normal(4, 6, 1, 1), "b": B, "shape": ints(-1, 4)},
+        IMAGES,
+    ),
+    "shared": classifier(
+        [node("MatMul", "x,w", "a"), node("MatMul", "a,w")], {"w": normal(6, 6)}, result=("n", 6)
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_a_new_head_trains_and_exports(kind, tmp_path):
+    loaded = og.load(onnx.shape_inference.infer_shapes(HEADS[kind]))
+    loaded.replace_head(classes=5)
+    assert loaded.outputs[0].shape == ["n", 5]
+    x = inputs_of(HEADS[kind])
+    trainer = og.Trainer(loaded, optimizer=og.Adam(0.05))
+    losses = [trainer.step({"x": x, "labels": np.arange(7) % 5}) for _ in range(30)]
+    assert losses[-1] < 0.8 * losses[0]
+    result = export(trainer, tmp_path)
+    assert_close(reference(result, {"x": x})[0], loaded.run({"x": x})["y"])
+    read = {name for each in result.graph.node for name in each.input}
+    assert all(tensor.name in read for tensor in result.graph.initializer)
+
+
+def test_a_new_head_keeps_the_rest_and_retires_trainers():
+    loaded = og.load(small_cnn())
+    before, old = dict(loaded.state), og.Trainer(loaded)
+    old.gradients(images(3))
+    loaded.replace_head(3)
+    changed = {name for name in before if not np.array_equal(before[name], loaded.state[name])}
+    assert (changed, set(loaded.state)) == ({"fc.weight", "fc.bias"}, set(before))
+    with pytest.raises(og.Error, match="head was replaced"):
+        old.step(images(3))
+    assert set(og.Trainer(loaded, lora=og.LoRA()).trainable) == changed | {
+        "conv.weight.lora_A",
+        "conv.weight.lora_B",
+    }
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (linear(tail="Exp"), r"comes from .*\(Exp\)"),
+        (
+            classifier([node("MatMul", "x,w", "a"), node("Mul", "a,b")], {"w": W, "b": B}),
+            "a constant for each of the 4 classes",
+        ),
+    ],
+)
+def test_a_head_that_cannot_be_replaced_stays(source, message):
+    loaded = og.load(source)
+    before = loaded.to_bytes()
+    with pytest.raises(og.Error, match=message):
+        loaded.replace_head(5)
+    assert loaded.to_bytes() == before
+
+
+FOUR_BITS = node("MatMulNBits", "x,q,s", domain="com.microsoft", K=32, N=4, bits=4, block_size=16)
+DYNAMIC = [
+    node("DynamicQuantizeLinear", "x", "codes,step,zero"),
+    node("MatMulInteger", "codes,q,zero", "whole"),
+    node("Cast", "whole", "real", to=1),
+    node("Mul", "step,s", "both"),
+    node("Mul", "real,both"),
+]
+MERGED = {
+    **{key: HEADS[key] for key in ("gemm", "softmax", "constants")},
+    "scaled": classifier(
+        [node("Transpose", "x", "t"), node("Gemm", "t,w", transA=1, alpha=0.5)], {"w": W}
+    ),
+    "grouped": classifier(
+        [node("Conv", "x,w", group=2, pads=[1, 0, 1, 0], strides=[2, 1])],
+        {"w": normal(4, 3, 3, 2)},
+        IMAGES,
+        ("n", 4, 2, 2),
+    ),
+}
+KEPT = {
+    **{key: HEADS[key] for key in ("quantized", "shared")},
+    "four bits": classifier(
+        [FOUR_BITS],
+        {"q": np.arange(64, dtype=np.uint8).reshape(4, 2, 8) * 3, "s": normal(8) / 9},
+        ["n", 32],
+    ),
+    "dynamic": classifier(DYNAMIC, {"q": CODES // 2, "s": np.float32(0.03)}),
+}
+
+
+@pytest.mark.parametrize("kind", MERGED | KEPT)
+def test_lora_learns_and_its_export_matches(kind, tmp_path):
+    source = (MERGED | KEPT)[kind]
+    loaded, x = og.load(source), inputs_of(source)
+    before, start = dict(loaded.parameters), loaded.run({"x": x})["y"]
+    trainer = og.Trainer(
+        loaded, loss="mse", optimizer=og.Adam(0.02), lora=og.LoRA(2, alpha=4, targets=["*"])
+    )
+    assert_close(loaded.run({"x": x})["y"], start)
+    losses = [trainer.step({"x": x, "labels": start / 2}) for _ in range(40)]
+    assert losses[-1] < 0.7 * losses[0]
+    assert_same_state(loaded.parameters, before)
+    assert all(".lora_" in name for name in trainer.gradients({"x": x, "labels": start}))
+    result = export(trainer, tmp_path)
+    assert_close(reference(result, {"x": x})[0], loaded.run({"x": x})["y"])
+    assert_close(og.load(loaded.to_bytes()).run({"x": x})["y"], loaded.run({"x": x})["y"])
+    if kind in MERGED:
+        assert [each.op_type for each in result.graph.node] == [
+            each.op_type for each in source.graph.node
+        ]
+    else:
+        assert all(tensor in result.graph.initializer for tensor in source.graph.initializer)
+
+
+def test_lora_has_its_paper_s_gradients():
+    loaded, x, dy = og.load(HEADS["gemm"]), normal(7, 6), normal(7, 4)
+    trainer = og.Trainer(loaded, loss=None, lora=og.LoRA(2, alpha=6))
+    down, up = loaded.state["w.lora_A"], normal(2, 4)
+    loaded.state["w.lora_B"] = up
+    assert_close(loaded.run({"x": x})["y"], x @ (W + 3 * down @ up) + B)
+    found = trainer.gradients({"x": x}, output_gradients={"y": dy})
+    assert_close(found["w.lora_A"], 3 * x.T @ dy @ up.T)
+    assert_close(found["w.lora_B"], 3 * down.T @ x.T @ dy)
+
+
+def test_lora_s_targets_and_refusals():
+    loaded = og.load(small_cnn())
+    with pytest.raises(og.Error, match='target "/bn" matches no MatMul, Gemm or Conv'):
+        og.Trainer(loaded, lora=og.LoRA(targets=["/bn"]))
+    before = dict(loaded.state)
+    for _ in range(2):
+        trainer = og.Trainer(loaded, lora=og.LoRA(targets=["/fc"]))
+        assert trainer.trainable == ["fc.weight.lora_A", "fc.weight.lora_B"]
+    trainer.step(images(6))
+    assert_same_state({name: loaded.state[name] for name in before}, before)
+    with pytest.raises(og.Error, match="already has adapters, of rank 8"):
+        og.Trainer(loaded, lora=og.LoRA(4))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantized_weights_are_widened_only_one_at_a_time(bits):
+    nodes, weights, size = [], {}, 512
+    for i in range(12):
+        x = f"h{i}" if i else "x"
+        if bits == 4:
+            weights |= {
+                f"q{i}": np.full((size, 16, 16), 0x79, np.uint8),
+                f"s{i}": normal(size * 16) / 50,
+            }
+            nodes.append(
+                node(
+                    "MatMulNBits",
+                    f"{x},q{i},s{i}",
+                    f"h{i + 1}",
+                    domain="com.microsoft",
+                    K=size,
+                    N=size,
+                    block_size=32,
+                )
+            )
+        else:
+            weights |= {
+                f"q{i}": normal(size, size, seed=i).astype(np.int8),
+                f"s{i}": normal(size) / 50,
+            }
+            nodes += [
+                node("DequantizeLinear", f"q{i},s{i}", f"w{i}"),
+                node("MatMul", f"{x},w{i}", f"h{i + 1}"),
+            ]
+    trainer = og.Trainer(
+        og.load(model(nodes, weights, outputs={"h12": None})), loss="mse", lora=og.LoRA()
+    )
+    trainer.step({"x": normal(2, size), "labels": normal(2, size)})
+    assert trainer.arena_bytes < 4 * 4 * size**2
