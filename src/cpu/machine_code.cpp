@@ -89,6 +89,9 @@ class Assembler : public Xbyak::CodeGenerator {
     emit_row(copies);
     dec(rows_);
     jnz(row, T_NEAR);
+    for (size_t i = 0; i < sums_.size(); ++i) {
+      if (code.arrays[i].kind == Array::Tally) vmovups(ptr[pointer(i)], sums_[i]);
+    }
     for (size_t i = held; i-- > 0;) pop(pointers_[i]);
     vzeroupper();
     ret();
@@ -149,10 +152,14 @@ class Assembler : public Xbyak::CodeGenerator {
     if (copies > 1) emit_columns(copies);
     emit_columns(1);
     for (size_t i = 0; i < sums_.size(); ++i) {
-      if (sums_rows(code_.arrays[i])) vmovups(ptr[pointer(i)], sums_[i]);
-      if (code_.arrays[i].kind == Array::RowSums) vxorps(sums_[i], sums_[i], sums_[i]);
-      mov(rax, cursor(i, offsetof(Cursor, step)));
-      i < pointers_.size() ? add(pointers_[i], rax) : add(cursor(i), rax);
+      if (code_.arrays[i].kind == Array::Tally) continue;
+      if (code_.arrays[i].kind == Array::RowSums) {
+        vmovups(ptr[pointer(i)], sums_[i]);
+        vxorps(sums_[i], sums_[i], sums_[i]);
+      }
+      const Address step = cursor(i, offsetof(Cursor, step));
+      if (i >= pointers_.size()) mov(rax, step);
+      i < pointers_.size() ? add(pointers_[i], step) : add(cursor(i), rax);
     }
   }
 

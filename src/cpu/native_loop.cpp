@@ -88,11 +88,12 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
       cursors[i] = {product, block.count * static_cast<int64_t>(sizeof(float))};
       continue;
     }
-    const auto [offset, step] = locate(context.frame, *array.view, block);
+    const auto [offset, step] = array.kind == Array::Tally
+                                    ? std::pair<int64_t, int64_t>()
+                                    : locate(context.frame, *array.view, block);
     if (array.kind >= Array::RowSums) {
-      cursors[i] = {
-          sums_.in(context.scratch) + i * sums_pitch(code_.lanes),
-          array.kind == Array::Tally ? 0 : static_cast<int64_t>(code_.lanes * sizeof(float))};
+      cursors[i] = {sums_.in(context.scratch) + i * sums_pitch(code_.lanes),
+                    static_cast<int64_t>(code_.lanes * sizeof(float))};
       continue;
     }
     const size_t size = size_of(array.dtype);

@@ -181,7 +181,8 @@ def test_a_checkpoint_of_something_else_is_refused():
 
 TRAIN = (
     "onnxgrad train model.onnx --data data.safetensors -o out.onnx -q --batch-size 4 "
-    f"--accumulate 2 --schedule cosine --warmup 5 --precision fp16 --checkpoint {PATH} --resume --epochs"
+    "--accumulate 2 --schedule cosine --warmup 5 --precision fp16 "
+    f"--checkpoint {PATH} --resume --epochs"
 ).split()
 
 
