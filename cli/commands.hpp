@@ -32,6 +32,7 @@ struct Arguments {
   std::optional<double> lora_alpha;
   std::vector<std::string> lora_targets;
   std::string checkpoint;
+  std::optional<std::string> memory_limit;
 
   std::string precision = "fp32", loss_scale;
   std::optional<double> scale_initial, scale_edge, scale_threshold;

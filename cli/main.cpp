@@ -132,10 +132,9 @@ void add_step(CLI::App& command, Arguments& arguments) {
                   "The largest norm of all gradients together")
       ->check(CLI::PositiveNumber);
   command
-      .add_option("--memory-limit", arguments.trainer.memory_limit,
+      .add_option("--memory-limit", arguments.memory_limit,
                   "Recompute activations until a step fits, beside weights and optimizer state. "
                   "Such as 200MiB")
-      ->transform(CLI::AsSizeValue(true))
       ->type_name("BYTES");
 }
 

@@ -1,8 +1,10 @@
 // From flags to a trainer's options.
 #include <algorithm>
+#include <cmath>
 
 #include "commands.hpp"
 #include "core/fail.hpp"
+#include "core/shape.hpp"
 
 namespace onnxgrad::cli {
 namespace {
@@ -98,13 +100,16 @@ LrSchedule chosen_schedule(const Arguments& arguments, double peak) {
   return StepDecay{peak, *arguments.step_every, arguments.step_factor.value_or(0.1), warmup};
 }
 
-/// From KEY=VALUE,KEY=VALUE. A key alone is true.
+/// From KEY=VALUE,KEY=VALUE. A truth needs no value.
 std::map<std::string, std::string> settings_in(std::string text) {
   std::map<std::string, std::string> settings;
   while (!text.empty()) {
     std::string value = take_until(text, ',');
     const bool is_flag = value.find('=') == std::string::npos;
     const std::string key = take_until(value, '=');
+    if (is_flag && !contains(std::array{"nesterov", "amsgrad", "centered", "maximize"}, key))
+      fail("an optimizer's options are KEY=VALUE, as in beta1=0.9,beta2=0.99, but one is \"{}\"",
+           key);
     settings[key] = is_flag ? "true" : value;
   }
   return settings;
@@ -137,6 +142,22 @@ Optimizer chosen_optimizer(const Arguments& arguments) {
       optimizer);
   validate(optimizer);
   return optimizer;
+}
+
+size_t bytes_in(const std::string& text) {
+  char* end = nullptr;
+  const double number = std::strtod(text.c_str(), &end);
+  std::string unit;
+  for (const char letter : std::string_view(end))
+    unit.append(letter == ' ' ? 0 : 1,
+                static_cast<char>(std::tolower(static_cast<unsigned char>(letter))));
+  const size_t prefix = unit.empty() ? std::string::npos : std::string_view("kmgt").find(unit[0]);
+  if (prefix != std::string::npos) unit.erase(0, 1);
+  if (end == text.c_str() || !(number >= 0) || (!unit.empty() && unit != "b" && unit != "ib"))
+    fail("--memory-limit must be a size, such as 500MB or 1.5GiB, but is \"{}\"", text);
+  const double factor =
+      prefix == std::string::npos ? 1 : std::pow(unit == "b" ? 1000 : 1024, prefix + 1);
+  return static_cast<size_t>(std::min(number * factor, 0x1p62));
 }
 
 LossScale chosen_scale(const Arguments& arguments) {
@@ -182,6 +203,7 @@ TrainerOptions trainer_options(const Arguments& arguments) try {
   options.precision = precision_named(arguments.precision);
   options.loss_scale = chosen_scale(arguments);
   validate(options.loss_scale);
+  if (arguments.memory_limit) options.memory_limit = bytes_in(*arguments.memory_limit);
   if (arguments.lora || arguments.lora_rank || arguments.lora_alpha ||
       !arguments.lora_targets.empty())
     options.lora = LoRA{arguments.lora_rank.value_or(LoRA().rank),

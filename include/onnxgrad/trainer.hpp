@@ -22,7 +22,8 @@ struct TrainerOptions {
   Loss loss{};
   Optimizer optimizer{};
   /// Glob patterns over the names of parameters, and of the nodes that read them. With no
-  /// `trainable`, all parameters are. An exact name there can also make a constant trainable.
+  /// `trainable`, all parameters are. An exact name there can also make a constant trainable. A
+  /// replaced head is trained unless it is frozen.
   std::vector<std::string> trainable{}, frozen{};
   /// Fixes shuffling and dropout.
   uint64_t seed = 0;

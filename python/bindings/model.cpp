@@ -105,7 +105,7 @@ nb::dict run(Model& model, nb::handle inputs, nb::handle outputs) {
       return info.name == name && info.is_optional;
     };
     found[nb::cast(name)] =
-        elements.size() == 0 && std::ranges::any_of(model.outputs(), is_optional)
+        nb::len(elements) == 0 && std::ranges::any_of(model.outputs(), is_optional)
             ? nb::object(nb::none())
             : nb::object(elements);
   }

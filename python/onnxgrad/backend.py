@@ -24,7 +24,8 @@ class Prepared(BackendRep):
             inputs = dict(zip(names, given, strict=False))
         results = self.model.run(inputs)
         names = [info.name for info in self.model.outputs]
-        outputs: tuple[Any, ...] = namedtupledict("Outputs", names)(*map(results.get, names))
+        kind: Any = namedtupledict("Outputs", names)
+        outputs: tuple[Any, ...] = kind(*map(results.get, names))
         return outputs
 
 

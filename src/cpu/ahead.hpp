@@ -38,8 +38,8 @@ class Ahead {
       const int64_t end = std::min(line_ + lines, region.lines);
       lines -= end - line_;
       for (int64_t line = line_; line < end; ++line) {
-        visit(reinterpret_cast<const void*>(region.start +
-                                            line * kLine));  // NOLINT(performance-no-int-to-ptr)
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        visit(reinterpret_cast<const void*>(region.start + line * kLine));
       }
       line_ = end < region.lines ? end : 0;
       if (line_ > 0) break;

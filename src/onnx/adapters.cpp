@@ -2,6 +2,7 @@
 #include "onnx/adapters.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/fail.hpp"
 #include "core/random.hpp"
@@ -9,6 +10,7 @@
 #include "onnx/editing.hpp"
 #include "onnx/fields.hpp"
 #include "onnx/making.hpp"
+#include "onnx/modules.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -36,6 +38,10 @@ double gemm_alpha(const NodeProto& node) {
   return alpha != nullptr && !alpha->floats.empty() ? alpha->floats[0] : 1;
 }
 
+double alpha_of(const Tensor& scale, int64_t rank, const NodeProto& node) {
+  return gemm_alpha(node) == 0 ? 1 : scale.item() * static_cast<double>(rank) / gemm_alpha(node);
+}
+
 Adapter add_branch(ModelProto& model, Weights& weights, Wiring& wiring, const Layer& layer,
                    const AdapterOptions& options, uint64_t key) {
   const auto name = [&](const char* suffix) {
@@ -43,7 +49,7 @@ Adapter add_branch(ModelProto& model, Weights& weights, Wiring& wiring, const La
   };
   Adapter adapter{name("base"),  layer.result, name("A"),    name("B"),
                   name("scale"), {},           options.rank, options.alpha};
-  const bool convolves = layer.node.is("Conv");
+  const bool convolves = layer.convolves();
   const auto& [dtype, shape] = layer.weight;
   Shape down{shape[0], options.rank}, up{options.rank, shape[1]};
   if (convolves) {
@@ -59,8 +65,10 @@ Adapter add_branch(ModelProto& model, Weights& weights, Wiring& wiring, const La
   weights.insert(add_tensor(adapter.down, random_weight({dtype, down}, fan_in, key)),
                  Weight::Adapter, layer.node);
   weights.insert(add_tensor(adapter.up, Tensor::zeros(dtype, up)), Weight::Adapter, layer.node);
-  add_tensor(adapter.scale, Tensor::scalar(dtype, gemm_alpha(layer.node) * options.alpha /
-                                                      static_cast<double>(options.rank)));
+  const auto scale =
+      add_tensor(adapter.scale, Tensor::scalar(dtype, gemm_alpha(layer.node) * options.alpha /
+                                                          static_cast<double>(options.rank)));
+  adapter.alpha = alpha_of(scale->tensor, options.rank, layer.node);
 
   for (NodeProto& node : graph.nodes)
     std::ranges::replace(node.outputs, adapter.result, adapter.base);
@@ -140,7 +148,7 @@ std::vector<Layer> find_layers(const ModelProto& model, const Weights& weights,
     const bool is_packed =
         node.full_type() == "com.microsoft.MatMulNBits" && node.inputs.size() > 2;
     if (!(is_packed || node.is("MatMul") || node.is("Gemm") || node.is("Conv") ||
-          node.is("MatMulInteger")) ||
+          node.is("MatMulInteger") || node.is("ConvInteger")) ||
         node.inputs.size() < 2 || node.outputs.empty() || wiring.is_constant(node.inputs[0]) ||
         !wiring.is_constant(node.inputs[1]))
       continue;
@@ -156,14 +164,14 @@ std::vector<Layer> find_layers(const ModelProto& model, const Weights& weights,
     layer.is_shared = std::ranges::any_of(
         layer.names, [&](const std::string& name) { return wiring.readers(name) > 1; });
     std::ranges::reverse(layer.names);
-    layer.names.push_back(node.name);
+    for (std::string& name : names_as_read(node, 1)) layer.names.push_back(std::move(name));
     Shape& shape = layer.weight.shape;
     if (is_packed)
       layer.weight = {constants[node.inputs[2]].dtype(),
                       {integer_of(node, "K"), integer_of(node, "N")}};
-    if (node.is("MatMulInteger") && !find_float_ends(model.graph, wiring, layer)) continue;
+    if (node.op_type.ends_with("Integer") && !find_float_ends(model.graph, wiring, layer)) continue;
     if (!is_float(layer.weight.dtype) || is_compact(layer.weight.dtype) ||
-        (node.is("Conv") ? shape.size() < 3 : shape.size() != 2))
+        (layer.convolves() ? shape.size() < 3 : shape.size() != 2))
       continue;
     within(node.label(), [&] { check_shape(shape); });
     if (layer.groups < 1 || shape[0] % layer.groups != 0) continue;
@@ -173,11 +181,46 @@ std::vector<Layer> find_layers(const ModelProto& model, const Weights& weights,
   return layers;
 }
 
+std::vector<Adapter> find_adapters(const GraphProto& graph, Weights& weights) {
+  const auto is_sum = [](const NodeProto& node) {
+    return node.is("Add") && node.inputs.size() == 2 && node.outputs.size() == 1 &&
+           node.inputs[0].find(".lora_base") != std::string::npos;
+  };
+  if (std::ranges::none_of(graph.nodes, is_sum)) return {};
+  const Wiring wiring(graph);
+  std::vector<Adapter> adapters;
+  for (const NodeProto& sum : graph.nodes) {
+    if (!is_sum(sum)) continue;
+    std::vector<const NodeProto*> chain;  // Up, scale and down.
+    for (const NodeProto* node = wiring.maker(sum.inputs[1]);
+         node != nullptr && node->inputs.size() == 2 && chain.size() < 3;
+         node = wiring.maker(node->inputs[0]))
+      chain.push_back(node);
+    const NodeProto* base = wiring.maker(sum.inputs[0]);
+    if (chain.size() < 3 || base == nullptr || base->inputs.size() < 2) continue;
+    const Weight *up = weights.find(chain[0]->inputs[1]), *down = weights.find(chain[2]->inputs[1]);
+    const auto scale =
+        std::ranges::find(graph.initializers, chain[1]->inputs[1], &TensorProto::name);
+    if (up == nullptr || down == nullptr || up->storage().rank() < 2 ||
+        scale == graph.initializers.end() || !is_float((*scale)->dtype) ||
+        (*scale)->tensor.rank() != 0)
+      continue;
+    const int64_t rank = up->storage().shape()[chain[0]->is("Conv") ? 1 : 0];
+    Adapter& adapter = adapters.emplace_back(Adapter{sum.inputs[0], sum.outputs[0], down->name,
+                                                     up->name, (*scale)->name, sum.outputs, rank,
+                                                     alpha_of((*scale)->tensor, rank, *base)});
+    for (const NodeProto* node : chain) adapter.made.push_back(node->outputs[0]);
+    if (integer_of(*base, "transA") != 0) adapter.made.push_back(chain[2]->inputs[0]);
+    for (const std::string& name : {adapter.down, adapter.up}) weights.mark_as_adapter(name);
+  }
+  return adapters;
+}
+
 void add_adapters(ModelProto& model, Weights& weights, std::vector<Adapter>& adapters,
                   const std::vector<Layer>& layers, const AdapterOptions& options) {
   for (const Adapter& adapter : adapters) {
-    if (adapter.rank != options.rank || adapter.alpha != options.alpha)
-      fail("it already has adapters, of rank {} and alpha {}: export it and load that",
+    if (adapter.rank != options.rank || std::abs(adapter.alpha / options.alpha - 1) > 0.01)
+      fail("it already has adapters, of rank {} and alpha {:.3g}, so LoRA needs the same",
            adapter.rank, adapter.alpha);
   }
   Opsets opsets = model.opsets;

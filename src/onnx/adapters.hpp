@@ -15,6 +15,8 @@ struct Layer {
   ir::Type weight;            // For a product, [inputs, outputs].
   int64_t groups = 1;
   bool is_shared = false;
+
+  bool convolves() const { return node.op_type.starts_with("Conv"); }
 };
 
 struct Adapter {
@@ -22,7 +24,7 @@ struct Adapter {
   std::string down, up, scale;
   std::vector<std::string> made;  // By the branch's nodes.
   int64_t rank;
-  double alpha;
+  double alpha;  // As the type of `scale` has rounded it.
 };
 
 struct AdapterOptions {
@@ -33,6 +35,9 @@ struct AdapterOptions {
 
 std::vector<Layer> find_layers(const ModelProto& model, const Weights& weights,
                                const ir::Evaluator& evaluator);
+
+/// Those that a saved file has, whose weights it marks as such.
+std::vector<Adapter> find_adapters(const GraphProto& graph, Weights& weights);
 
 /// Each starts out adding nothing. A layer that has one keeps it.
 void add_adapters(ModelProto& model, Weights& weights, std::vector<Adapter>& adapters,

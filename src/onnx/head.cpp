@@ -1,57 +1,17 @@
-// Finding the last layer, and all that knows its number of classes.
+// A copy of the graph is edited and tried, and only then takes the model's place.
 #include "onnx/head.hpp"
 
 #include <algorithm>
 
 #include "core/fail.hpp"
 #include "core/random.hpp"
+#include "graph/builders.hpp"
+#include "onnx/adapters.hpp"
 #include "onnx/editing.hpp"
 #include "onnx/making.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
-
-/// A constant input of a node, and what takes its place.
-struct Change {
-  const NodeProto* node;
-  size_t input;
-  Tensor value;
-};
-
-/// The last layer's node, from the first float output back. `path` gets the nodes in between.
-const NodeProto& find_head(const GraphProto& graph, const Wiring& wiring,
-                           std::vector<const NodeProto*>& path) {
-  constexpr std::array kPassed{
-      "Add",       "AveragePool",       "Cast",          "Div",      "Dropout",
-      "Flatten",   "GlobalAveragePool", "GlobalMaxPool", "Identity", "LogSoftmax",
-      "Mul",       "ReduceMean",        "Relu",          "Reshape",  "Resize",
-      "Sigmoid",   "Softmax",           "Squeeze",       "Tanh",     "Transpose",
-      "Unsqueeze", "Upsample"};
-  const auto output = std::ranges::find_if(
-      graph.outputs, [](const ValueInfo& info) { return is_float(info.dtype); });
-  if (output == graph.outputs.end()) fail("it has no float output, so it has no head to replace");
-  for (const NodeProto* node = wiring.maker(output->name); node != nullptr;) {
-    const auto is_variable = [&](const std::string& name) {
-      return !name.empty() && !wiring.is_constant(name);
-    };
-    const auto variables = std::ranges::count_if(node->inputs, is_variable);
-    if ((node->is("Gemm") || node->is("MatMul") || node->is("Conv") || node->is("ConvTranspose")) &&
-        node->inputs.size() > 1 && variables == 1 && is_variable(node->inputs[0]) &&
-        integer_of(*node, "group", 1) == 1)
-      return *node;
-    const bool is_arithmetic = node->is("Add") || node->is("Mul") || node->is("Div");
-    if (!node->is_standard() || !contains(kPassed, node->op_type) || variables == 0 ||
-        (is_arithmetic && variables != 1)) {
-      fail(
-          "its head cannot be replaced: \"{}\" comes from {}, and not from a MatMul, Gemm or Conv "
-          "with a weight",
-          output->name, node->label());
-    }
-    path.push_back(node);
-    node = wiring.maker(*std::ranges::find_if(node->inputs, is_variable));
-  }
-  fail("its head cannot be replaced: no layer leads to \"{}\"", output->name);
-}
 
 /// Changes the size that holds the classes: the last that fits, or for an image the first after the
 /// batch.
@@ -66,91 +26,238 @@ bool resize(std::vector<Size>& sizes, int64_t before, int64_t after, bool is_ima
   return false;
 }
 
-/// Removes constants that nothing reads any more, from `names` back.
-void drop_unread(GraphProto& graph, Weights& weights, std::vector<std::string> names) {
-  while (!names.empty()) {
-    const std::string name = names.back();
-    names.pop_back();
-    const Wiring wiring(graph);
-    const NodeProto* maker = wiring.maker(name);
-    if (name.empty() || wiring.readers(name) > 0 || (maker != nullptr && maker->outputs.size() > 1))
-      continue;
-    if (maker != nullptr) {
-      names.insert(names.end(), maker->inputs.begin(), maker->inputs.end());
-      graph.nodes.erase(graph.nodes.begin() + (maker - graph.nodes.data()));
-    }
-    std::erase_if(graph.initializers, [&](const auto& tensor) { return tensor->name == name; });
-    rename_declarations(graph, [&](const std::string& own) { return own == name ? "" : own; });
-    weights.erase(name);
+/// What the outputs depend on.
+std::set<std::string> names_in_use(const GraphProto& graph) {
+  Names names;
+  for (const ValueInfo& output : graph.outputs) names.insert(output.name);
+  nodes_needed(graph, names);
+  std::set<std::string> copies;
+  for (const std::string_view name : names) copies.emplace(name);
+  return copies;
+}
+
+/// The outputs' shapes for a batch of one, with `length` for other open sizes.
+std::map<std::string, Shape> output_shapes(const ModelProto& model, const Weights& weights,
+                                           const ir::Evaluator& evaluator, int64_t length) {
+  ir::Graph graph(evaluator);
+  NamedValues inputs;
+  std::vector<Tensor> samples;
+  for (const ValueInfo& input : model.graph.inputs) {
+    if (std::ranges::count(model.graph.initializers, input.name, &TensorProto::name) != 0) continue;
+    if (!input.shape || input.dtype == DType::Undefined) fail("an input is not declared");
+    Shape shape;
+    for (const Dimension& size : input.shape.value_or(std::vector<Dimension>()))
+      shape.push_back(std::holds_alternative<int64_t>(size) ? std::get<int64_t>(size)
+                      : shape.empty()                       ? 1
+                                                            : length);
+    inputs.emplace_back(input.name,
+                        graph.input(samples.emplace_back(Tensor::zeros(input.dtype, shape))));
   }
+  std::vector<std::string> names;
+  for (const ValueInfo& output : model.graph.outputs) names.push_back(output.name);
+  Lowering lowering(model, weights, graph,
+                    {Mode::Inference, ir::scalar(graph, DType::Int64, 0), nullptr});
+  lowering.lower(inputs, samples, names);
+  std::map<std::string, Shape> shapes;
+  for (const std::string& name : names) shapes[name] = lowering.value(name).shape();
+  return shapes;
 }
 
 class Replacement {
  public:
-  Replacement(const ModelProto& model, const Weights& weights, int64_t classes, uint64_t seed,
+  Replacement(const ModelProto& original, const Weights& weights, int64_t classes, uint64_t seed,
               const ir::Evaluator& evaluator)
-      : wiring_(model.graph), constants_(model, weights, evaluator), after_(classes), key_(~seed) {
-    const NodeProto& head = find_head(model.graph, wiring_, path_);
-    ir::Type type = constants_[head.inputs[1]].type();
-    if (type.shape.size() < 2 || !is_float(type.dtype) || is_compact(type.dtype))
-      fail("its head cannot be replaced: the weight of {} is {} {}", head.label(), type.dtype,
-           type.shape);
-    const bool is_first = head.is("Conv") || integer_of(head, "transB") != 0;
-    int64_t& size = type.shape[is_first ? 0 : head.is("MatMul") ? type.shape.size() - 1 : 1];
-    fan_in_ = element_count(type.shape) / std::max<int64_t>(size, 1);
-    before_ = std::exchange(size, after_);
-    is_image_ =
-        head.op_type.starts_with("Conv") &&
-        std::ranges::none_of(path_, [](const NodeProto* node) { return node->is("Transpose"); });
-    changes.push_back({&head, 1, random_weight(type, fan_in_, random_bits(key_, 0))});
-    if (head.inputs.size() > 2 && !head.inputs[2].empty()) follow(head, 2, true);
-    later.insert(head.outputs.begin(), head.outputs.end());
-    for (const NodeProto& node : model.graph.nodes) {
-      if (std::ranges::none_of(node.inputs,
-                               [&](const std::string& name) { return later.contains(name); }))
-        continue;
-      if (!node.is_standard())
-        fail("its head cannot be replaced: {} may depend on the classes", node.label());
-      for (size_t i = 0; i < node.inputs.size(); ++i) {
-        if (wiring_.is_constant(node.inputs[i]))
-          follow(node, i, node.is("Add") && contains(path_, &node));
-      }
-      later.insert(node.outputs.begin(), node.outputs.end());
+      : model(original), weights_(weights), evaluator_(evaluator), after_(classes), key_(~seed) {
+    const std::vector<Layer> layers = find_layers(original, weights, evaluator);
+    replace_weights(find_head(layers));
+    drop_unused(names_in_use(original.graph));
+    Wiring wiring(model.graph);
+    for (Change& change : changes) {
+      change.tensor->name = wiring.new_name(change.tensor->name);
+      maker(change.result)->inputs[change.input] = change.tensor->name;
+      model.graph.initializers.push_back(change.tensor);
     }
+    redeclare(original);
+    set_opsets(model, original.opsets);
   }
 
-  bool redeclare(ValueInfo& info) const {
-    return later.contains(info.name) && is_float(info.dtype) && info.shape &&
-           resize(*info.shape, before_, after_, is_image_);
+  /// A new constant input of the node that makes `result`.
+  struct Change {
+    std::string result;
+    size_t input;
+    std::shared_ptr<TensorProto> tensor;
+  };
+  NodeProto* maker(const std::string& name) {
+    const auto found = std::ranges::find_if(
+        model.graph.nodes, [&](const NodeProto& node) { return contains(node.outputs, name); });
+    return found != model.graph.nodes.end() ? &*found : nullptr;
   }
 
+  ModelProto model;
   std::vector<Change> changes;
-  std::set<std::string> later;  // The values that the head leads to.
+  std::vector<std::string> dropped;
 
  private:
-  void follow(const NodeProto& node, size_t input, bool is_bias) {
-    const ir::Value value = constants_[node.inputs[input]];
+  void rewrite(NodeProto& node, std::string_view type, std::vector<std::string> inputs,
+               const NodeAttributes& attributes = {}) {
+    node = make_node(type, std::move(inputs), {node.outputs[0]}, attributes);
+    node.opset = model.opsets.contains("") ? model.opsets.at("") : kDefaultOpset;
+  }
+
+  /// From the first float output back. The new head is in floats, and so is all that follows it.
+  NodeProto& find_head(const std::vector<Layer>& layers) {
+    constexpr std::array kPassed{"Add",           "AveragePool", "Cast",
+                                 "Div",           "Dropout",     "Flatten",
+                                 "Gather",        "GatherND",    "GlobalAveragePool",
+                                 "GlobalMaxPool", "Identity",    "LogSoftmax",
+                                 "Mul",           "ReduceMean",  "Relu",
+                                 "Reshape",       "Resize",      "Sigmoid",
+                                 "Slice",         "Softmax",     "Squeeze",
+                                 "Tanh",          "Transpose",   "Unsqueeze",
+                                 "Upsample"};
+    const Wiring wiring(model.graph);
+    const auto output = std::ranges::find_if(model.graph.outputs, is_float, &ValueInfo::dtype);
+    if (output == model.graph.outputs.end()) fail("it has no float output");
+    const auto is_variable = [&](const std::string& name) {
+      return !name.empty() && !wiring.is_constant(name);
+    };
+    for (NodeProto* node = maker(output->name); node != nullptr && !node->inputs.empty();) {
+      if (const auto layer = std::ranges::find(layers, node->outputs[0], &Layer::result);
+          layer != layers.end()) {
+        weight_ = layer->weight;
+        weight_name_ = layer->names[0];
+        if (node->is("MatMul") || node->is("Gemm") || node->is("Conv")) return *node;
+        rewrite(*node, layer->convolves() ? "Conv" : "MatMul", {layer->input, ""});
+        if (layer->convolves()) node->attributes = layer->node.attributes;
+        return *node;
+      }
+      if (node->op_type == "QuantizeLinear" || node->op_type == "DequantizeLinear")
+        rewrite(*node, "Identity", {node->inputs[0]});
+      const auto variables = std::ranges::count_if(node->inputs, is_variable);
+      const bool is_arithmetic = node->is("Add") || node->is("Mul") || node->is("Div");
+      if (!node->is_standard() || !contains(kPassed, node->op_type) || variables == 0 ||
+          (is_arithmetic && variables != 1))
+        fail("\"{}\" comes from {}, and not from a MatMul, Gemm or Conv with a weight",
+             output->name, node->label());
+      path_.push_back(node);
+      node = maker(*std::ranges::find_if(node->inputs, is_variable));
+    }
+    fail("no layer leads to \"{}\"", output->name);
+  }
+
+  void replace_weights(NodeProto& head) {
+    if (integer_of(head, "group", 1) != 1) fail("{} is a grouped convolution", head.label());
+    Shape& shape = weight_.shape;
+    int64_t& size = shape[head.is("Conv") ? 0 : 1];
+    fan_in_ = element_count(shape) / std::max<int64_t>(size, 1);
+    before_ = std::exchange(size, after_);
+    if (integer_of(head, "transB") != 0) std::swap(shape[0], shape[1]);
+    is_image_ = head.is("Conv") && std::ranges::none_of(path_, [](const NodeProto* node) {
+                  return node->is("Transpose");
+                });
+    const Wiring wiring(model.graph);
+    const ModelProto unchanged = model;
+    Constants constants(unchanged, weights_, evaluator_);
+    change(head, 1, weight_name_, random_weight(weight_, fan_in_, key_));
+    later_ = {head.outputs[0]};
+    for (NodeProto& node : model.graph.nodes) {
+      if (&node != &head && std::ranges::none_of(node.inputs, [&](const std::string& name) {
+            return later_.contains(name);
+          }))
+        continue;
+      if (!node.is_standard()) fail("{} may depend on the classes", node.label());
+      for (size_t i = 0; i < node.inputs.size(); ++i) {
+        if (wiring.is_constant(node.inputs[i]))
+          follow(node, i, constants[node.inputs[i]],
+                 &node == &head || (node.is("Add") && contains(path_, &node)));
+      }
+      later_.insert(node.outputs.begin(), node.outputs.end());
+    }
+    // One probability becomes those of several classes.
+    if (before_ == 1 && after_ > 1 && !path_.empty() && path_[0]->is("Sigmoid"))
+      rewrite(*path_[0], "Softmax", path_[0]->inputs,
+              {{"axis", int64_t{is_image_ || path_[0]->opset < 11 ? 1 : -1}}});
+  }
+
+  void change(NodeProto& node, size_t input, const std::string& name, const Tensor& value) {
+    changes.push_back({node.outputs[0], input, make_tensor(name, value)});
+    node.inputs[input].clear();
+  }
+
+  void follow(NodeProto& node, size_t input, ir::Value value, bool is_bias) {
     Shape shape = value.shape();
     if ((node.is("Reshape") && input == 1) || (node.is("Resize") && input == 3)) {
       shape = value.graph().known(value).to_vector<int64_t>();
       if (resize(shape, before_, after_, is_image_))
-        changes.push_back({&node, input, Tensor::from({std::ssize(shape)}, shape)});
+        change(node, input, node.inputs[input], Tensor::from({std::ssize(shape)}, shape));
     } else if (is_bias && resize(shape, before_, after_, is_image_ && shape.size() > 3)) {
-      changes.push_back(
-          {&node, input,
-           random_weight({value.dtype(), shape}, fan_in_, random_bits(key_, changes.size()))});
+      change(node, input, node.inputs[input],
+             random_weight({value.dtype(), shape}, fan_in_, random_bits(~key_, changes.size())));
     } else if (before_ > 1 && contains(shape, before_) &&
                (node.is("Gather")
                     ? input == 0
                     : is_float(value.dtype()) && !node.is("Resize") && !node.is("Upsample"))) {
-      fail("its head cannot be replaced: {} has a constant for each of the {} classes",
-           node.label(), before_);
+      fail("{} has a constant for each of the {} classes", node.label(), before_);
     }
   }
 
-  Wiring wiring_;
-  Constants constants_;
-  std::vector<const NodeProto*> path_;
+  void drop_unused(std::set<std::string> gone) {
+    GraphProto& graph = model.graph;
+    for (const std::string& name : names_in_use(graph)) gone.erase(name);
+    // What leads to no output is kept as it came, with all that it reads.
+    for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+      if (std::ranges::all_of(node->outputs,
+                              [&](const std::string& name) { return gone.contains(name); }))
+        continue;
+      for (const std::string_view name : names_read(*node)) gone.erase(std::string(name));
+      for (const std::string& name : node->outputs) gone.erase(name);
+    }
+    std::erase_if(graph.nodes, [&](const NodeProto& node) {
+      return !node.outputs.empty() && gone.contains(node.outputs[0]);
+    });
+    std::erase_if(graph.initializers,
+                  [&](const auto& tensor) { return gone.contains(tensor->name); });
+    rename_declarations(graph, [&](const std::string& name) {
+      const bool is_stale =
+          later_.contains(name) && std::ranges::count(graph.outputs, name, &ValueInfo::name) == 0;
+      return is_stale || gone.contains(name) ? "" : name;
+    });
+    std::erase_if(graph.inputs, [](const ValueInfo& input) { return input.name.empty(); });
+    dropped.assign(gone.begin(), gone.end());
+  }
+
+  /// Where the model can be lowered on made-up inputs, that shows which sizes change.
+  void redeclare(const ModelProto& original) {
+    std::map<std::string, Shape> old_shapes, new_shapes;
+    for (const int64_t length : {32, 224, 1}) {
+      try {
+        old_shapes = output_shapes(original, weights_, evaluator_, length);
+      } catch (const Error&) {
+        continue;
+      }
+      new_shapes = output_shapes(model, weights_, evaluator_, length);
+      break;
+    }
+    redeclare_outputs(model.graph, [&](ValueInfo& info) {
+      if (!later_.contains(info.name) || !info.shape) return false;
+      const Shape &old = old_shapes[info.name], &now = new_shapes[info.name];
+      if (old.size() != info.shape->size())
+        return is_float(info.dtype) && resize(*info.shape, before_, after_, is_image_);
+      if (old.size() != now.size()) fail("\"{}\" would change from {} to {}", info.name, old, now);
+      for (size_t axis = 0; axis < old.size(); ++axis) {
+        if (old[axis] != now[axis] && std::holds_alternative<int64_t>((*info.shape)[axis]))
+          (*info.shape)[axis] = now[axis];
+      }
+      return true;
+    });
+  }
+
+  const Weights& weights_;
+  const ir::Evaluator& evaluator_;
+  std::vector<NodeProto*> path_;  // From the output back to the head.
+  std::set<std::string> later_;   // The values that the head leads to.
+  ir::Type weight_;
+  std::string weight_name_;
   int64_t before_ = 0, after_, fan_in_ = 1;
   uint64_t key_;
   bool is_image_ = false;
@@ -161,38 +268,16 @@ class Replacement {
 std::vector<std::string> replace_head(ModelProto& model, Weights& weights, int64_t classes,
                                       uint64_t seed, const ir::Evaluator& evaluator) {
   if (classes < 1) fail("classes must be at least 1, but is {}", classes);
-  GraphProto& graph = model.graph;
-  const Replacement plan(model, weights, classes, seed, evaluator);
-  redeclare_outputs(graph, [&](ValueInfo& info) { return plan.redeclare(info); });
-  rename_declarations(graph, [&](const std::string& name) {
-    return plan.later.contains(name) &&
-                   std::ranges::count(graph.outputs, name, &ValueInfo::name) == 0
-               ? ""
-               : name;
-  });
-  // Nodes are about to move, so each is known by its first output.
-  std::vector<std::string> results, old, wanted, added;
-  for (const Wiring wiring(graph); const Change& change : plan.changes) {
-    results.push_back(change.node->outputs[0]);
-    old.push_back(
-        std::exchange(graph.nodes[change.node - graph.nodes.data()].inputs[change.input], ""));
-    const NodeProto* maker = wiring.maker(old.back());
-    wanted.push_back(maker != nullptr && maker->is("Identity")
-                         ? old.back()
-                         : wiring.ancestry(old.back()).back());
+  Replacement done = within("its head cannot be replaced",
+                            [&] { return Replacement(model, weights, classes, seed, evaluator); });
+  for (const std::string& name : done.dropped) weights.erase(name);
+  std::vector<std::string> added;
+  for (const Replacement::Change& change : done.changes) {
+    if (!is_float(change.tensor->dtype)) continue;
+    weights.insert(change.tensor, Weight::Parameter, *done.maker(change.result));
+    added.push_back(change.tensor->name);
   }
-  drop_unread(graph, weights, old);
-  Wiring wiring(graph);
-  for (size_t i = 0; i < results.size(); ++i) {
-    const Change& change = plan.changes[i];
-    NodeProto& node = graph.nodes[wiring.maker(results[i]) - graph.nodes.data()];
-    const auto& tensor = graph.initializers.emplace_back(
-        make_tensor(node.inputs[change.input] = wiring.new_name(wanted[i]), change.value));
-    if (!is_float(change.value.dtype())) continue;
-    weights.insert(tensor, Weight::Parameter, node);
-    added.push_back(tensor->name);
-  }
-  set_opsets(model, Opsets(model.opsets));
+  model = std::move(done.model);
   return added;
 }
 

@@ -2,11 +2,12 @@
 // the tensor, but notes which module each came from.
 #include "onnx/merged.hpp"
 
+#include <algorithm>
 #include <set>
 
+#include "core/fail.hpp"
 #include "onnx/constant_kinds.hpp"
-#include "onnx/fields.hpp"
-#include "onnx/message.hpp"
+#include "onnx/modules.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -31,24 +32,6 @@ void part_identities(GraphProto& graph, Initializers& uniform) {
     add_copy(graph, uniform, *uniform.at(node.inputs[0]), node.outputs[0]);
     return true;
   });
-}
-
-/// From a note such as "['', 'encoder', 'encoder.norm', 'layer_norm']", whose last entry is the
-/// call.
-std::optional<std::string> module_of(const NodeProto& node) try {
-  for (const auto& [number, bytes] : node.rest) {
-    const std::optional<Field> entry =
-        number == field::Node::Metadata ? find_field(bytes, number) : std::nullopt;
-    const std::optional<Field> key = entry ? find_field(entry->bytes(), field::Entry::Key) : entry;
-    if (!key || key->bytes() != "pkg.torch.onnx.name_scopes") continue;
-    const std::optional<Field> value = find_field(entry->bytes(), field::Entry::Value);
-    const std::string_view scopes = value ? value->bytes() : "";
-    const std::string_view modules = scopes.substr(0, scopes.rfind("', '"));
-    return std::string(modules.substr(modules.rfind('\'') + 1));
-  }
-  return std::nullopt;
-} catch (const protozero::exception&) {
-  return std::nullopt;  // A damaged note changes no result.
 }
 
 /// What PyTorch most likely calls it.

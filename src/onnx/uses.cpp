@@ -1,6 +1,7 @@
 // One pass forwards finds where values come from, and one backwards what they are for.
 #include "onnx/uses.hpp"
 
+#include "onnx/modules.hpp"
 #include "onnx/registry.hpp"
 
 namespace onnxgrad::onnx {
@@ -110,7 +111,7 @@ class Analysis {
     use.has_gradient |= result.has_gradient;
     use.feeds_layer |= result.feeds_layer;
     if (!is_constant) return;
-    if (!node.name.empty()) use.readers.push_back(node.name);
+    for (std::string& name : names_as_read(node, index)) use.readers.push_back(std::move(name));
     if (role == Role::Moved) {
       inherit(use, result);
       std::ranges::sort(use.readers);

@@ -7,6 +7,7 @@
 #include "onnx/fields.hpp"
 #include "onnx/making.hpp"
 #include "onnx/merged.hpp"
+#include "onnx/modules.hpp"
 #include "onnx/registry.hpp"
 #include "onnx/structure.hpp"
 #include "onnx/uses.hpp"
@@ -121,7 +122,13 @@ void Weights::merge(const std::string& kept, const std::string& copy) {
 void Weights::insert(const std::shared_ptr<TensorProto>& tensor, Weight::Kind kind,
                      const NodeProto& reader) {
   constants_[tensor->name] = tensor;
-  add(tensor->name, kind, {reader.name}, reader.is("Conv"));
+  add(tensor->name, kind,
+      names_as_read(reader, std::ranges::find(reader.inputs, tensor->name) - reader.inputs.begin()),
+      reader.op_type.starts_with("Conv"));
+}
+
+void Weights::mark_as_adapter(const std::string& name) {
+  by_name_.at(name)->kind = Weight::Adapter;
 }
 
 void Weights::erase(const std::string& name) {

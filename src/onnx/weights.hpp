@@ -14,7 +14,7 @@ struct Weight {
   std::string name;
   Kind kind;
   std::shared_ptr<TensorProto> proto;
-  std::vector<std::string> readers;  // The names of the nodes that use it.
+  std::vector<std::string> readers;  // The names of the nodes that use it, and of their modules.
 
   /// Of the file's shape, but in the order that its kernels like, and never narrower than float32.
   const Tensor& storage() const { return proto->tensor; }
@@ -43,6 +43,7 @@ class Weights {
   void insert(const std::shared_ptr<TensorProto>& tensor, Weight::Kind kind,
               const NodeProto& reader);
   void erase(const std::string& name);
+  void mark_as_adapter(const std::string& name);
 
  private:
   void add_attributes(NodeProto& node);

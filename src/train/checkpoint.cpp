@@ -56,7 +56,9 @@ std::string fingerprint_of(const onnx::GraphProto& graph) {
 std::map<std::string, std::string> metadata_of(const State& state) {
   uint32_t trained = 0;
   for (const onnx::Weight* weight : state.trained) trained += crc_of(weight->name);
+  const std::vector<onnx::Adapter>& adapters = state.model.adapters;
   return {{"onnxgrad_checkpoint", kFormat},
+          {"lora_alpha", adapters.empty() ? "" : fmt::format("{:.3g}", adapters[0].alpha)},
           {"model", fingerprint_of(state.model.proto.graph)},
           {"trained", fmt::format("{:08x}", trained)},
           {"optimizer", std::string(name_of(state.options.optimizer))},
@@ -132,7 +134,7 @@ Safetensors contents_of(const State& state) {
           state.lr.origin,
           state.lr.length,
           state.lr.chosen,
-          state.scaler.scale()}
+          state.scaler.is_automatic() ? state.scaler.scale() : NAN}
       .each(add_number);
   if (state.place) {
     const FitPlace& place = *state.place;
@@ -215,6 +217,9 @@ class Restoration {
     std::map<std::string, std::string>& found = contents_.metadata;
     if (found["model"] != wanted["model"])
       fail("it is from another model, with other operators or quantized weights");
+    if (found["lora_alpha"] != wanted["lora_alpha"])
+      fail("its adapters have an alpha of {}, but the model's have {}", found["lora_alpha"],
+           wanted["lora_alpha"]);
     if (found["trained"] != wanted["trained"])
       fail("it is from a trainer that trained other weights");
     if (found["optimizer"] != wanted["optimizer"])

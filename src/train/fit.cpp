@@ -69,6 +69,15 @@ Totals evaluated(State& state, const data::Loader& loader,
   return totals;
 }
 
+/// Of a weight's storage, which has no gaps.
+bool has_nan(const Tensor& storage) {
+  const auto scan = [&](const auto* values) {
+    return std::any_of(values, values + storage.size(), [](auto x) { return std::isnan(x); });
+  };
+  return storage.dtype() == DType::Float64 ? scan(storage.data<double>())
+                                           : scan(storage.data<float>());
+}
+
 void validate(const FitOptions& options) {
   if (options.epochs < 0) fail("epochs must not be negative, but is {}", options.epochs);
   for (const auto& [name, value] :
@@ -131,7 +140,17 @@ class Fit {
  private:
   int64_t epochs_done() const { return std::ssize(place_->history); }
   void save() const {
-    if (!options_.checkpoint.empty()) trainer_.save(options_.checkpoint);
+    if (options_.checkpoint.empty()) return;
+    state_.model.use([&] {
+      for (const onnx::Weight* weight : state_.trained) {
+        if (!has_nan(weight->storage())) continue;
+        fail(
+            "weight \"{}\" has become NaN, from a gradient that was not finite, so {} is left as "
+            "it was",
+            weight->name, options_.checkpoint.string());
+      }
+    });
+    trainer_.save(options_.checkpoint);
   }
 
   void take_place() {
@@ -152,6 +171,17 @@ class Fit {
       fail("the checkpoint is part way through {} batches of {}, but {} has {} batches of {}",
            place_->batch_count, place_->batch_size, loader_.name(), count, size);
     }
+    // What was lowest counts only if it is the same metric, and its weights are there.
+    if ((epochs_done() > 0 &&
+         place_->history.back().contains("val_loss") != validation_.has_value()) ||
+        (options_.keep_best && place_->best.empty() && std::isfinite(place_->lowest))) {
+      place_->lowest = INFINITY;
+      place_->best_epoch = epochs_done();
+      place_->best.clear();
+    }
+    if (options_.progress && epochs_done() > 0 && epochs_done() >= options_.epochs)
+      fmt::print(stderr, "the checkpoint has had {} epochs already, so none is left to train\n",
+                 epochs_done());
     place_->batch_size = size;
     place_->batch_count = count;
     if (state_.lr.is_open())

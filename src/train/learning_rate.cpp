@@ -27,6 +27,9 @@ void validate(const LrSchedule& schedule) {
             require("factor", options.factor);
           } else {
             require("steps", static_cast<double>(options.steps.value_or(1)), 1);
+            if (options.warmup > options.steps.value_or(options.warmup))
+              fail("warmup is {}, which is more than the {} steps that include it", options.warmup,
+                   options.steps.value_or(0));
             require("final", options.final);
           }
         }
@@ -45,14 +48,14 @@ LearningRate::LearningRate(const Optimizer& optimizer)
 }
 
 bool LearningRate::is_open() const {
-  const auto lacks_steps = [](const auto& options) {
+  const auto has_no_steps = [](const auto& options) {
     if constexpr (requires { options.steps; }) {
       return !options.steps;
     } else {
       return false;
     }
   };
-  return std::isnan(chosen) && std::visit(lacks_steps, schedule_);
+  return std::isnan(chosen) && std::visit(has_no_steps, schedule_);
 }
 
 double LearningRate::after(int64_t steps) const {

@@ -15,9 +15,9 @@ class LearningRate {
   double after(int64_t steps) const;
   /// That over the peak, which is what a group's own rate is multiplied by.
   double share_after(int64_t steps) const { return peak_ > 0 ? after(steps) / peak_ : 1; }
-  /// Whether the schedule takes its length from `fit`, and whether it is yet to get one.
+  /// Whether the schedule takes its length from `fit`, and whether none of that is left.
   bool is_open() const;
-  bool lacks_length() const { return is_open() && length == 0; }
+  bool lacks_steps(int64_t steps) const { return is_open() && steps - origin >= length; }
 
   double chosen = NAN;             // Once it is set, the schedule is over.
   int64_t origin = 0, length = 0;  // Of an open schedule.

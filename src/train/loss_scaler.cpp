@@ -124,7 +124,8 @@ Value LossScaler::finish(const Counts& found, bool counts) const {
 }
 
 void LossScaler::set_scale(double scale) const {
-  if (automatic_) *factor_.data<float>() = static_cast<float>(scale / initial_);
+  if (automatic_ && scale >= kLowestScale && scale <= kHighestScale)
+    *factor_.data<float>() = static_cast<float>(scale / initial_);
 }
 
 void LossScaler::record(bool applied) {

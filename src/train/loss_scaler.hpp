@@ -15,7 +15,7 @@ class LossScaler {
   bool is_active() const { return active_; }
   bool is_automatic() const { return automatic_.has_value(); }
   double scale() const { return initial_ * factor_.item(); }
-  /// A fixed scale stays as it is.
+  /// A fixed scale stays as it is, and so does any for NaN.
   void set_scale(double scale) const;
   /// The tensors that need a Proxy behind them. Absent if proxies mean nothing.
   std::optional<std::vector<std::string>> proxies() const;

@@ -98,7 +98,8 @@ Model::State::State(std::string name, onnx::ModelProto parsed, const LoadOptions
       proto(sorted(std::move(parsed))),
       weights(proto.graph),
       arena(device),
-      programs(device) {
+      programs(device),
+      adapters(onnx::find_adapters(proto.graph, weights)) {
   onnx::Names initializers;
   for (const auto& tensor : proto.graph.initializers) initializers.insert(tensor->name);
   for (const ValueInfo& input : proto.graph.inputs) {

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "onnx/merged.hpp"
+
 namespace onnxgrad {
 namespace {
 
@@ -44,7 +46,8 @@ std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lo
   std::vector<onnx::Layer> layers =
       onnx::find_layers(model.proto, model.weights, evaluator_on(model.device));
   std::vector<std::string> names;
-  for (const onnx::Layer& layer : layers) names.push_back(layer.names[0]);
+  for (const onnx::Layer& layer : layers)
+    names.push_back(onnx::is_made_up(layer.names[0]) ? layer.names.back() : layer.names[0]);
   for (const std::string& pattern : lora.targets) {
     if (std::ranges::none_of(
             layers, [&](const onnx::Layer& layer) { return matches({pattern}, layer.names); })) {
@@ -57,7 +60,8 @@ std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lo
     return layer.is_shared || layer.groups > 1 || contains(model.head, layer.names[0]);
   });
   if (layers.empty())
-    fail("it has no MatMul, Gemm or Conv with a weight of its own for LoRA to adapt");
+    fail("it has no MatMul, Gemm or Conv with a weight of its own for LoRA to adapt{}",
+         model.head.empty() ? "" : ", but for the new head");
   return layers;
 }
 
@@ -89,15 +93,20 @@ std::vector<const onnx::Weight*> select_weights(Model::State& model,
   }
   // A model that lacks weights because it is of another kind is refused as that.
   if (candidates.empty()) model.inputs_for({model.proto.graph.outputs[0].name});
-  if (candidates.empty()) fail("it has nothing to train: no float weight leads to an output");
+  if (candidates.empty())
+    fail(
+        "it has nothing to train: no float weight leads to an output. Over quantized weights, LoRA "
+        "can be trained");
   for (const std::string& pattern : options.trainable)
     require_match("trainable", pattern, candidates);
   for (const std::string& pattern : options.frozen) require_match("frozen", pattern, candidates);
   std::erase_if(candidates, [&](const onnx::Weight* weight) {
     const std::vector<std::string> names = names_of(*weight);
-    if (!options.lora) return !is_selected(names, options.trainable, options.frozen);
-    const bool is_new = weight->kind == onnx::Weight::Adapter || contains(model.head, weight->name);
-    return !(is_new || matches(options.trainable, names)) || matches(options.frozen, names);
+    const bool is_new = (options.lora && weight->kind == onnx::Weight::Adapter) ||
+                        contains(model.head, weight->name);
+    const bool is_wanted =
+        is_new || (options.trainable.empty() ? !options.lora : matches(options.trainable, names));
+    return !is_wanted || matches(options.frozen, names);
   });
   if (candidates.empty()) fail("it has nothing to train: every parameter is frozen");
   return candidates;

@@ -5,8 +5,31 @@
 
 namespace onnxgrad {
 
+namespace {
+
+/// A trainer that is refused leaves no adapters behind.
+std::shared_ptr<Trainer::State> make_state(const Model& handle, const TrainerOptions& options) {
+  if (!options.lora) return std::make_shared<Trainer::State>(handle, options);
+  Model::State& model = handle.state();
+  onnx::GraphProto before = model.proto.graph;
+  const size_t adapters = model.adapters.size();
+  try {
+    return std::make_shared<Trainer::State>(handle, options);
+  } catch (...) {
+    model.proto.graph.nodes = std::move(before.nodes);
+    model.proto.graph.initializers = std::move(before.initializers);
+    for (; model.adapters.size() > adapters; model.adapters.pop_back()) {
+      model.weights.erase(model.adapters.back().down);
+      model.weights.erase(model.adapters.back().up);
+    }
+    throw;
+  }
+}
+
+}  // namespace
+
 Trainer::Trainer(const Model& model, const TrainerOptions& options)
-    : state_(model.state().use([&] { return std::make_shared<State>(model, options); })) {}
+    : state_(model.state().use([&] { return make_state(model, options); })) {}
 
 double Trainer::step(const Tensors& batch, const Tensors& output_gradients) {
   return state_->model.use([&] {
@@ -39,7 +62,10 @@ void Trainer::export_model(const std::filesystem::path& path) const {
 }
 
 void Trainer::reset() {
-  state_->model.use([&] { state_->forget_optimizer(); });
+  state_->model.use([&] {
+    state_->forget_optimizer();
+    state_->resumes = false;
+  });
 }
 
 Model Trainer::model() const { return state_->owner; }

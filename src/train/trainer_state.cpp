@@ -44,7 +44,8 @@ Trainer::State::State(const Model& handle, const TrainerOptions& given)
       optimizers_(group_weights(given.optimizer, model, trained)),
       heads_(model.heads),
       loss_inputs_(model.inputs_for(objective.reads())),
-      updates_(model.device) {}
+      updates_(model.device),
+      evaluations_(model.device) {}
 
 void Trainer::State::check_current() const {
   if (heads_ != model.heads)
@@ -108,15 +109,16 @@ void Trainer::State::feed(const Tensors& batch) {
 std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
                                          const Tensors& output_gradients) {
   check_current();
-  if (task == Task::Step && lr.lacks_length())
-    fail("the schedule has no `steps`, and only `fit` can fill that in");
-  programs.expect_revision(model.revision());
+  if (task == Task::Step && !is_fitting && lr.lacks_steps(steps))
+    fail("the schedule has no `steps`, and only `fit` can fill that in. Give it some, or set `lr`");
+  ProgramCache& cache = task == Task::Evaluate ? evaluations_ : programs;
+  cache.expect_revision(model.revision());
   task_ = task;
   output_gradients_ = &output_gradients;
   feed(batch);
   try {
-    programs.run(feed_.kind(), feed_.tensors(), results_, model.arena,
-                 [this](ir::Graph& graph, const ir::Values& inputs) { build(graph, inputs); });
+    cache.run(feed_.kind(), feed_.tensors(), results_, model.arena,
+              [this](ir::Graph& graph, const ir::Values& inputs) { build(graph, inputs); });
   } catch (const Error& error) {
     if (std::string_view(error.what()).find(kLossNotFinite) != std::string_view::npos)
       find_first_fault(error);

@@ -93,7 +93,8 @@ struct Trainer::State {
   Tensor random_key_{DType::Int64, {}};
   Tensor schedule_{DType::Float64, {3}};  // The learning rate, its share of the peak, and the step.
   std::vector<Tensor> results_, update_results_;
-  ProgramCache updates_;  // From `sums`.
+  ProgramCache updates_;      // From `sums`.
+  ProgramCache evaluations_;  // With no memory limit.
 
   // Of the run in progress.
   Feed feed_;

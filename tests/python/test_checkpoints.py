@@ -116,6 +116,24 @@ def test_fit_goes_on_where_it_stopped(stop_after):
     assert_same_state(resumed.model.state, whole.model.state)
 
 
+def test_validation_that_is_new_at_a_resume_is_not_compared_with_training():
+    options = {"checkpoint": PATH, "resume": True, "progress": False, "patience": 1}
+    new_trainer().fit(images(30), epochs=2, batch_size=3, **options)
+    unlike = {**images(9), "labels": (images(9)["labels"] + 1) % 3}
+    trainer = new_trainer()
+    history = trainer.fit(images(30), epochs=4, validation=unlike, keep_best=True, **options)
+    assert len(history) == 4
+    assert trainer.evaluate(unlike)["loss"] == min(each["val_loss"] for each in history[2:])
+
+
+def test_weights_that_turn_nan_do_not_replace_a_checkpoint():
+    source = model([node("MatMul", "x,w", "a"), node("Sqrt", "a")], {"w": abs(normal(2, 2))})
+    data = [{"x": np.full((1, 2), x, np.float32), "labels": [[5.0, 5.0]]} for x in (1, 0)]
+    with pytest.raises(og.Error, match='"w" has become NaN'):
+        og.Trainer(og.load(source)).fit(data, checkpoint=PATH, checkpoint_every=1, progress=False)
+    assert np.isfinite(safetensors.numpy.load_file(PATH)["w"]).all()
+
+
 def test_each_released_format_opens_whole():
     """Each was written by `fit(new_trainer(), stop_after=8)`."""
     whole = new_trainer()
@@ -174,6 +192,9 @@ def test_a_checkpoint_of_something_else_is_refused():
     ]:
         with pytest.raises(og.Error, match=f"{PATH}: .*{message}"):
             trainer.restore(PATH)
+    new_trainer(lora=og.LoRA(alpha=4)).save(PATH)
+    with pytest.raises(og.Error, match="an alpha of 4, but the model's have 16"):
+        new_trainer(lora=og.LoRA()).restore(PATH)
     safetensors.numpy.save_file({"w": normal(3, 4)}, PATH)
     with pytest.raises(og.Error, match="not a checkpoint"):
         saved.restore(PATH)

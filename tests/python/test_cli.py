@@ -51,7 +51,7 @@ def test_the_flags_of_a_whole_run_match_python_s_arguments():
         "train model.onnx --data both.npz -o t.onnx --classes 5 --lora-rank 2 --lora-alpha 3 "
         "--optimizer sgd --lr 0.1 --momentum 0.9 --optimizer-option nesterov --schedule linear "
         "--warmup 1 --final-lr 0.01 --group fc.* lr=0.2,weight_decay=0.1 --accumulate 2 "
-        "--clip-norm 1 --memory-limit 4MiB --batch-size 8 --loss cross_entropy --delta 0.5 "
+        "--clip-norm 1 --memory-limit 4.5MiB --batch-size 8 --loss cross_entropy --delta 0.5 "
         "--loss 0.5*huber,labels=targets --checkpoint run.safetensors --epochs"
     )
     call(f"{line} 2")
@@ -72,6 +72,8 @@ def test_the_flags_of_a_whole_run_match_python_s_arguments():
     resumed = call(f"{line} 3 --resume").stderr
     assert ("epoch 2/3" in resumed, "epoch 3/3" in resumed) == (False, True)
     assert "needs at least" in call(f"{TRAIN} --memory-limit 1", 1).stderr
+    assert "must be a size" in call(f"{TRAIN} --memory-limit -5", 2).stderr
+    assert "KEY=VALUE" in call(f"{TRAIN} --group fc.* weight_decay", 2).stderr
     assert "a file of its own" in call(f"{TRAIN} --checkpoint model.onnx", 1).stderr
     assert "--checkpoint" in call(f"{TRAIN} --resume", 2).stderr
 

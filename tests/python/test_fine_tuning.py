@@ -40,7 +40,54 @@ def export(trainer, folder):
 
 
 CODES = (W * 30).astype(np.int8)
+FOUR_BITS = node("MatMulNBits", "x,q,s", domain="com.microsoft", K=32, N=4, bits=4, block_size=16)
+
+
+def dynamic(product):
+    return [
+        node("DynamicQuantizeLinear", "x", "codes,step,zero"),
+        node(product, "codes,q,zero", "whole"),
+        node("Cast", "whole", "real", to=1),
+        node("Mul", "step,s", "both"),
+        node("Mul", "real,both"),
+    ]
+
+
 HEADS = {
+    "four bits": classifier(
+        [FOUR_BITS],
+        {"q": np.arange(64, dtype=np.uint8).reshape(4, 2, 8) * 3, "s": normal(8) / 9},
+        ["n", 32],
+    ),
+    "dynamic": classifier(dynamic("MatMulInteger"), {"q": CODES // 2, "s": np.float32(0.03)}),
+    "dynamic conv": classifier(
+        dynamic("ConvInteger"),
+        {"q": abs(normal(4, 6, 3, 3) * 20).astype(np.uint8), "s": np.float32(0.01)},
+        IMAGES,
+        ("n", 4, 1, 1),
+    ),
+    "requantized": classifier(
+        [
+            node("MatMul", "x,w", "a"),
+            node("QuantizeLinear", "a,s", "q"),
+            node("DequantizeLinear", "q,s"),
+        ],
+        {"w": W, "s": np.float32(9)},
+    ),
+    "last token": classifier(
+        [node("MatMul", "x,w", "a"), node("Gather", "a,last", axis=1)],
+        {"w": W, "last": np.int64(-1)},
+        ["n", 4, 6],
+    ),
+    "transposed": classifier(
+        [node("MatMul", "x,w", "a"), node("Transpose", "a", perm=[0, 2, 1])],
+        {"w": W},
+        ["n", 4, 6],
+        ("n", 4, 4),
+    ),
+    "binary": classifier(
+        [node("MatMul", "x,w", "a"), node("Sigmoid", "a")], {"w": W[:, :1]}, result=("n", 1)
+    ),
     "gemm": classifier([node("Gemm", "x,w,b", transB=1)], {"w": W.T, "b": B}),
     "softmax": classifier(
         [node("MatMul", "x,w", "a"), node("Add", "b,a", "z"), node("Softmax", "z")],
@@ -72,10 +119,12 @@ HEADS = {
 def test_a_new_head_trains_and_exports(kind, tmp_path):
     loaded = og.load(onnx.shape_inference.infer_shapes(HEADS[kind]))
     loaded.replace_head(classes=5)
-    assert loaded.outputs[0].shape == ["n", 5]
     x = inputs_of(HEADS[kind])
+    shape = loaded.run({"x": x})["y"].shape
+    assert (loaded.outputs[0].shape, shape[1]) == (["n", *shape[1:]], 5)
+    labels = np.resize(np.arange(5), (7, *shape[2:]))
     trainer = og.Trainer(loaded, optimizer=og.Adam(0.05))
-    losses = [trainer.step({"x": x, "labels": np.arange(7) % 5}) for _ in range(30)]
+    losses = [trainer.step({"x": x, "labels": labels}) for _ in range(30)]
     assert losses[-1] < 0.8 * losses[0]
     result = export(trainer, tmp_path)
     assert_close(reference(result, {"x": x})[0], loaded.run({"x": x})["y"])
@@ -92,6 +141,7 @@ def test_a_new_head_keeps_the_rest_and_retires_trainers():
     assert (changed, set(loaded.state)) == ({"fc.weight", "fc.bias"}, set(before))
     with pytest.raises(og.Error, match="head was replaced"):
         old.step(images(3))
+    assert set(og.Trainer(loaded, trainable=["bn.bias"]).trainable) == changed | {"bn.bias"}
     assert set(og.Trainer(loaded, lora=og.LoRA()).trainable) == changed | {
         "conv.weight.lora_A",
         "conv.weight.lora_B",
@@ -101,6 +151,14 @@ def test_a_new_head_keeps_the_rest_and_retires_trainers():
 @pytest.mark.parametrize(
     ("source", "message"),
     [
+        (
+            classifier(
+                [node("MatMul", "x,w", "a"), node("Squeeze", "a,axis")],
+                {"w": W[:, :1], "axis": ints(1)},
+                result=["n"],
+            ),
+            "is not of size 1",
+        ),
         (linear(tail="Exp"), r"comes from .*\(Exp\)"),
         (
             classifier([node("MatMul", "x,w", "a"), node("Mul", "a,b")], {"w": W, "b": B}),
@@ -116,14 +174,6 @@ def test_a_head_that_cannot_be_replaced_stays(source, message):
     assert loaded.to_bytes() == before
 
 
-FOUR_BITS = node("MatMulNBits", "x,q,s", domain="com.microsoft", K=32, N=4, bits=4, block_size=16)
-DYNAMIC = [
-    node("DynamicQuantizeLinear", "x", "codes,step,zero"),
-    node("MatMulInteger", "codes,q,zero", "whole"),
-    node("Cast", "whole", "real", to=1),
-    node("Mul", "step,s", "both"),
-    node("Mul", "real,both"),
-]
 MERGED = {
     **{key: HEADS[key] for key in ("gemm", "softmax", "constants")},
     "scaled": classifier(
@@ -136,15 +186,7 @@ MERGED = {
         ("n", 4, 2, 2),
     ),
 }
-KEPT = {
-    **{key: HEADS[key] for key in ("quantized", "shared")},
-    "four bits": classifier(
-        [FOUR_BITS],
-        {"q": np.arange(64, dtype=np.uint8).reshape(4, 2, 8) * 3, "s": normal(8) / 9},
-        ["n", 32],
-    ),
-    "dynamic": classifier(DYNAMIC, {"q": CODES // 2, "s": np.float32(0.03)}),
-}
+KEPT = {key: HEADS[key] for key in ("quantized", "shared", "four bits", "dynamic", "dynamic conv")}
 
 
 @pytest.mark.parametrize("kind", MERGED | KEPT)
@@ -162,7 +204,9 @@ def test_lora_learns_and_its_export_matches(kind, tmp_path):
     assert all(".lora_" in name for name in trainer.gradients({"x": x, "labels": start}))
     result = export(trainer, tmp_path)
     assert_close(reference(result, {"x": x})[0], loaded.run({"x": x})["y"])
-    assert_close(og.load(loaded.to_bytes()).run({"x": x})["y"], loaded.run({"x": x})["y"])
+    again = og.Trainer(og.load(loaded.to_bytes()), lora=og.LoRA(2, alpha=4, targets=["*"]))
+    assert again.trainable == trainer.trainable
+    assert export(again, tmp_path) == result
     if kind in MERGED:
         assert [each.op_type for each in result.graph.node] == [
             each.op_type for each in source.graph.node
@@ -186,7 +230,10 @@ def test_lora_s_targets_and_refusals():
     loaded = og.load(small_cnn())
     with pytest.raises(og.Error, match='target "/bn" matches no MatMul, Gemm or Conv'):
         og.Trainer(loaded, lora=og.LoRA(targets=["/bn"]))
+    with pytest.raises(og.Error, match='pattern "typo" matches no'):
+        og.Trainer(loaded, lora=og.LoRA(4), frozen=["typo"])
     before = dict(loaded.state)
+    assert_same_state(before, og.load(small_cnn()).state)
     for _ in range(2):
         trainer = og.Trainer(loaded, lora=og.LoRA(targets=["/fc"]))
         assert trainer.trainable == ["fc.weight.lora_A", "fc.weight.lora_B"]
@@ -231,3 +278,16 @@ def test_quantized_weights_are_widened_only_one_at_a_time(bits):
     )
     trainer.step({"x": normal(2, size), "labels": normal(2, size)})
     assert trainer.arena_bytes < 4 * 4 * size**2
+
+
+def test_patterns_find_the_modules_that_pytorch_notes():
+    nodes = [node("MatMul", "x,val_1", "a"), node("MatMul", "a,val_2")]
+    for each, module in zip(nodes, ["block.q_proj", "head"], strict=True):
+        each.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(["", module, "linear"]))
+    loaded = og.load(classifier(nodes, {"val_1": normal(6, 6), "val_2": W}))
+    assert og.Trainer(loaded, frozen=["block.*"]).trainable == ["val_2"]
+    assert og.Trainer(loaded, trainable=["block.q_proj.weight"]).trainable == ["val_1"]
+    assert og.Trainer(loaded, lora=og.LoRA(targets=["*q_proj"])).trainable == [
+        "val_1.lora_A",
+        "val_1.lora_B",
+    ]

@@ -133,6 +133,8 @@ def test_fit_spans_a_schedule_and_applies_what_is_left(as_list):
             on_epoch=lambda _: rates.append(trainer.lr),
         )
     assert (trainer.steps, rates) == (12, pytest.approx([0.03, 0, 0.03, 0]))
+    with pytest.raises(og.Error, match="only `fit` can"):
+        trainer.step(images(3))
     trainer.lr = 0.5
     trainer.step(images(3))
     assert trainer.lr == 0.5
