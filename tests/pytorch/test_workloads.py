@@ -1,13 +1,14 @@
 """The seven workloads against PyTorch: the loss, every gradient, and ten AdamW steps.
 
-At their starting weights, the deep networks with batch norm are so ill-conditioned that PyTorch's
-own float32 gradients are off by percents. So the truth is PyTorch in float64, and we may be off by
-a small tolerance or by a few times what PyTorch in float32 is, whichever is more.
+The truth is PyTorch in float64, and we may be off by a small tolerance or by a few times what
+PyTorch in float32 is, whichever is more. One activation that rounds to the other side of a kink
+moves all earlier gradients by a thousandth, so for those PyTorch takes the sides that we took.
 """
 
 import copy
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import workloads
@@ -30,8 +31,33 @@ def in_precision(work, dtype):
     return model, work.x.to(dtype) if work.x.is_floating_point() else work.x
 
 
-def reference_gradients(work, dtype):
+def inputs_of_kinks(path, batch):
+    nodes = onnx.load(path).graph.node
+    names = [node.input[0] for node in nodes if node.op_type in ("Relu", "Clip", "MaxPool")]
+    found = og.load(path).run(batch, outputs=names)
+    return [torch.from_numpy(found[name]) for name in names]
+
+
+def take_our_sides(model, our_inputs):
+    def replace(module, inputs, _):
+        x, ours = inputs[0], next(our_inputs)
+        assert (x - ours).abs().max() <= 1e-3 * x.abs().max()
+        if isinstance(module, torch.nn.MaxPool2d):
+            window = module.kernel_size, module.stride, module.padding
+            places = torch.nn.functional.max_pool2d(ours, *window, return_indices=True)[1]
+            return x.flatten(2).gather(2, places.flatten(2)).view_as(places)
+        top = getattr(module, "max_val", np.inf)
+        return torch.where((ours > 0) & (ours < top), x, x.detach().clamp(0, top))
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.ReLU | torch.nn.ReLU6 | torch.nn.MaxPool2d):
+            module.inplace = False
+            module.register_forward_hook(replace)
+
+
+def reference_gradients(work, dtype, our_inputs):
     model, x = in_precision(work, dtype)
+    take_our_sides(model, iter(our_inputs))
     loss_of(model, x, work.labels).backward()
     return {name: p.grad.numpy() for name, p in model.named_parameters()}
 
@@ -61,8 +87,9 @@ def exported(request, tmp_path_factory):
 def test_gradients(exported):
     work, path, batch = exported
     ours = og.Trainer(og.load(path), loss="cross_entropy").gradients(batch)
-    exact = reference_gradients(work, torch.float64)
-    single = reference_gradients(work, torch.float32)
+    our_inputs = inputs_of_kinks(path, batch)
+    exact = reference_gradients(work, torch.float64, our_inputs)
+    single = reference_gradients(work, torch.float32, our_inputs)
     if "model.lm_head.weight" in ours:  # The file may use either name of a tied weight.
         ours["model.transformer.wte.weight"] = ours.pop("model.lm_head.weight")
     assert set(ours) == set(exact)
