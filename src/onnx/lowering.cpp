@@ -2,6 +2,7 @@
 #include "onnx/lowering.hpp"
 
 #include "onnx/making.hpp"
+#include "onnx/nibbles.hpp"
 #include "onnx/node.hpp"
 
 namespace onnxgrad::onnx {
@@ -194,7 +195,7 @@ ir::Value Lowering::value_of(const TensorProto& tensor) {
          type_named(tensor.type_number));
   }
   const Weight* weight = weights_.find(tensor);
-  if (weight == nullptr) return graph_.constant(tensor.tensor);
+  if (weight == nullptr) return unpacked(graph_, tensor);
   return (is_float8(tensor.dtype) ? ir::saturating_cast : ir::cast)(state_of(*weight),
                                                                     tensor.dtype);
 }

@@ -5,6 +5,7 @@
 
 #include "onnx/fields.hpp"
 #include "onnx/message.hpp"
+#include "onnx/nibbles.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -73,7 +74,7 @@ AttributeValue value_of(const Attribute& attribute) {
     case 5: return attribute.texts;
     default:
       if (attribute.tensor && attribute.tensor->tensor.defined())
-        return attribute.tensor->tensor.clone();
+        return unpacked(*attribute.tensor).clone();
       fail("the attribute \"{}\" is of a kind that is not supported", attribute.name);
   }
 }

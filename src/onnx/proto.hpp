@@ -27,6 +27,7 @@ struct TensorProto {
   uint32_t data_field = 0;  // Where the elements go as plain bytes, or 0 if they are in `rest`.
   bool external = false;
   RawFields rest;
+  std::optional<Shape> packed_shape{};  // If so, `tensor` is as `pack_nibbles` leaves it.
 };
 
 struct GraphProto;

@@ -9,6 +9,7 @@
 #include "core/shape.hpp"
 #include "onnx/fields.hpp"
 #include "onnx/message.hpp"
+#include "onnx/nibbles.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -153,6 +154,7 @@ std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes,
       proto->tensor = from_bytes(dtype, shape, raw);
     }
   });
+  pack_nibbles(*proto);
   return proto;
 }
 

@@ -7,6 +7,7 @@
 #include "core/narrow.hpp"
 #include "core/shape.hpp"
 #include "onnx/fields.hpp"
+#include "onnx/nibbles.hpp"
 #include "onnx/proto.hpp"
 
 namespace onnxgrad::onnx {
@@ -17,10 +18,12 @@ constexpr size_t kSmallestExternal = 1024;
 
 using Sink = std::function<void(std::string_view)>;
 
-size_t bytes_of(const TensorProto& proto) { return file_bytes(proto.dtype, proto.tensor.size()); }
+size_t bytes_of(const TensorProto& proto) {
+  return proto.packed_shape ? proto.tensor.bytes() : file_bytes(proto.dtype, proto.tensor.size());
+}
 
 void write_elements(const TensorProto& proto, const Sink& sink) {
-  Tensor held = proto.tensor;
+  Tensor held = unpacked(proto);
   if (is_float8(proto.dtype) && held.dtype() != proto.dtype) {
     // A trained weight may have left the type's range. It saturates, as it does in a step.
     const auto largest = static_cast<float>(largest_finite(proto.dtype));

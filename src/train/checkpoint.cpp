@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "data/safetensors.hpp"
+#include "onnx/nibbles.hpp"
 #include "train/trainer_state.hpp"
 #include "train/update.hpp"
 
@@ -47,8 +48,8 @@ std::string fingerprint_of(const onnx::GraphProto& graph) {
       total += crc_of(node.full_type());
   });
   for (const auto& tensor : graph.initializers) {
-    if (tensor->dtype == DType::Int8 || tensor->dtype == DType::UInt8)
-      total += crc_of(tensor->tensor);
+    if (contains(std::array{DType::Int8, DType::UInt8, DType::Int4, DType::UInt4}, tensor->dtype))
+      total += crc_of(onnx::unpacked(*tensor));
   }
   return fmt::format("{:08x}", total);
 }

@@ -44,6 +44,7 @@ REFUSED = {
     "dequantizepacked_(iq4|mxfp4|empty)": "GGUF's formats with codebooks or nested scales",
 }
 DIFFERENT = {
+    "cast(like)?_FLOAT(16)?_to_U?INT[24](_|$)": "out of range, where we wrap as ONNX Runtime does",
     "bernoulli|training_dropout(?!.*zero_ratio)": "it expects NumPy's random numbers",
     "dft_inverse(_opset19)?$": "it expects its own rounding error, 2e-7, where the result is 0",
     "attention_4d_causal_fp16_expanded": "two results differ by two steps of float16",

@@ -1,5 +1,6 @@
 """A new head, and LoRA."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -278,6 +279,18 @@ def test_quantized_weights_are_widened_only_one_at_a_time(bits):
     )
     trainer.step({"x": normal(2, size), "labels": normal(2, size)})
     assert trainer.arena_bytes < 4 * 4 * size**2
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
+def test_large_4_bit_tensors_are_read_and_saved_exactly(dtype):
+    codes = np.random.default_rng(0).integers(0, 16, (511, 514)).astype(dtype)
+    nodes = [node("DequantizeLinear", "q,x"), node("Identity", "q", "same")]
+    source = model(nodes, {"q": codes}, outputs={"y": None, "same": (dtype, None)}, opset=21)
+    loaded = og.load(source)
+    found = loaded.run({"x": np.float32(0.5)})
+    np.testing.assert_array_equal(found["y"], codes.astype(float) / 2)
+    np.testing.assert_array_equal(found["same"].astype(int), codes.astype(int))
+    assert onnx.load_from_string(loaded.to_bytes()) == source
 
 
 def test_patterns_find_the_modules_that_pytorch_notes():

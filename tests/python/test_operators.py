@@ -190,9 +190,17 @@ def test_small_types_are_read_converted_and_saved(name):
     source, given = single(
         "Cast", [x], opset=28, to=helper.np_dtype_to_tensor_dtype(dtype), round_mode="nearest"
     )
+    expected = (x.astype(np.int64) if "int" in name else x).astype(dtype)
     np.testing.assert_array_equal(
-        og.load(source).run(given)["y"].astype(float), x.astype(dtype).astype(float)
+        og.load(source).run(given)["y"].astype(float), expected.astype(float)
     )
+
+
+@pytest.mark.parametrize("to", [onnx.TensorProto.INT4, onnx.TensorProto.UINT4])
+def test_floats_beyond_4_bits_wrap_as_in_onnx_runtime(to):
+    source = model([node("Cast", "x", "q", to=to), node("Cast", "q", to=1)], opset=21)
+    given = {"x": np.arange(-20, 20, dtype=np.float32)}
+    np.testing.assert_array_equal(og.load(source).run(given)["y"], reference(source, given)[0])
 
 
 def test_random_operators_have_their_distributions():

@@ -30,12 +30,9 @@ Value converted(Node& node, DType dtype) {
   const bool saturates = node.flag("saturate", true);
   if (dtype == DType::Float8E8M0 && x.dtype() != dtype)
     return to_exponents(x, round_mode, saturates);
-  if (is_compact(dtype) && is_integer(dtype) && is_float(x.dtype())) {
-    const auto [lowest, highest] = integer_range(dtype);
-    // ONNX leaves open what becomes of a float that is out of range. This is what ml_dtypes does.
-    const Value y = widen(x);
-    return cast(select(logical_and(y > lowest - 1, y < highest + 1), y, 0), dtype);
-  }
+  // ONNX leaves open what becomes of a float that is out of range. ONNX Runtime keeps its low bits.
+  if (is_compact(dtype) && is_integer(dtype) && is_float(x.dtype()))
+    return cast(cast(x, DType::Int64), dtype);
   return saturates && is_float8(dtype) ? saturating_cast(x, dtype) : unquantized(x, dtype);
 }
 
