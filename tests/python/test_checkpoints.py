@@ -215,7 +215,7 @@ def files():
         model(nodes, weights, inputs={"x": ["n", 256]}, outputs={"y": ["n", 4]}), "model.onnx"
     )
     safetensors.numpy.save_file(
-        {"x": normal(90, 256), "labels": np.arange(90) % 4}, "data.safetensors"
+        {"x": normal(902, 256), "labels": np.arange(902) % 4}, "data.safetensors"
     )
 
 
@@ -233,11 +233,11 @@ def test_fifty_kills_change_no_bit(files):
         return any(Path().glob(f"{PATH}.{process.pid}-[1-9]*.tmp"))
 
     command, generator, while_saving = (
-        [*TRAIN, "150", "--checkpoint-every", "1"],
+        [*TRAIN, "60", "--checkpoint-every", "1"],
         random.Random(0),
         0,
     )
-    subprocess.run([*TRAIN, "150"], check=True, capture_output=True)
+    subprocess.run([*TRAIN, "60"], check=True, capture_output=True)
     expected = Path("out.onnx").read_bytes()
     for name in (PATH, "out.onnx"):
         os.remove(name)
@@ -249,7 +249,7 @@ def test_fifty_kills_change_no_bit(files):
         process.kill()
         assert process.wait() == -signal.SIGKILL
         while_saving += is_saving()
-    subprocess.run([*TRAIN, "150"], check=True, capture_output=True)
+    subprocess.run([*TRAIN, "60"], check=True, capture_output=True)
     assert Path("out.onnx").read_bytes() == expected
     assert while_saving > 0
     assert not any(Path().glob(f"{PATH}*.tmp"))
