@@ -245,7 +245,7 @@ def test_lora_s_targets_and_refusals():
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_quantized_weights_are_widened_only_one_at_a_time(bits):
+def test_quantized_weights_are_widened_only_one_at_a_time(bits, two_threads):
     nodes, weights, size = [], {}, 512
     for i in range(12):
         x = f"h{i}" if i else "x"

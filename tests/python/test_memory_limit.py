@@ -82,7 +82,7 @@ def convolutional():
 @pytest.mark.parametrize(
     ("block", "shape"), [(transformer, (16, 40, 32)), (convolutional, (8, 8, 24, 24))]
 )
-def test_each_limit_down_to_the_least_gives_the_same_bits(block, shape, options):
+def test_each_limit_down_to_the_least_gives_the_same_bits(block, shape, options, two_threads):
     batch = {"x": normal(*shape), "labels": normal(*shape, seed=1)}
 
     def trained(limit):
