@@ -2,8 +2,10 @@ cmake_minimum_required(VERSION 3.24)
 project(onnxgrad VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ONNXGRAD_CLI "Build the onnxgrad command" ${PROJECT_IS_TOP_LEVEL})
+option(ONNXGRAD_SHARED "Build the shared library, which has the C interface" ${PROJECT_IS_TOP_LEVEL})
 option(ONNXGRAD_PYTHON "Build the Python module" OFF)
 option(ONNXGRAD_TESTS "Build the C++ tests" OFF)
+option(ONNXGRAD_FUZZERS "Build the libFuzzer targets, with Clang" OFF)
 option(ONNXGRAD_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -15,7 +17,9 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
+include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
+include(cmake/wheel.cmake)
 
 # For our own targets, and not for dependencies that are built here.
 function(onnxgrad_configure target)
@@ -24,28 +28,45 @@ function(onnxgrad_configure target)
   # Only an explicit MulAdd may fuse, so that results do not depend on the compiler's choices.
   target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno
                                            $<$<BOOL:${ONNXGRAD_WERROR}>:-Werror>)
+  # Each folder is compiled as one unit, which reads its headers once. So the private names of a
+  # folder's files must differ.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources EXCLUDE REGEX "${kernel_pattern}")
+  foreach(source ${sources})
+    get_filename_component(folder ${source} DIRECTORY)
+    get_filename_component(folder ${folder} NAME)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
 endfunction()
+
+# Nearly all of a step is spent in these, so only they are worth the longer build.
+set(kernel_pattern "src/cpu/|src/core/convert|src/data/resample")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(onnxgrad STATIC ${sources})
 add_library(onnxgrad::onnxgrad ALIAS onnxgrad)
 onnxgrad_configure(onnxgrad)
+set_target_properties(onnxgrad PROPERTIES OUTPUT_NAME onnxgrad_static)
 target_compile_features(onnxgrad PUBLIC cxx_std_20)
 target_include_directories(onnxgrad PUBLIC include)
 target_link_libraries(onnxgrad PRIVATE hwy::hwy xbyak protozero minizip nlohmann_json::nlohmann_json
-  Threads::Threads)
+  JPEG::JPEG PNG::PNG Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(onnxgrad PRIVATE <algorithm> <deque> <filesystem> <functional> <map>
   <memory> <optional> <span> <unordered_map> <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
-set_source_files_properties(src/train/model.cpp PROPERTIES
-  COMPILE_DEFINITIONS ONNXGRAD_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(onnxgrad PRIVATE ONNXGRAD_VERSION="${PROJECT_VERSION}")
 
-# Nearly all of a step is spent in the CPU's kernels, so only they are worth the longer build.
-file(GLOB_RECURSE kernels src/cpu/*.cpp src/core/convert.cpp)
+set(kernels ${sources})
+list(FILTER kernels INCLUDE REGEX "${kernel_pattern}")
 list(FILTER kernels EXCLUDE REGEX "_code|operations|tile_program")
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 target_compile_options(onnxgrad PRIVATE $<$<CONFIG:Release>:-O2>)
 # Virtual machines often predict no indirect jumps, and then comparisons are the faster switch.
 set_property(SOURCE src/cpu/simd/chains.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-jump-tables)
+
+if(ONNXGRAD_SHARED)
+  include(cmake/shared_library.cmake)
+endif()
 
 if(ONNXGRAD_CLI)
   file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
@@ -55,7 +76,7 @@ if(ONNXGRAD_CLI)
   target_compile_options(onnxgrad_cli PRIVATE -O1)
   target_link_libraries(onnxgrad_cli PRIVATE onnxgrad CLI11::CLI11 nlohmann_json::nlohmann_json)
   if(SKBUILD)
-    install(TARGETS onnxgrad_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT onnxgrad)
+    onnxgrad_bundle(onnxgrad_cli ${SKBUILD_SCRIPTS_DIR} ${SKBUILD_DATA_DIR}/lib/onnxgrad ../lib/onnxgrad)
   else()
     install(TARGETS onnxgrad_cli COMPONENT onnxgrad)
   endif()
@@ -67,10 +88,14 @@ endif()
 
 if(ONNXGRAD_TESTS)
   enable_testing()
-  file(GLOB sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS tests/cpp/*.cpp c/*.cpp)
   add_executable(onnxgrad_tests ${sources})
   onnxgrad_configure(onnxgrad_tests)
   target_compile_options(onnxgrad_tests PRIVATE -O0)
   target_link_libraries(onnxgrad_tests PRIVATE onnxgrad protozero GTest::gtest_main)
   add_test(NAME library COMMAND onnxgrad_tests --gtest_brief=1)
+endif()
+
+if(ONNXGRAD_FUZZERS)
+  add_subdirectory(tests/fuzz)
 endif()

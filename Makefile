@@ -2,13 +2,15 @@
 PYTHON ?= python3
 WERROR ?= OFF
 PRECISION ?= fp32
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS := onnx lowering npz safetensors csv image
 BIN := $(CURDIR)/.venv/bin
 DEMO := build/demo
-CXX_FILES = $(shell find include src cli python tests -name '*.[ch]pp')
+CXX_FILES = $(shell find include src c cli python tests examples -name '*.[ch]pp' -o -name '*.[ch]')
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build demo pretrained test sanitize test-pytorch test-keras bench lint format configure clean
+.PHONY: build demo pretrained test sanitize sanitize-threads fuzz build-fuzzer test-packages test-arm test-pytorch test-keras bench lint format configure clean
 
 build: configure
 	cmake --build --preset release
@@ -33,7 +35,31 @@ sanitize: configure
 	cmake --preset debug -DONNXGRAD_WERROR=$(WERROR)
 	cmake --build --preset debug
 	ctest --preset debug
-	PATH="$(CURDIR)/build/debug:$$PATH" $(BIN)/pytest -q tests/python/test_cli.py
+	PATH="$(CURDIR)/build/debug:$$PATH" $(BIN)/pytest -q $(addprefix tests/python/test_,cli.py arrays.py images.py tables.py report.py)
+
+sanitize-threads: configure
+	cmake --preset threads -DONNXGRAD_WERROR=$(WERROR)
+	cmake --build build/threads --target onnxgrad_tests onnxgrad_cli
+	setarch -R build/threads/onnxgrad_tests --gtest_brief=1
+	PATH="$(CURDIR)/build/threads:$$PATH" setarch -R $(BIN)/pytest -q tests/python/test_images.py -k one_command
+
+# Each target runs for FUZZ_SECONDS, and stops at its first finding, which it leaves in build/fuzz.
+fuzz: $(FUZZ_TARGETS:%=fuzz-%)
+fuzz-%: build-fuzzer
+	cd build/fuzz && ONNXGRAD_FUZZ=$* ASAN_OPTIONS=allocator_may_return_null=1 tests/fuzz/onnxgrad_fuzz \
+		-max_total_time=$(FUZZ_SECONDS) -max_len=4096 -timeout=60 -malloc_limit_mb=1024 -verbosity=0 -print_final_stats=1 corpus/$*
+
+build-fuzzer: configure
+	scripts/install-packages clang libclang-rt-dev
+	cmake --preset fuzz
+	cmake --build build/fuzz
+	$(BIN)/python tests/fuzz/seeds.py build/fuzz/corpus
+
+test-packages: .venv/test.done
+	$(BIN)/pytest -q tests/packages
+
+test-arm:
+	scripts/test-arm
 
 test-pytorch: build .venv/pytorch.done
 	$(BIN)/pytest -q tests/pytorch
@@ -49,6 +75,7 @@ bench: build .venv/pytorch.done
 	$(BIN)/python bench/precisions.py build/bench $(WORKLOADS)
 	$(BIN)/python bench/scaling.py build/bench $(WORKLOADS)
 	$(BIN)/python bench/memory.py build/bench
+	$(BIN)/python bench/reading.py build/bench
 	$(BIN)/python bench/unet.py build/bench
 
 lint: configure .venv/lint.done

@@ -76,14 +76,18 @@ void print_kernels(const std::vector<KernelTime>& kernels) {
 
 void bench(const Arguments& arguments) {
   const Clock::time_point start = Clock::now();
-  TrainerOptions options = trainer_options(arguments);
+  TrainerOptions options = usable(settings::trainer_options, arguments);
   options.optimizer = AdamW{.lr = 1e-4};
-  Trainer trainer(load_for_training(arguments), options);
-  const Tensors batch = read_arrays(arguments.data);
+  const Model model = load_for_training(arguments, options.loss);
+  Trainer trainer(model, options);
+  const Dataset& data = arguments.dataset;
+  const Tensors batch = holds_arrays(data.path)
+                            ? read_arrays(data.path)
+                            : *model.read(data, arguments.fit.batch_size, arguments.labels)();
   const auto timed_step = [&] {
     arguments.fit.between_steps();
     const Clock::time_point before = Clock::now();
-    within(arguments.data, [&] { return trainer.step(batch); });
+    within(data.path.string(), [&] { return trainer.step(batch); });
     return seconds_since(before);
   };
   timed_step();

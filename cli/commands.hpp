@@ -2,44 +2,17 @@
 #pragma once
 
 #include "onnxgrad/onnxgrad.hpp"
+#include "settings/settings.hpp"
 
 namespace onnxgrad::cli {
 
-struct Arguments {
-  std::string model, data, validation, output, profile;
-  LoadOptions load;
+struct Arguments : settings::Settings {
+  std::string model, output, profile;
   std::vector<std::pair<std::string, std::string>> ties;
-  int threads = 0;
-  bool json = false, dot = false, quiet = false, limits = false;
-  std::vector<std::string> tensors;
-
   std::optional<int64_t> classes;
-
-  std::vector<std::string> losses;
-  std::string loss_output, labels = "labels";
-  CrossEntropy cross_entropy;
-  std::optional<double> delta, temperature;
-  std::optional<std::string> pooling;
-
-  std::string optimizer = "adamw", schedule;
-  std::optional<double> lr, weight_decay, momentum, final_lr, step_factor;
-  std::optional<int64_t> schedule_steps, warmup, step_every;
-  std::vector<std::string> optimizer_options;
-  std::vector<std::pair<std::string, std::string>> groups;
-
-  bool lora = false;
-  std::optional<int64_t> lora_rank;
-  std::optional<double> lora_alpha;
-  std::vector<std::string> lora_targets;
-  std::string checkpoint;
-  std::optional<std::string> memory_limit;
-
-  std::string precision = "fp32", loss_scale;
-  std::optional<double> scale_initial, scale_edge, scale_threshold;
-  std::optional<int64_t> scale_period;
-  std::vector<std::string> scale_track;
-  TrainerOptions trainer;
-  FitOptions fit;
+  int threads = 0;
+  bool json = false, dot = false, limits = false;
+  std::vector<std::string> tensors;
 };
 
 /// A command line whose flags do not go together.
@@ -52,8 +25,16 @@ struct Interrupted {
   std::string checkpoint;  // That was saved, if any.
 };
 
-Model load_for_training(const Arguments& arguments);
-TrainerOptions trainer_options(const Arguments& arguments);
+/// Makes options of the flags.
+template <class Options>
+Options usable(Options (*make)(const settings::Settings&), const Arguments& arguments) try {
+  return make(arguments);
+} catch (const Error& error) {
+  throw UsageError(error.what());
+}
+
+/// With its ties, and a head that fits the classes.
+Model load_for_training(const Arguments& arguments, const Loss& loss);
 
 void inspect(const Arguments& arguments);
 void train(const Arguments& arguments);

@@ -2,6 +2,7 @@
 #include "commands.hpp"
 #include "core/fail.hpp"
 #include "core/shape.hpp"
+#include "core/text.hpp"
 #include "json.hpp"
 
 namespace onnxgrad::cli {
@@ -41,7 +42,7 @@ Json list_of(const std::vector<Item>& items) {
 template <class Items, class Line>
 void print_section(const std::string& title, const Items& items, const Line& line) {
   if (!items.empty()) fmt::print("{}:\n", title);
-  for (const auto& item : items) fmt::print("  {}\n", line(item));
+  for (const auto& item : items) fmt::print("  {}\n", printable(line(item)));
 }
 
 void print_text(const Model& model, const Inspection& found) {
@@ -55,6 +56,7 @@ void print_text(const Model& model, const Inspection& found) {
   print_section("opsets", found.opsets, pair);
   print_section("inputs", model.inputs(), value);
   print_section("outputs", model.outputs(), value);
+  print_section("classes", model.class_names(), std::identity());
   print_section("operators", found.operators, pair);
   print_section(fmt::format("parameters ({} numbers)", total_size(found.parameters)),
                 found.parameters, entry);
@@ -76,6 +78,7 @@ void inspect(const Arguments& arguments) {
   print({{"opsets", found.opsets},
          {"inputs", list_of(model.inputs())},
          {"outputs", list_of(model.outputs())},
+         {"classes", model.class_names()},
          {"operators", found.operators},
          {"parameter_count", total_size(found.parameters)},
          {"parameters", list_of(found.parameters)},

@@ -2,6 +2,7 @@
 #include "commands.hpp"
 #include "core/fail.hpp"
 #include "core/files.hpp"
+#include "core/text.hpp"
 #include "json.hpp"
 
 namespace onnxgrad::cli {
@@ -33,47 +34,110 @@ void check_writable(const Arguments& arguments) {
             std::filesystem::absolute(a, ignored).lexically_normal() ==
                 std::filesystem::absolute(b, ignored).lexically_normal());
   };
-  for (const std::string& input : {arguments.data, arguments.validation}) {
+  const std::string data = arguments.dataset.path;
+  for (const std::string& input : {data, arguments.validation}) {
     if (is_same(input, arguments.output))
       fail("{}: the output would replace the data", arguments.output);
   }
-  for (const std::string& other :
-       {arguments.data, arguments.validation, arguments.model, arguments.output}) {
-    if (is_same(other, arguments.checkpoint))
-      fail("{}: the checkpoint needs a file of its own", arguments.checkpoint);
+  std::vector<std::string> others{data, arguments.validation, arguments.model, arguments.output};
+  for (const auto& [what, path] : {std::pair("checkpoint", arguments.fit.checkpoint.string()),
+                                   {"report", arguments.fit.report.string()}}) {
+    for (const std::string& other : others) {
+      if (is_same(other, path)) fail("{}: the {} needs a file of its own", path, what);
+    }
+    others.push_back(path);
   }
   const AtomicFile trial(arguments.output);
 }
 
+Tensors run_on_arrays(const Arguments& arguments, Model& model) {
+  std::vector<std::string> names;
+  for (const ValueInfo& input : model.inputs()) names.push_back(input.name);
+  Tensors inputs = read_arrays(arguments.dataset.path, names);
+  // Other arrays do no harm, and if an input is missing, its error should list them.
+  if (std::ranges::all_of(names, [&](const std::string& name) { return inputs.contains(name); })) {
+    std::erase_if(inputs,
+                  [&](const auto& entry) { return std::ranges::count(names, entry.first) == 0; });
+  }
+  return within(arguments.dataset.path.string(),
+                [&] { return model.run(inputs, arguments.tensors); });
+}
+
+Tensor stacked(const std::string& name, const std::vector<Tensor>& parts) {
+  Shape shape = parts[0].shape();
+  for (const Tensor& part : parts) {
+    if (shape.empty() ||
+        !std::equal(shape.begin() + 1, shape.end(), part.shape().begin() + 1, part.shape().end()))
+      fail("\"{}\" has no row for each sample, so its batches cannot be joined", name);
+    shape[0] += &part == parts.data() ? 0 : part.shape()[0];
+  }
+  Tensor whole(parts[0].dtype(), shape);
+  int64_t done = 0;
+  for (const Tensor& part : parts) {
+    whole.view(part.shape(), whole.strides(), done).copy_from(part);
+    done += part.size();
+  }
+  return whole;
+}
+
+Tensors run_in_batches(const Arguments& arguments, Model& model) {
+  // `run` keeps to the file, and so to any batch size that it fixes.
+  const auto& shape = model.inputs().empty() ? std::nullopt : model.inputs()[0].shape;
+  const auto* fixed = shape && !shape->empty() ? std::get_if<int64_t>(shape->data()) : nullptr;
+  std::map<std::string, std::vector<Tensor>> parts;
+  for (const NextBatch next =
+           model.read(arguments.dataset, fixed != nullptr ? *fixed : arguments.fit.batch_size);
+       const std::optional<Tensors> batch = next();) {
+    arguments.fit.between_steps();
+    for (const auto& [name, part] : model.run(*batch, arguments.tensors))
+      parts[name].push_back(part);
+  }
+  Tensors outputs;
+  for (const auto& [name, each] : parts)
+    outputs[name] = each.size() == 1 ? each[0] : stacked(name, each);
+  return outputs;
+}
+
 }  // namespace
 
+Model load_for_training(const Arguments& arguments, const Loss& loss) {
+  Model model = load(arguments.model, arguments.load);
+  for (const auto& [kept, copy] : arguments.ties) model.tie(kept, copy);
+  const uint64_t seed = arguments.trainer.seed;
+  if (arguments.classes) {
+    model.replace_head(*arguments.classes, seed);
+  } else if (arguments.loss_output.empty() && (std::holds_alternative<AutomaticLoss>(loss) ||
+                                               std::holds_alternative<CrossEntropy>(loss))) {
+    const int64_t classes = model.fit_head(arguments.dataset, seed);
+    if (classes > 0 && !arguments.quiet)
+      fmt::print(stderr, "the model has a new last layer, for the data's {} classes\n", classes);
+  }
+  return model;
+}
+
 void train(const Arguments& arguments) {
-  const TrainerOptions settings = trainer_options(arguments);
+  const TrainerOptions chosen = usable(settings::trainer_options, arguments);
+  FitOptions options = usable(settings::fit_options, arguments);
   check_writable(arguments);
-  Trainer trainer(load_for_training(arguments), settings);
+  Trainer trainer(load_for_training(arguments, chosen.loss), chosen);
   if (!arguments.quiet) {
     fmt::print(stderr, "training {} tensors on {} threads ({})\n", trainer.trainable().size(),
                get_threads(), instruction_set());
   }
-  FitOptions options = arguments.fit;
-  options.progress = !arguments.quiet;
-  options.checkpoint = arguments.checkpoint;
   if (std::error_code ignored; options.resume && !arguments.quiet) {
     fmt::print(stderr,
                std::filesystem::exists(options.checkpoint, ignored)
                    ? fmt::runtime("resuming from {}\n")
                    : fmt::runtime("there is no {} yet: starting from the beginning\n"),
-               arguments.checkpoint);
+               options.checkpoint.string());
   }
-  if (!arguments.validation.empty())
-    options.validation = std::filesystem::path(arguments.validation);
   options.between_steps = loss_reporter(arguments, trainer);
   options.on_epoch = [&](const Metrics& /*metrics*/) { options.between_steps(); };
   std::vector<Metrics> history;
   try {
-    history = trainer.fit(std::filesystem::path(arguments.data), options);
+    history = trainer.fit(arguments.dataset, options);
   } catch (Interrupted& stop) {
-    stop.checkpoint = arguments.checkpoint;
+    stop.checkpoint = options.checkpoint;
     throw;
   }
   trainer.export_model(arguments.output);
@@ -86,11 +150,11 @@ void train(const Arguments& arguments) {
 }
 
 void evaluate(const Arguments& arguments) {
-  const TrainerOptions settings = trainer_options(arguments);
-  Trainer trainer(load_for_training(arguments), settings);
+  const TrainerOptions chosen = usable(settings::trainer_options, arguments);
+  Trainer trainer(load(arguments.model, arguments.load), chosen);
   const std::function<void()> report = loss_reporter(arguments, trainer);
-  const Metrics metrics = trainer.evaluate(std::filesystem::path(arguments.data),
-                                           arguments.fit.batch_size, std::ref(report));
+  const Metrics metrics =
+      trainer.evaluate(arguments.dataset, arguments.fit.batch_size, std::ref(report));
   report();
   print_metrics(arguments, metrics);
 }
@@ -98,20 +162,12 @@ void evaluate(const Arguments& arguments) {
 void run(const Arguments& arguments) {
   check_writable(arguments);
   Model model = load(arguments.model, arguments.load);
-  std::vector<std::string> names;
-  for (const ValueInfo& input : model.inputs()) names.push_back(input.name);
-  Tensors inputs = read_arrays(arguments.data, names);
-  // Other arrays do no harm, and if an input is missing, its error should list them.
-  if (std::ranges::all_of(names, [&](const std::string& name) { return inputs.contains(name); })) {
-    std::erase_if(inputs,
-                  [&](const auto& entry) { return std::ranges::count(names, entry.first) == 0; });
-  }
-  const Tensors outputs =
-      within(arguments.data, [&] { return model.run(inputs, arguments.tensors); });
+  const Tensors outputs = holds_arrays(arguments.dataset.path) ? run_on_arrays(arguments, model)
+                                                               : run_in_batches(arguments, model);
   arguments.fit.between_steps();
   write_npz(arguments.output, outputs);
   for (const auto& [name, tensor] : outputs)
-    fmt::print("{}: {} {}\n", name, tensor.dtype(), tensor.shape());
+    fmt::print("{}: {} {}\n", printable(name), tensor.dtype(), tensor.shape());
 }
 
 }  // namespace onnxgrad::cli

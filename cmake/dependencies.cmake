@@ -2,6 +2,12 @@
 include(FetchContent)
 find_package(Threads REQUIRED)
 
+function(onnxgrad_lacks problem)
+  file(STRINGS ${PROJECT_SOURCE_DIR}/cmake/debian-packages.txt packages)
+  list(JOIN packages " " packages)
+  message(FATAL_ERROR "${problem}. On Debian or Ubuntu:\n  sudo apt-get install ${packages}")
+endfunction()
+
 function(onnxgrad_fetch name repository tag)
   set(archive ${CMAKE_BINARY_DIR}/_deps/${name}-${tag}.tar.gz)
   if(NOT EXISTS ${archive})
@@ -9,10 +15,7 @@ function(onnxgrad_fetch name repository tag)
          STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 20)
     list(GET status 0 code)
     if(NOT code EQUAL 0)
-      file(STRINGS ${PROJECT_SOURCE_DIR}/cmake/debian-packages.txt packages)
-      list(JOIN packages " " packages)
-      message(FATAL_ERROR "${name} is not installed, and could not be fetched. On Debian or Ubuntu:\n"
-                          "  sudo apt-get install ${packages}")
+      onnxgrad_lacks("${name} is not installed, and could not be fetched")
     endif()
     file(RENAME ${archive}.part ${archive})
   endif()
@@ -73,6 +76,13 @@ else()
   list(TRANSFORM sources PREPEND ${zlib_SOURCE_DIR}/)
   add_library(minizip STATIC ${sources})
   target_include_directories(minizip SYSTEM PUBLIC ${zlib_SOURCE_DIR} ${zlib_SOURCE_DIR}/contrib/minizip)
+endif()
+
+# These two cannot be built as part of another project.
+find_package(JPEG QUIET)
+find_package(PNG QUIET)
+if(NOT JPEG_FOUND OR NOT PNG_FOUND)
+  onnxgrad_lacks("libjpeg-turbo or libpng is not installed")
 endif()
 
 if(ONNXGRAD_CLI)

@@ -1,8 +1,10 @@
-"""Exports a ResNet-18 that was trained on ImageNet, and fine-tunes it on some of Fashion-MNIST.
+"""Fine-tunes a ResNet-18 that was trained on ImageNet, by one command, on a folder of images.
 
 python finetune_resnet18.py DIR
 """
 
+import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,34 +13,47 @@ import onnxruntime
 import timm
 import torch
 from fashion_mnist import read_split
+from PIL import Image
 
-import onnxgrad as og
+CLASSES = ["top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "shoe", "bag", "boot"]
+SIZE, MEAN, DEVIATION = 56, 0.45, 0.225
 
 
-def images(split: str, count: int) -> dict[str, np.ndarray]:
-    """As the network expects them: larger, and in three channels."""
-    data = read_split(split)
-    x = data["x"][:count].repeat(3, 1).repeat(2, 2).repeat(2, 3)
-    return {"x": ((x - x.mean()) / x.std()).astype(np.float32), "labels": data["labels"][:count]}
+def write_images(folder: Path, count: int) -> None:
+    data = read_split("train")
+    for i, label in enumerate(data["labels"][:count]):
+        (folder / CLASSES[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(data["x"][i, 0]).save(folder / CLASSES[label] / f"{i}.png")
+
+
+def held_out_accuracy(path: Path, count: int) -> float:
+    data = read_split("t10k")
+    session = onnxruntime.InferenceSession(path)
+    names = np.array(json.loads(session.get_modelmeta().custom_metadata_map["class_names"]))
+    larger = [
+        Image.fromarray(x[0]).resize((SIZE, SIZE), Image.Resampling.BILINEAR)
+        for x in data["x"][:count]
+    ]
+    x = (np.array(larger, np.float32)[:, None].repeat(3, 1) / 255 - MEAN) / DEVIATION
+    found = names[session.run(None, {"x": x})[0].argmax(1)]
+    return float(np.mean(found == np.array(CLASSES)[data["labels"][:count]]))
 
 
 def main(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
+    write_images(folder / "clothes", 4000)
     torch.onnx.export(
-        timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10),
-        (torch.zeros(2, 3, 56, 56),), folder / "resnet18.onnx", dynamo=False,
+        timm.create_model("resnet18.a1_in1k", pretrained=True),
+        (torch.zeros(2, 3, SIZE, SIZE),), folder / "resnet18.onnx", dynamo=False,
         training=torch.onnx.TrainingMode.PRESERVE, do_constant_folding=False,
         input_names=["x"], dynamic_axes={"x": {0: "batch"}},
     )  # fmt: skip
-    held_out = images("t10k", 1000)
-    trainer = og.Trainer(og.load(folder / "resnet18.onnx"), optimizer=og.AdamW(lr=1e-3))
-    print(f"before: held-out accuracy {trainer.evaluate(held_out)['accuracy']:.1%}")
-    trainer.fit(images("train", 4000), batch_size=32)
-    trainer.export(folder / "resnet18_tuned.onnx")
-    session = onnxruntime.InferenceSession(folder / "resnet18_tuned.onnx")
-    best = session.run(None, {"x": held_out["x"]})[0].argmax(1)
-    print(f"after, in ONNX Runtime: held-out accuracy {np.mean(best == held_out['labels']):.1%}")
+    command = (
+        f"onnxgrad train resnet18.onnx --data clothes --mean {MEAN} --std {DEVIATION} --epochs 2 "
+        "--batch-size 32 --validation 0.1 --report resnet18.html -o resnet18_tuned.onnx"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True)
+    accuracy = held_out_accuracy(folder / "resnet18_tuned.onnx", 1000)
+    print(f"after, in ONNX Runtime: held-out accuracy {accuracy:.1%}")
 
 
 if __name__ == "__main__":

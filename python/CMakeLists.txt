@@ -7,7 +7,10 @@ file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
 onnxgrad_configure(_core)
 target_link_libraries(_core PRIVATE onnxgrad)
-install(TARGETS _core DESTINATION onnxgrad COMPONENT onnxgrad)
+target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+if(SKBUILD)
+  onnxgrad_bundle(_core onnxgrad onnxgrad/libs libs)
+endif()
 
 # This folder of the build tree works as an entry of PYTHONPATH.
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY onnxgrad)

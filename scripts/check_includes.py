@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-LAYERS = ["core", "graph", "transforms", "onnx", "runtime", "cpu", "data", "train"]
+LAYERS = ["core", "graph", "transforms", "onnx", "runtime", "cpu", "data", "train", "settings"]
 
 # A public header belongs to the layer that implements it. Those not listed are train's.
 PUBLIC = {
@@ -15,7 +15,7 @@ PUBLIC = {
     "conv_options.hpp": "onnx",
     "operators.hpp": "onnx",
     "symbol.hpp": "onnx",
-    "value_info.hpp": "onnx",
+    "value_info.hpp": "core",
     "threads.hpp": "cpu",
     "data.hpp": "data",
 }
@@ -32,14 +32,14 @@ def allows(source: Path, included: Path) -> bool:
         return depth(included) <= depth(name)
     if top == "include":
         return included.parts[0] == "onnxgrad" and depth(included) <= depth(name)
-    # The faces are thin: beside their own headers, they see the public ones and core's helpers.
-    return len(included.parts) == 1 or included.parts[0] in ("onnxgrad", "core")
+    # The faces are thin: beside their own headers, they see the public ones and two helpers.
+    return len(included.parts) == 1 or included.parts[0] in ("onnxgrad", "core", "settings")
 
 
 def main() -> int:
     faults = [
         f"{path.relative_to(ROOT)} must not include {included}"
-        for top in ("include", "src", "cli", "python")
+        for top in ("include", "src", "c", "cli", "python")
         for path in sorted((ROOT / top).rglob("*.[ch]pp"))
         for included in re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE)
         if not allows(path.relative_to(ROOT), Path(included))

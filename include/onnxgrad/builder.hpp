@@ -4,6 +4,7 @@
 #include "onnxgrad/model.hpp"
 #include "onnxgrad/symbol.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 /// Nodes are added by `call` and by arithmetic on the symbols that it gives.
@@ -26,3 +27,4 @@ class Builder {
 };
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

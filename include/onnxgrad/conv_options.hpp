@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 /// A node overrides these with its attributes `__partials_type` and `__algorithm`.
@@ -21,3 +22,4 @@ struct ConvOptions {
 };
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 
 #include "onnxgrad/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 /// Gives the next batch of one pass over the data, or nothing at its end.
@@ -15,9 +16,28 @@ using NextBatch = std::function<std::optional<Tensors>()>;
 /// Starts a pass. It is called once for each epoch.
 using Batches = std::function<NextBatch()>;
 
-/// Whole arrays with one row for each sample, the path of an .npz or .safetensors file of such, or
-/// batches.
-using Data = std::variant<Tensors, std::filesystem::path, Batches>;
+/// An .npz, .safetensors or CSV file, or a folder with one subfolder of images for each class, and
+/// how to read it. What is left open comes from the model, which remembers how it was trained.
+struct Dataset {
+  std::filesystem::path path;
+
+  /// The CSV columns that hold the labels. By default, the one that is called "label" or "labels".
+  std::vector<std::string> label{};
+  /// The CSV columns to leave out.
+  std::vector<std::string> ignore{};
+  /// Of a CSV file's cells, and its decimal mark. By default, the file shows them.
+  char separator = '\0', decimal = '\0';
+
+  /// Height and width, or one number for both, where the model leaves them open. By default, 224.
+  std::vector<int64_t> image_size{};
+  /// Pixels from 0 to 1 become (pixel - mean) / std. One number, or one for each channel.
+  std::vector<double> mean{}, std{};
+  /// While training: mirror half of the images, and take a random part of each.
+  bool flip = false, crop = false;
+};
+
+/// Whole arrays with one row for each sample, a path as in a Dataset, batches, or a Dataset.
+using Data = std::variant<Tensors, std::filesystem::path, Batches, Dataset>;
 
 /// Arrays of types that a tensor cannot hold, such as strings, are left out, unless they are in
 /// `needed`, which is an error.
@@ -27,4 +47,8 @@ Tensors read_arrays(const std::filesystem::path& path, const std::vector<std::st
 /// NumPy has no bfloat16 or 8-bit floats, so those are written as float32.
 void write_npz(const std::filesystem::path& path, const Tensors& arrays);
 
+/// Whether `read_arrays` is for it, since it is neither a folder nor a CSV file.
+bool holds_arrays(const std::filesystem::path& path);
+
 }  // namespace onnxgrad
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <type_traits>
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 /// The values are ONNX's type numbers.
@@ -83,3 +84,4 @@ constexpr DType dtype_of() {
 }
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

@@ -3,6 +3,7 @@
 
 #include <stdexcept>
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 /// The message names the file, node or tensor at fault, and the cause.
@@ -12,3 +13,4 @@ class Error : public std::runtime_error {
 };
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

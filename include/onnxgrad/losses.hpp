@@ -9,6 +9,7 @@
 
 #include "onnxgrad/model.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 // In each, an empty `output` is the first float output, and `labels` is the batch's key.
@@ -95,3 +96,4 @@ Loss loss_named(std::string_view name);
 std::string_view name_of(const Loss& loss);
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

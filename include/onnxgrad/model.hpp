@@ -4,9 +4,10 @@
 #include <filesystem>
 
 #include "onnxgrad/conv_options.hpp"
-#include "onnxgrad/tensor.hpp"
+#include "onnxgrad/data.hpp"
 #include "onnxgrad/value_info.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 struct LoadOptions {
@@ -59,6 +60,15 @@ class Model {
   /// trainers of the model then refuse to run.
   void replace_head(int64_t classes, uint64_t seed = 0);
 
+  /// In the order of its outputs, if it was trained on named classes.
+  std::vector<std::string> class_names() const;
+  /// Calls `replace_head` if the data has named classes, and the head is not for that many.
+  /// Returns their number if so, and else 0.
+  int64_t fit_head(const Dataset& data, uint64_t seed = 0);
+  /// One pass over the data in its own order, as this model takes it. With a key for them, the
+  /// batches have labels too.
+  NextBatch read(const Dataset& data, int64_t batch_size, const std::string& labels = "") const;
+
   /// The same graph, with today's weights.
   void save(const std::filesystem::path& path) const;
   std::string to_bytes() const;
@@ -86,3 +96,4 @@ std::map<std::string, bool> operators();
 const char* version();
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

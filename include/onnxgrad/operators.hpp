@@ -5,6 +5,7 @@
 
 #include "onnxgrad/symbol.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 struct OperatorOptions {
@@ -45,3 +46,4 @@ void register_op(const std::string& domain, const std::string& name, CustomKerne
                  const OperatorOptions& options = {});
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

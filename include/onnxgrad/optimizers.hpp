@@ -10,6 +10,7 @@
 
 #include "onnxgrad/schedules.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 /// Other options, as `set_option` names them, for the weights that a glob pattern matches. A later
@@ -120,3 +121,4 @@ void set_option(Optimizer& optimizer, std::string_view name, double value);
 void validate(const Optimizer& optimizer);
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

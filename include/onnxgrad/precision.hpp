@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 /// Of activations and their gradients. Weights, the optimizer's state, sums and the loss stay
@@ -14,6 +15,7 @@ enum class Precision : uint8_t { Fp32, Bf16, Fp16, Fp8 };
 
 /// "fp32", "bf16", "fp16" or "fp8".
 Precision precision_named(std::string_view name);
+std::string_view name_of(Precision precision);
 
 /// The scale halves if more than the share `threshold` of the tracked gradients' elements reach
 /// `edge` times float16's largest value, and else doubles.
@@ -34,3 +36,4 @@ using LossScale = std::variant<std::monostate, double, AutoLossScale>;
 void validate(const LossScale& scale);
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

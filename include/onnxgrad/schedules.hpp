@@ -5,6 +5,7 @@
 #include <optional>
 #include <variant>
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 // In each, update t of the first `warmup` has `peak * t / warmup`, counted from 0.
@@ -40,3 +41,4 @@ using LrSchedule = std::variant<std::monostate, Cosine, Linear, StepDecay>;
 void validate(const LrSchedule& schedule);
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

@@ -5,6 +5,7 @@
 
 #include "onnxgrad/tensor.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 using AttributeValue = std::variant<int64_t, double, std::string, std::vector<int64_t>,
@@ -59,3 +60,4 @@ ONNXGRAD_OPERATOR(/, "Div")
 #undef ONNXGRAD_OPERATOR
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 
 #include "onnxgrad/dtype.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 using Shape = std::vector<int64_t>;
@@ -81,3 +82,4 @@ class Tensor {
 using Tensors = std::map<std::string, Tensor, std::less<>>;
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

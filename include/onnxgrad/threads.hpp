@@ -1,6 +1,7 @@
 // How many threads do the work, and how fast they can.
 #pragma once
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 /// 0 restores the default, which is the number of cores that the process may use.
@@ -19,3 +20,4 @@ struct Limits {
 Limits measure_limits();
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "onnxgrad/optimizers.hpp"
 #include "onnxgrad/precision.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 /// Trains two thin matrices beside each chosen weight, in place of the weight.
@@ -62,6 +63,10 @@ struct FitOptions {
   bool resume = false;
   /// How many there are in one pass over Batches, for a schedule that has no `steps`.
   std::optional<int64_t> batches{};
+  /// In place of `validation`: the share of the data to hold out.
+  std::optional<double> validation_share{};
+  /// An HTML page about the run, which is kept up to date after each epoch.
+  std::filesystem::path report{};
 };
 
 struct KernelTime {
@@ -69,6 +74,8 @@ struct KernelTime {
   double seconds;
   /// Of its products, with a convolution counted as direct, and of its operands and results.
   double flops, bytes;
+  /// The part of the arena that is in use while it runs.
+  double held_bytes = 0;
 };
 
 /// A step that raises has changed nothing.
@@ -95,6 +102,11 @@ class Trainer {
   void restore(const std::filesystem::path& path);
   /// Writes standard ONNX, ready for inference, with adapters merged into their weights.
   void export_model(const std::filesystem::path& path) const;
+  /// What `export_model` would write.
+  std::string export_bytes() const;
+  /// A checkpoint in memory.
+  std::string save_bytes() const;
+  void restore_bytes(std::string_view bytes);
   /// Forgets the optimizer's state.
   void reset();
 
@@ -127,3 +139,4 @@ class Trainer {
 };
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

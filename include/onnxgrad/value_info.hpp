@@ -8,6 +8,7 @@
 
 #include "onnxgrad/dtype.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 /// Unknown, a fixed size, or a name such as "batch".
@@ -26,3 +27,4 @@ struct ValueInfo {
 std::string to_string(const ValueInfo& info);
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop

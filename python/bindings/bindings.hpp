@@ -37,6 +37,8 @@ nb::dict to_dict(const Tensors& tensors, const std::vector<std::string>& order);
 
 bool is_path(nb::handle object);
 std::filesystem::path to_path(nb::handle object);
+/// A Dataset, or a path.
+Dataset to_dataset(nb::handle object);
 /// None, one string, or several.
 std::vector<std::string> to_names(nb::handle object, const char* what);
 std::string kind_of(nb::handle object);

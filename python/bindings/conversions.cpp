@@ -47,6 +47,18 @@ Tensor through_numpy(nb::handle object) {
   return wrap(nb::cast<Array>(copy.attr("view")(fmt::format("u{}", size_of(dtype)))), dtype);
 }
 
+/// NumPy knows the narrow types only through ml_dtypes, which need not be installed.
+DType type_for_numpy(DType dtype) {
+  if (dtype < DType::BFloat16) return dtype;
+  try {
+    nb::module_::import_("ml_dtypes");
+    return dtype;
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_ImportError)) throw;
+    return is_float(dtype) ? DType::Float32 : is_unsigned(dtype) ? DType::UInt8 : DType::Int8;
+  }
+}
+
 }  // namespace
 
 std::string kind_of(nb::handle object) { return nb::inst_name(object).c_str(); }
@@ -92,12 +104,13 @@ Tensors to_tensors(nb::handle mapping, const char* what, bool lenient) {
 
 nb::object to_numpy_dtype(DType dtype) {
   if (dtype == DType::Undefined) return nb::none();
-  const std::string name(name_of(dtype));
-  if (dtype >= DType::BFloat16) nb::module_::import_("ml_dtypes");
+  const std::string name(name_of(type_for_numpy(dtype)));
   return nb::module_::import_("numpy").attr("dtype")(name);
 }
 
 nb::object to_array(const Tensor& tensor) {
+  if (const DType wider = type_for_numpy(tensor.dtype()); wider != tensor.dtype())
+    return to_array(tensor.astype(wider));
   auto kept = std::make_unique<Tensor>(tensor.contiguous());
   void* const data = kept->data();
   const nb::capsule owner(kept.release(),
@@ -124,6 +137,10 @@ std::filesystem::path to_path(nb::handle object) {
   if (!is_path(object) || !nb::try_cast(object, path))
     fail("{} is not a path", nb::repr(object).c_str());
   return path;
+}
+
+Dataset to_dataset(nb::handle object) {
+  return nb::isinstance<Dataset>(object) ? nb::cast<Dataset>(object) : Dataset{to_path(object)};
 }
 
 std::vector<std::string> to_names(nb::handle object, const char* what) {

@@ -1,4 +1,6 @@
 // Model, and its weights as a mapping.
+#include <mutex>
+
 #include "bindings.hpp"
 #include "core/fail.hpp"
 
@@ -21,9 +23,9 @@ struct Weights {
 
   void require(nb::handle key) const {
     if (has(key)) return;
-    const std::string message =
-        fmt::format("{} is not in the model's {}: {}", nb::repr(key).c_str(),
-                    only_parameters ? "parameters" : "state", quoted_list(names()));
+    const std::string message = fmt::format(
+        "{} is not in the model's {}: {}", nb::repr(key).c_str(),
+        only_parameters ? "parameters" : "state", choices_for(nb::str(key).c_str(), names()));
     PyErr_SetString(nb::module_::import_("onnxgrad._core").attr("UnknownName").ptr(),
                     message.c_str());
     throw nb::python_error();
@@ -120,6 +122,26 @@ nb::dict vjp(Model& model, nb::handle inputs, nb::handle output_gradients, nb::h
   return to_dict(without_gil([&] { return model.vjp(given, gradients, names); }), names);
 }
 
+nb::object read(const Model& model, nb::handle data, int64_t batch_size,
+                const std::optional<std::string>& labels) {
+  const Dataset dataset = to_dataset(data);
+  const NextBatch next =
+      without_gil([&] { return model.read(dataset, batch_size, labels.value_or("")); });
+  const auto give = [next, turn = std::make_shared<std::mutex>()]() -> nb::object {
+    const std::optional<Tensors> batch = without_gil([&] {
+      const std::lock_guard lock(*turn);
+      return next();
+    });
+    if (!batch) return nb::none();
+    nb::dict arrays;
+    for (const auto& [name, tensor] : *batch) {
+      if (tensor.defined()) arrays[nb::cast(name)] = to_array(tensor);
+    }
+    return arrays;
+  };
+  return nb::module_::import_("builtins").attr("iter")(nb::cpp_function(give), nb::none());
+}
+
 }  // namespace
 
 Model load_any(nb::handle source, const std::string& device, nb::handle conv) {
@@ -180,6 +202,21 @@ void bind_model(nb::module_& module) {
       .def("replace_head", &Model::replace_head, "classes"_a, nb::kw_only(), "seed"_a = 0,
            nb::call_guard<nb::gil_scoped_release>(),
            "Gives the last layer new weights, for that many classes.")
+      .def_prop_ro("class_names", &Model::class_names, nb::call_guard<nb::gil_scoped_release>(),
+                   "In the order of its outputs, if it was trained on named classes.")
+      .def(
+          "fit_head",
+          [](Model& self, nb::handle data, uint64_t seed) {
+            const Dataset dataset = to_dataset(data);
+            return without_gil([&] { return self.fit_head(dataset, seed); });
+          },
+          "data"_a.none(), nb::kw_only(), "seed"_a = 0,
+          "Replaces the head if it is not for as many classes as the data names. Returns their "
+          "number if so, and else 0.")
+      .def("read", read, "data"_a.none(), nb::kw_only(), "batch_size"_a = FitOptions().batch_size,
+           "labels"_a = nb::none(),
+           "One pass over the data in its own order, as this model takes it. With a key for them, "
+           "the batches have labels too.")
       .def(
           "save",
           [](const Model& self, nb::handle path) {

@@ -1,10 +1,19 @@
-// Losses, loss scales and LoRA.
+// Losses, loss scales, datasets and LoRA.
 #include "bindings.hpp"
+#include "core/fail.hpp"
 
 namespace onnxgrad::python {
 namespace {
 
 using Name = std::optional<std::string>;
+
+template <class T>
+std::vector<T> to_numbers(nb::handle given, const char* name) {
+  if (given.is_none()) return {};
+  const Tensor numbers = to_tensor(given, name);
+  if (std::is_integral_v<T> && !is_integer(numbers.dtype())) fail("{} must be whole numbers", name);
+  return numbers.to_vector<T>();
+}
 
 template <class Options>
 void bind_plain_loss(nb::module_& module, const char* name, const char* summary) {
@@ -25,8 +34,7 @@ void bind_losses(nb::module_& module) {
           [](CrossEntropy* self, int64_t ignore_index, double label_smoothing, nb::handle weight,
              std::optional<int> axis, int64_t shift, const Name& output,
              const std::string& labels) {
-            const auto weights = weight.is_none() ? std::vector<double>()
-                                                  : to_tensor(weight, "weight").to_vector<double>();
+            const auto weights = to_numbers<double>(weight, "weight");
             new (self) CrossEntropy{
                 output.value_or(""), labels, ignore_index, label_smoothing, weights, axis, shift};
           },
@@ -87,9 +95,38 @@ void bind_loss_scale(nb::module_& module) {
           "threshold"_a = defaults.threshold, "period"_a = defaults.period, "track"_a = "all");
 }
 
+char to_letter(const Name& given, const char* name) {
+  if (given && given->size() != 1) fail("{} must be one character, but is \"{}\"", name, *given);
+  return given ? given->front() : '\0';
+}
+
+void bind_dataset(nb::module_& module) {
+  nb::class_<Dataset>(module, "Dataset", "A file or a folder of images, and how to read it.")
+      .def(
+          "__init__",
+          [](Dataset* self, nb::handle path, nb::handle label, nb::handle ignore,
+             const Name& separator, const Name& decimal, nb::handle image_size, nb::handle mean,
+             nb::handle deviation, bool flip, bool crop) {
+            new (self) Dataset{to_path(path),
+                               to_names(label, "label"),
+                               to_names(ignore, "ignore"),
+                               to_letter(separator, "separator"),
+                               to_letter(decimal, "decimal"),
+                               to_numbers<int64_t>(image_size, "image_size"),
+                               to_numbers<double>(mean, "mean"),
+                               to_numbers<double>(deviation, "std"),
+                               flip,
+                               crop};
+          },
+          "path"_a.none(), nb::kw_only(), "label"_a = nb::none(), "ignore"_a = nb::none(),
+          "separator"_a = nb::none(), "decimal"_a = nb::none(), "image_size"_a = nb::none(),
+          "mean"_a = nb::none(), "std"_a = nb::none(), "flip"_a = false, "crop"_a = false);
+}
+
 }  // namespace
 
 void bind_options(nb::module_& module) {
+  bind_dataset(module);
   bind_loss_scale(module);
   bind_losses(module);
   nb::class_<LoRA>(module, "LoRA", "Trains two thin matrices beside each chosen weight.")

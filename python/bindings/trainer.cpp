@@ -54,10 +54,10 @@ LossScale to_loss_scale(nb::handle given) {
   fail("loss_scale must be a number or an AutoLossScale, but is {}", nb::repr(given).c_str());
 }
 
-void construct(Trainer* self, nb::handle model, nb::handle loss, nb::handle optimizer,
-               nb::handle trainable, nb::handle frozen, int64_t seed, nb::handle precision,
-               nb::handle loss_scale, int64_t accumulate, nb::handle clip_norm, nb::handle lora,
-               nb::handle memory_limit) {
+void construct_trainer(Trainer* self, nb::handle model, nb::handle loss, nb::handle optimizer,
+                       nb::handle trainable, nb::handle frozen, int64_t seed, nb::handle precision,
+                       nb::handle loss_scale, int64_t accumulate, nb::handle clip_norm,
+                       nb::handle lora, nb::handle memory_limit) {
   if (!nb::isinstance<Model>(model))
     fail("a trainer needs a model from onnxgrad.load, but got one of type {}", kind_of(model));
   TrainerOptions options{to_loss(loss),
@@ -83,11 +83,13 @@ void construct(Trainer* self, nb::handle model, nb::handle loss, nb::handle opti
 
 /// The result is used without the GIL. The caller keeps `data` alive.
 Data to_data(nb::handle data) {
-  if (is_path(data)) return to_path(data);
+  if (is_path(data) || nb::isinstance<Dataset>(data)) return to_dataset(data);
   if (nb::hasattr(data, "keys")) return to_tensors(data, "the data", true);
   if (!nb::isinstance<nb::iterable>(data)) {
-    fail("data must be a mapping of arrays, a path or an iterable of batches, but is of type {}",
-         kind_of(data));
+    fail(
+        "data must be a mapping of arrays, a path, a Dataset or an iterable of batches, but is of "
+        "type {}",
+        kind_of(data));
   }
   return Batches([data]() -> NextBatch {
     const nb::gil_scoped_acquire held;
@@ -152,7 +154,7 @@ nb::dict to_python(const Metrics& metrics) {
 nb::list fit(Trainer& trainer, nb::handle data, int64_t epochs, int64_t batch_size,
              nb::handle validation, std::optional<int64_t> patience, bool keep_best,
              nb::handle on_epoch, bool progress, nb::handle checkpoint,
-             std::optional<int64_t> checkpoint_every, bool resume) {
+             std::optional<int64_t> checkpoint_every, bool resume, nb::handle report) {
   FitOptions options{epochs,
                      batch_size,
                      {},
@@ -164,7 +166,12 @@ nb::list fit(Trainer& trainer, nb::handle data, int64_t epochs, int64_t batch_si
                      checkpoint.is_none() ? "" : to_path(checkpoint),
                      checkpoint_every,
                      resume};
-  if (!validation.is_none()) options.validation = to_data(validation);
+  if (!report.is_none()) options.report = to_path(report);
+  if (nb::isinstance<nb::float_>(validation)) {
+    options.validation_share = nb::cast<double>(validation);
+  } else if (!validation.is_none()) {
+    options.validation = is_path(validation) ? Data(to_path(validation)) : to_data(validation);
+  }
   if (!on_epoch.is_none()) {
     if (PyCallable_Check(on_epoch.ptr()) == 0)
       fail("on_epoch must be callable, but is of type {}", kind_of(on_epoch));
@@ -212,7 +219,7 @@ void bind_trainer(nb::module_& module) {
   const FitOptions defaults;
   const nb::call_guard<nb::gil_scoped_release> released;
   nb::class_<Trainer>(module, "Trainer", "Trains a model. A step that raises has changed nothing.")
-      .def("__init__", construct, "model"_a.none(), nb::kw_only(), "loss"_a.none() = "auto",
+      .def("__init__", construct_trainer, "model"_a.none(), nb::kw_only(), "loss"_a.none() = "auto",
            "optimizer"_a.none() = "adamw", "trainable"_a = nb::none(), "frozen"_a = nb::none(),
            "seed"_a = 0, "precision"_a.none() = "fp32", "loss_scale"_a = nb::none(),
            "accumulate"_a = 1, "clip_norm"_a = nb::none(), "lora"_a = nb::none(),
@@ -235,7 +242,7 @@ void bind_trainer(nb::module_& module) {
            "batch_size"_a = defaults.batch_size, "validation"_a = nb::none(),
            "patience"_a = nb::none(), "keep_best"_a = defaults.keep_best, "on_epoch"_a = nb::none(),
            "progress"_a = defaults.progress, "checkpoint"_a = nb::none(),
-           "checkpoint_every"_a = nb::none(), "resume"_a = false,
+           "checkpoint_every"_a = nb::none(), "resume"_a = false, "report"_a = nb::none(),
            "Shuffles and trains. Returns one dict of metrics for each epoch.")
       .def("evaluate", evaluate, "data"_a.none(), nb::kw_only(),
            "batch_size"_a = defaults.batch_size,

@@ -14,7 +14,7 @@ class _Proto(Protocol):
 _Path: TypeAlias = str | os.PathLike[str]
 _Batch: TypeAlias = Mapping[str, ArrayLike | _SupportsDLPack]
 _Arrays: TypeAlias = dict[str, NDArray[Any]]
-_Data: TypeAlias = _Batch | _Path | Iterable[_Batch]
+_Data: TypeAlias = _Batch | _Path | Dataset | Iterable[_Batch]
 _Loss: TypeAlias = (
     CrossEntropy | BinaryCrossEntropy | MSE | L1 | Huber | Output | Contrastive | Graph
 )
@@ -107,9 +107,31 @@ class Model:
         self, inputs: _Batch, output_gradients: _Batch, *, wrt: Sequence[str] | None = None
     ) -> _Arrays: ...
     def replace_head(self, classes: int, *, seed: int = 0) -> None: ...
+    @property
+    def class_names(self) -> list[str]: ...
+    def fit_head(self, data: _Path | Dataset, *, seed: int = 0) -> int: ...
+    def read(
+        self, data: _Path | Dataset, *, batch_size: int = 64, labels: str | None = None
+    ) -> Iterator[_Arrays]: ...
     def tie(self, kept: str, copy: str) -> None: ...
     def save(self, path: _Path) -> None: ...
     def to_bytes(self) -> bytes: ...
+
+class Dataset:
+    def __init__(
+        self,
+        path: _Path,
+        *,
+        label: str | Sequence[str] | None = None,
+        ignore: str | Sequence[str] | None = None,
+        separator: str | None = None,
+        decimal: str | None = None,
+        image_size: int | Sequence[int] | None = None,
+        mean: ArrayLike | None = None,
+        std: ArrayLike | None = None,
+        flip: bool = False,
+        crop: bool = False,
+    ) -> None: ...
 
 class CrossEntropy:
     def __init__(
@@ -317,7 +339,7 @@ class Trainer:
         *,
         epochs: int = 1,
         batch_size: int = 64,
-        validation: _Data | None = None,
+        validation: _Data | float | None = None,
         patience: int | None = None,
         keep_best: bool = False,
         on_epoch: Callable[[dict[str, float]], object] | None = None,
@@ -325,6 +347,7 @@ class Trainer:
         checkpoint: _Path | None = None,
         checkpoint_every: int | None = None,
         resume: bool = False,
+        report: _Path | None = None,
     ) -> list[dict[str, float]]: ...
     def evaluate(self, data: _Data, *, batch_size: int = 64) -> dict[str, float]: ...
     def export(self, path: _Path) -> None: ...

@@ -20,10 +20,13 @@ struct fmt::formatter<onnxgrad::DType> : fmt::formatter<fmt::string_view> {
 
 namespace onnxgrad {
 
+/// The message is made printable, since it may quote any name from a file.
+[[noreturn]] void raise_error(fmt::string_view format, fmt::format_args arguments);
+
 template <class... Arguments>
 [[noreturn]] void fail(fmt::format_string<const Arguments&...> format,
                        const Arguments&... arguments) {
-  throw Error(fmt::format(format, arguments...));
+  raise_error(format, fmt::make_format_args(arguments...));
 }
 
 /// Runs `work`, and puts `place` in front of any error that it raises.
@@ -37,13 +40,10 @@ decltype(auto) within(std::string_view place, Work&& work) {
 }
 
 /// Names in quotes with commas between them, cut short if there are many.
-inline std::string quoted_list(const std::vector<std::string>& names) {
-  constexpr size_t kMost = 8;
-  std::string text = names.empty() ? "none" : "";
-  for (size_t i = 0; i < names.size() && i < kMost; ++i) {
-    text += fmt::format("{}\"{}\"", i == 0 ? "" : ", ", names[i]);
-  }
-  return names.size() > kMost ? fmt::format("{} and {} more", text, names.size() - kMost) : text;
-}
+std::string quoted_list(const std::vector<std::string>& names);
+/// Such as `. Did you mean "logits"?`, to end a message, if one of `names` is close to `given`.
+std::string did_you_mean(std::string_view given, const std::vector<std::string>& names);
+/// The list, and then the suggestion.
+std::string choices_for(std::string_view given, const std::vector<std::string>& names);
 
 }  // namespace onnxgrad

@@ -37,6 +37,29 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   bytes_ = {static_cast<const char*>(start), size};
 }
 
+MappedFile::MappedFile(size_t bytes) {
+  const char* chosen = std::getenv("TMPDIR");
+  // Unlike /tmp, this is on disk wherever there is one.
+  const std::string folder = chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
+  std::string name = folder + "/onnxgrad-XXXXXX";
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  int cause = errno;
+  void* start = MAP_FAILED;
+  if (descriptor >= 0) {
+    unlink(name.c_str());
+    if (cause = posix_fallocate(descriptor, 0, static_cast<off_t>(bytes)); cause == 0) {
+      start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+      cause = errno;
+    }
+    close(descriptor);
+  }
+  if (start == MAP_FAILED) {
+    fail("cannot unpack {} MiB in {}: {}. TMPDIR chooses another folder", bytes >> 20, folder,
+         std::strerror(cause));
+  }
+  bytes_ = {static_cast<const char*>(start), bytes};
+}
+
 MappedFile::~MappedFile() {
   if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }

@@ -11,6 +11,9 @@ namespace onnxgrad {
 class MappedFile {
  public:
   explicit MappedFile(const std::filesystem::path& path);
+  /// A nameless file in the folder for temporary files, which may be written. It takes disk, and
+  /// memory only while there is some to spare.
+  explicit MappedFile(size_t bytes);
   ~MappedFile();
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;

@@ -11,7 +11,7 @@
 namespace onnxgrad {
 namespace {
 
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) || defined(FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION)
 constexpr size_t kLarge = size_t{1} << 30;  // The sanitizer guards only the heap.
 #else
 constexpr size_t kLarge = size_t{2} << 20;

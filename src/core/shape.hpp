@@ -14,7 +14,11 @@ namespace onnxgrad {
 using Axes = std::vector<int>;
 
 constexpr int kMaxRank = 32;
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+constexpr int64_t kMaxElements = int64_t{1} << 20;  // Or honest work would look like a hang.
+#else
 constexpr int64_t kMaxElements = int64_t{1} << 40;
+#endif
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }

@@ -1,71 +1,89 @@
-// Shuffling and cutting whole arrays.
+// Shuffling, splitting, and reading ahead.
 #include "data/loader.hpp"
 
-#include <strings.h>
-
+#include <algorithm>
+#include <cmath>
+#include <future>
 #include <numeric>
 
 #include "core/fail.hpp"
 #include "core/random.hpp"
 #include "core/shape.hpp"
-#include "data/safetensors.hpp"
 
 namespace onnxgrad::data {
 namespace {
 
-Tensor rows_of(const Tensor& array, std::span<const int64_t> rows) {
-  Shape shape = array.shape();
-  shape[0] = std::ssize(rows);
-  Tensor batch(array.dtype(), shape);
-  shape[0] = 1;
-  for (int64_t i = 0; i < std::ssize(rows); ++i) {
-    batch.view(shape, batch.strides(), i * batch.strides()[0])
-        .copy_from(array.view(shape, array.strides(), rows[i] * array.strides()[0]));
-  }
-  return batch;
+constexpr uint64_t kSplitKey = 0;
+constexpr int64_t kMostSamples = int64_t{1} << 32;
+
+/// Makes each batch while the one before it is used.
+NextBatch read_ahead(const NextBatch& next) {
+  struct Ahead {
+    NextBatch next;
+    std::future<std::optional<Tensors>> coming{};
+  };
+  return [ahead = std::make_shared<Ahead>(Ahead{next})] {
+    std::optional<Tensors> batch = ahead->coming.valid() ? ahead->coming.get() : ahead->next();
+    // It falls back on waiting if the system gives no thread.
+    if (batch)
+      ahead->coming = std::async(std::launch::async | std::launch::deferred, std::ref(ahead->next));
+    return batch;
+  };
 }
 
 }  // namespace
 
-Loader::Loader(const Data& data, const std::vector<std::string>& keys, int64_t batch_size,
-               std::string purpose)
+Loader::Loader(const Data& data, const Wanted& wanted, int64_t batch_size, std::string purpose)
     : name_(std::move(purpose)), batch_size_(std::min(batch_size, kMaxElements)) {
   if (batch_size < 1) fail("the batch size must be at least 1, but is {}", batch_size);
-  if (const auto* path = std::get_if<std::filesystem::path>(&data)) {
-    name_ = path->string();
-    take_arrays(read_arrays(*path, keys), keys);
-  } else if (const auto* arrays = std::get_if<Tensors>(&data)) {
-    take_arrays(*arrays, keys);
+  if (const auto* arrays = std::get_if<Tensors>(&data)) {
+    samples_ = within(name_, [&] { return samples_of({*arrays}, wanted); });
+  } else if (const auto* batches = std::get_if<Batches>(&data)) {
+    batches_ = *batches;
+    samples_.conventions = wanted.conventions;
   } else {
-    batches_ = std::get<Batches>(data);
+    const auto* path = std::get_if<std::filesystem::path>(&data);
+    const Dataset dataset = path != nullptr ? Dataset{*path} : std::get<Dataset>(data);
+    name_ = dataset.path.string();
+    samples_ = open_samples(dataset, wanted);
   }
+  if (samples_.count > kMostSamples)
+    fail("{}: {} samples are over the limit of 2^32", name_, samples_.count);
+  rows_.resize(samples_.count);
+  std::iota(rows_.begin(), rows_.end(), 0);
 }
 
-void Loader::take_arrays(const Tensors& arrays, const std::vector<std::string>& keys) {
-  std::vector<std::string> names;
-  for (const auto& [name, array] : arrays) {
-    names.push_back(name);
-    if (!contains(keys, name)) continue;
-    if (array.rank() > 0 && samples_ != 0 && array.shape()[0] != samples_) {
-      const auto other =
-          std::ranges::find_if(arrays_, [](const auto& entry) { return entry.second.rank() > 0; });
-      fail("{}: \"{}\" has {} samples, but \"{}\" has {}", name_, other->first, samples_, name,
-           array.shape()[0]);
-    }
-    if (array.rank() > 0 && (samples_ = array.shape()[0]) == 0)
-      fail("{}: \"{}\" has no samples", name_, name);
-    arrays_[name] = array;
-  }
-  if (samples_ == 0) {
-    fail("{}: it needs the arrays {}, with one row for each sample, but has {}", name_,
-         quoted_list(keys), quoted_list(names));
-  }
-  // Their names are kept, for the message about an input that is missing.
-  for (const std::string& name : names) arrays_.try_emplace(name);
+std::vector<int64_t> Loader::shuffled(std::optional<uint64_t> key) const {
+  std::vector<int64_t> order = rows_;
+  for (size_t i = order.size(); key && i > 1; --i)
+    std::swap(order[i - 1], order[random_bits(*key, i) % i]);
+  return order;
+}
+
+Loader Loader::some(int64_t count) const {
+  Loader part = *this;
+  part.rows_ = shuffled(kSplitKey);
+  part.rows_.resize(std::min(count, std::ssize(rows_)));
+  std::ranges::sort(part.rows_);
+  return part;
+}
+
+Loader Loader::split_off(double share) {
+  if (!(share > 0 && share < 1))
+    fail("the share for validation must be between 0 and 1, but is {}", share);
+  if (batches_) fail("batches cannot be split for validation: give that data apart");
+  const int64_t count = std::max(std::llround(share * static_cast<double>(rows_.size())), 1LL);
+  if (count >= std::ssize(rows_))
+    fail("{}: holding out {} of its {} samples leaves none to train on", name_, share,
+         rows_.size());
+  Loader part = some(count);
+  part.name_ += " (held out)";
+  std::erase_if(rows_, [&](int64_t row) { return std::ranges::binary_search(part.rows_, row); });
+  return part;
 }
 
 std::optional<int64_t> Loader::batch_count() const {
-  return batches_ ? std::nullopt : std::optional(ceil_div(samples_, batch_size_));
+  return batches_ ? std::nullopt : std::optional(ceil_div(std::ssize(rows_), batch_size_));
 }
 
 NextBatch Loader::start(std::optional<uint64_t> shuffle_key, int64_t skipped) const {
@@ -78,30 +96,14 @@ NextBatch Loader::start(std::optional<uint64_t> shuffle_key, int64_t skipped) co
     }
     return next;
   }
-  std::vector<int64_t> order(samples_);
-  std::iota(order.begin(), order.end(), 0);
-  for (size_t i = order.size(); shuffle_key && i > 1; --i) {
-    std::swap(order[i - 1], order[random_bits(*shuffle_key, i) % i]);
-  }
-  return [this, order = std::move(order),
-          done = static_cast<size_t>(
-              std::min(skipped * batch_size_, samples_))]() mutable -> std::optional<Tensors> {
-    if (done == order.size()) return std::nullopt;
-    const auto rows =
-        std::span(order).subspan(done, std::min<size_t>(batch_size_, order.size() - done));
+  NextBatch next = [gather = samples_.gather, order = shuffled(shuffle_key), shuffle_key,
+                    size = static_cast<size_t>(batch_size_),
+                    done = std::min<size_t>(skipped * batch_size_, rows_.size())]() mutable {
+    const auto rows = std::span(order).subspan(done, std::min(size, order.size() - done));
     done += rows.size();
-    Tensors batch;
-    for (const auto& [name, array] : arrays_)
-      batch[name] = array.rank() > 0 ? rows_of(array, rows) : array;
-    return batch;
+    return rows.empty() ? std::nullopt : std::optional(gather(rows, shuffle_key));
   };
+  return samples_.is_slow ? read_ahead(next) : next;
 }
 
 }  // namespace onnxgrad::data
-
-onnxgrad::Tensors onnxgrad::read_arrays(const std::filesystem::path& path,
-                                        const std::vector<std::string>& needed) {
-  return strcasecmp(path.extension().c_str(), ".safetensors") == 0
-             ? data::read_safetensors(path).tensors
-             : read_npz(path, needed);
-}

@@ -1,30 +1,35 @@
 // Passes over data of any kind, in batches.
 #pragma once
 
-#include "onnxgrad/data.hpp"
+#include "data/samples.hpp"
 
 namespace onnxgrad::data {
 
 class Loader {
  public:
-  /// Of whole arrays, only `keys` are used. `purpose` names the data in messages, if no file does.
-  Loader(const Data& data, const std::vector<std::string>& keys, int64_t batch_size,
-         std::string purpose);
+  /// `purpose` names the data in messages, if no file does.
+  Loader(const Data& data, const Wanted& wanted, int64_t batch_size, std::string purpose);
 
-  /// Whole arrays are shuffled if there is a key. Their last batch may be short.
+  /// Takes out that share of the samples. They are the same ones in every run.
+  Loader split_off(double share);
+  /// At most that many samples, from all over.
+  Loader some(int64_t count) const;
+
+  /// With a key, all but Batches are shuffled, and images varied. The last batch may be short.
   NextBatch start(std::optional<uint64_t> shuffle_key, int64_t skipped = 0) const;
-  /// Known only for whole arrays.
+  /// Known for all but Batches.
   std::optional<int64_t> batch_count() const;
   const std::string& name() const { return name_; }
+  const Samples& samples() const { return samples_; }
 
  private:
-  void take_arrays(const Tensors& arrays, const std::vector<std::string>& keys);
+  std::vector<int64_t> shuffled(std::optional<uint64_t> key) const;
 
   std::string name_;
   int64_t batch_size_;
   Batches batches_;
-  Tensors arrays_;
-  int64_t samples_ = 0;
+  Samples samples_;
+  std::vector<int64_t> rows_;
 };
 
 }  // namespace onnxgrad::data

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/fail.hpp"
+#include "core/file_kinds.hpp"
 #include "core/files.hpp"
 #include "core/shape.hpp"
 
@@ -42,7 +43,7 @@ std::vector<int64_t> counts_in(const Json& list) {
 }
 
 Tensor tensor_in(const Json& entry, std::string_view elements,
-                 const std::shared_ptr<MappedFile>& file) {
+                 const std::shared_ptr<const void>& owner) {
   const auto name = entry.at("dtype").get<std::string>();
   const auto* const type = std::ranges::find(kTypes, name, &decltype(kTypes)::value_type::second);
   if (type == kTypes.end()) fail("its type, {}, is not supported", name);
@@ -54,16 +55,60 @@ Tensor tensor_in(const Json& entry, std::string_view elements,
     fail("its offsets, {}, do not fit {} {}", ends, type->first, shape);
   if (ends[1] > std::ssize(elements))
     fail("the file ends before it does, so it has been cut short");
-  const char* start = elements.data() + ends[0];
-  if (reinterpret_cast<uintptr_t>(start) % size == 0)
-    return {type->first, shape, row_major(shape), start, file};
-  Tensor copy(type->first, shape);
-  std::copy_n(start, copy.bytes(), copy.data<char>());
-  return copy;
+  return {type->first, shape, row_major(shape), elements.data() + ends[0], owner};
 }
 
-Safetensors parse(const std::shared_ptr<MappedFile>& file) try {
-  const std::string_view bytes = file->bytes();
+struct Layout {
+  std::string header;
+  std::vector<const Tensors::value_type*> order;
+};
+
+Layout lay_out(const Safetensors& contents) {
+  // With the widest first, each lies at a multiple of its elements' size.
+  std::vector<const Tensors::value_type*> order;
+  for (const size_t size : {8, 4, 2, 1}) {
+    for (const auto& entry : contents.tensors) {
+      if (size_of(entry.second.dtype()) == size) order.push_back(&entry);
+    }
+  }
+  Json header{{"__metadata__", contents.metadata}};
+  size_t offset = 0;
+  for (const auto* entry : order) {
+    const Tensor& tensor = entry->second;
+    const auto* const type =
+        std::ranges::find(kTypes, tensor.dtype(), &decltype(kTypes)::value_type::first);
+    if (type == kTypes.end())
+      fail("\"{}\" is {}, which the format lacks", entry->first, tensor.dtype());
+    header[entry->first] = {{"dtype", type->second},
+                            {"shape", tensor.shape()},
+                            {"data_offsets", {offset, offset + tensor.bytes()}}};
+    offset += tensor.bytes();
+  }
+  std::string text;
+  try {
+    text = header.dump();
+  } catch (const Json::exception&) {
+    fail("the name of a tensor is not UTF-8, which the format needs");
+  }
+  text.resize(round_up(std::ssize(text), 8), ' ');
+  return {text, order};
+}
+
+void write_out(const Layout& layout, const std::function<void(std::string_view)>& sink) {
+  const uint64_t length = layout.header.size();
+  sink({reinterpret_cast<const char*>(&length), sizeof(length)});
+  sink(layout.header);
+  for (const auto* entry : layout.order) {
+    const Tensor tensor = entry->second.contiguous();
+    sink({tensor.data<char>(), tensor.bytes()});
+  }
+}
+
+}  // namespace
+
+Safetensors parse_safetensors(std::string_view bytes,
+                              const std::shared_ptr<const void>& owner) try {
+  refuse_other_kinds(bytes, kSafetensorsFile);
   uint64_t length = 0;
   if (bytes.size() > sizeof(length)) std::memcpy(&length, bytes.data(), sizeof(length));
   if (length == 0 || length > kLongestHeader || bytes[sizeof(length)] != '{')
@@ -81,7 +126,7 @@ Safetensors parse(const std::shared_ptr<MappedFile>& file) try {
   for (const auto& item : header.items()) {
     if (item.key() != "__metadata__") {
       contents.tensors[item.key()] = within(fmt::format("\"{}\"", item.key()), [&] {
-        return tensor_in(item.value(), bytes.substr(sizeof(length) + length), file);
+        return tensor_in(item.value(), bytes.substr(sizeof(length) + length), owner);
       });
     } else if (!item.value().is_null()) {
       item.value().get_to(contents.metadata);
@@ -92,50 +137,33 @@ Safetensors parse(const std::shared_ptr<MappedFile>& file) try {
   fail("its header is damaged");
 }
 
-}  // namespace
-
 Safetensors read_safetensors(const std::filesystem::path& path) {
-  return within(path.string(), [&] { return parse(std::make_shared<MappedFile>(path)); });
+  return within(path.string(), [&] {
+    const auto file = std::make_shared<const MappedFile>(path);
+    return aligned(parse_safetensors(file->bytes(), file));
+  });
+}
+
+Safetensors aligned(Safetensors contents) {
+  for (auto& [name, tensor] : contents.tensors) {
+    if (reinterpret_cast<uintptr_t>(tensor.data()) % size_of(tensor.dtype()) != 0)
+      tensor = tensor.clone();
+  }
+  return contents;
 }
 
 void write_safetensors(const std::filesystem::path& path, const Safetensors& contents) {
-  // With the widest first, each lies at a multiple of its elements' size.
-  std::vector<const Tensors::value_type*> order;
-  for (const size_t size : {8, 4, 2, 1}) {
-    for (const auto& entry : contents.tensors) {
-      if (size_of(entry.second.dtype()) == size) order.push_back(&entry);
-    }
-  }
-  Json header{{"__metadata__", contents.metadata}};
-  size_t offset = 0;
-  for (const auto* entry : order) {
-    const Tensor& tensor = entry->second;
-    const auto* const type =
-        std::ranges::find(kTypes, tensor.dtype(), &decltype(kTypes)::value_type::first);
-    if (type == kTypes.end())
-      fail("{}: \"{}\" is {}, which the format lacks", path.string(), entry->first, tensor.dtype());
-    header[entry->first] = {{"dtype", type->second},
-                            {"shape", tensor.shape()},
-                            {"data_offsets", {offset, offset + tensor.bytes()}}};
-    offset += tensor.bytes();
-  }
-  std::string text;
-  try {
-    text = header.dump();
-  } catch (const Json::exception&) {
-    fail("{}: the name of a tensor is not UTF-8, which the format needs", path.string());
-  }
-  const uint64_t length = round_up(std::ssize(text), 8);
-  text.resize(length, ' ');
+  const Layout layout = within(path.string(), [&] { return lay_out(contents); });
   AtomicFile file(path);
   file.remove_abandoned();
-  file.write({reinterpret_cast<const char*>(&length), sizeof(length)});
-  file.write(text);
-  for (const auto* entry : order) {
-    const Tensor tensor = entry->second.contiguous();
-    file.write({tensor.data<char>(), tensor.bytes()});
-  }
+  write_out(layout, [&](std::string_view bytes) { file.write(bytes); });
   file.commit();
+}
+
+std::string safetensors_bytes(const Safetensors& contents) {
+  std::string whole;
+  write_out(lay_out(contents), [&](std::string_view bytes) { whole += bytes; });
+  return whole;
 }
 
 }  // namespace onnxgrad::data

@@ -14,6 +14,12 @@ struct Safetensors {
 
 /// The tensors lie in the mapped file, and must not be written.
 Safetensors read_safetensors(const std::filesystem::path& path);
+/// The tensors lie in `bytes`, at any address, and keep `owner`.
+Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner);
+/// Copies the tensors that do not lie at a multiple of their elements' size.
+Safetensors aligned(Safetensors contents);
+
 void write_safetensors(const std::filesystem::path& path, const Safetensors& contents);
+std::string safetensors_bytes(const Safetensors& contents);
 
 }  // namespace onnxgrad::data

@@ -72,7 +72,7 @@ Value count_up(Graph& graph, int64_t count, DType dtype, int unit_axes) {
 std::optional<double> uniform_value(Value x) {
   while (is_view(x.node().op) && x.node().op != Op::Proxy) x = x.operand(0);
   if (x.node().op != Op::Constant || x.size() != 1) return std::nullopt;
-  return x.node().get<Data>().tensor.item();
+  return x.node().get<Stored>().tensor.item();
 }
 
 Value elementwise(ScalarOp op, std::initializer_list<Operand> operands) {

@@ -22,8 +22,8 @@ uint64_t hash_of(const Node& node) {
   if (node.op == Op::Slice) {
     for (const int64_t start : node.get<Regions>()[0].starts) mix(start);
   } else if (node.op == Op::Constant) {
-    const Tensor& tensor = node.get<Data>().tensor;
-    if (tensor.size() <= Data::kSmall) {
+    const Tensor& tensor = node.get<Stored>().tensor;
+    if (tensor.size() <= Stored::kSmall) {
       mix(std::hash<std::string_view>()({tensor.data<char>(), tensor.bytes()}));
     } else {
       mix(reinterpret_cast<uintptr_t>(tensor.data()));
@@ -105,12 +105,12 @@ Value Graph::input(const Tensor& sample) {
 }
 
 Value Graph::state(const Tensor& storage) {
-  return add(Op::State, {}, {{storage.dtype(), storage.shape()}}, Data{storage});
+  return add(Op::State, {}, {{storage.dtype(), storage.shape()}}, Stored{storage});
 }
 
 Value Graph::constant(const Tensor& tensor) {
   return add(Op::Constant, {}, {{tensor.dtype(), tensor.shape()}},
-             Data{tensor.size() <= Data::kSmall ? tensor.contiguous() : tensor});
+             Stored{tensor.size() <= Stored::kSmall ? tensor.contiguous() : tensor});
 }
 
 void Graph::output(Value value) { add(Op::Output, {value}, {}, Slot{output_count_++}); }
@@ -129,7 +129,7 @@ Tensor Graph::known(Value value) {
   Tensor elements = evaluate(value.id());
   if (is_fixed(value)) return elements.contiguous();
   elements = elements.clone();  // A sample is the caller's memory.
-  add(Op::Guard, {value}, {}, Data{elements});
+  add(Op::Guard, {value}, {}, Stored{elements});
   return elements;
 }
 
@@ -154,7 +154,7 @@ const Tensor& Graph::evaluate(ValueId id) {
 }
 
 std::vector<Tensor> Graph::evaluate(const Node& node) {
-  if (node.op == Op::Constant || node.op == Op::State) return {node.get<Data>().tensor};
+  if (node.op == Op::Constant || node.op == Op::State) return {node.get<Stored>().tensor};
   std::vector<Tensor> operands;
   operands.reserve(node.inputs.size());
   for (const ValueId input : node.inputs) operands.push_back(evaluate(input));

@@ -14,7 +14,7 @@ std::string_view name_of(Op op) {
   return kNames[static_cast<size_t>(op)];
 }
 
-bool Data::operator==(const Data& other) const {
+bool Stored::operator==(const Stored& other) const {
   const Tensor& a = tensor;
   const Tensor& b = other.tensor;
   if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;

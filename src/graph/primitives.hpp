@@ -16,8 +16,8 @@ namespace onnxgrad::ir {
 // filters].
 #define ONNXGRAD_PRIMITIVES(X)                                                                    \
   X(Input)       /* Slot: given anew at each run */                                               \
-  X(State)       /* Data: memory that outlives programs, never folded */                          \
-  X(Constant)    /* Data */                                                                       \
+  X(State)       /* Stored: memory that outlives programs, never folded */                        \
+  X(Constant)    /* Stored */                                                                     \
   X(Iota)        /* each element is its row-major index */                                        \
   X(Elementwise) /* ScalarOp, on operands of one shape */                                         \
   X(Reshape)                                                                                      \
@@ -50,7 +50,7 @@ namespace onnxgrad::ir {
   X(HostCall)      /* HostFunction */                                                             \
   X(List)          /* bool, false if absent: a sequence while it is lowered, which never runs */  \
   X(Check)         /* Bounds: fails the run unless all elements are within them */                \
-  X(Guard)         /* Data: ends the run as a miss unless the operand equals it */                \
+  X(Guard)         /* Stored: ends the run as a miss unless the operand equals it */              \
   X(Assign)        /* (state, value), after every Check and Guard */                              \
   X(Output)        /* Slot */
 
@@ -80,10 +80,10 @@ struct Slot {
 };
 
 /// Small tensors are equal by their bits, and all others only to themselves.
-struct Data {
+struct Stored {
   static constexpr int64_t kSmall = 16;
   Tensor tensor;
-  bool operator==(const Data& other) const;
+  bool operator==(const Stored& other) const;
 };
 
 /// Evenly spaced elements of a larger tensor. The smaller tensor's shape gives their number.
@@ -153,7 +153,7 @@ struct Host {
 using HostFunction = std::shared_ptr<const Host>;
 
 using Attributes =
-    std::variant<std::monostate, Slot, Data, ScalarOp, Axes, Regions, Combiner, Along, Window,
+    std::variant<std::monostate, Slot, Stored, ScalarOp, Axes, Regions, Combiner, Along, Window,
                  Normalization, Bounds, HostFunction, Name, float, Scoring, bool>;
 
 /// The part of a training step that a node belongs to.

@@ -50,7 +50,7 @@ decltype(auto) as_user_code(const Work& work) {
   try {
     return work();
   } catch (const std::exception& error) {
-    throw Error(error.what());
+    fail("{}", error.what());
   }
 }
 

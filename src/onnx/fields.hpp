@@ -6,7 +6,7 @@
 namespace onnxgrad::onnx::field {
 
 struct Model {
-  enum : uint32_t { Version = 1, Producer = 2, Graph = 7, Opset = 8, Function = 25 };
+  enum : uint32_t { Version = 1, Producer = 2, Graph = 7, Opset = 8, Metadata = 14, Function = 25 };
 };
 struct Function {
   enum : uint32_t {

@@ -186,7 +186,7 @@ ir::Value Lowering::find(const std::string& name) {
     const ir::Values all = ir::elements_of(find(element->first));
     if (element->second < all.size()) return all[element->second];
   }
-  fail("nothing in the graph makes \"{}\"", name);
+  fail("nothing in the graph makes \"{}\"{}", name, did_you_mean(name, tensor_names(model_.graph)));
 }
 
 ir::Value Lowering::value_of(const TensorProto& tensor) {

@@ -45,6 +45,16 @@ RawFields encoded(const ValueInfo& info) {
   return result;
 }
 
+/// Empty unless `kept` is a sound entry of a model's metadata.
+std::string_view metadata_part(const RawFields::value_type& kept, uint32_t part) try {
+  if (kept.first != field::Model::Metadata) return {};
+  const std::optional<Field> found =
+      find_field(find_field(kept.second, kept.first).value().bytes(), part);
+  return found ? found->bytes() : std::string_view();
+} catch (const protozero::exception&) {
+  return {};
+}
+
 int64_t format_version_for(int64_t opset) {
   int64_t version = 4;  // Before it, each initializer had to be an input too.
   for (const int64_t first : {10, 11, 12, 15, 19, 21, 23, 24, 25})
@@ -162,6 +172,22 @@ void set_opsets(ModelProto& model, const Opsets& opsets) {
     add(entry, field::Opset::Version, number);
     add(model.rest, field::Model::Opset, entry);
   }
+}
+
+std::string metadata_of(const ModelProto& model, std::string_view key) {
+  const auto found = std::ranges::find(
+      model.rest, key, [](const auto& kept) { return metadata_part(kept, field::Entry::Key); });
+  return found == model.rest.end() ? "" : std::string(metadata_part(*found, field::Entry::Value));
+}
+
+void set_metadata(ModelProto& model, const std::string& key, const std::string& value) {
+  if (metadata_of(model, key) == value) return;
+  std::erase_if(model.rest,
+                [&](const auto& kept) { return metadata_part(kept, field::Entry::Key) == key; });
+  RawFields entry;
+  add(entry, field::Entry::Key, key);
+  add(entry, field::Entry::Value, value);
+  if (!value.empty()) add(model.rest, field::Model::Metadata, entry);
 }
 
 void set_text(RawFields& fields, uint32_t number, const std::string& text) {

@@ -19,6 +19,10 @@ ModelProto make_model(GraphProto graph, const Opsets& opsets);
 
 /// Also raises the version of the file's format, as far as these need.
 void set_opsets(ModelProto& model, const Opsets& opsets);
+/// The entry of the model's metadata_props, or "".
+std::string metadata_of(const ModelProto& model, std::string_view key);
+/// An empty value removes the entry.
+void set_metadata(ModelProto& model, const std::string& key, const std::string& value);
 /// Replaces all fields of that number by one text.
 void set_text(RawFields& fields, uint32_t number, const std::string& text);
 /// Renames the graph's declarations of inputs, outputs and values, or for an empty name removes

@@ -1,4 +1,5 @@
 // Decoding a model.
+#include "core/file_kinds.hpp"
 #include "core/files.hpp"
 #include "onnx/fields.hpp"
 #include "onnx/message.hpp"
@@ -158,10 +159,7 @@ struct Reader {
 
 ModelProto parse_model(std::string_view bytes, const std::optional<std::filesystem::path>& folder,
                        const std::function<void()>& after_large_tensor) {
-  if (bytes.empty()) fail("it is empty, and so not an ONNX model");
-  if (bytes.starts_with("version https://git-lfs")) {
-    fail("it is a Git LFS pointer, not an ONNX model: run `git lfs pull`");
-  }
+  refuse_other_kinds(bytes, kOnnxFile);
   ModelProto model;
   try {
     model.rest = each_field(bytes, [&](const Field& field) {
@@ -176,7 +174,10 @@ ModelProto parse_model(std::string_view bytes, const std::optional<std::filesyst
       return Keep::Yes;
     });
   } catch (const protozero::end_of_buffer_exception&) {
-    fail("it is cut short or damaged, or not an ONNX model");
+    if (bytes[0] != 8) fail("it is cut short or damaged, or not an ONNX model");
+    fail(
+        "it is cut short, as by a download that did not finish, or damaged: it ends after {} bytes",
+        bytes.size());
   } catch (const protozero::exception&) {
     fail("it is damaged, or not an ONNX model");
   }

@@ -65,6 +65,17 @@ std::vector<std::string_view> names_read(const NodeProto& node) {
   return names;
 }
 
+std::vector<std::string> tensor_names(const GraphProto& graph) {
+  std::vector<std::string> names;
+  for (const auto* declared : {&graph.outputs, &graph.inputs}) {
+    for (const ValueInfo& info : *declared) names.push_back(info.name);
+  }
+  for (const auto& tensor : graph.initializers) names.push_back(tensor->name);
+  for (const NodeProto& node : graph.nodes)
+    names.insert(names.end(), node.outputs.begin(), node.outputs.end());
+  return names;
+}
+
 void sort_nodes(GraphProto& graph) {
   std::vector<NodeProto>& nodes = graph.nodes;
   std::unordered_map<std::string_view, size_t> makers;

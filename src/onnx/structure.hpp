@@ -12,6 +12,9 @@ using Names = std::unordered_set<std::string_view>;
 /// Its inputs, and all that its subgraphs read.
 std::vector<std::string_view> names_read(const NodeProto& node);
 
+/// Of the graph's outputs, inputs, initializers and other values, in that order.
+std::vector<std::string> tensor_names(const GraphProto& graph);
+
 /// Puts each node after those that it reads from, and refuses cycles and names given twice.
 void sort_nodes(GraphProto& graph);
 

@@ -1,6 +1,8 @@
 // Lifetimes, in-place reuse, and placement from the largest block down.
 #include "runtime/memory_plan.hpp"
 
+#include <numeric>
+
 #include "core/memory.hpp"
 
 namespace onnxgrad {
@@ -95,6 +97,13 @@ MemoryPlan plan_memory(const ir::Schedule& schedule, const std::vector<size_t>& 
 
   MemoryPlan plan;
   plan.bytes = place(blocks);
+  plan.held.resize(step_count + 1);
+  for (const Block& block : blocks) {
+    plan.held[block.first] += block.bytes;
+    plan.held[std::max(block.first, block.last) + 1] -= block.bytes;
+  }
+  std::partial_sum(plan.held.begin(), plan.held.end(), plan.held.begin());
+  plan.held.pop_back();
   for (int index = 0; index < step_count; ++index) plan.scratch.push_back(blocks[index].offset);
   for (int buffer = 0; buffer < std::ssize(block_of); ++buffer) {
     if (block_of[buffer] >= 0) plan.buffers.emplace_back(buffer, blocks[block_of[buffer]].offset);

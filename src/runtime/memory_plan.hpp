@@ -8,6 +8,7 @@ namespace onnxgrad {
 struct MemoryPlan {
   std::vector<std::pair<int, size_t>> buffers;  // Each temporary in use, and its offset.
   std::vector<size_t> scratch;                  // For each step, the offset of its scratch.
+  std::vector<size_t> held;                     // For each step, the bytes in use.
   size_t bytes = 0;
 };
 

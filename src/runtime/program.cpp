@@ -34,7 +34,7 @@ void check_bounds(const ir::Step& step, const Frame& frame) {
     for (const double value : std::span(values).first(count)) {
       if (value >= bounds.lowest && value <= bounds.highest) continue;
       const std::string cause = fmt::format(fmt::runtime(bounds.message), value);
-      throw Error(step.origin ? fmt::format("{}: {}", *step.origin, cause) : cause);
+      fail("{}{}", step.origin ? *step.origin + ": " : "", cause);
     }
   }
 }
@@ -68,7 +68,7 @@ Program::Program(const ir::Graph& graph, const Device& device, const CompileOpti
   prepare(device, options.in_place);
   if (options.memory_limit) fit_into(*options.memory_limit, device, options.in_place);
   for (const ir::Step& step : schedule_.steps) {
-    if (step.op == Op::Guard) guards_.push_back(std::get<ir::Data>(step.attributes).tensor);
+    if (step.op == Op::Guard) guards_.push_back(std::get<ir::Stored>(step.attributes).tensor);
   }
   for (const ir::Buffer& buffer : schedule_.buffers) {
     if (buffer.kind == ir::Buffer::Input || buffer.kind == ir::Buffer::Output) {

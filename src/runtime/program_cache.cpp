@@ -64,6 +64,7 @@ void ProgramCache::run(std::string_view kind, std::span<const Tensor> inputs,
       fail("a value that decides a shape or a branch changed while it was being read");
     }
     latest().prepare_outputs(outputs);
+    latest().step_seconds.assign(is_timed_ ? latest().schedule().steps.size() : 0, 0);
     std::optional<Miss> miss = latest().run(inputs, outputs, arena);
     if (!miss) return;
     seen.assign(latest().guards().begin(),

@@ -29,6 +29,7 @@ class ProgramCache {
   Program& latest() { return *entries_.front().program; }
 
  private:
+  friend class Timing;
   struct Entry {
     std::string kind;
     std::vector<ir::Type> inputs;
@@ -42,7 +43,22 @@ class ProgramCache {
   const Device& device_;
   CompileOptions options_;
   uint64_t revision_ = 0;
+  bool is_timed_ = false;
   std::list<Entry> entries_;  // The most recently used first.
+};
+
+/// While it lives, a run leaves each step's time in its program.
+class Timing {
+ public:
+  explicit Timing(ProgramCache& cache, bool wanted = true) : cache_(cache) {
+    cache.is_timed_ = wanted;
+  }
+  ~Timing() { cache_.is_timed_ = false; }
+  Timing(const Timing&) = delete;
+  Timing& operator=(const Timing&) = delete;
+
+ private:
+  ProgramCache& cache_;
 };
 
 }  // namespace onnxgrad

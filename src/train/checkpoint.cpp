@@ -4,8 +4,11 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/text.hpp"
 #include "data/safetensors.hpp"
+#include "onnx/making.hpp"
 #include "onnx/nibbles.hpp"
+#include "train/conventions.hpp"
 #include "train/trainer_state.hpp"
 #include "train/update.hpp"
 
@@ -147,6 +150,10 @@ Safetensors contents_of(const State& state) {
         add_number(fmt::format("history/{}/{}", epoch + 1, name), value);
     }
   }
+  for (const char* key : kConventionKeys) {
+    const std::string value = onnx::metadata_of(state.model.proto, key);
+    if (!value.empty() && is_utf8(value)) contents.metadata[key] = value;
+  }
   contents.metadata["checksum"] = checksum_of(contents);
   return contents;
 }
@@ -186,6 +193,9 @@ class Restoration {
     state_.optimizer_memory = std::move(memories_);
     state_.sums = std::move(sums_);
     for (const auto& [target, source] : copies_) target.copy_from(source);
+    for (const auto& [key, value] : contents_.metadata) {
+      if (contains(kConventionKeys, key)) onnx::set_metadata(state_.model.proto, key, value);
+    }
     state_.steps = numbers_.steps;
     state_.steps_remembered = numbers_.steps_remembered;
     state_.pending = numbers_.pending;
@@ -309,6 +319,13 @@ class Restoration {
   std::optional<FitPlace> place_;
 };
 
+void restore_from(State& state, Safetensors contents) {
+  const std::lock_guard lock(state.model.mutex);
+  state.check_current();
+  if (state.is_fitting) fail("a checkpoint cannot be restored while fit is running");
+  Restoration(state, std::move(contents)).apply();
+}
+
 }  // namespace
 
 void Trainer::save(const std::filesystem::path& path) const {
@@ -317,14 +334,21 @@ void Trainer::save(const std::filesystem::path& path) const {
   data::write_safetensors(path, contents_of(*state_));
 }
 
+std::string Trainer::save_bytes() const {
+  return state_->model.use([&] {
+    state_->check_current();
+    return data::safetensors_bytes(contents_of(*state_));
+  });
+}
+
 void Trainer::restore(const std::filesystem::path& path) {
   Safetensors contents = data::read_safetensors(path);
-  const std::lock_guard lock(state_->model.mutex);
-  within(path.string(), [&] {
-    state_->check_current();
-    if (state_->is_fitting) fail("a checkpoint cannot be restored while fit is running");
-    Restoration(*state_, std::move(contents)).apply();
-  });
+  within(path.string(), [&] { restore_from(*state_, std::move(contents)); });
+}
+
+void Trainer::restore_bytes(std::string_view bytes) {
+  within("the checkpoint",
+         [&] { restore_from(*state_, data::aligned(data::parse_safetensors(bytes, nullptr))); });
 }
 
 }  // namespace onnxgrad

@@ -69,8 +69,6 @@ int find_class_axis(const ValueInfo& declared, const Shape& shape, const Shape& 
   return fitting[0];
 }
 
-Value count(Value truths) { return sum_all(cast(truths, DType::Float64)); }
-
 Value best_class(Value scores) {
   return squeeze(arg_reduce(Combiner::Max, scores, scores.rank() - 1), -1);
 }
@@ -101,7 +99,7 @@ Score with_probabilities(const CrossEntropy& options, Value logits, Value labels
   const Value positions =
       scalar(logits.graph(), DType::Float64, static_cast<double>(losses.size()));
   return {sum_all(losses) / static_cast<double>(std::max<int64_t>(losses.size(), 1)), positions,
-          count(equal(best_class(logits), best_class(labels))), positions};
+          best_class(logits), best_class(labels)};
 }
 
 Score with_indices(const CrossEntropy& options, Value logits, Value given) {
@@ -132,9 +130,8 @@ Score with_indices(const CrossEntropy& options, Value logits, Value given) {
     losses = losses * (1 - smoothing) + select(labels.valid, soft_loss(logits, share, weights), 0);
   }
   const Value total = sum_all(labels.weights);
-  return {sum_all(losses) / select(equal(total, 0), 1, total), total,
-          count(logical_and(labels.valid, equal(best_class(logits), labels.classes))),
-          count(labels.valid)};
+  return {sum_all(losses) / select(equal(total, 0), 1, total), total, best_class(logits),
+          select(labels.valid, labels.classes, -1)};
 }
 
 }  // namespace

@@ -104,7 +104,7 @@ void Feed::add_model_inputs(const Model::State& model, std::span<const ValueInfo
       continue;
     if (!is_cache(*info)) {
       fail("input \"{}\" ({}) is missing: the data has {}", info->name, to_string(*info),
-           names_in(batch));
+           names_in(batch, info->name));
     }
     add(info->name, empty_cache(*info, samples()));
     model_inputs_.push_back(info);
@@ -123,10 +123,10 @@ void Feed::lower(onnx::Lowering& lowering, const ir::Values& values,
   lowering.lower(inputs, tensors(), outputs);
 }
 
-std::string names_in(const Tensors& tensors) {
+std::string names_in(const Tensors& tensors, std::string_view missing) {
   std::vector<std::string> names;
   for (const auto& entry : tensors) names.push_back(entry.first);
-  return quoted_list(names);
+  return choices_for(missing, names);
 }
 
 ir::Seed seed_for(const std::string& name, ir::Value value, ir::Value gradient) {

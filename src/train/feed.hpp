@@ -40,8 +40,8 @@ class Feed {
   std::vector<const ValueInfo*> model_inputs_;
 };
 
-/// Such as `"x", "labels"`.
-std::string names_in(const Tensors& tensors);
+/// Such as `"x", "labels"`, and any of them that seems to stand for `missing`.
+std::string names_in(const Tensors& tensors, std::string_view missing);
 
 /// `gradient` as the one that arrives at `value`, whose shape it must have.
 ir::Seed seed_for(const std::string& name, ir::Value value, ir::Value gradient);

@@ -1,73 +1,19 @@
-// Whole passes over data. The model is free between batches, for callbacks and other threads.
+// Epochs, with their validation, checkpoints and report.
 #include <algorithm>
 #include <cmath>
 
 #include "core/files.hpp"
 #include "core/random.hpp"
-#include "data/loader.hpp"
+#include "core/text.hpp"
+#include "train/conventions.hpp"
+#include "train/passes.hpp"
 #include "train/progress.hpp"
-#include "train/trainer_state.hpp"
+#include "train/report.hpp"
 
 namespace onnxgrad {
 namespace {
 
 using State = Trainer::State;
-
-Totals no_totals(const State& state) {
-  return {.terms = std::vector<double>(2 * state.objective.factors().size())};
-}
-
-Metrics metrics_of(const State& state, const Totals& totals, const std::string& prefix = "") {
-  double loss = 0;
-  for (size_t i = 0; i < totals.terms.size(); i += 2) {
-    const double weight = totals.terms[i + 1];
-    loss += state.objective.factors()[i / 2] * (weight > 0           ? totals.terms[i] / weight
-                                                : totals.had_no_loss ? NAN
-                                                                     : 0);
-  }
-  Metrics metrics{{prefix + "loss", loss}};
-  if (totals.counted > 0) metrics[prefix + "accuracy"] = totals.correct / totals.counted;
-  return metrics;
-}
-
-void add_batch(State& state, State::Task task, const data::Loader& loader, const Tensors& batch,
-               Totals& totals) {
-  within(fmt::format("{}, batch {}", loader.name(), totals.batches + 1), [&] {
-    state.model.use([&] {
-      const std::vector<Tensor>& results = state.run(task, batch, {});
-      ++totals.batches;
-      if (task == State::Task::Step && !std::isfinite(results[State::LossValue].item())) {
-        totals.had_no_loss = true;
-        return;
-      }
-      const double* terms = results[State::Terms].data<double>();
-      for (size_t i = 0; i < totals.terms.size(); i += 2) {
-        totals.terms[i] += terms[i] * terms[i + 1];
-        totals.terms[i + 1] += terms[i + 1];
-      }
-      if (results.size() <= State::Counted) return;
-      totals.correct += results[State::Correct].item();
-      totals.counted += results[State::Counted].item();
-    });
-  });
-}
-
-void require_batches(const data::Loader& loader, const Totals& totals) {
-  if (totals.batches == 0)
-    fail("{} gave no batches. An iterator can be read only once: for more passes, give a list",
-         loader.name());
-}
-
-Totals evaluated(State& state, const data::Loader& loader,
-                 const std::function<void()>& between_steps) {
-  Totals totals = no_totals(state);
-  for (const NextBatch next = loader.start({}); const std::optional<Tensors> batch = next();) {
-    if (between_steps) between_steps();
-    add_batch(state, State::Task::Evaluate, loader, *batch, totals);
-  }
-  require_batches(loader, totals);
-  return totals;
-}
 
 /// Of a weight's storage, which has no gaps.
 bool has_nan(const Tensor& storage) {
@@ -86,8 +32,25 @@ void validate(const FitOptions& options) {
   }
   if (options.checkpoint.empty() && (options.resume || options.checkpoint_every))
     fail("{} needs a checkpoint's path", options.resume ? "resume" : "checkpoint_every");
+  if (options.validation && options.validation_share)
+    fail("there is both validation data and a share to hold out");
   // A path that cannot be written should not take an epoch to show.
-  if (!options.checkpoint.empty()) const AtomicFile trial(options.checkpoint);
+  for (const std::filesystem::path& path : {options.checkpoint, options.report}) {
+    if (!path.empty()) const AtomicFile trial(path);
+  }
+}
+
+/// A path of the same kind as the training data's is read with its options.
+Data read_like(const Data& data, const Data& training) {
+  const auto* path = std::get_if<std::filesystem::path>(&data);
+  const auto* dataset = std::get_if<Dataset>(&training);
+  std::error_code ignored;
+  if (path == nullptr || dataset == nullptr || holds_arrays(*path) ||
+      is_directory(*path, ignored) != is_directory(dataset->path, ignored))
+    return data;
+  Dataset alike = *dataset;
+  alike.path = *path;
+  return alike;
 }
 
 class Fit {
@@ -96,16 +59,21 @@ class Fit {
       : trainer_(trainer),
         state_(state),
         options_(options),
-        loader_(data, state.batch_keys(), options.batch_size, "the data") {
-    if (options.validation) {
-      validation_.emplace(*options.validation, state.batch_keys(), options.batch_size,
+        wanted_(state.model.use([&] { return state.wanted_data(true); })),
+        loader_(data, wanted_, options.batch_size, "the data") {
+    wanted_.is_training = false;
+    wanted_.conventions = loader_.samples().conventions;
+    if (options.validation_share) validation_ = loader_.split_off(*options.validation_share);
+    if (options.validation)
+      validation_.emplace(read_like(*options.validation, data), wanted_, options.batch_size,
                           "the validation data");
-      // Nor should validation data that does not fit.
-      Totals unused = no_totals(state);
-      if (validation_->batch_count())
-        add_batch(state, State::Task::Evaluate, *validation_,
-                  validation_->start({})().value_or(Tensors()), unused);
-    }
+    // Nor should validation data that does not fit.
+    if (validation_ && validation_->batch_count())
+      evaluated(state, validation_->some(options.batch_size), nullptr);
+    if (const std::string& summary = loader_.samples().summary;
+        options.progress && !summary.empty())
+      fmt::print(stderr, "{}\n", printable(fmt::format("{}: {}", loader_.name(), summary)));
+    if (!options.report.empty()) report_.emplace(state, options, loader_);
     std::error_code ignored;
     if (options.resume && std::filesystem::exists(options.checkpoint, ignored))
       trainer.restore(options.checkpoint);
@@ -130,6 +98,7 @@ class Fit {
       throw;
     }
     if (options_.keep_best) state_.owner.set(place_->best);
+    if (report_) report_->write(place_->history);
     return state_.model.use([&] {
       std::vector<Metrics> history = std::move(place_->history);
       state_.place.reset();
@@ -202,6 +171,25 @@ class Fit {
     });
   }
 
+  /// Returns the number of samples.
+  int64_t step(const Tensors& batch) {
+    Totals& totals = place_->epoch;
+    int64_t samples = 0;
+    on_next_batch(state_, loader_, totals, [&] {
+      const Timing timing(state_.programs, report_ && report_->wants_times());
+      const double lr = state_.lr.after(state_.steps), scale = state_.scaler.scale();
+      const std::vector<Tensor>& results = state_.run(State::Task::Step, batch, {});
+      const double loss = results[State::LossValue].item();
+      if (std::isfinite(loss)) add_results(results, totals);
+      totals.had_no_loss = totals.had_no_loss || !std::isfinite(loss);
+      ++totals.batches;
+      if (!std::exchange(has_stepped_, true)) remember(state_.model.proto, wanted_.conventions);
+      if (report_) report_->add_step(loss, lr, scale);
+      samples = state_.samples_fed();
+    });
+    return samples;
+  }
+
   void train(Progress& progress) {
     Totals& totals = place_->epoch;
     const uint64_t shuffle_key = random_bits(~state_.options.seed, state_.epochs);
@@ -209,8 +197,8 @@ class Fit {
          const std::optional<Tensors> batch = next();) {
       if (options_.between_steps) options_.between_steps();
       const int64_t before = trainer_.steps();
-      add_batch(state_, State::Task::Step, loader_, *batch, totals);
-      progress.update(totals.batches, training_metrics());
+      const int64_t samples = step(*batch);
+      progress.update(totals.batches, samples, training_metrics());
       if (const int64_t steps = trainer_.steps();
           options_.checkpoint_every && steps != before && steps % *options_.checkpoint_every == 0)
         save();
@@ -225,13 +213,23 @@ class Fit {
                       loader_.batch_count());
     train(progress);
     Metrics metrics = training_metrics();
-    if (validation_)
-      metrics.merge(
-          metrics_of(state_, evaluated(state_, *validation_, options_.between_steps), "val_"));
+    Confusion confusion;
+    if (validation_) {
+      metrics.merge(metrics_of(
+          state_,
+          evaluated(state_, *validation_, options_.between_steps, report_ ? &confusion : nullptr),
+          "val_"));
+    } else if (report_ && loader_.batch_count() && state_.objective.judged_output() != nullptr) {
+      evaluated(state_, loader_.some(Report::kSamples), options_.between_steps, &confusion);
+    }
     progress.finish(metrics);
     metrics["epoch"] = static_cast<double>(epoch);
     state_.model.use([&] { record(metrics); });
     save();
+    if (report_) {
+      report_->add_epoch(place_->history, std::move(confusion),
+                         !options_.keep_best || place_->best_epoch == epoch);
+    }
     if (options_.on_epoch) options_.on_epoch(metrics);
   }
 
@@ -254,18 +252,15 @@ class Fit {
   Trainer& trainer_;
   State& state_;
   const FitOptions& options_;
+  data::Wanted wanted_;
   data::Loader loader_;
   std::optional<data::Loader> validation_;
+  std::optional<Report> report_;
   FitPlace* place_ = nullptr;  // The state's.
+  bool has_stepped_ = false;
 };
 
 }  // namespace
-
-Metrics Trainer::evaluate(const Data& data, int64_t batch_size,
-                          const std::function<void()>& between_steps) {
-  const data::Loader loader(data, state_->batch_keys(), batch_size, "the data");
-  return metrics_of(*state_, evaluated(*state_, loader, between_steps));
-}
 
 std::vector<Metrics> Trainer::fit(const Data& data, const FitOptions& options) {
   validate(options);

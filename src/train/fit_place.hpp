@@ -15,6 +15,9 @@ struct Totals {
   bool had_no_loss = false;  // In some skipped step.
 };
 
+/// How often each pair of an actual and a predicted class came up.
+using Confusion = std::map<std::pair<int64_t, int64_t>, int64_t>;
+
 struct FitPlace {
   int64_t batch_size = 0, batch_count = 0;  // Both are 0 unless the data is whole arrays.
   Totals epoch;                             // The one under way.

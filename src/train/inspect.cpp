@@ -1,4 +1,5 @@
 // Describing a model without running it.
+#include "core/text.hpp"
 #include "onnx/registry.hpp"
 #include "onnx/structure.hpp"
 #include "onnx/ties.hpp"
@@ -9,9 +10,10 @@ namespace {
 
 std::string dot_string(std::string_view text) {
   std::string quoted = "\"";
-  for (const char letter : text) {
+  for (const char letter : printable(text)) {
     if (letter == '"' || letter == '\\') quoted += '\\';
     quoted += letter;
+    if (letter == '&') quoted += "amp;";  // Graphviz reads entities in any label.
   }
   return quoted + '"';
 }

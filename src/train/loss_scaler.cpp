@@ -31,12 +31,18 @@ bool has_tensor(const onnx::GraphProto& graph, const std::string& name) {
   return found && !name.empty();
 }
 
+constexpr std::array kPrecisionNames{"fp32", "bf16", "fp16", "fp8"};
+
 }  // namespace
 
+std::string_view name_of(Precision precision) {
+  return kPrecisionNames.at(static_cast<size_t>(precision));
+}
+
 Precision precision_named(std::string_view name) {
-  const NameList names{"fp32", "bf16", "fp16", "fp8"};
+  const NameList names(kPrecisionNames.begin(), kPrecisionNames.end());
   if (!contains(names, name))
-    fail("there is no precision \"{}\": the choices are {}", name, quoted_list(names));
+    fail("there is no precision \"{}\": the choices are {}", name, choices_for(name, names));
   return static_cast<Precision>(std::ranges::find(names, name) - names.begin());
 }
 

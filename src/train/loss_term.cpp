@@ -17,7 +17,7 @@ namespace {
 using namespace ir;
 
 // In the order of the variant.
-constexpr std::array<std::string_view, std::variant_size_v<Loss>> kNames{
+constexpr std::array<std::string_view, std::variant_size_v<Loss>> kLossNames{
     "auto", "none",  "cross_entropy", "binary_cross_entropy", "mse",
     "l1",   "huber", "output",        "contrastive",          "graph",
     "sum"};
@@ -59,8 +59,8 @@ Score binary_cross_entropy(Value output, Value labels) {
   const Value peeled = sigmoid_operand(output);
   const Value logits = widen(peeled ? peeled : output);
   Score score = mean_of(maximum(logits, 0) - logits * targets + log1p(exp(-abs(logits))));
-  score.correct = sum_all(cast(equal(logits > 0, targets > 0.5), DType::Float64));
-  score.counted = score.weight;
+  score.predicted = cast(logits > 0, DType::Int64);
+  score.actual = cast(targets > 0.5, DType::Int64);
   return score;
 }
 
@@ -123,10 +123,10 @@ Loss loss_named(std::string_view name) {
                                    Contrastive{}, AutomaticLoss{}}) {
     if (names.emplace_back(name_of(loss)) == name) return loss;
   }
-  fail("there is no loss \"{}\": the choices are {}", name, quoted_list(names));
+  fail("there is no loss \"{}\": the choices are {}", name, choices_for(name, names));
 }
 
-std::string_view name_of(const Loss& loss) { return kNames[loss.index()]; }
+std::string_view name_of(const Loss& loss) { return kLossNames[loss.index()]; }
 
 LossTerm::LossTerm(Loss loss, const onnx::GraphProto& graph) : loss_(std::move(loss)) {
   check_options(loss_);
@@ -174,8 +174,8 @@ void LossTerm::find_output(const onnx::GraphProto& graph) {
   } else if (!makes(graph, output_.name)) {
     std::vector<std::string> names;
     for (const ValueInfo& info : graph.outputs) names.push_back(info.name);
-    fail("the loss reads \"{}\", which nothing in the graph makes: its outputs are {}",
-         output_.name, quoted_list(names));
+    fail("the loss reads \"{}\", which nothing in the graph makes: its outputs are {}{}",
+         output_.name, quoted_list(names), did_you_mean(output_.name, onnx::tensor_names(graph)));
   }
 }
 

@@ -7,11 +7,11 @@
 
 namespace onnxgrad {
 
-/// Scalars. The last three add up over batches.
 struct Score {
   ir::Value loss;
-  ir::Value weight;            // What the loss is a mean over.
-  ir::Value correct, counted;  // Absent unless there are classes.
+  ir::Value weight;  // What the loss is a mean over.
+  /// For each position, in int64, and absent unless there are classes. An ignored label is -1.
+  ir::Value predicted, actual;
 };
 
 class LossTerm {

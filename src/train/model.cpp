@@ -6,6 +6,7 @@
 #include "graph/builders.hpp"
 #include "onnx/functions.hpp"
 #include "onnx/head.hpp"
+#include "onnx/making.hpp"
 #include "onnx/ties.hpp"
 #include "train/feed.hpp"
 
@@ -36,7 +37,7 @@ const Tensor& storage_of(const Model::State& model, const std::string& name) {
   const onnx::Weight* weight = model.weights.find(name);
   if (weight == nullptr) {
     fail("\"{}\" is not one of its weights, which are {}", name,
-         quoted_list(weight_names(model, false)));
+         choices_for(name, weight_names(model, false)));
   }
   return weight->storage();
 }
@@ -64,7 +65,7 @@ std::vector<Tensor> run_as_written(
     // A training batch may be run as it is.
     if (name != "labels" && std::ranges::count(model.proto.graph.inputs, owner_of(model, name),
                                                &ValueInfo::name) == 0) {
-      fail("it has no input \"{}\": its inputs are {}", name, quoted_list(names));
+      fail("it has no input \"{}\": its inputs are {}", name, choices_for(name, names));
     }
   }
   const auto key = static_cast<int64_t>(random_bits(0, model.runs++));
@@ -118,7 +119,7 @@ std::vector<const ValueInfo*> Model::State::inputs_for(
     }
     if (!supported) {
       const std::vector<std::string> missing = onnx::unsupported_operators(proto.graph);
-      throw Error(fmt::format("these operators are not supported: {}", fmt::join(missing, "; ")));
+      fail("these operators are not supported: {}", fmt::format("{}", fmt::join(missing, "; ")));
     }
   }
   std::vector<const ValueInfo*> found;
@@ -245,7 +246,8 @@ Tensors Model::vjp(const Tensors& inputs, const Tensors& output_gradients,
       } else if (model.weights.is_float_constant(name)) {
         model.weight_named(name);
       } else {
-        fail("\"{}\" is not a float input or initializer, so it has no gradient", name);
+        fail("\"{}\" is not a float input or initializer, so it has no gradient{}", name,
+             did_you_mean(name, onnx::tensor_names(model.proto.graph)));
       }
     }
     return named(sources, run_as_written(model, fmt::format("vjp {}", sources), inputs, outputs,
@@ -267,6 +269,7 @@ void Model::replace_head(int64_t classes, uint64_t seed) {
       fail("it has LoRA adapters: replace the head before they are added");
     state_->head = onnx::replace_head(state_->proto, state_->weights, classes, seed,
                                       evaluator_on(state_->device));
+    onnx::set_metadata(state_->proto, "class_names", "");
     ++state_->edits;
     ++state_->heads;
   });

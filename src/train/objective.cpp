@@ -38,6 +38,15 @@ Loss Objective::loss() const {
   return sum;
 }
 
+const std::string* Objective::judged_output() const {
+  for (const LossTerm& term : terms_) {
+    if (!term.keys().empty() && !std::holds_alternative<Contrastive>(term.loss()) &&
+        !std::holds_alternative<LossGraph>(term.loss()))
+      return term.reads().data();
+  }
+  return nullptr;
+}
+
 std::vector<Score> Objective::build(onnx::Lowering& lowering, std::span<const ir::Value> given,
                                     int64_t samples, ir::Value random_key) {
   std::vector<Score> scores;

@@ -3,13 +3,14 @@
 #include <cmath>
 
 #include "core/fail.hpp"
+#include "core/text.hpp"
 #include "onnxgrad/optimizers.hpp"
 
 namespace onnxgrad {
 namespace {
 
 // In the order of the variant.
-constexpr std::array<std::string_view, std::variant_size_v<Optimizer>> kNames{
+constexpr std::array<std::string_view, std::variant_size_v<Optimizer>> kOptimizerNames{
     "adamw", "adam", "sgd", "rmsprop", "adagrad", "adadelta", "lamb", "muon"};
 
 /// Calls `visit(name, field)` for each number and truth.
@@ -89,17 +90,15 @@ std::array<Optimizer, sizeof...(kIndex)> all_optimizers(
 }  // namespace
 
 Optimizer optimizer_named(std::string_view name) {
-  std::string lower(name);
-  for (char& letter : lower)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  for (const Optimizer& each : all_optimizers(std::make_index_sequence<kNames.size()>())) {
+  const std::string lower = lowercase(name);
+  for (const Optimizer& each : all_optimizers(std::make_index_sequence<kOptimizerNames.size()>())) {
     if (name_of(each) == lower) return each;
   }
   fail("there is no optimizer \"{}\": the choices are {}", name,
-       quoted_list(std::vector<std::string>(kNames.begin(), kNames.end())));
+       choices_for(name, std::vector<std::string>(kOptimizerNames.begin(), kOptimizerNames.end())));
 }
 
-std::string_view name_of(const Optimizer& optimizer) { return kNames[optimizer.index()]; }
+std::string_view name_of(const Optimizer& optimizer) { return kOptimizerNames[optimizer.index()]; }
 
 void set_option(Optimizer& optimizer, std::string_view name, double value) {
   std::vector<std::string> names;
@@ -114,7 +113,7 @@ void set_option(Optimizer& optimizer, std::string_view name, double value) {
   std::visit([&](auto& options) { each_option(options, set); }, optimizer);
   if (std::ranges::count(names, name) == 0)
     fail("\"{}\" is not an option of {}, which has {}", name, name_of(optimizer),
-         quoted_list(names));
+         choices_for(name, names));
 }
 
 void validate(const Optimizer& optimizer) {

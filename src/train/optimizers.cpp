@@ -141,7 +141,7 @@ Value apply(const Muon& options, const Update& update) {
 
 Value Update::remember(const std::string& name, const std::function<Value(Value)>& next) const {
   Tensor& kept = memory[name];
-  if (!kept.defined()) kept = zeros_like(weight.node().get<ir::Data>().tensor);
+  if (!kept.defined()) kept = zeros_like(weight.node().get<ir::Stored>().tensor);
   const Value state = weight.graph().state(kept);
   const Value value = next(state);
   weight.graph().assign(state, value);

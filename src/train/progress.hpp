@@ -14,11 +14,13 @@ class Progress {
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
 
-  void update(int64_t done, const Metrics& metrics);
+  /// After a batch of that many samples.
+  void update(int64_t done, int64_t samples, const Metrics& metrics);
   void finish(const Metrics& metrics);
 
  private:
   double seconds() const;
+  std::string speed() const;
   void print(const std::string& text, bool lasting);
 
   bool shown_, on_terminal_;
@@ -26,7 +28,8 @@ class Progress {
   std::string title_;
   std::optional<int64_t> batches_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  double last_shown_ = 0;
+  double last_shown_ = 0, last_batch_ = 0;
+  int64_t batches_seen_ = 0, samples_seen_ = 0;  // Without those before a resumed run.
 };
 
 }  // namespace onnxgrad

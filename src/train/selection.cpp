@@ -35,7 +35,7 @@ void require_match(const char* kind, const std::string& pattern, const Weights& 
   fail(
       "the {} pattern \"{}\" matches no parameter, and no node that reads one: the parameters are "
       "{}",
-      kind, pattern, quoted_list(names));
+      kind, pattern, choices_for(pattern, names));
 }
 
 std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lora) {
@@ -52,7 +52,7 @@ std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lo
     if (std::ranges::none_of(
             layers, [&](const onnx::Layer& layer) { return matches({pattern}, layer.names); })) {
       fail("the LoRA target \"{}\" matches no MatMul, Gemm or Conv with a weight: those have {}",
-           pattern, quoted_list(names));
+           pattern, choices_for(pattern, names));
     }
   }
   std::erase_if(layers, [&](const onnx::Layer& layer) {

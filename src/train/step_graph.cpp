@@ -104,10 +104,10 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
   if (task_ == Task::Evaluate) {
     report(losses, weights);
     const auto judged =
-        std::ranges::find_if(scores, [](const Score& score) { return bool(score.counted); });
+        std::ranges::find_if(scores, [](const Score& score) { return bool(score.actual); });
     if (judged == scores.end()) return;
-    graph.output(judged->correct);
-    return graph.output(judged->counted);
+    graph.output(judged->predicted);
+    return graph.output(judged->actual);
   }
   if (!output_gradients_->empty()) parts.push_back({"given", {}, {}});
   for (const auto& [name, unused] : *output_gradients_) {

@@ -1,7 +1,6 @@
 // A trainer's single steps and settings.
 #include "onnx/standard_form.hpp"
 #include "train/trainer_state.hpp"
-#include "transforms/work.hpp"
 
 namespace onnxgrad {
 
@@ -24,6 +23,11 @@ std::shared_ptr<Trainer::State> make_state(const Model& handle, const TrainerOpt
     }
     throw;
   }
+}
+
+onnx::ModelProto exported(Model::State& model) {
+  return onnx::standard_form(onnx::inference_form(onnx::merge_adapters(
+      model.proto, model.weights, model.adapters, evaluator_on(model.device))));
 }
 
 }  // namespace
@@ -50,15 +54,12 @@ Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients
 }
 
 void Trainer::export_model(const std::filesystem::path& path) const {
-  Model::State& model = state_->model;
-  const std::lock_guard lock(model.mutex);
-  onnx::write_model(
-      within(path.string(),
-             [&] {
-               return onnx::standard_form(onnx::inference_form(onnx::merge_adapters(
-                   model.proto, model.weights, model.adapters, evaluator_on(model.device))));
-             }),
-      path);
+  const std::lock_guard lock(state_->model.mutex);
+  onnx::write_model(within(path.string(), [&] { return exported(state_->model); }), path);
+}
+
+std::string Trainer::export_bytes() const {
+  return state_->model.use([&] { return onnx::serialize_model(exported(state_->model)); });
 }
 
 void Trainer::reset() {
@@ -104,15 +105,11 @@ void Trainer::set_lr(double lr) {
 std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {
   return state_->model.use([&] {
     state_->run(State::Task::Step, batch, {});
-    const auto& steps = [&]() -> const auto& { return state_->programs.latest().schedule().steps; };
-    std::vector<KernelTime> times;
-    for (const ir::Step& step : steps())
-      times.push_back({ir::to_string(step), step.origin ? *step.origin : "", 0, ir::flops_of(step),
-                       ir::bytes_of(step)});
+    std::vector<KernelTime> times = state_->kernel_times();
     for (int repeat = 0; repeat < repeats; ++repeat) {
-      state_->programs.latest().step_seconds.assign(steps().size(), 0);
+      const Timing timing(state_->programs);
       state_->run(State::Task::Step, batch, {});
-      const std::vector<double> seconds = std::exchange(state_->programs.latest().step_seconds, {});
+      const std::vector<double>& seconds = state_->programs.latest().step_seconds;
       if (seconds.size() != times.size())
         fail("the steps took different branches, so they cannot be profiled");
       for (size_t i = 0; i < times.size(); ++i) times[i].seconds += seconds[i] / repeats;

@@ -8,6 +8,8 @@
 #include "core/narrow.hpp"
 #include "core/random.hpp"
 #include "graph/builders.hpp"
+#include "train/conventions.hpp"
+#include "transforms/work.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -52,11 +54,28 @@ void Trainer::State::check_current() const {
     fail("its head was replaced after this trainer was made: make a new trainer");
 }
 
-std::vector<std::string> Trainer::State::batch_keys() const {
-  std::vector<std::string> keys;
-  for (const ValueInfo* input : loss_inputs_) keys.push_back(input->name);
-  keys.insert(keys.end(), objective.keys().begin(), objective.keys().end());
-  return keys;
+data::Wanted Trainer::State::wanted_data(bool is_training) const {
+  data::Wanted wanted{{}, objective.keys(), {}, conventions_of(model.proto), is_training};
+  for (const ValueInfo* input : loss_inputs_) wanted.inputs.push_back(*input);
+  if (const std::string* output = objective.judged_output()) {
+    wanted.outputs = outputs_per_sample(model.proto.graph, *output);
+  } else {
+    wanted.conventions.classes.clear();
+  }
+  return wanted;
+}
+
+std::vector<KernelTime> Trainer::State::kernel_times() {
+  const Program& program = programs.latest();
+  std::vector<KernelTime> times;
+  for (const ir::Step& step : program.schedule().steps) {
+    const size_t index = times.size();
+    times.push_back({ir::to_string(step), step.origin ? *step.origin : "",
+                     program.step_seconds.empty() ? 0 : program.step_seconds[index],
+                     ir::flops_of(step), ir::bytes_of(step),
+                     static_cast<double>(program.memory_plan().held[index])});
+  }
+  return times;
 }
 
 std::vector<std::string> Trainer::State::outputs_read() const {
@@ -100,7 +119,7 @@ void Trainer::State::feed(const Tensors& batch) {
     const std::string& key = objective.keys()[i];
     const auto found = batch.find(key);
     if (found == batch.end())
-      fail("the labels, \"{}\", are missing: the data has {}", key, names_in(batch));
+      fail("the labels, \"{}\", are missing: the data has {}", key, names_in(batch, key));
     feed_.add(key, found->second);
   }
   for (const auto& [name, gradient] : *output_gradients_) feed_.add(name, gradient);

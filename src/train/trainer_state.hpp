@@ -1,6 +1,7 @@
 // Building and running a trainer's programs.
 #pragma once
 
+#include "data/samples.hpp"
 #include "onnxgrad/trainer.hpp"
 #include "train/feed.hpp"
 #include "train/fit_place.hpp"
@@ -19,10 +20,10 @@ struct Trainer::State {
   enum Slot : uint8_t {
     LossValue,
     Terms,
-    Correct,
-    Counted,
-    FirstGradient = Correct,
-    Applied = Correct
+    Predicted,
+    Actual,
+    FirstGradient = Predicted,
+    Applied = Predicted
   };
 
   State(const Model& handle, const TrainerOptions& given);
@@ -37,8 +38,10 @@ struct Trainer::State {
   void forget_optimizer();
   /// Refuses a trainer that is older than the model's head.
   void check_current() const;
-  /// The keys that a batch may need.
-  std::vector<std::string> batch_keys() const;
+  data::Wanted wanted_data(bool is_training) const;
+  int64_t samples_fed() const { return feed_.samples(); }
+  /// Of the last step, with times if `programs` took them.
+  std::vector<KernelTime> kernel_times();
 
   Model owner;
   Model::State& model;

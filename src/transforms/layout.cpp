@@ -22,7 +22,7 @@ Wish wish_for_operand(const Graph& graph, const Node& node, size_t index, const 
   switch (node.op) {
     case Op::Elementwise: return own;
     case Op::Transpose: return own ? Wish(permuted(*own, inverse(node.get<Axes>()))) : own;
-    case Op::Assign: return graph.producer(node.inputs[0]).get<Data>().tensor.strides();
+    case Op::Assign: return graph.producer(node.inputs[0]).get<Stored>().tensor.strides();
     case Op::Assemble: return own && index > 0 ? own : Wish();
     case Op::Reshape:
       if (own) {
@@ -327,7 +327,7 @@ class Layout {
         return;
       case Op::State:
       case Op::Constant: {
-        const Tensor& tensor = node_->get<Data>().tensor;
+        const Tensor& tensor = node_->get<Stored>().tensor;
         const auto kind = node_->op == Op::State ? Buffer::State : Buffer::Constant;
         result() = add_buffer({kind, 0, 0, tensor}, type(), tensor.strides());
         return;

@@ -256,7 +256,7 @@ class Walk {
 };
 
 /// What was dropped before any step read it need not be stored.
-void drop_unread_stores(Schedule& schedule) {
+void drop_needless_stores(Schedule& schedule) {
   std::vector<bool> is_read(schedule.buffers.size());
   for (auto step = schedule.steps.rbegin(); step != schedule.steps.rend(); ++step) {
     const auto matters = [&](int buffer) {
@@ -277,7 +277,7 @@ void drop_unread_stores(Schedule& schedule) {
 std::optional<Schedule> rematerialize(const Schedule& schedule, size_t budget) {
   Walk walk(schedule, budget);
   if (walk.spare_work < 0) return std::nullopt;
-  drop_unread_stores(walk.result);
+  drop_needless_stores(walk.result);
   return std::move(walk.result);
 }
 

@@ -1,6 +1,7 @@
 // The C++ face, and that a step allocates nothing.
 #include <atomic>
 #include <cstdlib>
+#include <future>
 
 #include "onnxgrad/onnxgrad.hpp"
 #include "support.hpp"
@@ -12,7 +13,7 @@ std::atomic<int64_t> allocations = 0;
 }  // namespace
 
 // The sanitizer brings its own. Every Tensor has a shared_ptr, so this also sees their memory.
-#ifndef __SANITIZE_ADDRESS__
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 void* operator new(size_t bytes) {
   ++allocations;
   void* block = std::malloc(bytes);
@@ -51,6 +52,38 @@ TEST(Trainer, LearnsABatch) {
   EXPECT_EQ(trainer.fit(batch, {.epochs = 30, .progress = false}).size(), 30);
   EXPECT_EQ(trainer.evaluate(batch).at("accuracy"), 1);
   EXPECT_EQ(trainer.steps(), 30);
+}
+
+TEST(Trainer, SeparateModelsTrainOnSeparateThreads) {
+  const auto train = [](int seed) {
+    std::mt19937 generator(seed);
+    Trainer trainer(small_network(generator));
+    const Tensors data{{"x", random_tensor(generator, {600, 3, 8, 8})},
+                       {"labels", Tensor::zeros(DType::Int64, {600})}};
+    trainer.fit(data, {.epochs = 2, .batch_size = 256, .progress = false, .validation_share = 0.1});
+    return trainer.export_bytes();
+  };
+  std::vector<std::future<std::string>> runs;
+  for (int seed = 0; seed < 4; ++seed) runs.push_back(std::async(std::launch::async, train, seed));
+  for (int seed = 0; seed < 4; ++seed) EXPECT_TRUE(runs[seed].get() == train(seed));
+}
+
+TEST(Trainer, CallsOnOneModelTakeTurns) {
+  std::mt19937 generator(0);
+  Trainer trainer(small_network(generator));
+  const Tensors batch = small_batch(generator);
+  const auto work = [&] {
+    for (int step = 0; step < 10; ++step) {
+      trainer.step(batch);
+      trainer.evaluate(batch);
+      trainer.model().run({{"x", batch.at("x")}});
+      trainer.save_bytes();
+    }
+  };
+  auto other = std::async(std::launch::async, work);
+  work();
+  other.get();
+  EXPECT_EQ(trainer.steps(), 20);
 }
 
 TEST(Trainer, AStepAllocatesNothing) {

@@ -1,4 +1,5 @@
 import pytest
+from support import build_folder, shell
 
 import onnxgrad as og
 
@@ -9,3 +10,14 @@ def two_threads():
     og.set_threads(2)
     yield
     og.set_threads(0)
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """The prefix of a copy that pkg-config and the loader find."""
+    prefix = tmp_path / "prefix"
+    shell(f"cmake --install {build_folder()} --prefix {prefix}")
+    libraries = next(prefix.rglob("libonnxgrad.so")).parent
+    monkeypatch.setenv("PKG_CONFIG_PATH", str(libraries / "pkgconfig"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(libraries))
+    return prefix

@@ -1,5 +1,10 @@
 """Making small models, and the oracles that they are checked against."""
 
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -8,6 +13,33 @@ from onnx import helper, numpy_helper
 import onnxgrad as og
 
 onnxruntime.set_default_logger_severity(4)
+ROOT = Path(__file__).parents[2]
+
+
+def build_folder():
+    return Path(shutil.which("onnxgrad")).parent
+
+
+def snippets(language):
+    pages = "".join(
+        page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    )
+    return re.findall(rf"^```{language}\n(.*?)^```", pages, re.MULTILINE | re.DOTALL)
+
+
+def shell(line):
+    """What it prints. It must succeed."""
+    done = subprocess.run(["bash", "-eo", "pipefail", "-c", line], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def call(line, status=0):
+    done = subprocess.run(["onnxgrad", *line.split()], capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    assert "Sanitizer" not in done.stderr
+    assert "runtime error" not in done.stderr
+    return done
 
 
 def normal(*shape, seed=0):

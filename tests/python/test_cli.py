@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, images, model, node, normal, reference, small_cnn
+from support import assert_close, call, images, model, node, normal, reference, small_cnn
 
 import onnxgrad as og
 
@@ -20,14 +20,6 @@ def files(tmp_path, monkeypatch):
     onnx.save(small_cnn(), "model.onnx")
     np.savez("train.npz", **images(200))
     np.savez_compressed("test.npz", **images(60, seed=1))
-
-
-def call(line, status=0):
-    done = subprocess.run(["onnxgrad", *line.split()], capture_output=True, text=True)
-    assert done.returncode == status, done.stderr
-    assert "Sanitizer" not in done.stderr
-    assert "runtime error" not in done.stderr
-    return done
 
 
 def test_train_eval_and_run_agree_with_onnx_runtime():
@@ -139,7 +131,7 @@ def test_arrays_as_other_machines_write_them():
         ("train model.onnx --data train.npz -o t.onnx --loss nope", 2, 'no loss "nope"'),
         ("train model.onnx --data train.npz -o t.onnx --lr -1", 2, "lr must be"),
         ("train gone.onnx --data train.npz -o t.onnx", 1, "gone.onnx: cannot open"),
-        ("train train.npz --data train.npz -o t.onnx", 1, "train.npz: it is damaged, or not an"),
+        ("train train.npz --data train.npz -o t.onnx", 1, "train.npz: it is an .npz file, not an"),
         ("train model.onnx --data model.onnx -o t.onnx", 1, "model.onnx: it is not an .npz"),
         ("train model.onnx --data train.npz -o gone/t.onnx", 1, "gone/t.onnx: cannot write"),
         ("train model.onnx --data train.npz -o train.npz", 1, "would replace the data"),

@@ -87,7 +87,7 @@ Values multi_head_attention(Node& node) {
   return {join_heads(found.result), heads[1], heads[2], cast(found.masked, heads[0].dtype())};
 }
 
-Value rotary_embedding(Node& node) {
+Value contrib_rotary_embedding(Node& node) {
   if (node.number("scale", 1) != 1 || node.flag("is_packed_batching"))
     fail("a scale and packed batches are not supported");
   const Value given = node.input(0);
@@ -158,7 +158,7 @@ void add_contrib(Registry& registry) {
   };
   add("Attention", "dwwsdds", projected_attention);
   add("MultiHeadAttention", "dddwsddds", multi_head_attention);
-  add("RotaryEmbedding", "ds", rotary_embedding);
+  add("RotaryEmbedding", "ds", contrib_rotary_embedding);
   add("SkipLayerNormalization", "ddaaw", [](Node& node) { return skip_normalization(node, true); });
   add("SkipSimplifiedLayerNormalization", "ddaw",
       [](Node& node) { return skip_normalization(node, false); });

@@ -119,7 +119,7 @@ Value reduced(Node& node, Value losses) {
   return reduced(node, losses, static_cast<double>(std::max<int64_t>(losses.size(), 1)));
 }
 
-Value negative_log_likelihood(Node& node) {
+Value nll(Node& node) {
   const Value scores = data(node);
   const Value given = node.input(1);
   if (!is_integer(given.dtype())) fail("the labels must be integers, but are {}", given.dtype());
@@ -156,7 +156,7 @@ void add_graphcore(Registry& registry) {
   add("Gelu", "d", [](Node& node) { return gelu(data(node), true); });
   add("GeluErf", "d", [](Node& node) { return gelu(data(node), false); });
   add("GroupNormalization", "da", group_norm);
-  add("Nll", "ds", negative_log_likelihood);
+  add("Nll", "ds", nll);
   add("L1", "d",
       [](Node& node) { return reduced(node, node.number("lambda", 1) * abs(widen(data(node)))); });
   add("IdentityLoss", "d", [](Node& node) { return reduced(node, widen(data(node))); });

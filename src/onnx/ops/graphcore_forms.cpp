@@ -162,7 +162,7 @@ Symbols reduced(const Call& node, const Symbol& losses, const Symbol& weights = 
   return {restored(node, total(losses) / call("Max", {total(weights), weights.constant(1)}))};
 }
 
-Symbols negative_log_likelihood(const Call& node) {
+Symbols standard_nll(const Call& node) {
   const Symbol scores = widen(node.input(0));
   Symbol labels = cast(node.input(1), DType::Int64);
   Symbol ignored;
@@ -195,7 +195,7 @@ Definition graphcore_form(std::string_view name) {
       {"Gelu", gelu},
       {"GeluErf", gelu_erf},
       {"GroupNormalization", group_norm},
-      {"Nll", negative_log_likelihood},
+      {"Nll", standard_nll},
       {"L1",
        [](const Call& node) {
          return reduced(node, node.get("lambda", 1.0) * call("Abs", {widen(node.input(0))}));

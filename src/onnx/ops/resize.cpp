@@ -45,7 +45,7 @@ struct Stretch {
 };
 
 /// For each position of the result: where one tap reads, and its weight.
-struct Tap {
+struct FixedTap {
   Integers sources;
   std::vector<double> weights;
 };
@@ -57,10 +57,10 @@ double nearest(double position, size_t rounding) {
   return rounding == PreferFloor || rounding == Ceil ? std::ceil(x - shift) : std::floor(x + shift);
 }
 
-std::vector<Tap> taps_of(const Stretch& axis, const Method& method) {
+std::vector<FixedTap> taps_of(const Stretch& axis, const Method& method) {
   const double width = method.antialias ? 1 / std::min(axis.scale, 1.0) : 1;
   const double radius = static_cast<double>(method.interpolation) * width;
-  std::vector<Tap> taps(
+  std::vector<FixedTap> taps(
       method.interpolation == Nearest ? 1 : static_cast<size_t>(std::ceil(2 * radius)));
   const auto last = static_cast<double>(axis.from - 1);
   for (int64_t index = 0; index < axis.to; ++index) {
@@ -68,7 +68,7 @@ std::vector<Tap> taps_of(const Stretch& axis, const Method& method) {
     double place =
         method.interpolation == Nearest ? nearest(x, method.rounding) : std::floor(x - radius) + 1;
     double total = 0;
-    for (Tap& tap : taps) {
+    for (FixedTap& tap : taps) {
       const double distance = std::abs(place - x) / width;
       double weight = method.interpolation == Linear ? std::max(1 - distance, 0.0)
                       : distance <= 1                ? near_cubic(distance, method.cubic)
@@ -80,7 +80,7 @@ std::vector<Tap> taps_of(const Stretch& axis, const Method& method) {
       const int64_t source = convert<int64_t>(std::clamp(place++, 0.0, last));
       tap.sources.push_back(weight == 0 && &tap != taps.data() ? taps[0].sources.back() : source);
     }
-    for (Tap& tap : taps) tap.weights.back() /= total != 0 ? total : 1;
+    for (FixedTap& tap : taps) tap.weights.back() /= total != 0 ? total : 1;
   }
   return taps;
 }
@@ -102,7 +102,7 @@ Value resize_axis(Value x, int axis, const Stretch& stretch, const Method& metho
     return x.graph().constant(Tensor::from(shape, numbers).astype(dtype));
   };
   Value total;
-  for (const Tap& tap : taps_of(stretch, method)) {
+  for (const FixedTap& tap : taps_of(stretch, method)) {
     if (std::ranges::count(tap.weights, 0) == stretch.to && total) continue;
     Value term = read(x, axis, tap.sources);
     if (std::ranges::count(tap.weights, 1) < stretch.to)

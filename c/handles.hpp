@@ -1,0 +1,99 @@
+// What the handles of the C interface hold, and how a call's failure becomes one.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "core/fail.hpp"
+#include "onnxgrad/onnxgrad.h"
+#include "settings/settings.hpp"
+
+struct onnxgrad_error {
+  int32_t code;
+  std::string message;
+};
+
+struct onnxgrad_options {
+  onnxgrad::settings::Settings settings;
+  std::map<std::string, onnxgrad::settings::Topic> given;
+};
+
+struct onnxgrad_bytes {
+  std::string bytes;
+};
+
+struct onnxgrad_names {
+  std::vector<std::string> names;
+};
+
+struct onnxgrad_tensors {
+  onnxgrad::Tensors tensors;  // Each is contiguous, and is never written.
+};
+
+struct onnxgrad_data {
+  onnxgrad::Data data;
+};
+
+struct onnxgrad_model {
+  onnxgrad::Model model;
+  mutable std::map<std::string, onnxgrad::Shape> declared{};  // The shapes that were handed out.
+  mutable std::mutex mutex{};
+};
+
+struct onnxgrad_trainer {
+  onnxgrad::Trainer trainer;
+  std::atomic<bool> is_cancelled = false;
+};
+
+namespace onnxgrad::c {
+
+/// It is no Error, so `fit` saves its checkpoint.
+struct Cancelled {};
+
+/// Of the exception that is being handled.
+onnxgrad_error* current_error() noexcept;
+
+template <class Work>
+onnxgrad_error* guarded(const Work& work) noexcept {
+  try {
+    work();
+    return nullptr;
+  } catch (...) {
+    return current_error();
+  }
+}
+
+template <class T>
+T* needed(T* pointer, const char* name) {
+  if (pointer == nullptr) fail("{} must not be NULL", name);
+  return pointer;
+}
+
+/// Gives the caller a new handle, with what `make` returns in it.
+template <class Handle, class Make>
+onnxgrad_error* made(Handle** result, const Make& make) noexcept {
+  return guarded([&] {
+    *needed(result, "the place for the result") = nullptr;
+    *result = new Handle{make()};  // NOLINT(bugprone-unhandled-exception-at-new)
+  });
+}
+
+template <class T, class Value>
+void give(T* result, const Value& value) {
+  if (result != nullptr) *result = value;
+}
+
+inline std::string_view bytes_at(const void* bytes, size_t size) {
+  return size == 0 ? "" : std::string_view(static_cast<const char*>(needed(bytes, "bytes")), size);
+}
+
+inline const Tensors& tensors_in(const onnxgrad_tensors* handle, const char* name) {
+  return needed(handle, name)->tensors;
+}
+
+Tensors contiguous(Tensors tensors);
+/// Refuses keys of other topics.
+settings::Settings settings_for(const onnxgrad_options* options, const char* call,
+                                const std::vector<settings::Topic>& topics);
+
+}  // namespace onnxgrad::c

@@ -1,0 +1,90 @@
+// Checking and tidying text.
+#include "core/text.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <bit>
+
+namespace onnxgrad {
+namespace {
+
+struct Letter {
+  uint32_t code;
+  size_t bytes;  // 0 if the text does not start with UTF-8.
+};
+
+Letter first_letter(std::string_view text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  const size_t bytes = std::countl_one(lead);
+  if (bytes == 0) return {lead, 1};
+  if (bytes == 1 || bytes > 4 || bytes > text.size()) return {};
+  uint32_t code = lead & (0x7F >> bytes);
+  for (const char next : text.substr(1, bytes - 1)) {
+    if ((next & 0xC0) != 0x80) return {};
+    code = code << 6 | (next & 0x3F);
+  }
+  constexpr std::array<uint32_t, 3> kLeast{0x80, 0x800, 0x10000};
+  const bool is_surrogate = code >= 0xD800 && code < 0xE000;
+  return code < kLeast[bytes - 2] || code > 0x10FFFF || is_surrogate ? Letter()
+                                                                     : Letter{code, bytes};
+}
+
+/// The last two ranges turn the direction of writing.
+bool is_control(uint32_t code) {
+  return code < 0x20 || (code >= 0x7F && code < 0xA0) || (code >= 0x202A && code <= 0x202E) ||
+         (code >= 0x2066 && code <= 0x2069);
+}
+
+}  // namespace
+
+bool is_utf8(std::string_view text) {
+  for (size_t bytes = 0; !text.empty(); text.remove_prefix(bytes)) {
+    bytes = first_letter(text).bytes;
+    if (bytes == 0) return false;
+  }
+  return true;
+}
+
+std::string printable(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const Letter letter = first_letter(text);
+    const bool is_plain = letter.bytes > 0 && !is_control(letter.code);
+    shown += is_plain ? text.substr(0, letter.bytes)
+                      : fmt::format("\\x{:02x}", static_cast<uint8_t>(text[0]));
+    text.remove_prefix(is_plain ? letter.bytes : 1);
+  }
+  return shown;
+}
+
+std::string lowercase(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  return lower;
+}
+
+std::string_view trimmed(std::string_view text) {
+  const auto is_ink = [](char letter) { return letter > ' ' && letter < 0x7F; };
+  for (size_t size = 0; size != text.size() && !text.empty();) {
+    if (is_ink(text.front()) && is_ink(text.back())) break;
+    size = text.size();
+    for (const std::string_view space :
+         {" ", "\t", "\r", "\n", "\x1A", "\u00A0", "\u202F", "\u200B", "\uFEFF"}) {
+      if (text.starts_with(space)) text.remove_prefix(space.size());
+      if (text.ends_with(space)) text.remove_suffix(space.size());
+    }
+  }
+  return text;
+}
+
+std::string take_until(std::string& text, char separator) {
+  const size_t end = text.find(separator);
+  std::string front = text.substr(0, end);
+  text.erase(0, end == std::string::npos ? end : end + 1);
+  return front;
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,262 @@
+// Which columns feed which input, and what kind of labels there are.
+#include "data/table.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/fail.hpp"
+#include "core/file_kinds.hpp"
+#include "core/shape.hpp"
+#include "core/text.hpp"
+#include "data/sheet.hpp"
+
+namespace onnxgrad::data {
+namespace {
+
+using Columns = std::vector<size_t>;
+
+/// One array of a batch.
+struct Block {
+  std::string key;
+  Columns columns;
+  Shape shape;  // Of one sample.
+  DType dtype;
+};
+
+bool is_missing(std::string_view cell) {
+  return cell.empty() || cell == "NA" || cell == "?" ||
+         contains(std::array{"n/a", "#n/a", "nan", "null"}, lowercase(cell));
+}
+
+Columns label_columns(const Sheet& sheet, const Dataset& dataset, const Wanted& wanted) {
+  Columns columns;
+  for (const std::string& name : dataset.label) columns.push_back(sheet.column(name));
+  std::vector<std::string> usual = wanted.labels;
+  usual.insert(usual.end(), {"label", "labels"});
+  for (const std::string& name : usual) {
+    if (const auto found = columns.empty() ? sheet.find(name) : std::nullopt) return {*found};
+  }
+  if (columns.empty() && !wanted.labels.empty())
+    fail("say which column holds the labels, with --label: there are {}",
+         quoted_list(sheet.names()));
+  return columns;
+}
+
+/// Columns without a name are a spreadsheet's margin, or the index that pandas writes.
+Columns free_columns(const Sheet& sheet, const Dataset& dataset, Columns taken) {
+  for (const std::string& name : dataset.ignore) taken.push_back(sheet.column(name));
+  const std::vector<std::string>& names = sheet.names();
+  Columns columns;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (!names[i].empty() && !contains(taken, i)) columns.push_back(i);
+  }
+  return columns;
+}
+
+/// Those that the model was trained on, wherever they are now.
+Columns known_columns(const Sheet& sheet, const Dataset& dataset, const Wanted& wanted,
+                      const Columns& free) {
+  Columns columns;
+  if (!sheet.has_header()) return {};
+  for (const std::string& name : wanted.conventions.columns) {
+    const std::optional<size_t> found = sheet.find(name);
+    if (found && std::ranges::binary_search(free, *found)) {
+      columns.push_back(*found);
+    } else if (wanted.is_training || (found && !dataset.ignore.empty())) {
+      return {};
+    } else {
+      fail("the model was trained on the column \"{}\", but this has {}", name,
+           choices_for(name, sheet.names()));
+    }
+  }
+  return columns;
+}
+
+Block block_for(const ValueInfo& input, const Columns& columns, const Sheet& sheet) {
+  Block block{
+      input.name, columns, {}, input.dtype == DType::Undefined ? DType::Float32 : input.dtype};
+  const int64_t count = std::ssize(columns);
+  const std::vector<Dimension> sizes = input.shape.value_or(std::vector<Dimension>(2));
+  for (size_t axis = 1; axis < sizes.size(); ++axis) {
+    const auto* size = std::get_if<int64_t>(&sizes[axis]);
+    block.shape.push_back(size != nullptr ? *size : 1);
+  }
+  check_shape(block.shape);
+  for (size_t axis = 1; axis < sizes.size(); ++axis) {
+    if (!std::holds_alternative<int64_t>(sizes[axis]) && element_count(block.shape) > 0)
+      block.shape[axis - 1] = std::max<int64_t>(count / element_count(block.shape), 1);
+  }
+  if (element_count(block.shape) == count && count > 0) return block;
+  std::vector<std::string> names;
+  for (const size_t column : columns) names.push_back(sheet.names()[column]);
+  fail("input \"{}\" is {}, but there are {} columns for it: {}{}", input.name, to_string(input),
+       count, quoted_list(names),
+       count > element_count(block.shape) ? ". Leave some out with --ignore" : "");
+}
+
+std::vector<Block> input_blocks(const Sheet& sheet, const Dataset& dataset, const Wanted& wanted,
+                                const Columns& labels, Conventions& conventions) {
+  std::vector<Block> blocks;
+  if (wanted.inputs.size() != 1) {
+    for (const ValueInfo& input : wanted.inputs)
+      blocks.push_back(block_for(input, {sheet.column(input.name)}, sheet));
+    return blocks;
+  }
+  const Columns free = free_columns(sheet, dataset, labels);
+  const Columns known = known_columns(sheet, dataset, wanted, free);
+  blocks.push_back(block_for(wanted.inputs[0], known.empty() ? free : known, sheet));
+  if (!known.empty() || !sheet.has_header()) return blocks;
+  conventions.columns.clear();
+  for (const size_t column : free)
+    conventions.columns.push_back(sheet.names()[sheet.column(sheet.names()[column])]);
+  return blocks;
+}
+
+/// The distinct labels and the first row of each, unless they are numbers.
+std::map<std::string, int64_t, std::less<>> names_in_column(const Sheet& sheet, size_t column) {
+  std::map<std::string, int64_t, std::less<>> names;
+  int64_t rows = 0, numbers = 0;
+  sheet.each_row([&](const Sheet::Row& row) {
+    if (is_missing(row[column]))
+      fail("{}: the label is missing: it is \"{}\"", sheet.place(row.line, column), row[column]);
+    ++rows;
+    numbers += is_number(row[column]) ? 1 : 0;
+    return true;
+  });
+  // Among numbers, some text is a mistake, which reading them will name.
+  if (2 * numbers > rows) return names;
+  sheet.each_row([&](const Sheet::Row& row) {
+    if (!is_utf8(row[column])) fail("{}: it is not UTF-8", sheet.place(row.line, column));
+    if (!names.contains(row[column])) names.emplace(row[column], row.line);
+    return true;
+  });
+  return names;
+}
+
+/// Nothing if the labels are numbers.
+Tensor named_labels(const Sheet& sheet, size_t column, const Wanted& wanted,
+                    Conventions& conventions) {
+  const auto first_rows = names_in_column(sheet, column);
+  if (first_rows.empty()) return {};
+  std::vector<std::string> names;
+  std::map<std::string, std::string> spellings;
+  const std::vector<std::string>& known = wanted.conventions.classes;
+  for (const auto& [name, line] : first_rows) {
+    const std::string& other = spellings.emplace(lowercase(name), name).first->second;
+    if (other != name && name.size() > 1 && !(contains(known, name) && contains(known, other))) {
+      fail("{}: \"{}\" differs only in case from \"{}\" in row {}: spell each class one way",
+           sheet.place(line, column), name, other, first_rows.at(other));
+    }
+    if (!wanted.is_training && !known.empty() && !contains(known, name))
+      within(sheet.place(line, column), [&, &name = name] { classes_for({name}, wanted); });
+    names.push_back(name);
+  }
+  conventions.classes = classes_for(names, wanted);
+  std::map<std::string_view, int64_t> numbers;
+  for (const std::string& name : conventions.classes)
+    numbers.emplace(name, &name - conventions.classes.data());
+  std::vector<int64_t> labels;
+  sheet.each_row([&](const Sheet::Row& row) {
+    labels.push_back(numbers.at(row[column]));
+    return true;
+  });
+  return Tensor::from({std::ssize(labels)}, labels);
+}
+
+Tensor read_block(const Sheet& sheet, const Block& block, int64_t rows) {
+  Shape shape = block.shape;
+  shape.insert(shape.begin(), rows);
+  Tensor array(block.dtype, shape);
+  const Shape width{std::ssize(block.columns)};
+  const Tensor given(DType::Float64, width), kept(DType::Float64, width);
+  int64_t done = 0;
+  sheet.each_row([&](const Sheet::Row& row) {
+    for (int64_t i = 0; i < width[0]; ++i)
+      given.data<double>()[i] = sheet.number(row, block.columns[i]);
+    const Tensor target = array.view(width, {1}, done++ * width[0]);
+    target.copy_from(given);
+    kept.copy_from(target);
+    for (int64_t i = 0; i < width[0]; ++i) {
+      const double value = kept.data<double>()[i];
+      if (is_float(block.dtype) ? std::isfinite(value) : value == given.data<double>()[i]) continue;
+      fail("{}: {} does not fit {}", sheet.place(row.line, block.columns[i]), row[block.columns[i]],
+           block.dtype);
+    }
+    return true;
+  });
+  return array;
+}
+
+/// Whole numbers are classes, unless the model's one output is for a quantity.
+Tensor numeric_labels(const Sheet& sheet, const Columns& columns, int64_t rows,
+                      const Wanted& wanted) {
+  const bool is_single = columns.size() == 1;
+  Tensor labels = read_block(
+      sheet, {"", columns, is_single ? Shape() : Shape{std::ssize(columns)}, DType::Float64}, rows);
+  const std::span values(labels.data<double>(), labels.size());
+  const bool is_quantity = wanted.outputs.value_or(2) == 1;
+  const auto is_class = [&](double x) {
+    return is_quantity ? x == 0 || x == 1 : x == std::floor(x) && std::abs(x) < 0x1p31;
+  };
+  if (!is_single || !std::ranges::all_of(values, is_class)) return labels;
+  const double* value = values.data();
+  sheet.each_row([&](const Sheet::Row& row) {
+    if (!is_quantity && wanted.outputs && *value >= static_cast<double>(*wanted.outputs)) {
+      fail("{}: the label is {}, but the model's classes are 0 to {}",
+           sheet.place(row.line, columns[0]), *value, *wanted.outputs - 1);
+    }
+    ++value;
+    return true;
+  });
+  return labels.astype(DType::Int64);
+}
+
+}  // namespace
+
+Samples open_table(const Dataset& dataset, const Wanted& wanted) {
+  if (wanted.labels.size() > 1)
+    fail("a CSV file gives one array of labels, but {} are needed", quoted_list(wanted.labels));
+  const MappedFile file(dataset.path);
+  refuse_other_kinds(file.bytes(), "a CSV file");
+  std::vector<std::string> expected = dataset.label;
+  if (expected.empty()) expected = {"label", "labels"};
+  expected.insert(expected.end(), wanted.conventions.columns.begin(),
+                  wanted.conventions.columns.end());
+  std::string storage;
+  Sheet sheet(decoded_text(file.bytes(), storage), dataset, expected);
+
+  Conventions conventions = wanted.conventions;
+  const Columns labels = label_columns(sheet, dataset, wanted);
+  const std::vector<Block> blocks = input_blocks(sheet, dataset, wanted, labels, conventions);
+  Columns numeric = labels;
+  for (const Block& block : blocks)
+    numeric.insert(numeric.end(), block.columns.begin(), block.columns.end());
+  int64_t rows = 0;
+  sheet.each_row([&](const Sheet::Row& /*row*/) { return ++rows > 0; });
+  if (rows == 0) fail("it has a header, but no rows under it");
+
+  Tensors arrays;
+  const Tensor named = labels.size() == 1 && !wanted.labels.empty()
+                           ? named_labels(sheet, labels[0], wanted, conventions)
+                           : Tensor();
+  if (blocks.empty())
+    return {.count = rows, .conventions = named.defined() ? conventions : Conventions()};
+  // Each number takes a byte or more, so empty cells cannot ask for more memory than the file has.
+  if (static_cast<size_t>(rows) * (numeric.size() - labels.size()) > file.bytes().size()) {
+    sheet.each_row([&](const Sheet::Row& row) {
+      if (row.cells.size() < sheet.names().size()) sheet.number(row, row.cells.size());
+      return true;
+    });
+  }
+  sheet.find_decimal_mark(numeric);
+  for (const Block& block : blocks) arrays[block.key] = read_block(sheet, block, rows);
+  for (const std::string& key : wanted.labels)
+    arrays[key] = named.defined() ? named : numeric_labels(sheet, labels, rows, wanted);
+  Samples samples = samples_of({arrays}, wanted);
+  samples.conventions = conventions;
+  samples.summary = fmt::format("{} rows of {} columns", rows, numeric.size() - labels.size());
+  if (named.defined()) samples.summary += ", in the classes " + quoted_list(conventions.classes);
+  return samples;
+}
+
+}  // namespace onnxgrad::data

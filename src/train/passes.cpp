@@ -1,0 +1,77 @@
+// Totals, and evaluation.
+#include "train/passes.hpp"
+
+#include <cmath>
+
+namespace onnxgrad {
+
+using State = Trainer::State;
+
+Totals no_totals(const State& state) {
+  return {.terms = std::vector<double>(2 * state.objective.factors().size())};
+}
+
+Metrics metrics_of(const State& state, const Totals& totals, const std::string& prefix) {
+  double loss = 0;
+  for (size_t i = 0; i < totals.terms.size(); i += 2) {
+    const double weight = totals.terms[i + 1];
+    loss += state.objective.factors()[i / 2] * (weight > 0           ? totals.terms[i] / weight
+                                                : totals.had_no_loss ? NAN
+                                                                     : 0);
+  }
+  Metrics metrics{{prefix + "loss", loss}};
+  if (totals.counted > 0) metrics[prefix + "accuracy"] = totals.correct / totals.counted;
+  return metrics;
+}
+
+void add_results(const std::vector<Tensor>& results, Totals& totals, Confusion* confusion) {
+  const double* terms = results[State::Terms].data<double>();
+  for (size_t i = 0; i < totals.terms.size(); i += 2) {
+    totals.terms[i] += terms[i] * terms[i + 1];
+    totals.terms[i + 1] += terms[i + 1];
+  }
+  if (results.size() <= State::Actual) return;
+  const int64_t* predicted = results[State::Predicted].data<int64_t>();
+  for (const int64_t actual :
+       std::span(results[State::Actual].data<int64_t>(), results[State::Actual].size())) {
+    totals.correct += actual == *predicted ? 1 : 0;
+    totals.counted += actual >= 0 ? 1 : 0;
+    if (confusion != nullptr && actual >= 0) ++(*confusion)[{actual, *predicted}];
+    ++predicted;
+  }
+}
+
+void on_next_batch(State& state, const data::Loader& loader, const Totals& totals,
+                   const std::function<void()>& work) {
+  within(fmt::format("{}, batch {}", loader.name(), totals.batches + 1),
+         [&] { state.model.use(work); });
+}
+
+void require_batches(const data::Loader& loader, const Totals& totals) {
+  if (totals.batches == 0)
+    fail("{} gave no batches. An iterator can be read only once: for more passes, give a list",
+         loader.name());
+}
+
+Totals evaluated(State& state, const data::Loader& loader,
+                 const std::function<void()>& between_steps, Confusion* confusion) {
+  Totals totals = no_totals(state);
+  for (const NextBatch next = loader.start({}); const std::optional<Tensors> batch = next();) {
+    if (between_steps) between_steps();
+    on_next_batch(state, loader, totals, [&] {
+      add_results(state.run(State::Task::Evaluate, *batch, {}), totals, confusion);
+    });
+    ++totals.batches;
+  }
+  require_batches(loader, totals);
+  return totals;
+}
+
+Metrics Trainer::evaluate(const Data& data, int64_t batch_size,
+                          const std::function<void()>& between_steps) {
+  const data::Loader loader(data, state_->model.use([&] { return state_->wanted_data(false); }),
+                            batch_size, "the data");
+  return metrics_of(*state_, evaluated(*state_, loader, between_steps));
+}
+
+}  // namespace onnxgrad

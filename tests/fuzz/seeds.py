@@ -1,0 +1,81 @@
+"""Writes the files that each fuzz target starts from, in subfolders of the given folder."""
+
+import io
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import safetensors.numpy
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from PIL import Image
+
+
+def models():
+    """ONNX's node tests, with their inputs as initializers, so that those are varied too."""
+    warnings.simplefilter("ignore")
+    for case in load_model_tests(kind="node"):
+        if case.model is None:
+            continue
+        graph = case.model.graph
+        for info, value in zip(list(graph.input), case.data_sets[0][0], strict=False):
+            is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OU"
+            if is_array or isinstance(value, onnx.TensorProto):
+                graph.initializer.append(numpy_helper.from_array(value) if is_array else value)
+                graph.initializer[-1].name = info.name
+                graph.input.remove(info)
+        if case.model.ByteSize() < 3000:
+            yield case.model.SerializeToString()
+
+
+def written(write, *arguments, **keywords):
+    write(file := io.BytesIO(), *arguments, **keywords)
+    return file.getvalue()
+
+
+def archives():
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    for each in x, x.astype(">f8"), np.asfortranarray(x), x > 2, x.astype(str):
+        for write in np.savez, np.savez_compressed:
+            yield written(write, x=each, labels=np.arange(3))
+
+
+def safetensors_files():
+    for dtype in np.float32, np.float16, np.uint8, bool:
+        yield safetensors.numpy.save(
+            {"x": np.ones((3, 2), dtype), "labels": np.arange(3)}, {"a": "b"}
+        )
+
+
+def tables():
+    plain = "a,b,label\n1.5,2e3,cat\n-3,4,dog\n5,true,cat\n"
+    yield from (plain.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16"))
+    yield 'Größe\r\n\r\n"a;""x";b;Label\r\n1.000,5;2;0\r\n3;"4,5";1\r\n;;\r\n'.encode("cp1252")
+    yield b"1 2  0\n3 4 1\n"
+    yield b"\t0\t1\t2\n0\t1'000\t2\t1\n"
+
+
+def pictures():
+    picture = Image.fromarray(np.arange(1200, dtype=np.uint8).reshape(20, 20, 3))
+    (exif := Image.Exif())[274] = 6
+    for mode in "RGB", "L", "CMYK":
+        yield written(picture.convert(mode).save, "JPEG", exif=exif, progressive=mode == "L")
+    for mode in "RGB", "LA", "P", "1", "I;16":
+        yield written(picture.convert("L").convert(mode).save, "PNG", exif=exif)
+
+
+if __name__ == "__main__":
+    graphs = list(models())
+    for target, seeds in {
+        "onnx": graphs,
+        "lowering": graphs,
+        "npz": archives(),
+        "safetensors": safetensors_files(),
+        "csv": tables(),
+        "image": pictures(),
+    }.items():
+        (folder := Path(sys.argv[1], target)).mkdir(parents=True, exist_ok=True)
+        for number, seed in enumerate(seeds):
+            (folder / f"seed{number}").write_bytes(seed)
