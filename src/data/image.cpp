@@ -116,6 +116,16 @@ class JpegDecoder {
   std::array<char, JMSG_LENGTH_MAX> message_{};
 };
 
+/// libpng takes memory for a chunk before it finds that the file is too short for it.
+void check_chunks(std::string_view png) {
+  for (size_t at = 8; at + 8 <= png.size() && png.substr(at + 4, 4) != "IEND";) {
+    size_t length = 0;
+    for (const char byte : png.substr(at, 4)) length = length << 8 | static_cast<uint8_t>(byte);
+    at += 12 + length;
+    if (at > png.size()) fail("it is cut short or damaged: a chunk is longer than the file");
+  }
+}
+
 class PngDecoder {
  public:
   PngDecoder()
@@ -176,6 +186,7 @@ Image decode_image(std::string_view bytes, int64_t least) {
   if (bytes.starts_with("\xff\xd8")) {
     JpegDecoder().decode(bytes, least, image);
   } else if (bytes.starts_with("\x89PNG")) {
+    check_chunks(bytes);
     PngDecoder().decode(bytes, image);
   } else {
     fail("it is not {}", kImageFile);

@@ -103,6 +103,13 @@ def test_a_huge_image_is_refused_before_it_is_decoded():
         read()
 
 
+def test_so_is_a_chunk_that_is_longer_than_its_file():
+    picture().save(path := Path("data/a/x.png"))
+    path.write_bytes(path.read_bytes()[:33] + b"\x61\0\0\0tEXt")
+    with pytest.raises(og.Error, match="a chunk is longer than the file"):
+        read()
+
+
 def save_classes():
     for index, name in enumerate(["a", "<b>&", "c c"]):
         Path("data", name, "deeper").mkdir(parents=True, exist_ok=True)
