@@ -41,7 +41,7 @@ function(onnxgrad_configure target)
 endfunction()
 
 # Nearly all of a step is spent in these, so only they are worth the longer build.
-set(kernel_pattern "src/cpu/|src/core/convert|src/data/resample")
+set(kernel_pattern "src/cpu/|src/core/convert|src/data/resample|src/runtime/exchange")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(onnxgrad STATIC ${sources})
@@ -63,6 +63,8 @@ set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Rel
 target_compile_options(onnxgrad PRIVATE $<$<CONFIG:Release>:-O2>)
 # Virtual machines often predict no indirect jumps, and then comparisons are the faster switch.
 set_property(SOURCE src/cpu/simd/chains.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-jump-tables)
+
+add_subdirectory(plugins)
 
 if(ONNXGRAD_SHARED)
   include(cmake/shared_library.cmake)

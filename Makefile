@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 600
 FUZZ_TARGETS := onnx lowering npz safetensors csv image
 BIN := $(CURDIR)/.venv/bin
 DEMO := build/demo
-CXX_FILES = $(shell find include src c cli python tests examples -name '*.[ch]pp' -o -name '*.[ch]')
+CXX_FILES = $(shell find include src plugins c cli python tests examples -name '*.[ch]pp' -o -name '*.[ch]')
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
@@ -76,6 +76,7 @@ bench: build .venv/pytorch.done
 	$(BIN)/python bench/scaling.py build/bench $(WORKLOADS)
 	$(BIN)/python bench/memory.py build/bench
 	$(BIN)/python bench/reading.py build/bench
+	$(BIN)/python bench/replicas.py build/bench
 	$(BIN)/python bench/unet.py build/bench
 
 lint: configure .venv/lint.done
@@ -93,7 +94,7 @@ format: .venv/lint.done
 	$(BIN)/ruff format
 
 configure: .venv/test.done
-	scripts/install-packages $$(cat cmake/debian-packages.txt)
+	scripts/install-packages $$(cat cmake/debian-packages.txt) libopenmpi-dev openmpi-bin
 	cmake --preset release --log-level=WARNING -DONNXGRAD_PYTHON=ON -DONNXGRAD_WERROR=$(WERROR) -DPython_EXECUTABLE=$(BIN)/python
 
 .venv/%.done: requirements/%.txt | .venv/bin/pip

@@ -45,9 +45,10 @@ Tensors as_columns(const std::vector<Metrics>& history) {
 onnxgrad_error* onnxgrad_trainer_create(onnxgrad_model* model, const onnxgrad_options* options,
                                         onnxgrad_trainer** trainer) {
   return made(trainer, [&] {
-    const settings::Settings given = settings_for(
-        options, "creating a trainer",
-        {Topic::Loss, Topic::Optimizer, Topic::Step, Topic::Selection, Topic::Precision});
+    const settings::Settings given =
+        settings_for(options, "creating a trainer",
+                     {Topic::Loss, Topic::Optimizer, Topic::Step, Topic::Selection,
+                      Topic::Precision, Topic::Replicas});
     return Trainer(needed(model, "model")->model, trainer_options(given));
   });
 }
@@ -135,10 +136,13 @@ onnxgrad_error* onnxgrad_trainer_get(const onnxgrad_trainer* trainer, const char
     const Metrics all{{"steps", owner.steps()},
                       {"skipped_steps", owner.skipped_steps()},
                       {"loss_scale", owner.loss_scale()},
-                      {"arena_bytes", owner.arena_bytes()}};
+                      {"arena_bytes", owner.arena_bytes()},
+                      {"rank", owner.rank()},
+                      {"replicas", owner.replicas()}};
     if (needed(key, "key") != std::string_view("lr") && !all.contains(key)) {
       fail("a trainer has no \"{}\": it has {}", key,
-           choices_for(key, {"steps", "skipped_steps", "loss_scale", "lr", "arena_bytes"}));
+           choices_for(key, {"steps", "skipped_steps", "loss_scale", "lr", "arena_bytes", "rank",
+                             "replicas"}));
     }
     *needed(value, "value") = all.contains(key) ? all.at(key) : owner.lr();
   });

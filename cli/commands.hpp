@@ -25,6 +25,11 @@ struct Interrupted {
   std::string checkpoint;  // That was saved, if any.
 };
 
+/// A failure that rank 0 tells of.
+struct Reported {
+  bool is_interrupted;
+};
+
 /// Makes options of the flags.
 template <class Options>
 Options usable(Options (*make)(const settings::Settings&), const Arguments& arguments) try {
@@ -34,7 +39,8 @@ Options usable(Options (*make)(const settings::Settings&), const Arguments& argu
 }
 
 /// With its ties, and a head that fits the classes.
-Model load_for_training(const Arguments& arguments, const Loss& loss);
+Model load_for_training(const Arguments& arguments, const Loss& loss,
+                        int64_t* new_classes = nullptr);
 
 void inspect(const Arguments& arguments);
 void train(const Arguments& arguments);

@@ -28,8 +28,9 @@ void catch_interrupts(Arguments& arguments) {
   };
 }
 
-constexpr std::array kHeadings{"Running",   "Data", "Data", "Run",           "Run",
-                               "Optimizer", "Step", "Loss", "What to train", "Precision"};
+constexpr std::array kHeadings{"Running",       "Data",      "Data",    "Run",
+                               "Run",           "Optimizer", "Step",    "Loss",
+                               "What to train", "Precision", "Replicas"};
 
 void add_key(CLI::App& command, const settings::Key& key) {
   using Takes = settings::Key::Takes;
@@ -49,8 +50,9 @@ void add_key(CLI::App& command, const settings::Key& key) {
                                                          : "";
   CLI::Option* option = nullptr;
   if (key.takes == Takes::Nothing) {
-    option = command.add_flag_callback(
-        flag + aliases, [set_all] { set_all({"true"}); }, key.help);
+    option = command.add_flag_function(
+        flag + aliases, [set_all](int64_t count) { set_all({count > 0 ? "true" : "false"}); },
+        key.help);
   } else if (key.takes == Takes::One) {
     option = command.add_option_function<std::string>(
         flag + aliases, [set_all](const std::string& word) { set_all({word}); }, key.help);
@@ -111,6 +113,12 @@ void refuse_mistyped(const CLI::App& app, std::span<char*> words) {
   }
 }
 
+/// Open MPI sets the first, and MPICH and Intel MPI the second.
+bool is_under_mpirun() {
+  return std::ranges::any_of(std::array{"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"},
+                             [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
 int run_program(int argc, char** argv) {
   using settings::Topic;
   CLI::App app("Trains ONNX models.", "onnxgrad");
@@ -121,6 +129,8 @@ int run_program(int argc, char** argv) {
       "  onnxgrad inspect model.onnx\n"
       "  onnxgrad train model.onnx --data train.npz -o tuned.onnx");
   Arguments arguments;
+  arguments.trainer.distributed =
+      argc > 1 && argv[1] == std::string_view("train") && is_under_mpirun();
   const std::vector<settings::Key> keys = keys_of(arguments);
   void (*chosen)(const Arguments&) = nullptr;
   const auto add = [&](const char* name, const char* summary, void (*action)(const Arguments&),
@@ -145,7 +155,8 @@ int run_program(int argc, char** argv) {
       ->excludes("--json");
   add("train", "Train a model, and write it as ONNX", train,
       {Topic::Loading, Topic::Reading, Topic::Varying, Topic::BatchSize, Topic::Fitting,
-       Topic::Optimizer, Topic::Step, Topic::Loss, Topic::Selection, Topic::Precision},
+       Topic::Optimizer, Topic::Step, Topic::Loss, Topic::Selection, Topic::Precision,
+       Topic::Replicas},
       {"model.onnx --data train.npz --validation test.npz --epochs 3 -o tuned.onnx",
        "resnet.onnx --data photos --flip --validation 0.1 --report run.html -o tuned.onnx",
        "mlp.onnx --data table.csv --label species --ignore id --epochs 20 -o tuned.onnx"})
@@ -188,6 +199,8 @@ int main(int argc, char** argv) {
   using namespace onnxgrad::cli;
   try {
     return run_program(argc, argv);
+  } catch (const Reported& end) {
+    return end.is_interrupted ? Stopped : Failed;
   } catch (const Interrupted& stop) {
     if (stop.checkpoint.empty()) {
       std::fputs("interrupted: nothing was written\n", stderr);

@@ -10,8 +10,8 @@ namespace {
 
 /// Says which loss was chosen, once the first batch has settled it.
 std::function<void()> loss_reporter(const Arguments& arguments, const Trainer& trainer) {
-  return [&, said = !std::holds_alternative<AutomaticLoss>(trainer.loss()) ||
-                    arguments.quiet]() mutable {
+  return [&, said = !std::holds_alternative<AutomaticLoss>(trainer.loss()) || arguments.quiet ||
+                    trainer.rank() > 0]() mutable {
     arguments.fit.between_steps();
     if (said || std::holds_alternative<AutomaticLoss>(trainer.loss())) return;
     fmt::print(stderr, "loss: {} (choose another with --loss)\n", name_of(trainer.loss()));
@@ -25,8 +25,7 @@ void print_metrics(const Arguments& arguments, const Metrics& metrics) {
     fmt::print("{}: {:.{}g}\n", name, value, name == "loss_scale" ? 13 : 6);
 }
 
-/// A path that cannot be written should not take a whole run to show.
-void check_writable(const Arguments& arguments) {
+void check_paths_differ(const Arguments& arguments) {
   const auto is_same = [](const std::string& a, const std::string& b) {
     std::error_code ignored;
     return !a.empty() && !b.empty() &&
@@ -47,7 +46,24 @@ void check_writable(const Arguments& arguments) {
     }
     others.push_back(path);
   }
-  const AtomicFile trial(arguments.output);
+}
+
+/// A path that cannot be written should not take a whole run to show.
+void check_writable(const std::string& path) { const AtomicFile trial(path); }
+
+void announce(const Trainer& trainer, const FitOptions& options, int64_t new_classes) {
+  if (new_classes > 0)
+    fmt::print(stderr, "the model has a new last layer, for the data's {} classes\n", new_classes);
+  fmt::print(stderr, "training {} tensors on {}{} threads ({})\n", trainer.trainable().size(),
+             trainer.replicas() > 1 ? fmt::format("{} replicas of ", trainer.replicas()) : "",
+             get_threads(), instruction_set());
+  if (std::error_code ignored; options.resume) {
+    fmt::print(stderr,
+               std::filesystem::exists(options.checkpoint, ignored)
+                   ? fmt::runtime("resuming from {}\n")
+                   : fmt::runtime("there is no {} yet: starting from the beginning\n"),
+               options.checkpoint.string());
+  }
 }
 
 Tensors run_on_arrays(const Arguments& arguments, Model& model) {
@@ -100,7 +116,7 @@ Tensors run_in_batches(const Arguments& arguments, Model& model) {
 
 }  // namespace
 
-Model load_for_training(const Arguments& arguments, const Loss& loss) {
+Model load_for_training(const Arguments& arguments, const Loss& loss, int64_t* new_classes) {
   Model model = load(arguments.model, arguments.load);
   for (const auto& [kept, copy] : arguments.ties) model.tie(kept, copy);
   const uint64_t seed = arguments.trainer.seed;
@@ -109,37 +125,36 @@ Model load_for_training(const Arguments& arguments, const Loss& loss) {
   } else if (arguments.loss_output.empty() && (std::holds_alternative<AutomaticLoss>(loss) ||
                                                std::holds_alternative<CrossEntropy>(loss))) {
     const int64_t classes = model.fit_head(arguments.dataset, seed);
-    if (classes > 0 && !arguments.quiet)
-      fmt::print(stderr, "the model has a new last layer, for the data's {} classes\n", classes);
+    if (new_classes != nullptr) *new_classes = classes;
   }
   return model;
 }
 
 void train(const Arguments& arguments) {
-  const TrainerOptions chosen = usable(settings::trainer_options, arguments);
+  TrainerOptions chosen = usable(settings::trainer_options, arguments);
+  // The same line also works in one process.
+  chosen.shard_optimizer = chosen.shard_optimizer && chosen.distributed;
   FitOptions options = usable(settings::fit_options, arguments);
-  check_writable(arguments);
-  Trainer trainer(load_for_training(arguments, chosen.loss), chosen);
-  if (!arguments.quiet) {
-    fmt::print(stderr, "training {} tensors on {} threads ({})\n", trainer.trainable().size(),
-               get_threads(), instruction_set());
-  }
-  if (std::error_code ignored; options.resume && !arguments.quiet) {
-    fmt::print(stderr,
-               std::filesystem::exists(options.checkpoint, ignored)
-                   ? fmt::runtime("resuming from {}\n")
-                   : fmt::runtime("there is no {} yet: starting from the beginning\n"),
-               options.checkpoint.string());
-  }
+  check_paths_differ(arguments);
+  int64_t classes = 0;
+  Trainer trainer(load_for_training(arguments, chosen.loss, &classes), chosen);
+  const bool leads = trainer.rank() == 0;
+  if (leads) check_writable(arguments.output);
+  if (leads && !arguments.quiet) announce(trainer, options, classes);
   options.between_steps = loss_reporter(arguments, trainer);
   options.on_epoch = [&](const Metrics& /*metrics*/) { options.between_steps(); };
   std::vector<Metrics> history;
   try {
     history = trainer.fit(arguments.dataset, options);
   } catch (Interrupted& stop) {
+    if (!leads) throw Reported{true};
     stop.checkpoint = options.checkpoint;
     throw;
+  } catch (const Error&) {
+    if (!leads) throw Reported{false};
+    throw;
   }
+  if (!leads) return;
   trainer.export_model(arguments.output);
   const auto watched = [&](const Metrics& metrics) {
     return metrics.at(metrics.contains("val_loss") ? "val_loss" : "loss");
@@ -160,7 +175,8 @@ void evaluate(const Arguments& arguments) {
 }
 
 void run(const Arguments& arguments) {
-  check_writable(arguments);
+  check_paths_differ(arguments);
+  check_writable(arguments.output);
   Model model = load(arguments.model, arguments.load);
   const Tensors outputs = holds_arrays(arguments.dataset.path) ? run_on_arrays(arguments, model)
                                                                : run_in_batches(arguments, model);

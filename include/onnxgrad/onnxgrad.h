@@ -149,8 +149,8 @@ void onnxgrad_model_release(onnxgrad_model* model);
 
 /* ---- Trainers */
 
-/* Takes the options for the loss, the optimizer, the step, what to train and the precision. The
- * loss "none" is for updates from `output_gradients` alone. */
+/* Takes the options for the loss, the optimizer, the step, what to train, the precision and
+ * replicas. The loss "none" is for updates from `output_gradients` alone. */
 onnxgrad_error* onnxgrad_trainer_create(onnxgrad_model* model, const onnxgrad_options* options,
                                         onnxgrad_trainer** trainer);
 /* One update, and the loss before it. `output_gradients` and `loss` may be NULL. */
@@ -191,7 +191,7 @@ onnxgrad_error* onnxgrad_trainer_export(const onnxgrad_trainer* trainer, const c
 onnxgrad_error* onnxgrad_trainer_export_bytes(const onnxgrad_trainer* trainer,
                                               onnxgrad_bytes** bytes);
 
-/* `key` is "steps", "skipped_steps", "loss_scale", "lr" or "arena_bytes". */
+/* `key` is "steps", "skipped_steps", "loss_scale", "lr", "arena_bytes", "rank" or "replicas". */
 onnxgrad_error* onnxgrad_trainer_get(const onnxgrad_trainer* trainer, const char* key,
                                      double* value);
 /* Ends any schedule. */

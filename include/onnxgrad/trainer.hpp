@@ -38,6 +38,11 @@ struct TrainerOptions {
   std::optional<LoRA> lora{};
   /// For `arena_bytes`. Activations are recomputed until a step fits.
   std::optional<size_t> memory_limit{};
+  /// Under `mpirun`, each process is one replica, and all make the same calls. `fit` and `evaluate`
+  /// share out each batch, while `step` and Batches take each replica's own. Only rank 0 writes.
+  bool distributed = false;
+  /// Splits the optimizer's state, and its work, among the replicas.
+  bool shard_optimizer = false;
 };
 
 using Metrics = std::map<std::string, double>;
@@ -111,6 +116,9 @@ class Trainer {
   void reset();
 
   Model model() const;
+  /// Which of how many replicas this is, from 0.
+  int rank() const;
+  int replicas() const;
   /// An automatic loss shows here as what it has become.
   Loss loss() const;
   std::vector<std::string> trainable() const;
@@ -131,6 +139,8 @@ class Trainer {
   size_t arena_bytes() const;
   /// The part of that which its forward pass kept for its backward pass.
   size_t activation_bytes() const;
+  /// Of the state that the optimizer keeps in this process.
+  size_t optimizer_bytes() const;
 
   struct State;
 

@@ -57,7 +57,8 @@ LossScale to_loss_scale(nb::handle given) {
 void construct_trainer(Trainer* self, nb::handle model, nb::handle loss, nb::handle optimizer,
                        nb::handle trainable, nb::handle frozen, int64_t seed, nb::handle precision,
                        nb::handle loss_scale, int64_t accumulate, nb::handle clip_norm,
-                       nb::handle lora, nb::handle memory_limit) {
+                       nb::handle lora, nb::handle memory_limit, bool distributed,
+                       bool shard_optimizer) {
   if (!nb::isinstance<Model>(model))
     fail("a trainer needs a model from onnxgrad.load, but got one of type {}", kind_of(model));
   TrainerOptions options{to_loss(loss),
@@ -69,6 +70,8 @@ void construct_trainer(Trainer* self, nb::handle model, nb::handle loss, nb::han
                          to_loss_scale(loss_scale),
                          accumulate,
                          to_number(clip_norm, "clip_norm")};
+  options.distributed = distributed;
+  options.shard_optimizer = shard_optimizer;
   if (!lora.is_none() && !nb::try_cast(lora, options.lora.emplace()))
     fail("lora must be a LoRA, but is of type {}", kind_of(lora));
   if (const std::optional<double> bytes = to_number(memory_limit, "memory_limit")) {
@@ -223,7 +226,7 @@ void bind_trainer(nb::module_& module) {
            "optimizer"_a.none() = "adamw", "trainable"_a = nb::none(), "frozen"_a = nb::none(),
            "seed"_a = 0, "precision"_a.none() = "fp32", "loss_scale"_a = nb::none(),
            "accumulate"_a = 1, "clip_norm"_a = nb::none(), "lora"_a = nb::none(),
-           "memory_limit"_a = nb::none())
+           "memory_limit"_a = nb::none(), "distributed"_a = false, "shard_optimizer"_a = false)
       .def(
           "step",
           [](Trainer& self, nb::handle batch, nb::handle gradients) {
@@ -254,6 +257,8 @@ void bind_trainer(nb::module_& module) {
            "Loads all of a checkpoint, or nothing.")
       .def("reset", &Trainer::reset, released, "Forgets the optimizer's state.")
       .def_prop_ro("model", &Trainer::model)
+      .def_prop_ro("rank", &Trainer::rank, "Which of the replicas this is, from 0.")
+      .def_prop_ro("replicas", &Trainer::replicas)
       .def_prop_ro("trainable", &Trainer::trainable, "The names of the weights that are trained.")
       .def_prop_ro("steps", &Trainer::steps, released, "The number of updates so far.")
       .def_prop_ro("skipped_steps", &Trainer::skipped_steps, released,
@@ -262,6 +267,8 @@ void bind_trainer(nb::module_& module) {
                    "That of the next step. It is 1 if nothing is scaled.")
       .def_prop_ro("activation_bytes", &Trainer::activation_bytes, released,
                    "What the last forward pass kept for its backward pass.")
+      .def_prop_ro("optimizer_bytes", &Trainer::optimizer_bytes, released,
+                   "Of the state that the optimizer keeps in this process.")
       .def_prop_ro("arena_bytes", &Trainer::arena_bytes, released,
                    "What the last step needed beside weights and optimizer state, which "
                    "`memory_limit` bounds.")

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -210,9 +211,19 @@ Pool& pool() {
   return *instance;
 }
 
-std::atomic<int> chosen_threads = 0;
+std::atomic<int> chosen_threads = 0, sharers = 1;
 
 }  // namespace
+
+std::string name_of_cores() {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  cpu_set_t allowed{};
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  return host.data() + std::string(reinterpret_cast<const char*>(&allowed), sizeof allowed);
+}
+
+void share_cores(int processes) { sharers = processes; }
 
 void run_tasks(int64_t tasks, int workers, TaskFunction function, const void* context) {
   const FlushDenormals flush;
@@ -233,5 +244,5 @@ void onnxgrad::set_threads(int count) {
 int onnxgrad::get_threads() {
   static const int cores = cpu::usable_cores();
   const int chosen = cpu::chosen_threads;
-  return chosen > 0 ? chosen : cores;
+  return chosen > 0 ? chosen : std::max(cores / cpu::sharers, 1);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 namespace onnxgrad::cpu {
 
@@ -17,6 +18,11 @@ void parallel_for(int64_t tasks, int workers, const Work& work) {
   };
   run_tasks(tasks, workers, call, &work);
 }
+
+/// Is equal for processes that run on the same cores of the same machine.
+std::string name_of_cores();
+/// Divides the default number of threads by that many processes.
+void share_cores(int processes);
 
 /// One worker for work that is over before another could join in.
 inline int workers_for(double cycles, int workers) { return cycles < 12000 ? 1 : workers; }

@@ -90,18 +90,24 @@ NextBatch Loader::start(std::optional<uint64_t> shuffle_key, int64_t skipped) co
   if (batches_) {
     NextBatch next = batches_();
     for (int64_t done = 0; done < skipped; ++done) {
-      if (!next())
-        fail("{} ended after {} batches, but the checkpoint is {} into its epoch", name_, done,
-             skipped);
+      if (next()) continue;
+      // Replicas need not have equally many.
+      if (part_.second > 1) return [] { return std::nullopt; };
+      fail("{} ended after {} batches, but the checkpoint is {} into its epoch", name_, done,
+           skipped);
     }
     return next;
   }
   NextBatch next = [gather = samples_.gather, order = shuffled(shuffle_key), shuffle_key,
-                    size = static_cast<size_t>(batch_size_),
-                    done = std::min<size_t>(skipped * batch_size_, rows_.size())]() mutable {
+                    part = part_, size = static_cast<size_t>(batch_size_),
+                    done = std::min<size_t>(skipped * batch_size_,
+                                            rows_.size())]() mutable -> std::optional<Tensors> {
     const auto rows = std::span(order).subspan(done, std::min(size, order.size() - done));
     done += rows.size();
-    return rows.empty() ? std::nullopt : std::optional(gather(rows, shuffle_key));
+    if (rows.empty()) return std::nullopt;
+    const int64_t first = ceil_div(std::ssize(rows) * part.first, part.second),
+                  end = ceil_div(std::ssize(rows) * (part.first + 1), part.second);
+    return first == end ? Tensors() : gather(rows.subspan(first, end - first), shuffle_key);
   };
   return samples_.is_slow ? read_ahead(next) : next;
 }

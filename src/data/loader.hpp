@@ -15,6 +15,10 @@ class Loader {
   /// At most that many samples, from all over.
   Loader some(int64_t count) const;
 
+  /// From now on, each batch is only this part of it, or empty if that has no samples. Batches stay
+  /// as they are.
+  void take_part(int index, int parts) { part_ = {index, parts}; }
+
   /// With a key, all but Batches are shuffled, and images varied. The last batch may be short.
   NextBatch start(std::optional<uint64_t> shuffle_key, int64_t skipped = 0) const;
   /// Known for all but Batches.
@@ -30,6 +34,7 @@ class Loader {
   Batches batches_;
   Samples samples_;
   std::vector<int64_t> rows_;
+  std::pair<int64_t, int64_t> part_{0, 1};
 };
 
 }  // namespace onnxgrad::data

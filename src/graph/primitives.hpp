@@ -52,6 +52,7 @@ namespace onnxgrad::ir {
   X(Check)         /* Bounds: fails the run unless all elements are within them */                \
   X(Guard)         /* Stored: ends the run as a miss unless the operand equals it */              \
   X(Assign)        /* (state, value), after every Check and Guard */                              \
+  X(Send)          /* Parcel: (states...), once they are assigned */                              \
   X(Output)        /* Slot */
 
 enum class Op : uint8_t {
@@ -152,9 +153,24 @@ struct Host {
 };
 using HostFunction = std::shared_ptr<const Host>;
 
+/// Exchanges state with other replicas while a program goes on. Neither call can fail.
+class Courier {
+ public:
+  virtual ~Courier() = default;
+  virtual void send(int bucket) = 0;
+  /// Is called after each step, from the first Send on.
+  virtual void progress() = 0;
+};
+
+struct Parcel {
+  Courier* courier;
+  int bucket;
+  bool operator==(const Parcel&) const = default;
+};
+
 using Attributes =
     std::variant<std::monostate, Slot, Stored, ScalarOp, Axes, Regions, Combiner, Along, Window,
-                 Normalization, Bounds, HostFunction, Name, float, Scoring, bool>;
+                 Normalization, Bounds, HostFunction, Name, float, Scoring, bool, Parcel>;
 
 /// The part of a training step that a node belongs to.
 enum class Phase : uint8_t { Forward, Loss, Backward, Update };

@@ -156,6 +156,7 @@ std::optional<Miss> Program::run(std::span<const Tensor> inputs, std::span<const
   bind(inputs, outputs, memory);
   const bool timed = !step_seconds.empty();
   size_t guard = 0;
+  ir::Courier* courier = nullptr;
   for (size_t index = 0; index < calls_.size(); ++index) {
     const Clock::time_point start = timed ? Clock::now() : Clock::time_point();
     const ir::Step& step = schedule_.steps[index];
@@ -169,11 +170,15 @@ std::optional<Miss> Program::run(std::span<const Tensor> inputs, std::span<const
         frame.worker_pitch = aligned(call.kernel->worker_bytes);
       }
       call.kernel->run(frame);
+    } else if (const auto* parcel = std::get_if<ir::Parcel>(&step.attributes)) {
+      courier = parcel->courier;
+      courier->send(parcel->bucket);
     } else if (step.op == Op::Check) {
       check_bounds(step, frame);
     } else if (const ir::View& view = step.inputs[0]; !holds(guards_[guard++], frame.at(view))) {
       return Miss{guard - 1, Tensor(view.dtype, view.shape, view.strides, frame.at(view)).clone()};
     }
+    if (courier != nullptr) courier->progress();
     if (timed) step_seconds[index] += std::chrono::duration<double>(Clock::now() - start).count();
   }
   return std::nullopt;

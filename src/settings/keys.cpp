@@ -229,6 +229,14 @@ void add_precision(Table& table, Settings& given) {
             "Automatic scale: all, conv_matmul, or tensors by name");
 }
 
+void add_replicas(Table& table, Settings& given) {
+  table.topic = Topic::Replicas;
+  table.add("distributed", given.trainer.distributed,
+            "Each process of the MPI job is one replica. The command assumes it under mpirun");
+  table.add("shard-optimizer", given.trainer.shard_optimizer,
+            "Split the optimizer's state among the replicas");
+}
+
 }  // namespace
 
 std::vector<Key> keys_of(Settings& settings) {
@@ -236,7 +244,7 @@ std::vector<Key> keys_of(Settings& settings) {
   add_loading(table, settings.load);
   add_reading(table, settings.dataset);
   for (const auto add :
-       {add_fitting, add_optimizer, add_step, add_loss, add_selection, add_precision})
+       {add_fitting, add_optimizer, add_step, add_loss, add_selection, add_precision, add_replicas})
     add(table, settings);
   return std::move(table.keys);
 }

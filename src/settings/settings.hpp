@@ -17,6 +17,7 @@ enum class Topic : uint8_t {
   Loss,
   Selection,
   Precision,
+  Replicas,
 };
 
 /// What has been given. Whether it goes together shows only when it is turned into options.

@@ -9,6 +9,7 @@
 #include "onnx/making.hpp"
 #include "onnx/nibbles.hpp"
 #include "train/conventions.hpp"
+#include "train/pooled.hpp"
 #include "train/trainer_state.hpp"
 #include "train/update.hpp"
 
@@ -114,7 +115,7 @@ void each_number(Place& place, const Visit& visit) {
 
 std::string own(std::string_view name) { return fmt::format("onnxgrad/{}", name); }
 
-Safetensors contents_of(const State& state) {
+Safetensors contents_of(const State& state, const Pooled& pooled) {
   Safetensors contents{{}, metadata_of(state)};
   Tensors& tensors = contents.tensors;
   const auto add_all = [&](const std::string& prefix, const Tensors& group) {
@@ -126,8 +127,8 @@ Safetensors contents_of(const State& state) {
   };
   for (const onnx::Weight* weight : weights_of(state)) tensors[weight->name] = weight->storage();
   for (size_t i = 0; i < state.trained.size(); ++i)
-    add_all(fmt::format("optimizer/{}/", state.trained[i]->name), state.optimizer_memory[i]);
-  if (state.pending > 0) add_all("sums/", state.sums);
+    add_all(fmt::format("optimizer/{}/", state.trained[i]->name), pooled.optimizer_memory[i]);
+  add_all("sums/", pooled.sums);
   Numbers{state.steps,
           state.steps_remembered,
           state.pending,
@@ -193,6 +194,7 @@ class Restoration {
     state_.optimizer_memory = std::move(memories_);
     state_.sums = std::move(sums_);
     for (const auto& [target, source] : copies_) target.copy_from(source);
+    if (state_.replication) state_.replication->reached = reached_;
     for (const auto& [key, value] : contents_.metadata) {
       if (contains(kConventionKeys, key)) onnx::set_metadata(state_.model.proto, key, value);
     }
@@ -264,21 +266,33 @@ class Restoration {
   }
 
   /// Compiled programs point to the tensors that the trainer has already, so those stay.
-  void take_into(Tensor& kept, const std::string& name, const Tensor& like) {
-    const Tensor found = take(own(name), like);
+  void put_into(Tensor& kept, const Tensor& found, const Tensor& like) {
     if (!kept.defined()) kept = zeros_like(like);
     copies_.emplace_back(kept, found);
   }
 
+  void take_memory(size_t weight, const std::string& slot, const std::string& name) {
+    const Tensor& like = state_.trained[weight]->storage();
+    const Tensor found = take(own(name), like);
+    if (!state_.replication || !state_.replication->is_sharded())
+      return put_into(memories_[weight][slot], found, like);
+    const Tensor whole = zeros_like(like);
+    whole.copy_from(found);
+    if (const Tensor piece = state_.replication->own_piece(weight, whole); piece.defined())
+      put_into(memories_[weight][slot], piece.clone(), piece);
+  }
+
   void take_memories() {
     memories_ = state_.optimizer_memory;
+    if (state_.replication && !names_under("sums/given/").empty())
+      state_.replication->add_part("given", state_.sums);
     sums_ = state_.sums;
+    reached_.resize(state_.trained.size());
     for (size_t i = 0; i < state_.trained.size(); ++i) {
       const onnx::Weight& weight = *state_.trained[i];
       const std::string prefix = fmt::format("optimizer/{}/", weight.name);
       for (const std::string& slot : names_under(prefix)) {
-        if (slot.find('/') == std::string::npos)
-          take_into(memories_[i][slot], prefix + slot, weight.storage());
+        if (slot.find('/') == std::string::npos) take_memory(i, slot, prefix + slot);
       }
     }
     for (const std::string& name : names_under("sums/")) {
@@ -288,8 +302,15 @@ class Restoration {
           middle != std::string::npos
               ? state_.model.weights.find(name.substr(middle + kGradient.size()))
               : nullptr;
-      take_into(sums_[name], "sums/" + name,
-                weight != nullptr ? weight->storage() : Tensor(DType::Float64, {}));
+      const Tensor like = weight != nullptr ? weight->storage() : Tensor(DType::Float64, {});
+      const Tensor found = take(own("sums/" + name), like);
+      if (state_.replication && !sums_.contains(name))
+        fail("it is part way through an update with another loss or loss scale");
+      // The replicas' sums will be added, so only one of them takes these.
+      if (!state_.is_leader()) continue;
+      put_into(sums_[name], found, like);
+      for (size_t i = 0; i < reached_.size(); ++i)
+        reached_[i] += state_.trained[i] == weight ? 1 : 0;
     }
   }
 
@@ -316,39 +337,65 @@ class Restoration {
   Numbers numbers_{};
   std::vector<Tensors> memories_;
   Tensors sums_;
+  std::vector<double> reached_;
   std::optional<FitPlace> place_;
 };
 
-void restore_from(State& state, Safetensors contents) {
+/// Only rank 0 needs to have `bytes`.
+void restore_from(State& state, std::string_view bytes) {
+  std::string copy;
+  if (state.replicas != nullptr) {
+    const size_t size =
+        std::stoull(state.replicas->gather("restoring", std::to_string(bytes.size()))[0]);
+    if (!state.is_leader()) bytes = copy.assign(size, '\0');
+    state.replicas->broadcast("restoring", {{const_cast<char*>(bytes.data()), size}});
+  }
+  Safetensors contents = data::aligned(data::parse_safetensors(bytes, nullptr));
   const std::lock_guard lock(state.model.mutex);
   state.check_current();
   if (state.is_fitting) fail("a checkpoint cannot be restored while fit is running");
-  Restoration(state, std::move(contents)).apply();
+  Restoration restoration(state, std::move(contents));
+  if (state.replicas != nullptr) state.replicas->meet("applying a checkpoint");
+  restoration.apply();
+}
+
+/// Where rank 0 has all of the state, the others need not take part.
+template <class Work>
+void with_pooled(State& state, const std::string& name, bool for_all, const Work& work) {
+  const std::lock_guard lock(state.model.mutex);
+  together(is_spread(state) ? state.replicas : nullptr, "saving", [&] {
+    within(name, [&] { state.check_current(); });
+    const bool keeps = for_all || state.is_leader();
+    if (const Pooled all = pooled(state, keeps); keeps) work(contents_of(state, all));
+  });
 }
 
 }  // namespace
 
 void Trainer::save(const std::filesystem::path& path) const {
-  const std::lock_guard lock(state_->model.mutex);
-  within(path.string(), [&] { state_->check_current(); });
-  data::write_safetensors(path, contents_of(*state_));
+  with_pooled(*state_, path.string(), false,
+              [&](const Safetensors& contents) { data::write_safetensors(path, contents); });
 }
 
 std::string Trainer::save_bytes() const {
-  return state_->model.use([&] {
-    state_->check_current();
-    return data::safetensors_bytes(contents_of(*state_));
-  });
+  std::string bytes;
+  with_pooled(*state_, "the checkpoint", true,
+              [&](const Safetensors& contents) { bytes = data::safetensors_bytes(contents); });
+  return bytes;
 }
 
 void Trainer::restore(const std::filesystem::path& path) {
-  Safetensors contents = data::read_safetensors(path);
-  within(path.string(), [&] { restore_from(*state_, std::move(contents)); });
+  together(state_->replicas, "restoring", [&] {
+    within(path.string(), [&] {
+      state_->is_leader() ? restore_from(*state_, MappedFile(path).bytes())
+                          : restore_from(*state_, "");
+    });
+  });
 }
 
 void Trainer::restore_bytes(std::string_view bytes) {
-  within("the checkpoint",
-         [&] { restore_from(*state_, data::aligned(data::parse_safetensors(bytes, nullptr))); });
+  together(state_->replicas, "restoring",
+           [&] { within("the checkpoint", [&] { restore_from(*state_, bytes); }); });
 }
 
 }  // namespace onnxgrad

@@ -5,6 +5,7 @@
 #include "core/files.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
+#include "train/agreement.hpp"
 #include "train/conventions.hpp"
 #include "train/passes.hpp"
 #include "train/progress.hpp"
@@ -24,7 +25,8 @@ bool has_nan(const Tensor& storage) {
                                            : scan(storage.data<float>());
 }
 
-void validate(const FitOptions& options) {
+/// As this replica is to follow them.
+FitOptions checked(FitOptions options, const State& state) {
   if (options.epochs < 0) fail("epochs must not be negative, but is {}", options.epochs);
   for (const auto& [name, value] :
        {std::pair("patience", options.patience), {"checkpoint_every", options.checkpoint_every}}) {
@@ -36,8 +38,11 @@ void validate(const FitOptions& options) {
     fail("there is both validation data and a share to hold out");
   // A path that cannot be written should not take an epoch to show.
   for (const std::filesystem::path& path : {options.checkpoint, options.report}) {
-    if (!path.empty()) const AtomicFile trial(path);
+    if (!path.empty() && state.is_leader()) const AtomicFile trial(path);
   }
+  if (state.replicas != nullptr) agree_on(*state.replicas, clauses_of(options));
+  options.progress = options.progress && state.is_leader();
+  return options;
 }
 
 /// A path of the same kind as the training data's is read with its options.
@@ -58,26 +63,32 @@ class Fit {
   Fit(Trainer& trainer, State& state, const Data& data, const FitOptions& options)
       : trainer_(trainer),
         state_(state),
-        options_(options),
+        options_(checked(options, state)),
         wanted_(state.model.use([&] { return state.wanted_data(true); })),
-        loader_(data, wanted_, options.batch_size, "the data") {
+        loader_(open_loader(state, data, wanted_, options.batch_size, "the data")) {
     wanted_.is_training = false;
     wanted_.conventions = loader_.samples().conventions;
     if (options.validation_share) validation_ = loader_.split_off(*options.validation_share);
-    if (options.validation)
-      validation_.emplace(read_like(*options.validation, data), wanted_, options.batch_size,
-                          "the validation data");
-    // Nor should validation data that does not fit.
+    if (options.validation) {
+      validation_ = open_loader(state, read_like(*options.validation, data), wanted_,
+                                options.batch_size, "the validation data");
+    }
+    // Validation data that does not fit should not take an epoch to show.
     if (validation_ && validation_->batch_count())
       evaluated(state, validation_->some(options.batch_size), nullptr);
     if (const std::string& summary = loader_.samples().summary;
-        options.progress && !summary.empty())
+        options_.progress && !summary.empty())
       fmt::print(stderr, "{}\n", printable(fmt::format("{}: {}", loader_.name(), summary)));
-    if (!options.report.empty()) report_.emplace(state, options, loader_);
+    if (!options.report.empty() && state.is_leader()) report_.emplace(state, options_, loader_);
     std::error_code ignored;
-    if (options.resume && std::filesystem::exists(options.checkpoint, ignored))
+    if (options.resume &&
+        largest(state.is_leader() && exists(options.checkpoint, ignored) ? 1 : 0) > 0)
       trainer.restore(options.checkpoint);
-    state.model.use([&] { take_place(); });
+    // Only Batches differ in number, and a replica whose own have run out goes on with empty ones.
+    std::optional<int64_t> batches =
+        loader_.batch_count() ? loader_.batch_count() : options.batches;
+    if (const int64_t most = largest(batches.value_or(-1)); most >= 0) batches = most;
+    state.model.use([&] { take_place(batches); });
   }
   ~Fit() {
     const std::lock_guard lock(state_.model.mutex);
@@ -87,18 +98,24 @@ class Fit {
   Fit& operator=(const Fit&) = delete;
 
   std::vector<Metrics> run() {
+    Replicas* const replicas = state_.replicas;
     try {
-      while (epochs_done() < options_.epochs &&
-             !(options_.patience && epochs_done() - place_->best_epoch >= *options_.patience))
-        run_epoch();
+      together(replicas, "fit", [&] {
+        while (epochs_done() < options_.epochs &&
+               !(options_.patience && epochs_done() - place_->best_epoch >= *options_.patience))
+          run_epoch();
+      });
     } catch (const Error&) {
+      if (replicas != nullptr && replicas->were_interrupted()) save();
       throw;
     } catch (...) {
-      save();
+      if (replicas == nullptr || replicas->were_interrupted()) save();
       throw;
     }
     if (options_.keep_best) state_.owner.set(place_->best);
-    if (report_) report_->write(place_->history);
+    together(replicas, "the report", [&] {
+      if (report_) report_->write(place_->history);
+    });
     return state_.model.use([&] {
       std::vector<Metrics> history = std::move(place_->history);
       state_.place.reset();
@@ -119,13 +136,19 @@ class Fit {
             weight->name, options_.checkpoint.string());
       }
     });
-    trainer_.save(options_.checkpoint);
+    together(state_.replicas, "a checkpoint", [&] { trainer_.save(options_.checkpoint); });
   }
 
-  void take_place() {
+  /// Over the replicas.
+  int64_t largest(int64_t own) const {
+    if (state_.replicas == nullptr) return own;
+    for (const std::string& theirs : state_.replicas->gather("fit", std::to_string(own)))
+      own = std::max<int64_t>(own, std::stoll(theirs));
+    return own;
+  }
+
+  void take_place(std::optional<int64_t> batches) {
     if (state_.is_fitting) fail("fit is already running on this trainer");
-    const std::optional<int64_t> batches =
-        loader_.batch_count() ? loader_.batch_count() : options_.batches;
     if (state_.lr.is_open() && !batches)
       fail("the schedule needs `steps`, since the number of batches is not known");
     const int64_t count = loader_.batch_count().value_or(0),
@@ -193,11 +216,13 @@ class Fit {
   void train(Progress& progress) {
     Totals& totals = place_->epoch;
     const uint64_t shuffle_key = random_bits(~state_.options.seed, state_.epochs);
-    for (const NextBatch next = loader_.start(shuffle_key, totals.batches);
-         const std::optional<Tensors> batch = next();) {
+    const Tensors nothing;
+    const NextBatch next = loader_.start(shuffle_key, totals.batches);
+    for (std::optional<Tensors> batch = next(); largest(batch ? 1 : 0) > 0;
+         batch = batch ? next() : batch) {
       if (options_.between_steps) options_.between_steps();
       const int64_t before = trainer_.steps();
-      const int64_t samples = step(*batch);
+      const int64_t samples = step(batch ? *batch : nothing);
       progress.update(totals.batches, samples, training_metrics());
       if (const int64_t steps = trainer_.steps();
           options_.checkpoint_every && steps != before && steps % *options_.checkpoint_every == 0)
@@ -214,12 +239,13 @@ class Fit {
     train(progress);
     Metrics metrics = training_metrics();
     Confusion confusion;
+    const bool reports = !options_.report.empty();
     if (validation_) {
       metrics.merge(metrics_of(
           state_,
-          evaluated(state_, *validation_, options_.between_steps, report_ ? &confusion : nullptr),
+          evaluated(state_, *validation_, options_.between_steps, reports ? &confusion : nullptr),
           "val_"));
-    } else if (report_ && loader_.batch_count() && state_.objective.judged_output() != nullptr) {
+    } else if (reports && loader_.batch_count() && state_.objective.judged_output() != nullptr) {
       evaluated(state_, loader_.some(Report::kSamples), options_.between_steps, &confusion);
     }
     progress.finish(metrics);
@@ -251,7 +277,7 @@ class Fit {
 
   Trainer& trainer_;
   State& state_;
-  const FitOptions& options_;
+  const FitOptions options_;
   data::Wanted wanted_;
   data::Loader loader_;
   std::optional<data::Loader> validation_;
@@ -263,8 +289,9 @@ class Fit {
 }  // namespace
 
 std::vector<Metrics> Trainer::fit(const Data& data, const FitOptions& options) {
-  validate(options);
-  return Fit(*this, *state_, data, options).run();
+  std::optional<Fit> fit;
+  together(state_->replicas, "starting fit", [&] { fit.emplace(*this, *state_, data, options); });
+  return fit->run();
 }
 
 }  // namespace onnxgrad

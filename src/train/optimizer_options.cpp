@@ -4,7 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
-#include "onnxgrad/optimizers.hpp"
+#include "train/update.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -99,6 +99,13 @@ Optimizer optimizer_named(std::string_view name) {
 }
 
 std::string_view name_of(const Optimizer& optimizer) { return kOptimizerNames[optimizer.index()]; }
+
+std::map<std::string, double> options_of(const Optimizer& optimizer) {
+  std::map<std::string, double> all;
+  const auto add = [&](const char* name, auto value) { all[name] = static_cast<double>(value); };
+  std::visit([&](const auto& options) { each_option(options, add); }, optimizer);
+  return all;
+}
 
 void set_option(Optimizer& optimizer, std::string_view name, double value) {
   std::vector<std::string> names;

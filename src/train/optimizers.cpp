@@ -158,17 +158,14 @@ Tensor zeros_like(const Tensor& dense) {
   return Tensor::zeros(dense.dtype(), dense.shape()).view(dense.shape(), dense.strides());
 }
 
-Values clipped(Values gradients, double limit, const std::function<void(Value)>& check_norm) {
-  Value squares;
+Values clipped(Graph& graph, Values gradients, double limit,
+               const std::function<Value(Value)>& finish) {
+  Value squares = scalar(graph, DType::Float64, 0);
   for (const Value gradient : gradients) {
-    if (!gradient) continue;
     // In float32, the squares of a gradient that most needs clipping would overflow.
-    const Value own = sum_all(square(cast(gradient, DType::Float64)));
-    squares = squares ? squares + own : own;
+    if (gradient) squares = squares + sum_all(square(cast(gradient, DType::Float64)));
   }
-  if (!squares) return gradients;
-  check_norm(sqrt(squares));
-  const Value factor = minimum(limit / (sqrt(squares) + 1e-6), 1);
+  const Value factor = minimum(limit / (finish(squares) + 1e-6), 1);
   for (Value& gradient : gradients) {
     if (gradient) gradient = gradient * cast(factor, gradient.dtype());
   }

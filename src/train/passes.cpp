@@ -2,10 +2,50 @@
 #include "train/passes.hpp"
 
 #include <cmath>
+#include <sstream>
+
+#include "train/agreement.hpp"
 
 namespace onnxgrad {
 
 using State = Trainer::State;
+
+namespace {
+
+void pool_totals(Replicas& replicas, Totals& totals, Confusion* confusion) {
+  std::vector<double>& numbers = totals.terms;
+  numbers.insert(numbers.end(),
+                 {totals.correct, totals.counted, static_cast<double>(totals.batches)});
+  sum_over(replicas, "evaluating", numbers);
+  totals.correct = numbers.end()[-3];
+  totals.counted = numbers.end()[-2];
+  totals.batches = static_cast<int64_t>(numbers.back());
+  numbers.resize(numbers.size() - 3);
+  if (confusion == nullptr) return;
+  std::string own;
+  for (const auto& [pair, count] : std::exchange(*confusion, {}))
+    own += fmt::format("{} {} {} ", pair.first, pair.second, count);
+  for (const std::string& text : replicas.gather("the confusion matrix", own)) {
+    std::istringstream theirs(text);
+    for (int64_t actual = 0, predicted = 0, count = 0; theirs >> actual >> predicted >> count;)
+      (*confusion)[{actual, predicted}] += count;
+  }
+}
+
+}  // namespace
+
+data::Loader open_loader(const State& state, const Data& data, const data::Wanted& wanted,
+                         int64_t batch_size, const char* purpose) {
+  data::Loader loader(data, wanted, batch_size, purpose);
+  if (state.replicas == nullptr) return loader;
+  const std::string contents =
+      loader.batch_count() ? fmt::format("{} samples in batches of {} ({})", loader.samples().count,
+                                         batch_size, digest_of(*loader.some(8).start({})()))
+                           : "batches of its own";
+  agree_on(*state.replicas, {{fmt::format("{}, which each must have all of", purpose), contents}});
+  loader.take_part(state.replicas->rank(), state.replicas->size());
+  return loader;
+}
 
 Totals no_totals(const State& state) {
   return {.terms = std::vector<double>(2 * state.objective.factors().size())};
@@ -59,19 +99,25 @@ Totals evaluated(State& state, const data::Loader& loader,
   for (const NextBatch next = loader.start({}); const std::optional<Tensors> batch = next();) {
     if (between_steps) between_steps();
     on_next_batch(state, loader, totals, [&] {
+      if (state.replicas != nullptr && batch->empty()) return;
       add_results(state.run(State::Task::Evaluate, *batch, {}), totals, confusion);
     });
     ++totals.batches;
   }
+  if (state.replicas != nullptr) pool_totals(*state.replicas, totals, confusion);
   require_batches(loader, totals);
   return totals;
 }
 
 Metrics Trainer::evaluate(const Data& data, int64_t batch_size,
                           const std::function<void()>& between_steps) {
-  const data::Loader loader(data, state_->model.use([&] { return state_->wanted_data(false); }),
-                            batch_size, "the data");
-  return metrics_of(*state_, evaluated(*state_, loader, between_steps));
+  Metrics metrics;
+  together(state_->replicas, "evaluating", [&] {
+    const data::Wanted wanted = state_->model.use([&] { return state_->wanted_data(false); });
+    const data::Loader loader = open_loader(*state_, data, wanted, batch_size, "the data");
+    metrics = metrics_of(*state_, evaluated(*state_, loader, between_steps));
+  });
+  return metrics;
 }
 
 }  // namespace onnxgrad

@@ -18,6 +18,11 @@ void on_next_batch(Trainer::State& state, const data::Loader& loader, const Tota
                    const std::function<void()>& work);
 void require_batches(const data::Loader& loader, const Totals& totals);
 
+/// Among replicas, it meets, and refuses data that is not the same on all.
+data::Loader open_loader(const Trainer::State& state, const Data& data, const data::Wanted& wanted,
+                         int64_t batch_size, const char* purpose);
+
+/// Of all replicas.
 Totals evaluated(Trainer::State& state, const data::Loader& loader,
                  const std::function<void()>& between_steps, Confusion* confusion = nullptr);
 

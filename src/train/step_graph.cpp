@@ -35,10 +35,16 @@ ir::Value times(ir::Value x, ir::Value factor) {
   return ir::widen(x) * ir::cast(factor, ir::wide(x.dtype()));
 }
 
-/// The members of Counts, and their names among a trainer's sums.
-constexpr std::array kCounts{std::pair(&LossScaler::Counts::not_finite, "not_finite"),
-                             std::pair(&LossScaler::Counts::upper, "upper"),
-                             std::pair(&LossScaler::Counts::tracked, "tracked")};
+/// Lets `sum` replace a copy of `numbers` in each run. `varying` keeps constants from being folded.
+ir::Value summed_by(const std::function<void(const Tensor&)>& sum, ir::Value numbers,
+                    ir::Value varying) {
+  const auto kernel = [sum](std::span<const Tensor> given, std::span<const Tensor> results) {
+    results[0].copy_from(given[0]);
+    sum(results[0]);
+  };
+  return numbers.graph().add(ir::Op::HostCall, {numbers, varying}, {numbers.type()},
+                             std::make_shared<const ir::Host>(ir::Host{kernel}));
+}
 
 /// Adds the first two outputs, from the whole loss and each term's.
 void report(const ir::Values& losses, const ir::Values& weights) {
@@ -98,7 +104,8 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
                     : losses[0] + ir::cast(loss, DType::Float64) * factor;
     parts.push_back({std::to_string(i),
                      {{loss, ir::full_like(loss, factor)}},
-                     weights.emplace_back(scores[i].weight)});
+                     weights.emplace_back(scores[i].weight),
+                     scores[i].weight});
   }
   if (watch) return narrow_all(options.precision, {losses.data()});
   if (task_ == Task::Evaluate) {
@@ -123,7 +130,8 @@ void Trainer::State::build_backward(onnx::Lowering& lowering, ir::Values losses,
                                     const ir::Values& loss_weights, std::vector<Part> parts,
                                     ir::Value schedule) {
   ir::Graph& graph = schedule.graph();
-  const bool accumulates = task_ == Task::Step && options.accumulate > 1;
+  const bool accumulates = task_ == Task::Step && (options.accumulate > 1 || replication);
+  if (replication && has_loss_) build_shares(parts, schedule);
   for (; !accumulates && parts.size() > 1; parts.pop_back())
     parts[0].seeds.insert(parts[0].seeds.end(), parts.back().seeds.begin(),
                           parts.back().seeds.end());
@@ -178,6 +186,50 @@ void Trainer::State::build_backward(onnx::Lowering& lowering, ir::Values losses,
   for (const auto& [state, updated] : statistics) graph.assign(state, updated);
 }
 
+ir::Value Trainer::State::Part::sum_for(size_t index) const {
+  return factor ? times(gradients[index], factor) : gradients[index];
+}
+
+/// Each label then counts as it would in one process, and so the loss scale sees the same
+/// gradients.
+void Trainer::State::build_shares(std::vector<Part>& parts, ir::Value schedule) {
+  schedule.graph().phase = ir::Phase::Update;  // Which runs as early as it can.
+  ir::Values own;
+  for (size_t term = 0; term < objective.factors().size(); ++term)
+    own.push_back(ir::cast(parts[term].weight, DType::Float64));
+  const ir::Value all =
+      summed_by([this](const Tensor& weights) { weigh(weights); }, ir::stack(own, 0), schedule);
+  for (size_t term = 0; term < own.size(); ++term) {
+    const ir::Value total = parts[term].factor = ir::pick(all, 0, static_cast<int64_t>(term));
+    ir::Value& seed = parts[term].seeds[0].gradient;
+    seed = times(seed, own[term] / ir::select(ir::equal(total, 0), 1, total));
+  }
+}
+
+void Trainer::State::build_buckets(const std::vector<Part>& parts, const ir::Values& weights) {
+  ir::Graph& graph = weights[0].graph();
+  std::vector<double> reached(trained.size());
+  for (const std::string& name : replication->parts()) {
+    const auto part = std::ranges::find(parts, name, &Part::name);
+    ir::Values states;
+    for (size_t i = 0; i < trained.size(); ++i) {
+      graph.set_origin(fmt::format("weight \"{}\"", trained[i]->name));
+      const ir::Value state =
+          states.emplace_back(graph.state(sums.at(gradient_key(name, *trained[i]))));
+      ir::Value sum = pending > 0 ? state : ir::Value();
+      if (part != parts.end() && part->gradients[i]) {
+        const ir::Value own = ir::cast(part->sum_for(i), state.dtype());
+        sum = sum ? sum + own : own;
+        reached[i] = 1;
+      }
+      graph.assign(state, sum ? sum : ir::full_like(state, 0));
+    }
+    graph.set_origin("the replicas");
+    replication->add_sends(name, states);
+  }
+  graph.output(graph.constant(Tensor::from({std::ssize(reached)}, reached)));
+}
+
 void Trainer::State::build_sums(const std::vector<Part>& parts, const ir::Values& weights,
                                 const LossScaler::Counts& counts) {
   ir::Graph& graph = weights[0].graph();
@@ -190,13 +242,13 @@ void Trainer::State::build_sums(const std::vector<Part>& parts, const ir::Values
   };
   for (const Part& part : parts) {
     if (part.weight) add(part.name + "/weight", number, part.weight);
-    for (size_t i = 0; i < trained.size(); ++i) {
+    for (size_t i = 0; !replication && i < trained.size(); ++i) {
       if (!part.gradients[i]) continue;
       graph.set_origin(fmt::format("weight \"{}\"", trained[i]->name));
-      add(part.name + "/gradient/" + trained[i]->name, trained[i]->storage(),
-          part.weight ? times(part.gradients[i], part.weight) : part.gradients[i]);
+      add(gradient_key(part.name, *trained[i]), trained[i]->storage(), part.sum_for(i));
     }
   }
+  if (replication) build_buckets(parts, weights);
   for (const auto& [member, name] : kCounts) {
     if (counts.*member) add(name, number, counts.*member);
   }
@@ -205,15 +257,27 @@ void Trainer::State::build_sums(const std::vector<Part>& parts, const ir::Values
 void Trainer::State::build_pending_update(ir::Graph& graph, ir::Value schedule) {
   graph.phase = ir::Phase::Update;
   std::map<std::string, ir::Value> taken;
-  for (const auto& [name, tensor] : sums) taken[name] = graph.state(tensor);
+  for (const auto& [name, tensor] : sums) {
+    if (!replication || !is_gradient_key(name)) taken[name] = graph.state(tensor);
+  }
   for (const auto& [name, state] : taken) graph.assign(state, ir::full_like(state, 0));
-  ir::Values weights, gradients(trained.size());
-  for (const onnx::Weight* weight : trained) weights.push_back(graph.state(weight->storage()));
+  ir::Values weights(trained.size()), gradients(trained.size());
+  for (size_t i = 0; i < trained.size(); ++i) {
+    const Tensor& storage = trained[i]->storage();
+    const Tensor piece = replication ? replication->own_piece(i, storage) : storage;
+    if (!piece.defined()) continue;
+    weights[i] = graph.state(piece);
+    if (!replication || replication->reached[i] == 0) continue;
+    for (const std::string& part : replication->parts()) {
+      const std::string key = gradient_key(part, *trained[i]);
+      taken[key] = graph.state(replication->own_piece(i, sums.at(key)));
+    }
+  }
   for (size_t term = 0; term <= objective.factors().size(); ++term) {
     const std::string part = term < objective.factors().size() ? std::to_string(term) : "given";
     const ir::Value total = taken[part + "/weight"];
     for (size_t i = 0; i < trained.size(); ++i) {
-      ir::Value own = taken[part + "/gradient/" + trained[i]->name];
+      ir::Value own = taken[gradient_key(part, *trained[i])];
       if (own && total) own = times(own, 1 / ir::select(ir::equal(total, 0), 1, total));
       if (own) gradients[i] = gradients[i] ? gradients[i] + own : own;
     }
@@ -233,8 +297,16 @@ void Trainer::State::build_update(const ir::Values& weights, ir::Values gradient
   ir::Graph& graph = schedule.graph();
   if (options.clip_norm) {
     graph.set_origin("clipping");
-    gradients = clipped(gradients, *options.clip_norm, [&](ir::Value norm) {
-      if (!scaler.is_active()) check_finite(norm, "the norm of the gradients");
+    gradients = clipped(graph, gradients, *options.clip_norm, [&](ir::Value squares) {
+      const bool is_sharded = replication && replication->is_sharded();
+      const auto sum = [this](const Tensor& own) { sum_over(*replicas, "clipping", own); };
+      if (is_sharded) squares = summed_by(sum, squares, schedule);
+      // Every replica must take part in that sum, even one that has nothing to update.
+      if (!scaler.is_active() || is_sharded) {
+        check_finite(ir::sqrt(graph.commit_if ? ir::select(graph.commit_if, squares, 0) : squares),
+                     "the norm of the gradients");
+      }
+      return ir::sqrt(squares);
     });
   }
   for (size_t i = 0; i < trained.size(); ++i) {

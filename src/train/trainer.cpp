@@ -7,13 +7,14 @@ namespace onnxgrad {
 namespace {
 
 /// A trainer that is refused leaves no adapters behind.
-std::shared_ptr<Trainer::State> make_state(const Model& handle, const TrainerOptions& options) {
-  if (!options.lora) return std::make_shared<Trainer::State>(handle, options);
+std::shared_ptr<Trainer::State> make_state(const Model& handle, const TrainerOptions& options,
+                                           Replicas* replicas) {
+  if (!options.lora) return std::make_shared<Trainer::State>(handle, options, replicas);
   Model::State& model = handle.state();
   onnx::GraphProto before = model.proto.graph;
   const size_t adapters = model.adapters.size();
   try {
-    return std::make_shared<Trainer::State>(handle, options);
+    return std::make_shared<Trainer::State>(handle, options, replicas);
   } catch (...) {
     model.proto.graph.nodes = std::move(before.nodes);
     model.proto.graph.initializers = std::move(before.initializers);
@@ -32,28 +33,35 @@ onnx::ModelProto exported(Model::State& model) {
 
 }  // namespace
 
-Trainer::Trainer(const Model& model, const TrainerOptions& options)
-    : state_(model.state().use([&] { return make_state(model, options); })) {}
+Trainer::Trainer(const Model& model, const TrainerOptions& options) {
+  Replicas* const replicas =
+      options.distributed && Replicas::world().size() > 1 ? &Replicas::world() : nullptr;
+  together(replicas, "making a trainer",
+           [&] { model.state().use([&] { state_ = make_state(model, options, replicas); }); });
+}
 
 double Trainer::step(const Tensors& batch, const Tensors& output_gradients) {
-  return state_->model.use([&] {
-    return state_->run(State::Task::Step, batch, output_gradients)[State::LossValue].item();
+  double loss = 0;
+  state_->use_together("a step", [&] {
+    loss = state_->run(State::Task::Step, batch, output_gradients)[State::LossValue].item();
   });
+  return loss;
 }
 
 Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients) {
-  return state_->model.use([&] {
+  Tensors gradients;
+  state_->use_together("gradients", [&] {
     std::vector<Tensor>& results = state_->run(State::Task::Gradients, batch, output_gradients);
-    Tensors gradients;
     size_t slot = State::FirstGradient;
     // Taken out, so that the next run does not write over them.
     for (const onnx::Weight* weight : state_->trained)
       gradients[weight->name] = std::exchange(results[slot++], {});
-    return gradients;
   });
+  return gradients;
 }
 
 void Trainer::export_model(const std::filesystem::path& path) const {
+  if (!state_->is_leader()) return;
   const std::lock_guard lock(state_->model.mutex);
   onnx::write_model(within(path.string(), [&] { return exported(state_->model); }), path);
 }
@@ -70,6 +78,10 @@ void Trainer::reset() {
 }
 
 Model Trainer::model() const { return state_->owner; }
+
+int Trainer::rank() const { return state_->replication ? state_->replicas->rank() : 0; }
+
+int Trainer::replicas() const { return state_->replication ? state_->replicas->size() : 1; }
 
 Loss Trainer::loss() const {
   return state_->model.use([&] { return state_->objective.loss(); });
@@ -103,6 +115,7 @@ void Trainer::set_lr(double lr) {
 }
 
 std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {
+  if (state_->replication) fail("a trainer among replicas cannot be profiled");
   return state_->model.use([&] {
     state_->run(State::Task::Step, batch, {});
     std::vector<KernelTime> times = state_->kernel_times();
@@ -121,6 +134,15 @@ std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {
 size_t Trainer::activation_bytes() const {
   const std::lock_guard lock(state_->model.mutex);
   return state_->programs.size() == 0 ? 0 : state_->programs.latest().activation_bytes();
+}
+
+size_t Trainer::optimizer_bytes() const {
+  const std::lock_guard lock(state_->model.mutex);
+  size_t total = 0;
+  for (const Tensors& memory : state_->optimizer_memory) {
+    for (const auto& entry : memory) total += entry.second.bytes();
+  }
+  return total;
 }
 
 size_t Trainer::arena_bytes() const {

@@ -28,12 +28,13 @@ const TrainerOptions& validated(const TrainerOptions& options) {
   if (options.accumulate < 1) fail("accumulate must be at least 1, but is {}", options.accumulate);
   if (options.clip_norm && !(*options.clip_norm > 0))
     fail("clip_norm must be positive, but is {}", *options.clip_norm);
+  if (options.shard_optimizer && !options.distributed) fail("shard_optimizer needs distributed");
   return options;
 }
 
 }  // namespace
 
-Trainer::State::State(const Model& handle, const TrainerOptions& given)
+Trainer::State::State(const Model& handle, const TrainerOptions& given, Replicas* all)
     : owner(handle),
       model(handle.state()),
       options(validated(given)),
@@ -43,11 +44,14 @@ Trainer::State::State(const Model& handle, const TrainerOptions& given)
       lr(given.optimizer),
       optimizer_memory(trained.size()),
       programs(model.device, {.memory_limit = given.memory_limit}),
+      replicas(all),
       optimizers_(group_weights(given.optimizer, model, trained)),
       heads_(model.heads),
       loss_inputs_(model.inputs_for(objective.reads())),
       updates_(model.device),
-      evaluations_(model.device) {}
+      evaluations_(model.device) {
+  if (replicas != nullptr) join_replicas();
+}
 
 void Trainer::State::check_current() const {
   if (heads_ != model.heads)
@@ -66,6 +70,7 @@ data::Wanted Trainer::State::wanted_data(bool is_training) const {
 }
 
 std::vector<KernelTime> Trainer::State::kernel_times() {
+  if (programs.size() == 0) return {};
   const Program& program = programs.latest();
   std::vector<KernelTime> times;
   for (const ir::Step& step : program.schedule().steps) {
@@ -100,18 +105,19 @@ void Trainer::State::feed(const Tensors& batch) {
                                    [&](const std::string& key) { return batch.contains(key); }));
   if (!has_loss_ && !has_gradients)
     fail("this trainer has no loss, so it can only take steps with output gradients");
-  feed_.start(task_ == Task::Step        ? (scaler.counts_after(steps) ? "counted step" : "step")
-              : task_ == Task::Gradients ? "gradients"
-                                         : "evaluate");
+  // Among replicas, the first micro-batch sets the sums that later ones add to.
+  const std::array kind{static_cast<char>(task_),
+                        task_ == Task::Step && scaler.counts_after(steps) ? 'c' : ' ',
+                        replication && pending > 0 ? '+' : '='};
+  feed_.start({kind.data(), kind.size()});
   if (has_gradients) {
     feed_.add_model_inputs(model, model.inputs_for(outputs_read()), batch);
   } else {
     feed_.add_model_inputs(model, loss_inputs_, batch);
   }
-  if (feed_.samples() == 0) fail("the batch has no samples");
-
-  *random_key_.data<uint64_t>() =
-      random_bits(options.seed, static_cast<uint64_t>(steps) * options.accumulate + pending);
+  uint64_t& stream = *random_key_.data<uint64_t>();
+  stream = random_bits(options.seed, static_cast<uint64_t>(steps) * options.accumulate + pending);
+  if (!is_leader()) stream = random_bits(stream, ~uint64_t{0} - replicas->rank());
   set_schedule();
   key_slot_ = feed_.add("", random_key_);
   feed_.add("", schedule_);
@@ -125,16 +131,10 @@ void Trainer::State::feed(const Tensors& batch) {
   for (const auto& [name, gradient] : *output_gradients_) feed_.add(name, gradient);
 }
 
-std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
-                                         const Tensors& output_gradients) {
-  check_current();
-  if (task == Task::Step && !is_fitting && lr.lacks_steps(steps))
-    fail("the schedule has no `steps`, and only `fit` can fill that in. Give it some, or set `lr`");
-  ProgramCache& cache = task == Task::Evaluate ? evaluations_ : programs;
-  cache.expect_revision(model.revision());
-  task_ = task;
-  output_gradients_ = &output_gradients;
-  feed(batch);
+void Trainer::State::run_fed() {
+  if (feed_.samples() == 0) fail("the batch has no samples");
+  ProgramCache& cache = task_ == Task::Evaluate ? evaluations_ : programs;
+  cache.expect_revision(model.revision() + (replication ? replication->parts().size() : 0));
   try {
     cache.run(feed_.kind(), feed_.tensors(), results_, model.arena,
               [this](ir::Graph& graph, const ir::Values& inputs) { build(graph, inputs); });
@@ -143,6 +143,21 @@ std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
       find_first_fault(error);
     throw;
   }
+}
+
+std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
+                                         const Tensors& output_gradients) {
+  check_current();
+  if (task == Task::Step && !is_fitting && lr.lacks_steps(steps))
+    fail("the schedule has no `steps`, and only `fit` can fill that in. Give it some, or set `lr`");
+  task_ = task;
+  output_gradients_ = &output_gradients;
+  if (replication && task != Task::Evaluate) {
+    run_among_replicas(batch);
+    return results_;
+  }
+  feed(batch);
+  run_fed();
   if (task != Task::Step) return results_;
   if (!is_fitting) place.reset();
   if (options.accumulate == 1) {
@@ -171,14 +186,9 @@ void Trainer::State::find_first_fault(const Error& error) {
 
 void Trainer::State::apply_pending() {
   if (pending == 0) return;
-  set_schedule();
-  updates_.expect_revision(model.revision() + sums.size());
-  pending = 0;
+  if (replication) return update_among_replicas(false);
   try {
-    updates_.run(scaler.counts_after(steps) ? "counted" : "", {&schedule_, 1}, update_results_,
-                 model.arena, [this](ir::Graph& graph, const ir::Values& inputs) {
-                   build_pending_update(graph, inputs[0]);
-                 });
+    run_update();
   } catch (...) {
     forget_pending();  // Or they would spoil every later update.
     throw;
@@ -186,9 +196,23 @@ void Trainer::State::apply_pending() {
   record_update(!scaler.is_active() || update_results_[0].item() != 0);
 }
 
+void Trainer::State::run_update() {
+  set_schedule();
+  updates_.expect_revision(model.revision() + sums.size());
+  pending = 0;
+  std::string kind = scaler.counts_after(steps) ? "counted" : "";
+  for (size_t i = 0; replication && i < trained.size(); ++i)
+    kind += replication->reached[i] > 0 ? '1' : '0';
+  updates_.run(kind, {&schedule_, 1}, update_results_, model.arena,
+               [this](ir::Graph& graph, const ir::Values& inputs) {
+                 build_pending_update(graph, inputs[0]);
+               });
+}
+
 void Trainer::State::forget_pending() {
   pending = 0;
   for (const auto& [name, tensor] : sums) std::memset(tensor.data(), 0, tensor.bytes());
+  if (replication) std::ranges::fill(replication->reached, 0);
 }
 
 void Trainer::State::forget_optimizer() {

@@ -21,11 +21,15 @@ struct Update {
 /// The new weight.
 ir::Value updated_weight(const Optimizer& optimizer, const Update& update);
 
+/// As `set_option` names them.
+std::map<std::string, double> options_of(const Optimizer& optimizer);
+
 /// With the same strides.
 Tensor zeros_like(const Tensor& dense);
 
-/// Scaled so that the norm of them all is at most `limit`. Any may be absent.
-ir::Values clipped(ir::Values gradients, double limit,
-                   const std::function<void(ir::Value)>& check_norm);
+/// Scaled so that the norm of them all is at most `limit`. Any may be absent. `finish` makes
+/// that norm of the sum of their squares.
+ir::Values clipped(ir::Graph& graph, ir::Values gradients, double limit,
+                   const std::function<ir::Value(ir::Value)>& finish);
 
 }  // namespace onnxgrad

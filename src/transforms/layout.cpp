@@ -311,6 +311,11 @@ class Layout {
     step.outputs = {result()};
   }
 
+  void place_send() {
+    Step& step = add_step(Op::Send);
+    for (size_t i = 0; i < node_->inputs.size(); ++i) step.inputs.push_back(operand(i));
+  }
+
   void place_output() {
     const int slot = node_->get<Slot>().index;
     const Type type{operand(0).dtype, operand(0).shape};
@@ -344,6 +349,7 @@ class Layout {
       case Op::AttentionGrad: return place_attention();
       case Op::Scatter: return place_scatter();
       case Op::Output: return place_output();
+      case Op::Send: return place_send();
       case Op::Assign:
         // Through a temporary, so that no write to state has to wait for another.
         return copy(kind_of(operand(1)) == Buffer::State ? copy_of(operand(1)) : operand(1),

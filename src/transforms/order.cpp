@@ -15,7 +15,9 @@ bool is_eager(const Step& step) {
 }
 
 /// A user's kernel may throw.
-bool can_fail(const Step& step) { return is_effect(step.op) || step.op == Op::HostCall; }
+bool can_fail(const Step& step) {
+  return (is_effect(step.op) && step.op != Op::Send) || step.op == Op::HostCall;
+}
 
 }  // namespace
 

@@ -80,9 +80,10 @@ bool Expression::only_stores_product() const {
 }
 
 bool Schedule::writes_state(const Step& step) const {
-  return std::ranges::any_of(step.expression.stores, [&](const Store& store) {
-    return buffers[store.view.buffer].kind == Buffer::State;
-  });
+  return step.op == Op::Send ||
+         std::ranges::any_of(step.expression.stores, [&](const Store& store) {
+           return buffers[store.view.buffer].kind == Buffer::State;
+         });
 }
 
 std::string to_string(const Step& step) {

@@ -128,6 +128,7 @@ struct Schedule {
   std::vector<Step> steps;
   std::vector<Type> outputs;  // By slot.
 
+  /// A Send counts, since the other replicas add to what it sends.
   bool writes_state(const Step& step) const;
 };
 

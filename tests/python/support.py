@@ -14,6 +14,7 @@ import onnxgrad as og
 
 onnxruntime.set_default_logger_severity(4)
 ROOT = Path(__file__).parents[2]
+MPIRUN = "mpirun --allow-run-as-root --oversubscribe --timeout 300"
 
 
 def build_folder():

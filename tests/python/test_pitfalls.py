@@ -255,3 +255,17 @@ def test_memory_levels_off():
 
     before = some_rounds()
     assert some_rounds() - before < 4 << 20
+
+
+def test_a_loop_that_must_pass_the_limit_is_refused_before_its_second_trip():
+    calls = []
+    og.register_op("test", "Counted", lambda x: calls.append(x) or -x)
+    nodes = [node("Identity", "go", "on"), node("Counted", "a", "b", domain="test")]
+    flag = (bool, [])
+    body = graph(nodes, {"i": (np.int64, []), "go": flag, "a": None}, {"on": flag, "b": None})
+    weights = {"trips": np.int64(2**54), "start": np.True_}
+    source = model([node("Loop", "trips,start,x", body=body)], weights)
+    source.opset_import.add(domain="test", version=1)
+    with pytest.raises(og.Error, match="more than 100000 trips"):
+        og.load(source).run({"x": ones(1)})
+    assert len(calls) == 1

@@ -6,7 +6,11 @@ namespace {
 
 using namespace ir;
 
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+constexpr int64_t kMostTrips = 100;
+#else
 constexpr int64_t kMostTrips = 100000;
+#endif
 
 Values branch(Node& node) {
   node.attribute("then_branch");
@@ -26,6 +30,15 @@ Value stacked(Graph& graph, const Values& all, const ValueInfo& declared) {
   return full(graph, none, 0);
 }
 
+bool passes_condition_on(const GraphProto& body) {
+  std::string name = body.outputs[0].name;
+  for (auto node = body.nodes.rbegin(); node != body.nodes.rend(); ++node) {
+    if (node->is("Identity") && node->inputs.size() == 1 && contains(node->outputs, name))
+      name = node->inputs[0];
+  }
+  return body.inputs.size() > 1 && name == body.inputs[1].name;
+}
+
 Values loop(Node& node) {
   Graph& graph = node.graph();
   Values carried;
@@ -38,12 +51,14 @@ Values loop(Node& node) {
     fail("its body must return a condition and {} carried values", carried.size());
   }
   std::vector<Values> scanned(body.outputs.size() - 1 - carried.size());
+  const bool takes_all = !has_condition || passes_condition_on(body);
   for (int64_t trip = 0; static_cast<double>(trip) < trips; ++trip) {
     if (has_condition && graph.known(condition).item() == 0) break;
-    if (trip == kMostTrips) fail("a loop of more than {} trips is not supported", kMostTrips);
     Values arguments{scalar(graph, DType::Int64, static_cast<double>(trip)), condition};
     arguments.insert(arguments.end(), carried.begin(), carried.end());
     const Values results = node.subgraph("body", arguments);
+    if (trip == kMostTrips || (takes_all && trips > kMostTrips))
+      fail("a loop of more than {} trips is not supported", kMostTrips);
     condition = results[0];
     std::copy_n(results.begin() + 1, carried.size(), carried.begin());
     for (size_t i = 0; i < scanned.size(); ++i)

@@ -1,0 +1,102 @@
+// The plug-in that links MPI.
+#include <mpi.h>
+
+#include <array>
+#include <deque>
+
+#include "runtime/transport.hpp"
+
+namespace onnxgrad {
+namespace {
+
+MPI_Datatype type_of(size_t bytes) {
+  return bytes == 8 ? MPI_UINT64_T : bytes == 4 ? MPI_UINT32_T : MPI_BYTE;
+}
+
+class Mpi : public Transport {
+ public:
+  Mpi() {
+    int was_started = 0, provided = 0;
+    MPI_Initialized(&was_started);
+    owns_mpi_ = was_started == 0;
+    if (owns_mpi_) MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+    for (Queue& lane : lanes_) {
+      MPI_Comm_dup(MPI_COMM_WORLD, &lane.group);
+      MPI_Comm_set_errhandler(lane.group, MPI_ERRORS_ARE_FATAL);
+    }
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+    MPI_Comm_size(MPI_COMM_WORLD, &size_);
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  void all_to_all(const void* source, Ranges sent, void* target, Ranges received,
+                  size_t element_bytes) override {
+    Queue& lane = lanes_[Scattering];
+    Call& call = lane.calls.emplace_back(Call{std::move(sent), std::move(received)});
+    MPI_Ialltoallv(source, call.sent.counts.data(), call.sent.starts.data(), type_of(element_bytes),
+                   target, call.received.counts.data(), call.received.starts.data(),
+                   type_of(element_bytes), lane.group, &call.request);
+  }
+
+  void all_gather(void* memory, Ranges ranges, size_t element_bytes) override {
+    Queue& lane = lanes_[Gathering];
+    Call& call = lane.calls.emplace_back(Call{{}, std::move(ranges)});
+    MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, memory, call.received.counts.data(),
+                    call.received.starts.data(), type_of(element_bytes), lane.group, &call.request);
+  }
+
+  void broadcast(void* memory, int bytes) override {
+    Queue& lane = lanes_[Gathering];
+    MPI_Ibcast(memory, bytes, MPI_BYTE, 0, lane.group, &lane.calls.emplace_back().request);
+  }
+
+  bool is_done(Lane lane) override {
+    for (std::deque<Call>& calls = lanes_[lane].calls; !calls.empty(); calls.pop_front()) {
+      int done = 0;
+      MPI_Test(&calls.front().request, &done, MPI_STATUS_IGNORE);
+      if (done == 0) return false;
+    }
+    return true;
+  }
+
+  bool is_open() const override { return is_usable(); }
+  void close() override {
+    if (owns_mpi_) MPI_Finalize();
+  }
+  void abort() override { MPI_Abort(MPI_COMM_WORLD, 1); }
+
+  static bool is_usable() {
+    int has_ended = 0;
+    MPI_Finalized(&has_ended);
+    return has_ended == 0;
+  }
+
+ private:
+  /// MPI reads the ranges until the call is done.
+  struct Call {
+    Ranges sent, received;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+  struct Queue {
+    MPI_Comm group = MPI_COMM_NULL;
+    std::deque<Call> calls;
+  };
+
+  std::array<Queue, kLanes> lanes_;
+  int rank_ = 0, size_ = 1;
+  bool owns_mpi_;
+};
+
+}  // namespace
+}  // namespace onnxgrad
+
+#pragma GCC visibility push(default)
+extern "C" const char onnxgrad_plugin_release[] = ONNXGRAD_VERSION;
+
+/// Null if the program has finalized MPI.
+extern "C" onnxgrad::Transport* onnxgrad_mpi() {
+  return onnxgrad::Mpi::is_usable() ? new onnxgrad::Mpi : nullptr;
+}
+#pragma GCC visibility pop

@@ -1,0 +1,135 @@
+// A bucket is scattered in rounds, so that what arrives is added while it is still in cache.
+#include "runtime/exchange.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/fail.hpp"
+
+namespace onnxgrad {
+namespace {
+
+constexpr int64_t kLargestRound = 1 << 19;  // Elements from all replicas together.
+constexpr int64_t kSmallestMessage = 1 << 14, kLine = 16;
+
+template <class T>
+void add_all(T* sum, const T* parts, int64_t count, int others) {
+  for (int other = 0; other < others; ++other, parts += count) {
+    for (int64_t i = 0; i < count; ++i) sum[i] += parts[i];
+  }
+}
+
+}  // namespace
+
+Edges even_edges(int64_t size, int replicas) {
+  Edges edges;
+  for (int replica = 0; replica <= replicas; ++replica)
+    edges.push_back(std::min(round_up(size * replica / replicas, kLine), size));
+  return edges;
+}
+
+void start_gathering(Replicas& replicas, const Tensor& dense, const Edges& edges) {
+  Transport::Ranges ranges;
+  for (size_t replica = 0; replica + 1 < edges.size(); ++replica) {
+    ranges.starts.push_back(static_cast<int>(edges[replica]));
+    ranges.counts.push_back(static_cast<int>(edges[replica + 1] - edges[replica]));
+  }
+  replicas.transport().all_gather(dense.data(), std::move(ranges), size_of(dense.dtype()));
+}
+
+int Exchange::add(const Tensor& dense, Edges edges) {
+  if (dense.size() > std::numeric_limits<int>::max())
+    fail("MPI cannot exchange a tensor of {} elements: the limit is 2^31", dense.size());
+  const int others = replicas_.size() - 1;
+  const int64_t round = std::min(dense.size(), std::max(kLargestRound / others, kSmallestMessage));
+  if (round > round_size_) received_ = Tensor(DType::Float64, {round * others});
+  round_size_ = std::max(round_size_, round);
+  buckets_.push_back({dense, std::move(edges)});
+  return static_cast<int>(buckets_.size()) - 1;
+}
+
+void Exchange::open() {
+  for (Bucket& bucket : buckets_) bucket.is_ready = false;
+  current_ = 0;
+  is_open_ = true;
+}
+
+void Exchange::send(int bucket) { buckets_[bucket].is_ready = true; }
+
+int64_t Exchange::count_for(int replica) const {
+  const Edges& edges = buckets_[current_].edges;
+  return std::clamp<int64_t>(edges[replica + 1] - edges[replica] - done_, 0, round_size_);
+}
+
+void Exchange::start_round() {
+  const Bucket& bucket = buckets_[current_];
+  const int own = replicas_.rank();
+  Transport::Ranges sent, received;
+  for (int other = 0; other < replicas_.size(); ++other) {
+    sent.starts.push_back(
+        static_cast<int>(std::min(bucket.edges[other] + done_, bucket.edges.back())));
+    sent.counts.push_back(static_cast<int>(other == own ? 0 : count_for(other)));
+    received.starts.push_back(static_cast<int>((other - (other > own ? 1 : 0)) * count_for(own)));
+    received.counts.push_back(static_cast<int>(other == own ? 0 : count_for(own)));
+  }
+  replicas_.transport().all_to_all(bucket.memory.data(), std::move(sent), received_.data(),
+                                   std::move(received), size_of(bucket.memory.dtype()));
+}
+
+void Exchange::finish_round() {
+  const Bucket& bucket = buckets_[current_];
+  const int64_t count = count_for(replicas_.rank());
+  const int64_t start = count == 0 ? 0 : bucket.edges[replicas_.rank()] + done_;
+  if (bucket.memory.dtype() == DType::Float64) {
+    add_all(bucket.memory.data<double>() + start, received_.data<double>(), count,
+            replicas_.size() - 1);
+  } else {
+    add_all(bucket.memory.data<float>() + start, received_.data<float>(), count,
+            replicas_.size() - 1);
+  }
+  done_ += round_size_;
+  for (int replica = 0; replica < replicas_.size(); ++replica) {
+    if (count_for(replica) > 0) return;
+  }
+  if (gathers_) start_gathering(replicas_, bucket.memory, bucket.edges);
+  ++current_;
+  done_ = 0;
+}
+
+void Exchange::progress() {
+  if (!is_open_) return;
+  while (current_ < buckets_.size() && buckets_[current_].is_ready) {
+    if (!std::exchange(is_scattering_, true)) start_round();
+    if (!replicas_.transport().is_done(Transport::Scattering)) break;
+    is_scattering_ = false;
+    finish_round();
+  }
+  replicas_.transport().is_done(Transport::Gathering);
+}
+
+void Exchange::finish() {
+  if (!is_open_) return;
+  for (Bucket& bucket : buckets_) bucket.is_ready = true;
+  while (current_ < buckets_.size()) {
+    replicas_.wait_until([&, before = std::pair(current_, done_)] {
+      progress();
+      return before != std::pair(current_, done_);
+    });
+  }
+  replicas_.wait_for_gathering();
+  is_open_ = false;
+}
+
+void sum_over(Replicas& replicas, std::string_view purpose, const Tensor& dense) {
+  Exchange exchange(replicas, true);
+  if (dense.size() > 0) exchange.add(dense, even_edges(dense.size(), replicas.size()));
+  replicas.meet(fmt::format("{}, with {} numbers", purpose, dense.size()));
+  exchange.open();
+  exchange.finish();
+}
+
+void sum_over(Replicas& replicas, std::string_view purpose, std::vector<double>& numbers) {
+  sum_over(replicas, purpose, Tensor(DType::Float64, {std::ssize(numbers)}, {1}, numbers.data()));
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,170 @@
+"""What test_replicas.py runs under mpirun, and in one process: replica_cases.py FUNCTION..."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+from support import graph, images, model, node, normal, small_cnn
+
+import onnxgrad as og
+
+RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+SIZE = int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
+
+
+def network(seed=0):
+    """No gradient reaches `unused` unless the loss reads `side`."""
+    nodes = [
+        node("Conv", "x,conv", "a"),
+        node("Tanh", "a", "b"),
+        node("Flatten", "b", "c"),
+        node("Gemm", "c,fc,bias"),
+        node("MatMul", "c,unused", "side"),
+    ]
+    shapes = {"conv": (5, 2, 3, 3), "fc": (80, 3), "bias": (3,), "unused": (80, 2)}
+    weights = {name: 0.2 * normal(*shape, seed=seed) for name, shape in shapes.items()}
+    outputs = {"y": ["n", 3], "side": ["n", 2]}
+    return og.load(model(nodes, weights, inputs={"x": ["n", 2, 6, 6]}, outputs=outputs))
+
+
+def trainer_for(loaded=None, shard=False, **options):
+    """Only rank 0 has the right weights."""
+    return og.Trainer(
+        loaded or network(RANK), distributed=SIZE > 1, shard_optimizer=shard and SIZE > 1, **options
+    )
+
+
+# With 21 held out, the last batch has one sample, and the replicas differ in their valid labels.
+DATA = images(70) | {"targets": normal(70, 2)}
+DATA["labels"][::5] = -100
+SETTINGS = {
+    "adamw": {"optimizer": og.AdamW(0.01, weight_decay=0.5)},
+    "sgd": {"optimizer": og.SGD(og.Cosine(0.1), momentum=0.9, groups={"bias": {"lr": 0.5}})},
+    "clip": {"optimizer": og.SGD(0.3), "clip_norm": 0.2},
+    "accumulate": {"optimizer": og.SGD(0.1, momentum=0.5), "accumulate": 3},
+    "sum": {"loss": [(1, "cross_entropy"), (0.3, og.MSE(output="side", labels="targets"))]},
+    "lamb": {"optimizer": og.LAMB(0.01), "clip_norm": 0.2, "trainable": ["fc"]},
+    "muon": {"optimizer": og.Muon(0.01, ns_steps=0)},
+    "lora": {"lora": og.LoRA(2), "optimizer": og.SGD(0.1)},
+    "memory": {"memory_limit": 2**23, "optimizer": og.SGD(0.1)},
+    "fp16": {
+        "precision": "fp16",
+        "loss_scale": og.AutoLossScale(2**19),
+        "optimizer": og.SGD(0.1),
+        "clip_norm": 1,
+        "accumulate": 2,
+    },
+}
+
+
+def fits():
+    found = {}
+    for name, options in SETTINGS.items():
+        for shard in False, True:
+            trainer = trainer_for(shard=shard, **options)
+            history = trainer.fit(DATA, epochs=4, batch_size=16, validation=0.3, progress=False)
+            counts = trainer.steps, trainer.skipped_steps, trainer.loss_scale
+            found[name, shard] = dict(trainer.model.state), history, counts, trainer.optimizer_bytes
+    return found
+
+
+def own_part(data, sizes):
+    rows = slice(sum(sizes[:RANK]), sum(sizes[: RANK + 1]) if SIZE > 1 else sum(sizes))
+    return {name: array[rows] for name, array in data.items()}
+
+
+def steps():
+    """On batches of their own, of which one is empty."""
+    trainer = trainer_for(**SETTINGS["sum"], optimizer=og.SGD(0.1))
+    batch = own_part(DATA, [0, 11, 2])
+    found = trainer.gradients(batch)
+    found["loss"] = trainer.step(batch)
+    trainer.step({"x": batch["x"]}, output_gradients={"side": batch["targets"]})
+    # Replica 0 runs out first.
+    trainer.fit([own_part(DATA, [3, 4, 5])] + [batch] * (RANK > 0 or SIZE == 1), epochs=2)
+    return found | {f"then {name}": value for name, value in trainer.model.state.items()}
+
+
+def branches():
+    """Each replica reaches another weight."""
+    sides = {
+        f"{name}_branch": graph([node("MatMul", f"x,{name}", name + "_y")], {}, {name + "_y": None})
+        for name in ("then", "else")
+    }
+    nodes = [node("ReduceSum", "x", "s"), node("Greater", "s,zero", "c"), node("If", "c", **sides)]
+    weights = {"then": np.ones((1, 1), "f"), "else": np.ones((1, 1), "f"), "zero": np.float32(0)}
+    trainer = trainer_for(og.load(model(nodes, weights)), loss="mse", optimizer=og.SGD(0.25))
+    for x in [1, -2, 3][RANK], [-1, 2, -3][RANK]:
+        trainer.step({"x": [[x / 4]], "labels": [[0.0]]})
+    return {name: value.item() for name, value in trainer.model.state.items()}
+
+
+def statistics_and_dropout():
+    trainer = trainer_for(og.load(small_cnn()))
+    trainer.step(own_part(images(12), [2, 4, 6]))
+    nodes = [node("Mul", "x,w", "a"), node("Dropout", "a")]
+    dropping = trainer_for(og.load(model(nodes, {"w": np.ones(300, "f")})), loss=og.Output("y"))
+    kept = dropping.gradients({"x": np.ones((1, 300))})["w"]
+    return dict(trainer.model.state), len(set(kept.round(6)))
+
+
+class Stop(Exception):
+    pass
+
+
+def stopping(after):
+    for _ in range(after):
+        yield own_part(DATA, [3, 4, 5])
+    if RANK == SIZE - 1:
+        raise Stop
+    yield own_part(DATA, [3, 4, 5])
+
+
+def checkpoints():
+    """One replica stops part way through an update."""
+    trainer = trainer_for(shard=True, accumulate=2)
+    return error_of(lambda: trainer.fit(stopping(3), checkpoint=f"of{SIZE}.safetensors"))
+
+
+def resumed():
+    trainer = trainer_for(network(7), shard=True, accumulate=2)
+    trainer.restore(os.environ["CHECKPOINT"])
+    trainer.fit([own_part(DATA, [7, 5])] * 6)
+    trainer.export(f"by{RANK}.onnx")
+    return dict(trainer.model.state)
+
+
+def error_of(work):
+    try:
+        work()
+    except (og.Error, Stop) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def mistakes():
+    trainer = trainer_for(og.load(small_cnn()))
+    before = dict(trainer.model.state)
+    batch = images(4)
+    found = {
+        "model": lambda: trainer_for(og.load(small_cnn(RANK))),
+        "lr": lambda: trainer_for(optimizer=og.SGD(RANK + 1)),
+        "loss": lambda: trainer_for(loss=og.CrossEntropy(label_smoothing=RANK / 10)),
+        "epochs": lambda: trainer.fit(batch, epochs=RANK + 1),
+        "data": lambda: trainer.fit(images(4, RANK)),
+        "label": lambda: trainer.step(batch | {"labels": batch["labels"] + 7 * RANK}),
+        "input": lambda: trainer.step({"labels": [0]} if RANK else batch),
+        "call": lambda: trainer.evaluate(batch) if RANK else trainer.step(batch),
+        "path": lambda: trainer.fit(batch, checkpoint="missing/run.safetensors"),
+    }
+    found = {name: error_of(work) for name, work in found.items()}
+    found["unchanged"] = all((trainer.model.state[k] == v).all() for k, v in before.items())
+    found["goes on"] = trainer.step(batch) > 0
+    found["exit"] = None if RANK else error_of(lambda: trainer.step(batch))
+    return found
+
+
+if __name__ == "__main__":
+    results = {name: globals()[name]() for name in sys.argv[1:]}
+    Path(f"rank{RANK}.pickle").write_bytes(pickle.dumps(results))
