@@ -141,8 +141,9 @@ void train(const Arguments& arguments) {
   const bool leads = trainer.rank() == 0;
   if (leads) check_writable(arguments.output);
   if (leads && !arguments.quiet) announce(trainer, options, classes);
-  options.between_steps = loss_reporter(arguments, trainer);
-  options.on_epoch = [&](const Metrics& /*metrics*/) { options.between_steps(); };
+  const std::function<void()> report = loss_reporter(arguments, trainer);
+  options.between_steps = std::ref(report);
+  options.on_epoch = [&](const Metrics& /*metrics*/) { report(); };
   std::vector<Metrics> history;
   try {
     history = trainer.fit(arguments.dataset, options);

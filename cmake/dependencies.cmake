@@ -78,6 +78,18 @@ else()
   target_include_directories(minizip SYSTEM PUBLIC ${zlib_SOURCE_DIR} ${zlib_SOURCE_DIR}/contrib/minizip)
 endif()
 
+find_path(UTF8PROC_INCLUDE utf8proc.h)
+find_library(UTF8PROC_LIBRARY utf8proc)
+if(UTF8PROC_INCLUDE AND UTF8PROC_LIBRARY)
+  add_library(utf8proc INTERFACE IMPORTED)
+  target_include_directories(utf8proc INTERFACE ${UTF8PROC_INCLUDE})
+  target_link_libraries(utf8proc INTERFACE ${UTF8PROC_LIBRARY})
+else()
+  onnxgrad_fetch(utf8proc JuliaStrings/utf8proc v2.8.0 SOURCE_SUBDIR none)
+  add_library(utf8proc STATIC ${utf8proc_SOURCE_DIR}/utf8proc.c)
+  target_include_directories(utf8proc SYSTEM PUBLIC ${utf8proc_SOURCE_DIR})
+endif()
+
 # These two cannot be built as part of another project.
 find_package(JPEG QUIET)
 find_package(PNG QUIET)

@@ -2,36 +2,33 @@
 #include "core/text.hpp"
 
 #include <fmt/format.h>
+#include <utf8proc.h>
 
-#include <array>
-#include <bit>
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
 
 namespace onnxgrad {
 namespace {
 
 struct Letter {
-  uint32_t code;
-  size_t bytes;  // 0 if the text does not start with UTF-8.
+  int32_t code = 0;
+  size_t bytes = 0;  // 0 if the text does not start with UTF-8.
 };
 
+const uint8_t* bytes_in(std::string_view text) {
+  return reinterpret_cast<const uint8_t*>(text.data());
+}
+
 Letter first_letter(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  const size_t bytes = std::countl_one(lead);
-  if (bytes == 0) return {lead, 1};
-  if (bytes == 1 || bytes > 4 || bytes > text.size()) return {};
-  uint32_t code = lead & (0x7F >> bytes);
-  for (const char next : text.substr(1, bytes - 1)) {
-    if ((next & 0xC0) != 0x80) return {};
-    code = code << 6 | (next & 0x3F);
-  }
-  constexpr std::array<uint32_t, 3> kLeast{0x80, 0x800, 0x10000};
-  const bool is_surrogate = code >= 0xD800 && code < 0xE000;
-  return code < kLeast[bytes - 2] || code > 0x10FFFF || is_surrogate ? Letter()
-                                                                     : Letter{code, bytes};
+  Letter letter;
+  letter.bytes =
+      std::max<ptrdiff_t>(utf8proc_iterate(bytes_in(text), std::ssize(text), &letter.code), 0);
+  return letter;
 }
 
 /// The last two ranges turn the direction of writing.
-bool is_control(uint32_t code) {
+bool is_control(int32_t code) {
   return code < 0x20 || (code >= 0x7F && code < 0xA0) || (code >= 0x202A && code <= 0x202E) ||
          (code >= 0x2066 && code <= 0x2069);
 }
@@ -56,6 +53,14 @@ std::string printable(std::string_view text) {
     text.remove_prefix(is_plain ? letter.bytes : 1);
   }
   return shown;
+}
+
+std::string composed(std::string_view text) {
+  if (std::ranges::all_of(text, [](uint8_t byte) { return byte < 0x80; })) return std::string(text);
+  uint8_t* result = nullptr;
+  const ptrdiff_t size = utf8proc_map(bytes_in(text), std::ssize(text), &result, UTF8PROC_COMPOSE);
+  const std::unique_ptr<void, void (*)(void*)> owner(result, std::free);
+  return size < 0 ? std::string(text) : std::string(result, result + size);
 }
 
 std::string lowercase(std::string_view text) {

@@ -35,7 +35,7 @@ class Listing {
         continue;
       }
       add_all(entry.path(), 1);
-      const std::string name = entry.path().filename().string();
+      const std::string name = composed(entry.path().filename().string());
       if (files.size() == before && other_formats > others)
         fail("the images in \"{}\" are neither JPEG nor PNG: convert them", name);
       if (files.size() == before) continue;
@@ -44,8 +44,8 @@ class Listing {
             return file.parent_path() == entry.path();
           }))
         fail("\"{}\" seems to hold the classes: give {} as the data", name, entry.path().string());
-      folders.resize(files.size(), classes.size());
-      classes.push_back(name);
+      folders.resize(files.size(), std::ranges::find(classes, name) - classes.begin());
+      if (folders.back() == classes.size()) classes.push_back(name);
     }
     if (files.empty())
       fail("it needs a subfolder of JPEG or PNG images for each class, but has none");

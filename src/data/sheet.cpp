@@ -14,7 +14,7 @@ namespace {
 constexpr int kRowsToLookAt = 200;
 
 std::string loosely(std::string_view name) {
-  std::string loose = lowercase(name);
+  std::string loose = lowercase(composed(name));
   std::erase_if(loose, [](char c) { return c == ' ' || c == '_' || c == '-' || c == '\n'; });
   return loose;
 }

@@ -127,7 +127,7 @@ std::map<std::string, int64_t, std::less<>> names_in_column(const Sheet& sheet, 
   if (2 * numbers > rows) return names;
   sheet.each_row([&](const Sheet::Row& row) {
     if (!is_utf8(row[column])) fail("{}: it is not UTF-8", sheet.place(row.line, column));
-    if (!names.contains(row[column])) names.emplace(row[column], row.line);
+    names.try_emplace(composed(row[column]), row.line);
     return true;
   });
   return names;
@@ -157,7 +157,7 @@ Tensor named_labels(const Sheet& sheet, size_t column, const Wanted& wanted,
     numbers.emplace(name, &name - conventions.classes.data());
   std::vector<int64_t> labels;
   sheet.each_row([&](const Sheet::Row& row) {
-    labels.push_back(numbers.at(row[column]));
+    labels.push_back(numbers.at(composed(row[column])));
     return true;
   });
   return Tensor::from({std::ssize(labels)}, labels);

@@ -41,6 +41,7 @@ data::Conventions conventions_of(const onnx::ModelProto& model) {
     };
     if (list.is_array() && std::all_of(list.begin(), list.end(), fits)) list.get_to(values);
   });
+  for (std::string& name : conventions.classes) name = composed(name);
   return conventions;
 }
 

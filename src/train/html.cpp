@@ -21,7 +21,7 @@ constexpr const char* kStyle = R"(
 @media (prefers-color-scheme: dark) {
   :root { --ink: #e4e8ee; --faint: #98a2b3; --line: #303844; --paper: #14181e; --c0: #6ea3f5 } }
 body { font: 15px/1.45 system-ui, sans-serif; color: var(--ink); background: var(--paper);
-       max-width: 1000px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+       max-width: 1000px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
 h1 { font-size: 1.5rem } h2 { font-size: 1.15rem; margin: 2rem 0 .2rem }
 p { color: var(--faint); margin: 0 0 .6rem } div { overflow-x: auto }
 svg { width: 490px; max-width: 100% } text { fill: var(--faint); font-size: 12px }

@@ -26,7 +26,7 @@ def test_train_eval_and_run_agree_with_onnx_runtime():
     done = call(
         "train model.onnx --data train.npz --validation test.npz --epochs 6 --lr 1e-2 -o t.onnx"
     )
-    assert "loss: cross_entropy" in done.stderr
+    assert done.stderr.count("loss: cross_entropy") == 1
     assert "epoch 6/6" in done.stderr
     test = images(60, seed=1)
     logits = reference("t.onnx", {"x": test["x"]})[0]

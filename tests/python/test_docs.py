@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import ROOT, model, node, normal, shell, snippets
+from support import MPIRUN, ROOT, model, node, normal, shell, snippets
 
 import onnxgrad as og
 
@@ -49,7 +49,7 @@ def test_python(code):
 
 @pytest.mark.parametrize("code", [each for each in snippets("sh") if "onnxgrad " in each])
 def test_commands(code):
-    shell(code)
+    shell(code.replace("mpirun", MPIRUN))
     assert og.load("tuned.onnx").outputs[0].name == "logits"
 
 

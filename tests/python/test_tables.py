@@ -38,6 +38,7 @@ def read(text, source=None, **options):
         *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", ",,\n", "\n,,,\n")),
         CLEAN.rstrip(),
+        CLEAN.replace("é", "e\u0301"),
         CLEAN.replace("species", " SPECIES "),
         CLEAN.replace("-2", "\u22122"),
         CLEAN.replace("width", '"the ""width"",\nin cm"'),
