@@ -44,9 +44,10 @@ void onnxgrad_error_release(onnxgrad_error* error);
 
 /* ---- Options
  *
- * The keys are the command line's flags, with hyphens or underscores, as in "batch_size". A flag
- * without a value takes "true". A key for a list adds one entry each time. Wherever options are
- * taken, NULL gives the defaults, and a key that is for another call is an error. */
+ * The keys are the command line's flags, with hyphens or underscores, as in "batch_size". Those
+ * that have a function here are left out. A flag without a value takes "true". A key for a list
+ * adds one entry each time. Wherever options are taken, NULL gives the defaults, and a key that is
+ * for another call is an error. */
 
 onnxgrad_error* onnxgrad_options_create(onnxgrad_options** options);
 onnxgrad_error* onnxgrad_options_set(onnxgrad_options* options, const char* key, const char* value);

@@ -40,9 +40,9 @@ class Listing {
         fail("the images in \"{}\" are neither JPEG nor PNG: convert them", name);
       if (files.size() == before) continue;
       if (!is_utf8(name)) fail("the name of the class \"{}\" is not UTF-8", name);
-      if (lowercase(name) == "train" && std::ranges::none_of(files, [&](const fs::path& file) {
-            return file.parent_path() == entry.path();
-          }))
+      if (lowercase(name).find("train") != std::string::npos &&
+          std::ranges::none_of(
+              files, [&](const fs::path& file) { return file.parent_path() == entry.path(); }))
         fail("\"{}\" seems to hold the classes: give {} as the data", name, entry.path().string());
       folders.resize(files.size(), std::ranges::find(classes, name) - classes.begin());
       if (folders.back() == classes.size()) classes.push_back(name);
@@ -118,8 +118,9 @@ Samples open_image_folder(const Dataset& dataset, const Wanted& wanted) try {
     fail("images give one input and one label, but these are needed: {}",
          quoted_list(wanted.keys()));
   const ImageInput input(wanted.inputs[0], dataset, samples.conventions);
-  samples.summary = fmt::format("{} images in {} classes, read as {}", samples.count,
-                                listing->classes.size(), input.summary());
+  samples.summary =
+      fmt::format("{} images in {} classes ({}), read as {}", samples.count,
+                  listing->classes.size(), quoted_list(listing->classes), input.summary());
   if (const size_t skipped = listing->strays + listing->other_formats; skipped > 0) {
     samples.summary += fmt::format(". Other files that are skipped: {}, of them images: {}",
                                    skipped, listing->other_formats);

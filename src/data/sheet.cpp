@@ -122,7 +122,8 @@ void Sheet::each_row(const std::function<bool(const Row&)>& visit) const {
       continue;
     if (rows.cells().size() > names_.size()) {
       fail("row {} has {} cells, but there are {} columns{}", rows.line(), rows.cells().size(),
-           names_.size(), separator_ == ',' ? ". A cell with a comma in it needs quotes" : "");
+           names_.size(),
+           separator_ == ',' ? ". Each needs a name, and a cell with a comma needs quotes" : "");
     }
     if (!visit({rows.cells(), rows.line()})) return;
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "core/fail.hpp"
 #include "core/file_kinds.hpp"
@@ -58,11 +59,15 @@ Columns known_columns(const Sheet& sheet, const Dataset& dataset, const Wanted& 
                       const Columns& free) {
   Columns columns;
   if (!sheet.has_header()) return {};
+  // Training may bring other columns, but not take known ones for each other.
+  bool has_moved = false;
+  for (size_t i = 0; i < std::min(free.size(), wanted.conventions.columns.size()); ++i)
+    has_moved = has_moved || sheet.find(wanted.conventions.columns[i]).value_or(free[i]) != free[i];
   for (const std::string& name : wanted.conventions.columns) {
     const std::optional<size_t> found = sheet.find(name);
     if (found && std::ranges::binary_search(free, *found)) {
       columns.push_back(*found);
-    } else if (wanted.is_training || (found && !dataset.ignore.empty())) {
+    } else if ((wanted.is_training && !has_moved) || (found && !dataset.ignore.empty())) {
       return {};
     } else {
       fail("the model was trained on the column \"{}\", but this has {}", name,
@@ -112,31 +117,71 @@ std::vector<Block> input_blocks(const Sheet& sheet, const Dataset& dataset, cons
   return blocks;
 }
 
-/// The distinct labels and the first row of each, unless they are numbers.
-std::map<std::string, int64_t, std::less<>> names_in_column(const Sheet& sheet, size_t column) {
-  std::map<std::string, int64_t, std::less<>> names;
-  int64_t rows = 0, numbers = 0;
+/// Such as "$12" or "4,5 %".
+bool is_amount(std::string_view cell) {
+  for (const std::string_view sign : {"$", "€", "£", "¥", "%"}) {
+    if (cell.starts_with(sign)) cell.remove_prefix(sign.size());
+    if (cell.ends_with(sign)) cell.remove_suffix(sign.size());
+  }
+  return is_number(trimmed(cell));
+}
+
+using FirstRows = std::map<std::string, int64_t, std::less<>>;
+
+/// Refuses labels that are text, but hardly classes.
+void check_classes(const Sheet& sheet, size_t column, const FirstRows& names) {
+  int64_t rows = 0, first_count = 0, last_line = 0;
+  std::string first, last;
   sheet.each_row([&](const Sheet::Row& row) {
-    if (is_missing(row[column]))
+    last = composed(row[column]);
+    last_line = row.line;
+    if (rows++ == 0) first = last;
+    first_count += last == first ? 1 : 0;
+    return true;
+  });
+  if (rows >= 20 && 10 * std::ssize(names) > 8 * rows) {
+    fail("{}: \"{}\" is no number, and no class either, since nearly each row has its own",
+         sheet.place(names.at(first), column), first);
+  }
+  if (!sheet.has_header() && first_count == 1 && rows >= 5 * std::ssize(names)) {
+    fail("{}: no other row has the class \"{}\". If this is the header, give that as --label",
+         sheet.place(names.at(first), column), first);
+  }
+  if (names.at(last) == last_line &&
+      contains(std::array{"total", "totals", "sum"}, lowercase(last)))
+    fail("{}: \"{}\" seems to be no sample: remove that row", sheet.place(last_line, column), last);
+}
+
+/// The distinct labels and the first row of each, unless they are numbers.
+FirstRows names_in_column(const Sheet& sheet, size_t column,
+                          const std::vector<std::string>& classes) {
+  const std::set<std::string> known(classes.begin(), classes.end());
+  FirstRows names;
+  int64_t rows = 0, numbers = 0, unknown = 0;
+  sheet.each_row([&](const Sheet::Row& row) {
+    const bool is_known = known.contains(composed(row[column]));
+    if (!is_known && is_missing(row[column]))
       fail("{}: the label is missing: it is \"{}\"", sheet.place(row.line, column), row[column]);
     ++rows;
-    numbers += is_number(row[column]) ? 1 : 0;
+    numbers += is_amount(row[column]) ? 1 : 0;
+    unknown += is_known ? 0 : 1;
     return true;
   });
   // Among numbers, some text is a mistake, which reading them will name.
-  if (2 * numbers > rows) return names;
+  if (2 * numbers > rows && unknown > 0) return names;
   sheet.each_row([&](const Sheet::Row& row) {
     if (!is_utf8(row[column])) fail("{}: it is not UTF-8", sheet.place(row.line, column));
     names.try_emplace(composed(row[column]), row.line);
     return true;
   });
+  if (unknown > 0) check_classes(sheet, column, names);
   return names;
 }
 
 /// Nothing if the labels are numbers.
 Tensor named_labels(const Sheet& sheet, size_t column, const Wanted& wanted,
                     Conventions& conventions) {
-  const auto first_rows = names_in_column(sheet, column);
+  const auto first_rows = names_in_column(sheet, column, wanted.conventions.classes);
   if (first_rows.empty()) return {};
   std::vector<std::string> names;
   std::map<std::string, std::string> spellings;
@@ -202,8 +247,10 @@ Tensor numeric_labels(const Sheet& sheet, const Columns& columns, int64_t rows,
   const double* value = values.data();
   sheet.each_row([&](const Sheet::Row& row) {
     if (!is_quantity && wanted.outputs && *value >= static_cast<double>(*wanted.outputs)) {
-      fail("{}: the label is {}, but the model's classes are 0 to {}",
-           sheet.place(row.line, columns[0]), *value, *wanted.outputs - 1);
+      fail(
+          "{}: the label is {}, but the model's classes are 0 to {}. For more, give it a new head, "
+          "with --classes",
+          sheet.place(row.line, columns[0]), *value, *wanted.outputs - 1);
     }
     ++value;
     return true;

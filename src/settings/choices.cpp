@@ -207,11 +207,16 @@ FitOptions fit_options(const Settings& given) {
     fail("{} needs --checkpoint", options.resume ? "--resume" : "--checkpoint-every");
   if (given.validation.empty()) return options;
   std::error_code ignored;
-  if (!std::filesystem::exists(given.validation, ignored))
+  if (!std::filesystem::exists(given.validation, ignored)) {
+    const bool is_like_number =
+        given.validation.find_first_not_of("0123456789.,%") == std::string::npos;
     options.validation_share = as_number(given.validation);
+    if (is_like_number && !options.validation_share) options.validation_share = NAN;
+  }
   if (!options.validation_share) options.validation = std::filesystem::path(given.validation);
   if (const double share = options.validation_share.value_or(0.5); !(share > 0 && share < 1))
-    fail("--validation must be data, or a share between 0 and 1, but is {}", given.validation);
+    fail("--validation must be data, or a share between 0 and 1 such as 0.1, but is {}",
+         given.validation);
   return options;
 }
 

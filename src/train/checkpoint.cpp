@@ -195,8 +195,9 @@ class Restoration {
     state_.sums = std::move(sums_);
     for (const auto& [target, source] : copies_) target.copy_from(source);
     if (state_.replication) state_.replication->reached = reached_;
-    for (const auto& [key, value] : contents_.metadata) {
-      if (contains(kConventionKeys, key)) onnx::set_metadata(state_.model.proto, key, value);
+    for (const char* key : kConventionKeys) {
+      if (contents_.metadata.contains(key))
+        onnx::set_metadata(state_.model.proto, key, contents_.metadata.at(key));
     }
     state_.steps = numbers_.steps;
     state_.steps_remembered = numbers_.steps_remembered;

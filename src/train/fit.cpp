@@ -64,7 +64,7 @@ class Fit {
       : trainer_(trainer),
         state_(state),
         options_(checked(options, state)),
-        wanted_(state.model.use([&] { return state.wanted_data(true); })),
+        wanted_(resume()),
         loader_(open_loader(state, data, wanted_, options.batch_size, "the data")) {
     wanted_.is_training = false;
     wanted_.conventions = loader_.samples().conventions;
@@ -80,10 +80,6 @@ class Fit {
         options_.progress && !summary.empty())
       fmt::print(stderr, "{}\n", printable(fmt::format("{}: {}", loader_.name(), summary)));
     if (!options.report.empty() && state.is_leader()) report_.emplace(state, options_, loader_);
-    std::error_code ignored;
-    if (options.resume &&
-        largest(state.is_leader() && exists(options.checkpoint, ignored) ? 1 : 0) > 0)
-      trainer.restore(options.checkpoint);
     // Only Batches differ in number, and a replica whose own have run out goes on with empty ones.
     std::optional<int64_t> batches =
         loader_.batch_count() ? loader_.batch_count() : options.batches;
@@ -137,6 +133,20 @@ class Fit {
       }
     });
     together(state_.replicas, "a checkpoint", [&] { trainer_.save(options_.checkpoint); });
+  }
+
+  /// It comes before the data is opened, since a checkpoint says how that was read.
+  data::Wanted resume() {
+    std::error_code ignored;
+    if (options_.resume &&
+        largest(state_.is_leader() && exists(options_.checkpoint, ignored) ? 1 : 0) > 0)
+      trainer_.restore(options_.checkpoint);
+    return state_.model.use([&] {
+      data::Wanted wanted = state_.wanted_data(true);
+      const data::Conventions& known = wanted.conventions;
+      wanted.is_training = !state_.resumes || (known.classes.empty() && known.columns.empty());
+      return wanted;
+    });
   }
 
   /// Over the replicas.

@@ -40,7 +40,7 @@ data::Loader open_loader(const State& state, const Data& data, const data::Wante
   if (state.replicas == nullptr) return loader;
   const std::string contents =
       loader.batch_count() ? fmt::format("{} samples in batches of {} ({})", loader.samples().count,
-                                         batch_size, digest_of(*loader.some(8).start({})()))
+                                         batch_size, digest_of(*loader.some(64).start({})()))
                            : "batches of its own";
   agree_on(*state.replicas, {{fmt::format("{}, which each must have all of", purpose), contents}});
   loader.take_part(state.replicas->rank(), state.replicas->size());
@@ -65,9 +65,10 @@ Metrics metrics_of(const State& state, const Totals& totals, const std::string& 
 }
 
 void add_results(const std::vector<Tensor>& results, Totals& totals, Confusion* confusion) {
+  if (results.empty()) return;
   const double* terms = results[State::Terms].data<double>();
   for (size_t i = 0; i < totals.terms.size(); i += 2) {
-    totals.terms[i] += terms[i] * terms[i + 1];
+    totals.terms[i] += sum_of_term(terms + i);
     totals.terms[i + 1] += terms[i + 1];
   }
   if (results.size() <= State::Actual) return;
@@ -99,7 +100,6 @@ Totals evaluated(State& state, const data::Loader& loader,
   for (const NextBatch next = loader.start({}); const std::optional<Tensors> batch = next();) {
     if (between_steps) between_steps();
     on_next_batch(state, loader, totals, [&] {
-      if (state.replicas != nullptr && batch->empty()) return;
       add_results(state.run(State::Task::Evaluate, *batch, {}), totals, confusion);
     });
     ++totals.batches;

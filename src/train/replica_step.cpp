@@ -90,15 +90,33 @@ void Trainer::State::run_or_stand_by(int64_t samples) {
   weigh_nothing();
 }
 
+void Trainer::State::compare_losses() {
+  const Loss loss = objective.loss();
+  std::string own;
+  const auto* sum = std::get_if<LossSum>(&loss);
+  for (const WeightedLoss& each : sum != nullptr ? *sum : LossSum{{1, loss}})
+    own += fmt::format("{}{}", own.empty() ? "" : " and ", name_of(each.loss));
+  std::vector<std::string> all = replicas->gather("comparing losses", own);
+  const auto is_open = [](const std::string& names) { return names.find("auto") != names.npos; };
+  const bool all_have_chosen = std::erase_if(all, is_open) == 0;
+  for (const std::string& theirs : all) {
+    if (theirs != all[0])
+      fail("the replicas' labels have made them choose both {} and {}: name the loss", all[0],
+           theirs);
+  }
+  is_loss_settled_ = all_have_chosen;
+}
+
 std::vector<double> Trainer::State::pool_losses(bool has_run, std::vector<double> more) {
   const std::vector<double>& factors = objective.factors();
   const size_t start = more.size();
   more.resize(start + 2 * factors.size());
   for (size_t i = 0; has_run && has_loss_ && i < 2 * factors.size(); i += 2) {
     const double* term = results_[Terms].data<double>() + i;
-    more[start + i] = term[0] * term[1];
+    more[start + i] = sum_of_term(term);
     more[start + i + 1] = term[1];
   }
+  if (!is_loss_settled_) compare_losses();
   sum_over(*replicas, "the loss", more);
   std::vector<double> terms(more.begin() + static_cast<ptrdiff_t>(start), more.end());
   double loss = 0;

@@ -35,6 +35,9 @@ ir::Value times(ir::Value x, ir::Value factor) {
   return ir::widen(x) * ir::cast(factor, ir::wide(x.dtype()));
 }
 
+/// What a loss's sum was divided by.
+ir::Value divisor_for(ir::Value weight) { return ir::select(ir::equal(weight, 0), 1, weight); }
+
 /// Lets `sum` replace a copy of `numbers` in each run. `varying` keeps constants from being folded.
 ir::Value summed_by(const std::function<void(const Tensor&)>& sum, ir::Value numbers,
                     ir::Value varying) {
@@ -105,7 +108,7 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
     parts.push_back({std::to_string(i),
                      {{loss, ir::full_like(loss, factor)}},
                      weights.emplace_back(scores[i].weight),
-                     scores[i].weight});
+                     divisor_for(scores[i].weight)});
   }
   if (watch) return narrow_all(options.precision, {losses.data()});
   if (task_ == Task::Evaluate) {
@@ -200,9 +203,9 @@ void Trainer::State::build_shares(std::vector<Part>& parts, ir::Value schedule) 
   const ir::Value all =
       summed_by([this](const Tensor& weights) { weigh(weights); }, ir::stack(own, 0), schedule);
   for (size_t term = 0; term < own.size(); ++term) {
-    const ir::Value total = parts[term].factor = ir::pick(all, 0, static_cast<int64_t>(term));
-    ir::Value& seed = parts[term].seeds[0].gradient;
-    seed = times(seed, own[term] / ir::select(ir::equal(total, 0), 1, total));
+    Part& part = parts[term];
+    part.factor = divisor_for(ir::pick(all, 0, static_cast<int64_t>(term)));
+    part.seeds[0].gradient = times(part.seeds[0].gradient, divisor_for(own[term]) / part.factor);
   }
 }
 
@@ -278,7 +281,7 @@ void Trainer::State::build_pending_update(ir::Graph& graph, ir::Value schedule) 
     const ir::Value total = taken[part + "/weight"];
     for (size_t i = 0; i < trained.size(); ++i) {
       ir::Value own = taken[gradient_key(part, *trained[i])];
-      if (own && total) own = times(own, 1 / ir::select(ir::equal(total, 0), 1, total));
+      if (own && total) own = times(own, 1 / divisor_for(total));
       if (own) gradients[i] = gradients[i] ? gradients[i] + own : own;
     }
   }

@@ -156,7 +156,8 @@ std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
     run_among_replicas(batch);
     return results_;
   }
-  feed(batch);
+  if (!replication || !batch.empty()) feed(batch);
+  if (replication && (batch.empty() || feed_.samples() == 0)) return results_ = {};
   run_fed();
   if (task != Task::Step) return results_;
   if (!is_fitting) place.reset();

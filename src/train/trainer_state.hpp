@@ -38,7 +38,7 @@ struct Trainer::State {
 
   // The caller of each holds the model's mutex.
   /// The results are valid until the next run. Among replicas, an empty batch adds nothing, and all
-  /// but Evaluate give the results of all.
+  /// but Evaluate give the results of all. That gives none for such a batch.
   std::vector<Tensor>& run(Task task, const Tensors& batch, const Tensors& output_gradients);
   /// Makes an update of the micro-batches so far, if there are any.
   void apply_pending();
@@ -101,6 +101,8 @@ struct Trainer::State {
   int64_t share_out(const Tensors& batch);
   /// Sums what each term of the loss is a mean over. From then on, buckets may be sent.
   void weigh(const Tensor& weights);
+  /// Refuses automatic losses that have become different ones.
+  void compare_losses();
   void run_or_stand_by(int64_t samples);
   /// Makes the loss and its terms those of all replicas, and returns the sums of `more`.
   std::vector<double> pool_losses(bool has_run, std::vector<double> more);
@@ -129,6 +131,7 @@ struct Trainer::State {
   Tensor random_key_{DType::Int64, {}};
   Tensor schedule_{DType::Float64, {3}};  // The learning rate, its share of the peak, and the step.
   int64_t all_samples_ = 0;
+  bool is_loss_settled_ = false;
   bool has_weighed_ = false;  // In the run in progress.
   std::vector<Tensor> results_, update_results_;
   ProgramCache updates_;      // From `sums`.
@@ -146,6 +149,9 @@ struct Trainer::State {
 constexpr std::array kCounts{std::pair(&LossScaler::Counts::not_finite, "not_finite"),
                              std::pair(&LossScaler::Counts::upper, "upper"),
                              std::pair(&LossScaler::Counts::tracked, "tracked")};
+
+/// From a pair in the output Terms. Under label smoothing, labels of no weight still have a loss.
+inline double sum_of_term(const double* term) { return term[0] * (term[1] == 0 ? 1 : term[1]); }
 
 inline bool is_gradient_key(std::string_view key) { return key.find("/gradient/") != key.npos; }
 

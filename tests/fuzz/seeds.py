@@ -1,6 +1,7 @@
 """Writes the files that each fuzz target starts from, in subfolders of the given folder."""
 
 import io
+import random
 import sys
 import warnings
 from pathlib import Path
@@ -28,6 +29,82 @@ def models():
                 graph.input.remove(info)
         if case.model.ByteSize() < 3000:
             yield case.model.SerializeToString()
+
+
+EXTREMES = [
+    0,
+    1,
+    -1,
+    2,
+    3,
+    -2,
+    7,
+    64,
+    2**20,
+    2**31 - 1,
+    -(2**31),
+    2**32,
+    2**62,
+    2**63 - 1,
+    -(2**63),
+]
+FRACTIONS = [0, -1, 0.5, 1e-30, 1e30, 3e9, np.inf, -np.inf, np.nan]
+
+
+def change_attribute(entry, pick):
+    if entry.type == entry.INTS and pick([0, 1, 1]) and entry.ints:
+        entry.ints[pick(range(len(entry.ints)))] = pick(EXTREMES)
+    elif entry.type == entry.INTS:
+        entry.ints[:] = pick([entry.ints[1:], [*entry.ints, 1], [pick(EXTREMES)] * len(entry.ints)])
+    elif entry.type == entry.INT:
+        entry.i = pick(EXTREMES)
+    elif entry.type == entry.FLOAT:
+        entry.f = pick(FRACTIONS)
+    elif entry.type == entry.FLOATS:
+        entry.floats[:] = [*entry.floats[1:], pick(FRACTIONS)][: pick([1, 99])]
+
+
+def change_tensor(tensor, pick):
+    x = numpy_helper.to_array(tensor).copy()
+    shape = list(x.shape)
+    if x.size and pick([0, 1]):
+        x.flat[pick(range(x.size))] = np.array(
+            pick(FRACTIONS if x.dtype.kind == "f" else EXTREMES)
+        ).astype(x.dtype)
+    elif shape and pick([0, 1]):
+        shape[pick(range(x.ndim))] = pick([0, 0, 1, 2, 5])
+    else:
+        shape = pick([shape[1:], shape[:-1], [*shape, 1], [], shape])
+        x = x.astype(pick([x.dtype, x.dtype, np.int64, np.float64, np.float16, bool]))
+    tensor.CopyFrom(numpy_helper.from_array(np.resize(x, shape), tensor.name))
+
+
+def changed(graphs, count, seed=0):
+    """Bytes that change at random seldom make a valid file with extreme numbers."""
+    pick = random.Random(seed).choice
+    small = [each for each in map(onnx.load_from_string, graphs) if len(each.graph.node) < 4]
+    for _ in range(count):
+        (source := onnx.ModelProto()).CopyFrom(pick(small))
+        node = pick(source.graph.node)
+        for kind in pick(["a", "a", "t", "t", "at", "tt", "aa", "i", "o", "n", "n"]):
+            if kind == "a" and node.attribute:
+                change_attribute(pick(node.attribute), pick)
+            elif kind == "i" and node.input:
+                node.input[pick(range(len(node.input)))] = pick(["", *node.input])
+            elif kind == "o":
+                source.opset_import[0].version = pick(range(1, 26))
+            elif kind == "n":
+                like = [
+                    each.graph.node[0]
+                    for each in small
+                    if each.graph.node[0].op_type == node.op_type
+                ]
+                for entry in pick(like or [node]).attribute[:]:
+                    if all(entry.name != own.name for own in node.attribute):
+                        node.attribute.append(entry)
+            elif source.graph.initializer:
+                change_tensor(pick(source.graph.initializer), pick)
+        yield source.SerializeToString()
 
 
 def written(write, *arguments, **keywords):
@@ -70,7 +147,7 @@ if __name__ == "__main__":
     graphs = list(models())
     for target, seeds in {
         "onnx": graphs,
-        "lowering": graphs,
+        "lowering": [*graphs, *changed(graphs, 10000)],
         "npz": archives(),
         "safetensors": safetensors_files(),
         "csv": tables(),

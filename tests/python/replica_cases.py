@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from support import graph, images, model, node, normal, small_cnn
+from support import graph, images, linear, model, node, normal, small_cnn
 
 import onnxgrad as og
 
@@ -47,6 +47,7 @@ SETTINGS = {
     "sum": {"loss": [(1, "cross_entropy"), (0.3, og.MSE(output="side", labels="targets"))]},
     "lamb": {"optimizer": og.LAMB(0.01), "clip_norm": 0.2, "trainable": ["fc"]},
     "muon": {"optimizer": og.Muon(0.01, ns_steps=0)},
+    "smooth": {"loss": og.CrossEntropy(weight=[0, 1, 5], label_smoothing=0.1), "accumulate": 2},
     "lora": {"lora": og.LoRA(2), "optimizer": og.SGD(0.1)},
     "memory": {"memory_limit": 2**23, "optimizer": og.SGD(0.1)},
     "fp16": {
@@ -82,6 +83,9 @@ def steps():
     found = trainer.gradients(batch)
     found["loss"] = trainer.step(batch)
     trainer.step({"x": batch["x"]}, output_gradients={"side": batch["targets"]})
+    found["evaluated"] = trainer.evaluate([batch])["loss"]
+    smooth = trainer_for(**SETTINGS["smooth"])
+    found |= {f"smooth {k}": v for k, v in smooth.gradients(own_part(images(3), [1, 1, 1])).items()}
     # Replica 0 runs out first.
     trainer.fit([own_part(DATA, [3, 4, 5])] + [batch] * (RANK > 0 or SIZE == 1), epochs=2)
     return found | {f"then {name}": value for name, value in trainer.model.state.items()}
@@ -155,6 +159,9 @@ def mistakes():
         "data": lambda: trainer.fit(images(4, RANK)),
         "label": lambda: trainer.step(batch | {"labels": batch["labels"] + 7 * RANK}),
         "input": lambda: trainer.step({"labels": [0]} if RANK else batch),
+        "auto": lambda: trainer_for(og.load(linear(1, 1))).step(
+            {"x": [[1]], "labels": [[1.0 if RANK else 1]]}
+        ),
         "call": lambda: trainer.evaluate(batch) if RANK else trainer.step(batch),
         "path": lambda: trainer.fit(batch, checkpoint="missing/run.safetensors"),
     }

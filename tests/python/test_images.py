@@ -163,3 +163,22 @@ def test_variations_follow_the_seed_and_leave_validation_alone():
     assert cropped == history(crop=True) != history(1, crop=True)
     assert cropped["loss"] != plain["loss"]
     assert cropped["val_loss"] == plain["val_loss"]
+
+
+def test_a_resumed_run_reads_as_the_first_part_did():
+    save_classes()
+    line = "train m.onnx --data data --checkpoint run.safetensors --resume"
+    call("train m.onnx --data data --mean 0.5 --std 0.2 --epochs 2 -o whole.onnx")
+    call(f"{line} --mean 0.5 --std 0.2 -o t.onnx")
+    call(f"{line} --epochs 2 -o t.onnx")
+    assert Path("t.onnx").read_bytes() == Path("whole.onnx").read_bytes()
+    Path("data/a").rename("data/z")
+    assert '"z" is not one of the model' in call(f"{line} --epochs 3 -o t.onnx", 1).stderr
+
+
+def test_a_folder_of_splits_is_not_one_of_classes():
+    for split in "Training", "Testing":
+        Path("data", split, "cat").mkdir(parents=True)
+        picture().save(f"data/{split}/cat/x.png")
+    with pytest.raises(og.Error, match="give data/Training as the data"):
+        read()

@@ -269,3 +269,16 @@ def test_a_loop_that_must_pass_the_limit_is_refused_before_its_second_trip():
     with pytest.raises(og.Error, match="more than 100000 trips"):
         og.load(source).run({"x": ones(1)})
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("each", "x", "message"),
+    [
+        (node("MaxUnpool", "x,x", kernel_shape=[2**20] * 4), ones(*[1] * 6), "the kernel"),
+        (node("Scan", "x", num_scan_inputs=-(2**63), body=graph([], {}, {})), ones(1), "num_scan"),
+        (node("BatchNormalization", "x,w,w,w,w", training_mode=1), ones(), "a scalar"),
+    ],
+)
+def test_what_fuzzing_found(each, x, message):
+    with pytest.raises(og.Error, match=message):
+        og.load(model([each], {"w": ones(3)})).run({"x": x})

@@ -98,6 +98,7 @@ def test_a_mistake_on_one_raises_on_all_and_changes_nothing():
         "data": "disagree on the data, which each must have all of",
         "label": "label 7",
         "input": 'input "x"',
+        "auto": "both binary_cross_entropy and mse",
         "call": "out of step",
         "path": "missing/run.safetensors",
     }.items():

@@ -76,6 +76,9 @@ def test_an_ordinary_file_reads_as_the_clean_one(text):
         (CLEAN + "1,2,3,owl", "it has 4 classes.*--classes 4"),
         ("a,b,c,species\n1,2,3,0\n1,2,3,3", 'row 3, column "species": the label is 3'),
         ("a,b,c,species\n", "no rows under it"),
+        ("a,b,c,species\n1,2,3,$10\n", 'row 2, column "species": "\\$10" is not a finite number'),
+        (CLEAN + "".join(f"1,2,3,{i} kg\n" for i in range(30)), "nearly each row has its own"),
+        (CLEAN + "9,9,9,Total", 'row 5, column "species": "Total" seems to be no sample'),
         ("", "it is empty"),
         (b"PK\3\4" + bytes(26) + b"xl/workbook.xml", "an Excel or Office file"),
     ],
@@ -124,3 +127,22 @@ def test_a_model_remembers_its_classes_and_columns():
     Path("other.csv").write_text("a,b,c,kind\n1,2,3,dgo\n")
     error = call("eval t.onnx --data other.csv --label kind", 1).stderr
     assert 'row 2, column "kind": the class "dgo" is not one of the model' in error
+
+
+def test_a_header_of_numbers_is_no_sample():
+    text = "2020,2021,2022,kind\n" + "1,2,3,a\n3,2,1,b\n" * 9
+    assert len(read(text, linear(3, 2), label="kind")["x"]) == 18
+    with pytest.raises(og.Error, match="If this is the header"):
+        read(text, label="last")
+
+
+def test_known_classes_may_look_like_numbers_and_known_columns_keep_their_places():
+    read("a,b,c,label\n1,2,3,1\n1,2,3,2\n" + "1,2,3,3+\n" * 3, label="label")
+    trainer = og.Trainer(og.load(linear(3, 3)))
+    trainer.fit("t.csv")
+    assert read("a,b,c,species\n1,2,3,1\n1,2,3,2\n", trainer.model.to_bytes())[
+        "labels"
+    ].tolist() == [0, 1]
+    Path("t.csv").write_text("c,b,a_cm,label\n1,2,3,1\n")
+    with pytest.raises(og.Error, match='was trained on the column "a"'):
+        trainer.fit("t.csv")

@@ -80,7 +80,7 @@ int64_t entry_of(Node& node, const char* name, size_t index) {
 /// `inputs` are the states and then what is scanned. Only the first `limit` steps are taken.
 Values scan_once(Node& node, const Values& inputs, int64_t limit = kMostTrips) {
   const int64_t sources = node.integer("num_scan_inputs");
-  const int64_t states = std::ssize(inputs) - sources;
+  const int64_t states = std::ssize(inputs) - std::max<int64_t>(sources, 0);
   const GraphProto& body = node.body("body");
   if (sources < 1 || states < 0 || std::ssize(body.outputs) < states)
     fail("num_scan_inputs is {}, which does not fit its inputs and its body", sources);

@@ -23,6 +23,7 @@ Value per_channel(Node& node, size_t index, Value x) {
 }
 
 Values batch_normalization(Node& node) {
+  if (node.input(0).rank() == 0) fail("its input is a scalar, which has no channels");
   Value x = node.input(0).rank() == 1 ? unsqueeze(node.input(0), 1) : node.input(0);
   // Unless it is spatial, each position of each channel has its own statistics.
   if (!node.flag("spatial", true) && node.input(1).size() != x.size(1))

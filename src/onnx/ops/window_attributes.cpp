@@ -32,6 +32,7 @@ WindowAttributes::WindowAttributes(Node& node, const Shape& kernel)
     : auto_pad(static_cast<AutoPad>(
           node.choice("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}))) {
   const size_t rank = kernel.size();
+  within("the kernel", [&] { check_shape(kernel); });
   if (element_count(kernel) <= 0) fail("the kernel {} is empty", kernel);
   Integers pads = per_axis(node, "pads", 2 * rank, 0, -kLargest);
   if (auto_pad != AutoPad::NotSet) pads.assign(2 * rank, 0);
