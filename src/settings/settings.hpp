@@ -69,8 +69,8 @@ struct Key {
 /// All keys, each of which writes to `settings`.
 std::vector<Key> keys_of(Settings& settings);
 
-TrainerOptions trainer_options(const Settings& settings);
-FitOptions fit_options(const Settings& settings);
+TrainerOptions trainer_options(const Settings& given);
+FitOptions fit_options(const Settings& given);
 
 /// Whatever the locale.
 std::optional<double> as_number(std::string_view text);
