@@ -55,6 +55,7 @@ def fit(source: Path, data: Path) -> None:
 def loader_share(source: Path, folder: Path) -> None:
     write_photos(folder / "photos", 192)
     model = og.load(source)
+    model.replace_head(2)
     trainer = og.Trainer(model, optimizer=og.AdamW(1e-4))
     decoded = next(model.read(folder / "photos", batch_size=192, labels="labels"))
     varied = og.Dataset(folder / "photos", flip=True, crop=True)
