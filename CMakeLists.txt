@@ -3,6 +3,7 @@ project(onnxgrad VERSION 0.1.0 LANGUAGES C CXX)
 
 option(ONNXGRAD_CLI "Build the onnxgrad command" ${PROJECT_IS_TOP_LEVEL})
 option(ONNXGRAD_SHARED "Build the shared library, which has the C interface" ${PROJECT_IS_TOP_LEVEL})
+option(ONNXGRAD_CUDA "Build the CUDA plug-in, if the toolkit is found" ON)
 option(ONNXGRAD_PYTHON "Build the Python module" OFF)
 option(ONNXGRAD_TESTS "Build the C++ tests" OFF)
 option(ONNXGRAD_FUZZERS "Build the libFuzzer targets, with Clang" OFF)
@@ -64,6 +65,17 @@ target_compile_options(onnxgrad PRIVATE $<$<CONFIG:Release>:-O2>)
 # Virtual machines often predict no indirect jumps, and then comparisons are the faster switch.
 set_property(SOURCE src/cpu/simd/chains.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-jump-tables)
 
+# The GPU's kernels are compiled at run time, so the library holds their text.
+file(GLOB sources CONFIGURE_DEPENDS src/cuda/kernels/*.cuh)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+set(prelude "")
+foreach(source ${sources})
+  file(READ ${source} text)
+  string(APPEND prelude "${text}")
+endforeach()
+file(GENERATE OUTPUT generated/cuda_prelude.inc CONTENT "R\"cuda(${prelude})cuda\"")
+target_include_directories(onnxgrad PRIVATE ${PROJECT_BINARY_DIR}/generated)
+
 add_subdirectory(plugins)
 
 if(ONNXGRAD_SHARED)
@@ -96,6 +108,9 @@ if(ONNXGRAD_TESTS)
   target_compile_options(onnxgrad_tests PRIVATE -O0)
   target_link_libraries(onnxgrad_tests PRIVATE onnxgrad protozero GTest::gtest_main)
   add_test(NAME library COMMAND onnxgrad_tests --gtest_brief=1)
+  if(TARGET nvidia AND MPI_C_FOUND)
+    add_subdirectory(tests/stand_in)
+  endif()
 endif()
 
 if(ONNXGRAD_FUZZERS)

@@ -6,11 +6,11 @@ FUZZ_SECONDS ?= 600
 FUZZ_TARGETS := onnx lowering npz safetensors csv image
 BIN := $(CURDIR)/.venv/bin
 DEMO := build/demo
-CXX_FILES = $(shell find include src plugins c cli python tests examples -name '*.[ch]pp' -o -name '*.[ch]')
+CXX_FILES = $(shell find include src plugins c cli python tests examples -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build demo pretrained test sanitize sanitize-threads fuzz build-fuzzer test-packages test-arm test-pytorch test-keras bench lint format configure clean
+.PHONY: build demo pretrained test sanitize sanitize-threads fuzz build-fuzzer test-packages test-arm test-pytorch test-keras test-stand-in stand-in-operators stand-in-device kit build-gpu test-gpu bench-gpu bench lint format configure clean
 
 build: configure
 	cmake --build --preset release
@@ -69,6 +69,41 @@ test-keras: build
 	$(PYTHON) -m venv .venv/keras
 	.venv/keras/bin/pip install --quiet --disable-pip-version-check -r requirements/keras.txt
 	.venv/keras/bin/pytest -q tests/keras
+
+# The CUDA plug-in, on a stand-in for the driver. The two halves take about as long.
+STAND_IN := $(CURDIR)/build/release/stand_in
+GPU_TESTS := --gtest_brief=1 --gtest_filter='*Gpu*:*KernelsMatch*:Primitives.Narrow*:Narrow.*:Scalar.*:Tally.*'
+test-stand-in: build .venv/pytorch.done
+	if [ -d $(STAND_IN) ]; then $(MAKE) -j2 -O stand-in-operators stand-in-device; \
+	else echo "The CUDA plug-in is not built here, so it is not tested"; ! command -v nvcc; fi
+stand-in-%: export LD_LIBRARY_PATH := $(STAND_IN)
+stand-in-%: export ONNXGRAD_CACHE := $(STAND_IN)/cache
+stand-in-%: export TEST_DEVICE := cuda
+stand-in-operators:
+	$(BIN)/pytest -q tests/python/test_backend.py tests/python/test_operators.py --deselect tests/python/test_backend.py::test_gradient
+stand-in-device:
+	onnxgrad_tests $(GPU_TESTS)
+	$(BIN)/pytest -q tests/gpu
+
+# These three install nothing. They use $(PYTHON)'s packages, and what `make kit` has left in .kit.
+kit:
+	scripts/make-kit
+KIT := $(CURDIR)/.kit/usr
+%-gpu: export PATH := $(CURDIR)/build/gpu:$(PATH)
+%-gpu: export PYTHONPATH := $(CURDIR)/build/gpu/python
+%-gpu: export CPATH := $(KIT)/include/$(shell uname -m)-linux-gnu
+%-gpu: export LD_LIBRARY_PATH := $(KIT)/lib/$(shell uname -m)-linux-gnu$(LD_LIBRARY_PATH:%=:%)
+build-gpu:
+	cmake --preset release -B build/gpu --log-level=WARNING -DCMAKE_PREFIX_PATH=$(KIT) -DONNXGRAD_PYTHON=ON -DPython_EXECUTABLE=$$(command -v $(PYTHON))
+	cmake --build build/gpu --target onnxgrad_cuda all
+
+test-gpu: export TEST_DEVICE := cuda
+test-gpu: build-gpu
+	TEST_SEEDS=12 onnxgrad_tests $(GPU_TESTS)
+	$(PYTHON) -m pytest -q -n auto tests/gpu tests/python $(patsubst %,--ignore tests/python/test_%.py,docs examples replicas)
+
+bench-gpu: build-gpu
+	$(PYTHON) bench/gpu.py build/bench $(WORKLOADS)
 
 bench: build .venv/pytorch.done
 	$(BIN)/python bench/compare.py build/bench $(WORKLOADS)

@@ -97,6 +97,10 @@ if(NOT JPEG_FOUND OR NOT PNG_FOUND)
   onnxgrad_lacks("libjpeg-turbo or libpng is not installed")
 endif()
 
+if(NOT CMAKE_CROSSCOMPILING)
+  find_package(MPI 3 QUIET COMPONENTS C)
+endif()
+
 if(ONNXGRAD_CLI)
   find_package(CLI11 2 CONFIG QUIET)
   if(NOT CLI11_FOUND)

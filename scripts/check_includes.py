@@ -5,7 +5,18 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-LAYERS = ["core", "graph", "transforms", "onnx", "runtime", "cpu", "data", "train", "settings"]
+LAYERS = [
+    "core",
+    "graph",
+    "transforms",
+    "onnx",
+    "runtime",
+    "cpu",
+    "cuda",
+    "data",
+    "train",
+    "settings",
+]
 
 # A public header belongs to the layer that implements it. Those not listed are train's.
 PUBLIC = {

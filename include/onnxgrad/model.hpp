@@ -11,8 +11,9 @@
 namespace onnxgrad {
 
 struct LoadOptions {
-  std::string device = "cpu";
+  std::string device = "cpu";  // Or "cuda", or such as "cuda:1".
   ConvOptions conv{};
+  bool tf32 = false;  // Lets a GPU round the float32 operands of products to 11 bits.
 };
 
 /// What `onnxgrad inspect` shows.
@@ -88,6 +89,11 @@ class Model {
 
 Model load(const std::filesystem::path& path, const LoadOptions& options = {});
 Model load_bytes(std::string_view bytes, const LoadOptions& options = {});
+
+/// Wraps a GPU's memory, once the work on CUDA's default stream is done. A model on that GPU reads
+/// it where it lies, and any other use copies it to the host. It is never written.
+Tensor borrow_from_gpu(int gpu, DType dtype, const Shape& shape, const Strides& strides, void* data,
+                       std::shared_ptr<const void> owner = nullptr);
 
 /// Each operator that can be lowered, and whether a gradient passes through it.
 std::map<std::string, bool> operators();

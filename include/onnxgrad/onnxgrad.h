@@ -107,7 +107,7 @@ void onnxgrad_data_release(onnxgrad_data* data);
 
 /* ---- Models */
 
-/* Both take "device" and "conv". */
+/* Both take "device", "tf32" and "conv". */
 onnxgrad_error* onnxgrad_model_load(const char* path, const onnxgrad_options* options,
                                     onnxgrad_model** model);
 onnxgrad_error* onnxgrad_model_load_bytes(const void* bytes, size_t size,

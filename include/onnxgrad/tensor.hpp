@@ -43,7 +43,7 @@ class Tensor {
   size_t bytes() const { return static_cast<size_t>(size()) * size_of(dtype_); }
   template <class T = void>
   T* data() const {
-    return static_cast<T*>(data_);
+    return static_cast<T*>(elements());
   }
 
   /// Row-major, with no gaps.
@@ -68,6 +68,8 @@ class Tensor {
   }
 
  private:
+  friend class Mirror;
+  void* elements() const;
   static Tensor from_elements(DType dtype, Shape shape, const void* elements, size_t count);
   void copy_elements(DType dtype, void* elements) const;
 

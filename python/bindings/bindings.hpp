@@ -23,7 +23,7 @@ void bind_optimizers(nb::module_& module);
 void bind_options(nb::module_& module);
 void bind_trainer(nb::module_& module);
 
-Model load_any(nb::handle source, const std::string& device, nb::handle conv);
+Model load_any(nb::handle source, const std::string& device, nb::handle conv, bool tf32);
 
 /// Shares the array's memory, and keeps it alive.
 Tensor to_tensor(nb::handle array, const std::string& name);

@@ -32,7 +32,11 @@ Tensor wrap(const Array& array, DType dtype) {
     shape.push_back(static_cast<int64_t>(array.shape(axis)));
     strides.push_back(array.stride(axis));
   }
-  return {dtype, shape, strides, array.data(), std::make_shared<Array>(array)};
+  const auto owner = std::make_shared<Array>(array);
+  if (array.device_type() != nb::device::cuda::value)
+    return {dtype, shape, strides, array.data(), owner};
+  return borrow_from_gpu(array.device_id(), dtype, shape, strides, const_cast<void*>(array.data()),
+                         owner);
 }
 
 /// For lists, numbers, and arrays whose type, byte order or alignment DLPack cannot give.
@@ -66,7 +70,10 @@ std::string kind_of(nb::handle object) { return nb::inst_name(object).c_str(); }
 Tensor to_tensor(nb::handle array, const std::string& name) {
   try {
     if (Array direct; nb::try_cast(array, direct, false) && direct.is_valid()) {
-      if (direct.device_type() != nb::device::cpu::value) fail("it must be in the CPU's memory");
+      if (const int place = direct.device_type(); place != nb::device::cpu::value &&
+                                                  place != nb::device::cuda::value &&
+                                                  place != nb::device::cuda_host::value)
+        fail("it must be in the memory of the CPU or of an NVIDIA GPU");
       const DType dtype = dtype_of_array(direct);
       if (dtype != DType::Undefined &&
           reinterpret_cast<uintptr_t>(direct.data()) % size_of(dtype) == 0) {

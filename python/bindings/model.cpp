@@ -144,8 +144,8 @@ nb::object read(const Model& model, nb::handle data, int64_t batch_size,
 
 }  // namespace
 
-Model load_any(nb::handle source, const std::string& device, nb::handle conv) {
-  LoadOptions options{device, {}};
+Model load_any(nb::handle source, const std::string& device, nb::handle conv, bool tf32) {
+  LoadOptions options{device, {}, tf32};
   if (!conv.is_none()) {
     if (!nb::hasattr(conv, "items"))
       fail("conv must map options to values, but is of type {}", kind_of(conv));
@@ -240,7 +240,7 @@ void bind_model(nb::module_& module) {
       },
       "Each operator that can be lowered, and whether a gradient passes through it.");
   module.def("load", load_any, "model"_a.none(), nb::kw_only(), "device"_a = "cpu",
-             "conv"_a = nb::none(), "Loads a path, bytes or an onnx.ModelProto.");
+             "conv"_a = nb::none(), "tf32"_a = false, "Loads a path, bytes or an onnx.ModelProto.");
 }
 
 }  // namespace onnxgrad::python

@@ -73,7 +73,7 @@ void bind_losses(nb::module_& module) {
       .def(
           "__init__",
           [](LossGraph* self, nb::handle model) {
-            new (self) LossGraph{load_any(model, "cpu", nb::none())};
+            new (self) LossGraph{load_any(model, "cpu", nb::none(), false)};
           },
           "model"_a.none());
 }

@@ -32,7 +32,13 @@ class Prepared(BackendRep):
 class OnnxgradBackend(Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.upper() == "CPU"
+        value = onnx.helper.make_empty_tensor_value_info("x")
+        empty = onnx.helper.make_model(onnx.helper.make_graph([], "empty", [value], [value]))
+        try:
+            load(empty, device=device.lower())
+        except Error:
+            return False
+        return True
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:

@@ -39,7 +39,10 @@ Value attention(const AttentionInputs& inputs) {
   if (wide(dtype) != DType::Float32)
     return matmul(dropped(operands, probabilities(operands, inputs.scoring)), inputs.value);
   shape.back() = inputs.value.size(-1);
-  return graph.add(Op::Attention, operands, {{dtype, shape}}, inputs.scoring);
+  Scoring scoring = inputs.scoring;
+  scoring.is_plain = uniform_value(operands[Visible]) == 1 && uniform_value(operands[Bias]) == 0 &&
+                     uniform_value(operands[Ratio]) == 0;
+  return graph.add(Op::Attention, operands, {{dtype, shape}}, scoring);
 }
 
 Value attention_bias_gradient(Value result, Value gradient) {

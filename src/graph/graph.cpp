@@ -2,6 +2,7 @@
 #include "graph/graph.hpp"
 
 #include "core/fail.hpp"
+#include "core/mirror.hpp"
 #include "core/random.hpp"
 #include "graph/elementwise.hpp"
 
@@ -26,7 +27,7 @@ uint64_t hash_of(const Node& node) {
     if (tensor.size() <= Stored::kSmall) {
       mix(std::hash<std::string_view>()({tensor.data<char>(), tensor.bytes()}));
     } else {
-      mix(reinterpret_cast<uintptr_t>(tensor.data()));
+      mix(reinterpret_cast<uintptr_t>(Mirror::identity_of(tensor)));
     }
   }
   return hash;

@@ -3,6 +3,8 @@
 
 #include <cstring>
 
+#include "core/mirror.hpp"
+
 namespace onnxgrad::ir {
 
 std::string_view name_of(Op op) {
@@ -18,7 +20,9 @@ bool Stored::operator==(const Stored& other) const {
   const Tensor& a = tensor;
   const Tensor& b = other.tensor;
   if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
-  if (a.size() == 0 || (a.data() == b.data() && a.strides() == b.strides())) return true;
+  if (a.size() == 0 ||
+      (Mirror::identity_of(a) == Mirror::identity_of(b) && a.strides() == b.strides()))
+    return true;
   return a.size() <= kSmall && a.is_contiguous() && b.is_contiguous() &&
          std::memcmp(a.data(), b.data(), a.bytes()) == 0;
 }

@@ -1,9 +1,13 @@
 // What the runtime needs from a device.
 #pragma once
 
+#include "runtime/links.hpp"
 #include "transforms/schedule.hpp"
 
 namespace onnxgrad {
+
+class Program;
+class Replicas;
 
 /// The memory that one run of a kernel works with.
 struct Frame {
@@ -31,14 +35,37 @@ class Kernel {
   size_t worker_bytes = 0;
 };
 
+/// Which guard failed, counted from the first, and the value that it saw.
+struct Miss {
+  size_t guard;
+  Tensor found;
+};
+
+/// Runs one program: it gives the buffers addresses, calls the kernels, and carries out the
+/// effects.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+  virtual std::optional<Miss> run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+                                  std::byte* arena) = 0;
+};
+
+/// The defaults are for a device that works in the host's memory.
 class Device {
  public:
   virtual ~Device() = default;
+  /// Devices of one name give the same bits.
+  virtual std::string name() const { return "cpu"; }
+  /// Where to fold constants.
+  virtual const Device& host() const { return *this; }
   virtual std::shared_ptr<void> allocate(size_t bytes) const = 0;
   /// How many workers a kernel prepared now may use.
   virtual int workers() const = 0;
   /// `step` outlives the kernel.
   virtual std::unique_ptr<Kernel> prepare(const ir::Step& step, int workers) const = 0;
+  virtual std::unique_ptr<Executor> executor_for(Program& program) const;
+  /// Null if replicas must exchange through the host's memory. All call this together.
+  virtual std::unique_ptr<Links> link(Replicas& /*replicas*/) const { return nullptr; }
 };
 
 }  // namespace onnxgrad

@@ -28,13 +28,26 @@ Edges even_edges(int64_t size, int replicas) {
   return edges;
 }
 
-void start_gathering(Replicas& replicas, const Tensor& dense, const Edges& edges) {
+void Exchange::start_gathering(const Tensor& dense, const Edges& edges) const {
+  if (links_) {
+    char* const memory = static_cast<char*>(Mirror(dense, true).on(links_->queue, true));
+    const size_t size = size_of(dense.dtype());
+    for (int root = 0; root < replicas_.size(); ++root) {
+      if (const int64_t count = edges[root + 1] - edges[root]; count > 0)
+        links_->start_broadcast(memory + edges[root] * size, count * size, root);
+    }
+    return;
+  }
   Transport::Ranges ranges;
   for (size_t replica = 0; replica + 1 < edges.size(); ++replica) {
     ranges.starts.push_back(static_cast<int>(edges[replica]));
     ranges.counts.push_back(static_cast<int>(edges[replica + 1] - edges[replica]));
   }
-  replicas.transport().all_gather(dense.data(), std::move(ranges), size_of(dense.dtype()));
+  replicas_.transport().all_gather(dense.data(), std::move(ranges), size_of(dense.dtype()));
+}
+
+void Exchange::wait_for_gathering() const {
+  links_ ? replicas_.wait_until([&] { return links_->is_done(); }) : replicas_.wait_for_gathering();
 }
 
 int Exchange::add(const Tensor& dense, Edges edges) {
@@ -44,7 +57,9 @@ int Exchange::add(const Tensor& dense, Edges edges) {
   const int64_t round = std::min(dense.size(), std::max(kLargestRound / others, kSmallestMessage));
   if (round > round_size_) received_ = Tensor(DType::Float64, {round * others});
   round_size_ = std::max(round_size_, round);
-  buckets_.push_back({dense, std::move(edges)});
+  buckets_.push_back({dense, std::move(edges), Mirror(dense, links_ != nullptr)});
+  // The gradients within it then share this mirror.
+  if (links_) buckets_.back().mirror.on(links_->queue, false);
   return static_cast<int>(buckets_.size()) - 1;
 }
 
@@ -91,7 +106,7 @@ void Exchange::finish_round() {
   for (int replica = 0; replica < replicas_.size(); ++replica) {
     if (count_for(replica) > 0) return;
   }
-  if (gathers_) start_gathering(replicas_, bucket.memory, bucket.edges);
+  if (gathers_) start_gathering(bucket.memory, bucket.edges);
   ++current_;
   done_ = 0;
 }
@@ -99,6 +114,12 @@ void Exchange::finish_round() {
 void Exchange::progress() {
   if (!is_open_) return;
   while (current_ < buckets_.size() && buckets_[current_].is_ready) {
+    if (links_) {
+      Bucket& bucket = buckets_[current_++];
+      links_->start_sum(bucket.mirror.on(links_->queue, true), bucket.memory.dtype(),
+                        bucket.memory.size());
+      continue;
+    }
     if (!std::exchange(is_scattering_, true)) start_round();
     if (!replicas_.transport().is_done(Transport::Scattering)) break;
     is_scattering_ = false;
@@ -116,7 +137,7 @@ void Exchange::finish() {
       return before != std::pair(current_, done_);
     });
   }
-  replicas_.wait_for_gathering();
+  wait_for_gathering();
   is_open_ = false;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/primitives.hpp"
+#include "runtime/links.hpp"
 #include "runtime/replicas.hpp"
 
 namespace onnxgrad {
@@ -10,14 +11,14 @@ namespace onnxgrad {
 using Edges = std::vector<int64_t>;
 
 Edges even_edges(int64_t size, int replicas);
-/// Starts to copy each replica's range of `dense` to all others.
-void start_gathering(Replicas& replicas, const Tensor& dense, const Edges& edges);
 
 /// Each replica adds up one range of each bucket, always in the same order, and may then pass that
-/// on. So all get the same bits, whatever algorithms MPI chooses.
+/// on. So all get the same bits, whatever algorithms MPI chooses. Over links, all get each whole
+/// sum.
 class Exchange : public ir::Courier {
  public:
-  Exchange(Replicas& replicas, bool gathers) : replicas_(replicas), gathers_(gathers) {}
+  Exchange(Replicas& replicas, bool gathers, std::unique_ptr<Links> links = nullptr)
+      : replicas_(replicas), gathers_(gathers), links_(std::move(links)) {}
 
   /// Returns its number. Buckets go in that order, whichever is ready first.
   int add(const Tensor& dense, Edges edges);
@@ -29,10 +30,15 @@ class Exchange : public ir::Courier {
   /// Sends the rest as it is, and waits.
   void finish();
 
+  /// Starts to copy each replica's range of `dense` to all others.
+  void start_gathering(const Tensor& dense, const Edges& edges) const;
+  void wait_for_gathering() const;
+
  private:
   struct Bucket {
     Tensor memory;
     Edges edges;
+    Mirror mirror;
     bool is_ready = false;
   };
 
@@ -43,6 +49,7 @@ class Exchange : public ir::Courier {
 
   Replicas& replicas_;
   bool gathers_;
+  std::unique_ptr<Links> links_;
   std::vector<Bucket> buckets_;
   Tensor received_;  // From each other replica.
   int64_t round_size_ = 0;

@@ -24,9 +24,9 @@ Call KernelSet::prepare(const ir::Step& step, const Device& device, int workers)
 
   for (auto [found, end] = by_hash_.equal_range(hash); found != end; ++found) {
     const ir::Step& other = found->second->step;
-    if (other.op == own.op && other.attributes == own.attributes && other.inputs == own.inputs &&
-        other.outputs == own.outputs && other.product == own.product &&
-        other.expression == own.expression) {
+    if (other.op == own.op && other.commits == own.commits && other.attributes == own.attributes &&
+        other.inputs == own.inputs && other.outputs == own.outputs &&
+        other.product == own.product && other.expression == own.expression) {
       call.kernel = found->second->kernel.get();
       return call;
     }

@@ -1,10 +1,8 @@
-// From a graph to kernels, and the loop that runs them.
+// From a graph to kernels.
 #include "runtime/program.hpp"
 
-#include <chrono>
 #include <cstring>
 
-#include "core/convert.hpp"
 #include "core/fail.hpp"
 #include "core/memory.hpp"
 #include "graph/verify.hpp"
@@ -22,26 +20,6 @@ constexpr int kMostTries = 200;
 // Up to this, a worker's scratch has one place for all steps, so that it stays in that worker's
 // cache.
 constexpr size_t kMostKeptScratch = 2 << 20;
-
-void check_bounds(const ir::Step& step, const Frame& frame) {
-  const auto& bounds = std::get<ir::Bounds>(step.attributes);
-  const ir::View& view = step.inputs[0];
-  std::array<double, 256> values;
-  for (int64_t done = 0; done < view.size(); done += std::ssize(values)) {
-    const int64_t count = std::min<int64_t>(view.size() - done, std::ssize(values));
-    load_elements(view.dtype, advance(frame.at(view), done, size_of(view.dtype)), 1, count,
-                  values.data());
-    for (const double value : std::span(values).first(count)) {
-      if (value >= bounds.lowest && value <= bounds.highest) continue;
-      const std::string cause = fmt::format(fmt::runtime(bounds.message), value);
-      fail("{}{}", step.origin ? *step.origin + ": " : "", cause);
-    }
-  }
-}
-
-bool holds(const Tensor& expected, const void* found) {
-  return expected.size() == 0 || std::memcmp(expected.data(), found, expected.bytes()) == 0;
-}
 
 }  // namespace
 
@@ -70,19 +48,15 @@ Program::Program(const ir::Graph& graph, const Device& device, const CompileOpti
   for (const ir::Step& step : schedule_.steps) {
     if (step.op == Op::Guard) guards_.push_back(std::get<ir::Stored>(step.attributes).tensor);
   }
-  for (const ir::Buffer& buffer : schedule_.buffers) {
-    if (buffer.kind == ir::Buffer::Input || buffer.kind == ir::Buffer::Output) {
-      slots_.push_back(static_cast<int>(addresses_.size()));
-    }
-    addresses_.push_back(buffer.tensor.data());
-  }
+  executor_ = device.executor_for(*this);
 }
 
 void Program::prepare(const Device& device, bool in_place) {
   calls_.clear();
   worker_bytes_ = 0;
   std::vector<size_t> scratch_bytes;
-  for (const ir::Step& step : schedule_.steps) {
+  for (ir::Step& step : schedule_.steps) {
+    step.commits = schedule_.writes_state(step);
     const Call& call = calls_.emplace_back(
         ir::is_effect(step.op) ? Call() : kernels_.prepare(step, device, workers_));
     const Kernel* kernel = call.kernel;
@@ -140,48 +114,20 @@ void Program::prepare_outputs(std::vector<Tensor>& outputs) const {
   }
 }
 
-void Program::bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
-                   std::byte* arena) {
-  for (const auto& [buffer, offset] : plan_.buffers) addresses_[buffer] = arena + offset;
-  for (const int index : slots_) {
-    const ir::Buffer& buffer = schedule_.buffers[index];
-    addresses_[index] = (buffer.kind == ir::Buffer::Input ? inputs : outputs)[buffer.slot].data();
+void Program::run_kernel(size_t step, std::span<void* const> addresses, std::byte* arena) {
+  const Call& call = calls_[step];
+  for (size_t i = 0; i < call.buffers.size(); ++i) arguments_[i] = addresses[call.buffers[i]];
+  Frame frame{arguments_.data(), arena + plan_.scratch[step], arena + plan_.bytes, worker_bytes_};
+  if (call.kernel->worker_bytes > kMostKeptScratch) {
+    frame.worker_scratch = frame.shared_scratch + aligned(call.kernel->shared_bytes);
+    frame.worker_pitch = aligned(call.kernel->worker_bytes);
   }
+  call.kernel->run(frame);
 }
 
 std::optional<Miss> Program::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                                  Arena& arena) {
-  using Clock = std::chrono::steady_clock;
-  std::byte* const memory = arena.reserve(arena_bytes());
-  bind(inputs, outputs, memory);
-  const bool timed = !step_seconds.empty();
-  size_t guard = 0;
-  ir::Courier* courier = nullptr;
-  for (size_t index = 0; index < calls_.size(); ++index) {
-    const Clock::time_point start = timed ? Clock::now() : Clock::time_point();
-    const ir::Step& step = schedule_.steps[index];
-    Frame frame{addresses_.data(), memory + plan_.scratch[index], memory + plan_.bytes,
-                worker_bytes_};
-    if (const Call& call = calls_[index]; call.kernel != nullptr) {
-      for (size_t i = 0; i < call.buffers.size(); ++i) arguments_[i] = addresses_[call.buffers[i]];
-      frame.buffers = arguments_.data();
-      if (call.kernel->worker_bytes > kMostKeptScratch) {
-        frame.worker_scratch = frame.shared_scratch + aligned(call.kernel->shared_bytes);
-        frame.worker_pitch = aligned(call.kernel->worker_bytes);
-      }
-      call.kernel->run(frame);
-    } else if (const auto* parcel = std::get_if<ir::Parcel>(&step.attributes)) {
-      courier = parcel->courier;
-      courier->send(parcel->bucket);
-    } else if (step.op == Op::Check) {
-      check_bounds(step, frame);
-    } else if (const ir::View& view = step.inputs[0]; !holds(guards_[guard++], frame.at(view))) {
-      return Miss{guard - 1, Tensor(view.dtype, view.shape, view.strides, frame.at(view)).clone()};
-    }
-    if (courier != nullptr) courier->progress();
-    if (timed) step_seconds[index] += std::chrono::duration<double>(Clock::now() - start).count();
-  }
-  return std::nullopt;
+  return executor_->run(inputs, outputs, arena.reserve(arena_bytes()));
 }
 
 ir::Evaluator evaluator_on(const Device& device) {
@@ -198,6 +144,15 @@ ir::Evaluator evaluator_on(const Device& device) {
     program.run({}, results, arena);
     return results;
   };
+}
+
+void fail_check(const ir::Step& step, double value) {
+  fail("{}{}", step.origin ? *step.origin + ": " : "",
+       fmt::format(fmt::runtime(std::get<ir::Bounds>(step.attributes).message), value));
+}
+
+bool holds(const Tensor& expected, const void* found) {
+  return expected.size() == 0 || std::memcmp(expected.data(), found, expected.bytes()) == 0;
 }
 
 bool identical(const Tensor& a, const Tensor& b) {

@@ -26,12 +26,6 @@ struct CompileOptions {
   std::optional<size_t> memory_limit{};  // For the arena.
 };
 
-/// Which guard failed, counted from the first, and the value that it saw.
-struct Miss {
-  size_t guard;
-  Tensor found;
-};
-
 class Program {
  public:
   Program(const ir::Graph& graph, const Device& device, const CompileOptions& options = {});
@@ -44,6 +38,11 @@ class Program {
                           Arena& arena);
   /// Makes `outputs` fit this program, and keeps the tensors that already do.
   void prepare_outputs(std::vector<Tensor>& outputs) const;
+
+  /// For executors. `addresses` has one for each of the schedule's buffers.
+  void run_kernel(size_t step, std::span<void* const> addresses, std::byte* arena);
+  /// Null for an effect.
+  Kernel* kernel_of(size_t step) const { return calls_[step].kernel; }
 
   const ir::Schedule& schedule() const { return schedule_; }
   const MemoryPlan& memory_plan() const { return plan_; }
@@ -62,22 +61,26 @@ class Program {
   /// Finds the kernels and the places for `schedule_`.
   void prepare(const Device& device, bool in_place);
   void fit_into(size_t limit, const Device& device, bool in_place);
-  void bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs, std::byte* arena);
 
   ir::Schedule schedule_;
   KernelSet kernels_;
   std::vector<Call> calls_;  // For each step. Checks and guards have no kernel.
   std::vector<Tensor> guards_;
   MemoryPlan plan_;
-  std::vector<int> slots_;  // The buffers that are inputs and outputs.
-  std::vector<void*> addresses_, arguments_;
+  std::vector<void*> arguments_;
   int workers_;
   size_t worker_bytes_ = 0;
+  std::unique_ptr<Executor> executor_;
 };
 
 /// Computes single nodes, by compiling and running them.
 ir::Evaluator evaluator_on(const Device& device);
 
+/// Raises the error of a Check that has seen `value`.
+[[noreturn]] void fail_check(const ir::Step& step, double value);
+
+/// Whether the bits of a contiguous tensor lie at `found`.
+bool holds(const Tensor& expected, const void* found);
 /// Whether two contiguous tensors have the same type, shape and bits.
 bool identical(const Tensor& a, const Tensor& b);
 

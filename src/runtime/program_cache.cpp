@@ -22,7 +22,7 @@ bool ProgramCache::fits(const Entry& entry, std::string_view kind,
 
 void ProgramCache::compile(std::string_view kind, std::span<const Tensor> inputs,
                            const Build& build, const CompileOptions& options) {
-  ir::Graph graph(evaluator_on(device_));
+  ir::Graph graph(evaluator_on(options.fuse ? device_.host() : device_));
   Entry entry{std::string(kind), {}, nullptr};
   ir::Values values;
   for (const Tensor& input : inputs) {
@@ -51,8 +51,9 @@ void ProgramCache::run(std::string_view kind, std::span<const Tensor> inputs,
     return guards.size() >= seen.size() &&
            std::equal(seen.begin(), seen.end(), guards.begin(), identical);
   };
-  // Lowering computes a guarded value node by node. Fused, it can round differently, and if it lies
-  // on the edge, even a new program misses. It then gets a try without fusion.
+  // Lowering computes a guarded value node by node, on the host. A program can round differently,
+  // and if the value lies on the edge, even a new one misses. It then gets a try without fusion,
+  // for which the device does that computing.
   for (int compiled = 0;;) {
     if (const auto found = std::ranges::find_if(entries_, agrees); found != entries_.end()) {
       entries_.splice(entries_.begin(), entries_, found);

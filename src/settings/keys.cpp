@@ -88,7 +88,8 @@ class Table {
 
 void add_loading(Table& table, LoadOptions& load) {
   table.topic = Topic::Loading;
-  table.add("device", load.device, "Where to run. By default, cpu");
+  table.add("device", load.device, "cpu, the default, or cuda, or such as cuda:1");
+  table.add("tf32", load.tf32, "Let a GPU multiply float32 as TF32");
   table.add("conv", Takes::OneEachTime, "KEY=VALUE",
             "partials=float|half, or algorithm=auto|direct", [&load](std::string text) {
               const std::string key = take_until(text, '=');

@@ -122,6 +122,7 @@ Clauses clauses_of(const Model::State& model, const TrainerOptions& options,
   for (const onnx::Weight* weight : trained) names.add(weight->name);
   Clauses clauses{{"the release of onnxgrad", version()},
                   {"the instruction set, which ONNXGRAD_ISA chooses", instruction_set()},
+                  {"the device", model.device.name()},
                   {"the model", digest_of(model)},
                   {"the trained weights", fmt::format("{} ({})", trained.size(), names.text())},
                   {"the loss", fmt::format("{} {}", name_of(options.loss), as_text(options.loss))},

@@ -3,6 +3,7 @@
 
 #include "core/random.hpp"
 #include "cpu/cpu_device.hpp"
+#include "cuda/cuda_device.hpp"
 #include "graph/builders.hpp"
 #include "onnx/functions.hpp"
 #include "onnx/head.hpp"
@@ -13,9 +14,10 @@
 namespace onnxgrad {
 namespace {
 
-const Device& device_named(const std::string& name) {
-  if (name != "cpu") fail("the device \"{}\" is not available: this build has only \"cpu\"", name);
-  return cpu::device();
+std::shared_ptr<const Device> gpu_for(const LoadOptions& options) {
+  if (options.device == "cpu") return nullptr;
+  return within(fmt::format("the device \"{}\" is not available", options.device),
+                [&] { return cuda::open_device(options.device, {.tf32 = options.tf32}); });
 }
 
 onnx::ModelProto sorted(onnx::ModelProto model) {
@@ -95,7 +97,8 @@ Tensors named(const std::vector<std::string>& names, const std::vector<Tensor>& 
 Model::State::State(std::string name, onnx::ModelProto parsed, const LoadOptions& options)
     : source(std::move(name)),
       conv(options.conv),
-      device(device_named(options.device)),
+      gpu(gpu_for(options)),
+      device(gpu ? *gpu : cpu::device()),
       proto(sorted(std::move(parsed))),
       weights(proto.graph),
       arena(device),
@@ -147,6 +150,14 @@ Model load_bytes(std::string_view bytes, const LoadOptions& options) {
     return Model(
         std::make_shared<Model::State>("", onnx::parse_model(bytes, std::nullopt), options));
   });
+}
+
+Tensor borrow_from_gpu(int gpu, DType dtype, const Shape& shape, const Strides& strides, void* data,
+                       std::shared_ptr<const void> owner) {
+  check_shape(shape);
+  if (strides.size() != shape.size())
+    fail("the strides {} do not fit the shape {}", strides, shape);
+  return Mirror::borrow(dtype, shape, strides, data, std::move(owner), cuda::lender(gpu));
 }
 
 const char* version() { return ONNXGRAD_VERSION; }
@@ -268,7 +279,7 @@ void Model::replace_head(int64_t classes, uint64_t seed) {
     if (!state_->adapters.empty())
       fail("it has LoRA adapters: replace the head before they are added");
     state_->head = onnx::replace_head(state_->proto, state_->weights, classes, seed,
-                                      evaluator_on(state_->device));
+                                      evaluator_on(state_->device.host()));
     onnx::set_metadata(state_->proto, "class_names", "");
     ++state_->edits;
     ++state_->heads;

@@ -30,6 +30,7 @@ struct Model::State {
 
   std::string source;
   ConvOptions conv;
+  std::shared_ptr<const Device> gpu;  // Null for the CPU.
   const Device& device;
   onnx::ModelProto proto;
   onnx::Weights weights;

@@ -23,7 +23,7 @@ Tensors joined_memory(const Trainer::State& state, size_t weight, bool keeps) {
     if (own.contains(slot)) state.replication->own_piece(weight, whole).copy_from(own.at(slot));
     state.replicas->meet("saving the optimizer");
     state.replication->start_joining(weight, whole);
-    state.replicas->wait_for_gathering();
+    state.replication->exchange.wait_for_gathering();
     if (keeps) all[slot] = whole;
   }
   return all;

@@ -36,7 +36,7 @@ void Trainer::State::join_replicas() {
   const std::string cores = cpu::name_of_cores();
   cpu::share_cores(
       static_cast<int>(std::ranges::count(replicas->gather("sharing cores", cores), cores)));
-  replication.emplace(*replicas, model.proto.graph, trained, options);
+  replication.emplace(*replicas, model.device.link(*replicas), model.proto.graph, trained, options);
   for (size_t term = 0; term < objective.factors().size(); ++term) {
     replication->add_part(std::to_string(term), sums);
     sums[fmt::format("{}/weight", term)] = Tensor::scalar(DType::Float64, 0);
@@ -191,7 +191,7 @@ void Trainer::State::update_among_replicas(bool is_exchanged) try {
     for (size_t i = 0; i < trained.size(); ++i) {
       if (numbers[i] > 0) replication->start_joining(i, trained[i]->storage());
     }
-    replicas->wait_for_gathering();
+    replication->exchange.wait_for_gathering();
   }
   record_update(is_applied);
 } catch (...) {

@@ -11,11 +11,11 @@ constexpr int64_t kBucketSize = 1 << 20, kCacheLine = 16;  // In elements.
 
 }  // namespace
 
-Replication::Replication(Replicas& all, const onnx::GraphProto& graph,
+Replication::Replication(Replicas& all, std::unique_ptr<Links> links, const onnx::GraphProto& graph,
                          const std::vector<const onnx::Weight*>& trained,
                          const TrainerOptions& options)
     : replicas(all),
-      exchange(all, !options.shard_optimizer),
+      exchange(all, !options.shard_optimizer, std::move(links)),
       reached(trained.size()),
       trained_(trained),
       is_sharded_(options.shard_optimizer),
@@ -99,7 +99,7 @@ Tensor Replication::own_piece(size_t weight, const Tensor& whole) const {
 }
 
 void Replication::start_joining(size_t weight, const Tensor& whole) const {
-  start_gathering(replicas, whole, edges_[weight]);
+  exchange.start_gathering(whole, edges_[weight]);
 }
 
 }  // namespace onnxgrad

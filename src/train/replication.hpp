@@ -12,7 +12,7 @@ namespace onnxgrad {
 /// A weight is an index into `trained`.
 class Replication {
  public:
-  Replication(Replicas& all, const onnx::GraphProto& graph,
+  Replication(Replicas& all, std::unique_ptr<Links> links, const onnx::GraphProto& graph,
               const std::vector<const onnx::Weight*>& trained, const TrainerOptions& options);
 
   /// Puts in `sums` the gradients of one part of the loss, unless they are there.

@@ -44,7 +44,7 @@ std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lo
   if (!(lora.alpha > 0) || std::isinf(lora.alpha))
     fail("alpha must be positive, but is {}", lora.alpha);
   std::vector<onnx::Layer> layers =
-      onnx::find_layers(model.proto, model.weights, evaluator_on(model.device));
+      onnx::find_layers(model.proto, model.weights, evaluator_on(model.device.host()));
   std::vector<std::string> names;
   for (const onnx::Layer& layer : layers)
     names.push_back(onnx::is_made_up(layer.names[0]) ? layer.names.back() : layer.names[0]);

@@ -28,7 +28,7 @@ std::shared_ptr<Trainer::State> make_state(const Model& handle, const TrainerOpt
 
 onnx::ModelProto exported(Model::State& model) {
   return onnx::standard_form(onnx::inference_form(onnx::merge_adapters(
-      model.proto, model.weights, model.adapters, evaluator_on(model.device))));
+      model.proto, model.weights, model.adapters, evaluator_on(model.device.host()))));
 }
 
 }  // namespace

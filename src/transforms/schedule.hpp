@@ -105,6 +105,7 @@ struct Step {
   View product;  // Its strides lead from the result's coordinates to the expression's index.
   Expression expression;
   Phase phase = Phase::Forward;
+  bool commits = false;  // It writes state. This is set only for preparing its kernel.
   std::shared_ptr<const std::string> origin;
 
   template <class Visit>

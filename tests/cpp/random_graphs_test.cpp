@@ -73,7 +73,8 @@ class RandomGraph {
 };
 
 /// The outputs, and then the states afterwards.
-std::vector<Tensor> results_of(unsigned seed, const CompileOptions& options) {
+std::vector<Tensor> results_of(unsigned seed, const CompileOptions& options,
+                               const Device& device = cpu::device()) {
   std::mt19937 generator(seed);
   const Shape shape =
       seed % 4 == 0 ? Shape{4, 12, 16, 32} : Shape{2, 3, 1 + seed % 7, 4 + seed % 13};
@@ -98,7 +99,7 @@ std::vector<Tensor> results_of(unsigned seed, const CompileOptions& options) {
         }
         return outputs;
       },
-      {input}, cpu::device(), options);
+      {input}, device, options);
   results.insert(results.end(), states.begin(), states.end());
   return results;
 }
@@ -114,6 +115,18 @@ TEST(RandomGraphs, FusionAndInPlaceReuseChangeNothing) {
         std::ranges::equal(results_of(seed, {.fuse = false, .in_place = true}), plain, identical));
     EXPECT_TRUE(
         std::ranges::equal(results_of(seed, {.fuse = true, .in_place = true}), fused, identical));
+  }
+}
+
+TEST(RandomGraphs, TheGpuAgreesWithTheCpu) {
+  const std::shared_ptr<const Device> gpu = test_gpu();
+  if (!gpu) GTEST_SKIP();
+  const char* given = std::getenv("TEST_SEEDS");
+  for (int seed = 0; seed < (given != nullptr ? std::stoi(given) : 3); ++seed) {
+    SCOPED_TRACE(seed);
+    const std::vector<Tensor> expected = results_of(seed, {}), found = results_of(seed, {}, *gpu);
+    for (size_t i = 0; i < expected.size(); ++i) expect_close(found[i], expected[i], 2e-5);
+    EXPECT_TRUE(std::ranges::equal(results_of(seed, {.in_place = false}, *gpu), found, identical));
   }
 }
 

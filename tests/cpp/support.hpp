@@ -7,6 +7,7 @@
 #include <random>
 
 #include "cpu/cpu_device.hpp"
+#include "cuda/cuda_device.hpp"
 #include "graph/builders.hpp"
 #include "onnxgrad/error.hpp"
 #include "runtime/program.hpp"
@@ -34,7 +35,7 @@ inline std::vector<Tensor> as_type(std::vector<Tensor> tensors, DType dtype) {
 inline std::unique_ptr<Program> compile(const Build& build, const std::vector<Tensor>& inputs,
                                         const Device& device = cpu::device(),
                                         const CompileOptions& options = {}) {
-  ir::Graph graph(evaluator_on(device));
+  ir::Graph graph(evaluator_on(device.host()));
   ir::Values values;
   for (const Tensor& input : inputs) values.push_back(graph.input(input));
   for (const ir::Value output : build(values)) graph.output(output);
@@ -47,7 +48,8 @@ inline std::vector<Tensor> run(const Build& build, const std::vector<Tensor>& in
                                const CompileOptions& options = {}) {
   const std::unique_ptr<Program> program = compile(build, inputs, device, options);
   Arena arena(device);
-  std::fill_n(arena.reserve(program->arena_bytes()), program->arena_bytes(), std::byte{0xFF});
+  if (&device == &device.host())
+    std::fill_n(arena.reserve(program->arena_bytes()), program->arena_bytes(), std::byte{0xFF});
   std::vector<Tensor> outputs;
   program->prepare_outputs(outputs);
   EXPECT_FALSE(program->run(inputs, outputs, arena));
@@ -68,8 +70,16 @@ inline void expect_close(const Tensor& actual, const Tensor& expected, double to
   }
 }
 
+/// The GPU that the variable TEST_DEVICE names, or null.
+inline std::shared_ptr<const Device> test_gpu(const cuda::Options& options = {}) {
+  const char* name = std::getenv("TEST_DEVICE");
+  return name == nullptr ? nullptr : cuda::open_device(name, options);
+}
+
+/// Or on the test's GPU instead.
 template <class Test>
 void on_every_isa(const Test& test) {
+  if (const std::shared_ptr<const Device> gpu = test_gpu()) return test(*gpu);
   for (const cpu::Isa isa : cpu::available_isas()) {
     SCOPED_TRACE(cpu::simd_for(isa).name);
     test(cpu::CpuDevice(cpu::simd_for(isa)));

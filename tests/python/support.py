@@ -1,8 +1,10 @@
 """Making small models, and the oracles that they are checked against."""
 
+import os
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,9 @@ from onnx import helper, numpy_helper
 import onnxgrad as og
 
 onnxruntime.set_default_logger_severity(4)
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+if DEVICE != "cpu":
+    og.load = partial(og.load, device=DEVICE)
 ROOT = Path(__file__).parents[2]
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --timeout 300"
 

@@ -12,7 +12,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
-from support import assert_gradients, is_float, node, ones, spread
+from support import DEVICE, assert_gradients, is_float, node, ones, spread
 
 import onnxgrad as og
 from onnxgrad import backend
@@ -75,7 +75,7 @@ def test_result(name, request):
         return
     if reason := reason_in(DIFFERENT, name):
         request.applymarker(pytest.mark.xfail(reason=reason, raises=(AssertionError, TypeError)))
-    prepared = backend.prepare(case.model)
+    prepared = backend.prepare(case.model, DEVICE)
     for inputs, outputs in case.data_sets:
         found = prepared.run(arrays(inputs))
         Runner.assert_similar_outputs(arrays(outputs), found, case.rtol, case.atol)
@@ -85,7 +85,7 @@ def test_one_node_and_named_inputs():
     assert backend.run_node(node("Add", "a,a"), [ones(1), ones(1)]).y.tolist() == [2]
     assert backend.run_node(node("Neg", "a"), {"a": ones(1)})[0].tolist() == [-1]
     assert backend.supports_device("CPU")
-    assert not backend.supports_device("CUDA")
+    assert not backend.supports_device("CUDA:99")
 
 
 def test_the_list_of_operators_is_current():

@@ -137,7 +137,7 @@ def test_arrays_as_other_machines_write_them():
         ("train model.onnx --data train.npz -o train.npz", 1, "would replace the data"),
         ("train model.onnx --data train.npz -o t.onnx --labels y", 1, '"y", are missing'),
         ("train model.onnx --data train.npz -o t.onnx --lr 1e30", 1, "loss is not finite"),
-        ("eval model.onnx --data test.npz --device cuda", 1, '"cuda" is not available'),
+        ("eval model.onnx --data test.npz --device cuda:99", 1, '"cuda:99" is not available'),
     ],
 )
 def test_failures(line, status, message, tmp_path):

@@ -1,0 +1,139 @@
+// Attention: through cuDNN if it is narrow and has no mask or dropout. Else it is products around
+// one kernel, for some heads at a time, and the backward pass computes their scores again.
+#include "graph/attention.hpp"
+
+#include "cuda/plan.hpp"
+#include "cuda/specs.hpp"
+
+namespace onnxgrad::cuda {
+namespace {
+
+bool try_fused_attention(Plan& plan, const ir::Step& step) {
+  const auto& scoring = std::get<ir::Scoring>(step.attributes);
+  const bool forward = step.op == ir::Op::Attention;
+  const View& query = step.inputs[ir::Query];
+  if (!scoring.is_plain) return false;
+  std::vector<View> views(step.inputs.begin(), step.inputs.begin() + ir::Visible);
+  if (!forward) {
+    // The backward pass needs the result and its statistics, which are cheaper to make than to
+    // keep.
+    const View& arriving = step.inputs[ir::Arriving];
+    views.insert(views.end(), {dense_view(query.dtype, arriving.shape), {}, arriving});
+  }
+  views.insert(views.end(), step.outputs.begin(), step.outputs.end());
+  AttentionSpec spec{{}, static_cast<float>(scoring.scale)};
+  for (View& view : views) {
+    std::optional<Operand> operand;
+    if (spec.operands.size() == AttentionSpec::Statistics) {
+      Shape shape = spec.operands[AttentionSpec::Query].shape;
+      shape.back() = 1;
+      view = dense_view(DType::Float32, shape);
+      operand = {view.dtype, shape, view.strides};
+    } else if (view.dtype == query.dtype) {
+      operand = heads_of(view);
+    }
+    if (!operand) return false;
+    spec.operands.push_back(*operand);
+  }
+  const std::shared_ptr<Routine> backward = forward ? nullptr : plan.context.routine(spec);
+  if (!forward && !backward) return false;
+  if (!forward) spec.operands.resize(AttentionSpec::ResultGradient);
+  const std::shared_ptr<Routine> routine = plan.context.routine(spec);
+  if (!routine) return false;
+  for (View& view : views) view = plan.scratch(view);
+  plan.call(routine, {views.begin(), views.begin() + std::ssize(spec.operands)});
+  if (backward) plan.call(backward, views);
+  return true;
+}
+
+/// [heads, positions, width]: the view itself if that is possible, and else scratch.
+struct Heads {
+  Heads(Plan& plan, const View& view)
+      : whole(matrix_of(view) ? view : plan.scratch(dense_view(view.dtype, view.shape))),
+        joined(whole) {
+    const int64_t positions = view.shape.end()[-2], width = view.shape.back();
+    joined.shape = {view.size() / (positions * width), positions, width};
+    joined.strides = {matrix_of(whole)->batch_stride, whole.strides.end()[-2],
+                      whole.strides.back()};
+  }
+
+  View whole, joined;
+};
+
+/// A function of a row and a key.
+std::string mask_of(Source& source, const View& mask) {
+  const std::string array = source.array(mask);
+  const std::string row = source.offset(sliced(mask, mask.shape.size() - 1, 0, 1), "row");
+  return fmt::format("[&](Index row, Index key) {{ return float({}[{} + key * {}]); }}", array, row,
+                     source.number(mask.strides.back()));
+}
+
+/// `matrices` are the scores and the shares, and backwards the gradients of the shares and scores.
+void add_shares(Plan& plan, const ir::Step& step, int64_t first_head,
+                const std::array<View, 4>& matrices) {
+  const auto& scoring = std::get<ir::Scoring>(step.attributes);
+  const Shape& shape = matrices[0].shape;
+  Source source;
+  std::vector<std::string> job, arguments;
+  for (const int64_t number : {first_head * shape[1], shape[0] * shape[1], shape[2]})
+    job.push_back(source.number(number));
+  for (const double number : {scoring.scale, scoring.fill})
+    job.push_back("float(" + source.real(number) + ")");
+  job.emplace_back(scoring.zero_if_undefined ? "true" : "false");
+  for (const int operand : {ir::RandomKey, ir::Ratio})
+    job.push_back(source.array(step.inputs[operand]) + "[0]");
+  for (const int operand : {ir::Visible, ir::Bias})
+    arguments.push_back(mask_of(source, step.inputs[operand]));
+  for (const View& view : matrices) arguments.push_back(source.array(view));
+  source.line("attend<{}>(Scoring{{{}}}, {});", step.op == ir::Op::AttentionGrad, listed(job),
+              listed(arguments));
+  plan.launch(source, grid_of_rows(shape[0] * shape[1], shape[2]));
+}
+
+}  // namespace
+
+void add_attention(Plan& plan, const ir::Step& step) {
+  if (try_fused_attention(plan, step)) return;
+  const bool forward = step.op == ir::Op::Attention;
+  std::vector<Heads> operands, results;
+  for (const size_t index : {ir::Query, ir::Key, ir::Contents, ir::Arriving}) {
+    if (index < step.inputs.size())
+      add_copy(plan, step.inputs[index], operands.emplace_back(plan, step.inputs[index]).whole);
+  }
+  for (const View& output : step.outputs) results.emplace_back(plan, output);
+  const View& all = operands[ir::Query].joined;
+  const int64_t heads = all.shape[0], queries = all.shape[1],
+                keys = operands[ir::Key].joined.shape[1];
+  const Shape shape{
+      std::clamp<int64_t>(plan.context.options.most_scores / (queries * keys), 1, heads), queries,
+      keys};
+  std::array<View, 4> room;
+  for (size_t i = 0; i < room.size(); ++i) {
+    // No loss scale watches these, so they are never float16.
+    const DType dtype = i % 2 == 1 && all.dtype == DType::BFloat16 ? all.dtype : DType::Float32;
+    room[i] = forward && i >= 2                       ? room[i - 2]
+              : i % 2 == 1 && dtype == DType::Float32 ? room[i - 1]
+                                                      : plan.scratch(dense_view(dtype, shape));
+  }
+  for (int64_t first = 0; first < heads; first += shape[0]) {
+    const int64_t count = std::min(shape[0], heads - first);
+    const auto some = [&](const Heads& each) { return sliced(each.joined, 0, first, count); };
+    for (View& view : room) view.shape[0] = count;
+    const auto& [scores, shares, arriving, slopes] = room;
+    const View query = some(operands[ir::Query]), key = some(operands[ir::Key]);
+    const View value = some(operands[ir::Contents]), gradient = some(operands.back());
+    add_product_into(plan, query, transposed(key), scores);
+    if (!forward) add_product_into(plan, gradient, transposed(value), arriving);
+    add_shares(plan, step, first, room);
+    if (forward) {
+      add_product_into(plan, shares, value, some(results[0]));
+      continue;
+    }
+    add_product_into(plan, slopes, key, some(results[ir::Query]));
+    add_product_into(plan, transposed(slopes), query, some(results[ir::Key]));
+    add_product_into(plan, transposed(shares), gradient, some(results[ir::Contents]));
+  }
+  for (size_t i = 0; i < results.size(); ++i) add_copy(plan, results[i].whole, step.outputs[i]);
+}
+
+}  // namespace onnxgrad::cuda

@@ -1,0 +1,155 @@
+// Opening a GPU, and which plan runs which step.
+#include "cuda/cuda_device.hpp"
+
+#include <charconv>
+#include <mutex>
+
+#include "core/plugin.hpp"
+#include "cpu/cpu_device.hpp"
+#include "cuda/plan.hpp"
+#include "runtime/replicas.hpp"
+
+namespace onnxgrad::cuda {
+namespace {
+
+using ir::Op;
+
+class HostCall : public Plan {
+ public:
+  HostCall(Context& shared, const ir::Step& step) : Plan(shared, false), step_(step) {}
+
+  void run(const Frame& frame) override {
+    std::vector<Tensor> operands, results;
+    for (const View& view : step_.inputs) {
+      const Tensor& copy = operands.emplace_back(view.dtype, view.shape);
+      context.gpu->download(copy.data(), frame.at(view), copy.bytes());
+    }
+    for (const View& view : step_.outputs) results.emplace_back(view.dtype, view.shape);
+    std::get<ir::HostFunction>(step_.attributes)->kernel(operands, results);
+    for (size_t i = 0; i < results.size(); ++i)
+      context.gpu->upload(frame.at(step_.outputs[i]), results[i].data(), results[i].bytes());
+  }
+
+ private:
+  const ir::Step& step_;
+};
+
+void add_step(Plan& plan, const ir::Step& step) {
+  switch (step.op) {
+    case Op::Elementwise: return add_expression(plan, step.expression);
+    case Op::MatMul:
+      return add_epilogue(
+          plan, step,
+          add_product(plan, step.inputs[0], step.inputs[1], home_of_product(plan, step)));
+    case Op::Conv:
+    case Op::ConvDataGrad:
+    case Op::ConvWeightGrad: return add_conv(plan, step);
+    case Op::MaxPool:
+    case Op::MaxPoolGrad:
+    case Op::SumPool:
+    case Op::SumPoolGrad: return add_window(plan, step);
+    case Op::Softmax:
+    case Op::LogSoftmax:
+    case Op::CrossEntropy: return add_softmax(plan, step);
+    case Op::Lstm:
+    case Op::LstmGrad: return add_lstm(plan, step);
+    case Op::Attention:
+    case Op::AttentionGrad: return add_attention(plan, step);
+    case Op::Gather:
+    case Op::Scatter: return add_indexing(plan, step);
+    default: fail("internal error: the GPU has no kernel for {}", ir::name_of(step.op));
+  }
+}
+
+class CudaDevice : public Device {
+ public:
+  CudaDevice(const std::shared_ptr<Gpu>& gpu, const Options& options)
+      : context_{gpu, options, gpu->allocate(sizeof(int32_t))} {}
+  ~CudaDevice() override { Mirror::sweep(); }
+
+  std::string name() const override {
+    return context_.gpu->name() + (context_.options.tf32 ? " with TF32" : "");
+  }
+  const Device& host() const override { return cpu::device(); }
+  std::shared_ptr<void> allocate(size_t bytes) const override {
+    return context_.gpu->allocate(bytes);
+  }
+  int workers() const override { return 1; }
+
+  std::unique_ptr<Kernel> prepare(const ir::Step& step, int /*workers*/) const override {
+    if (step.op == Op::HostCall) return std::make_unique<HostCall>(context_, step);
+    auto plan = std::make_unique<Plan>(context_, step.commits);
+    add_step(*plan, step);
+    return plan;
+  }
+
+  std::unique_ptr<Executor> executor_for(Program& program) const override {
+    return make_executor(context_, program);
+  }
+
+  std::unique_ptr<Links> link(Replicas& replicas) const override {
+    Gpu& gpu = *context_.gpu;
+    const std::vector<std::string> all = replicas.gather("comparing GPUs", gpu.identity());
+    // NCCL refuses replicas that share a GPU.
+    if (std::set(all.begin(), all.end()).size() < all.size()) return nullptr;
+    const std::string group =
+        replicas.gather("linking GPUs", replicas.rank() == 0 ? gpu.make_group() : "")[0];
+    std::unique_ptr<Links> links = gpu.join(group, replicas.rank(), replicas.size());
+    links->queue = context_.gpu;
+    return links;
+  }
+
+ private:
+  mutable Context context_;
+};
+
+std::shared_ptr<Gpu> open_gpu(int ordinal, bool is_exact) {
+  void* entry = nullptr;
+  try {
+    entry = plugin_entry("cuda");
+  } catch (const Error& error) {
+    const std::string_view cause = error.what();
+    if (cause.starts_with("libcuda.so")) fail("NVIDIA's driver is not installed ({})", cause);
+    fail(
+        "it needs the CUDA toolkit, cuDNN and NCCL, both where onnxgrad is built and where it runs "
+        "({})",
+        cause);
+  }
+  return std::shared_ptr<Gpu>(reinterpret_cast<OpenGpu>(entry)(ordinal, is_exact));
+}
+
+/// -1 unless all of it is a number.
+int ordinal_in(std::string_view text) {
+  int number = -1;
+  const char* const end = text.data() + text.size();
+  return std::from_chars(text.data(), end, number).ptr == end ? number : -1;
+}
+
+int local_rank() {
+  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
+    if (const char* given = std::getenv(name)) return std::max(ordinal_in(given), 0);
+  }
+  return 0;
+}
+
+}  // namespace
+
+std::shared_ptr<const Device> open_device(const std::string& name, const Options& options) {
+  const int ordinal = name == "cuda"              ? local_rank()
+                      : name.starts_with("cuda:") ? ordinal_in(name.substr(5))
+                                                  : -1;
+  if (ordinal < 0) fail("the devices are \"cpu\", \"cuda\", and such as \"cuda:1\"");
+  return std::make_shared<CudaDevice>(open_gpu(ordinal, name != "cuda"), options);
+}
+
+std::shared_ptr<Queue> lender(int ordinal) {
+  static std::mutex mutex;
+  static auto& all = *new std::map<int, std::shared_ptr<Gpu>>;
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<Gpu>& gpu = all[ordinal];
+  if (!gpu) gpu = open_gpu(ordinal, true);
+  gpu->wait_for_others();
+  return gpu;
+}
+
+}  // namespace onnxgrad::cuda

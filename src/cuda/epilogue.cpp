@@ -1,0 +1,38 @@
+// The expression of a step whose product a library has made.
+#include "cuda/plan.hpp"
+
+namespace onnxgrad::cuda {
+
+View home_of_product(const Plan& plan, const ir::Step& step) {
+  const ir::Expression& expression = step.expression;
+  View home = step.product;
+  // The memory plan may give a store the place of a load that walks as it does.
+  const bool may_overwrite = std::ranges::any_of(expression.loads, [&](const View& load) {
+    return load.is_plain() && load.size() == home.size() &&
+           size_of(load.dtype) == size_of(home.dtype);
+  });
+  for (const ir::Store& store : expression.stores) {
+    if (plan.commits || may_overwrite || store.reduces() || !store.view.is_plain() ||
+        store.view.dtype != home.dtype ||
+        expression.code[store.value].kind != ir::Instruction::Product)
+      continue;
+    home.buffer = store.view.buffer;
+    return home;
+  }
+  return dense_view(home.dtype, home.shape, memory_order(home.shape, home.strides));
+}
+
+void add_epilogue(Plan& plan, const ir::Step& step, const View& product) {
+  ir::Expression expression = step.expression;
+  const View made = ir::coalesced(product, memory_order(step.product.shape, step.product.strides));
+  for (ir::Instruction& instruction : expression.code) {
+    if (instruction.kind != ir::Instruction::Product) continue;
+    instruction.kind = ir::Instruction::Load;
+    instruction.operands[0] = static_cast<int>(expression.loads.size());
+  }
+  expression.loads.push_back(made);
+  std::erase_if(expression.stores, [&](const ir::Store& store) { return store.view == made; });
+  add_expression(plan, expression);
+}
+
+}  // namespace onnxgrad::cuda

@@ -1,0 +1,179 @@
+// Runs a program as one graph, or as one between each two steps that the host takes part in.
+//
+// A run returns once its checks have held and its outputs have arrived. The rest of it, which is
+// most of a training step, goes on while the caller makes the next batch and that is sent.
+#include <chrono>
+
+#include "cuda/bindings.hpp"
+#include "cuda/plan.hpp"
+
+namespace onnxgrad::cuda {
+namespace {
+
+class GpuExecutor : public Executor {
+ public:
+  GpuExecutor(Context& context, Program& program)
+      : context_(context),
+        gpu_(*context.gpu),
+        program_(program),
+        steps_(program.schedule().steps),
+        bindings_(context, program),
+        checks_(steps_.size()) {
+    std::vector<Function*> functions;
+    for (size_t index = 0; index < steps_.size(); ++index) {
+      const ir::Step& step = steps_[index];
+      if (step.op == ir::Op::Check || step.op == ir::Op::Guard) add_check(index);
+      step.each_write([&](const View& view) {
+        if (program.schedule().buffers[view.buffer].kind == ir::Buffer::Output)
+          reported_ = index + 1;
+      });
+      if (const Plan* plan =
+              checks_[index] ? checks_[index].get() : static_cast<Plan*>(program.kernel_of(index)))
+        functions.insert(functions.end(), plan->functions.begin(), plan->functions.end());
+      if (needs_host(index)) parts_.push_back({index});
+    }
+    parts_.push_back({steps_.size()});
+    load_all(gpu_, std::move(functions));
+  }
+
+  std::optional<Miss> run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+                          std::byte* arena) override {
+    const bool repeats = bindings_.bind(inputs, arena);
+    arena_ = arena;
+    for (Part& part : parts_) {
+      if (!repeats) part.replay = nullptr;
+    }
+    int32_t status = 0;
+    try {
+      status = run_parts(repeats && program_.step_seconds.empty());
+    } catch (...) {
+      gpu_.wait();  // The next run reuses the pinned memory.
+      throw;
+    }
+    if (bindings_.borrows()) gpu_.wait();
+    if (status != 0) return explain(status - 1);
+    bindings_.deliver(outputs);
+    return std::nullopt;
+  }
+
+ private:
+  /// The steps up to `end`, which needs the host or is past the last.
+  struct Part {
+    size_t end;
+    std::function<void()> replay{};
+  };
+
+  bool needs_host(size_t index) const {
+    return steps_[index].op == ir::Op::HostCall || steps_[index].op == ir::Op::Send;
+  }
+
+  void add_check(size_t index) {
+    const ir::Step& step = steps_[index];
+    View seen = step.inputs[0];
+    const auto* bounds = std::get_if<ir::Bounds>(&step.attributes);
+    if (bounds == nullptr) {
+      const auto size = static_cast<int64_t>(size_of(seen.dtype));
+      seen = {seen.buffer, seen.offset * size, DType::UInt8, {seen.size() * size}, {1}};
+    }
+    Source source;
+    std::vector arguments{source.array(status_view()),
+                          source.number(static_cast<int64_t>(index) + 1),
+                          source.number(seen.size()), source.array(seen)};
+    if (bounds != nullptr) {
+      arguments.insert(arguments.end(),
+                       {source.real(bounds->lowest), source.real(bounds->highest)});
+    } else {
+      arguments.push_back(
+          source.array({bindings_.expectation(guarded_.size()), 0, seen.dtype, {}, {}}));
+      guarded_.push_back(index);
+    }
+    arguments.push_back(source.array(
+        {bindings_.evidence(), 0, bounds != nullptr ? DType::Float64 : seen.dtype, {}, {}}));
+    source.line("{}({});", bounds != nullptr ? "check" : "guard", listed(arguments));
+    checks_[index] = std::make_unique<Plan>(context_, false);
+    checks_[index]->launch(source, {1, 1, threads_for(seen.size()), 1});
+    reported_ = index + 1;
+  }
+
+  void queue_step(size_t index) {
+    using Clock = std::chrono::steady_clock;
+    const bool is_timed = !program_.step_seconds.empty();
+    if (is_timed) gpu_.wait();
+    const Clock::time_point start = is_timed ? Clock::now() : Clock::time_point();
+    checks_[index] ? checks_[index]->run({bindings_.addresses().data(), arena_, nullptr, 0})
+                   : program_.run_kernel(index, bindings_.addresses(), arena_);
+    if (!is_timed) return;
+    gpu_.wait();
+    program_.step_seconds[index] += std::chrono::duration<double>(Clock::now() - start).count();
+  }
+
+  void queue_steps(size_t first, size_t end) {
+    if (first == 0) gpu_.clear(context_.status.get(), sizeof(int32_t));
+    for (size_t index = first; index <= end; ++index) {
+      if (index == reported_) {
+        bindings_.fetch_outputs();
+        gpu_.fetch(context_.pinned_status.start(), context_.status.get(), sizeof(int32_t));
+        gpu_.mark();
+      }
+      if (index < end) queue_step(index);
+    }
+  }
+
+  /// Returns the status. A graph is made only once the addresses repeat, so the libraries have by
+  /// then done all that they do on first use.
+  int32_t run_parts(bool may_replay) {
+    ir::Courier* courier = nullptr;
+    size_t first = 0;
+    for (Part& part : parts_) {
+      if (may_replay && !part.replay)
+        part.replay = gpu_.capture([&] { queue_steps(first, part.end); });
+      may_replay ? part.replay() : queue_steps(first, part.end);
+      if (part.end == steps_.size()) break;
+      // Every check precedes the first Send.
+      if (courier == nullptr) {
+        int32_t status = 0;
+        gpu_.download(&status, context_.status.get(), sizeof(status));
+        if (status != 0) return status;
+      }
+      if (const auto* parcel = std::get_if<ir::Parcel>(&steps_[part.end].attributes)) {
+        courier = parcel->courier;
+        courier->send(parcel->bucket);
+        courier->progress();
+      } else {
+        queue_step(part.end);
+      }
+      first = part.end + 1;
+    }
+    gpu_.wait_for_mark();
+    return *static_cast<int32_t*>(context_.pinned_status.memory.get());
+  }
+
+  Miss explain(size_t index) {
+    const ir::Step& step = steps_[index];
+    const bool is_guard = step.op == ir::Op::Guard;
+    const Tensor found =
+        is_guard ? Tensor(step.inputs[0].dtype, step.inputs[0].shape) : Tensor(DType::Float64, {});
+    gpu_.download(found.data(), bindings_.addresses()[bindings_.evidence()], found.bytes());
+    if (!is_guard) fail_check(step, found.item());
+    return {static_cast<size_t>(std::ranges::find(guarded_, index) - guarded_.begin()), found};
+  }
+
+  Context& context_;
+  Gpu& gpu_;
+  Program& program_;
+  const std::vector<ir::Step>& steps_;
+  Bindings bindings_;
+  std::vector<std::unique_ptr<Plan>> checks_;  // For each step.
+  std::vector<size_t> guarded_;                // The step of each guard.
+  size_t reported_ = 0;                        // The first step after all checks and outputs.
+  std::vector<Part> parts_;
+  std::byte* arena_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> make_executor(Context& context, Program& program) {
+  return std::make_unique<GpuExecutor>(context, program);
+}
+
+}  // namespace onnxgrad::cuda

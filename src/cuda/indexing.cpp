@@ -1,0 +1,65 @@
+// Gather, and a scatter that sorts its indices first, so that its sums repeat bit for bit.
+#include "cuda/plan.hpp"
+
+namespace onnxgrad::cuda {
+namespace {
+
+void add_sort(Plan& plan, const View& keys) {
+  const int64_t count = keys.size(), within = std::min(count, 2 * kBlockThreads);
+  const auto add_rounds = [&](const std::array<int64_t, 4>& runs_and_gaps) {
+    Source source;
+    std::vector<std::string> arguments{source.array(keys)};
+    for (const int64_t number : runs_and_gaps) arguments.push_back(source.number(number));
+    source.line("sort({});", listed(arguments));
+    plan.launch(source, grid_of_items(count / 2));
+  };
+  if (count > 1) add_rounds({2, within, kBlockThreads, 1});
+  for (int64_t run = 2 * within; run <= count; run *= 2) {
+    for (int64_t gap = run / 2; gap > kBlockThreads; gap /= 2) add_rounds({run, run, gap, gap});
+    add_rounds({run, run, kBlockThreads, 1});
+  }
+}
+
+}  // namespace
+
+void add_indexing(Plan& plan, const ir::Step& step) {
+  const bool gathers = step.op == ir::Op::Gather;
+  const ir::Along along = std::get<ir::Along>(step.attributes);
+  const View& table = gathers ? step.inputs[0] : step.outputs[0];
+  const View& indices = step.inputs[gathers ? 1 : 0];
+  const View& picked = gathers ? step.outputs[0] : step.inputs[1];
+  if (picked.size() == 0 || table.size() == 0) return;
+  const auto picking = [&](Source& source) {
+    const std::span shape(table.shape);
+    const std::array sizes{source.number(element_count(shape.first(along.axis))),
+                           source.number(shape[along.axis]), source.divisor(indices.size()),
+                           source.divisor(element_count(shape.subspan(along.axis + 1)))};
+    return fmt::format("Picking{{{}}}", listed(sizes));
+  };
+  if (gathers) {
+    const Maker maker = [&](Source& source) {
+      const std::array<std::string, 4> arguments{picking(source), "index", source.array(table),
+                                                 source.array(indices)};
+      return fmt::format("gather({})", listed(arguments));
+    };
+    return add_made(plan, maker, picked);
+  }
+  const View keys =
+      plan.scratch(dense_view(DType::Int64, {threads_for(indices.size(), kMaxElements)}));
+  const auto launch = [&](const std::string& function, const std::vector<View>& views,
+                          int64_t threads) {
+    Source source;
+    std::vector<std::string> arguments{picking(source)};
+    for (const View& view : views) arguments.push_back(source.array(view));
+    arguments.push_back(source.number(keys.size()));
+    source.line("{}({});", function, listed(arguments));
+    plan.launch(source, grid_of_items(threads));
+  };
+  launch("make_keys", {indices, keys}, keys.size());
+  add_sort(plan, keys);
+  launch(
+      fmt::format("scatter<{0}, {1}<{0}>>", lane_name(table.dtype), function_name(along.combiner)),
+      {table, picked, keys}, picked.size());
+}
+
+}  // namespace onnxgrad::cuda

@@ -1,0 +1,57 @@
+// Gather and scatter. An index out of range is a Check's to report: here it is clamped.
+
+/// The table is [outer, length, inner], and what is picked from it [outer, count, inner].
+struct Picking {
+  Index outer, length;
+  Divisor count, inner;
+};
+
+template <class Table, class Indices>
+DEVICE auto gather(Picking how, Index index, Table table, Indices indices) {
+  const Index within = how.inner.split(index), pick = how.count.split(index);
+  return table[(index * how.length + clamped(indices[pick], how.length)) * how.inner.size + within];
+}
+
+/// In the order of their keys, the updates of one entry follow one another, in their own order.
+template <class Keys, class Indices>
+DEVICE void make_keys(Picking how, Indices indices, Keys keys, Index padded) {
+  const Index pick = thread_number();
+  if (pick >= padded) return;
+  const Int64 entry = pick < how.count.size ? clamped(indices[pick], how.length) : how.length;
+  keys.set(pick, entry * padded + pick);
+}
+
+/// Some rounds of a bitonic sort, with a thread for each pair. They may be several only while all
+/// pairs lie within their blocks.
+template <class Keys>
+DEVICE void sort(Keys keys, Index first_run, Index last_run, Index farthest, Index nearest) {
+  const Index pair = thread_number();
+  for (Int64 run = first_run; run <= last_run; run *= 2) {
+    for (Index gap = Min(Index(run / 2), farthest); gap >= nearest; gap /= 2) {
+      const Index low = 2 * pair - (pair & (gap - 1));
+      const Int64 a = keys[low], b = keys[low + gap];
+      if ((a > b) == ((low & run) == 0)) {
+        keys.set(low, b);
+        keys.set(low + gap, a);
+      }
+      __syncthreads();
+    }
+  }
+}
+
+/// The thread of an entry's first update makes them all, so no atomic operation is needed.
+template <class Lane, Lane (*kCombine)(Lane, Lane), class Table, class Updates, class Keys>
+DEVICE void scatter(Picking how, Table table, Updates updates, Keys keys, Index padded) {
+  Index index = thread_number();
+  const Index within = how.inner.split(index), count = how.count.size;
+  Index place = how.count.split(index);
+  const Int64 first = keys[place] & -Int64(padded);
+  if (index >= how.outer || (place > 0 && keys[place - 1] >= first)) return;
+  const Index entry = (index * how.length + Index(first / padded)) * how.inner.size + within;
+  Lane total = table[entry];
+  for (; place < count && keys[place] - first < padded; ++place) {
+    const Index row = index * count + Index(keys[place] - first);
+    total = kCombine(total, updates[row * how.inner.size + within]);
+  }
+  table.set(entry, total);
+}

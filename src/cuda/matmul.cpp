@@ -1,0 +1,94 @@
+// Matrix products through cuBLASLt. An operand that it cannot take as it lies is copied first.
+#include <limits>
+
+#include "cuda/plan.hpp"
+#include "cuda/specs.hpp"
+
+namespace onnxgrad::cuda {
+namespace {
+
+/// `view` if that is of this type and suits, and else a place for a copy.
+View as_matrix(const View& view, DType dtype, std::optional<bool> by_rows) {
+  const std::optional<MatmulSpec::Matrix> given = matrix_of(view);
+  if (view.dtype == dtype && given && by_rows.value_or(given->by_rows) == given->by_rows)
+    return view;
+  if (by_rows.value_or(std::abs(view.strides.back()) <= std::abs(view.strides.end()[-2])))
+    return dense_view(dtype, view.shape);
+  return transposed(dense_view(dtype, transposed(view).shape));
+}
+
+/// `left` and `right` are what `as_matrix` has made of `a` and `b`.
+std::optional<View> try_product(Plan& plan, const View& a, const View& b, const View& left,
+                                const View& right, const View& wished, bool tf32) {
+  const bool stays_narrow = size_of(left.dtype) == 2 && wished.dtype == left.dtype;
+  const View result = as_matrix(wished, stays_narrow ? left.dtype : DType::Float32, true);
+  const int64_t rows = a.shape.end()[-2], columns = b.shape.back();
+  const MatmulSpec spec{*matrix_of(left),
+                        *matrix_of(right),
+                        *matrix_of(result),
+                        result.size() / (rows * columns),
+                        rows,
+                        columns,
+                        a.shape.back(),
+                        tf32};
+  const int64_t largest =
+      std::max({spec.batches, rows, columns, spec.depth, spec.a.pitch, spec.b.pitch, spec.c.pitch});
+  if (largest > std::numeric_limits<int32_t>::max()) return std::nullopt;
+  const std::shared_ptr<Routine> routine = plan.context.routine(spec);
+  if (!routine) return std::nullopt;
+  const std::vector<View> placed{plan.scratch(left), plan.scratch(right), plan.scratch(result)};
+  add_copy(plan, a, placed[0]);
+  add_copy(plan, b, placed[1]);
+  plan.call(routine, placed);
+  return placed[2];
+}
+
+/// FP8 kernels want both operands to lie along the depth, in whole groups of 16 bytes.
+bool suits_eight_bits(const Gpu& gpu, const View& a, const View& b) {
+  const std::array types{a.dtype, b.dtype};
+  return gpu.architecture() >= 89 && contains(types, DType::Float8E4M3FN) &&
+         (a.dtype == b.dtype || contains(types, DType::Float8E5M2)) && a.shape.back() % 16 == 0 &&
+         b.shape.back() % 16 == 0;
+}
+
+/// As a sum over [batch..., rows, depth, columns].
+View add_plain_product(Plan& plan, View a, View b, const View& wished) {
+  const auto spread = [](View view, int64_t place, int64_t size) {
+    view.shape.insert(view.shape.end() - place, size);
+    view.strides.insert(view.strides.end() - place, 0);
+    return flattened(view);
+  };
+  for (View* operand : {&a, &b}) {
+    if (operand->rounding == DType::Undefined) continue;
+    const View copy = plan.scratch(dense_view(operand->rounding, operand->shape));
+    add_copy(plan, std::exchange(*operand, copy), copy);
+  }
+  View result = plan.scratch(wished);
+  ir::Expression sum{result.size() * a.shape.back(), {}, {}, {}, {}};
+  const int left = sum.load(spread(a, 0, b.shape.back()));
+  const int right = sum.load(spread(b, 2, a.shape.end()[-2]));
+  const int term =
+      sum.add({ir::Instruction::Apply, DType::Float32, ir::ScalarOp::Mul, {left, right, -1}});
+  sum.stores.push_back({term, spread(result, 1, a.shape.back()), ir::Combiner::Sum});
+  add_expression(plan, sum);
+  return result;
+}
+
+}  // namespace
+
+View add_product(Plan& plan, const View& a, const View& b, const View& wished) {
+  std::optional<View> result;
+  if (suits_eight_bits(*plan.context.gpu, a, b))
+    result = try_product(plan, a, b, as_matrix(a, a.dtype, true), as_matrix(b, b.dtype, false),
+                         wished, false);
+  if (result) return *result;
+  const auto [dtype, tf32] = arithmetic_for(a.seen_as(), b.seen_as(), plan.context.options.tf32);
+  result = try_product(plan, a, b, as_matrix(a, dtype, {}), as_matrix(b, dtype, {}), wished, tf32);
+  return result ? *result : add_plain_product(plan, a, b, wished);
+}
+
+void add_product_into(Plan& plan, const View& a, const View& b, const View& target) {
+  add_copy(plan, add_product(plan, a, b, target), target);
+}
+
+}  // namespace onnxgrad::cuda

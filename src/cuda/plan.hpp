@@ -1,0 +1,89 @@
+// One step on the GPU: a list of launches and library calls, and the functions that add to it.
+#pragma once
+
+#include "cuda/context.hpp"
+#include "cuda/functions.hpp"
+#include "cuda/source.hpp"
+
+namespace onnxgrad::cuda {
+
+constexpr int64_t kBlockThreads = 256;
+
+/// The smallest power of two that is not below `count`, but at most `limit`.
+int64_t threads_for(int64_t count, int64_t limit = kBlockThreads);
+/// A thread for each of `count` items.
+Grid grid_of_items(int64_t count);
+/// The threads along x share a row.
+Grid grid_of_rows(int64_t rows, int64_t length);
+
+/// Gapless, and in scratch, but with no place there yet.
+View dense_view(DType dtype, const Shape& shape, const Axes& order);
+View dense_view(DType dtype, const Shape& shape);
+View transposed(const View& view, const Axes& order);
+/// The last two axes swapped.
+View transposed(const View& view);
+View sliced(View view, size_t axis, int64_t first, int64_t count);
+/// One entry of the first axis.
+View entry_of(View view, int64_t index);
+/// Of its first element, up to kMirrorAlignment.
+uint32_t alignment_of(const View& view);
+
+class Plan : public Kernel {
+ public:
+  Plan(Context& shared, bool writes_state) : context(shared), commits(writes_state) {}
+  void run(const Frame& frame) override;
+
+  /// Gives a dense view its place.
+  View scratch(View view);
+  void launch(const Source& source, const Grid& grid);
+  void call(std::shared_ptr<Routine> routine, const std::vector<View>& operands);
+
+  Context& context;
+  const bool commits;
+  std::vector<Function*> functions;  // They must be loaded before a run.
+
+ private:
+  struct Action {
+    std::vector<Word> words;
+    Function* function = nullptr;
+    Grid grid{};
+    std::shared_ptr<Routine> routine{};
+  };
+
+  std::vector<Action> actions_;
+  std::vector<int64_t> words_;
+  std::vector<void*> operands_;
+  size_t scratch_bytes_ = 0, workspace_bytes_ = 0;
+};
+
+/// Returns code for an expression's first instruction, its product, at `index`. That code runs even
+/// if nothing uses its value.
+using Maker = std::function<std::string(Source&)>;
+
+void add_expression(Plan& plan, const ir::Expression& expression, const Maker& maker = nullptr);
+/// Stores or reduces what `maker` gives.
+void add_made(Plan& plan, const Maker& maker, const View& target,
+              ir::Combiner combiner = ir::Combiner::Replace);
+/// Of the same shape. It converts, and does nothing if they are the same.
+void add_copy(Plan& plan, const View& source, const View& target);
+
+/// Where a library may write a step's product, with its strides: the place of a store, if that is
+/// safe, and else scratch that has no place yet.
+View home_of_product(const Plan& plan, const ir::Step& step);
+/// Runs the step's expression on a product, of any strides, that lies in memory.
+void add_epilogue(Plan& plan, const ir::Step& step, const View& product);
+
+/// Returns where the product lies: at `wished`, which may have no place yet, if that is possible.
+View add_product(Plan& plan, const View& a, const View& b, const View& wished);
+/// `target` has a place.
+void add_product_into(Plan& plan, const View& a, const View& b, const View& target);
+
+void add_conv(Plan& plan, const ir::Step& step);
+/// Pools, their gradients, and convolutions without cuDNN.
+void add_window(Plan& plan, const ir::Step& step);
+void add_softmax(Plan& plan, const ir::Step& step);
+void add_attention(Plan& plan, const ir::Step& step);
+void add_lstm(Plan& plan, const ir::Step& step);
+void add_indexing(Plan& plan, const ir::Step& step);
+
+}  // namespace onnxgrad::cuda

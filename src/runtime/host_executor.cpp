@@ -1,0 +1,90 @@
+// The loop that runs a program in the host's memory.
+#include <chrono>
+
+#include "core/convert.hpp"
+#include "runtime/program.hpp"
+
+namespace onnxgrad {
+namespace {
+
+void check_all(const ir::Step& step, const Frame& frame) {
+  const auto& bounds = std::get<ir::Bounds>(step.attributes);
+  const ir::View& view = step.inputs[0];
+  std::array<double, 256> values;
+  for (int64_t done = 0; done < view.size(); done += std::ssize(values)) {
+    const int64_t count = std::min<int64_t>(view.size() - done, std::ssize(values));
+    load_elements(view.dtype, advance(frame.at(view), done, size_of(view.dtype)), 1, count,
+                  values.data());
+    for (const double value : std::span(values).first(count)) {
+      if (!(value >= bounds.lowest && value <= bounds.highest)) fail_check(step, value);
+    }
+  }
+}
+
+class HostExecutor : public Executor {
+ public:
+  explicit HostExecutor(Program& program) : program_(program) {
+    for (const ir::Buffer& buffer : program.schedule().buffers) {
+      if (buffer.kind != ir::Buffer::Temporary && buffer.kind != ir::Buffer::Constant)
+        varying_.push_back(static_cast<int>(addresses_.size()));
+      addresses_.push_back(buffer.tensor.data());
+    }
+  }
+
+  std::optional<Miss> run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+                          std::byte* arena) override {
+    using Clock = std::chrono::steady_clock;
+    bind(inputs, outputs, arena);
+    std::vector<double>& seconds = program_.step_seconds;
+    const std::vector<ir::Step>& steps = program_.schedule().steps;
+    const Frame frame{addresses_.data(), nullptr, nullptr, 0};
+    size_t guard = 0;
+    ir::Courier* courier = nullptr;
+    for (size_t index = 0; index < steps.size(); ++index) {
+      const Clock::time_point start = seconds.empty() ? Clock::time_point() : Clock::now();
+      const ir::Step& step = steps[index];
+      if (!ir::is_effect(step.op)) {
+        program_.run_kernel(index, addresses_, arena);
+      } else if (const auto* parcel = std::get_if<ir::Parcel>(&step.attributes)) {
+        courier = parcel->courier;
+        courier->send(parcel->bucket);
+      } else if (step.op == ir::Op::Check) {
+        check_all(step, frame);
+      } else if (const ir::View& view = step.inputs[0];
+                 !holds(program_.guards()[guard++], frame.at(view))) {
+        return Miss{guard - 1,
+                    Tensor(view.dtype, view.shape, view.strides, frame.at(view)).clone()};
+      }
+      if (courier != nullptr) courier->progress();
+      if (!seconds.empty())
+        seconds[index] += std::chrono::duration<double>(Clock::now() - start).count();
+    }
+    return std::nullopt;
+  }
+
+ private:
+  void bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs, std::byte* arena) {
+    for (const auto& [buffer, offset] : program_.memory_plan().buffers)
+      addresses_[buffer] = arena + offset;
+    for (const int index : varying_) {
+      const ir::Buffer& buffer = program_.schedule().buffers[index];
+      // A GPU may have newer state.
+      addresses_[index] = (buffer.kind == ir::Buffer::State   ? buffer.tensor
+                           : buffer.kind == ir::Buffer::Input ? inputs[buffer.slot]
+                                                              : outputs[buffer.slot])
+                              .data();
+    }
+  }
+
+  Program& program_;
+  std::vector<int> varying_;
+  std::vector<void*> addresses_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> Device::executor_for(Program& program) const {
+  return std::make_unique<HostExecutor>(program);
+}
+
+}  // namespace onnxgrad

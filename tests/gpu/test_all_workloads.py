@@ -1,0 +1,56 @@
+"""The seven workloads against the CPU device."""
+
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from compare import HERE, NAMES, output_of
+from driver import IS_STAND_IN, counted, only_stand_in
+
+import onnxgrad as og
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """PyTorch stays in another process, or its cuDNN would replace ours."""
+    path = tmp_path_factory.mktemp("workloads")
+    output_of(sys.executable, HERE / "workloads.py", path)
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture(params=NAMES)
+def workload(request, folder):
+    return folder / f"{request.param}.onnx", dict(np.load(folder / f"{request.param}.npz"))
+
+
+@only_stand_in
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_every_kernel_compiles_and_a_step_is_one_graph(workload, precision, monkeypatch):
+    monkeypatch.setenv("STAND_IN", "dry")
+    path, batch = workload
+    trainer = og.Trainer(og.load(path, device="cuda"), precision=precision)
+    assert counted(lambda: trainer.step(batch), "launches") > [0]
+    assert counted(lambda: trainer.step(batch), "graphs") == [1]
+
+
+def test_a_step_goes_where_the_cpus_does(workload):
+    path, batch = workload
+    if IS_STAND_IN and path.stat().st_size > 5e6:
+        batch = {name: array[: max(len(array) // 8, 1)] for name, array in batch.items()}
+    found = []
+    for device in "cpu", "cuda":
+        # With so large an epsilon, the step follows the gradient, and not only its signs.
+        optimizer = og.AdamW(1, eps=1, weight_decay=0)
+        trainer = og.Trainer(og.load(path, device=device), optimizer=optimizer)
+        before = dict(trainer.model.state)
+        loss = trainer.step(batch)
+        found.append((loss, {k: v - before[k] for k, v in trainer.model.state.items()}))
+    (expected_loss, expected), (loss, moves) = found
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    # An activation that rounds to the other side of a kink moves all earlier gradients a little.
+    share = 0.03 if "net" in path.name or path.stem == "cnn" else 1e-3
+    floor = 1e-4 * max(map(np.linalg.norm, expected.values()))
+    for name, move in expected.items():
+        assert np.linalg.norm(moves[name] - move) <= share * np.linalg.norm(move) + floor, name
