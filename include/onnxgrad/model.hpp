@@ -91,7 +91,8 @@ Model load(const std::filesystem::path& path, const LoadOptions& options = {});
 Model load_bytes(std::string_view bytes, const LoadOptions& options = {});
 
 /// Wraps a GPU's memory, once the work on CUDA's default stream is done. A model on that GPU reads
-/// it where it lies, and any other use copies it to the host. It is never written.
+/// it where it lies, and any other use copies it to the host. It is never written, and must not
+/// change while the tensor lives, so wrap each batch anew.
 Tensor borrow_from_gpu(int gpu, DType dtype, const Shape& shape, const Strides& strides, void* data,
                        std::shared_ptr<const void> owner = nullptr);
 

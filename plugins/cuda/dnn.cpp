@@ -27,14 +27,16 @@ Descriptor tensor_of(const Operand& operand, size_t index, bool is_by_value = fa
       .finish();
 }
 
-bool has_any(const Descriptor& configuration, const Notes& forbidden) {
+bool is_free_of(const Descriptor& configuration, const Notes& forbidden) try {
   const Descriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
   cudnnBackendDescriptor_t filled = engine.get();
   configuration.read(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &filled);
   Notes notes(CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
   notes.resize(engine.read(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
                            std::ssize(notes), notes.data()));
-  return std::ranges::find_first_of(notes, forbidden) != notes.end();
+  return std::ranges::find_first_of(notes, forbidden) == notes.end();
+} catch (const Unsupported&) {
+  return false;
 }
 
 std::vector<Descriptor> configurations_in(const Descriptor& heuristic) {
@@ -73,16 +75,8 @@ class Engine : public Routine {
     graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operation)
         .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, handle_.get())
         .finish();
-    for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
-      heuristic_.emplace(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
-          .set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
-          .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode)
-          .finish();
-      for (const Descriptor& configuration : configurations_in(*heuristic_)) {
-        if (!has_any(configuration, forbidden) && try_plan(configuration)) return true;
-      }
-    }
-    return false;
+    return try_mode(graph, CUDNN_HEUR_MODE_A, forbidden) ||
+           try_mode(graph, CUDNN_HEUR_MODE_FALLBACK, forbidden);
   }
 
   void run(std::span<void* const> operands, void* workspace) override {
@@ -100,6 +94,18 @@ class Engine : public Routine {
   }
 
  private:
+  bool try_mode(const Descriptor& graph, cudnnBackendHeurMode_t mode, const Notes& forbidden) try {
+    heuristic_.emplace(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
+        .set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
+        .set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode)
+        .finish();
+    return std::ranges::any_of(configurations_in(*heuristic_), [&](const Descriptor& each) {
+      return is_free_of(each, forbidden) && try_plan(each);
+    });
+  } catch (const Unsupported&) {
+    return false;
+  }
+
   bool try_plan(const Descriptor& configuration) {
     plan_.emplace(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
         .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, configuration)
@@ -173,27 +179,16 @@ std::unique_ptr<Routine> make_routine(const ConvSpec& spec, Stream stream,
 
 std::unique_ptr<Routine> make_routine(const AttentionSpec& spec, Stream stream,
                                       std::shared_ptr<void>& handle) try {
-  constexpr std::array kForwardNames{
+  constexpr std::array kNames{
       CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC, CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC,
-      CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC, CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC,
-      CUDNN_ATTR_OPERATION_SDPA_FWD_STATSDESC};
-  constexpr std::array kBackwardNames{
-      CUDNN_ATTR_OPERATION_SDPA_BWD_QDESC,     CUDNN_ATTR_OPERATION_SDPA_BWD_KDESC,
-      CUDNN_ATTR_OPERATION_SDPA_BWD_VDESC,     CUDNN_ATTR_OPERATION_SDPA_BWD_ODESC,
-      CUDNN_ATTR_OPERATION_SDPA_BWD_STATSDESC, CUDNN_ATTR_OPERATION_SDPA_BWD_DODDESC,
-      CUDNN_ATTR_OPERATION_SDPA_BWD_DQDESC,    CUDNN_ATTR_OPERATION_SDPA_BWD_DKDESC,
-      CUDNN_ATTR_OPERATION_SDPA_BWD_DVDESC};
-  const size_t count = spec.operands.size();
-  const bool forward = count <= kForwardNames.size();
+      CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC, CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC};
   auto engine = std::make_unique<Engine>(stream, handle, spec.scale);
-  Descriptor operation(forward ? CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR
-                               : CUDNN_BACKEND_OPERATION_SDPA_BWD_DESCRIPTOR);
-  for (size_t i = 0; i < count; ++i)
-    operation.set(forward ? kForwardNames[i] : kBackwardNames[i], tensor_of(spec.operands[i], i));
+  Descriptor operation(CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR);
+  for (size_t i = 0; i < kNames.size(); ++i)
+    operation.set(kNames[i], tensor_of(spec.operands[i], i));
   operation
-      .set(forward ? CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC
-                   : CUDNN_ATTR_OPERATION_SDPA_BWD_SCALEDESC,
-           tensor_of({DType::Float32, {1, 1, 1, 1}, {1, 1, 1, 1}}, count, true))
+      .set(CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC,
+           tensor_of({DType::Float32, {1, 1, 1, 1}, {1, 1, 1, 1}}, kNames.size(), true))
       .finish();
   return engine->choose(operation, {}) ? std::move(engine) : nullptr;
 } catch (const Unsupported&) {

@@ -14,11 +14,11 @@ foreach(name cudnn nccl)
                HINTS ${CUDAToolkit_LIBRARY_DIR} PATHS ${own} PATH_SUFFIXES lib)
 endforeach()
 if(cudnn_INCLUDE)
-  file(STRINGS ${cudnn_INCLUDE}/cudnn_graph.h has_attention REGEX SDPA_BWD_DESCRIPTOR)
+  file(STRINGS ${cudnn_INCLUDE}/cudnn_graph.h has_attention REGEX SDPA_FWD_DESCRIPTOR)
 endif()
 if(NOT (has_attention AND cudnn_LIBRARY AND nccl_INCLUDE AND nccl_LIBRARY AND TARGET CUDA::cuda_driver
         AND TARGET CUDA::nvrtc AND TARGET CUDA::cublasLt))
-  message(WARNING "The CUDA device is left out: it needs NVRTC, cuBLASLt, NCCL, and cuDNN 9.17 or later")
+  message(WARNING "The CUDA device is left out: it needs NVRTC, cuBLASLt, NCCL, and cuDNN 9.13 or later")
   return()
 endif()
 

@@ -1,5 +1,5 @@
-// Attention: through cuDNN if it is narrow and has no mask or dropout. Else it is products around
-// one kernel, for some heads at a time, and the backward pass computes their scores again.
+// Attention: products around one kernel, for some heads at a time, and the backward pass computes
+// their scores again. cuDNN has the forward pass, if that is narrow and has no mask or dropout.
 #include "graph/attention.hpp"
 
 #include "cuda/plan.hpp"
@@ -10,40 +10,18 @@ namespace {
 
 bool try_fused_attention(Plan& plan, const ir::Step& step) {
   const auto& scoring = std::get<ir::Scoring>(step.attributes);
-  const bool forward = step.op == ir::Op::Attention;
-  const View& query = step.inputs[ir::Query];
-  if (!scoring.is_plain) return false;
-  std::vector<View> views(step.inputs.begin(), step.inputs.begin() + ir::Visible);
-  if (!forward) {
-    // The backward pass needs the result and its statistics, which are cheaper to make than to
-    // keep.
-    const View& arriving = step.inputs[ir::Arriving];
-    views.insert(views.end(), {dense_view(query.dtype, arriving.shape), {}, arriving});
-  }
-  views.insert(views.end(), step.outputs.begin(), step.outputs.end());
+  if (step.op != ir::Op::Attention || !scoring.is_plain) return false;
+  const std::vector views{step.inputs[ir::Query], step.inputs[ir::Key], step.inputs[ir::Contents],
+                          step.outputs[0]};
   AttentionSpec spec{{}, static_cast<float>(scoring.scale)};
-  for (View& view : views) {
-    std::optional<Operand> operand;
-    if (spec.operands.size() == AttentionSpec::Statistics) {
-      Shape shape = spec.operands[AttentionSpec::Query].shape;
-      shape.back() = 1;
-      view = dense_view(DType::Float32, shape);
-      operand = {view.dtype, shape, view.strides};
-    } else if (view.dtype == query.dtype) {
-      operand = heads_of(view);
-    }
-    if (!operand) return false;
-    spec.operands.push_back(*operand);
+  for (size_t i = 0; i < views.size(); ++i) {
+    const std::optional<Operand> operand = heads_of(views[i]);
+    if (!operand || views[i].dtype != views[0].dtype) return false;
+    spec.operands[i] = *operand;
   }
-  const std::shared_ptr<Routine> backward = forward ? nullptr : plan.context.routine(spec);
-  if (!forward && !backward) return false;
-  if (!forward) spec.operands.resize(AttentionSpec::ResultGradient);
   const std::shared_ptr<Routine> routine = plan.context.routine(spec);
-  if (!routine) return false;
-  for (View& view : views) view = plan.scratch(view);
-  plan.call(routine, {views.begin(), views.begin() + std::ssize(spec.operands)});
-  if (backward) plan.call(backward, views);
-  return true;
+  if (routine) plan.call(routine, views);
+  return routine != nullptr;
 }
 
 /// [heads, positions, width]: the view itself if that is possible, and else scratch.

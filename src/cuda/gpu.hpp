@@ -11,7 +11,8 @@
 
 namespace onnxgrad::cuda {
 
-/// For each batch, the matrix `c`, of `rows` by `columns`, is `a` times `b`. Sums are float32.
+// NOLINTBEGIN(modernize-use-nullptr): clang-tidy 14 misreads a defaulted comparison.
+/// For each batch, the matrix `c`, of `rows` by `columns`, is `a` times `b`.
 struct MatmulSpec {
   struct Matrix {
     DType dtype;
@@ -43,24 +44,14 @@ struct ConvSpec {
   auto operator<=>(const ConvSpec&) const = default;
 };
 
-/// With no mask. Each operand is [batch, heads, positions, width].
+/// The forward pass, with no mask.
 struct AttentionSpec {
-  /// The forward pass has the first four, and perhaps the fifth.
-  enum Role : uint8_t {
-    Query,
-    Key,
-    Value,
-    Result,
-    Statistics,
-    ResultGradient,
-    QueryGradient,
-    KeyGradient,
-    ValueGradient
-  };
-  std::vector<Operand> operands;
+  std::array<Operand, 4>
+      operands;  // Query, key, value and result: [batch, heads, positions, width].
   float scale;
   auto operator<=>(const AttentionSpec&) const = default;
 };
+// NOLINTEND(modernize-use-nullptr)
 
 /// A library's kernels for one spec. They give the same bits each time.
 class Routine {

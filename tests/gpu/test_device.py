@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from driver import OnGpu, count, counted, in_new_process, only_stand_in
+from driver import IS_STAND_IN, OnGpu, count, counted, in_new_process, only_stand_in
 from support import (
     MPIRUN,
     assert_close,
@@ -193,7 +193,6 @@ def test_tf32_is_used_only_on_request():
         assert 2e-5 < abs(rough[name] - value).max() / abs(value).max() < 2e-3
 
 
-@only_stand_in
 @pytest.mark.parametrize(
     ("precision", "routine", "tolerance"),
     [("fp8", "fp8 products", 0.1), ("bf16", "attentions", 0.03)],
@@ -209,12 +208,12 @@ def test_narrow_work_goes_to_the_libraries_that_have_it(precision, routine, tole
     expected = trainer_on("cpu", source, loss="mse", precision=precision).gradients(batch)
     for words in "", "no_libraries":
         monkeypatch.setenv("STAND_IN", words)
-        before = count(routine)
+        before = IS_STAND_IN and count(routine)
         for name, found in (
             trainer_on("cuda", source, loss="mse", precision=precision).gradients(batch).items()
         ):
             assert_close(found, expected[name], tolerance)
-        assert (count(routine) > before) == (not words)
+        assert not IS_STAND_IN or (count(routine) > before) == (not words)
 
 
 @only_stand_in

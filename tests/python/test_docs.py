@@ -1,6 +1,7 @@
 """Runs the snippets in the docs. Those that build and install are in tests/packages."""
 
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -41,10 +42,18 @@ def files(tmp_path, monkeypatch):
         Image.new("RGB", (9, 9), colour).save(f"photos/{colour}/1.jpg")
 
 
+GIVEN = """
+import numpy as np, onnxgrad as og
+model, data = og.load("model.onnx"), dict(np.load("train.npz"))
+x, y, dy, held_out = data["x"], data["labels"], np.ones((80, 4)), data
+"""
+
+
 @pytest.mark.parametrize("code", snippets("python"))
 def test_python(code):
-    names = {"og": og, "model": og.load("model.onnx"), "x": BATCH["x"], "y": BATCH["labels"]}
-    exec(code, names | {"dy": normal(80, 4), "data": BATCH, "held_out": BATCH})
+    """In a process of its own, since one that has started MPI can no longer call mpirun."""
+    Path("snippet.py").write_text(GIVEN + code)
+    shell(f"{sys.executable} snippet.py")
 
 
 @pytest.mark.parametrize("code", [each for each in snippets("sh") if "onnxgrad " in each])

@@ -193,7 +193,7 @@ def test_threads_change_no_bit():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_forked_child_can_train():
-    trainer = og.Trainer(og.load(small_cnn()))
+    trainer = og.Trainer(og.load(small_cnn(), device="cpu"))
     trainer.step(images(700))
     if (child := os.fork()) == 0:
         os._exit(int(not trainer.step(images(700)) > 0))

@@ -9,7 +9,7 @@
 
 #define REAL_DNN(function) REAL("libcudnn.so.9", function)
 #define CONV(name) CUDNN_ATTR_OPERATION_CONVOLUTION_##name
-#define SDPA(name) CUDNN_ATTR_OPERATION_SDPA_##name##DESC
+#define SDPA(name) CUDNN_ATTR_OPERATION_SDPA_FWD_##name##DESC
 
 struct cudnnContext {
   CUstream stream = nullptr;
@@ -95,10 +95,6 @@ std::function<void()> work_of(const Described& operation, const Described& pack,
     count("convolutions");
     return [=] { convolve(window, all, written, tf32); };
   };
-  const auto attention = [&](int name, const std::vector<Strided>& all) {
-    count("attentions");
-    return [all, scale = *static_cast<float*>(tensors({name})[0].data)] { attend(all, scale); };
-  };
   switch (operation.type) {
     case CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR:
       return convolution(CONV(FORWARD_CONV_DESC),
@@ -110,13 +106,10 @@ std::function<void()> work_of(const Described& operation, const Described& pack,
       return convolution(CONV(BWD_FILTER_CONV_DESC),
                          tensors({CONV(BWD_FILTER_X), CONV(BWD_FILTER_DW), CONV(BWD_FILTER_DY)}),
                          1);
-    case CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR:
-      return attention(SDPA(FWD_SCALE), tensors({SDPA(FWD_Q), SDPA(FWD_K), SDPA(FWD_V), SDPA(FWD_O),
-                                                 SDPA(FWD_STATS)}));
     default:
-      return attention(SDPA(BWD_SCALE),
-                       tensors({SDPA(BWD_Q), SDPA(BWD_K), SDPA(BWD_V), SDPA(BWD_O), SDPA(BWD_STATS),
-                                SDPA(BWD_DOD), SDPA(BWD_DQ), SDPA(BWD_DK), SDPA(BWD_DV)}));
+      count("attentions");
+      return [all = tensors({SDPA(Q), SDPA(K), SDPA(V), SDPA(O)}),
+              scale = *static_cast<float*>(tensors({SDPA(SCALE)})[0].data)] { attend(all, scale); };
   }
 }
 
@@ -140,8 +133,7 @@ cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type,
                                            cudnnBackendDescriptor_t* made) {
   *made = new Described{type};
   const bool needs_gpu =
-      type == CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR ||
-      (type >= CUDNN_BACKEND_ENGINE_DESCRIPTOR && type <= CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+      type >= CUDNN_BACKEND_ENGINE_DESCRIPTOR && type <= CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR;
   return needs_gpu ? CUDNN_STATUS_SUCCESS
                    : REAL_DNN(cudnnBackendCreateDescriptor)(type, &described(*made).real);
 }
@@ -166,7 +158,7 @@ cudnnStatus_t cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor,
     REQUIRE(count == 1 && own.linked(name).is_final);
     values = &own.linked(name).real;
   }
-  return own.real == nullptr
+  return own.real == nullptr || kind == CUDNN_TYPE_HANDLE
              ? CUDNN_STATUS_SUCCESS
              : REAL_DNN(cudnnBackendSetAttribute)(own.real, name, kind, count, values);
 }

@@ -11,7 +11,7 @@ struct Window {
 
 /// Of image, weight and output, with axes in the order N, C, H, W, it makes the one at `written`.
 void convolve(const Window& window, const std::vector<Strided>& tensors, int written, bool tf32);
-/// Q, K, V, O, perhaps the statistics, and for the backward pass dO, dQ, dK and dV.
+/// From Q, K and V, it makes O.
 void attend(const std::vector<Strided>& tensors, float scale);
 
 }  // namespace stand_in

@@ -73,38 +73,22 @@ void convolve(const Window& window, const std::vector<Strided>& tensors, int wri
 }
 
 void attend(const std::vector<Strided>& tensors, float scale) {
-  const bool forward = tensors.size() <= 5;
-  std::vector<std::vector<float>> all;
-  for (size_t i = 0; i < tensors.size(); ++i)
-    all.push_back(i < (forward ? 3 : 6) ? tensors[i].read()
-                                        : std::vector<float>(product(tensors[i].shape)));
+  const std::vector<float> q = tensors[0].read(), k = tensors[1].read(), v = tensors[2].read();
   const int64_t queries = tensors[0].shape[2], keys = tensors[1].shape[2];
-  const auto row = [&](int tensor, int64_t index) {
-    return &all[tensor][index * tensors[tensor].shape[3]];
-  };
-  const auto dot = [&](int a, int64_t i, int b, int64_t j) {
-    return std::inner_product(row(a, i), row(a, i) + tensors[a].shape[3], row(b, j), 0.0F);
-  };
-  const auto add = [&](int a, int64_t i, float factor, int b, int64_t j) {
-    multiply(&factor, row(b, j), row(a, i), 1, 1, tensors[a].shape[3]);
-  };
-  for (int64_t query = 0; query < tensors[0].shape[0] * tensors[0].shape[1] * queries; ++query) {
+  const int64_t width = tensors[0].shape[3], value_width = tensors[2].shape[3];
+  std::vector<float> result(product(tensors[3].shape));
+  for (int64_t query = 0; query < std::ssize(q) / width; ++query) {
     const int64_t first = query / queries * keys;
-    double total = 0;
-    for (int64_t key = first; key < first + keys; ++key)
-      total += std::exp(double{scale * dot(0, query, 1, key)});
-    if (tensors.size() == 5) all[4][query] = static_cast<float>(std::log(total));
-    for (int64_t key = first; key < first + keys; ++key) {
-      const float share = std::exp(scale * dot(0, query, 1, key) -
-                                   (forward ? static_cast<float>(std::log(total)) : all[4][query]));
-      forward ? add(3, query, share, 2, key) : add(8, key, share, 5, query);
-      if (forward) continue;
-      const float slope = scale * share * (dot(5, query, 2, key) - dot(5, query, 3, query));
-      add(6, query, slope, 1, key);
-      add(7, key, slope, 0, query);
-    }
+    std::vector<float> shares(keys);
+    multiply(&k[first * width], &q[query * width], shares.data(), keys, width, 1);
+    const float largest = std::ranges::max(shares);
+    float total = 0;
+    for (float& share : shares) total += share = std::exp(scale * (share - largest));
+    for (float& share : shares) share /= total;
+    multiply(shares.data(), &v[first * value_width], &result[query * value_width], 1, keys,
+             value_width);
   }
-  for (size_t i = forward ? 3 : 6; i < tensors.size(); ++i) tensors[i].write(all[i]);
+  tensors[3].write(result);
 }
 
 }  // namespace stand_in
