@@ -83,7 +83,7 @@ stand-in-operators:
 	$(BIN)/pytest -q tests/python/test_backend.py tests/python/test_operators.py --deselect tests/python/test_backend.py::test_gradient
 stand-in-device:
 	onnxgrad_tests $(GPU_TESTS)
-	$(BIN)/pytest -q tests/gpu
+	$(BIN)/pytest -q tests/gpu tests/python/test_loss_scaling.py::test_what_is_tracked
 
 # These three install nothing. They use $(PYTHON)'s packages, and what `make kit` has left in .kit.
 kit:

@@ -49,8 +49,9 @@ bool try_conv(Plan& plan, const ir::Step& step, Arithmetic arithmetic, DType res
 void add_conv(Plan& plan, const ir::Step& step) {
   const Arithmetic arithmetic =
       arithmetic_for(step.inputs[0].seen_as(), step.inputs[1].seen_as(), plan.context.options.tf32);
-  const DType result =
-      arithmetic.operands == step.product.dtype ? step.product.dtype : DType::Float32;
+  const DType result = arithmetic.operands == home_of_product(plan, step).dtype
+                           ? arithmetic.operands
+                           : DType::Float32;
   if (try_conv(plan, step, arithmetic, result)) return;
   // Few engines give a wide result of narrow operands, but TF32 holds those exactly.
   if (arithmetic.operands != DType::Float32 &&

@@ -11,15 +11,18 @@ View home_of_product(const Plan& plan, const ir::Step& step) {
     return load.is_plain() && load.size() == home.size() &&
            size_of(load.dtype) == size_of(home.dtype);
   });
+  // As on the CPU, a product that is not stored may pass the range of float16.
+  DType dtype = home.dtype == DType::Float16 ? DType::Float32 : home.dtype;
   for (const ir::Store& store : expression.stores) {
-    if (plan.commits || may_overwrite || store.reduces() || !store.view.is_plain() ||
-        store.view.dtype != home.dtype ||
+    if (store.reduces() || store.view.dtype != home.dtype ||
         expression.code[store.value].kind != ir::Instruction::Product)
       continue;
+    dtype = home.dtype;
+    if (plan.commits || may_overwrite || !store.view.is_plain()) continue;
     home.buffer = store.view.buffer;
     return home;
   }
-  return dense_view(home.dtype, home.shape, memory_order(home.shape, home.strides));
+  return dense_view(dtype, home.shape, memory_order(home.shape, home.strides));
 }
 
 void add_epilogue(Plan& plan, const ir::Step& step, const View& product) {

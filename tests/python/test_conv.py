@@ -127,7 +127,7 @@ def test_options_for_a_model_and_for_a_node():
 
     def is_direct(options=None, **attributes):
         source = model([node("Conv", "x,w", **attributes)], {"w": w})
-        y = og.load(source, conv=options).run({"x": x})["y"]
+        y = og.load(source, device="cpu", conv=options).run({"x": x})["y"]
         assert_close(y, reference(model([node("Conv", "x,w")], {"w": w}), {"x": x})[0])
         return (y == np.round(y)).all()
 
