@@ -8,10 +8,7 @@ namespace {
 /// `view`, whose axes are in ONNX's order, if that is of this type and suits. Else a place for a
 /// copy.
 View as_channels_last(const View& view, DType dtype) {
-  Axes order = axis_range(2, static_cast<int>(view.shape.size()));
-  order.insert(order.begin(), 0);
-  order.push_back(1);
-  const View dense = dense_view(dtype, view.shape, order);
+  const View dense = dense_view(dtype, view.shape, image_order(view.shape.size()));
   const bool suits = view.dtype == dtype && view.rounding == DType::Undefined &&
                      alignment_of(view) == kMirrorAlignment &&
                      same_strides(view.shape, view.strides, dense.strides);
@@ -36,11 +33,9 @@ bool try_conv(Plan& plan, const ir::Step& step, Arithmetic arithmetic, DType res
     if (i != written) add_copy(plan, given[i], used[i]);
   }
   plan.call(routine, {used.begin(), used.end()});
-
-  Axes back = axis_range(2, static_cast<int>(step.product.shape.size()));
-  back.push_back(1);
-  back.insert(written == 1 ? back.end() : back.begin(), 0);
-  add_epilogue(plan, step, transposed(used[written], back));
+  const size_t rank = step.product.shape.size();
+  add_epilogue(plan, step,
+               transposed(used[written], written == 1 ? weight_order(rank) : image_order(rank)));
   return true;
 }
 

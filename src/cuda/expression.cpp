@@ -2,6 +2,7 @@
 // the other stores, which may overwrite what is loaded.
 #include <cmath>
 
+#include "cpu/lanes.hpp"
 #include "cuda/plan.hpp"
 #include "cuda/split.hpp"
 #include "graph/reductions.hpp"
@@ -17,12 +18,6 @@ struct Sink {
   ir::Store store;
   std::optional<float> limit{};
 };
-
-/// What partial results are kept as.
-DType total_type(DType dtype) {
-  if (is_integer(dtype)) return dtype == DType::UInt64 ? dtype : DType::Int64;
-  return dtype == DType::Float64 ? dtype : DType::Float32;
-}
 
 class Pass {
  public:
@@ -203,7 +198,7 @@ void add_pass(Plan& plan, const ir::Expression& expression, const Maker& maker, 
     target.shape.insert(target.shape.begin(), parts);
     target.strides.insert(target.strides.begin(), 0);
     const bool is_parted = parts > 1 && sink.store.reduces();
-    totals.push_back(is_parted ? plan.scratch(dense_view(total_type(target.dtype), target.shape))
+    totals.push_back(is_parted ? plan.scratch(dense_view(cpu::lane_of(target.dtype), target.shape))
                                : target);
   }
   Pass pass(expression, maker, split, plan.commits);

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/narrow.hpp"
+#include "cpu/lanes.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
@@ -50,8 +51,12 @@ View flattened(const View& view) {
 }
 
 std::string_view lane_name(DType dtype) {
-  if (is_integer(dtype)) return dtype == DType::UInt64 ? "UInt64" : "Int64";
-  return dtype == DType::Float64 ? "double" : "float";
+  switch (cpu::lane_of(dtype)) {
+    case DType::Float32: return "float";
+    case DType::Float64: return "double";
+    case DType::Int64: return "Int64";
+    default: return "UInt64";
+  }
 }
 
 std::string_view function_name(ir::Combiner combiner) {

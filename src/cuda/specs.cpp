@@ -31,18 +31,25 @@ std::optional<MatmulSpec::Matrix> matrix_of(const View& view) {
   return std::nullopt;
 }
 
+Axes image_order(size_t rank) {
+  Axes order = axis_range(2, static_cast<int>(rank));
+  order.insert(order.begin(), 0);
+  order.push_back(1);
+  return order;
+}
+
+Axes weight_order(size_t rank) {
+  Axes order = axis_range(2, static_cast<int>(rank));
+  order.insert(order.end(), {1, 0});
+  return order;
+}
+
 View image_as_onnx(const View& image) {
-  const auto rank = static_cast<int>(image.shape.size());
-  Axes order = axis_range(1, rank - 1);
-  order.insert(order.begin(), {0, rank - 1});
-  return transposed(image, order);
+  return transposed(image, inverse(image_order(image.shape.size())));
 }
 
 View weight_as_onnx(const View& weight) {
-  const auto rank = static_cast<int>(weight.shape.size());
-  Axes order = axis_range(0, rank - 2);
-  order.insert(order.begin(), {rank - 1, rank - 2});
-  return transposed(weight, order);
+  return transposed(weight, inverse(weight_order(weight.shape.size())));
 }
 
 std::optional<ConvSpec> conv_spec(ir::Op pass, const ir::Window& window,
@@ -63,10 +70,7 @@ std::optional<ConvSpec> conv_spec(ir::Op pass, const ir::Window& window,
     Shape shape = operands[i].shape;
     if (is_line) shape.insert(shape.begin() + 2, 1);
     // cuDNN tells the layout by the strides, those of axes of size 1 included.
-    Axes order = axis_range(2, static_cast<int>(shape.size()));
-    order.insert(order.begin(), 0);
-    order.push_back(1);
-    spec.operands[i] = {operands[i].dtype, shape, dense_strides(shape, order)};
+    spec.operands[i] = {operands[i].dtype, shape, dense_strides(shape, image_order(shape.size()))};
   }
   if (is_line) {
     for (auto* numbers : {&spec.strides, &spec.dilations}) numbers->insert(numbers->begin(), 1);

@@ -16,7 +16,10 @@ Arithmetic arithmetic_for(DType a, DType b, bool permits_tf32);
 /// Nothing if cuBLASLt cannot take the view as it lies.
 std::optional<MatmulSpec::Matrix> matrix_of(const View& view);
 
-/// From [batch, positions..., channels], and from [taps..., channels, filters].
+/// From ONNX's axes to [batch, positions..., channels], and to [taps..., channels, filters].
+Axes image_order(size_t rank);
+Axes weight_order(size_t rank);
+/// The way back.
 View image_as_onnx(const View& image);
 View weight_as_onnx(const View& weight);
 /// `operands` are in ONNX's order. Nothing if the window crops the image.
