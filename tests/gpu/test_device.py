@@ -305,8 +305,9 @@ def test_too_little_memory_loses_nothing(monkeypatch):
 
 @only_stand_in
 @pytest.mark.parametrize("words", ["", "one_gpu"])
-def test_replicas_exchange_through_nccl_unless_they_share_a_gpu(words):
+def test_replicas_exchange_through_nccl_unless_they_share_a_gpu(words, tmp_path):
     code = """
+import os
 import replica_cases as cases
 for shard in False, True:
     options = {"optimizer": og.SGD(0.1, momentum=0.5), "clip_norm": 0.5}
@@ -317,7 +318,8 @@ for shard in False, True:
         assert_close(ours.model.state[name], value)
     label = cases.error_of(lambda: ours.step({"x": images(1)["x"], "labels": [7 * cases.RANK]}))
     assert "label 7" in label
-print(count("sums") > 0, end=" ")
+# What two ranks print is mixed in any order, so each writes a file.
+open(f"{os.environ['SUMS']}/{cases.RANK}", "w").write(str(count("sums")))
 """
-    printed = in_new_process(code, [*MPIRUN.split(), "-n", "2"], STAND_IN=words)
-    assert printed.split() == [str(not words)] * 2
+    in_new_process(code, [*MPIRUN.split(), "-n", "2"], STAND_IN=words, SUMS=str(tmp_path))
+    assert [int((tmp_path / rank).read_text()) > 0 for rank in "01"] == [not words] * 2
