@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <utility>
 
 namespace onnxgrad::cpu {
@@ -27,26 +28,14 @@ class Ahead {
 
   static void fetch(const void* line) { __builtin_prefetch(line, 0, 2); }
   [[gnu::always_inline]] void advance(int64_t units) {
-    advance(units, [](const void* line) { fetch(line); });
+    each_due(units, std::numeric_limits<int64_t>::max(), [](const void* line) { fetch(line); });
   }
-  /// Hands each line that has become due to `visit`, in place of fetching it.
-  template <class Visit>
-  [[gnu::always_inline]] void advance(int64_t units, const Visit& visit) {
-    due_ += units * pace_;
-    for (int64_t lines = due_ >> kFraction; lines > 0 && next_ < count_;) {
-      Region& region = regions_[next_];
-      const int64_t end = std::min(line_ + lines, region.lines);
-      lines -= end - line_;
-      for (int64_t line = line_; line < end; ++line) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr)
-        visit(reinterpret_cast<const void*>(region.start + line * kLine));
-      }
-      line_ = end < region.lines ? end : 0;
-      if (line_ > 0) break;
-      region.start += region.pitch;
-      if (--region.rows == 0) ++next_;
-    }
-    due_ &= kWhole - 1;
+  /// Lists the lines that have become due, in place of fetching them, and returns how many. Those
+  /// beyond `most` stay due.
+  [[gnu::always_inline]] int64_t take(int64_t units, const void** lines, int64_t most) {
+    const void** end = lines;
+    each_due(units, most, [&](const void* line) { *end++ = line; });
+    return end - lines;
   }
 
  private:
@@ -55,6 +44,26 @@ class Ahead {
     uintptr_t start;
     int64_t lines, rows, pitch;
   };
+
+  template <class Visit>
+  [[gnu::always_inline]] void each_due(int64_t units, int64_t most, const Visit& visit) {
+    due_ += units * pace_;
+    int64_t lines = std::min(due_ >> kFraction, most);
+    due_ -= lines << kFraction;
+    while (lines > 0 && next_ < count_) {
+      Region& region = regions_[next_];
+      const int64_t end = std::min(line_ + lines, region.lines);
+      lines -= end - line_;
+      for (uintptr_t at = region.start + line_ * kLine, stop = region.start + end * kLine;
+           at != stop; at += kLine) {
+        visit(reinterpret_cast<const void*>(at));  // NOLINT(performance-no-int-to-ptr)
+      }
+      line_ = end < region.lines ? end : 0;
+      if (line_ > 0) break;
+      region.start += region.pitch;
+      if (--region.rows == 0) ++next_;
+    }
+  }
 
   std::array<Region, 8> regions_;
   size_t count_ = 0, next_ = 0;

@@ -24,6 +24,8 @@ struct Share {
   int worker;
   int64_t batch;
   Range rows, columns, depth;
+  int64_t split = 0;
+  int64_t right_number = 0;  // Tasks with the same one have the same share of the right operand.
 };
 
 std::vector<Product> planned(const Setting& setting, std::vector<std::unique_ptr<Operands>> all) {
@@ -83,13 +85,18 @@ class Gemm : public Kernel {
     const int64_t row_tasks = ceil_div(operands.rows, plan.rows);
     const int64_t column_tasks = ceil_div(operands.columns, plan.columns);
     const int64_t tasks = operands.batches * plan.splits * row_tasks * column_tasks;
-    parallel_for(tasks, plan.workers, [&](int64_t task, int worker) {
+    const auto share_of = [&](int64_t task, int worker) -> Share {
       const auto take = [&](int64_t count) { return std::exchange(task, task / count) % count; };
-      const Range columns = Range{0, operands.columns}.piece(take(column_tasks), plan.columns);
       const Range rows = Range{0, operands.rows}.piece(take(row_tasks), plan.rows);
+      const int64_t right_number = task;
+      const Range columns = Range{0, operands.columns}.piece(take(column_tasks), plan.columns);
       const int64_t split = take(plan.splits);
       const Range depth = Range{0, operands.depth}.piece(split, plan.split_depth);
-      compute({frame, operands, plan, worker, task, rows, columns, depth}, split);
+      return {frame, operands, plan, worker, task, rows, columns, depth, split, right_number};
+    };
+    for (int worker = 0; worker < plan.workers; ++worker) *held_.in(frame.scratch_of(worker)) = -1;
+    parallel_for(tasks, plan.workers, [&](int64_t task, int worker) {
+      compute(share_of(task, worker), share_of(std::min(task + 1, tasks - 1), worker));
     });
     if (plan.splits == 1) return;
     parallel_for(operands.batches * plan.parts, plan.workers, [&](int64_t task, int worker) {
@@ -104,7 +111,8 @@ class Gemm : public Kernel {
     });
   }
 
-  void compute(const Share& share, int64_t split) const {
+  /// `next` is the task that this worker will most likely take after it.
+  void compute(const Share& share, const Share& next) const {
     std::byte* const scratch = share.frame.scratch_of(share.worker);
     const GemmPlan& plan = share.plan;
     const int64_t width = simd_.padded(share.columns.count);
@@ -114,7 +122,7 @@ class Gemm : public Kernel {
     float* target = nullptr;  // Where the task's first row goes, unless through the expression.
     job.c_pitch = width;
     if (plan.splits > 1) {
-      target = partial(share, split);
+      target = partial(share, share.split);
       job.c_pitch = simd_.padded(share.operands.columns);
     } else if (float* direct = sink_.direct_target(share.frame); direct != nullptr) {
       const Rows rows = share.operands.result(share.batch, share.rows.first);
@@ -125,6 +133,8 @@ class Gemm : public Kernel {
     }
 
     const bool resident = plan.packed_depth >= share.depth.count;
+    const bool is_held =
+        std::exchange(*held_.in(scratch), share.right_number) == share.right_number;
     const int64_t depth_blocks =
         std::max<int64_t>(ceil_div(share.depth.count, plan.depth_block), 1);
     for (int64_t block = 0; block * plan.row_block < share.rows.count; ++block) {
@@ -138,7 +148,7 @@ class Gemm : public Kernel {
             (resident ? share.operands.packed_rows(slab * plan.depth_block) * width : 0);
         job.depth = share.operands.packed_rows(depth.count);
         job.accumulate = slab > 0;
-        fetch_right(share, depth, packed, resident && block > 0, job);
+        fetch_right(share, depth, packed, resident && (block > 0 || is_held), job);
         for (int64_t index = 0; index * kPanelRows < rows.count; ++index) {
           const Range strip = rows.piece(index, kPanelRows);
           Panel left =
@@ -159,7 +169,7 @@ class Gemm : public Kernel {
                 share.frame,
                 {place.index + share.columns.first, job.columns, strip.count, place.pitch}, ahead);
           }
-          announce_next(share, block, slab, index, ahead);
+          announce_next(share, next, is_held, {block, slab, index}, ahead);
           (share.operands.in_pairs ? simd_.multiply_pairs : simd_.multiply)(job);
           if (emits) emit(share, strip, job.c, width);
         }
@@ -177,25 +187,34 @@ class Gemm : public Kernel {
     return matrix;
   }
 
+  struct Place {
+    int64_t block, slab, strip;
+  };
+
   /// The next strip of the left operand, and one strip's share of the next block to pack.
-  static void announce_next(const Share& share, int64_t block, int64_t slab, int64_t strip,
+  static void announce_next(const Share& share, const Share& next_task, bool is_held, Place at,
                             Ahead& ahead) {
     const GemmPlan& plan = share.plan;
-    const Range rows = share.rows.piece(block, plan.row_block);
+    const Range rows = share.rows.piece(at.block, plan.row_block);
     const int64_t strips = ceil_div(rows.count, kPanelRows);
-    const bool is_last_slab = (slab + 1) * plan.depth_block >= share.depth.count;
-    const Range next_depth = share.depth.piece(is_last_slab ? 0 : slab + 1, plan.depth_block);
-    const Range next_rows = is_last_slab ? share.rows.piece(block + 1, plan.row_block) : rows;
-    if (strip + 1 < strips) {
-      share.operands.announce_left(share.frame, share.batch, rows.piece(strip + 1, kPanelRows),
-                                   share.depth.piece(slab, plan.depth_block), ahead);
+    const bool is_last_slab = (at.slab + 1) * plan.depth_block >= share.depth.count;
+    const bool is_last = is_last_slab && rows.end() == share.rows.end();
+    const Share& next = is_last ? next_task : share;
+    const int64_t next_block = is_last ? 0 : at.block + (is_last_slab ? 1 : 0);
+    const Range next_depth = next.depth.piece(is_last_slab ? 0 : at.slab + 1, plan.depth_block);
+    if (at.strip + 1 < strips) {
+      share.operands.announce_left(share.frame, share.batch, rows.piece(at.strip + 1, kPanelRows),
+                                   share.depth.piece(at.slab, plan.depth_block), ahead);
     } else {
-      share.operands.announce_left(share.frame, share.batch, next_rows.piece(0, kPanelRows),
+      share.operands.announce_left(share.frame, next.batch,
+                                   next.rows.piece(next_block, plan.row_block).piece(0, kPanelRows),
                                    next_depth, ahead);
     }
-    const bool packs = plan.packed_depth < share.depth.count || (block == 0 && !is_last_slab);
-    const Range part = next_depth.piece(strip, ceil_div(next_depth.count, strips));
-    if (packs && next_rows.count > 0 && part.count > 0) right_of(share, part).announce(ahead);
+    const bool packs =
+        plan.packed_depth < share.depth.count ||
+        (is_last ? next.right_number != share.right_number : next_block == 0 && !is_held);
+    const Range part = next_depth.piece(at.strip, ceil_div(next_depth.count, strips));
+    if (packs && part.count > 0) right_of(next, part).announce(ahead);
   }
 
   void fetch_right(const Share& share, Range depth, float* packed, bool is_packed,
@@ -239,16 +258,14 @@ class Gemm : public Kernel {
 
   void emit(const Share& share, Range rows, float* sums, int64_t pitch) const {
     const int64_t columns = share.columns.count;
-    for (int64_t row = 1; pitch != columns && row < rows.count; ++row)
-      std::memmove(sums + row * columns, sums + row * pitch, columns * sizeof(float));
     for (int64_t row = rows.first; row < rows.end();) {
       const int64_t part = row / share.plan.part_rows;
       const Rows place = share.operands.result(share.batch, row);
       const int64_t count =
           std::min({place.count, rows.end() - row, (part + 1) * share.plan.part_rows - row});
-      sink_.run(share.frame, share.worker, part,
-                {place.index + share.columns.first, columns, count, place.pitch}, sums);
-      sums += count * columns;
+      sink_.take(share.frame, share.worker, part,
+                 {place.index + share.columns.first, columns, count, place.pitch}, sums, pitch);
+      sums += count * pitch;
       row += count;
     }
   }
@@ -257,6 +274,7 @@ class Gemm : public Kernel {
   std::vector<Product> products_;
   Interpreter sink_;
   Scratch<float> left_, right_, sums_, partials_;
+  Scratch<int64_t> held_{worker_bytes, 1};  // Which share of the right operand is in `right_`.
 };
 
 }  // namespace

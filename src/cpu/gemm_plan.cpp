@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <limits>
+#include <numeric>
 
 #include "cpu/thread_pool.hpp"
 
@@ -13,7 +14,8 @@ constexpr int64_t kDeepestBlock = 384;
 // Floats of the right operand: in one packed block, and in all that a task keeps packed.
 constexpr int64_t kLargestBlock = 96 << 10, kMostResident = 160 << 10;
 constexpr int64_t kTallestBlock = 8 * kPanelRows;
-constexpr int64_t kTallestTask = 2048;  // Shorter tasks even out threads of unequal speed.
+constexpr int64_t kTallestTask = 2048;
+constexpr int64_t kShortTaskCycles = 150000;
 
 /// The length of the fewest equal pieces that are no longer than `most`.
 int64_t even_length(int64_t total, int64_t most, int64_t multiple) {
@@ -87,6 +89,13 @@ GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
         best = plan;
       }
     }
+  }
+  // A worker keeps a resident operand packed from one task to the next. So tasks can be short, and
+  // even out threads of unequal speed.
+  if (best.packed_depth >= best.split_depth && best.workers > 1) {
+    const int64_t rows =
+        ceil_div(kShortTaskCycles * 2 * simd.lanes, best.columns * (best.split_depth + 32));
+    best.rows = std::min(best.rows, round_up(rows, std::lcm(best.part_rows, 6)));
   }
   return best;
 }

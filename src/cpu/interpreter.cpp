@@ -1,6 +1,8 @@
 // The loop over tiles.
 #include "cpu/interpreter.hpp"
 
+#include <cstring>
+
 #include "core/convert.hpp"
 #include "cpu/view_walk.hpp"
 
@@ -65,10 +67,10 @@ Interpreter::Interpreter(const Setting& setting, Kernel& owner, int64_t parts, i
                        direct});
   }
   for (const Source& source : program_.sources) {
-    if (source.kind == Source::Load && source.view->is_plain()) streamed_.push_back(source.view);
+    if (source.kind == Source::Load && source.view->is_plain()) walked_.push_back(source.view);
   }
   for (const auto& [place, view] : program_.stores) {
-    if (view->is_plain() && !contains(expression_.loads, *view)) streamed_.push_back(view);
+    if (view->is_plain() && !contains(expression_.loads, *view)) walked_.push_back(view);
   }
 }
 
@@ -80,7 +82,9 @@ std::byte* Interpreter::totals_of(const Frame& frame, size_t reduction) const {
 float* Interpreter::direct_target(const Frame& frame) const {
   if (!expression_.only_stores_product()) return nullptr;
   const View& view = expression_.stores[0].view;
-  return view.dtype == DType::Float32 ? frame.at<float>(view) : nullptr;
+  return view.dtype == DType::Float32 && !(native_ && native_->streams(view))
+             ? frame.at<float>(view)
+             : nullptr;
 }
 
 void Interpreter::begin(const Frame& frame) {
@@ -111,7 +115,8 @@ void Interpreter::begin(const Frame& frame) {
 }
 
 void Interpreter::announce(const Frame& frame, const Runs& indices, Ahead& ahead) const {
-  for (const View* view : streamed_) {
+  for (const View* view : walked_) {
+    if (native_ && native_->streams(*view)) continue;
     const auto size = static_cast<int64_t>(size_of(view->dtype));
     ahead.add(frame.at(*view) + indices.first * size, indices.count * size, indices.rows,
               indices.pitch * size);
@@ -260,6 +265,18 @@ void Interpreter::run(const Frame& frame, int worker, int64_t part, Runs indices
                 std::min(indices.rows - row, together), indices.pitch});
     }
   }
+}
+
+void Interpreter::take(const Frame& frame, int worker, int64_t part, const Runs& indices,
+                       float* product, int64_t pitch) const {
+  if (float* direct = direct_target(frame); direct != nullptr) {
+    return simd_.load_block(DType::Float32, product, {indices.rows, indices.count, pitch, 1},
+                            direct + indices.first, indices.pitch);
+  }
+  for (int64_t row = 1; pitch != indices.count && row < indices.rows; ++row)
+    std::memmove(product + row * indices.count, product + row * pitch,
+                 indices.count * sizeof(float));
+  run(frame, worker, part, indices, product);
 }
 
 void Interpreter::finish(const Frame& frame) const {

@@ -18,6 +18,9 @@ class Interpreter {
   /// `product` has no gaps, and must be readable up to the next multiple of kMostLanes.
   void run(const Frame& frame, int worker, int64_t part, Runs indices,
            const float* product = nullptr) const;
+  /// The same for a product whose rows lie `pitch` apart. It may move them.
+  void take(const Frame& frame, int worker, int64_t part, const Runs& indices, float* product,
+            int64_t pitch) const;
   void finish(const Frame& frame) const;
 
   /// Where a kernel can put its product itself, if storing it as float32 is all there is to do.
@@ -54,7 +57,7 @@ class Interpreter {
   Scratch<Argument> bases_;
   Scratch<void*> own_totals_;
   std::vector<Totals> totals_;
-  std::vector<const ir::View*> streamed_;
+  std::vector<const ir::View*> walked_;
 };
 
 }  // namespace onnxgrad::cpu

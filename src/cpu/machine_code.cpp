@@ -202,20 +202,26 @@ class Assembler : public Xbyak::CodeGenerator {
   }
 
   void emit_store(const Line& line) {
-    const DType dtype = code_.arrays[line.number].dtype;
+    const Array& array = code_.arrays[line.number];
+    const auto put = [&](const Xmm& x) {
+      array.streamed ? vmovntps(element(line.number), x) : vmovups(element(line.number), x);
+    };
     Ymm x = register_of(line.operands[0]);
-    if (dtype == DType::Float32) return vmovups(element(line.number), x);
-    if (dtype == DType::Float16) return vcvtps2ph(element(line.number), x, 0);
-    if (dtype == DType::Bool) vcvttps2dq(spare_, std::exchange(x, spare_));
-    if (is_wide(code_)) {
-      return dtype == DType::Bool ? vpmovdb(element(line.number), x)
-                                  : vpmovdw(element(line.number), x);
+    if (array.dtype == DType::Float32) return put(x);
+    if (array.dtype == DType::Bool) vcvttps2dq(spare_, std::exchange(x, spare_));
+    if (array.dtype == DType::Bool && is_wide(code_)) return vpmovdb(element(line.number), x);
+    const Xmm halves = lower_half(spare_);
+    if (array.dtype == DType::Float16) {
+      vcvtps2ph(halves, x, 0);
+    } else if (is_wide(code_)) {
+      vpmovdw(halves, x);
+    } else {
+      vextracti128(lower_half(other_spare_), x, 1);
+      vpackusdw(halves, lower_half(x), lower_half(other_spare_));
     }
-    vextracti128(xmm15, x, 1);
-    vpackusdw(xmm14, Xmm(x.getIdx()), xmm15);
-    if (dtype == DType::BFloat16) return vmovups(element(line.number), xmm14);
-    vpackuswb(xmm14, xmm14, xmm14);
-    vmovq(element(line.number), xmm14);
+    if (array.dtype != DType::Bool) return put(halves);
+    vpackuswb(halves, halves, halves);
+    vmovq(element(line.number), halves);
   }
 
   void emit_sum(const Line& line) {

@@ -35,17 +35,17 @@ class Matrices : public Operands {
         ((reinterpret_cast<intptr_t>(start) / 2 | row_stride | depth_range.count) & 1) == 0) {
       return {static_cast<const float*>(start), row_stride / 2, 1, true};
     }
-    const bool by_depth = row_stride == 1;
-    const Block block = by_depth
-                            ? Block{depth_range.count, row_range.count, depth_stride, 1}
-                            : Block{row_range.count, depth_range.count, row_stride, depth_stride};
-    if (in_pairs && by_depth) {
-      simd_.load_pairs(a_.dtype, start, block, scratch, block.columns);
-      return {scratch, 1, block.columns, true};
+    if (in_pairs && row_stride == 1) {
+      simd_.load_pairs(a_.dtype, start, {depth_range.count, row_range.count, depth_stride, 1},
+                       scratch, row_range.count);
+      return {scratch, 1, row_range.count, true};
     }
-    simd_.load_block(a_.dtype, start, block, scratch, block.columns);
-    simd_.round_run(scratch, block.rows * block.columns, a_.rounding);
-    return by_depth ? Panel{scratch, 1, block.columns} : Panel{scratch, block.columns, 1};
+    // Even a transposed operand gets gapless rows, so that those of a tile take few cache lines.
+    simd_.load_block(a_.dtype, start,
+                     {row_range.count, depth_range.count, row_stride, depth_stride}, scratch,
+                     depth_range.count);
+    simd_.round_run(scratch, row_range.count * depth_range.count, a_.rounding);
+    return {scratch, depth_range.count, 1};
   }
 
   void announce_left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,

@@ -18,6 +18,16 @@ constexpr int64_t kSmallest = 2048;
 // For sums along rows. Shorter rows round less.
 constexpr int64_t kMostRows = 64, kMostColumns = 2048;
 
+/// A result that no cache will keep is written past them, so that it is not first read from memory.
+/// The pool's atomic operations make such stores visible to other threads.
+bool gains_by_streaming(const ir::Step& step, const Array& array, int64_t lanes) {
+  constexpr int64_t kSmallestBytes = 8 << 20;
+  return array.kind == Array::Target && array.dtype != DType::Bool && array.view->is_plain() &&
+         array.view->size() * static_cast<int64_t>(size_of(array.dtype)) >= kSmallestBytes &&
+         !contains(step.expression.loads, *array.view) &&
+         (step.op == ir::Op::Elementwise || step.product.shape.back() % lanes == 0);
+}
+
 }  // namespace
 
 std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& owner) {
@@ -38,6 +48,9 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
   loop->has_tallies_ = !setting.step.expression.tallies.empty();
   loop->machine_ = to_machine_code(*code);
   if (loop->machine_.run == nullptr) return nullptr;
+  for (Array& array : code->arrays) array.streamed = gains_by_streaming(setting.step, array, lanes);
+  if (std::ranges::any_of(code->arrays, &Array::streamed))
+    loop->streaming_machine_ = to_machine_code(*code);
   loop->scalars_ = {owner.shared_bytes, lanes * std::ssize(code->scalars)};
   loop->cursors_ = {owner.worker_bytes, std::ssize(code->arrays)};
   loop->sums_ = {owner.worker_bytes, loop->sums_pitch(lanes) * std::ssize(code->arrays)};
@@ -47,7 +60,22 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
 
 int64_t NativeLoop::sums_pitch(int64_t lanes) const { return (sums_rows_ ? kMostRows : 1) * lanes; }
 
-void NativeLoop::begin(const Frame& frame) const {
+bool NativeLoop::streams(const ir::View& view) const {
+  return is_streaming_ && std::ranges::any_of(code_.arrays, [&](const Array& array) {
+           return array.streamed && array.view == &view;
+         });
+}
+
+void NativeLoop::begin(const Frame& frame) {
+  const auto is_ready = [&](const Array& target) {
+    if (!target.streamed) return true;
+    const std::byte* start = frame.at(*target.view);
+    return reinterpret_cast<uintptr_t>(start) % kAlignment == 0 &&
+           std::ranges::none_of(code_.arrays, [&](const Array& source) {
+             return source.kind == Array::Source && frame.at(*source.view) == start;
+           });
+  };
+  is_streaming_ = streaming_machine_.run != nullptr && std::ranges::all_of(code_.arrays, is_ready);
   float* values = scalars_.in(frame.shared_scratch);
   for (const ir::View* view : code_.scalars) {
     load_lanes(simd_, view->dtype, frame.at(*view), {1, code_.lanes, 0, 0}, values);
@@ -101,7 +129,9 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
                                                        : context.frame.at(*array.view);
     cursors[i] = {advance(data, offset, size), step * static_cast<int64_t>(size)};
   }
-  machine_.run(cursors, block.rows, block.count, scalars_.in(context.frame.shared_scratch));
+  const bool is_aligned = ((block.first | block.pitch) & (code_.lanes - 1)) == 0;
+  (is_streaming_ && is_aligned ? streaming_machine_ : machine_)
+      .run(cursors, block.rows, block.count, scalars_.in(context.frame.shared_scratch));
   if (sums_rows_ || has_tallies_) finish_sums(context, block);
   return block.rows;
 }

@@ -16,7 +16,9 @@ class NativeLoop {
     void* const* totals;  // For each reduction.
   };
 
-  void begin(const Frame& frame) const;
+  void begin(const Frame& frame);
+  /// Whether the run that has begun writes this result past the caches.
+  bool streams(const ir::View& view) const;
   /// Returns how many indices of each run it has done. Of several runs, that is all or none.
   int64_t run(const Context& context, const Runs& indices, const float* product) const;
 
@@ -32,9 +34,9 @@ class NativeLoop {
 
   const Simd& simd_;
   VectorCode code_;
-  MachineCode machine_;
+  MachineCode machine_, streaming_machine_;
   int64_t width_ = 0;  // It divides the last axis of each view that has several. 0 if none has.
-  bool sums_rows_ = false, has_tallies_ = false;
+  bool sums_rows_ = false, has_tallies_ = false, is_streaming_ = false;
   Scratch<float> scalars_, sums_;
   Scratch<Cursor> cursors_;
 };

@@ -13,7 +13,8 @@ struct VectorCode {
     Kind kind;
     DType dtype;
     const ir::View* view;
-    int reduction = -1;  // Which of the expression's it is.
+    int reduction = -1;     // Which of the expression's it is.
+    bool streamed = false;  // It is written past the caches, and must be aligned.
   };
 
   /// Comparisons give masks, which only Keep, Blend and Count take. Min and Max give their second

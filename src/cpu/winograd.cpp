@@ -27,6 +27,11 @@ bool suits_winograd(const ir::Step& step) {
          9 * pairs * static_cast<double>(result[1] * result[2]);
 }
 
+bool has_many_tiles(const View& result) {
+  const Shape& shape = result.shape;
+  return shape[0] * ceil_div(shape[1], 4) * ceil_div(shape[2], 4) >= shape[3];
+}
+
 Winograd::Winograd(const Setting& setting, const View& result)
     : simd_(setting.simd),
       step_(setting.step),
@@ -36,7 +41,6 @@ Winograd::Winograd(const Setting& setting, const View& result)
       tiles_{0, result.shape[0] * down_ * across_},
       channels_(step_.inputs[0].shape[3]),
       filters_(result.shape[3]),
-      by_tiles_(tiles_.count >= filters_),
       converted_(worker_bytes, (kPlanes + 1) * simd_.padded(std::max(channels_, filters_))) {
   const std::vector<int64_t>& pads = std::get<ir::Window>(step_.attributes).pads;
   for (const int axis : {0, 1}) {
@@ -119,15 +123,6 @@ void Winograd::transform_whole_image(const Frame& frame, const Planes& planes) c
     const Range tiles = tiles_.piece(task, 4);
     transform_image(frame, worker, tiles, planes,
                     planes.place.in(frame.shared_scratch) + tiles.first * planes.pitch);
-  });
-}
-
-void Winograd::emit_all(const Frame& frame, const Interpreter& sink, const float* result) const {
-  const Range all{0, step_.expression.size};
-  parallel_for(kEmitParts, workers_, [&](int64_t part, int worker) {
-    const Range indices = all.piece(part, round_up(ceil_div(all.count, kEmitParts), kMostLanes));
-    if (indices.count > 0)
-      sink.run(frame, worker, part, {indices.first, indices.count}, result + indices.first);
   });
 }
 

@@ -11,10 +11,10 @@ constexpr int kPlanes = 36;
 /// 36 matrices in scratch. Their sizes are padded, so that they do not share cache sets.
 struct Planes {
   Planes() = default;
-  Planes(size_t& total, int64_t rows, int64_t row_pitch)
+  Planes(size_t& total, int64_t rows, int64_t row_pitch, int count = kPlanes)
       : pitch(row_pitch),
         stride((round_up(rows * pitch, 16) / 16 | 1) * 16),
-        place(total, kPlanes * stride) {}
+        place(total, count * stride) {}
 
   /// Adds a block of one plane. `first` is its start in the first plane.
   void announce(const float* first, int plane, int64_t rows, int64_t columns, Ahead& ahead) const {
@@ -50,11 +50,6 @@ class Winograd : public Kernel {
                        Ahead& ahead);
   /// Of all tiles, on all workers.
   void transform_whole_image(const Frame& frame, const Planes& planes) const;
-  /// Hands a whole result to the expression.
-  void emit_all(const Frame& frame, const Interpreter& sink, const float* result) const;
-
-  /// The parts that `emit_all` sums in.
-  static constexpr int64_t kEmitParts = 32;
 
   const Simd& simd_;
   const ir::Step& step_;
@@ -62,9 +57,6 @@ class Winograd : public Kernel {
   int64_t down_, across_;
   Range tiles_;
   int64_t channels_, filters_;  // Of operand 0, and of the image that is cut into tiles.
-  /// With many tiles, a task takes some tiles and all filters. With few, the weights are the larger
-  /// operand, and a task takes all tiles and some filters.
-  bool by_tiles_;
 
  private:
   /// Points `pixels` at a square of `image`, as floats in whole vectors, and at zeros outside it.
@@ -77,6 +69,9 @@ class Winograd : public Kernel {
 
 /// Whether a convolution step can use these kernels, and gains by it.
 bool suits_winograd(const ir::Step& step);
+/// With many tiles, a task takes some tiles and all filters. With few, the weights are the larger
+/// operand, so the whole image is transformed first, and a task takes some filters.
+bool has_many_tiles(const ir::View& result);
 /// The forward pass, or the data gradient.
 std::unique_ptr<Kernel> winograd_kernel(const Setting& setting);
 std::unique_ptr<Kernel> winograd_weight_kernel(const Setting& setting);

@@ -5,66 +5,108 @@
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kDepth = 64;  // Tiles that are multiplied together, where there are many.
-constexpr int64_t kRows = 48;   // Channels that are finished together, where there are few.
+// Sums of this size stay in the second-level cache, beside a few tiles.
+constexpr int64_t kSmallPlane = 4096;
 
-class WinogradWeight : public Winograd {
+/// Each part of the tiles has a result of its own, and these are summed at the end.
+class WeightByTiles : public Winograd {
  public:
-  explicit WinogradWeight(const Setting& setting)
+  explicit WeightByTiles(const Setting& setting)
       : Winograd(setting, setting.step.inputs[1]),
-        size_(step_.expression.size),
-        part_tiles_(ceil_div(tiles_.count, by_tiles_ ? part_count() : 1)),
+        tap_size_(channels_ * filters_),
+        depth_(tap_size_ <= kSmallPlane ? 24 : 64),
+        part_tiles_(ceil_div(tiles_.count, part_count())),
         parts_(ceil_div(tiles_.count, part_tiles_)),
-        width_(by_tiles_ ? simd_.padded(filters_) : std::max<int64_t>(simd_.panel_columns, 32)),
-        sink_(setting, *this, kEmitParts) {
-    const int64_t rows = by_tiles_ ? kDepth : tiles_.count;
-    image_ = {by_tiles_ ? worker_bytes : shared_bytes, rows, simd_.padded(channels_) + kMostLanes};
-    gradient_ = {worker_bytes, rows, width_ + (by_tiles_ ? kMostLanes : 0)};
-    sums_ = {worker_bytes, by_tiles_ ? channels_ : kRows, width_};
-    taps_ = {worker_bytes, 9 * width_};
-    results_ = {shared_bytes, parts_ * size_ + kMostLanes};
-  }
+        sink_(setting, *this, 9),
+        image_(worker_bytes, depth_, simd_.padded(channels_) + kMostLanes),
+        gradient_(worker_bytes, depth_, simd_.padded(filters_) + kMostLanes),
+        sums_(worker_bytes, channels_, simd_.padded(filters_)),
+        taps_(worker_bytes, 9 * sums_.pitch),
+        results_(shared_bytes, parts_ * 9 * tap_size_ + kMostLanes) {}
 
   void run(const Frame& frame) override {
     float* const results = results_.in(frame.shared_scratch);
-    by_tiles_ ? run_by_tiles(frame, results) : run_by_filters(frame, results);
+    parallel_for(parts_, workers_, [&](int64_t part, int worker) {
+      const Range own = tiles_.piece(part, part_tiles_);
+      const int64_t depth = ceil_div(own.count, ceil_div(own.count, depth_));
+      for (int64_t block = 0; block * depth < own.count; ++block)
+        multiply(frame, worker, own.piece(block, depth), block > 0, own.piece(block + 1, depth));
+      write_taps(frame.scratch_of(worker), results + part * 9 * tap_size_);
+    });
     sink_.begin(frame);
-    emit_all(frame, sink_, results);
+    parallel_for(9, workers_, [&](int64_t tap, int worker) {
+      float* const totals = results + tap * tap_size_;
+      for (int64_t part = 1; part < parts_; ++part)
+        simd_.sum_floats(totals, totals + part * 9 * tap_size_, {1, tap_size_, 0, 1});
+      sink_.run(frame, worker, tap, {tap * tap_size_, tap_size_}, totals);
+    });
     sink_.finish(frame);
   }
 
  private:
-  /// Each part has a result of its own, which must cost little beside its work.
+  /// A part's result must cost little beside its work.
   int64_t part_count() const {
     int64_t count = 2;
-    while (count < 32 && 4 * count * std::max(kDepth, filters_) <= tiles_.count) count *= 2;
+    while (count < 32 && 4 * count * std::max<int64_t>(64, filters_) <= tiles_.count) count *= 2;
     return count;
   }
 
-  void run_by_tiles(const Frame& frame, float* results) const {
-    parallel_for(parts_, workers_, [&](int64_t part, int worker) {
-      float* const image = image_.place.in(frame.scratch_of(worker));
-      float* const gradient = gradient_.place.in(frame.scratch_of(worker));
-      const Range own = tiles_.piece(part, part_tiles_);
-      const int64_t blocks = ceil_div(own.count, kDepth);
-      for (int64_t block = 0; block < blocks; ++block) {
-        const Range tiles = own.piece(block, ceil_div(own.count, blocks));
-        transform_image(frame, worker, tiles, image_, image);
-        transform_gradient(frame, worker, tiles, {0, filters_}, gradient_, gradient);
-        multiply(frame, worker, image, channels_, filters_, tiles.count, block > 0,
-                 own.piece(block + 1, ceil_div(own.count, blocks)));
+  void multiply(const Frame& frame, int worker, Range tiles, bool accumulate,
+                Range next_tiles) const {
+    std::byte* const scratch = frame.scratch_of(worker);
+    float* const image = image_.place.in(scratch);
+    float* const gradient = gradient_.place.in(scratch);
+    transform_image(frame, worker, tiles, image_, image);
+    transform_gradient(frame, worker, tiles, {0, filters_}, gradient_, gradient);
+    const std::array next{lines_under(step_.inputs[0], next_tiles),
+                          lines_under(step_.inputs[1], next_tiles)};
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      Ahead ahead;
+      for (const size_t i : {0, 1}) announce(frame, step_.inputs[i], next[i], plane, ahead);
+      if (plane + 1 < kPlanes && tap_size_ > kSmallPlane) {
+        image_.announce(image, plane + 1, tiles.count, channels_, ahead);
+        gradient_.announce(gradient, plane + 1, tiles.count, filters_, ahead);
       }
-      write_taps(frame, worker, {0, channels_}, {0, filters_}, results + part * size_);
-    });
-    parallel_for(9, workers_, [&](int64_t tap, int /*worker*/) {
-      float* const totals = results + tap * size_ / 9;
-      for (int64_t part = 1; part < parts_; ++part) {
-        simd_.sum_floats(totals, totals + part * size_, {1, size_ / 9, 0, 1});
-      }
-    });
+      simd_.multiply({channels_, filters_, tiles.count, image + plane * image_.stride, 1,
+                      image_.pitch, gradient + plane * gradient_.stride, gradient_.pitch,
+                      sums_.place.in(scratch) + plane * sums_.stride, sums_.pitch, accumulate,
+                      &ahead});
+    }
   }
 
-  void run_by_filters(const Frame& frame, float* result) const {
+  void write_taps(std::byte* scratch, float* result) const {
+    std::array<float*, 9> taps;
+    for (int64_t tap = 0; tap < 9; ++tap) taps[tap] = taps_.in(scratch) + tap * sums_.pitch;
+    for (int64_t i = 0; i < channels_; ++i) {
+      simd_.winograd.to_weight(sums_.place.in(scratch) + i * sums_.pitch, sums_.stride, filters_,
+                               taps.data());
+      simd_.load_block(DType::Float32, taps[0], {9, filters_, sums_.pitch, 1},
+                       result + i * filters_, tap_size_);
+    }
+  }
+
+  int64_t tap_size_;
+  int64_t depth_;  // Tiles that are multiplied together.
+  int64_t part_tiles_, parts_;
+  Interpreter sink_;
+  Planes image_, gradient_, sums_;
+  Scratch<float> taps_, results_;
+};
+
+/// A task finishes its filters a few channels at a time, and hands them to the expression.
+class WeightByFilters : public Winograd {
+ public:
+  explicit WeightByFilters(const Setting& setting)
+      : Winograd(setting, setting.step.inputs[1]),
+        width_(std::max<int64_t>(simd_.panel_columns, 32)),
+        sink_(setting, *this, 1),
+        image_(shared_bytes, tiles_.count, simd_.padded(channels_) + kMostLanes),
+        gradient_(worker_bytes, tiles_.count, width_),
+        sums_(worker_bytes, kRows, width_),
+        taps_(worker_bytes, 9 * kRows * width_ + kMostLanes) {}
+
+  void run(const Frame& frame) override {
+    sink_.begin(frame);
     transform_whole_image(frame, image_);
     parallel_for(ceil_div(filters_, width_), workers_, [&](int64_t task, int worker) {
       const Range filters = Range{0, filters_}.piece(task, width_);
@@ -72,55 +114,56 @@ class WinogradWeight : public Winograd {
                          gradient_.place.in(frame.scratch_of(worker)));
       for (int64_t block = 0; block * kRows < channels_; ++block) {
         const Range channels = Range{0, channels_}.piece(block, kRows);
-        multiply(frame, worker, image_.place.in(frame.shared_scratch) + channels.first,
-                 channels.count, filters.count, tiles_.count, false, {0, 0});
-        write_taps(frame, worker, channels, filters, result);
+        multiply(frame, worker, channels, filters);
+        write_taps(frame, worker, channels, filters);
       }
     });
+    sink_.finish(frame);
   }
 
-  void multiply(const Frame& frame, int worker, const float* image, int64_t channels,
-                int64_t filters, int64_t tiles, bool accumulate, Range next_tiles) const {
-    const std::array next{lines_under(step_.inputs[0], next_tiles),
-                          lines_under(step_.inputs[1], next_tiles)};
+ private:
+  static constexpr int64_t kRows = 48;
+
+  void multiply(const Frame& frame, int worker, Range channels, Range filters) const {
     std::byte* const scratch = frame.scratch_of(worker);
+    const float* const image = image_.place.in(frame.shared_scratch) + channels.first;
+    const float* const gradient = gradient_.place.in(scratch);
     for (int plane = 0; plane < kPlanes; ++plane) {
       Ahead ahead;
-      for (const size_t i : {0, 1}) announce(frame, step_.inputs[i], next[i], plane, ahead);
-      // Small planes stay in the cache.
-      if (plane + 1 < kPlanes && channels_ * filters_ > 4096) {
-        image_.announce(image, plane + 1, tiles, channels, ahead);
-        gradient_.announce(gradient_.place.in(scratch), plane + 1, tiles, filters, ahead);
+      if (plane + 1 < kPlanes) {
+        image_.announce(image, plane + 1, tiles_.count, channels.count, ahead);
+        gradient_.announce(gradient, plane + 1, tiles_.count, filters.count, ahead);
       }
-      simd_.multiply({channels, filters, tiles, image + plane * image_.stride, 1, image_.pitch,
-                      gradient_.place.in(scratch) + plane * gradient_.stride, gradient_.pitch,
-                      sums_.place.in(scratch) + plane * sums_.stride, width_, accumulate, &ahead});
+      simd_.multiply({channels.count, filters.count, tiles_.count, image + plane * image_.stride, 1,
+                      image_.pitch, gradient + plane * gradient_.stride, gradient_.pitch,
+                      sums_.place.in(scratch) + plane * sums_.stride, width_, false, &ahead});
     }
   }
 
-  void write_taps(const Frame& frame, int worker, Range channels, Range filters,
-                  float* result) const {
+  void write_taps(const Frame& frame, int worker, Range channels, Range filters) const {
     std::byte* const scratch = frame.scratch_of(worker);
     std::array<float*, 9> taps;
-    for (int64_t tap = 0; tap < 9; ++tap) taps[tap] = taps_.in(scratch) + tap * width_;
-    for (int64_t i = 0; i < channels.count; ++i) {
-      simd_.winograd.to_weight(sums_.place.in(scratch) + i * width_, sums_.stride, filters.count,
-                               taps.data());
-      simd_.load_block(DType::Float32, taps[0], {9, filters.count, width_, 1},
-                       result + (channels.first + i) * filters_ + filters.first, size_ / 9);
+    for (int64_t tap = 0; tap < 9; ++tap) taps[tap] = taps_.in(scratch) + tap * kRows * width_;
+    simd_.winograd.to_weight(sums_.place.in(scratch), sums_.stride, channels.count * width_,
+                             taps.data());
+    for (int64_t tap = 0; tap < 9; ++tap) {
+      const int64_t first = (tap * channels_ + channels.first) * filters_ + filters.first;
+      sink_.take(frame, worker, 0, {first, filters.count, channels.count, filters_}, taps[tap],
+                 width_);
     }
   }
 
-  int64_t size_, part_tiles_, parts_, width_;
+  int64_t width_;
   Interpreter sink_;
   Planes image_, gradient_, sums_;
-  Scratch<float> taps_, results_;
+  Scratch<float> taps_;
 };
 
 }  // namespace
 
 std::unique_ptr<Kernel> winograd_weight_kernel(const Setting& setting) {
-  return std::make_unique<WinogradWeight>(setting);
+  if (has_many_tiles(setting.step.inputs[1])) return std::make_unique<WeightByTiles>(setting);
+  return std::make_unique<WeightByFilters>(setting);
 }
 
 }  // namespace onnxgrad::cpu

@@ -14,24 +14,33 @@ constexpr int kRowsAtOnce = 6;
 constexpr int kVectorsAtOnce = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
 constexpr int64_t kPanel = kVectorsAtOnce * kLanes;
 
-/// Lines of memory that a tile asks for, one in each round of its loop. All at once, they would
-/// stall the core.
+/// Lines of memory that a tile asks for, evenly over its loop. All at once, they would stall the
+/// core.
 struct Requests {
-  static constexpr int64_t kRound = 4, kMost = 96;
+  static constexpr int64_t kRound = 4, kMost = 384;
   std::array<const void*, kMost> lines;
-  uint32_t pace;  // Lines for each round, in 65536ths.
+  uint64_t pace;  // Lines for each step of depth, in 65536ths.
 };
 
+/// Keeps the compiler from deriving further pointers from this one, for which it has no registers.
+template <class T>
+HWY_INLINE void step_by(T*& pointer, int64_t count) {
+  pointer += count;
+  asm("" : "+r"(pointer));
+}
+
 template <bool kPairs>
-HWY_INLINE Vector multiply_add(Vector a, Vector b, Vector sum) {
-#if HWY_TARGET == HWY_AVX3
-  // Highway lacks this instruction, and its intrinsic would need a target of its own.
+HWY_INLINE void multiply_add(Vector a, Vector b, Vector& sum) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  // Highway lacks the first. With its own form of the second, sums move between registers.
   if constexpr (kPairs) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-    return sum;
+  } else {
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
   }
+#else
+  sum = hn::MulAdd(a, b, sum);
 #endif
-  return hn::MulAdd(a, b, sum);
 }
 
 template <bool kPairs, int kRowCount, int kVectors>
@@ -40,13 +49,21 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
   const int64_t row_stride = job.a_row_stride;
   const int64_t depth_stride = job.a_depth_stride;
   const int64_t b_pitch = job.b_pitch != 0 ? job.b_pitch : kVectors * kLanes;
-  const int64_t c_pitch = job.c_pitch;
   Vector sums[kRowCount * kVectors];
-#pragma GCC unroll 24
-  for (int i = 0; i < kRowCount * kVectors; ++i) {
-    sums[i] = splat(0);
-    __builtin_prefetch(c + i / kVectors * c_pitch + i % kVectors * kLanes, 1);
-  }
+  const auto each_sum = [&](const auto& visit) ONNXGRAD_LAMBDA {
+    float* target = c;
+    const int64_t pitch = job.c_pitch;
+#pragma GCC unroll 6
+    for (int row = 0; row < kRowCount; ++row) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) visit(sums[row * kVectors + v], target + v * kLanes);
+      step_by(target, pitch);
+    }
+  };
+  each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA {
+    sum = splat(0);
+    __builtin_prefetch(target, 1);
+  });
   const auto step = [&]() ONNXGRAD_LAMBDA {
     Vector row_of_b[kVectors];
 #pragma GCC unroll 4
@@ -55,29 +72,33 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
     for (int row = 0; row < kRowCount; ++row) {
       const Vector factor = splat(a[row * row_stride]);
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        sums[row * kVectors + v] =
-            multiply_add<kPairs>(factor, row_of_b[v], sums[row * kVectors + v]);
-      }
+      for (int v = 0; v < kVectors; ++v)
+        multiply_add<kPairs>(factor, row_of_b[v], sums[row * kVectors + v]);
     }
-    a += depth_stride;
-    b += b_pitch;
+    step_by(a, depth_stride);
+    step_by(b, b_pitch);
   };
+  // Where a line for each round is enough, the loop is unrolled.
   const uint64_t pace = requests.pace;
   uint64_t place = 0;
-  for (int64_t left = job.depth / Requests::kRound; left > 0; --left, place += pace) {
-    __builtin_prefetch(requests.lines[place >> 16], 0, 2);
+  int64_t left = job.depth;
+  if (pace * Requests::kRound <= 65536) {
+    for (; left >= Requests::kRound; left -= Requests::kRound, place += pace * Requests::kRound) {
+      Ahead::fetch(requests.lines[place >> 16]);
 #pragma GCC unroll 4
-    for (int i = 0; i < Requests::kRound; ++i) step();
+      for (int i = 0; i < Requests::kRound; ++i) step();
+    }
   }
 #pragma GCC unroll 1
-  for (int64_t left = job.depth % Requests::kRound; left > 0; --left) step();
-  const bool accumulate = job.accumulate;
-#pragma GCC unroll 24
-  for (int i = 0; i < kRowCount * kVectors; ++i) {
-    float* target = c + i / kVectors * c_pitch + i % kVectors * kLanes;
-    store(accumulate ? hn::Add(sums[i], load(target)) : sums[i], target);
+  for (; left > 0; --left, place += pace) {
+    Ahead::fetch(requests.lines[place >> 16]);
+    step();
   }
+  asm("" : "+r"(c));
+  if (job.accumulate) {
+    each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA { sum = hn::Add(sum, load(target)); });
+  }
+  each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA { store(sum, target); });
 }
 
 template <bool kPairs, int... kIndex>
@@ -92,9 +113,8 @@ void multiply(const Multiplication& job) {
       all_tiles<kPairs>(std::make_integer_sequence<int, kRowsAtOnce * kVectorsAtOnce>());
   if (job.ahead != nullptr)
     job.ahead->spread_over(job.rows * ((job.columns + kPanel - 1) / kPanel));
-  const int64_t room = std::min(job.depth / Requests::kRound, Requests::kMost);
-  const auto unit =
-      static_cast<uint32_t>(65536 / std::max<int64_t>(job.depth / Requests::kRound, 1));
+  const int64_t room = std::min(job.depth, Requests::kMost);
+  const uint32_t unit = 65536 / std::max(static_cast<uint32_t>(job.depth), 1U);
   Requests requests;
   requests.lines[0] = job.b;
   requests.pace = 0;
@@ -104,11 +124,7 @@ void multiply(const Multiplication& job) {
     rows = left <= kRowsAtOnce ? left : left <= 8 ? 4 : kRowsAtOnce;
     for (int64_t column = 0; column < job.columns; column += kPanel) {
       if (job.ahead != nullptr) {
-        uint32_t count = 0;
-        job.ahead->advance(rows, [&](const void* line) {
-          count < room ? void(requests.lines[count++] = line) : Ahead::fetch(line);
-        });
-        requests.pace = count * unit;
+        requests.pace = unit * job.ahead->take(rows, requests.lines.data(), room);
       }
       const int64_t last_vector = (std::min(job.columns - column, kPanel) - 1) / kLanes;
       kTileFor[(rows - 1) * kVectorsAtOnce + last_vector](
