@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cpu/floats.hpp"
-#include "cpu/interpreter.hpp"
+#include "cpu/prologue.hpp"
 #include "cpu/sweep.hpp"
 #include "cpu/thread_pool.hpp"
 
@@ -37,12 +37,13 @@ class Channelwise : public Kernel {
         parts_(ceil_div(lines_.count, part_lines_)),
         workers_(workers_for(static_cast<double>(swept_.size() * element_count(sweep_.kernel)) / 8,
                              setting.workers)),
+        prologue_(Prologue::of(setting, *this)),
+        converts_(prologue_ || source_.dtype != DType::Float32),
         sink_(setting, *this, step_.op == Op::ConvWeightGrad ? 1 : parts_) {
     const int64_t window_lines = sweep_.kernel[0] * sweep_.kernel[1];
-    const bool converts = source_.dtype != DType::Float32;
     source_lines_ = {worker_bytes, window_lines};
-    converted_ = {worker_bytes, converts ? window_lines * sweep_.source[2] * channels_ : 0};
-    held_ = {worker_bytes, converts ? window_lines : 0};
+    converted_ = {worker_bytes, converts_ ? window_lines * sweep_.source[2] * channels_ : 0};
+    held_ = {worker_bytes, converts_ ? window_lines : 0};
     taps_ = {worker_bytes, element_count(sweep_.kernel)};
     line_ = {worker_bytes, line_size_ + kMostLanes};
     weights_ = {shared_bytes,
@@ -56,6 +57,7 @@ class Channelwise : public Kernel {
       simd_.load_block(weight.dtype, frame.at(weight), {1, weight_size_, 0, 1}, weights, 0);
       simd_.round_run(weights, weight_size_, weight.rounding);
     }
+    if (prologue_) prologue_->begin(frame);
     sink_.begin(frame);
     parallel_for(parts_, workers_, [&](int64_t part, int worker) {
       if (step_.op == Op::ConvWeightGrad)
@@ -75,8 +77,7 @@ class Channelwise : public Kernel {
   }
 
  private:
-  std::span<const SourceLine> find_sources(const Frame& frame, std::byte* scratch,
-                                           int64_t line) const {
+  std::span<const SourceLine> find_sources(const Frame& frame, int worker, int64_t line) const {
     const auto locate = [&](size_t axis, int64_t position) {
       const int64_t step = sweep_.phases[axis][0].step;
       return std::pair<const AxisSweep&, int64_t>(sweep_.phases[axis][position % step],
@@ -89,7 +90,7 @@ class Channelwise : public Kernel {
     const Range plane_taps = planes.inside(depth);
     const Range line_taps = lines.inside(height);
     const int64_t size = sweep_.source[2] * channels_;
-    SourceLine* const found = source_lines_.in(scratch);
+    SourceLine* const found = source_lines_.in(frame.scratch_of(worker));
     size_t count = 0;
     for (int64_t i = plane_taps.first; i < plane_taps.end(); ++i) {
       const int64_t source_plane = sample * sweep_.source[0] + planes.source(depth, i);
@@ -99,18 +100,19 @@ class Channelwise : public Kernel {
                         sweep_.tap_number(planes.window_tap(i), lines.window_tap(j), 0)};
       }
     }
-    read_lines(frame, scratch, {found, count});
+    read_lines(frame, worker, {found, count});
     return {found, count};
   }
 
   /// The offsets of the source's lines that are in `converted_`.
   std::span<int64_t> held_lines(std::byte* scratch) const {
-    const int64_t count = source_.dtype != DType::Float32 ? sweep_.kernel[0] * sweep_.kernel[1] : 0;
+    const int64_t count = converts_ ? sweep_.kernel[0] * sweep_.kernel[1] : 0;
     return {held_.in(scratch), static_cast<size_t>(count)};
   }
 
-  /// A narrow line is converted once for all the windows that follow each other over it.
-  void read_lines(const Frame& frame, std::byte* scratch, std::span<SourceLine> lines) const {
+  /// A line is made or converted once for all the windows that follow each other over it.
+  void read_lines(const Frame& frame, int worker, std::span<SourceLine> lines) const {
+    std::byte* const scratch = frame.scratch_of(worker);
     const int64_t size = sweep_.source[2] * channels_;
     const std::span<int64_t> held = held_lines(scratch);
     for (SourceLine& line : lines) {
@@ -122,9 +124,11 @@ class Channelwise : public Kernel {
         });
       }
       if (slot != held.end()) *slot = line.offset;
-      const FloatRun run(simd_, frame, source_, {line.offset, size},
-                         converted_.in(scratch) + (slot - held.begin()) * size);
-      line.values = is_held ? run.target() : run.read();
+      float* const copy = converted_.in(scratch) + (slot - held.begin()) * size;
+      if (prologue_ && !is_held) prologue_->make(frame, worker, {line.offset, size}, copy);
+      line.values = prologue_ || is_held
+                        ? copy
+                        : FloatRun(simd_, frame, source_, {line.offset, size}, copy).read();
     }
   }
 
@@ -140,14 +144,16 @@ class Channelwise : public Kernel {
     if (step_.op != Op::ConvWeightGrad && sweep_.phases[1].size() == 1)
       sink_.announce(frame, {start, line_size_}, ahead);
     const int64_t size = sweep_.source[2] * channels_;
-    if (!sources.empty())
-      add(source_, sources.back().offset + size, size * sweep_.phases[1][0].stride);
+    if (!sources.empty()) {
+      const Runs next{sources.back().offset + size, size * sweep_.phases[1][0].stride};
+      prologue_ ? prologue_->announce(frame, next, ahead) : add(source_, next.first, next.count);
+    }
     ahead.spread_over(line_size_);
   }
 
   void run_line(const Frame& frame, int worker, int64_t part, int64_t line) const {
     std::byte* const scratch = frame.scratch_of(worker);
-    const std::span<const SourceLine> sources = find_sources(frame, scratch, line);
+    const std::span<const SourceLine> sources = find_sources(frame, worker, line);
     const int64_t start = line * line_size_;
     const bool correlates = step_.op == Op::ConvWeightGrad;
     float* const direct = correlates ? nullptr : sink_.direct_target(frame);
@@ -209,6 +215,8 @@ class Channelwise : public Kernel {
   Range lines_;
   int64_t part_lines_, parts_;
   int workers_;
+  std::unique_ptr<Prologue> prologue_;
+  bool converts_;
   Interpreter sink_;
   Scratch<SourceLine> source_lines_;
   Scratch<int64_t> held_;

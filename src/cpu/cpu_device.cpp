@@ -44,6 +44,18 @@ std::shared_ptr<void> CpuDevice::allocate(size_t bytes) const { return onnxgrad:
 
 int CpuDevice::workers() const { return get_threads(); }
 
+bool CpuDevice::takes_prologue(const ir::Step& step) const {
+  constexpr int64_t kMostColumns = 192;  // With more, several tasks would make the same rows.
+  if (step.op == Op::MatMul) {
+    const ir::View& left = step.inputs[0];
+    return left.shape.size() == 2 && step.product.shape[1] <= kMostColumns &&
+           left.rounding == DType::Undefined &&
+           (left.strides == Strides{left.shape[1], 1} || left.strides == Strides{1, left.shape[0]});
+  }
+  return step.op == Op::MaxPool || step.op == Op::SumPool ||
+         ((step.op == Op::Conv || step.op == Op::ConvWeightGrad) && is_depthwise(step));
+}
+
 std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) const {
   const Setting setting{step, simd_, workers};
   switch (step.op) {

@@ -12,6 +12,7 @@ class CpuDevice : public Device {
 
   std::shared_ptr<void> allocate(size_t bytes) const override;
   int workers() const override;
+  bool takes_prologue(const ir::Step& step) const override;
   std::unique_ptr<Kernel> prepare(const ir::Step& step, int workers) const override;
 
  private:

@@ -5,7 +5,7 @@
 
 #include "core/convert.hpp"
 #include "cpu/gemm_plan.hpp"
-#include "cpu/interpreter.hpp"
+#include "cpu/prologue.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
@@ -41,6 +41,8 @@ class Gemm : public Kernel {
  public:
   Gemm(const Setting& setting, std::vector<std::unique_ptr<Operands>> operands)
       : simd_(setting.simd),
+        left_view_(setting.step.inputs[0]),
+        prologue_(Prologue::of(setting, *this)),
         products_(planned(setting, std::move(operands))),
         sink_(setting, *this, largest([](const Product& p) { return p.plan.parts; })) {
     left_ = {worker_bytes,
@@ -58,6 +60,7 @@ class Gemm : public Kernel {
   }
 
   void run(const Frame& frame) override {
+    if (prologue_) prologue_->begin(frame);
     sink_.begin(frame);
     for (const Product& product : products_) run(frame, *product.operands, product.plan);
     sink_.finish(frame);
@@ -151,10 +154,7 @@ class Gemm : public Kernel {
         fetch_right(share, depth, packed, resident && (block > 0 || is_held), job);
         for (int64_t index = 0; index * kPanelRows < rows.count; ++index) {
           const Range strip = rows.piece(index, kPanelRows);
-          Panel left =
-              share.operands.left(share.frame, share.batch, strip, depth, left_.in(scratch));
-          if (share.operands.in_pairs && !left.in_pairs)
-            left = pair_left(left, strip.count, depth.count, left_.in(scratch));
+          const Panel left = fetch_left(share, strip, depth);
           job.rows = strip.count;
           job.a = left.data;
           job.a_row_stride = left.row_stride;
@@ -177,6 +177,31 @@ class Gemm : public Kernel {
     }
   }
 
+  /// For an operand that a prologue makes, which has no gaps.
+  Runs elements_of_left(Range rows, Range depth) const {
+    const int64_t row_stride = left_view_.strides[0], depth_stride = left_view_.strides[1];
+    const int64_t first = rows.first * row_stride + depth.first * depth_stride;
+    return depth_stride == 1 ? Runs{first, depth.count, rows.count, row_stride}
+                             : Runs{first, rows.count, depth.count, depth_stride};
+  }
+
+  Panel fetch_left(const Share& share, Range rows, Range depth) const {
+    float* const scratch = left_.in(share.frame.scratch_of(share.worker));
+    if (prologue_)
+      prologue_->make(share.frame, share.worker, elements_of_left(rows, depth), scratch);
+    const Panel left = !prologue_
+                           ? share.operands.left(share.frame, share.batch, rows, depth, scratch)
+                       : left_view_.strides[1] == 1 ? Panel{scratch, depth.count, 1}
+                                                    : Panel{scratch, 1, rows.count};
+    if (left.in_pairs || !share.operands.in_pairs) return left;
+    return pair_left(left, rows.count, depth.count, scratch);
+  }
+
+  void announce_left(const Share& share, Range rows, Range depth, Ahead& ahead) const {
+    prologue_ ? prologue_->announce(share.frame, elements_of_left(rows, depth), ahead)
+              : share.operands.announce_left(share.frame, share.batch, rows, depth, ahead);
+  }
+
   /// The task's columns of the right operand at `depth`, as far as they are evenly spaced.
   static Matrix right_of(const Share& share, Range depth) {
     Matrix matrix = share.operands.right(share.frame, share.batch, depth.first);
@@ -192,8 +217,8 @@ class Gemm : public Kernel {
   };
 
   /// The next strip of the left operand, and one strip's share of the next block to pack.
-  static void announce_next(const Share& share, const Share& next_task, bool is_held, Place at,
-                            Ahead& ahead) {
+  void announce_next(const Share& share, const Share& next_task, bool is_held, Place at,
+                     Ahead& ahead) const {
     const GemmPlan& plan = share.plan;
     const Range rows = share.rows.piece(at.block, plan.row_block);
     const int64_t strips = ceil_div(rows.count, kPanelRows);
@@ -203,18 +228,25 @@ class Gemm : public Kernel {
     const int64_t next_block = is_last ? 0 : at.block + (is_last_slab ? 1 : 0);
     const Range next_depth = next.depth.piece(is_last_slab ? 0 : at.slab + 1, plan.depth_block);
     if (at.strip + 1 < strips) {
-      share.operands.announce_left(share.frame, share.batch, rows.piece(at.strip + 1, kPanelRows),
-                                   share.depth.piece(at.slab, plan.depth_block), ahead);
+      announce_left(share, rows.piece(at.strip + 1, kPanelRows),
+                    share.depth.piece(at.slab, plan.depth_block), ahead);
     } else {
-      share.operands.announce_left(share.frame, next.batch,
-                                   next.rows.piece(next_block, plan.row_block).piece(0, kPanelRows),
-                                   next_depth, ahead);
+      announce_left(next, next.rows.piece(next_block, plan.row_block).piece(0, kPanelRows),
+                    next_depth, ahead);
     }
     const bool packs =
         plan.packed_depth < share.depth.count ||
         (is_last ? next.right_number != share.right_number : next_block == 0 && !is_held);
     const Range part = next_depth.piece(at.strip, ceil_div(next_depth.count, strips));
     if (packs && part.count > 0) right_of(next, part).announce(ahead);
+  }
+
+  /// Not if the rows are packed already, or are used only a few times and share few cache sets.
+  bool pays_to_pack(const Block& block, int64_t uses) const {
+    const int64_t stride = block.row_stride;
+    if (block.column_stride != 1 || block.columns % simd_.lanes != 0 || stride <= 0) return true;
+    const bool spreads = stride <= 256 || (stride < 1024 && stride % 256 != 0);
+    return stride > simd_.panel_columns && uses > (spreads ? 96 : 6);
   }
 
   void fetch_right(const Share& share, Range depth, float* packed, bool is_packed,
@@ -224,11 +256,8 @@ class Gemm : public Kernel {
     for (int64_t done = 0; done < depth.count;) {
       const Matrix matrix = right_of(share, {depth.first + done, depth.count - done});
       const Block& block = matrix.block;
-      // Packing does not pay if the rows are packed already, or are used only a few times.
       if (matrix.dtype == DType::Float32 && share.operands.right_rounding == DType::Undefined &&
-          block.column_stride == 1 && block.rows == depth.count &&
-          block.columns % simd_.lanes == 0 && block.row_stride > 0 &&
-          (block.row_stride <= simd_.panel_columns || share.rows.count <= 6)) {
+          block.rows == depth.count && !pays_to_pack(block, share.operands.rows)) {
         job.b = static_cast<const float*>(matrix.data);
         job.b_pitch = block.row_stride;
         return;
@@ -271,6 +300,8 @@ class Gemm : public Kernel {
   }
 
   const Simd& simd_;
+  const ir::View& left_view_;
+  std::unique_ptr<Prologue> prologue_;
   std::vector<Product> products_;
   Interpreter sink_;
   Scratch<float> left_, right_, sums_, partials_;

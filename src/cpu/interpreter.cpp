@@ -70,7 +70,8 @@ Interpreter::Interpreter(const Setting& setting, Kernel& owner, int64_t parts, i
     if (source.kind == Source::Load && source.view->is_plain()) walked_.push_back(source.view);
   }
   for (const auto& [place, view] : program_.stores) {
-    if (view->is_plain() && !contains(expression_.loads, *view)) walked_.push_back(view);
+    if (view->is_plain() && view->buffer != ir::kIotaBuffer && !contains(expression_.loads, *view))
+      walked_.push_back(view);
   }
 }
 
@@ -212,6 +213,11 @@ inline void Interpreter::write(const Frame& frame, std::byte* scratch, const Run
   for (const auto& [place, target] : program_.stores) {
     const View& view = *target;
     const void* source = place.in(bases).data;
+    if (view.buffer == ir::kIotaBuffer) {
+      simd_.store_run(static_cast<const float*>(source), tile.size(), DType::Float32,
+                      const_cast<void*>(bases[TileProgram::Product].data));
+      continue;
+    }
     if (source == in_memory(frame, view, tile)) continue;  // It was computed there.
     each_block(view, tile, [&](int64_t offset, int64_t before, const Block& block) {
       store_lanes(simd_, advance(source, before, lane_size(view.dtype)), block, view.dtype,

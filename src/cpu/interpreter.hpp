@@ -15,7 +15,8 @@ class Interpreter {
   Interpreter(const Setting& setting, Kernel& owner, int64_t parts, int64_t part_length = 0);
 
   void begin(const Frame& frame);
-  /// `product` has no gaps, and must be readable up to the next multiple of kMostLanes.
+  /// `product` has no gaps, and must be readable up to the next multiple of kMostLanes. A
+  /// prologue writes its result there.
   void run(const Frame& frame, int worker, int64_t part, Runs indices,
            const float* product = nullptr) const;
   /// The same for a product whose rows lie `pitch` apart. It may move them.

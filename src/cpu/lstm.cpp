@@ -1,10 +1,13 @@
-// The LSTM recurrence in both directions. Samples are independent, so threads never meet.
+// The LSTM recurrence in both directions. Threads take samples through all steps, and never meet.
+// Only where large weights serve few samples do they share the product of each step instead.
 #include "cpu/floats.hpp"
 #include "cpu/gemm.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
+
+constexpr int64_t kLargeWeights = 1 << 17;
 
 class Lstm : public Kernel {
  public:
@@ -23,7 +26,8 @@ class Lstm : public Kernel {
                   step_.outputs[0].dtype == DType::BFloat16),
         workers_(
             workers_for(static_cast<double>(step_.inputs[0].size() * size_) / 16, setting.workers)),
-        task_samples_(std::min<int64_t>(ceil_div(batch_, workers_), 48)),
+        shares_products_(depth_ * columns_ >= kLargeWeights && batch_ < 12 * workers_),
+        task_samples_(std::min<int64_t>(ceil_div(batch_, shares_products_ ? 1 : workers_), 48)),
         packed_(shared_bytes, depth_ * pitch_),
         recurrent_(worker_bytes, task_samples_ * pitch_),
         gates_(worker_bytes, task_samples_ * 4 * size_),
@@ -31,17 +35,26 @@ class Lstm : public Kernel {
         pairs_(worker_bytes, in_pairs_ ? task_samples_ * depth_ / 2 : 0) {}
 
   void run(const Frame& frame) override {
-    const Block block{depth_, columns_, forward_ ? 1 : size_, forward_ ? size_ : 1};
-    pack_right(simd_, {step_.inputs[1].dtype, frame.at(step_.inputs[1]), block}, 0, depth_,
-               packed_.in(frame.shared_scratch), in_pairs_);
-    parallel_for(ceil_div(batch_, task_samples_), workers_, [&](int64_t task, int worker) {
-      const Range samples = Range{0, batch_}.piece(task, task_samples_);
-      std::byte* const scratch = frame.scratch_of(worker);
-      forward_ ? run_forward(frame, samples, scratch) : run_backward(frame, samples, scratch);
+    parallel_for(ceil_div(columns_, simd_.panel_columns), workers_, [&](int64_t panel, int) {
+      const ir::View& weight = step_.inputs[1];
+      const Range columns = Range{0, columns_}.piece(panel, simd_.panel_columns);
+      const Block block{depth_, columns.count, forward_ ? 1 : size_, forward_ ? size_ : 1};
+      const void* start =
+          advance(frame.at(weight), columns.first * block.column_stride, size_of(weight.dtype));
+      pack_right(simd_, {weight.dtype, start, block}, 0, depth_,
+                 packed_.in(frame.shared_scratch) + columns.first * packed_depth(), in_pairs_);
     });
+    parallel_for(ceil_div(batch_, task_samples_), shares_products_ ? 1 : workers_,
+                 [&](int64_t task, int worker) {
+                   const Range samples = Range{0, batch_}.piece(task, task_samples_);
+                   std::byte* const scratch = frame.scratch_of(worker);
+                   forward_ ? run_forward(frame, samples, scratch)
+                            : run_backward(frame, samples, scratch);
+                 });
   }
 
  private:
+  int64_t packed_depth() const { return in_pairs_ ? depth_ / 2 : depth_; }
   const float* input(const Frame& frame, int index) const {
     return frame.at<float>(step_.inputs[index]);
   }
@@ -73,13 +86,24 @@ class Lstm : public Kernel {
   }
 
   void multiply(const Frame& frame, Range samples, const float* rows, std::byte* scratch,
-                Ahead ahead) const {
+                int64_t time, Ahead ahead) const {
     if (in_pairs_)
       simd_.store_run(rows, samples.count * depth_, DType::BFloat16, pairs_.in(scratch));
-    const int64_t depth = in_pairs_ ? depth_ / 2 : depth_;
-    (in_pairs_ ? simd_.multiply_pairs : simd_.multiply)(
-        {samples.count, columns_, depth, in_pairs_ ? pairs_.in(scratch) : rows, depth, 1,
-         packed_.in(frame.shared_scratch), 0, recurrent_.in(scratch), pitch_, false, &ahead});
+    const auto multiply_columns = [&](Range columns, Ahead* next) {
+      (in_pairs_ ? simd_.multiply_pairs : simd_.multiply)(
+          {samples.count, columns.count, packed_depth(), in_pairs_ ? pairs_.in(scratch) : rows,
+           packed_depth(), 1, packed_.in(frame.shared_scratch) + columns.first * packed_depth(), 0,
+           recurrent_.in(scratch) + columns.first, pitch_, false, next});
+    };
+    if (!shares_products_) return multiply_columns({0, columns_}, &ahead);
+    const int64_t panels = ceil_div(columns_, simd_.panel_columns);
+    const int64_t own = ceil_div(panels, workers_);
+    parallel_for(own * workers_, workers_, [&](int64_t task, int /*worker*/) {
+      // Going back and forth, a worker starts with the weights that are still in its cache.
+      const int64_t panel = time % 2 == 0 ? task : task / own * own + own - 1 - task % own;
+      if (panel < panels)
+        multiply_columns(Range{0, columns_}.piece(panel, simd_.panel_columns), nullptr);
+    });
   }
 
   void run_forward(const Frame& frame, Range samples, std::byte* scratch) const {
@@ -88,7 +112,7 @@ class Lstm : public Kernel {
     const float* previous_hidden = input(frame, 2) + first;
     const float* previous_cell = input(frame, 3) + first;
     for (int64_t time = 0; time < steps_; ++time) {
-      multiply(frame, samples, previous_hidden, scratch,
+      multiply(frame, samples, previous_hidden, scratch, time,
                rows_ahead(frame, {&step_.inputs[0], &step_.outputs[0], &step_.outputs[2]}, time,
                           samples));
       const float* given = rows_of(frame, step_.inputs[0], time, samples, scratch).read();
@@ -126,7 +150,7 @@ class Lstm : public Kernel {
                             cell + at, arriving + at, cell_gradient + at);
       }
       result.write();
-      multiply(frame, samples, in_pairs_ ? result.target() : result.read(), scratch,
+      multiply(frame, samples, in_pairs_ ? result.target() : result.read(), scratch, time,
                rows_ahead(frame, {&step_.inputs[0], &step_.inputs[2], &step_.inputs[4]}, time - 1,
                           samples));
     }
@@ -140,6 +164,7 @@ class Lstm : public Kernel {
   int64_t steps_, batch_, size_, depth_, columns_, pitch_;
   bool in_pairs_;
   int workers_;
+  bool shares_products_;
   int64_t task_samples_;
   Scratch<float> packed_, recurrent_, gates_, hidden_, pairs_;
 };

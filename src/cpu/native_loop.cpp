@@ -18,11 +18,16 @@ constexpr int64_t kSmallest = 2048;
 // For sums along rows. Shorter rows round less.
 constexpr int64_t kMostRows = 64, kMostColumns = 2048;
 
+bool is_handed_on(const Array& array) {
+  return array.kind == Array::Target && array.view->buffer == ir::kIotaBuffer;
+}
+
 /// A result that no cache will keep is written past them, so that it is not first read from memory.
 /// The pool's atomic operations make such stores visible to other threads.
 bool gains_by_streaming(const ir::Step& step, const Array& array, int64_t lanes) {
   constexpr int64_t kSmallestBytes = 8 << 20;
-  return array.kind == Array::Target && array.dtype != DType::Bool && array.view->is_plain() &&
+  return array.kind == Array::Target && !is_handed_on(array) && array.dtype != DType::Bool &&
+         array.view->is_plain() &&
          array.view->size() * static_cast<int64_t>(size_of(array.dtype)) >= kSmallestBytes &&
          !contains(step.expression.loads, *array.view) &&
          (step.op == ir::Op::Elementwise || step.product.shape.back() % lanes == 0);
@@ -112,7 +117,7 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
   Cursor* const cursors = cursors_.in(context.scratch);
   for (int64_t i = 0; i < std::ssize(code_.arrays); ++i) {
     const Array& array = code_.arrays[i];
-    if (array.kind == Array::Product) {
+    if (array.kind == Array::Product || is_handed_on(array)) {
       cursors[i] = {product, block.count * static_cast<int64_t>(sizeof(float))};
       continue;
     }

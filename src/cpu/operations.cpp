@@ -101,7 +101,7 @@ class Selector : public Selection {
     }
     Operation& stored = operations[value];
     if (!store.reduces() && store.view.dtype == lane && stored.kind != Operation::Product &&
-        stored.view == nullptr) {
+        stored.view == nullptr && store.view.buffer != ir::kIotaBuffer) {
       stored.view = &store.view;
     }
     results.push_back({value, &store, accumulate});

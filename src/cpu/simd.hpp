@@ -117,6 +117,8 @@ struct Simd {
   /// Both rows are padded to whole vectors. `slopes`, if not null, is the gradient of the shares,
   /// and becomes that of the products.
   void (*attend)(const ScoreRow&, float* row, float* slopes);
+  /// A number of keys after which the masks leave all others a share of exactly zero.
+  int64_t (*reach)(const ScoreRow&);
   void (*lstm_forward)(const LstmCell&, float* cell, float* hidden);
   void (*lstm_backward)(const LstmCell&, const float* cell, const float* hidden_gradient,
                         float* cell_gradient);

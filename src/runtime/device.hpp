@@ -61,6 +61,8 @@ class Device {
   virtual std::shared_ptr<void> allocate(size_t bytes) const = 0;
   /// How many workers a kernel prepared now may use.
   virtual int workers() const = 0;
+  /// Whether the step's kernel reads its first input about once, and can make it as it does.
+  virtual bool takes_prologue(const ir::Step& /*step*/) const { return false; }
   /// `step` outlives the kernel.
   virtual std::unique_ptr<Kernel> prepare(const ir::Step& step, int workers) const = 0;
   virtual std::unique_ptr<Executor> executor_for(Program& program) const;

@@ -15,9 +15,8 @@ Call KernelSet::prepare(const ir::Step& step, const Device& device, int workers)
         static_cast<int>(std::ranges::find(call.buffers, view.buffer) - call.buffers.begin());
     hash = random_bits(hash + view.offset, view.size());
   };
-  for (auto* views : {&own.inputs, &own.outputs, &own.expression.loads})
-    std::ranges::for_each(*views, renumber);
-  for (ir::View& load : own.expression.loads) std::ranges::for_each(load.picks, renumber);
+  own.each_read(renumber);
+  std::ranges::for_each(own.outputs, renumber);
   for (ir::Store& store : own.expression.stores) renumber(store.view);
   for (ir::Tally& tally : own.expression.tallies) renumber(tally.view);
   own.product.buffer = -1;
@@ -26,7 +25,8 @@ Call KernelSet::prepare(const ir::Step& step, const Device& device, int workers)
     const ir::Step& other = found->second->step;
     if (other.op == own.op && other.commits == own.commits && other.attributes == own.attributes &&
         other.inputs == own.inputs && other.outputs == own.outputs &&
-        other.product == own.product && other.expression == own.expression) {
+        other.product == own.product && other.expression == own.expression &&
+        other.prologue == own.prologue) {
       call.kernel = found->second->kernel.get();
       return call;
     }

@@ -42,7 +42,8 @@ Program::Program(const ir::Graph& graph, const Device& device, const CompileOpti
   ir::verify(simple);
 #endif
   schedule_ = ir::lay_out(simple);
-  if (options.fuse) ir::fuse(schedule_);
+  if (options.fuse)
+    ir::fuse(schedule_, [&](const ir::Step& step) { return device.takes_prologue(step); });
   prepare(device, options.in_place);
   if (options.memory_limit) fit_into(*options.memory_limit, device, options.in_place);
   for (const ir::Step& step : schedule_.steps) {

@@ -183,6 +183,7 @@ bool can_merge(const Step& host, const Step& guest) {
   const auto apart = [&](const View& view) { legal = legal && view.buffer != store.view.buffer; };
   host.each_write(apart);
   std::ranges::for_each(host.inputs, apart);
+  std::ranges::for_each(host.prologue.loads, apart);
   for (const View& load : host.expression.loads) {
     if (load != store.view) apart(load);
   }
@@ -233,11 +234,12 @@ void drop_unread_stores(Schedule& schedule) {
 
 }  // namespace
 
-void fuse(Schedule& schedule) {
+void fuse(Schedule& schedule, const TakesPrologue& takes_prologue) {
   attach_tallies(schedule);
   inline_gathers(schedule);
   inline_values(schedule);
   recompute_activations(schedule);
+  attach_prologues(schedule, takes_prologue);
   delay_large_results(schedule);
   hoist_eager_steps(schedule);
   // A host may gain the operands of a step only after that step has had its turn.

@@ -237,11 +237,7 @@ class Walk {
       view.buffer =
           wanted < 0 || view.buffer == wanted ? places_[view.buffer] : new_place(view.buffer);
     const auto move = [&](View& view) { view.buffer = places_[view.buffer]; };
-    std::ranges::for_each(step.inputs, move);
-    for (View& load : step.expression.loads) {
-      move(load);
-      std::ranges::for_each(load.picks, move);
-    }
+    step.each_read(move);
     for (Store& store : step.expression.stores) move(store.view);
     for (Tally& tally : step.expression.tallies) move(tally.view);
     result.steps.push_back(std::move(step));

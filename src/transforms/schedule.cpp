@@ -90,12 +90,15 @@ std::string to_string(const Step& step) {
   std::string text(name_of(step.op));
   for (const View& input : step.inputs) text += fmt::format(" {}", input.shape);
   if (step.op == Op::Elementwise) text += fmt::format(" [{}]", step.expression.size);
-  const char* separator = " + ";
+  const char* separator = " of ";
   const auto append = [&](std::string_view word) {
     text.append(std::exchange(separator, " ")).append(word);
   };
-  for (const Instruction& instruction : step.expression.code) {
-    if (instruction.kind == Instruction::Apply) append(info(instruction.op).name);
+  for (const Expression* part : {&step.prologue, &step.expression}) {
+    for (const Instruction& instruction : part->code) {
+      if (instruction.kind == Instruction::Apply) append(info(instruction.op).name);
+    }
+    if (part == &step.prologue) separator = " + ";
   }
   for (const Store& store : step.expression.stores) {
     if (store.reduces()) append("Reduce");

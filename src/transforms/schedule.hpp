@@ -15,7 +15,8 @@ struct Buffer {
   Tensor tensor;     // Of a constant or state.
 };
 
-/// The first buffer has no memory: each of its elements is its own offset.
+/// The first buffer has no memory: each of its elements is its own offset. It also stands for the
+/// place between a prologue and its kernel.
 constexpr int kIotaBuffer = 0;
 
 struct View {
@@ -104,23 +105,36 @@ struct Step {
   std::vector<View> inputs, outputs;
   View product;  // Its strides lead from the result's coordinates to the expression's index.
   Expression expression;
+  /// Unless its size is 0, this makes the first input as floats, piece by piece as it is needed.
+  Expression prologue;
   Phase phase = Phase::Forward;
   bool commits = false;  // It writes state. This is set only for preparing its kernel.
   std::shared_ptr<const std::string> origin;
 
   template <class Visit>
   void each_read(Visit&& visit) const {
-    for (const View& view : inputs) visit(view);
-    for (const View& view : expression.loads) {
-      visit(view);
-      for (const View& picks : view.picks) visit(picks);
-    }
+    each_read_of(*this, visit);
+  }
+  template <class Visit>
+  void each_read(Visit&& visit) {
+    each_read_of(*this, visit);
   }
   template <class Visit>
   void each_write(Visit&& visit) const {
     for (const View& view : outputs) visit(view);
     for (const Store& store : expression.stores) visit(store.view);
     for (const Tally& tally : expression.tallies) visit(tally.view);
+  }
+
+ private:
+  template <class Self, class Visit>
+  static void each_read_of(Self& self, Visit& visit) {
+    for (auto& view : self.inputs) visit(view);
+    for (auto& view : self.prologue.loads) visit(view);
+    for (auto& view : self.expression.loads) {
+      visit(view);
+      for (auto& picks : view.picks) visit(picks);
+    }
   }
 };
 

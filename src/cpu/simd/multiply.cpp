@@ -22,11 +22,10 @@ struct Requests {
   uint64_t pace;  // Lines for each step of depth, in 65536ths.
 };
 
-/// Keeps the compiler from deriving further pointers from this one, for which it has no registers.
+/// Keeps the compiler from deriving further addresses from this, for which it has no registers.
 template <class T>
-HWY_INLINE void step_by(T*& pointer, int64_t count) {
-  pointer += count;
-  asm("" : "+r"(pointer));
+HWY_INLINE void conceal(T& value) {
+  asm("" : "+r"(value));
 }
 
 template <bool kPairs>
@@ -43,12 +42,16 @@ HWY_INLINE void multiply_add(Vector a, Vector b, Vector& sum) {
 #endif
 }
 
-template <bool kPairs, int kRowCount, int kVectors>
+/// With `kGapless`, the depth of `a` and the rows of `b` have no gaps.
+template <bool kPairs, int kRowCount, int kVectors, bool kGapless = false>
 void multiply_tile(const Multiplication& job, const float* a, const float* b, float* c,
                    const Requests& requests) {
-  const int64_t row_stride = job.a_row_stride;
-  const int64_t depth_stride = job.a_depth_stride;
-  const int64_t b_pitch = job.b_pitch != 0 ? job.b_pitch : kVectors * kLanes;
+  const int64_t depth_stride = kGapless ? 1 : job.a_depth_stride;
+  const int64_t b_pitch = kGapless || job.b_pitch == 0 ? kVectors * kLanes : job.b_pitch;
+  const float* rows_of_a[kRowCount];
+#pragma GCC unroll 6
+  for (int row = 0; row < kRowCount; ++row) conceal(rows_of_a[row] = a + row * job.a_row_stride);
+  int64_t along_a = 0;
   Vector sums[kRowCount * kVectors];
   const auto each_sum = [&](const auto& visit) ONNXGRAD_LAMBDA {
     float* target = c;
@@ -57,7 +60,7 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
     for (int row = 0; row < kRowCount; ++row) {
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) visit(sums[row * kVectors + v], target + v * kLanes);
-      step_by(target, pitch);
+      conceal(target += pitch);
     }
   };
   each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA {
@@ -70,13 +73,14 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
     for (int v = 0; v < kVectors; ++v) row_of_b[v] = load(b + v * kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < kRowCount; ++row) {
-      const Vector factor = splat(a[row * row_stride]);
+      const Vector factor = splat(rows_of_a[row][along_a]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v)
         multiply_add<kPairs>(factor, row_of_b[v], sums[row * kVectors + v]);
     }
-    step_by(a, depth_stride);
-    step_by(b, b_pitch);
+    along_a += depth_stride;
+    b += b_pitch;
+    if constexpr (!kGapless) conceal(along_a), conceal(b);
   };
   // Where a line for each round is enough, the loop is unrolled.
   const uint64_t pace = requests.pace;
@@ -87,6 +91,7 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
       Ahead::fetch(requests.lines[place >> 16]);
 #pragma GCC unroll 4
       for (int i = 0; i < Requests::kRound; ++i) step();
+      conceal(along_a);
     }
   }
 #pragma GCC unroll 1
@@ -94,7 +99,7 @@ void multiply_tile(const Multiplication& job, const float* a, const float* b, fl
     Ahead::fetch(requests.lines[place >> 16]);
     step();
   }
-  asm("" : "+r"(c));
+  conceal(c);
   if (job.accumulate) {
     each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA { sum = hn::Add(sum, load(target)); });
   }
@@ -115,6 +120,9 @@ void multiply(const Multiplication& job) {
     job.ahead->spread_over(job.rows * ((job.columns + kPanel - 1) / kPanel));
   const int64_t room = std::min(job.depth, Requests::kMost);
   const uint32_t unit = 65536 / std::max(static_cast<uint32_t>(job.depth), 1U);
+  const bool is_gapless = job.a_depth_stride == 1 && (job.b_pitch == 0 || job.b_pitch == kPanel);
+  const auto whole_tile =
+      is_gapless ? multiply_tile<kPairs, kRowsAtOnce, kVectorsAtOnce, true> : kTileFor.back();
   Requests requests;
   requests.lines[0] = job.b;
   requests.pace = 0;
@@ -127,7 +135,8 @@ void multiply(const Multiplication& job) {
         requests.pace = unit * job.ahead->take(rows, requests.lines.data(), room);
       }
       const int64_t last_vector = (std::min(job.columns - column, kPanel) - 1) / kLanes;
-      kTileFor[(rows - 1) * kVectorsAtOnce + last_vector](
+      const size_t kind = (rows - 1) * kVectorsAtOnce + last_vector;
+      (kind + 1 == kTileFor.size() ? whole_tile : kTileFor[kind])(
           job, job.a + row * job.a_row_stride, job.b + column * (job.b_pitch != 0 ? 1 : job.depth),
           job.c + row * job.c_pitch + column, requests);
     }

@@ -66,6 +66,23 @@ HWY_INLINE Vector finish_scores(const ScoreRow& job, float* row) {
   return hn::MaxOfLanes(kFloats, largest);
 }
 
+int64_t reach(const ScoreRow& job) {
+  // Beside a key above the second, one below the first has no share, whatever their products are.
+  constexpr float kHidden = -1e30F, kSeen = -1e29F;
+  for (int64_t i = (job.keys - 1) / kLanes * kLanes; i >= 0; i -= kLanes) {
+    const int64_t lanes = std::min(job.keys - i, kLanes);
+    Vector mask = job.bias != nullptr ? load(job.bias + i, lanes) : splat(0);
+    if (job.visible != nullptr) {
+      mask = hn::IfThenElse(hn::Eq(load(job.visible + i, lanes), splat(0)),
+                            hn::Add(mask, splat(job.fill)), mask);
+    }
+    mask = hn::IfThenElse(hn::FirstN(kFloats, lanes), mask, splat(kHidden));
+    if (hn::AllTrue(kFloats, hn::Le(mask, splat(kHidden)))) continue;
+    return hn::AllFalse(kFloats, hn::Gt(mask, splat(kSeen))) ? job.keys : i + lanes;
+  }
+  return job.keys;
+}
+
 void attend(const ScoreRow& given, float* row, float* slopes) {
   const ScoreRow job = given;
   const Vector largest = finish_scores(job, row);
@@ -144,6 +161,7 @@ void lstm_backward(const LstmCell& job, const float* cell, const float* hidden_g
 void fill_rows(Simd& simd) {
   simd.softmax = softmax;
   simd.attend = attend;
+  simd.reach = reach;
   simd.lstm_forward = lstm_forward;
   simd.lstm_backward = lstm_backward;
 }

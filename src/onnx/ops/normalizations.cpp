@@ -78,8 +78,8 @@ Value instance_normalization(Node& node) {
   const Value x = node.input(0);
   // Exporters spell a group norm as this one, on the shape [batch, groups, rest].
   if (const Value image = x.node().op == Op::Reshape ? x.operand(0) : x;
-      x.rank() == 3 && image.rank() > 3 && x.size() > 0 && image.size(0) == x.size(0) &&
-      image.size(1) % x.size(1) == 0) {
+      x.rank() == 3 && image.rank() >= 3 && image.shape() != x.shape() && x.size() > 0 &&
+      image.size(0) == x.size(0) && image.size(1) % x.size(1) == 0) {
     return reshape(normalize_groups(image, per_channel(node, 1, x), per_channel(node, 2, x),
                                     x.size(1), epsilon_of(node))
                        .y,
