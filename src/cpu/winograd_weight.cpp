@@ -14,7 +14,7 @@ class WeightByTiles : public Winograd {
   explicit WeightByTiles(const Setting& setting)
       : Winograd(setting, setting.step.inputs[1]),
         tap_size_(channels_ * filters_),
-        depth_(tap_size_ <= kSmallPlane ? 24 : 64),
+        depth_(tap_size_ <= kSmallPlane ? 24 : tap_size_ <= 4 * kSmallPlane ? 64 : 128),
         part_tiles_(ceil_div(tiles_.count, part_count())),
         parts_(ceil_div(tiles_.count, part_tiles_)),
         sink_(setting, *this, 9),

@@ -44,7 +44,7 @@ HWY_INLINE void multiply_add(Vector a, Vector b, Vector& sum) {
 
 /// With `kGapless`, the depth of `a` and the rows of `b` have no gaps.
 template <bool kPairs, int kRowCount, int kVectors, bool kGapless = false>
-void multiply_tile(const Multiplication& job, const float* a, const float* b, float* c,
+HWY_NOINLINE void multiply_tile(const Multiplication& job, const float* a, const float* b, float* c,
                    const Requests& requests) {
   const int64_t depth_stride = kGapless ? 1 : job.a_depth_stride;
   const int64_t b_pitch = kGapless || job.b_pitch == 0 ? kVectors * kLanes : job.b_pitch;
@@ -121,8 +121,6 @@ void multiply(const Multiplication& job) {
   const int64_t room = std::min(job.depth, Requests::kMost);
   const uint32_t unit = 65536 / std::max(static_cast<uint32_t>(job.depth), 1U);
   const bool is_gapless = job.a_depth_stride == 1 && (job.b_pitch == 0 || job.b_pitch == kPanel);
-  const auto whole_tile =
-      is_gapless ? multiply_tile<kPairs, kRowsAtOnce, kVectorsAtOnce, true> : kTileFor.back();
   Requests requests;
   requests.lines[0] = job.b;
   requests.pace = 0;
@@ -136,9 +134,14 @@ void multiply(const Multiplication& job) {
       }
       const int64_t last_vector = (std::min(job.columns - column, kPanel) - 1) / kLanes;
       const size_t kind = (rows - 1) * kVectorsAtOnce + last_vector;
-      (kind + 1 == kTileFor.size() ? whole_tile : kTileFor[kind])(
-          job, job.a + row * job.a_row_stride, job.b + column * (job.b_pitch != 0 ? 1 : job.depth),
-          job.c + row * job.c_pitch + column, requests);
+      const auto call = [&](auto tile) ONNXGRAD_LAMBDA {
+        tile(job, job.a + row * job.a_row_stride,
+             job.b + column * (job.b_pitch != 0 ? 1 : job.depth),
+             job.c + row * job.c_pitch + column, requests);
+      };
+      kind + 1 == kTileFor.size() && is_gapless
+          ? call(multiply_tile<kPairs, kRowsAtOnce, kVectorsAtOnce, true>)
+          : call(kTileFor[kind]);
     }
   }
 }
