@@ -23,7 +23,6 @@ bool is_handed_on(const Array& array) {
 }
 
 /// A result that no cache will keep is written past them, so that it is not first read from memory.
-/// The pool's atomic operations make such stores visible to other threads.
 bool gains_by_streaming(const ir::Step& step, const Array& array, int64_t lanes) {
   constexpr int64_t kSmallestBytes = 8 << 20;
   return array.kind == Array::Target && !is_handed_on(array) && array.dtype != DType::Bool &&

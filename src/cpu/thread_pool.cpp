@@ -230,6 +230,9 @@ void run_tasks(int64_t tasks, int workers, TaskFunction function, const void* co
   workers = static_cast<int>(std::min<int64_t>(workers, tasks));
   if (workers > 1 && pool().try_run(tasks, workers, function, context)) return;
   for (int64_t task = 0; task < tasks; ++task) function(context, task, 0);
+#if defined(__x86_64__)
+  _mm_sfence();  // For stores that passed the caches. In the pool, its atomic operations do this.
+#endif
 }
 
 }  // namespace onnxgrad::cpu

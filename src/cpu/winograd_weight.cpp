@@ -14,7 +14,8 @@ class WeightByTiles : public Winograd {
   explicit WeightByTiles(const Setting& setting)
       : Winograd(setting, setting.step.inputs[1]),
         tap_size_(channels_ * filters_),
-        depth_(tap_size_ <= kSmallPlane ? 24 : tap_size_ <= 4 * kSmallPlane ? 64 : 128),
+        tap_pitch_(round_up(tap_size_, kMostLanes)),
+        depth_(tap_size_ <= kSmallPlane ? 24 : 64),
         part_tiles_(ceil_div(tiles_.count, part_count())),
         parts_(ceil_div(tiles_.count, part_tiles_)),
         sink_(setting, *this, 9),
@@ -22,7 +23,7 @@ class WeightByTiles : public Winograd {
         gradient_(worker_bytes, depth_, simd_.padded(filters_) + kMostLanes),
         sums_(worker_bytes, channels_, simd_.padded(filters_)),
         taps_(worker_bytes, 9 * sums_.pitch),
-        results_(shared_bytes, parts_ * 9 * tap_size_ + kMostLanes) {}
+        results_(shared_bytes, parts_ * 9 * tap_pitch_) {}
 
   void run(const Frame& frame) override {
     float* const results = results_.in(frame.shared_scratch);
@@ -31,13 +32,13 @@ class WeightByTiles : public Winograd {
       const int64_t depth = ceil_div(own.count, ceil_div(own.count, depth_));
       for (int64_t block = 0; block * depth < own.count; ++block)
         multiply(frame, worker, own.piece(block, depth), block > 0, own.piece(block + 1, depth));
-      write_taps(frame.scratch_of(worker), results + part * 9 * tap_size_);
+      write_taps(frame.scratch_of(worker), results + part * 9 * tap_pitch_);
     });
     sink_.begin(frame);
     parallel_for(9, workers_, [&](int64_t tap, int worker) {
-      float* const totals = results + tap * tap_size_;
+      float* const totals = results + tap * tap_pitch_;
       for (int64_t part = 1; part < parts_; ++part)
-        simd_.sum_floats(totals, totals + part * 9 * tap_size_, {1, tap_size_, 0, 1});
+        simd_.sum_floats(totals, totals + part * 9 * tap_pitch_, {1, tap_size_, 0, 1});
       sink_.run(frame, worker, tap, {tap * tap_size_, tap_size_}, totals);
     });
     sink_.finish(frame);
@@ -81,11 +82,11 @@ class WeightByTiles : public Winograd {
       simd_.winograd.to_weight(sums_.place.in(scratch) + i * sums_.pitch, sums_.stride, filters_,
                                taps.data());
       simd_.load_block(DType::Float32, taps[0], {9, filters_, sums_.pitch, 1},
-                       result + i * filters_, tap_size_);
+                       result + i * filters_, tap_pitch_);
     }
   }
 
-  int64_t tap_size_;
+  int64_t tap_size_, tap_pitch_;
   int64_t depth_;  // Tiles that are multiplied together.
   int64_t part_tiles_, parts_;
   Interpreter sink_;

@@ -60,8 +60,12 @@ void delay_large_results(Schedule& schedule) {
     if (reads_varying(step)) step.each_write([&](const View& view) { varies[view.buffer] = true; });
   }
   const auto waits = [&](const Step& step) {
-    if (step.op == Op::MatMul)
-      return bytes(step.product) >= 2 * (bytes(step.inputs[0]) + bytes(step.inputs[1])) + (1 << 20);
+    if (step.op == Op::MatMul) {
+      size_t operands = 0;
+      for (const View& view : step.inputs) operands += bytes(view);
+      for (const View& view : step.prologue.loads) operands += bytes(view);
+      return bytes(step.product) >= 2 * operands + (1 << 20);
+    }
     return step.op == Op::Elementwise && step.phase == Phase::Forward && !is_eager(step) &&
            !reads_varying(step);
   };

@@ -242,6 +242,29 @@ void add_coarse(std::vector<Case>& cases) {
        [](X x) {
          return attention({x[0], transpose_matrix(x[1]), x[2], {}, {}, {}, {}, {}});
        }},
+      // Late keys are hidden from early queries. All are hidden from query 70, which then sees all.
+      {"CausalAttention",
+       {{2, 150, 5}, {2, 150, 5}, {2, 150, 7}},
+       [](X x) {
+         const Value query = iota(x[0].graph(), {150, 1});
+         const Value visible = iota(x[0].graph(), {150}) < select(equal(query, 70), 0, query + 1);
+         return attention({x[0],
+                           x[1],
+                           x[2],
+                           visible,
+                           {},
+                           scalar(x[0].graph(), DType::Int64, 5),
+                           scalar(x[0].graph(), DType::Float32, 0.25),
+                           {1, -1e35}});
+       }},
+      {"PaddedAttention",
+       {{2, 9, 5}, {2, 140, 5}, {2, 140, 7}},
+       [](X x) {
+         const Value length = iota(x[0].graph(), {2, 1, 1}) * 60 + 5;
+         const Value zero = scalar(x[0].graph(), x[0].dtype(), 0);
+         const Value bias = select(iota(x[0].graph(), {140}) < length, zero, -INFINITY);
+         return attention({x[0], x[1], x[2], {}, bias, {}, {}, {}});
+       }},
       {"Lstm",
        {{5, 9, 76}, {76, 19}, {9, 19}, {9, 19}},
        [](X x) {

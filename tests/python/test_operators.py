@@ -72,6 +72,20 @@ def test_resize(mode, mapping):
     check("Resize", normal(2, 3, 5, 7), None, None, ints(2, 3, 1, 16), **options)
 
 
+@pytest.mark.parametrize("shape", [(2, 6, 5), (2, 6, 5, 3), (2, 2, 15), (2, 3, 10)])
+def test_a_group_norm_as_exporters_spell_it(shape):
+    nodes = [
+        node("Reshape", "x,groups", "a"),
+        node("InstanceNormalization", "a,scale,bias", "b"),
+        node("Reshape", "b,shape"),
+    ]
+    constants = {"groups": ints(0, 2, -1), "shape": ints(*shape)}
+    given = {"x": normal(*shape), "scale": normal(2), "bias": normal(2, seed=1)}
+    source = model(nodes, constants, inputs={k: (v.dtype, list(v.shape)) for k, v in given.items()})
+    assert_close(og.load(source).run(given)["y"], reference(source, given)[0])
+    assert_gradients(source, given, list(given))
+
+
 def test_older_forms():
     x = normal(1, 2, 3, 4)
     check("Upsample", x, opset=7, scales=[1.0, 1.0, 2.0, 1.5], mode="linear")

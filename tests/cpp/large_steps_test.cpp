@@ -1,0 +1,156 @@
+// The paths that the CPU takes only for large steps.
+#include "onnxgrad/threads.hpp"
+#include "support.hpp"
+
+namespace onnxgrad::testing {
+namespace {
+
+using namespace ir;
+using X = const Values&;
+
+class LargeSteps : public ::testing::Test {
+ protected:
+  void TearDown() override { set_threads(0); }
+
+  std::vector<Tensor> draw(const std::vector<Shape>& shapes, DType dtype = DType::Float32) {
+    std::vector<Tensor> tensors;
+    tensors.reserve(shapes.size());
+    for (const Shape& shape : shapes) tensors.push_back(random_tensor(generator_, shape));
+    return as_type(tensors, dtype);
+  }
+
+  /// On each instruction set with vectors, with the same bits on any number of threads.
+  static void expect_results(const Build& build, const std::vector<Tensor>& inputs,
+                             const std::vector<Tensor>& expected, double tolerance) {
+    for (const cpu::Isa isa : cpu::available_isas()) {
+      if (isa == cpu::Isa::Portable) continue;
+      SCOPED_TRACE(cpu::simd_for(isa).name);
+      const cpu::CpuDevice device(cpu::simd_for(isa));
+      set_threads(1);
+      const std::vector<Tensor> found = run(build, inputs, device);
+      for (size_t i = 0; i < found.size(); ++i) expect_close(found[i], expected[i], tolerance);
+      set_threads(3);
+      EXPECT_TRUE(std::ranges::equal(run(build, inputs, device), found, identical));
+    }
+  }
+
+  static int64_t count_prologues(const Program& program) {
+    return std::ranges::count_if(program.schedule().steps,
+                                 [](const Step& step) { return step.prologue.size > 0; });
+  }
+
+ private:
+  std::mt19937 generator_;
+};
+
+/// It waits for a sum over all of `x`, as a batch norm does.
+Value centered(Value x) {
+  return relu(x - stop_gradient(reduce(Combiner::Max, x, axis_range(0, x.rank() - 1))) * 0.25);
+}
+
+TEST_F(LargeSteps, APrologueGivesWhatAStoredValueWould) {
+  for (const auto& [channels, dtype] : {std::pair<int64_t, DType>{64, DType::Float32},
+                                        {61, DType::Float32},
+                                        {64, DType::BFloat16},
+                                        {61, DType::Float16}}) {
+    const Window window{{3, 3}, {2, 2}, {1, 1}, {1, 1}, channels};
+    const Build depthwise = [&](X x) {
+      const Value y = conv(centered(x[0]), x[1], window, {25, 22});
+      return Values{y, differentiate({{y, y}}, {x[1]})[0]};
+    };
+    const Build pool = [&](X x) {
+      return Values{max_pool(centered(x[0]), window, {25, 22}).value};
+    };
+    const Build dense = [](X x) {
+      const Value y = matmul(centered(reshape(x[0], {4400, x[0].size(3)})), x[2]);
+      return Values{y, differentiate({{y, y}}, {x[2]})[0]};
+    };
+    const std::vector<Tensor> inputs =
+        draw({{2, 50, 44, channels}, {3, 3, 1, channels}, {channels, 10}}, dtype);
+    for (const auto& [build, readers] : {std::pair{depthwise, 2}, {pool, 1}, {dense, 2}}) {
+      SCOPED_TRACE(::testing::Message() << channels << " " << name_of(dtype) << " " << readers);
+      EXPECT_EQ(count_prologues(*compile(build, inputs)), readers);
+      const std::vector<Tensor> stored = run(build, inputs, cpu::device(), {.fuse = false});
+      EXPECT_TRUE(std::ranges::equal(run(build, inputs), stored, identical));
+      if (dtype == DType::Float32) expect_results(build, inputs, stored, 1e-5);
+    }
+  }
+}
+
+TEST_F(LargeSteps, AValueIsStoredIfItCanJoinItsMakerOrAReaderNeedsItWhole) {
+  const std::vector<Tensor> inputs = draw({{4400, 64}, {64, 64}, {64}});
+  const Build joins = [](X x) { return Values{matmul(relu(matmul(x[0], x[1]) + x[2]), x[1])}; };
+  const Build whole = [](X x) {
+    return Values{matmul(centered(x[0]), x[1]), softmax(centered(x[0]), 1)};
+  };
+  for (const Build& build : {joins, whole}) EXPECT_EQ(count_prologues(*compile(build, inputs)), 0);
+}
+
+TEST_F(LargeSteps, APrologueReadsStateBeforeItIsUpdated) {
+  const std::vector<Tensor> inputs = draw({{4400, 64}, {64, 64}, {64}});
+  const Build build = [&](X x) {
+    const Value scale = x[0].graph().state(inputs[2].clone());
+    const Value y = matmul(centered(x[0]) * scale, x[1]);
+    const Values gradients = differentiate({{y, y}}, {scale, x[1]});
+    x[0].graph().phase = Phase::Update;
+    x[0].graph().assign(scale, scale - gradients[0]);
+    return Values{gradients[1]};
+  };
+  EXPECT_EQ(count_prologues(*compile(build, inputs)), 2);
+  expect_close(run(build, inputs)[0], run(build, inputs, cpu::device(), {.fuse = false})[0], 1e-5);
+}
+
+TEST_F(LargeSteps, ResultsThatPassTheCachesArriveWhole) {
+  cpu::Simd interpreting = cpu::default_simd();
+  interpreting.runs_native_loops = false;
+  const Build scaled = [](X x) { return Values{x[0] * x[1]}; };
+  const Build product = [](X x) { return Values{matmul(x[0], x[1])}; };
+  for (const auto& [build, inputs] : {std::pair{scaled, draw({{2100003}, {}})},
+                                      {scaled, draw({{175001, 24}, {24}}, DType::BFloat16)},
+                                      {product, draw({{2100, 1}, {1, 1008}})},
+                                      {product, draw({{2100, 1}, {1, 1001}})}}) {
+    expect_results(build, inputs, run(build, inputs, cpu::CpuDevice(interpreting)), 0);
+  }
+}
+
+TEST_F(LargeSteps, WinogradInSeveralBlocksOfTilesChannelsAndFilters) {
+  // The first has fewer tiles than filters, and the second more.
+  for (const int64_t batch : {18, 40}) {
+    const auto build_for = [](bool direct) -> Build {
+      return [=](X x) {
+        Window window{{3, 3}, {1, 1}, {1, 1}, {1, 1}};
+        window.direct = direct;
+        const Value y = conv(x[0], x[1], window, {7, 6});
+        const Values gradients = differentiate({{y, x[2]}}, {x[0], x[1]});
+        return Values{y, sum(y, {0, 1, 2}), gradients[0], gradients[1]};
+      };
+    };
+    const std::vector<Tensor> inputs =
+        draw({{batch, 7, 6, 136}, {3, 3, 136, 131}, {batch, 7, 6, 131}});
+    expect_results(build_for(false), inputs, run(build_for(true), inputs), 2e-5);
+  }
+}
+
+TEST_F(LargeSteps, ShortTasksShareAPackedOperand) {
+  const Build build = [](X x) {
+    const Value y = matmul(x[0], x[1]);
+    return Values{y, sum(y, {0})};
+  };
+  const std::vector<Tensor> inputs = draw({{300, 400}, {400, 450}});
+  expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 2e-5);
+}
+
+TEST_F(LargeSteps, ThreadsShareTheProductsOfAWideLstm) {
+  const Build build = [](X x) {
+    const Value y = lstm(x[0], x[1] * 0.1, x[2], x[3]).hidden;
+    Values results = differentiate({{y, y}}, x);
+    results.push_back(y);
+    return results;
+  };
+  // One thread takes these samples alone, and three share the products.
+  const std::vector<Tensor> inputs = draw({{3, 13, 804}, {804, 201}, {13, 201}, {13, 201}});
+  expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 2e-5);
+}
+
+}  // namespace
+}  // namespace onnxgrad::testing
