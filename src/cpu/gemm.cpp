@@ -187,12 +187,14 @@ class Gemm : public Kernel {
 
   Panel fetch_left(const Share& share, Range rows, Range depth) const {
     float* const scratch = left_.in(share.frame.scratch_of(share.worker));
-    if (prologue_)
+    Panel left{};
+    if (prologue_) {
       prologue_->make(share.frame, share.worker, elements_of_left(rows, depth), scratch);
-    const Panel left = !prologue_
-                           ? share.operands.left(share.frame, share.batch, rows, depth, scratch)
-                       : left_view_.strides[1] == 1 ? Panel{scratch, depth.count, 1}
-                                                    : Panel{scratch, 1, rows.count};
+      left = left_view_.strides[1] == 1 ? Panel{scratch, depth.count, 1}
+                                        : Panel{scratch, 1, rows.count};
+    } else {
+      left = share.operands.left(share.frame, share.batch, rows, depth, scratch);
+    }
     if (left.in_pairs || !share.operands.in_pairs) return left;
     return pair_left(left, rows.count, depth.count, scratch);
   }

@@ -45,7 +45,7 @@ HWY_INLINE void multiply_add(Vector a, Vector b, Vector& sum) {
 /// With `kGapless`, the depth of `a` and the rows of `b` have no gaps.
 template <bool kPairs, int kRowCount, int kVectors, bool kGapless = false>
 HWY_NOINLINE void multiply_tile(const Multiplication& job, const float* a, const float* b, float* c,
-                   const Requests& requests) {
+                                const Requests& requests) {
   const int64_t depth_stride = kGapless ? 1 : job.a_depth_stride;
   const int64_t b_pitch = kGapless || job.b_pitch == 0 ? kVectors * kLanes : job.b_pitch;
   const float* rows_of_a[kRowCount];
