@@ -42,8 +42,15 @@ bool is_mostly_zeros(Value scattered) {
          scattered.size() >= 32 * scattered.size(0);
 }
 
+/// A product that is larger than its operands, as a weight's gradient from one turn of a loop is.
+bool is_thin_product(Value term) {
+  return term.node().op == Op::MatMul && term.rank() == 2 &&
+         term.operand(0).size() + term.operand(1).size() < term.size() &&
+         term.operand(0).dtype() == term.dtype() && term.operand(1).dtype() == term.dtype();
+}
+
 /// The sum of one value's gradients. Those of slices and gathers are mostly zeros, so they are
-/// kept small until the total is needed.
+/// kept small until the total is needed. Thin products are joined into deep ones.
 class GradientSum {
  public:
   void add(Value term) {
@@ -51,7 +58,10 @@ class GradientSum {
     type_ = term.type();
     const bool sparse = node.op == Op::Assemble ||
                         (node.op == Op::Scatter && node.get<Along>().combiner == Combiner::Sum);
-    if (!sparse || uniform_value(term.operand(0)) != 0) {
+    if (is_thin_product(term)) {
+      add_product(term);
+    } else if (!sparse || uniform_value(term.operand(0)) != 0) {
+      join_products();
       add_dense(term);
     } else if (node.op == Op::Scatter) {
       scatters_.push_back(term);
@@ -62,6 +72,7 @@ class GradientSum {
   }
 
   Value total() {
+    join_products();
     join_pieces();
     for (const Value term : std::exchange(scatters_, {})) {
       if (is_mostly_zeros(term)) {
@@ -77,6 +88,26 @@ class GradientSum {
 
  private:
   void add_dense(Value term) { dense_ = dense_ ? dense_ + term : term; }
+
+  void add_product(Value term) {
+    constexpr int64_t kDeepEnough = 512;  // More would keep more operands waiting, for no gain.
+    products_.push_back(term);
+    depth_ += term.operand(1).size(0);
+    if (depth_ >= kDeepEnough) join_products();
+  }
+
+  void join_products() {
+    if (products_.size() > 2) {
+      Values lefts, rights;
+      for (const Value term : products_) {
+        lefts.push_back(transpose_matrix(term.operand(0)));
+        rights.push_back(term.operand(1));
+      }
+      products_ = {matmul(transpose_matrix(concat(lefts, 0)), concat(rights, 0))};
+    }
+    for (const Value term : std::exchange(products_, {})) add_dense(term);
+    depth_ = 0;
+  }
 
   void add_piece(Value piece, const Region& region) {
     for (size_t i = 0; i < pieces_.size(); ++i) {
@@ -100,7 +131,8 @@ class GradientSum {
 
   Type type_;
   Value dense_;
-  Values pieces_, scatters_;
+  Values pieces_, scatters_, products_;
+  int64_t depth_ = 0;
   Regions regions_;
 };
 

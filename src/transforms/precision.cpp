@@ -182,8 +182,10 @@ class Rewriter {
     Value scale = scalar(graph_, DType::Float32, 1);
     for (Value& each : operands_) {
       each = beneath_views(each, [&](Value x) {
+        // The backward pass may have joined activations.
+        const Value source = x.node().op == Op::Assemble ? x.operand(1) : x;
         const DType dtype =
-            x.node().phase == Phase::Backward ? DType::Float8E5M2 : DType::Float8E4M3FN;
+            source.node().phase == Phase::Backward ? DType::Float8E5M2 : DType::Float8E4M3FN;
         const Value own = fitting_scale(x, dtype);
         scale = scale * own;
         return cast(widen(x) * own, dtype);

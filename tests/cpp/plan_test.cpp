@@ -1,4 +1,6 @@
 // What the compiler makes of a graph, seen in its steps and its memory plan.
+#include <numeric>
+
 #include "runtime/program_cache.hpp"
 #include "support.hpp"
 #include "transforms/loss_scaling.hpp"
@@ -64,6 +66,25 @@ TEST(Plan, NoWorkIsDoneBelowTheLowestSource) {
   };
   EXPECT_EQ(products(2), 3);
   EXPECT_EQ(products(1), 4);
+}
+
+TEST(Plan, TheTurnsOfALoopShareOneProductForTheirWeight) {
+  constexpr int kTurns = 5;
+  // The weight is given once, or once for each turn.
+  const Build build = [](X x) {
+    const Values weights(x.begin() + 1, x.end());
+    Value state = x[0];
+    for (size_t i = 0; i < kTurns; ++i) state = tanh(matmul(state, weights[i % weights.size()]));
+    const Values parts = differentiate({{state, state}}, weights);
+    return Values{std::accumulate(parts.begin() + 1, parts.end(), parts[0])};
+  };
+  std::mt19937 generator(0);
+  const Tensor start = random_tensor(generator, {3, 32});
+  const Tensor weight = random_tensor(generator, {32, 32}, -0.3, 0.3);
+  std::vector<Tensor> apart(1 + kTurns, weight);
+  apart[0] = start;
+  EXPECT_EQ(count_steps(*compile(build, {start, weight}), Op::MatMul), 2 * kTurns);
+  expect_close(run(build, {start, weight})[0], run(build, apart)[0], 1e-5);
 }
 
 TEST(Plan, AWeightIsUpdatedByTheKernelThatMakesItsGradient) {

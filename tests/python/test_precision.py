@@ -84,6 +84,14 @@ MIDDLES = {
         [node("LSTM", "h,lw,lr", "all", hidden_size=8), node("Squeeze", "all,axis", "g")],
         {"lw": normal(1, 32, 8) / 3, "lr": normal(1, 32, 8, seed=1) / 3, "axis": ints(1)},
     ),
+    "turns that share a weight": (
+        [
+            node("Reshape", "h,flat", "s0"),
+            *(node("MatMul", f"s{i},shared", f"s{i + 1}") for i in range(4)),
+            node("Reshape", "s4,back", "g"),
+        ],
+        {"flat": ints(4, 64), "back": ints(4, 8, 8), "shared": normal(64, 64) / 8},
+    ),
     "pools": (
         [
             node("AveragePool", "h", "a", kernel_shape=[3], pads=[1, 1]),
