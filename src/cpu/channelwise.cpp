@@ -1,5 +1,6 @@
-// Pooling and depthwise convolution, one line of the result at a time.
+// Pooling, and convolution within small groups of channels, one line of the result at a time.
 #include <algorithm>
+#include <bit>
 
 #include "cpu/floats.hpp"
 #include "cpu/prologue.hpp"
@@ -19,6 +20,11 @@ struct SourceLine {
   int64_t first_tap;
 };
 
+int64_t group_size(const ir::Step& step) {
+  const int64_t groups = std::get<ir::Window>(step.attributes).groups;
+  return ir::is_product(step.op) ? step.inputs[0].shape.back() / groups : 1;
+}
+
 class Channelwise : public Kernel {
  public:
   explicit Channelwise(const Setting& setting)
@@ -31,11 +37,14 @@ class Channelwise : public Kernel {
                    step_.op == Op::SumPoolGrad),
         channels_(source_.shape.back()),
         line_size_(sweep_.result[2] * channels_),
-        weight_size_(element_count(sweep_.kernel) * channels_),
+        groups_{group_size(step_), element_count(sweep_.kernel)},
+        weight_size_(groups_.taps * groups_.size * channels_),
+        held_size_(groups_.size > 1 ? groups_.taps * groups_.size * simd_.padded(channels_)
+                                    : weight_size_),
         lines_{0, swept_.size() / line_size_},
-        part_lines_(ceil_div(lines_.count, 64)),
+        part_lines_(ceil_div(lines_.count, most_parts())),
         parts_(ceil_div(lines_.count, part_lines_)),
-        workers_(workers_for(static_cast<double>(swept_.size() * element_count(sweep_.kernel)) / 8,
+        workers_(workers_for(static_cast<double>(swept_.size() * groups_.taps * groups_.size) / 8,
                              setting.workers)),
         prologue_(Prologue::of(setting, *this)),
         converts_(prologue_ || source_.dtype != DType::Float32),
@@ -44,24 +53,27 @@ class Channelwise : public Kernel {
     source_lines_ = {worker_bytes, window_lines};
     converted_ = {worker_bytes, converts_ ? window_lines * sweep_.source[2] * channels_ : 0};
     held_ = {worker_bytes, converts_ ? window_lines : 0};
-    taps_ = {worker_bytes, element_count(sweep_.kernel)};
+    taps_ = {worker_bytes, groups_.taps};
     line_ = {worker_bytes, line_size_ + kMostLanes};
     weights_ = {shared_bytes,
-                weight_size_ * (step_.op == Op::ConvWeightGrad ? parts_ : 1) + kMostLanes};
+                held_size_ * (step_.op == Op::ConvWeightGrad ? parts_ : 1) + kMostLanes};
+    plain_ = groups_.size > 1 ? Scratch<float>(shared_bytes, weight_size_ + kMostLanes) : weights_;
   }
 
   void run(const Frame& frame) override {
     float* const weights = weights_.in(frame.shared_scratch);
+    float* const plain = plain_.in(frame.shared_scratch);
     if (step_.op == Op::Conv || step_.op == Op::ConvDataGrad) {
       const View& weight = step_.inputs[1];
-      simd_.load_block(weight.dtype, frame.at(weight), {1, weight_size_, 0, 1}, weights, 0);
-      simd_.round_run(weights, weight_size_, weight.rounding);
+      simd_.load_block(weight.dtype, frame.at(weight), {1, weight_size_, 0, 1}, plain, 0);
+      simd_.round_run(plain, weight_size_, weight.rounding);
+      each_paired_weight([&](int64_t given, int64_t held) { weights[held] = plain[given]; });
     }
     if (prologue_) prologue_->begin(frame);
     sink_.begin(frame);
     parallel_for(parts_, workers_, [&](int64_t part, int worker) {
       if (step_.op == Op::ConvWeightGrad)
-        std::fill_n(weights + part * weight_size_, weight_size_, 0.0F);
+        std::fill_n(weights + part * held_size_, held_size_, 0.0F);
       std::ranges::fill(held_lines(frame.scratch_of(worker)), -1);
       const Range lines = lines_.piece(part, part_lines_);
       for (int64_t line = lines.first; line < lines.end(); ++line)
@@ -69,14 +81,40 @@ class Channelwise : public Kernel {
     });
     if (step_.op == Op::ConvWeightGrad) {
       parallel_for(1, 1, [&](int64_t part, int worker) {
-        simd_.sum_floats(weights, weights + weight_size_, {parts_ - 1, weight_size_, 0, 1});
-        sink_.run(frame, worker, part, {0, weight_size_}, weights);
+        simd_.sum_floats(weights, weights + held_size_, {parts_ - 1, held_size_, 0, 1});
+        each_paired_weight([&](int64_t given, int64_t held) { plain[given] = weights[held]; });
+        sink_.run(frame, worker, part, {0, weight_size_}, plain);
       });
     }
     sink_.finish(frame);
   }
 
  private:
+  /// Each part of a weight's gradient has totals of its own, which few positions would not pay for.
+  int64_t most_parts() const {
+    const int64_t parts = step_.op == Op::ConvWeightGrad ? swept_.size() / channels_ / 96 : 64;
+    return static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(parts, 2, 64)));
+  }
+
+  /// Visits each weight's places in the tensor and in the order of pairings, if there are any.
+  template <class Visit>
+  void each_paired_weight(const Visit& visit) const {
+    const int64_t size = groups_.size, lanes = simd_.lanes, channels = channels_;
+    for (int64_t first = 0; size > 1 && first < channels; first += lanes) {
+      const int64_t end = std::min(first + lanes, channels);
+      for (int64_t tap = 0; tap < groups_.taps; ++tap) {
+        for (int64_t pairing = 0; pairing < size; ++pairing) {
+          int64_t to_filter = pairing & (lanes - 1), to_channel = pairing - to_filter;
+          if (step_.op == Op::ConvDataGrad) std::swap(to_filter, to_channel);
+          const int64_t held = groups_.place(lanes, first, tap, pairing) - first;
+          for (int64_t i = first; i < end; ++i)
+            visit((tap * size + ((i ^ to_channel) & (size - 1))) * channels + (i ^ to_filter),
+                  held + i);
+        }
+      }
+    }
+  }
+
   std::span<const SourceLine> find_sources(const Frame& frame, int worker, int64_t line) const {
     const auto locate = [&](size_t axis, int64_t position) {
       const int64_t step = sweep_.phases[axis][0].step;
@@ -162,7 +200,7 @@ class Channelwise : public Kernel {
         correlates ? FloatRun(simd_, frame, swept_, {start, line_size_}, result).read() : nullptr;
     const uint8_t* winners =
         step_.op == Op::MaxPoolGrad ? frame.at<uint8_t>(step_.inputs[1]) : nullptr;
-    float* const weights = weights_.in(frame.shared_scratch);
+    float* const weights = weights_.in(frame.shared_scratch) + (correlates ? part * held_size_ : 0);
     Tap* const taps = taps_.in(scratch);
     Ahead ahead;
     announce(frame, sources, start, ahead);
@@ -193,11 +231,14 @@ class Channelwise : public Kernel {
             break;
           case Op::MaxPoolGrad: simd_.route_to_winners(job, result + at); break;
           case Op::ConvWeightGrad:
-            simd_.correlate(job, gradient + at, weights + part * weight_size_);
+            groups_.size > 1 ? simd_.correlate_groups(job, groups_, gradient + at, weights)
+                             : simd_.correlate(job, gradient + at, weights);
             break;
           case Op::SumPool:
           case Op::SumPoolGrad: simd_.weighted_sum(job, nullptr, result + at); break;
-          default: simd_.weighted_sum(job, weights, result + at);
+          default:
+            groups_.size > 1 ? simd_.mix(job, groups_, weights, result + at)
+                             : simd_.weighted_sum(job, weights, result + at);
         }
         position += job.positions;
       }
@@ -211,7 +252,9 @@ class Channelwise : public Kernel {
   const View& source_;
   const View& swept_;  // What has one element for each position of the sweep.
   Sweep sweep_;
-  int64_t channels_, line_size_, weight_size_;
+  int64_t channels_, line_size_;
+  Groups groups_;
+  int64_t weight_size_, held_size_;  // Pairings are held in whole vectors.
   Range lines_;
   int64_t part_lines_, parts_;
   int workers_;
@@ -222,9 +265,16 @@ class Channelwise : public Kernel {
   Scratch<int64_t> held_;
   Scratch<Tap> taps_;
   Scratch<float> converted_, line_, weights_;  // The last holds their gradient too, part by part.
+  Scratch<float> plain_;                       // The weights in the tensor's order.
 };
 
 }  // namespace
+
+bool has_small_groups(const ir::Step& step) {
+  const int64_t size = group_size(step), channels = step.inputs[0].shape.back();
+  return size < channels && size <= 16 && std::has_single_bit<uint64_t>(size) &&
+         step.product.shape.back() == channels;
+}
 
 std::unique_ptr<Kernel> channelwise_kernel(const Setting& setting) {
   return std::make_unique<Channelwise>(setting);

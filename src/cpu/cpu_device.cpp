@@ -31,13 +31,6 @@ class HostCall : public Kernel {
   const ir::Step& step_;
 };
 
-bool is_depthwise(const ir::Step& step) {
-  const int64_t groups = std::get<ir::Window>(step.attributes).groups;
-  const auto one_per_group = [&](const ir::View& view) { return view.shape.back() == groups; };
-  return groups > 1 && one_per_group(step.product) &&
-         std::ranges::all_of(step.inputs, one_per_group);
-}
-
 }  // namespace
 
 std::shared_ptr<void> CpuDevice::allocate(size_t bytes) const { return onnxgrad::allocate(bytes); }
@@ -53,7 +46,7 @@ bool CpuDevice::takes_prologue(const ir::Step& step) const {
            (left.strides == Strides{left.shape[1], 1} || left.strides == Strides{1, left.shape[0]});
   }
   return step.op == Op::MaxPool || step.op == Op::SumPool ||
-         ((step.op == Op::Conv || step.op == Op::ConvWeightGrad) && is_depthwise(step));
+         ((step.op == Op::Conv || step.op == Op::ConvWeightGrad) && has_small_groups(step));
 }
 
 std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) const {
@@ -64,7 +57,7 @@ std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) co
     case Op::Conv:
     case Op::ConvDataGrad:
     case Op::ConvWeightGrad:
-      if (is_depthwise(step)) return channelwise_kernel(setting);
+      if (has_small_groups(step)) return channelwise_kernel(setting);
       if (!suits_winograd(step)) return conv_kernel(setting);
       return step.op == Op::ConvWeightGrad ? winograd_weight_kernel(setting)
                                            : winograd_kernel(setting);

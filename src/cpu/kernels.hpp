@@ -18,7 +18,9 @@ std::unique_ptr<Kernel> elementwise_kernel(const Setting& setting);
 std::unique_ptr<Kernel> matmul_kernel(const Setting& setting);
 /// All three passes.
 std::unique_ptr<Kernel> conv_kernel(const Setting& setting);
-/// Pooling and depthwise convolution, and their gradients.
+/// Whether a pass of convolution suits the next kernel, as a depthwise one does.
+bool has_small_groups(const ir::Step& step);
+/// Pooling and convolution within small groups, and their gradients.
 std::unique_ptr<Kernel> channelwise_kernel(const Setting& setting);
 /// Softmax, its logarithm, and cross-entropy.
 std::unique_ptr<Kernel> softmax_kernel(const Setting& setting);

@@ -29,7 +29,7 @@ const Simd& simd_for(Isa isa) {
       filled[index].name = std::array{"portable", "neon", "avx2", "avx512"}[index];
       filled[index].runs_native_loops = available >= Isa::Avx2;
       for (const Fillers* family :
-           {&kMultiply, &kBlocks, &kChains, &kTiles, &kRows, &kWindows, &kWinograd}) {
+           {&kMultiply, &kBlocks, &kChains, &kTiles, &kRows, &kWindows, &kGroups, &kWinograd}) {
         (*family)[index](filled[index]);
       }
     }

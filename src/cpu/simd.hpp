@@ -51,6 +51,18 @@ struct Stretch {
   Ahead* ahead;  // Its units are the elements of the result.
 };
 
+/// Groups of `size` channels and as many filters, which is a power of two. Each has `size`
+/// pairings. With `near = pairing % lanes` and `far = pairing - near`, a pairing's weight number
+/// `i` leads from channel `i ^ far` of the source to `i ^ near` of the result.
+struct Groups {
+  int64_t size, taps;
+
+  /// Of the vector of weights from number `first` on.
+  int64_t place(int64_t lanes, int64_t first, int64_t tap, int64_t pairing) const {
+    return first * taps * size + (tap * size + pairing) * lanes;
+  }
+};
+
 /// In two terms, since a large first one would swallow the second.
 struct LogSumExp {
   float largest, rest;
@@ -129,6 +141,9 @@ struct Simd {
   void (*route_to_winners)(const Stretch&, float* result);
   /// Adds each tap's products with `gradient` to `totals`, which is [taps, channels].
   void (*correlate)(const Stretch&, const float* gradient, float* totals);
+  /// As `weighted_sum` and `correlate`, within groups.
+  void (*mix)(const Stretch&, const Groups&, const float* weights, float* result);
+  void (*correlate_groups)(const Stretch&, const Groups&, const float* gradient, float* totals);
 };
 
 /// The instruction sets that this CPU runs, the best last.

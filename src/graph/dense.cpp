@@ -85,6 +85,13 @@ Value conv(Value image, Value weight, const Window& window, const Shape& positio
   if (is_pointwise(window, positions_of(image), positions)) {
     return reshape(matmul(as_matrix(image), as_matrix(weight), type.dtype), type.shape);
   }
+  if (window.groups > 1 && weight.size(-2) == 1 && weight.size(-1) > window.groups) {
+    // With a copy of its channel for each filter, it is depthwise.
+    Window depthwise = window;
+    depthwise.groups = weight.size(-1);
+    return conv(repeat_each(image, image.rank() - 1, depthwise.groups / window.groups), weight,
+                depthwise, positions, result);
+  }
   if (has_window_kernel(image.dtype(), window)) {
     return image.graph().add(Op::Conv, {image, weight}, {type}, window);
   }

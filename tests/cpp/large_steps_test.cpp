@@ -77,6 +77,19 @@ TEST_F(LargeSteps, APrologueGivesWhatAStoredValueWould) {
   }
 }
 
+TEST_F(LargeSteps, SmallGroupsTakeAPrologueAndAddUpTheirParts) {
+  for (const int64_t size : {2, 8, 16}) {
+    const Build build = [&](X x) {
+      const Window window{{3, 3}, {2, 2}, {1, 1}, {1, 1}, 64 / size};
+      const Value y = conv(centered(x[0]), x[1], window, {25, 22});
+      return Values{y, differentiate({{y, y}}, {x[1]})[0]};
+    };
+    const std::vector<Tensor> inputs = draw({{2, 50, 44, 64}, {3, 3, size, 64}});
+    EXPECT_EQ(count_prologues(*compile(build, inputs)), 2);
+    expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 2e-5);
+  }
+}
+
 TEST_F(LargeSteps, AValueIsStoredIfItCanJoinItsMakerOrAReaderNeedsItWhole) {
   const std::vector<Tensor> inputs = draw({{4400, 64}, {64, 64}, {64}});
   const Build joins = [](X x) { return Values{matmul(relu(matmul(x[0], x[1]) + x[2]), x[1])}; };

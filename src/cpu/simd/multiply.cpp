@@ -11,7 +11,7 @@ namespace onnxgrad::cpu::HWY_NAMESPACE {
 
 // As many sums as fit beside one row of b, in 16 or 32 registers.
 constexpr int kRowsAtOnce = 6;
-constexpr int kVectorsAtOnce = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 4 : 2;
+constexpr int kVectorsAtOnce = kHasManyRegisters ? 4 : 2;
 constexpr int64_t kPanel = kVectorsAtOnce * kLanes;
 
 /// Lines of memory that a tile asks for, evenly over its loop. All at once, they would stall the
@@ -26,20 +26,6 @@ struct Requests {
 template <class T>
 HWY_INLINE void conceal(T& value) {
   asm("" : "+r"(value));
-}
-
-template <bool kPairs>
-HWY_INLINE void multiply_add(Vector a, Vector b, Vector& sum) {
-#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
-  // Highway lacks the first. With its own form of the second, sums move between registers.
-  if constexpr (kPairs) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-  } else {
-    asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-  }
-#else
-  sum = hn::MulAdd(a, b, sum);
-#endif
 }
 
 /// With `kGapless`, the depth of `a` and the rows of `b` have no gaps.

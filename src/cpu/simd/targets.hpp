@@ -16,6 +16,6 @@
 namespace onnxgrad::cpu {
 
 using Fillers = std::array<void (*)(Simd&), 4>;
-extern const Fillers kMultiply, kBlocks, kChains, kTiles, kRows, kWindows, kWinograd;
+extern const Fillers kMultiply, kBlocks, kChains, kTiles, kRows, kWindows, kGroups, kWinograd;
 
 }  // namespace onnxgrad::cpu

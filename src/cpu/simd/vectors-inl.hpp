@@ -26,9 +26,25 @@ constexpr Floats kFloats;
 constexpr hn::RebindToSigned<Floats> kIntegers;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 constexpr bool kHasVectors = HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128;
+constexpr bool kHasManyRegisters = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
+
+/// With `kPairs`, each element of `a` and `b` is a pair of bfloat16.
+template <bool kPairs = false>
+HWY_INLINE void multiply_add(Vector a, Vector b, Vector& sum) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  // Highway lacks the first. With its own form of the second, sums move between registers.
+  if constexpr (kPairs) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  } else {
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  }
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
+}
 
 /// Fewer than kLanes elements, in pieces of known sizes. A loop would become a slow call.
 template <class T>
