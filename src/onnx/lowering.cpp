@@ -4,6 +4,7 @@
 #include "onnx/making.hpp"
 #include "onnx/nibbles.hpp"
 #include "onnx/node.hpp"
+#include "transforms/trim.hpp"
 
 namespace onnxgrad::onnx {
 
@@ -33,6 +34,13 @@ void Lowering::lower(const NamedValues& inputs, std::span<const Tensor> samples,
     }
   }
   lower_nodes(model_.graph, {outputs.begin(), outputs.end()});
+  std::vector<ir::Value*> results;
+  for (const std::string& name : outputs) {
+    const auto found = scopes_[0].values.find(name);
+    if (found != scopes_[0].values.end() && found->second) results.push_back(&found->second);
+  }
+  for (auto& [name, updated] : statistics_) results.push_back(&updated);
+  ir::trim(results);
 }
 
 void Lowering::bind(const NamedValues& inputs) {

@@ -1,6 +1,7 @@
 // Seeded random graphs, with their gradients and an update of state, compiled in different ways.
 #include "onnxgrad/threads.hpp"
 #include "support.hpp"
+#include "transforms/trim.hpp"
 
 namespace onnxgrad::testing {
 namespace {
@@ -116,6 +117,29 @@ TEST(RandomGraphs, FusionAndInPlaceReuseChangeNothing) {
     EXPECT_TRUE(
         std::ranges::equal(results_of(seed, {.fuse = true, .in_place = true}), fused, identical));
   }
+}
+
+TEST(RandomGraphs, TrimmingChangesNothing) {
+  int changed = 0;
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 generator(seed);
+    const Build build = [&](const Values& x) {
+      RandomGraph random(x[0].graph(), generator, x);
+      for (int i = 0; i < 12; ++i) random.grow();
+      const Value whole = random.any();
+      const auto axis = static_cast<int>(seed % 4);
+      const Value late = slice(whole, axis, whole.size(axis) / 2, ceil_div(whole.size(axis), 3));
+      Value early = late;
+      trim({&early});
+      changed += early.id() != late.id() ? 1 : 0;
+      return Values{early, late, differentiate({{early, sin(early)}}, x)[0],
+                    differentiate({{late, sin(late)}}, x)[0]};
+    };
+    const std::vector<Tensor> results = run(build, {random_tensor(generator, {2, 3, 4, 6})});
+    for (const size_t i : {0, 2}) expect_close(results[i], results[i + 1], 2e-5);
+  }
+  EXPECT_GT(changed, 100);
 }
 
 TEST(RandomGraphs, TheGpuAgreesWithTheCpu) {
