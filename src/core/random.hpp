@@ -5,11 +5,19 @@
 
 namespace onnxgrad {
 
-/// Output number `counter` of the SplitMix64 generator that starts from `key`.
-constexpr uint64_t random_bits(uint64_t key, uint64_t counter) {
-  uint64_t bits = key + (counter + 1) * 0x9E3779B97F4A7C15U;
+constexpr uint64_t kRandomStep = 0x9E3779B97F4A7C15U;
+
+/// Takes a state, or a vector of them, as far as the highest 31 of its random bits.
+template <class Bits>
+[[gnu::always_inline]] constexpr void scramble(Bits& bits) {
   bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9U;
   bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBU;
+}
+
+/// Output number `counter` of the SplitMix64 generator that starts from `key`.
+constexpr uint64_t random_bits(uint64_t key, uint64_t counter) {
+  uint64_t bits = key + (counter + 1) * kRandomStep;
+  scramble(bits);
   return bits ^ (bits >> 31);
 }
 

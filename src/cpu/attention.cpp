@@ -3,8 +3,6 @@
 // those queries.
 #include "graph/attention.hpp"
 
-#include <numeric>
-
 #include "core/convert.hpp"
 #include "cpu/gemm.hpp"
 #include "cpu/lanes.hpp"
@@ -43,7 +41,6 @@ class Attention : public Kernel {
     visible_ = {worker_bytes, keys_};
     bias_ = {worker_bytes, keys_};
     drawn_ = {worker_bytes, simd_.padded(keys_)};
-    counters_ = {worker_bytes, keys_};
     if (forward_) return;
     keys_down_ = {worker_bytes, keys_ * simd_.padded(width_)};
     arriving_ = {worker_bytes, rows_ * simd_.padded(value_width_)};
@@ -161,11 +158,8 @@ class Attention : public Kernel {
   ScoreRow score_row(Task& task, int64_t row, int64_t keys) const {
     ScoreRow job = masks_of(task, row, keys);
     if (job.ratio == 0) return job;
-    int64_t* const counters = counters_.in(task.scratch);
-    std::iota(counters, counters + keys, (task.head * queries_ + row) * keys_);
-    const std::array operands{Argument{task.frame.at(step_.inputs[ir::RandomKey]), 0},
-                              Argument{counters, kEvery}};
-    simd_.random(drawn_.in(task.scratch), operands.data(), keys);
+    simd_.draw(*task.frame.at<uint64_t>(step_.inputs[ir::RandomKey]),
+               (task.head * queries_ + row) * keys_, {1, keys, 0, 1}, drawn_.in(task.scratch));
     job.drawn = drawn_.in(task.scratch);
     return job;
   }
@@ -240,7 +234,6 @@ class Attention : public Kernel {
   Scratch<float> keys_across_, keys_down_, values_;
   Scratch<float> query_rows_, arriving_, shares_, slopes_, result_, key_sums_, value_sums_;
   Scratch<float> visible_, bias_, drawn_;
-  Scratch<int64_t> counters_;
 };
 
 }  // namespace

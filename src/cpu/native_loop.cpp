@@ -17,6 +17,7 @@ using Array = VectorCode::Array;
 constexpr int64_t kSmallest = 2048;
 // For sums along rows. Shorter rows round less.
 constexpr int64_t kMostRows = 64, kMostColumns = 2048;
+constexpr int64_t kMostDrawn = kMostColumns;  // At a time, for each array.
 
 bool is_handed_on(const Array& array) {
   return array.kind == Array::Target && array.view->buffer == ir::kIotaBuffer;
@@ -58,6 +59,8 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
   loop->scalars_ = {owner.shared_bytes, lanes * std::ssize(code->scalars)};
   loop->cursors_ = {owner.worker_bytes, std::ssize(code->arrays)};
   loop->sums_ = {owner.worker_bytes, loop->sums_pitch(lanes) * std::ssize(code->arrays)};
+  loop->draws_ = std::ranges::count(code->arrays, Array::Drawn, &Array::kind);
+  loop->drawn_ = {owner.worker_bytes, loop->draws_ * kMostDrawn + kMostLanes};
   loop->code_ = std::move(*code);
   return loop;
 }
@@ -93,7 +96,10 @@ inline std::pair<int64_t, int64_t> NativeLoop::locate(const Frame& frame, const 
   const int64_t stride = view.strides.back();
   if (rank == 1) return {block.first * stride, block.pitch * stride};
   if (!view.picks.empty()) {
-    block.rows = 1;
+    // Most rows of an embedding's gradient are the same one, of zeros.
+    const int64_t* picks = frame.at<int64_t>(view.picks[0]) + block.first / view.shape[1];
+    const int64_t* end = picks + (block.pitch == view.shape[1] ? block.rows : 1);
+    block.rows = std::find_if(picks, end, [&](int64_t row) { return row != *picks; }) - picks;
     return {picked_offset(frame, view, block.first), 0};
   }
   const int64_t length = view.shape.back();
@@ -113,6 +119,7 @@ inline std::pair<int64_t, int64_t> NativeLoop::locate(const Frame& frame, const 
 
 int64_t NativeLoop::run_block(const Context& context, Runs block, const float* product) const {
   if (sums_rows_) block.rows = std::min(block.rows, kMostRows);
+  if (draws_ > 0) block.rows = std::min(block.rows, kMostDrawn / block.count);
   Cursor* const cursors = cursors_.in(context.scratch);
   for (int64_t i = 0; i < std::ssize(code_.arrays); ++i) {
     const Array& array = code_.arrays[i];
@@ -123,6 +130,7 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
     const auto [offset, step] = array.kind == Array::Tally
                                     ? std::pair<int64_t, int64_t>()
                                     : locate(context.frame, *array.view, block);
+    if (array.kind == Array::Drawn) continue;
     if (array.kind >= Array::RowSums) {
       cursors[i] = {sums_.in(context.scratch) + i * sums_pitch(code_.lanes),
                     static_cast<int64_t>(code_.lanes * sizeof(float))};
@@ -133,11 +141,26 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
                                                        : context.frame.at(*array.view);
     cursors[i] = {advance(data, offset, size), step * static_cast<int64_t>(size)};
   }
+  if (draws_ > 0) draw(context, block);
   const bool is_aligned = ((block.first | block.pitch) & (code_.lanes - 1)) == 0;
   (is_streaming_ && is_aligned ? streaming_machine_ : machine_)
       .run(cursors, block.rows, block.count, scalars_.in(context.frame.shared_scratch));
   if (sums_rows_ || has_tallies_) finish_sums(context, block);
   return block.rows;
+}
+
+void NativeLoop::draw(const Context& context, const Runs& block) const {
+  float* uniform = drawn_.in(context.scratch);
+  for (size_t i = 0; i < code_.arrays.size(); ++i) {
+    const Array& array = code_.arrays[i];
+    if (array.kind != Array::Drawn) continue;
+    Runs same = block;
+    const auto [offset, step] = locate(context.frame, *array.view, same);
+    simd_.draw(*context.frame.at<uint64_t>(*array.key), array.view->offset + offset,
+               {block.rows, block.count, step, array.view->strides.back()}, uniform);
+    cursors_.in(context.scratch)[i] = {uniform, block.count * static_cast<int64_t>(sizeof(float))};
+    uniform += kMostDrawn;
+  }
 }
 
 void NativeLoop::finish_sums(const Context& context, const Runs& block) const {
@@ -163,7 +186,7 @@ void NativeLoop::finish_sums(const Context& context, const Runs& block) const {
 int64_t NativeLoop::run(const Context& context, const Runs& indices, const float* product) const {
   if (width_ != 0 && (indices.first | indices.pitch) % code_.lanes != 0) return 0;
   const auto from = [&](int64_t done) { return product != nullptr ? product + done : nullptr; };
-  const int64_t longest = sums_rows_ ? kMostColumns : indices.count;
+  const int64_t longest = sums_rows_ || draws_ > 0 ? kMostColumns : indices.count;
   const int64_t column = width_ != 0 ? indices.first % width_ : 0;
   if (indices.rows > 1) {
     if (indices.count % code_.lanes != 0) return 0;

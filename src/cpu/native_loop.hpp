@@ -27,6 +27,7 @@ class NativeLoop {
   /// `block` lies within rows. Returns how many of its runs it has done.
   int64_t run_block(const Context& context, Runs block, const float* product) const;
   int64_t sums_pitch(int64_t lanes) const;
+  void draw(const Context& context, const Runs& block) const;
   void finish_sums(const Context& context, const Runs& block) const;
   /// The offset of the block's first element and the step to its next run, both in elements. It
   /// shortens the block to the runs that are evenly spaced.
@@ -36,8 +37,9 @@ class NativeLoop {
   VectorCode code_;
   MachineCode machine_, streaming_machine_;
   int64_t width_ = 0;  // It divides the last axis of each view that has several. 0 if none has.
+  int64_t draws_ = 0;
   bool sums_rows_ = false, has_tallies_ = false, is_streaming_ = false;
-  Scratch<float> scalars_, sums_;
+  Scratch<float> scalars_, sums_, drawn_;
   Scratch<Cursor> cursors_;
 };
 

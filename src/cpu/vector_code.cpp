@@ -176,8 +176,23 @@ class Writer {
     return add({.code = Load, .number = array({Array::Source, view.dtype, &view})});
   }
 
+  int drawn(const Operation& key, const Operation& counter) {
+    if (key.kind != Operation::Load || key.view->distinct_size() != 1 ||
+        key.view->buffer == ir::kIotaBuffer || counter.kind != Operation::Load ||
+        counter.view->buffer != ir::kIotaBuffer || counter.view->strides.back() == 0) {
+      return refuse();
+    }
+    return add(
+        {.code = Load,
+         .number = array({Array::Drawn, DType::Float32, counter.view, -1, false, key.view})});
+  }
+
   int write(const Operation& operation) {
     if (lane_of(operation.dtype) != DType::Float32) return refuse();
+    if (operation.op == ScalarOp::Random) {
+      return drawn(selection_.operations[operation.operands[0]],
+                   selection_.operations[operation.operands[1]]);
+    }
     std::array<int, 3> x{};
     for (size_t i = 0; i < 3; ++i)
       x[i] = operation.operands[i] < 0 ? -1 : value_of(operation.operands[i]);

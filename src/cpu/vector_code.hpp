@@ -8,13 +8,15 @@ namespace onnxgrad::cpu {
 struct VectorCode {
   /// Memory that the loop walks, in rows.
   struct Array {
+    /// Drawn is random numbers, which are made ahead of the loop from the counters in `view`.
     /// RowSums gets one vector of partial sums for each row, and a Tally one for all.
-    enum Kind : uint8_t { Product, Source, Target, ColumnSums, RowSums, Tally };
+    enum Kind : uint8_t { Product, Source, Drawn, Target, ColumnSums, RowSums, Tally };
     Kind kind;
     DType dtype;
     const ir::View* view;
-    int reduction = -1;     // Which of the expression's it is.
-    bool streamed = false;  // It is written past the caches, and must be aligned.
+    int reduction = -1;             // Which of the expression's it is.
+    bool streamed = false;          // It is written past the caches, and must be aligned.
+    const ir::View* key = nullptr;  // Of what is drawn.
   };
 
   /// Comparisons give masks, which only Keep, Blend and Count take. Min and Max give their second

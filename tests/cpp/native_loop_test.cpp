@@ -109,6 +109,23 @@ TEST_F(NativeLoops, BroadcastsSlicesAndSums) {
   }
 }
 
+TEST_F(NativeLoops, RandomNumbersInAnyOrder) {
+  for (const int64_t width : {7, 24, 48, 2064}) {
+    const std::vector<Tensor> inputs{draw({3, 104, width}), draw({3, width, 104}),
+                                     Tensor::from({2}, std::vector<int64_t>{-5, 1 << 30})};
+    const auto dropped = [](Value x, Value key) {
+      return select(random_uniform(key, x.shape()) >= 0.3, x, 0);
+    };
+    compare(
+        [&](const Values& x) {
+          const Value twice = dropped(dropped(x[0], pick(x[2], 0, 0)), pick(x[2], 0, 1));
+          return Values{twice, slice(dropped(x[0] + 1, pick(x[2], 0, 1)), 1, 5, 96) * 2,
+                        dropped(transpose_matrix(x[1]), pick(x[2], 0, 0))};
+        },
+        inputs);
+  }
+}
+
 TEST_F(NativeLoops, MoreArraysThanRegistersAfterAProduct) {
   std::vector<Tensor> inputs{draw({70, 20}), draw({20, 1200})};
   for (int i = 0; i < 14; ++i)

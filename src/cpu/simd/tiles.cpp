@@ -27,6 +27,28 @@ void random(void* result, const Argument* operands, size_t count) {
   }
 }
 
+void draw(uint64_t key, int64_t first, const Block& block, float* uniform) {
+  // Highway has no product of 64-bit lanes.
+  constexpr int64_t kWidth = std::max<int64_t>(kLanes / 2, 1);
+  using States [[gnu::vector_size(8 * kWidth)]] = uint64_t;
+  using Integers [[gnu::vector_size(4 * kWidth)]] = int32_t;
+  using Numbers [[gnu::vector_size(4 * kWidth)]] = float;
+  const auto [rows, columns, row_stride, stride] = block;
+  States start;
+  for (int64_t i = 0; i < kWidth; ++i) start[i] = key + (first + i * stride + 1) * kRandomStep;
+  for (int64_t row = 0; row < rows; ++row, start += row_stride * kRandomStep, uniform += columns) {
+    States states = start;
+    for (int64_t i = 0; i < columns; i += kWidth, states += kWidth * stride * kRandomStep) {
+      States bits = states;
+      scramble(bits);
+      const Numbers drawn =
+          __builtin_convertvector(__builtin_convertvector(bits >> 40, Integers), Numbers) *
+          0x1p-24F;
+      std::memcpy(uniform + i, &drawn, sizeof drawn);
+    }
+  }
+}
+
 enum class Fold : uint8_t { Sum, SumOfSquares, Maximum };
 
 template <Fold kFold, class V>
@@ -107,6 +129,7 @@ void fold(void* sums, const void* values, const Block& block) {
 
 void fill_tiles(Simd& simd) {
   simd.random = random;
+  simd.draw = draw;
   simd.sum_floats = fold<Fold::Sum, float>;
   simd.max_floats = fold<Fold::Maximum, float>;
   simd.sum_doubles = fold<Fold::Sum, double>;
