@@ -2,6 +2,7 @@
 #include "transforms/simplify.hpp"
 
 #include "graph/builders.hpp"
+#include "transforms/few_filters.hpp"
 
 namespace onnxgrad::ir {
 namespace {
@@ -18,6 +19,11 @@ Values definition_of(const Node& node, const Values& x) {
     }
     case Op::MatMul:
       if (lacks_kernel()) return {cast(matmul_definition(x[0], x[1]), node.types[0].dtype)};
+      break;
+    case Op::Conv:
+    case Op::ConvDataGrad:
+    case Op::ConvWeightGrad:
+      if (const Value joined = with_neighbours_joined(node, x)) return {joined};
       break;
     case Op::Softmax:
       if (lacks_kernel()) return {softmax_definition(x[0])};

@@ -178,6 +178,10 @@ void add_windows(std::vector<Case>& cases) {
        64,
        {{1, 2, 1}, {1, 1, 1}, {1, 1, 1}, {0, 0, 0}, 2}},
       {"ManyFilters", {1, 6, 6, 6}, {4, 4}, 12, {{3, 3}, {1, 1}, {1, 1}, {0, 0}, 3}},
+      // In these, neighbouring positions are computed as one.
+      {"FewFilters", {5, 32, 30, 3}, {28, 30}, 5, {{5, 3}, {1, 1}, {1, 1}, {0, 2}}},
+      {"FewStrided", {4, 33, 64, 2}, {33, 32}, 1, {{2, 5}, {1, 2}, {2, 1}, {1, 1}}},
+      {"FewCropped", {3, 1500, 1}, {1496}, 8, {{3}, {1}, {1}, {-1}}},
       {"Multiplier", {1, 6, 6, 3}, {4, 4}, 6, {{3, 3}, {1, 1}, {1, 1}, {0, 0}, 3}},
   };
   for (const Geometry& g : all) {
