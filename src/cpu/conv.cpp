@@ -1,126 +1,12 @@
-// Convolution as a product with the matrix of patches, of which only one panel exists at a time.
+// Convolution as a product with the matrix of patches.
 #include "core/convert.hpp"
-#include "cpu/gemm.hpp"
-#include "cpu/sweep.hpp"
+#include "cpu/patches.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
 
 using ir::Op;
 using ir::View;
-
-/// One row for each position of a phase, and one column for each tap and channel of a group.
-class Patches {
- public:
-  Patches(const Simd& simd, const View& image, const std::array<AxisSweep, 3>& axes, int64_t groups)
-      : axes(axes), channels(image.shape.back() / groups), simd_(simd), image_(image) {}
-
-  int64_t rows() const { return image_.shape[0] * axes[0].count * axes[1].count * axes[2].count; }
-  int64_t columns() const { return axes[0].taps * axes[1].taps * axes[2].taps * channels; }
-
-  struct Position {
-    int64_t sample, depth, height, width;
-  };
-  Position position_of(int64_t row) const {
-    const int64_t line = row / axes[2].count;
-    const int64_t plane = line / axes[1].count;
-    return {plane / axes[0].count, plane % axes[0].count, line % axes[1].count,
-            row % axes[2].count};
-  }
-
-  /// Writes a block of the matrix, without gaps.
-  void gather(const Frame& frame, int64_t group, Range rows, Range columns, float* values) const {
-    if (columns.count == 0) return;
-    const int64_t line_width = axes[2].taps * channels;
-    const int64_t first_line = columns.first / line_width;
-    const void* data = advance(frame.at(image_), group * channels, size_of(image_.dtype));
-    for (int64_t row = rows.first; row < rows.end();) {
-      const Position at = position_of(row);
-      const Range widths{at.width, std::min(axes[2].count - at.width, rows.end() - row)};
-      for (int64_t line = first_line; line * line_width < columns.end(); ++line) {
-        const int64_t start = std::max(columns.first, line * line_width);
-        const Range part{start - line * line_width,
-                         std::min(columns.end(), (line + 1) * line_width) - start};
-        gather_line(source_line(data, at, line), widths, part, values + start - columns.first,
-                    columns.count);
-      }
-      row += widths.count;
-      values += widths.count * columns.count;
-    }
-  }
-
-  /// With one channel and no stride, it is the matrix's columns that lie along the image's lines.
-  bool is_read_by_columns() const { return image_.shape.back() == 1 && axes[2].stride == 1; }
-
-  /// For such an image, writes the transpose of a block.
-  void gather_columns(const Frame& frame, Range rows, Range columns, float* values) const {
-    std::fill_n(values, rows.count * columns.count, 0.0F);
-    const AxisSweep& axis = axes[2];
-    for (int64_t done = 0, count = 0; done < rows.count; done += count) {
-      const Position at = position_of(rows.first + done);
-      count = std::min(axis.count - at.width, rows.count - done);
-      for (int64_t column = columns.first; column < columns.end();) {
-        const void* line = source_line(frame.at(image_), at, column / axis.taps);
-        for (int64_t tap = column % axis.taps; tap < axis.taps && column < columns.end();
-             ++tap, ++column) {
-          const int64_t start = axis.source(at.width, tap);
-          const int64_t first = std::max<int64_t>(start, 0),
-                        end = std::min(start + count, axis.source_size);
-          if (line == nullptr || first >= end) continue;
-          simd_.load_block(
-              image_.dtype, advance(line, first, size_of(image_.dtype)), {1, end - first, 0, 1},
-              values + (column - columns.first) * rows.count + done + first - start, 0);
-        }
-      }
-    }
-  }
-
-  const std::array<AxisSweep, 3> axes;
-  const int64_t channels;
-
- private:
-  /// The line of the image that one line of the window reads. Null in the padding.
-  const void* source_line(const void* data, const Position& at, int64_t line) const {
-    const int64_t depth = axes[0].source(at.depth, line / axes[1].taps);
-    const int64_t height = axes[1].source(at.height, line % axes[1].taps);
-    if (depth < 0 || depth >= axes[0].source_size || height < 0 || height >= axes[1].source_size) {
-      return nullptr;
-    }
-    const int64_t index = (at.sample * axes[0].source_size + depth) * axes[1].source_size + height;
-    return advance(data, index * axes[2].source_size * image_.shape.back(), size_of(image_.dtype));
-  }
-
-  void gather_line(const void* line, Range widths, Range part, float* values, int64_t pitch) const {
-    static constexpr float kZero = 0;
-    const AxisSweep& axis = axes[2];
-    const int64_t spacing = image_.shape.back();
-    const bool taps_adjoin = axis.dilation == 1 && channels == spacing;
-    for (int64_t width = widths.first, count = 0; width < widths.end(); width += count) {
-      count = (line != nullptr ? std::min(axis.next_change(width), widths.end()) : widths.end()) -
-              width;
-      const Range taps = line != nullptr ? axis.inside(width) : Range{0, 0};
-      const int64_t low = std::clamp(taps.first * channels, part.first, part.end());
-      const int64_t high = std::clamp(taps.end() * channels, low, part.end());
-      float* target = values + (width - widths.first) * pitch - part.first;
-      for (const Range gap :
-           {Range{part.first, low - part.first}, Range{high, part.end() - high}}) {
-        if (gap.count == 0) continue;
-        simd_.load_block(DType::Float32, &kZero, {count, gap.count, 0, 0}, target + gap.first,
-                         pitch);
-      }
-      for (int64_t column = low, length = 0; column < high; column += length) {
-        const int64_t tap = taps_adjoin ? 0 : column / channels;
-        length = (taps_adjoin ? high : std::min(high, (tap + 1) * channels)) - column;
-        const int64_t offset = axis.source(width, tap) * spacing + column - tap * channels;
-        simd_.load_block(image_.dtype, advance(line, offset, size_of(image_.dtype)),
-                         {count, length, axis.stride * spacing, 1}, target + column, pitch);
-      }
-    }
-  }
-
-  const Simd& simd_;
-  const View& image_;
-};
 
 /// A group's columns of a row-major tensor, whose other axes count as one.
 Matrix group_columns(const Frame& frame, const View& view, int64_t group, int64_t columns,
@@ -143,7 +29,10 @@ class PatchProduct : public Operands {
     rows = patches_.rows();
     depth = patches_.columns();
     if (step_.op == Op::ConvWeightGrad) std::swap(rows, depth);
-    in_pairs = multiplies_pairs(setting);
+    // Pairs must be gathered, which takes many filters and a long window to pay for.
+    in_pairs = multiplies_pairs(setting) &&
+               (!patches_.suits_lines() || columns * patches_.columns() > 4096);
+    reads_lines_ = patches_.suits_lines() && !in_pairs;
     right_rounding = step_.inputs[1].rounding;
   }
 
@@ -152,11 +41,18 @@ class PatchProduct : public Operands {
     const bool transposes = step_.op == Op::ConvWeightGrad;
     const Range positions = transposes ? depth_range : row_range;
     const Range taps = transposes ? row_range : depth_range;
-    const bool by_columns = patches_.is_read_by_columns();
-    by_columns ? patches_.gather_columns(frame, positions, taps, scratch)
-               : patches_.gather(frame, group, positions, taps, scratch);
-    return transposes != by_columns ? Panel{scratch, 1, row_range.count}
-                                    : Panel{scratch, depth_range.count, 1};
+    if (reads_lines_) {
+      Panel panel = patches_.lay_lines(frame, positions, taps, scratch);
+      if (transposes) std::swap(panel.places.rows, panel.places.depths);
+      return panel;
+    }
+    patches_.gather(frame, group, positions, taps, scratch);
+    return transposes ? Panel{scratch, 1, row_range.count} : Panel{scratch, depth_range.count, 1};
+  }
+
+  int64_t left_size(int64_t row_count, int64_t depth_count) const override {
+    if (step_.op == Op::ConvWeightGrad) std::swap(row_count, depth_count);
+    return reads_lines_ ? patches_.size_of_lines(row_count, depth_count) : row_count * depth_count;
   }
 
   Matrix right(const Frame& frame, int64_t group, int64_t first) const override {
@@ -171,6 +67,7 @@ class PatchProduct : public Operands {
  protected:
   const ir::Step& step_;
   Patches patches_;
+  bool reads_lines_;
 };
 
 /// One phase of the data gradient: each of its taps brings its own weights, transposed.

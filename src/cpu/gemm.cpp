@@ -45,8 +45,9 @@ class Gemm : public Kernel {
         prologue_(Prologue::of(setting, *this)),
         products_(planned(setting, std::move(operands))),
         sink_(setting, *this, largest([](const Product& p) { return p.plan.parts; })) {
-    left_ = {worker_bytes,
-             largest([](const Product& p) { return kPanelRows * p.plan.depth_block; })};
+    left_ = {worker_bytes, largest([](const Product& p) {
+               return p.operands->left_size(kPanelRows, p.plan.depth_block);
+             })};
     right_ = {worker_bytes, largest([](const Product& p) {
                 return p.operands->packed_rows(p.plan.packed_depth) * p.plan.columns;
               })};
@@ -159,6 +160,7 @@ class Gemm : public Kernel {
           job.a = left.data;
           job.a_row_stride = left.row_stride;
           job.a_depth_stride = left.depth_stride;
+          job.a_places = left.places;
           job.c = sums + index * kPanelRows * job.c_pitch;
           const bool emits = target == nullptr && slab + 1 == depth_blocks;
           Ahead ahead;

@@ -19,6 +19,7 @@ struct Panel {
   const float* data;
   int64_t row_stride, depth_stride;
   bool in_pairs = false;  // As Simd::multiply_pairs reads them.
+  Places places{};
 };
 
 /// Evenly spaced rows of the result, as indices of the step's expression.
@@ -30,9 +31,12 @@ struct Rows {
 class Operands {
  public:
   virtual ~Operands() = default;
-  /// May use `scratch`, which has room for that many elements, and must for a narrow operand.
+  /// May use `scratch`, which has room for `left_size`, and must for a narrow operand.
   virtual Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
                      float* scratch) const = 0;
+  virtual int64_t left_size(int64_t row_count, int64_t depth_count) const {
+    return row_count * depth_count;
+  }
   /// Adds what `left` will read for the same ranges, if it can tell.
   virtual void announce_left(const Frame& /*frame*/, int64_t /*batch*/, Range /*row_range*/,
                              Range /*depth_range*/, Ahead& /*ahead*/) const {}

@@ -24,6 +24,11 @@ using TileFunction = void (*)(void* result, const Argument* operands, size_t cou
 /// or 1.
 using Accumulate = void (*)(void* totals, const void* values, const Block& block);
 
+/// Unless they are null, a matrix's element lies at the sum of its row's and its depth's entries.
+struct Places {
+  const int32_t *rows = nullptr, *depths = nullptr;
+};
+
 /// `c = a * b`, or `c += a * b`. Whole vectors of `b` are read, and of `c` written.
 struct Multiplication {
   int64_t rows, columns, depth;
@@ -35,6 +40,7 @@ struct Multiplication {
   int64_t c_pitch;
   bool accumulate;
   Ahead* ahead = nullptr;  // It is spread over the whole product.
+  Places a_places{};       // In place of its strides, but not for pairs.
 };
 
 /// What one tap of a window sees from the first of some evenly spaced positions.

@@ -28,15 +28,22 @@ HWY_INLINE void conceal(T& value) {
   asm("" : "+r"(value));
 }
 
-/// With `kGapless`, the depth of `a` and the rows of `b` have no gaps.
-template <bool kPairs, int kRowCount, int kVectors, bool kGapless = false>
-HWY_NOINLINE void multiply_tile(const Multiplication& job, const float* a, const float* b, float* c,
-                                const Requests& requests) {
-  const int64_t depth_stride = kGapless ? 1 : job.a_depth_stride;
+/// With Gapless, the depth of `a` and the rows of `b` have no gaps.
+enum class Walk : uint8_t { Strided, Gapless, Placed };
+
+template <bool kPairs, int kRowCount, int kVectors, Walk kWalk>
+HWY_NOINLINE void multiply_tile(const Multiplication& job, int64_t first_row, const float* b,
+                                float* c, const Requests& requests) {
+  constexpr bool kGapless = kWalk == Walk::Gapless, kPlaced = kWalk == Walk::Placed;
+  const int64_t depth_stride = kWalk == Walk::Strided ? job.a_depth_stride : 1;
   const int64_t b_pitch = kGapless || job.b_pitch == 0 ? kVectors * kLanes : job.b_pitch;
+  const int32_t* const depths = job.a_places.depths;
   const float* rows_of_a[kRowCount];
 #pragma GCC unroll 6
-  for (int row = 0; row < kRowCount; ++row) conceal(rows_of_a[row] = a + row * job.a_row_stride);
+  for (int row = 0; row < kRowCount; ++row) {
+    conceal(rows_of_a[row] = job.a + (kPlaced ? job.a_places.rows[first_row + row]
+                                              : (first_row + row) * job.a_row_stride));
+  }
   int64_t along_a = 0;
   Vector sums[kRowCount * kVectors];
   const auto each_sum = [&](const auto& visit) ONNXGRAD_LAMBDA {
@@ -54,12 +61,13 @@ HWY_NOINLINE void multiply_tile(const Multiplication& job, const float* a, const
     __builtin_prefetch(target, 1);
   });
   const auto step = [&]() ONNXGRAD_LAMBDA {
+    const int64_t at = kPlaced ? depths[along_a] : along_a;
     Vector row_of_b[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) row_of_b[v] = load(b + v * kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < kRowCount; ++row) {
-      const Vector factor = splat(rows_of_a[row][along_a]);
+      const Vector factor = splat(rows_of_a[row][at]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v)
         multiply_add<kPairs>(factor, row_of_b[v], sums[row * kVectors + v]);
@@ -92,16 +100,18 @@ HWY_NOINLINE void multiply_tile(const Multiplication& job, const float* a, const
   each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA { store(sum, target); });
 }
 
-template <bool kPairs, int... kIndex>
+template <bool kPairs, Walk kWalk, int... kIndex>
 constexpr auto all_tiles(std::integer_sequence<int, kIndex...> /*indices*/) {
   return std::array{
-      multiply_tile<kPairs, kIndex / kVectorsAtOnce + 1, kIndex % kVectorsAtOnce + 1>...};
+      multiply_tile<kPairs, kIndex / kVectorsAtOnce + 1, kIndex % kVectorsAtOnce + 1, kWalk>...};
 }
 
 template <bool kPairs>
 void multiply(const Multiplication& job) {
-  static constexpr auto kTileFor =
-      all_tiles<kPairs>(std::make_integer_sequence<int, kRowsAtOnce * kVectorsAtOnce>());
+  constexpr auto kKinds = std::make_integer_sequence<int, kRowsAtOnce * kVectorsAtOnce>();
+  static constexpr auto kStrided = all_tiles<kPairs, Walk::Strided>(kKinds);
+  static constexpr auto kPlaced = all_tiles<false, Walk::Placed>(kKinds);
+  const auto& tiles = job.a_places.rows != nullptr ? kPlaced : kStrided;
   if (job.ahead != nullptr)
     job.ahead->spread_over(job.rows * ((job.columns + kPanel - 1) / kPanel));
   const int64_t room = std::min(job.depth, Requests::kMost);
@@ -121,13 +131,12 @@ void multiply(const Multiplication& job) {
       const int64_t last_vector = (std::min(job.columns - column, kPanel) - 1) / kLanes;
       const size_t kind = (rows - 1) * kVectorsAtOnce + last_vector;
       const auto call = [&](auto tile) ONNXGRAD_LAMBDA {
-        tile(job, job.a + row * job.a_row_stride,
-             job.b + column * (job.b_pitch != 0 ? 1 : job.depth),
+        tile(job, row, job.b + column * (job.b_pitch != 0 ? 1 : job.depth),
              job.c + row * job.c_pitch + column, requests);
       };
-      kind + 1 == kTileFor.size() && is_gapless
-          ? call(multiply_tile<kPairs, kRowsAtOnce, kVectorsAtOnce, true>)
-          : call(kTileFor[kind]);
+      kind + 1 == tiles.size() && is_gapless
+          ? call(multiply_tile<kPairs, kRowsAtOnce, kVectorsAtOnce, Walk::Gapless>)
+          : call(tiles[kind]);
     }
   }
 }

@@ -1,0 +1,127 @@
+// Two ways to fetch a block of patches.
+#include "cpu/patches.hpp"
+
+#include <algorithm>
+
+#include "core/convert.hpp"
+
+namespace onnxgrad::cpu {
+
+Patches::Patches(const Simd& simd, const ir::View& image, const std::array<AxisSweep, 3>& sweeps,
+                 int64_t groups)
+    : axes(sweeps),
+      channels(image.shape.back() / groups),
+      simd_(simd),
+      image_(image),
+      stretch_positions_(std::min<int64_t>(axes[2].count, 48)),
+      stretch_pitch_(stretch_under(stretch_positions_)) {
+  constexpr int64_t kWidestStep = 48, kMostColumns = 1 << 16;
+  if (groups > 1 || channels * axes[2].stride > kWidestStep || columns() > kMostColumns ||
+      stretch_pitch_ >= stretch_positions_ * line_width()) {
+    return;
+  }
+  for (int64_t line = 0; line * line_width() < columns(); ++line) {
+    for (int64_t tap = 0; tap < axes[2].taps; ++tap) {
+      const int64_t first = line * stretch_pitch_ + tap * axes[2].dilation * channels;
+      for (int64_t i = 0; i < channels; ++i)
+        column_places_.push_back(static_cast<int32_t>(first + i));
+    }
+  }
+}
+
+const void* Patches::source_line(const void* data, const Position& at, int64_t line) const {
+  const int64_t depth = axes[0].source(at.depth, line / axes[1].taps);
+  const int64_t height = axes[1].source(at.height, line % axes[1].taps);
+  if (depth < 0 || depth >= axes[0].source_size || height < 0 || height >= axes[1].source_size) {
+    return nullptr;
+  }
+  const int64_t index = (at.sample * axes[0].source_size + depth) * axes[1].source_size + height;
+  return advance(data, index * axes[2].source_size * image_.shape.back(), size_of(image_.dtype));
+}
+
+void Patches::gather(const Frame& frame, int64_t group, Range rows, Range columns,
+                     float* values) const {
+  if (columns.count == 0) return;
+  const int64_t first_line = columns.first / line_width();
+  const void* data = advance(frame.at(image_), group * channels, size_of(image_.dtype));
+  for (int64_t row = rows.first; row < rows.end();) {
+    const Position at = position_of(row);
+    const Range widths{at.width, std::min(axes[2].count - at.width, rows.end() - row)};
+    for (int64_t line = first_line; line * line_width() < columns.end(); ++line) {
+      const int64_t start = std::max(columns.first, line * line_width());
+      const Range part{start - line * line_width(),
+                       std::min(columns.end(), (line + 1) * line_width()) - start};
+      gather_line(source_line(data, at, line), widths, part, values + start - columns.first,
+                  columns.count);
+    }
+    row += widths.count;
+    values += widths.count * columns.count;
+  }
+}
+
+void Patches::gather_line(const void* line, Range widths, Range part, float* values,
+                          int64_t pitch) const {
+  static constexpr float kZero = 0;
+  const AxisSweep& axis = axes[2];
+  const int64_t spacing = image_.shape.back();
+  const bool taps_adjoin = axis.dilation == 1 && channels == spacing;
+  for (int64_t width = widths.first, count = 0; width < widths.end(); width += count) {
+    count =
+        (line != nullptr ? std::min(axis.next_change(width), widths.end()) : widths.end()) - width;
+    const Range taps = line != nullptr ? axis.inside(width) : Range{0, 0};
+    const int64_t low = std::clamp(taps.first * channels, part.first, part.end());
+    const int64_t high = std::clamp(taps.end() * channels, low, part.end());
+    float* target = values + (width - widths.first) * pitch - part.first;
+    for (const Range gap : {Range{part.first, low - part.first}, Range{high, part.end() - high}}) {
+      if (gap.count == 0) continue;
+      simd_.load_block(DType::Float32, &kZero, {count, gap.count, 0, 0}, target + gap.first, pitch);
+    }
+    for (int64_t column = low, length = 0; column < high; column += length) {
+      const int64_t tap = taps_adjoin ? 0 : column / channels;
+      length = (taps_adjoin ? high : std::min(high, (tap + 1) * channels)) - column;
+      const int64_t offset = axis.source(width, tap) * spacing + column - tap * channels;
+      simd_.load_block(image_.dtype, advance(line, offset, size_of(image_.dtype)),
+                       {count, length, axis.stride * spacing, 1}, target + column, pitch);
+    }
+  }
+}
+
+int64_t Patches::stretch_under(int64_t positions) const {
+  return (axes[2].source(positions - 1, axes[2].taps - 1) - axes[2].origin + 1) * channels;
+}
+
+int64_t Patches::size_of_lines(int64_t rows, int64_t columns) const {
+  const int64_t stretches = rows / axes[2].count + 2 +
+                            (axes[2].count > stretch_positions_ ? rows / stretch_positions_ : 0);
+  const int64_t lines = std::min(columns / line_width() + 2, axes[0].taps * axes[1].taps);
+  return round_up(rows, kMostLanes) + stretches * lines * stretch_pitch_;
+}
+
+Panel Patches::lay_lines(const Frame& frame, Range rows, Range columns, float* scratch) const {
+  const AxisSweep& axis = axes[2];
+  const int64_t first_line = columns.first / line_width();
+  const int64_t end_line = ceil_div(columns.end(), line_width());
+  auto* const row_places = reinterpret_cast<int32_t*>(scratch);
+  float* const start = scratch + round_up(rows.count, kMostLanes);
+  float* values = start;
+  for (int64_t done = 0, count = 0; done < rows.count; done += count) {
+    const Position at = position_of(rows.first + done);
+    count = std::min({axis.count - at.width, rows.count - done, stretch_positions_});
+    const int64_t place = values - start - first_line * stretch_pitch_;
+    for (int64_t i = 0; i < count; ++i)
+      row_places[done + i] = static_cast<int32_t>(place + i * axis.stride * channels);
+    const int64_t first = axis.source(at.width, 0) * channels, size = stretch_under(count);
+    const int64_t low = std::clamp<int64_t>(-first, 0, size);
+    const int64_t high = std::clamp(axis.source_size * channels - first, low, size);
+    for (int64_t line = first_line; line < end_line; ++line, values += stretch_pitch_) {
+      const void* source = low < high ? source_line(frame.at(image_), at, line) : nullptr;
+      if (source == nullptr || high - low < size) std::fill_n(values, size, 0.0F);
+      if (source == nullptr) continue;
+      simd_.load_block(image_.dtype, advance(source, first + low, size_of(image_.dtype)),
+                       {1, high - low, 0, 1}, values + low, 0);
+    }
+  }
+  return {start, 0, 0, false, {row_places, column_places_.data() + columns.first}};
+}
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,55 @@
+// What a convolution's windows see, as a matrix of which only one block exists at a time.
+#pragma once
+
+#include "cpu/gemm.hpp"
+#include "cpu/sweep.hpp"
+
+namespace onnxgrad::cpu {
+
+/// One row for each position of a phase, and one column for each tap and channel of a group.
+class Patches {
+ public:
+  Patches(const Simd& simd, const ir::View& image, const std::array<AxisSweep, 3>& sweeps,
+          int64_t groups);
+
+  int64_t rows() const { return image_.shape[0] * axes[0].count * axes[1].count * axes[2].count; }
+  int64_t columns() const { return axes[0].taps * axes[1].taps * line_width(); }
+
+  struct Position {
+    int64_t sample, depth, height, width;
+  };
+  Position position_of(int64_t row) const {
+    const int64_t line = row / axes[2].count;
+    const int64_t plane = line / axes[1].count;
+    return {plane / axes[0].count, plane % axes[0].count, line % axes[1].count,
+            row % axes[2].count};
+  }
+
+  /// Writes a block of the matrix, without gaps.
+  void gather(const Frame& frame, int64_t group, Range rows, Range columns, float* values) const;
+
+  /// With few channels, a window's lines are too short to copy one by one.
+  bool suits_lines() const { return !column_places_.empty(); }
+  /// Writes only the padded stretches of the image's lines under a block, which its rows share.
+  Panel lay_lines(const Frame& frame, Range rows, Range columns, float* scratch) const;
+  /// The floats of scratch for such a block.
+  int64_t size_of_lines(int64_t rows, int64_t columns) const;
+
+  const std::array<AxisSweep, 3> axes;
+  const int64_t channels;
+
+ private:
+  int64_t line_width() const { return axes[2].taps * channels; }
+  /// The elements of a line that this many neighbouring windows cover.
+  int64_t stretch_under(int64_t positions) const;
+  /// The line of the image that one line of the window reads. Null in the padding.
+  const void* source_line(const void* data, const Position& at, int64_t line) const;
+  void gather_line(const void* line, Range widths, Range part, float* values, int64_t pitch) const;
+
+  const Simd& simd_;
+  const ir::View& image_;
+  int64_t stretch_positions_, stretch_pitch_;
+  std::vector<int32_t> column_places_;
+};
+
+}  // namespace onnxgrad::cpu
