@@ -28,6 +28,15 @@ HWY_INLINE void conceal(T& value) {
   asm("" : "+r"(value));
 }
 
+/// For a factor that no other product needs. AVX-512 reads it within the instruction.
+HWY_INLINE void multiply_add_once(const float& a, Vector b, Vector& sum) {
+#if HWY_TARGET == HWY_AVX3
+  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum.raw) : "v"(b.raw), "m"(a));
+#else
+  multiply_add(splat(a), b, sum);
+#endif
+}
+
 /// With Gapless, the depth of `a` and the rows of `b` have no gaps.
 enum class Walk : uint8_t { Strided, Gapless, Placed };
 
@@ -67,6 +76,10 @@ HWY_NOINLINE void multiply_tile(const Multiplication& job, int64_t first_row, co
     for (int v = 0; v < kVectors; ++v) row_of_b[v] = load(b + v * kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < kRowCount; ++row) {
+      if constexpr (kVectors == 1 && !kPairs) {
+        multiply_add_once(rows_of_a[row][at], row_of_b[0], sums[row]);
+        continue;
+      }
       const Vector factor = splat(rows_of_a[row][at]);
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v)
