@@ -15,9 +15,10 @@ Patches::Patches(const Simd& simd, const ir::View& image, const std::array<AxisS
       image_(image),
       stretch_positions_(std::min<int64_t>(axes[2].count, 48)),
       stretch_pitch_(stretch_under(stretch_positions_)) {
-  constexpr int64_t kWidestStep = 48, kMostColumns = 1 << 16;
-  if (groups > 1 || channels * axes[2].stride > kWidestStep || columns() > kMostColumns ||
-      stretch_pitch_ >= stretch_positions_ * line_width()) {
+  // A block has only a part of a longer line, and the whole would be copied for it.
+  constexpr int64_t kWidestStep = 48, kLongestLine = 256, kMostColumns = 1 << 16;
+  if (groups > 1 || channels * axes[2].stride > kWidestStep || line_width() > kLongestLine ||
+      columns() > kMostColumns || stretch_pitch_ >= stretch_positions_ * line_width()) {
     return;
   }
   for (int64_t line = 0; line * line_width() < columns(); ++line) {

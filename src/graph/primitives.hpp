@@ -108,7 +108,7 @@ struct Along {
 struct Window {
   std::vector<int64_t> kernel, strides, dilations, pads;
   int64_t groups = 1;
-  bool direct = false;     // Forbids Winograd's algorithm, which rounds differently.
+  bool direct = false;     // Forbids algorithms that round differently or spread a NaN.
   bool half_sums = false;  // Permits sums in float16, on a device that gains by them.
 
   int rank() const { return static_cast<int>(kernel.size()); }

@@ -12,7 +12,9 @@ import onnxgrad as og
 
 @st.composite
 def convolutions(draw):
-    rank = draw(st.integers(1, 3))
+    """Some have so many positions that few filters are computed for several at once."""
+    is_large = draw(st.booleans())
+    rank = draw(st.integers(1, 3 - is_large))
 
     def numbers(low, high, count=rank):
         return draw(st.lists(st.integers(low, high), min_size=count, max_size=count))
@@ -22,9 +24,12 @@ def convolutions(draw):
         d * (k - 1) + more for k, d, more in zip(kernel, dilations, numbers(1, 6), strict=True)
     ]
     group, channels, filters = draw(st.integers(1, 3)), *numbers(1, 9, 2)
+    batch = draw(st.integers(1, 3))
+    if is_large:
+        group, batch, sizes[-1] = 1, 128, sizes[-1] + draw(st.integers(90, 110))
     attributes = {"group": group, "strides": numbers(1, 3), "dilations": dilations}
     attributes["pads"] = numbers(0, 3, 2 * rank)
-    x = normal(draw(st.integers(1, 3)), group * channels, *sizes)
+    x = normal(batch, group * channels, *sizes)
     return x, normal(group * filters, channels, *kernel), attributes
 
 
@@ -32,7 +37,7 @@ def conv_model(w, opset=17, **attributes):
     return model([node("Conv", "x,w", name="conv", **attributes)], {"w": w}, opset=opset)
 
 
-@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
 @given(convolutions())
 def test_all_three_passes(case):
     x, w, attributes = case
