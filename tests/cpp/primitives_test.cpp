@@ -181,6 +181,7 @@ void add_windows(std::vector<Case>& cases) {
       // In these, neighbouring positions are computed as one.
       {"FewFilters", {5, 32, 30, 3}, {28, 30}, 5, {{5, 3}, {1, 1}, {1, 1}, {0, 2}}},
       {"FewStrided", {4, 33, 64, 2}, {33, 32}, 1, {{2, 5}, {1, 2}, {2, 1}, {1, 1}}},
+      {"FewInPhases", {2, 47, 50, 3}, {23, 25}, 9, {{4, 7}, {2, 2}, {1, 1}, {1, 3}}},
       {"FewCropped", {3, 1500, 1}, {1496}, 8, {{3}, {1}, {1}, {-1}}},
       {"Multiplier", {1, 6, 6, 3}, {4, 4}, 6, {{3, 3}, {1, 1}, {1, 1}, {0, 0}, 3}},
   };
