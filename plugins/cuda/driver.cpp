@@ -29,6 +29,12 @@ class DriverGpu : public Gpu {
 
   int ordinal() const override { return ordinal_; }
   int architecture() const override { return architecture_; }
+  int64_t processors() const override {
+    return attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  }
+  int64_t most_shared_bytes() const override {
+    return attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  }
   std::string name() const override {
     std::array<char, 256> text{};
     check(cuDeviceGetName(text.data(), text.size() - 1, device_), "cuDeviceGetName");
@@ -83,7 +89,11 @@ class DriverGpu : public Gpu {
     const Current current(context_);
     check(cuMemcpyHtoDAsync(on_gpu(staged), pinned, bytes, side_.get()), "cuMemcpyHtoDAsync");
     follow(stream_.get(), side_.get(), sent_.get());
-    check(cuMemcpyDtoDAsync(on_gpu(target), on_gpu(staged), bytes, stream_.get()),
+    copy(target, staged, bytes);
+  }
+  void copy(void* target, const void* source, size_t bytes) override {
+    const Current current(context_);
+    check(cuMemcpyDtoDAsync(on_gpu(target), on_gpu(source), bytes, stream_.get()),
           "cuMemcpyDtoDAsync");
   }
   void clear(void* target, size_t bytes) override {
@@ -110,7 +120,7 @@ class DriverGpu : public Gpu {
     check(cuEventSynchronize(mark_.get()), "cuEventSynchronize");
   }
 
-  std::function<void()> capture(const std::function<void()>& queue_work) override {
+  std::function<void()> capture(std::span<const Task> tasks) override {
     const Current current(context_);
     // In this mode, other threads may go on allocating and waiting.
     check(cuStreamBeginCapture(stream_.get(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
@@ -118,7 +128,7 @@ class DriverGpu : public Gpu {
     is_capturing_ = true;
     std::exception_ptr failure;
     try {
-      queue_work();
+      add_to_graph(tasks);
     } catch (...) {
       failure = std::current_exception();
     }
@@ -150,12 +160,28 @@ class DriverGpu : public Gpu {
   }
   void launch(void* function, const Grid& grid, int64_t* words) override {
     const Current current(context_);
+    auto* const kernel = static_cast<CUfunction>(function);
+    if (grid.shared_bytes > 0) {
+      check(cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                               static_cast<int>(grid.shared_bytes)),
+            "cuFuncSetAttribute");
+    }
+    // The kernel starts while those before it end, and itself waits for their results.
+    CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {}, {}};
+    early.value.programmaticStreamSerializationAllowed = 1;
+    const auto narrow = [](int64_t size) { return static_cast<unsigned>(size); };
+    const CUlaunchConfig how{narrow(grid.blocks_x),
+                             narrow(grid.blocks_y),
+                             1,
+                             narrow(grid.threads_x),
+                             narrow(grid.threads_y),
+                             1,
+                             narrow(grid.shared_bytes),
+                             stream_.get(),
+                             &early,
+                             is_capturing_ && architecture_ >= 90 && knob("EARLY", 0) ? 1U : 0U};
     void* argument = words;
-    check(cuLaunchKernel(
-              static_cast<CUfunction>(function), static_cast<unsigned>(grid.blocks_x),
-              static_cast<unsigned>(grid.blocks_y), 1, static_cast<unsigned>(grid.threads_x),
-              static_cast<unsigned>(grid.threads_y), 1, 0, stream_.get(), &argument, nullptr),
-          "cuLaunchKernel");
+    check(cuLaunchKernelEx(&how, kernel, &argument, nullptr), "cuLaunchKernelEx");
   }
 
   std::unique_ptr<Routine> routine(const MatmulSpec& spec) override { return routine(spec, blas_); }
@@ -171,6 +197,28 @@ class DriverGpu : public Gpu {
   }
 
  private:
+  void add_to_graph(std::span<const Task> tasks) {
+    std::vector<std::vector<CUgraphNode>> ends;  // Of each task.
+    for (const Task& task : tasks) {
+      std::vector<CUgraphNode> before;
+      for (const int earlier : task.after)
+        before.insert(before.end(), ends[earlier].begin(), ends[earlier].end());
+      std::ranges::sort(before);
+      before.erase(std::unique(before.begin(), before.end()), before.end());
+      check(cuStreamUpdateCaptureDependencies_v2(stream_.get(), before.data(), nullptr,
+                                                 before.size(), CU_STREAM_SET_CAPTURE_DEPENDENCIES),
+            "cuStreamUpdateCaptureDependencies");
+      task.queue();
+      CUstreamCaptureStatus status{};
+      const CUgraphNode* nodes = nullptr;
+      const CUgraphEdgeData* edges = nullptr;
+      size_t count = 0;
+      check(cuStreamGetCaptureInfo_v3(stream_.get(), &status, nullptr, nullptr, &nodes, &edges,
+                                      &count),
+            "cuStreamGetCaptureInfo");
+      ends.emplace_back(nodes, nodes + count);
+    }
+  }
   int attribute(CUdevice_attribute which) const {
     int value = 0;
     check(cuDeviceGetAttribute(&value, which, device_), "cuDeviceGetAttribute");

@@ -1,5 +1,5 @@
-// Attention: products around one kernel, for some heads at a time, and the backward pass computes
-// their scores again. cuDNN has the forward pass, if that is narrow and has no mask or dropout.
+// Attention. cuDNN has the forward pass, if that is narrow and has no mask or dropout. Heads that
+// are too wide for tiles get products around one kernel, for some heads at a time.
 #include "graph/attention.hpp"
 
 #include "cuda/plan.hpp"
@@ -49,29 +49,35 @@ std::string mask_of(Source& source, const View& mask) {
 /// `matrices` are the scores and the shares, and backwards the gradients of the shares and scores.
 void add_shares(Plan& plan, const ir::Step& step, int64_t first_head,
                 const std::array<View, 4>& matrices) {
-  const auto& scoring = std::get<ir::Scoring>(step.attributes);
   const Shape& shape = matrices[0].shape;
   Source source;
-  std::vector<std::string> job, arguments;
-  for (const int64_t number : {first_head * shape[1], shape[0] * shape[1], shape[2]})
-    job.push_back(source.number(number));
-  for (const double number : {scoring.scale, scoring.fill})
-    job.push_back("float(" + source.real(number) + ")");
-  job.emplace_back(scoring.zero_if_undefined ? "true" : "false");
-  for (const int operand : {ir::RandomKey, ir::Ratio})
-    job.push_back(source.array(step.inputs[operand]) + "[0]");
+  std::vector arguments{
+      scoring_of(source, step, source.number(first_head * shape[1]), shape[0] * shape[1])};
   for (const int operand : {ir::Visible, ir::Bias})
     arguments.push_back(mask_of(source, step.inputs[operand]));
   for (const View& view : matrices) arguments.push_back(source.array(view));
-  source.line("attend<{}>(Scoring{{{}}}, {});", step.op == ir::Op::AttentionGrad, listed(job),
-              listed(arguments));
+  source.line("attend<{}>({});", step.op == ir::Op::AttentionGrad, listed(arguments));
   plan.launch(source, grid_of_rows(shape[0] * shape[1], shape[2]));
 }
 
 }  // namespace
 
+std::string scoring_of(Source& source, const ir::Step& step, const std::string& first_row,
+                       int64_t rows) {
+  const auto& scoring = std::get<ir::Scoring>(step.attributes);
+  std::vector job{first_row, source.number(rows),
+                  source.number(step.inputs[ir::Key].shape.end()[-2])};
+  for (const double number : {scoring.scale, scoring.fill})
+    job.push_back("float(" + source.real(number) + ")");
+  job.emplace_back(scoring.zero_if_undefined ? "true" : "false");
+  for (const int operand : {ir::RandomKey, ir::Ratio})
+    job.push_back(scoring.may_drop ? source.array(step.inputs[operand]) + "[0]" : "0");
+  return fmt::format("Scoring{{{}}}", listed(job));
+}
+
 void add_attention(Plan& plan, const ir::Step& step) {
-  if (try_fused_attention(plan, step)) return;
+  if (try_fused_attention(plan, step) || (knob("TILED", 1) && try_tiled_attention(plan, step)))
+    return;
   const bool forward = step.op == ir::Op::Attention;
   std::vector<Heads> operands, results;
   for (const size_t index : {ir::Query, ir::Key, ir::Contents, ir::Arriving}) {

@@ -77,18 +77,31 @@ void Bindings::send(std::span<const Tensor> inputs) {
   reserve(context_.staged_inputs, total);
   reserve(context_.inputs, total);
   total = 0;
-  borrows_ = false;
+  std::vector<int> borrowed;
   for (const int index : inputs_) {
     const Tensor& input = inputs[buffers_[index].slot];
-    addresses_[index] = Mirror::borrowed(input, *context_.gpu);
-    borrows_ = borrows_ || addresses_[index] != nullptr;
-    if (addresses_[index] != nullptr || input.size() == 0) continue;
+    void* const address = Mirror::borrowed(input, *context_.gpu);
+    if (address != nullptr) {
+      borrowed.push_back(index);
+      lenders_move_ =
+          lenders_move_ || knob("COPY", 0) || (borrows_ && address != addresses_[index]);
+    }
+    addresses_[index] = address;
+    if (address != nullptr || input.size() == 0) continue;
     std::memcpy(context_.pinned_inputs.start() + total, input.data(), input.bytes());
     addresses_[index] = context_.inputs.start() + total;
     total += aligned(input.bytes());
   }
   context_.gpu->send(context_.inputs.start(), context_.staged_inputs.start(),
                      context_.pinned_inputs.start(), total);
+  borrows_ = !borrowed.empty() && !lenders_move_;
+  if (borrows_) return;
+  for (const int index : borrowed) {
+    const size_t bytes = inputs[buffers_[index].slot].bytes();
+    std::byte* const copy = context_.inputs.start() + total;
+    context_.gpu->copy(copy, std::exchange(addresses_[index], copy), bytes);
+    total += aligned(bytes);
+  }
 }
 
 bool Bindings::bind(std::span<const Tensor> inputs, std::byte* arena) {

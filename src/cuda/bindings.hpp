@@ -45,6 +45,9 @@ class Bindings {
   std::shared_ptr<void> constants_;
   std::vector<void*> addresses_, before_;
   bool borrows_ = false;
+  // A graph holds addresses. So once borrowed inputs have moved, they are copied to a place that
+  // stays.
+  bool lenders_move_ = false;
 };
 
 }  // namespace onnxgrad::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/cuda_device.hpp"
+#include "cuda/tasks.hpp"
 
 namespace onnxgrad::cuda {
 
@@ -20,6 +21,7 @@ struct Context {
   std::shared_ptr<void> status;
   Room pinned_status{};
   Room pinned_inputs{}, staged_inputs{}, inputs{}, outputs{}, pinned_outputs{};
+  TaskList tasks{};  // Running a plan adds to these.
 
   /// Null if the library has nothing for it.
   template <class Spec>

@@ -1,4 +1,5 @@
-// Convolutions through cuDNN, whose weights are channels-last too.
+// Convolutions: as a matmul, as a generated kernel, or through cuDNN, whose weights are
+// channels-last too.
 #include "cuda/plan.hpp"
 #include "cuda/specs.hpp"
 
@@ -34,8 +35,48 @@ bool try_conv(Plan& plan, const ir::Step& step, Arithmetic arithmetic, DType res
   }
   plan.call(routine, {used.begin(), used.end()});
   const size_t rank = step.product.shape.size();
-  add_epilogue(plan, step,
-               transposed(used[written], written == 1 ? weight_order(rank) : image_order(rank)));
+  View product = transposed(used[written], written == 1 ? weight_order(rank) : image_order(rank));
+  if (written == 1) {
+    const View copy = plan.scratch(dense_view(product.dtype, product.shape));
+    add_copy(plan, std::exchange(product, copy), copy);
+  }
+  add_epilogue(plan, step, product);
+  return true;
+}
+
+/// Of a row-major view, all axes but the last as one.
+View as_rows(View view) {
+  view.shape = {view.size() / view.shape.back(), view.shape.back()};
+  view.strides = row_major(view.shape);
+  return view;
+}
+
+/// Returns false unless each pixel reads only itself, or so little that a copy of that is cheap.
+bool try_as_matmul(Plan& plan, const ir::Step& step, DType dtype) {
+  constexpr int64_t kFewChannels = 4;
+  const auto& window = std::get<ir::Window>(step.attributes);
+  const bool for_image = step.op == ir::Op::ConvDataGrad,
+             for_weight = step.op == ir::Op::ConvWeightGrad;
+  const View& image = for_image ? step.product : step.inputs[0];
+  const View& output = for_image ? step.inputs[0] : for_weight ? step.inputs[1] : step.product;
+  const bool is_pointwise =
+      element_count(window.kernel) == 1 && element_count(window.strides) == 1 &&
+      std::ranges::count(window.pads, 0) == window.rank() &&
+      std::equal(image.shape.begin(), image.shape.end() - 1, output.shape.begin());
+  if (window.groups > 1 ||
+      (!is_pointwise && (for_image || image.shape.back() > knob("FEW", kFewChannels))))
+    return false;
+  if (is_pointwise && !knob("POINT", 1)) return false;
+  const View a =
+      is_pointwise ? as_rows(step.inputs[0]) : add_patches(plan, window, image, output, dtype);
+  const View b = as_rows(step.inputs[1]);
+  View product = add_product(plan, for_weight ? transposed(a) : a, for_image ? transposed(b) : b,
+                             as_rows(home_of_product(plan, step)));
+  product.shape = step.product.shape;
+  Shape padded = product.shape;
+  padded.back() = product.strides[0];
+  product.strides = row_major(padded);
+  add_epilogue(plan, step, product);
   return true;
 }
 
@@ -44,9 +85,11 @@ bool try_conv(Plan& plan, const ir::Step& step, Arithmetic arithmetic, DType res
 void add_conv(Plan& plan, const ir::Step& step) {
   const Arithmetic arithmetic =
       arithmetic_for(step.inputs[0].seen_as(), step.inputs[1].seen_as(), plan.context.options.tf32);
-  const DType result = arithmetic.operands == home_of_product(plan, step).dtype
-                           ? arithmetic.operands
-                           : DType::Float32;
+  if (is_depthwise(step) && knob("DEPTHWISE", 1)) return add_window(plan, step);
+  if (try_as_matmul(plan, step, arithmetic.operands) || try_winograd(plan, step)) return;
+  DType result = arithmetic.operands == home_of_product(plan, step).dtype ? arithmetic.operands
+                                                                          : DType::Float32;
+  if (knob("NARROW", 0)) result = arithmetic.operands;
   if (try_conv(plan, step, arithmetic, result)) return;
   // Few engines give a wide result of narrow operands, but TF32 holds those exactly.
   if (arithmetic.operands != DType::Float32 &&

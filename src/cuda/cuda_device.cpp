@@ -16,7 +16,7 @@ using ir::Op;
 
 class HostCall : public Plan {
  public:
-  HostCall(Context& shared, const ir::Step& step) : Plan(shared, false), step_(step) {}
+  HostCall(Context& shared, const ir::Step& step) : Plan(shared, step), step_(step) {}
 
   void run(const Frame& frame) override {
     std::vector<Tensor> operands, results;
@@ -75,10 +75,11 @@ class CudaDevice : public Device {
     return context_.gpu->allocate(bytes);
   }
   int workers() const override { return 1; }
+  size_t slack() const override { return size_t(knob("SLACK", 256)) << 20; }
 
   std::unique_ptr<Kernel> prepare(const ir::Step& step, int /*workers*/) const override {
     if (step.op == Op::HostCall) return std::make_unique<HostCall>(context_, step);
-    auto plan = std::make_unique<Plan>(context_, step.commits);
+    auto plan = std::make_unique<Plan>(context_, step);
     add_step(*plan, step);
     return plan;
   }

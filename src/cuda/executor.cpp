@@ -10,6 +10,8 @@
 namespace onnxgrad::cuda {
 namespace {
 
+constexpr int kLanes = 8;
+
 class GpuExecutor : public Executor {
  public:
   GpuExecutor(Context& context, Program& program)
@@ -47,6 +49,7 @@ class GpuExecutor : public Executor {
     try {
       status = run_parts(repeats && program_.step_seconds.empty());
     } catch (...) {
+      context_.tasks = {};
       gpu_.wait();  // The next run reuses the pinned memory.
       throw;
     }
@@ -90,32 +93,48 @@ class GpuExecutor : public Executor {
     arguments.push_back(source.array(
         {bindings_.evidence(), 0, bounds != nullptr ? DType::Float64 : seen.dtype, {}, {}}));
     source.line("{}({});", bounds != nullptr ? "check" : "guard", listed(arguments));
-    checks_[index] = std::make_unique<Plan>(context_, false);
+    checks_[index] = std::make_unique<Plan>(context_, step);
     checks_[index]->launch(source, {1, 1, threads_for(seen.size()), 1});
     reported_ = index + 1;
   }
 
-  void queue_step(size_t index) {
-    using Clock = std::chrono::steady_clock;
-    const bool is_timed = !program_.step_seconds.empty();
-    if (is_timed) gpu_.wait();
-    const Clock::time_point start = is_timed ? Clock::now() : Clock::time_point();
-    checks_[index] ? checks_[index]->run({bindings_.addresses().data(), arena_, nullptr, 0})
-                   : program_.run_kernel(index, bindings_.addresses(), arena_);
-    if (!is_timed) return;
-    gpu_.wait();
-    program_.step_seconds[index] += std::chrono::duration<double>(Clock::now() - start).count();
+  void queue_in_order() {
+    for (const Task& task : context_.tasks.take(1)) task.queue();
   }
 
-  void queue_steps(size_t first, size_t end) {
-    if (first == 0) gpu_.clear(context_.status.get(), sizeof(int32_t));
+  void add_step(size_t index) {
+    using Clock = std::chrono::steady_clock;
+    const auto finish = [&] {
+      queue_in_order();
+      gpu_.wait();
+      return Clock::now();
+    };
+    const bool is_timed = !program_.step_seconds.empty();
+    const Clock::time_point start = is_timed ? finish() : Clock::time_point();
+    checks_[index] ? checks_[index]->run({bindings_.addresses().data(), arena_, nullptr, 0})
+                   : program_.run_kernel(index, bindings_.addresses(), arena_);
+    if (is_timed)
+      program_.step_seconds[index] += std::chrono::duration<double>(finish() - start).count();
+  }
+
+  void add_steps(size_t first, size_t end) {
+    void* const status = context_.status.get();
+    if (first == 0) {
+      context_.tasks.add([this, status] { gpu_.clear(status, sizeof(int32_t)); },
+                         {{status, sizeof(int32_t), true}});
+    }
     for (size_t index = first; index <= end; ++index) {
       if (index == reported_) {
-        bindings_.fetch_outputs();
-        gpu_.fetch(context_.pinned_status.start(), context_.status.get(), sizeof(int32_t));
-        gpu_.mark();
+        const auto report = [this, status] {
+          bindings_.fetch_outputs();
+          gpu_.fetch(context_.pinned_status.start(), status, sizeof(int32_t));
+          gpu_.mark();
+        };
+        context_.tasks.add(report, {{status, sizeof(int32_t), false},
+                                    {context_.outputs.start(),
+                                     static_cast<int64_t>(context_.outputs.bytes), false}});
       }
-      if (index < end) queue_step(index);
+      if (index < end) add_step(index);
     }
   }
 
@@ -125,9 +144,10 @@ class GpuExecutor : public Executor {
     ir::Courier* courier = nullptr;
     size_t first = 0;
     for (Part& part : parts_) {
+      if (!may_replay || !part.replay) add_steps(first, part.end);
       if (may_replay && !part.replay)
-        part.replay = gpu_.capture([&] { queue_steps(first, part.end); });
-      may_replay ? part.replay() : queue_steps(first, part.end);
+        part.replay = gpu_.capture(context_.tasks.take(knob("LANES", kLanes)));
+      may_replay ? part.replay() : queue_in_order();
       if (part.end == steps_.size()) break;
       // Every check precedes the first Send.
       if (courier == nullptr) {
@@ -140,7 +160,7 @@ class GpuExecutor : public Executor {
         courier->send(parcel->bucket);
         courier->progress();
       } else {
-        queue_step(part.end);
+        add_step(part.end);
       }
       first = part.end + 1;
     }

@@ -1,6 +1,7 @@
 // Expressions as source. Reductions over the same axes share a pass, and the last pass also makes
 // the other stores, which may overwrite what is loaded.
 #include <cmath>
+#include <numeric>
 
 #include "cpu/lanes.hpp"
 #include "cuda/plan.hpp"
@@ -34,7 +35,7 @@ class Pass {
     source.line("const Index kept = {} * {};", inside ? "row_number()" : "thread_number()",
                 kept_width);
     source.line("const bool is_live = kept < {};", source.number(split_.kept.size()));
-    if (maker_) value(0);
+    if (maker_.code) value(0);
     for (size_t i = 0; i < sinks.size(); ++i) {
       const ir::Store& store = sinks[i].store;
       store.reduces() ? start_total(i, sinks[i], kept_width) : add_store(i, store);
@@ -43,11 +44,16 @@ class Pass {
       source.line("if (is_live) {{\nconst Index first = kept;");
     } else {
       source.line("const Index start = is_live ? {} : 0;", source.offset(split_.kept, "kept"));
+      source.line("const Index end = is_live ? {} : 0;", source.number(split_.reduced.size()));
+      // Loads can be started early only if no store lies between them.
+      const bool only_loads = !maker_.code && std::ranges::all_of(sinks, [](const Sink& sink) {
+        return sink.store.reduces();
+      });
+      source.line("#pragma unroll {}", only_loads ? 4 : 1);
       source.line(
-          "for (Index r = Index(blockIdx.y * blockDim.{0} + threadIdx.{0}) * {1}; is_live && r < "
-          "{2}; "
+          "for (Index r = Index(blockIdx.y * blockDim.{0} + threadIdx.{0}) * {1}; r < end; "
           "r += Index(gridDim.y * blockDim.{0}) * {1}) {{",
-          inside ? 'x' : 'y', inside ? width : 1, source.number(split_.reduced.size()));
+          inside ? 'x' : 'y', inside ? width : 1);
       source.line("const Index first = start + {};", source.offset(split_.reduced, "r"));
     }
     source.line("{}{}{}}}", before_, each(width, within_), after_);
@@ -60,7 +66,7 @@ class Pass {
 
  private:
   static std::string each(int64_t count, const std::string& code) {
-    return fmt::format("#pragma unroll\nfor (int j = 0; j < {}; ++j) {{\n{}}}\n", count, code);
+    return fmt::format("UNROLLED(j, {}) {{\n{}}}\n", count, code);
   }
 
   /// Whether the elements of one thread share a row.
@@ -98,6 +104,12 @@ class Pass {
     return fmt::format("same{}", number);
   }
 
+  std::string make(const Instruction& product, int number) {
+    before_ += fmt::format("const auto made{} = {};\n", number,
+                           maker_.code(source, split_.width, product.operands[0]));
+    return fmt::format("made{}.at[j]", number);
+  }
+
   std::string rounded(DType dtype, const std::string& value) {
     return fmt::format("rounded<{}>({})", source.type(dtype), value);
   }
@@ -131,7 +143,7 @@ class Pass {
   std::string value(int number) {
     if (!values_[number].empty()) return values_[number];
     const Instruction& instruction = expression_.code[number];
-    const std::string text = instruction.kind == Instruction::Product ? maker_(source)
+    const std::string text = instruction.kind == Instruction::Product ? make(instruction, number)
                              : instruction.kind == Instruction::Apply
                                  ? apply(instruction)
                                  : load(expression_.loads[instruction.operands[0]], number);
@@ -169,16 +181,12 @@ class Pass {
   void finish_total(size_t number, const ir::Store& store, const View& totals, int64_t count) {
     const bool inside = split_.reduces_innermost;
     const std::string array = source.array(totals), pitch = source.number(totals.strides[0]);
-    source.line(
-        "{}",
-        each(
-            count,
-            fmt::format(
-                "const {0} all = across<{1}, {0}, {2}<{0}>>(total{3}[j]);\n"
-                "if (is_live && threadIdx.{4} == 0) {5}.set(Index(blockIdx.y) * {6} + {7}, all);\n",
-                lane_name(store.view.dtype), inside, function_name(store.combiner), number,
-                inside ? 'x' : 'y', array, pitch,
-                source.offset(entry_of(totals, 0), "(kept + j)"))));
+    source.line("across<{0}, {1}, {2}<{1}>>(total{3});", inside, lane_name(store.view.dtype),
+                function_name(store.combiner), number);
+    const std::string place = source.offset(entry_of(totals, 0), "(kept + j)");
+    source.line("if (is_live && threadIdx.{} == 0) {}", inside ? 'x' : 'y',
+                each(count, fmt::format("{}.set(Index(blockIdx.y) * {} + {}, total{}[j]);\n", array,
+                                        pitch, place, number)));
   }
 
   const ir::Expression& expression_;
@@ -212,7 +220,18 @@ void add_pass(Plan& plan, const ir::Expression& expression, const Maker& maker, 
     if (sinks[i].store.reduces())
       joined.push_back({{joining.load(flattened(totals[i])), targets[i], sinks[i].store.combiner}});
   }
-  add_pass(plan, joining, nullptr, Split(joined[0].store.view, false), joined);
+  add_pass(plan, joining, {}, Split(joined[0].store.view, 1, false), joined);
+}
+
+/// A thread moves up to 16 bytes of each operand, unless that leaves too few threads or registers.
+int64_t widest_for(const ir::Expression& expression, const Maker& maker) {
+  constexpr int64_t kSmallestWidened = 1 << 19, kMostSums = 4;
+  const auto is_wide = [](const View& view) { return !view.repeats() && size_of(view.dtype) > 2; };
+  const bool stays = expression.size < kSmallestWidened ||
+                     std::ranges::any_of(expression.loads, is_wide) ||
+                     std::ranges::any_of(expression.stores, is_wide, &ir::Store::view) ||
+                     std::ranges::count_if(expression.stores, &ir::Store::reduces) > kMostSums;
+  return std::gcd(stays ? 4 : 8, maker.grain);
 }
 
 }  // namespace
@@ -222,17 +241,19 @@ void add_expression(Plan& plan, const ir::Expression& expression, const Maker& m
   for (const ir::Tally& tally : expression.tallies)
     sinks.push_back({{tally.value, tally.view, ir::Combiner::Sum}, tally.limit});
   for (const ir::Store& store : expression.stores) sinks.push_back({store});
-  if (sinks.empty() && !maker) return;
+  if (sinks.empty() && !maker.code) return;
+  const int64_t widest = widest_for(expression, maker);
   std::vector<Split> splits;
   for (const Sink& sink : sinks) {
-    if (sink.store.reduces() && !contains(splits, Split(sink.store.view)))
-      splits.emplace_back(sink.store.view);
+    if (sink.store.reduces() && !contains(splits, Split(sink.store.view, widest)))
+      splits.emplace_back(sink.store.view, widest);
   }
-  if (splits.empty()) splits.emplace_back(dense_view(DType::Int64, {expression.size}));
+  if (splits.empty()) splits.emplace_back(dense_view(DType::Int64, {expression.size}), widest);
   for (const Split& split : splits) {
     std::vector<Sink> own;
     std::ranges::copy_if(sinks, std::back_inserter(own), [&](const Sink& sink) {
-      return sink.store.reduces() ? Split(sink.store.view) == split : &split == &splits.back();
+      return sink.store.reduces() ? Split(sink.store.view, widest) == split
+                                  : &split == &splits.back();
     });
     add_pass(plan, expression, maker, split, own);
   }
@@ -246,17 +267,6 @@ void add_made(Plan& plan, const Maker& maker, const View& target, ir::Combiner c
                   {{0, flattened(target), combiner}},
                   {}},
                  maker);
-}
-
-void add_copy(Plan& plan, const View& source, const View& target) {
-  if (source == target) return;
-  const Axes order = memory_order(target.shape, target.strides);
-  ir::Expression copy{target.size(), {}, {}, {}, {}};
-  int value = copy.load(ir::coalesced(source, order));
-  if (source.rounding != DType::Undefined)
-    value = copy.add({Instruction::Apply, source.rounding, ScalarOp::Cast, {value, -1, -1}});
-  copy.stores.push_back({value, ir::coalesced(target, order)});
-  add_expression(plan, copy);
 }
 
 }  // namespace onnxgrad::cuda

@@ -64,9 +64,10 @@ Binary binary_of(const Gpu& gpu, const Function& function) {
   const std::filesystem::path folder = cache_folder(), path = folder / (binary.name + ".cubin");
   if (!folder.empty()) binary.bytes = read_cached(path);
   if (!binary.bytes.empty()) return binary;
-  binary.bytes = gpu.compile(fmt::format(
-      "{}\nextern \"C\" __global__ void __launch_bounds__(256) {}(const Words words) {{\n{}}}\n",
-      start, binary.name, function.body));
+  binary.bytes =
+      gpu.compile(fmt::format("{}\nextern \"C\" __global__ void __launch_bounds__(256) {}(const "
+                              "Words words) {{\nstart_kernel();\n{}}}\n",
+                              start, binary.name, function.body));
   if (!folder.empty()) write_cached(path, binary.bytes);
   return binary;
 }

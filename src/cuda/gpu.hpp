@@ -11,6 +11,11 @@
 
 namespace onnxgrad::cuda {
 
+inline int knob(const char* name, int usual) {  // KNOB
+  const char* given = std::getenv(name);
+  return given ? std::atoi(given) : usual;
+}
+
 // NOLINTBEGIN(modernize-use-nullptr): clang-tidy 14 misreads a defaulted comparison.
 /// For each batch, the matrix `c`, of `rows` by `columns`, is `a` times `b`.
 struct MatmulSpec {
@@ -66,6 +71,13 @@ class Routine {
 struct Grid {
   int64_t blocks_x, blocks_y;
   int64_t threads_x, threads_y;
+  int64_t shared_bytes = 0;  // For `shared_memory()`.
+};
+
+/// Launches, routines, `fetch`, `clear` or `mark`, and the earlier tasks that they must follow.
+struct Task {
+  std::function<void()> queue;
+  std::vector<int> after{};
 };
 
 /// One stream. Unless it says so, a call returns before its work is done.
@@ -74,12 +86,16 @@ class Gpu : public Queue {
   /// Such as "NVIDIA H100", and 90.
   virtual std::string name() const = 0;
   virtual int architecture() const = 0;
+  virtual int64_t processors() const = 0;
+  /// The most shared memory that a block can have.
+  virtual int64_t most_shared_bytes() const = 0;
   /// No other GPU has the same.
   virtual std::string identity() const = 0;
 
   virtual std::shared_ptr<void> allocate_pinned(size_t bytes) = 0;
   /// Copies to `staged` at once, beside the work so far, and from there to `target` after it.
   virtual void send(void* target, void* staged, const void* pinned, size_t bytes) = 0;
+  virtual void copy(void* target, const void* source, size_t bytes) = 0;
   virtual void fetch(void* pinned, const void* source, size_t bytes) = 0;
   virtual void clear(void* target, size_t bytes) = 0;
   virtual void mark() = 0;
@@ -87,9 +103,8 @@ class Gpu : public Queue {
   virtual void wait_for_mark() = 0;
   /// Waits for CUDA's default stream.
   virtual void wait_for_others() = 0;
-  /// Queues nothing of what `queue_work` does, and returns what queues it all as one graph. That
-  /// may be launches, routines, `fetch`, `clear` and `mark`.
-  virtual std::function<void()> capture(const std::function<void()>& queue_work) = 0;
+  /// Queues nothing, and returns what queues all the tasks as one graph.
+  virtual std::function<void()> capture(std::span<const Task> tasks) = 0;
 
   /// Its version and options.
   virtual std::string compiler() const = 0;

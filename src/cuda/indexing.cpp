@@ -37,12 +37,15 @@ void add_indexing(Plan& plan, const ir::Step& step) {
     return fmt::format("Picking{{{}}}", listed(sizes));
   };
   if (gathers) {
-    const Maker maker = [&](Source& source) {
-      const std::array<std::string, 4> arguments{picking(source), "index", source.array(table),
+    const auto code = [&](Source& source, int64_t width, int /*which*/) {
+      const std::array<std::string, 4> arguments{picking(source), "first", source.array(table),
                                                  source.array(indices)};
-      return fmt::format("gather({})", listed(arguments));
+      return fmt::format("gather<{}>({})", width, listed(arguments));
     };
-    return add_made(plan, maker, picked);
+    return add_made(
+        plan,
+        {code, grain_of(element_count(std::span(table.shape).subspan(along.axis + 1)), {table})},
+        picked);
   }
   const View keys =
       plan.scratch(dense_view(DType::Int64, {threads_for(indices.size(), kMaxElements)}));

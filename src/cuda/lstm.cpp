@@ -1,4 +1,5 @@
-// The LSTM recurrence in both directions: at each time, a product and an expression.
+// The LSTM recurrence in both directions: one kernel if its matrix fits into a block, and else a
+// product and an expression at each time.
 #include "cuda/plan.hpp"
 
 namespace onnxgrad::cuda {
@@ -90,9 +91,31 @@ void add_lstm_backward(Plan& plan, const ir::Step& step) {
   }
 }
 
+bool try_resident_lstm(Plan& plan, const ir::Step& step) {
+  constexpr int64_t kSmallest = 16, kLargest = 128, kHeldGroups = 11, kFour = 4 * sizeof(float);
+  const Shape& shape = step.inputs[0].shape;
+  const int64_t size = step.inputs[1].shape[1];
+  if (size > kLargest || grain_of(size, {step.inputs[1]}) % 4 != 0) return false;
+  const int64_t padded = std::max(threads_for(size), kSmallest);
+  const int64_t rows = shape[1] > plan.context.gpu->processors() ? 2 : 1;
+  Source source;
+  std::vector<std::string> sizes, arguments;
+  for (const int64_t number : {shape[0], shape[1], size}) sizes.push_back(source.number(number));
+  for (const auto* views : {&step.inputs, &step.outputs}) {
+    for (const View& view : *views) arguments.push_back(source.array(view));
+  }
+  source.line("{}<{}, {}>({{{}}}, {});", step.op == ir::Op::Lstm ? "lstm" : "lstm_gradient", padded,
+              rows, listed(sizes), listed(arguments));
+  const int64_t unheld = std::max<int64_t>(padded / 8 - kHeldGroups, 0);
+  plan.launch(source, {ceil_div(shape[1], rows), 1, 2 * padded, 1,
+                       kFour * 2 * padded * (rows + 4 * unheld + 1)});
+  return true;
+}
+
 }  // namespace
 
 void add_lstm(Plan& plan, const ir::Step& step) {
+  if (try_resident_lstm(plan, step)) return;
   step.op == ir::Op::Lstm ? add_lstm_forward(plan, step) : add_lstm_backward(plan, step);
 }
 

@@ -7,21 +7,40 @@
 namespace onnxgrad::cuda {
 namespace {
 
-/// `view` if that is of this type and suits, and else a place for a copy.
-View as_matrix(const View& view, DType dtype, std::optional<bool> by_rows) {
+/// `view` if that is of this type and suits, and else a place for a copy. Its lines must start at
+/// multiples of `alignment` bytes.
+View as_matrix(const View& view, DType dtype, std::optional<bool> by_rows, uint32_t alignment) {
   const std::optional<MatmulSpec::Matrix> given = matrix_of(view);
-  if (view.dtype == dtype && given && by_rows.value_or(given->by_rows) == given->by_rows)
+  if (view.dtype == dtype && given && by_rows.value_or(given->by_rows) == given->by_rows &&
+      given->alignment >= alignment)
     return view;
-  if (by_rows.value_or(std::abs(view.strides.back()) <= std::abs(view.strides.end()[-2])))
-    return dense_view(dtype, view.shape);
-  return transposed(dense_view(dtype, transposed(view).shape));
+  const bool stays =
+      by_rows.value_or(std::abs(view.strides.back()) <= std::abs(view.strides.end()[-2]));
+  Shape shape = (stays ? view : transposed(view)).shape;
+  const int64_t length = shape.back(),
+                grain = ceil_div(alignment, static_cast<int64_t>(size_of(dtype)));
+  shape.back() = grain * ceil_div(length, grain);
+  const View copy = sliced(dense_view(dtype, shape), shape.size() - 1, 0, length);
+  return stays ? copy : transposed(copy);
+}
+
+/// Tensor cores are several times slower on lines that are not aligned, which is worth a copy if
+/// the product is large.
+uint32_t alignment_for(const View& a, const View& b, bool has_tensor_cores) {
+  constexpr int64_t kShortestSide = 64, kLeastTerms = 1 << 27;
+  const int64_t columns = b.shape.back();
+  const bool is_large = std::min({a.shape.end()[-2], a.shape.back(), columns}) >= kShortestSide &&
+                        a.size() * columns >= kLeastTerms;
+  return has_tensor_cores && is_large && knob("ALIGN", 1) ? kMirrorAlignment : 1;
 }
 
 /// `left` and `right` are what `as_matrix` has made of `a` and `b`.
 std::optional<View> try_product(Plan& plan, const View& a, const View& b, const View& left,
-                                const View& right, const View& wished, bool tf32) {
+                                const View& right, const View& wished, bool tf32,
+                                uint32_t alignment) {
   const bool stays_narrow = size_of(left.dtype) == 2 && wished.dtype == left.dtype;
-  const View result = as_matrix(wished, stays_narrow ? left.dtype : DType::Float32, true);
+  const View result =
+      as_matrix(wished, stays_narrow ? left.dtype : DType::Float32, true, alignment);
   const int64_t rows = a.shape.end()[-2], columns = b.shape.back();
   const MatmulSpec spec{*matrix_of(left),
                         *matrix_of(right),
@@ -74,17 +93,52 @@ View add_plain_product(Plan& plan, View a, View b, const View& wished) {
   return result;
 }
 
+View add_whole_product(Plan& plan, const View& a, const View& b, const View& wished) {
+  std::optional<View> result;
+  if (suits_eight_bits(*plan.context.gpu, a, b))
+    result = try_product(plan, a, b, as_matrix(a, a.dtype, true, 1),
+                         as_matrix(b, b.dtype, false, 1), wished, false, 1);
+  if (result) return *result;
+  const auto [dtype, tf32] = arithmetic_for(a.seen_as(), b.seen_as(), plan.context.options.tf32);
+  const uint32_t alignment = alignment_for(a, b, tf32 || dtype != DType::Float32);
+  result = try_product(plan, a, b, as_matrix(a, dtype, {}, alignment),
+                       as_matrix(b, dtype, {}, alignment), wished, tf32, alignment);
+  return result ? *result : add_plain_product(plan, a, b, wished);
+}
+
+/// A deep product with a small result would leave most of the GPU idle. So parts of its depth
+/// become batches, and their results are added.
+std::optional<View> try_in_parts(Plan& plan, View a, View b, const View& wished) {
+  constexpr int64_t kEnoughTiles = 256, kTileSide = 64, kLeastDepth = 256, kFewestParts = 4;
+  const auto rank = static_cast<int>(a.shape.size());
+  const int64_t rows = a.shape.end()[-2], depth = a.shape.back(), columns = b.shape.back();
+  const int64_t tiles =
+      wished.size() / rows / columns * ceil_div(rows, kTileSide) * ceil_div(columns, kTileSide);
+  int64_t parts = std::min(2 * kEnoughTiles / tiles, depth / kLeastDepth);
+  while (parts >= kFewestParts && depth % (8 * parts) != 0) --parts;
+  if (parts < kFewestParts || rank < knob("PARTS", 2)) return std::nullopt;
+  for (const auto& [view, axis] : {std::pair(&a, rank - 1), {&b, rank - 2}}) {
+    const int64_t stride = (view->shape[axis] /= parts) * view->strides[axis];
+    view->shape.insert(view->shape.end() - 2, parts);
+    view->strides.insert(view->strides.end() - 2, stride);
+  }
+  View sums = wished;
+  sums.shape.insert(sums.shape.end() - 2, parts);
+  const View terms = add_whole_product(plan, a, b, dense_view(DType::Float32, sums.shape));
+  View result = plan.scratch(wished);
+  sums = {result.buffer, result.offset, result.dtype, sums.shape, result.strides};
+  sums.strides.insert(sums.strides.end() - 2, 0);
+  ir::Expression sum{terms.size(), {}, {}, {}, {}};
+  sum.stores.push_back({sum.load(flattened(terms)), flattened(sums), ir::Combiner::Sum});
+  add_expression(plan, sum);
+  return result;
+}
+
 }  // namespace
 
 View add_product(Plan& plan, const View& a, const View& b, const View& wished) {
-  std::optional<View> result;
-  if (suits_eight_bits(*plan.context.gpu, a, b))
-    result = try_product(plan, a, b, as_matrix(a, a.dtype, true), as_matrix(b, b.dtype, false),
-                         wished, false);
-  if (result) return *result;
-  const auto [dtype, tf32] = arithmetic_for(a.seen_as(), b.seen_as(), plan.context.options.tf32);
-  result = try_product(plan, a, b, as_matrix(a, dtype, {}), as_matrix(b, dtype, {}), wished, tf32);
-  return result ? *result : add_plain_product(plan, a, b, wished);
+  const std::optional<View> result = try_in_parts(plan, a, b, wished);
+  return result ? *result : add_whole_product(plan, a, b, wished);
 }
 
 void add_product_into(Plan& plan, const View& a, const View& b, const View& target) {

@@ -12,6 +12,17 @@ namespace {
 constexpr int64_t kWorkspaceAlignment = 256;
 constexpr int kUnplaced = -1;
 
+/// The first byte of its buffer that a view reaches, and the one after the last.
+std::pair<int64_t, int64_t> bytes_of(View view) {
+  if (view.size() == 0) return {0, 0};
+  if (!view.picks.empty()) view.shape[0] = view.table_rows;
+  int64_t first = view.offset, last = first;
+  for (size_t axis = 0; axis < view.shape.size(); ++axis)
+    (view.strides[axis] < 0 ? first : last) += (view.shape[axis] - 1) * view.strides[axis];
+  const auto size = static_cast<int64_t>(size_of(view.dtype));
+  return {first * size, (last + 1) * size};
+}
+
 }  // namespace
 
 int64_t threads_for(int64_t count, int64_t limit) {
@@ -23,7 +34,9 @@ Grid grid_of_items(int64_t count) {
 }
 
 Grid grid_of_rows(int64_t rows, int64_t length) {
-  const int64_t along = threads_for(ceil_div(length, 4));
+  // Once the GPU is full, a thread does well to take several columns.
+  const int64_t along =
+      threads_for(ceil_div(length, std::clamp<int64_t>(rows * length >> 16, 1, 4)));
   const int64_t together = threads_for(rows, kBlockThreads / along);
   return {ceil_div(rows, together), 1, along, together};
 }
@@ -68,20 +81,44 @@ uint32_t alignment_of(const View& view) {
   return static_cast<uint32_t>(std::gcd(address_of(view).value, int64_t{kMirrorAlignment}));
 }
 
+int64_t grain_of(int64_t length, const std::vector<View>& views) {
+  for (const View& view : views) length = std::gcd(length, view.offset);
+  return length;
+}
+
+Plan::Plan(Context& shared, const ir::Step& step) : context(shared), commits(step.commits) {
+  const auto add = [&](const View& view, bool is_written) {
+    const auto [first, end] = bytes_of(view);
+    if (view.buffer != ir::kIotaBuffer)
+      extents_.push_back({view.buffer, first, end, is_written ? SIZE_MAX : 0});
+  };
+  step.each_read([&](const View& view) { add(view, false); });
+  step.each_write([&](const View& view) { add(view, true); });
+  add(status_view(), ir::is_effect(step.op));
+}
+
 View Plan::scratch(View view) {
   if (view.buffer != kUnplaced) return view;
   view.buffer = kScratchBuffer;
   view.offset = static_cast<int64_t>(scratch_bytes_ / size_of(view.dtype));
-  scratch_bytes_ += aligned(view.size() * size_of(view.dtype));
+  const auto [first, end] = bytes_of(view);
+  extents_.push_back({kScratchBuffer, first, end, SIZE_MAX});
+  scratch_bytes_ += aligned(end - first);
   shared_bytes = scratch_bytes_ + workspace_bytes_;
   return view;
+}
+
+void Plan::only_read(const View& scratch) {
+  for (Extent& extent : extents_) {
+    if (extent.buffer == kScratchBuffer && extent.first == address_of(scratch).value)
+      extent.writers = actions_.size();
+  }
 }
 
 void Plan::launch(const Source& source, const Grid& grid) {
   functions.push_back(
       &function_for(*context.gpu, source.head(context.options.wide_from), source.body()));
   actions_.push_back({source.words(), functions.back(), grid});
-  words_.resize(std::max(words_.size(), source.words().size()));
 }
 
 void Plan::call(std::shared_ptr<Routine> routine, const std::vector<View>& operands) {
@@ -90,28 +127,46 @@ void Plan::call(std::shared_ptr<Routine> routine, const std::vector<View>& opera
   shared_bytes = scratch_bytes_ + workspace_bytes_;
   Action& action = actions_.emplace_back(Action{.words = {}, .routine = std::move(routine)});
   for (const View& view : operands) action.words.push_back(address_of(view));
-  operands_.resize(std::max(operands_.size(), operands.size()));
 }
 
 void Plan::run(const Frame& frame) {
-  const auto place_of = [&](const Word& word) {
-    void* const start = word.buffer == kScratchBuffer  ? frame.shared_scratch
-                        : word.buffer == kStatusBuffer ? context.status.get()
-                                                       : frame.buffers[*word.buffer];
-    return static_cast<std::byte*>(start) + word.value;
+  const auto start_of = [&](int buffer) {
+    return static_cast<std::byte*>(buffer == kScratchBuffer  ? frame.shared_scratch
+                                   : buffer == kStatusBuffer ? context.status.get()
+                                                             : frame.buffers[buffer]);
   };
   std::byte* workspace = frame.shared_scratch + scratch_bytes_;
   workspace += -reinterpret_cast<uintptr_t>(workspace) % kWorkspaceAlignment;
   for (const Action& action : actions_) {
+    std::vector<Access> accesses;
+    for (const Extent& extent : extents_) {
+      const auto leads_there = [&](const Word& word) {
+        return word.buffer == extent.buffer &&
+               (extent.buffer != kScratchBuffer ||
+                (word.value >= extent.first && word.value < extent.end));
+      };
+      if (std::ranges::any_of(action.words, leads_there))
+        accesses.push_back({start_of(extent.buffer) + extent.first, extent.end - extent.first,
+                            static_cast<size_t>(&action - actions_.data()) < extent.writers});
+    }
     if (action.routine) {
-      std::ranges::transform(action.words, operands_.begin(), place_of);
-      action.routine->run(std::span(operands_).first(action.words.size()), workspace);
+      std::vector<void*> operands;
+      for (const Word& word : action.words) operands.push_back(start_of(*word.buffer) + word.value);
+      accesses.push_back({workspace, static_cast<int64_t>(action.routine->workspace_bytes), true});
+      context.tasks.add(
+          [&action, operands, workspace] { action.routine->run(operands, workspace); },
+          std::move(accesses));
       continue;
     }
-    std::ranges::transform(action.words, words_.begin(), [&](const Word& word) {
-      return word.buffer ? reinterpret_cast<int64_t>(place_of(word)) : word.value;
-    });
-    context.gpu->launch(action.function->loaded, action.grid, words_.data());
+    std::vector<int64_t> words;
+    for (const Word& word : action.words)
+      words.push_back(word.value +
+                      (word.buffer ? reinterpret_cast<int64_t>(start_of(*word.buffer)) : 0));
+    context.tasks.add(
+        [this, &action, words]() mutable {
+          context.gpu->launch(action.function->loaded, action.grid, words.data());
+        },
+        std::move(accesses));
   }
 }
 

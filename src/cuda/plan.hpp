@@ -30,11 +30,13 @@ uint32_t alignment_of(const View& view);
 
 class Plan : public Kernel {
  public:
-  Plan(Context& shared, bool writes_state) : context(shared), commits(writes_state) {}
+  Plan(Context& shared, const ir::Step& step);
   void run(const Frame& frame) override;
 
-  /// Gives a dense view its place.
+  /// Gives a view its place, unless it has one.
   View scratch(View view);
+  /// Says that what is added from now on does not write this scratch, and so need not take turns.
+  void only_read(const View& scratch);
   void launch(const Source& source, const Grid& grid);
   void call(std::shared_ptr<Routine> routine, const std::vector<View>& operands);
 
@@ -50,17 +52,29 @@ class Plan : public Kernel {
     std::shared_ptr<Routine> routine{};
   };
 
+  /// Bytes of a buffer that the step uses.
+  struct Extent {
+    int buffer;
+    int64_t first, end;
+    size_t writers;  // So many actions, from the first, may write it.
+  };
+
   std::vector<Action> actions_;
-  std::vector<int64_t> words_;
-  std::vector<void*> operands_;
+  std::vector<Extent> extents_;
   size_t scratch_bytes_ = 0, workspace_bytes_ = 0;
 };
 
-/// Returns code for an expression's first instruction, its product, at `index`. That code runs even
-/// if nothing uses its value.
-using Maker = std::function<std::string(Source&)>;
+/// Makes an expression's products, a Pack of `width` from `first` on. Their code runs even if
+/// nothing uses its value.
+struct Maker {
+  /// `which` is the operand of the Product instruction.
+  std::function<std::string(Source&, int64_t width, int which)> code{};
+  int64_t grain = 0;  // The width must divide this.
+};
+/// What the width must divide, for rows of `length` in these views.
+int64_t grain_of(int64_t length, const std::vector<View>& views);
 
-void add_expression(Plan& plan, const ir::Expression& expression, const Maker& maker = nullptr);
+void add_expression(Plan& plan, const ir::Expression& expression, const Maker& maker = {});
 /// Stores or reduces what `maker` gives.
 void add_made(Plan& plan, const Maker& maker, const View& target,
               ir::Combiner combiner = ir::Combiner::Replace);
@@ -79,10 +93,22 @@ View add_product(Plan& plan, const View& a, const View& b, const View& wished);
 void add_product_into(Plan& plan, const View& a, const View& b, const View& target);
 
 void add_conv(Plan& plan, const ir::Step& step);
-/// Pools, their gradients, and convolutions without cuDNN.
+/// Returns false if it does not suit.
+bool try_winograd(Plan& plan, const ir::Step& step);
+/// Pools, their gradients, and convolutions without a library.
 void add_window(Plan& plan, const ir::Step& step);
+/// Each filter has one channel of its own.
+bool is_depthwise(const ir::Step& step);
+/// The matrix of what the window sees of `image`: [pixels of `output`, taps * channels].
+View add_patches(Plan& plan, const ir::Window& window, const View& image, const View& output,
+                 DType dtype);
 void add_softmax(Plan& plan, const ir::Step& step);
 void add_attention(Plan& plan, const ir::Step& step);
+/// Returns false if the heads are too wide.
+bool try_tiled_attention(Plan& plan, const ir::Step& step);
+/// The kernels' Scoring.
+std::string scoring_of(Source& source, const ir::Step& step, const std::string& first_row,
+                       int64_t rows);
 void add_lstm(Plan& plan, const ir::Step& step);
 void add_indexing(Plan& plan, const ir::Step& step);
 

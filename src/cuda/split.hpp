@@ -10,8 +10,8 @@ namespace onnxgrad::cuda {
 /// The threads along x run through the innermost axis, `width` elements each. Along y, the grid
 /// parts the reduced numbers. All follows from sizes alone, so sums repeat bit for bit.
 struct Split {
-  /// `target` is a store's view, whose axes of stride 0 are reduced.
-  explicit Split(const View& target, bool may_part = true);
+  /// `target` is a store's view, whose axes of stride 0 are reduced. `widest` is a power of two.
+  Split(const View& target, int64_t widest, bool may_part = true);
 
   /// What a store with this split keeps of its view.
   static View kept_of(const View& target);

@@ -1,4 +1,4 @@
-// Sliding windows, computed element by element within the step's expression.
+// Sliding windows, computed within the step's expression.
 #include "cuda/plan.hpp"
 
 namespace onnxgrad::cuda {
@@ -36,47 +36,118 @@ std::string sweep_of(Source& source, const ir::Window& window, const View& from,
                      listed(sources), listed(results), source.divisor(to.shape.back()));
 }
 
-std::string_view window_function(Op op) {
-  switch (op) {
+std::string_view window_function(const ir::Step& step) {
+  if (is_depthwise(step)) return "depthwise";
+  switch (step.op) {
     case Op::MaxPool: return "max_pool";
     case Op::MaxPoolGrad: return "max_pool_gradient";
     case Op::ConvWeightGrad: return "correlate";
-    default: return ir::is_product(op) ? "convolve" : "sum_pool";
+    default: return ir::is_product(step.op) ? "convolve" : "sum_pool";
+  }
+}
+
+const View& weight_of(const ir::Step& step) {
+  return step.op == Op::ConvWeightGrad ? step.product : step.inputs[1];
+}
+
+/// For each tap, a sum over the pixels. One pass makes several.
+void add_depthwise_sums(Plan& plan, const ir::Step& step, const View& sums) {
+  constexpr int kMostTaps = 9;
+  const View &image = step.inputs[0], &gradient = step.inputs[1];
+  const int64_t channels = image.shape.back(), taps = sums.size() / channels;
+  // All taps read the same words, so that they share their arithmetic.
+  std::string arguments;
+  const auto code = [&](Source& source, int64_t width, int tap) {
+    if (tap % kMostTaps == 0) {
+      arguments = sweep_of(source, std::get<ir::Window>(step.attributes), image, gradient, false);
+      arguments += ", first, " + source.array(image);
+    }
+    return fmt::format("shifted<{}>({}, {})", width, arguments, tap);
+  };
+  for (int first = 0; first < taps; first += kMostTaps) {
+    ir::Expression all{gradient.size(), {}, {}, {}, {}};
+    for (int tap = first; tap < std::min<int64_t>(first + kMostTaps, taps); ++tap) {
+      const int seen = all.add({ir::Instruction::Product, DType::Float32, {}, {tap, -1, -1}});
+      const int term = all.add({ir::Instruction::Apply,
+                                DType::Float32,
+                                ir::ScalarOp::Mul,
+                                {seen, all.load(flattened(gradient)), -1}});
+      all.stores.push_back({term,
+                            {sums.buffer,
+                             sums.offset + tap * channels,
+                             sums.dtype,
+                             {gradient.size() / channels, channels},
+                             {0, 1}},
+                            ir::Combiner::Sum});
+    }
+    add_expression(plan, all, {code, grain_of(channels, {image})});
   }
 }
 
 }  // namespace
 
+bool is_depthwise(const ir::Step& step) {
+  return ir::is_product(step.op) && weight_of(step).shape.end()[-2] == 1 &&
+         weight_of(step).shape.back() == std::get<ir::Window>(step.attributes).groups;
+}
+
+View add_patches(Plan& plan, const ir::Window& window, const View& image, const View& output,
+                 DType dtype) {
+  const int64_t depth = element_count(window.kernel) * image.shape.back();
+  const int64_t pixels = output.size() / output.shape.back(), pitch = 8 * ceil_div(depth, 8);
+  const View all = plan.scratch(dense_view(dtype, {pixels, pitch}));
+  View swept = output;
+  swept.shape.back() = image.shape.back();
+  const auto code = [&](Source& source, int64_t width, int /*which*/) {
+    const std::array<std::string, 4> arguments{sweep_of(source, window, image, swept, false),
+                                               "first", source.array(image), source.divisor(pitch)};
+    return fmt::format("patches<{}>({})", width, listed(arguments));
+  };
+  add_made(plan, {code, pitch}, all);
+  return sliced(all, 1, 0, depth);
+}
+
 void add_window(Plan& plan, const ir::Step& step) {
   const auto& window = std::get<ir::Window>(step.attributes);
   const bool correlates = step.op == Op::ConvWeightGrad;
+  const bool mixes_channels = ir::is_product(step.op) && !is_depthwise(step);
   const View& swept = correlates ? step.inputs[1] : step.product;
-  const Maker maker = [&](Source& source) {
+  std::vector<View> views = step.inputs;
+  views.insert(views.end(), step.outputs.begin(), step.outputs.end());
+  for (View& view : views) {
+    if (view.rounding == DType::Undefined) continue;
+    const View copy = plan.scratch(dense_view(view.rounding, view.shape));
+    add_copy(plan, std::exchange(view, copy), copy);
+  }
+  const auto code = [&](Source& source, int64_t width, int /*which*/) {
     const bool is_transposed =
         step.op == Op::ConvDataGrad || step.op == Op::MaxPoolGrad || step.op == Op::SumPoolGrad;
     std::vector<std::string> arguments{
-        sweep_of(source, window, step.inputs[0], swept, is_transposed), "index"};
-    for (const auto* views : {&step.inputs, &step.outputs}) {
-      for (const View& view : *views) arguments.push_back(source.array(view));
-    }
-    if (ir::is_product(step.op)) {
-      const Shape& weight = (correlates ? step.product : step.inputs[1]).shape;
+        sweep_of(source, window, step.inputs[0], swept, is_transposed), "first"};
+    for (const View& view : views) arguments.push_back(source.array(view));
+    if (mixes_channels) {
+      const Shape& weight = weight_of(step).shape;
       std::vector<std::string> sizes;
       for (const int64_t size : {window.groups, weight.end()[-2], weight.back() / window.groups})
         sizes.push_back(source.number(size));
       arguments.push_back(fmt::format("Groups{{{}}}", listed(sizes)));
     }
-    return fmt::format("{}({})", window_function(step.op), listed(arguments));
+    return fmt::format("{}<{}>({})", window_function(step), width, listed(arguments));
   };
+  const Maker maker{code, mixes_channels ? 1 : grain_of(swept.shape.back(), views)};
   if (!correlates) return add_expression(plan, step.expression, maker);
   const View sums = plan.scratch(dense_view(DType::Float32, step.product.shape));
-  add_made(plan, maker,
-           {sums.buffer,
-            sums.offset,
-            sums.dtype,
-            {swept.size() / swept.shape.back(), sums.size()},
-            {0, 1}},
-           ir::Combiner::Sum);
+  if (mixes_channels) {
+    add_made(plan, maker,
+             {sums.buffer,
+              sums.offset,
+              sums.dtype,
+              {swept.size() / swept.shape.back(), sums.size()},
+              {0, 1}},
+             ir::Combiner::Sum);
+  } else {
+    add_depthwise_sums(plan, step, sums);
+  }
   add_epilogue(plan, step, sums);
 }
 

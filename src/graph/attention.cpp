@@ -40,8 +40,9 @@ Value attention(const AttentionInputs& inputs) {
     return matmul(dropped(operands, probabilities(operands, inputs.scoring)), inputs.value);
   shape.back() = inputs.value.size(-1);
   Scoring scoring = inputs.scoring;
+  scoring.may_drop = uniform_value(operands[Ratio]) != 0;
   scoring.is_plain = uniform_value(operands[Visible]) == 1 && uniform_value(operands[Bias]) == 0 &&
-                     uniform_value(operands[Ratio]) == 0;
+                     !scoring.may_drop;
   return graph.add(Op::Attention, operands, {{dtype, shape}}, scoring);
 }
 

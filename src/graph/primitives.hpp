@@ -128,6 +128,7 @@ struct Scoring {
   double fill = 0;                 // The score of a key that is not visible.
   bool zero_if_undefined = false;  // For a query whose scores are all minus infinity.
   bool is_plain = false;           // It has no mask, bias or dropout.
+  bool may_drop = true;
   bool operator==(const Scoring&) const = default;
 };
 

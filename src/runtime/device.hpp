@@ -61,6 +61,8 @@ class Device {
   virtual std::shared_ptr<void> allocate(size_t bytes) const = 0;
   /// How many workers a kernel prepared now may use.
   virtual int workers() const = 0;
+  /// How many more bytes an arena may have, so that steps need not wait for one another's memory.
+  virtual size_t slack() const { return 0; }
   /// Whether the step's kernel reads its first input about once, and can make it as it does.
   virtual bool takes_prologue(const ir::Step& /*step*/) const { return false; }
   /// `step` outlives the kernel.

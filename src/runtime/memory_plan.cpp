@@ -37,6 +37,17 @@ bool reads_in_step(const Step& step, const View& operand, const View& result) {
   return by_rows && &operand == step.inputs.data();
 }
 
+/// At any step, the blocks that are held past their end have at most `slack` bytes.
+void linger(std::vector<Block>& blocks, int step_count, size_t slack) {
+  std::vector<size_t> freed(step_count + 1);  // Before each step.
+  for (const Block& block : blocks) freed[block.last + 1] += block.bytes;
+  std::partial_sum(freed.begin(), freed.end(), freed.begin());
+  for (Block& block : blocks) {
+    const auto beyond = std::ranges::upper_bound(freed, freed[block.last] + slack);
+    block.last = static_cast<int>(beyond - freed.begin()) - 1;
+  }
+}
+
 size_t place(std::vector<Block>& blocks) {
   std::vector<Block*> waiting;
   for (Block& block : blocks) waiting.push_back(&block);
@@ -60,7 +71,7 @@ size_t place(std::vector<Block>& blocks) {
 }  // namespace
 
 MemoryPlan plan_memory(const ir::Schedule& schedule, const std::vector<size_t>& scratch_bytes,
-                       bool in_place) {
+                       bool in_place, size_t slack) {
   const auto step_count = static_cast<int>(schedule.steps.size());
   std::vector<int> last_use(schedule.buffers.size());
   std::vector<Block> blocks;
@@ -96,7 +107,6 @@ MemoryPlan plan_memory(const ir::Schedule& schedule, const std::vector<size_t>& 
   }
 
   MemoryPlan plan;
-  plan.bytes = place(blocks);
   plan.held.resize(step_count + 1);
   for (const Block& block : blocks) {
     plan.held[block.first] += block.bytes;
@@ -104,6 +114,9 @@ MemoryPlan plan_memory(const ir::Schedule& schedule, const std::vector<size_t>& 
   }
   std::partial_sum(plan.held.begin(), plan.held.end(), plan.held.begin());
   plan.held.pop_back();
+  if (slack > 0 && step_count > 0)
+    linger(blocks, step_count, std::clamp(std::ranges::max(plan.held), slack / 16, slack));
+  plan.bytes = place(blocks);
   for (int index = 0; index < step_count; ++index) plan.scratch.push_back(blocks[index].offset);
   for (int buffer = 0; buffer < std::ssize(block_of); ++buffer) {
     if (block_of[buffer] >= 0) plan.buffers.emplace_back(buffer, blocks[block_of[buffer]].offset);

@@ -14,7 +14,8 @@ struct MemoryPlan {
 
 /// Buffers share memory if their lifetimes do not overlap. With `in_place`, a step also writes over
 /// an operand that dies there, if it has read each element by the time it writes that element.
+/// Memory is not used again until `slack` bytes more have been freed, or a small plan's own size.
 MemoryPlan plan_memory(const ir::Schedule& schedule, const std::vector<size_t>& scratch_bytes,
-                       bool in_place);
+                       bool in_place, size_t slack);
 
 }  // namespace onnxgrad

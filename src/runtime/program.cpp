@@ -44,7 +44,7 @@ Program::Program(const ir::Graph& graph, const Device& device, const CompileOpti
   schedule_ = ir::lay_out(simple);
   if (options.fuse)
     ir::fuse(schedule_, [&](const ir::Step& step) { return device.takes_prologue(step); });
-  prepare(device, options.in_place);
+  prepare(device, options.in_place, options.memory_limit ? 0 : device.slack());
   if (options.memory_limit) fit_into(*options.memory_limit, device, options.in_place);
   for (const ir::Step& step : schedule_.steps) {
     if (step.op == Op::Guard) guards_.push_back(std::get<ir::Stored>(step.attributes).tensor);
@@ -52,7 +52,7 @@ Program::Program(const ir::Graph& graph, const Device& device, const CompileOpti
   executor_ = device.executor_for(*this);
 }
 
-void Program::prepare(const Device& device, bool in_place) {
+void Program::prepare(const Device& device, bool in_place, size_t slack) {
   calls_.clear();
   worker_bytes_ = 0;
   std::vector<size_t> scratch_bytes;
@@ -69,7 +69,7 @@ void Program::prepare(const Device& device, bool in_place) {
       worker_bytes_ = std::max(worker_bytes_, aligned(kernel->worker_bytes));
     }
   }
-  plan_ = plan_memory(schedule_, scratch_bytes, in_place);
+  plan_ = plan_memory(schedule_, scratch_bytes, in_place, slack);
 }
 
 void Program::fit_into(size_t limit, const Device& device, bool in_place) {

@@ -59,7 +59,7 @@ class Program {
 
  private:
   /// Finds the kernels and the places for `schedule_`.
-  void prepare(const Device& device, bool in_place);
+  void prepare(const Device& device, bool in_place, size_t slack = 0);
   void fit_into(size_t limit, const Device& device, bool in_place);
 
   ir::Schedule schedule_;

@@ -1,7 +1,10 @@
 // The CUDA device's arithmetic of layouts, and what its kernels do only at some sizes and types.
+#include <bitset>
+
 #include "cuda/plan.hpp"
 #include "cuda/specs.hpp"
 #include "cuda/split.hpp"
+#include "cuda/tasks.hpp"
 #include "support.hpp"
 
 namespace onnxgrad::testing {
@@ -65,7 +68,7 @@ TEST(Specs, GridsStayWithinTheLimitsAndCoverAll) {
     for (const int64_t reduced : {1, 2, 100, 4096, 1 << 16}) {
       for (const View& target :
            {strided({kept, reduced}, {1, 0}), strided({reduced, kept}, {0, 1})}) {
-        const cuda::Split split(target);
+        const cuda::Split split(target, 4);
         const cuda::Grid grid = split.grid;
         EXPECT_LE(grid.threads_x * grid.threads_y, 256);
         EXPECT_LE(grid.blocks_y, 65535);
@@ -73,6 +76,39 @@ TEST(Specs, GridsStayWithinTheLimitsAndCoverAll) {
                       (split.reduces_innermost ? grid.threads_y : grid.threads_x * split.width),
                   kept);
       }
+    }
+  }
+}
+
+TEST(Tasks, ThoseThatClashKeepTheirOrderAndOthersNeedNot) {
+  constexpr int kTasks = 200;
+  const std::array<char, 200> memory{};
+  for (const int lanes : {1, 3, kTasks}) {
+    std::mt19937 generator(lanes);
+    std::vector<std::vector<cuda::Access>> accesses(kTasks);
+    cuda::TaskList list;
+    for (auto& own : accesses) {
+      for (const bool writes : {false, true, false})
+        own.push_back({&memory[generator() % 190], static_cast<int64_t>(generator() % 6), writes});
+      list.add(nullptr, own);
+    }
+    const std::vector<cuda::Task> tasks = list.take(lanes);
+    std::vector<std::bitset<kTasks>> follows(kTasks), must_follow(kTasks);
+    for (int task = 0; task < kTasks; ++task) {
+      for (const int earlier : tasks[task].after) follows[task] |= follows[earlier];
+      for (const int earlier : tasks[task].after) EXPECT_FALSE(follows[task][earlier]);
+      for (const int earlier : tasks[task].after) follows[task].set(earlier);
+      for (int earlier = 0; earlier < task; ++earlier) {
+        for (int pair = 0; pair < 9; ++pair) {
+          const cuda::Access &a = accesses[task][pair / 3], &b = accesses[earlier][pair % 3];
+          const int64_t gap = static_cast<const char*>(b.start) - static_cast<const char*>(a.start);
+          if ((a.writes || b.writes) &&
+              std::max<int64_t>(gap, 0) < std::min(a.bytes, gap + b.bytes))
+            must_follow[task].set(earlier) |= must_follow[earlier];
+        }
+      }
+      ASSERT_EQ(lanes == kTasks ? follows[task] : follows[task] & must_follow[task],
+                must_follow[task]);
     }
   }
 }
@@ -184,12 +220,77 @@ TEST_F(Gpu, AttentionOfManyScoresIsMadeSomeHeadsAtATime) {
                                x[1],
                                scalar(graph, DType::Int64, 5),
                                scalar(graph, DType::Float32, 0.25),
-                               {}});
+                               {0.05}});
     return Values{y, differentiate({{y, y}}, {x[0]})[0]};
   };
   expect_as_on_cpu(
-      build, {random_tensor(generator_, {2, 20, 5, 4}), random_tensor(generator_, {2, 1, 1, 20})},
+      build, {random_tensor(generator_, {2, 20, 5, 130}), random_tensor(generator_, {2, 1, 1, 20})},
       2e-5, {.most_scores = 1200});
+}
+
+/// The result, and the gradients of half its square.
+Values with_slopes(Value y, const Values& x) {
+  Values all = differentiate({{y, y}}, x);
+  all.push_back(y);
+  return all;
+}
+
+TEST_F(Gpu, AttentionInTilesOfEachWidthAndType) {
+  const Build build = [](const Values& x) {
+    const Value visible = iota(x[0].graph(), {70}) <= iota(x[0].graph(), {130, 1});
+    const Value y =
+        attention({transpose(x[0], {1, 0, 2}), x[1], x[2], visible, {}, {}, {}, {0.5, -INFINITY}});
+    return with_slopes(y, x);
+  };
+  for (const auto& [dtype, tolerance] :
+       {std::pair(DType::Float32, 2e-5), {DType::BFloat16, 0.03}}) {
+    for (const int64_t width : {20, 64, 128}) {
+      SCOPED_TRACE(fmt::format("{} {}", dtype, width));
+      expect_as_on_cpu(build,
+                       as_type({random_tensor(generator_, {130, 2, width}),
+                                random_tensor(generator_, {2, 70, width}),
+                                random_tensor(generator_, {2, 70, width})},
+                               dtype),
+                       tolerance);
+    }
+  }
+}
+
+TEST_F(Gpu, AnLstmStaysInItsBlockAtEachSizeAndBatch) {
+  const Build build = [](const Values& x) {
+    const LstmResult result = lstm(x[0], x[1] * 0.2, x[2], x[3]);
+    return with_slopes(result.hidden + result.last_cell, x);
+  };
+  for (const auto& [batch, size] : {std::pair(3, 128), {161, 12}, {161, 100}, {2, 40}}) {
+    SCOPED_TRACE(size);
+    expect_as_on_cpu(
+        build,
+        {random_tensor(generator_, {3, batch, 4L * size}),
+         random_tensor(generator_, {4L * size, size}), random_tensor(generator_, {batch, size}),
+         random_tensor(generator_, {batch, size})},
+        2e-5);
+  }
+}
+
+TEST_F(Gpu, LargeNarrowProductsOfOddSizes) {
+  expect_as_on_cpu(
+      [](const Values& x) { return with_slopes(matmul(x[0], x[1]), x); },
+      as_type({random_tensor(generator_, {515, 513}), random_tensor(generator_, {513, 517})},
+              DType::BFloat16),
+      0.01);
+}
+
+TEST_F(Gpu, LargeNarrowImagesGoEightChannelsAtATime) {
+  const Build build = [](const Values& x) {
+    const Window window{{3, 3}, {1, 1}, {1, 1}, {1, 1}, 32};
+    const Value y = conv(x[0], x[1], window, {64, 64});
+    return with_slopes(sum_pool(y, {{3, 3}, {2, 2}, {1, 1}, {1, 1}}, {32, 32}), x);
+  };
+  expect_as_on_cpu(build,
+                   as_type({random_tensor(generator_, {4, 64, 64, 32}),
+                            random_tensor(generator_, {3, 3, 1, 32})},
+                           DType::BFloat16),
+                   0.02);
 }
 
 }  // namespace

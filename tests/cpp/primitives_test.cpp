@@ -146,6 +146,7 @@ void add_windows(std::vector<Case>& cases) {
     Window window;
   };
   const std::vector<Geometry> all{
+      {"Pointwise", {4, 16, 32, 24}, {16, 32}, 10, {{1, 1}, {1, 1}, {1, 1}, {0, 0}}},
       {"Line", {2, 17, 5}, {8}, 7, {{3}, {2}, {1}, {0}}},
       {"Same", {2, 9, 10, 48}, {9, 10}, 20, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}},
       // These four are Winograd's: with many tiles and with few, in whole vectors and not.
@@ -163,6 +164,7 @@ void add_windows(std::vector<Case>& cases) {
       {"Cropped", {1, 9, 9, 4}, {5, 12}, 4, {{3, 2}, {1, 1}, {1, 1}, {-1, 3}}},
       {"Volume", {2, 4, 5, 6, 4}, {2, 5, 3}, 6, {{2, 3, 2}, {2, 1, 2}, {1, 1, 1}, {0, 1, 0}, 2}},
       {"Depthwise", {2, 9, 11, 37}, {9, 11}, 37, {{3, 3}, {1, 1}, {1, 1}, {1, 1}, 37}},
+      {"DepthwiseHalved", {3, 15, 16, 24}, {8, 8}, 24, {{3, 3}, {2, 2}, {1, 1}, {1, 1}, 24}},
       {"DepthwiseStrided",
        {2, 3, 11, 12, 16},
        {2, 6, 4},

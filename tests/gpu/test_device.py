@@ -161,6 +161,16 @@ def test_arrays_on_the_gpu_are_not_copied():
     assert count("waiting") == 0
 
 
+def test_arrays_that_move_about_on_the_gpu_still_replay_a_graph():
+    given, expected = trainer_on("cuda"), trainer_on("cuda")
+    for seed in range(5):
+        batch = images(12, seed)
+        lent = {"x": OnGpu(batch["x"]), "labels": batch["labels"]}
+        before = IS_STAND_IN and count("launches")
+        assert given.step(lent) == expected.step(batch)
+        assert not IS_STAND_IN or seed < 3 or count("launches") == before
+
+
 def test_models_train_in_threads_of_their_own():
     def train(_):
         trainer = trainer_on("cuda")

@@ -7,11 +7,10 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <queue>
 #include <set>
 
 #include "stand_in.hpp"
-
-using Work = std::vector<std::function<void()>>;
 
 struct Line {
   std::deque<std::function<void()>> waiting;
@@ -33,11 +32,46 @@ struct CUevent_st {
   size_t end = 0;
 };
 
+/// A node's handle is its number, from 1.
 struct CUgraph_st {
-  Work work;
-  std::vector<std::pair<size_t, CUevent>> events;  // Each with how much of the work precedes it.
+  struct Node {
+    std::function<void()> work;
+    CUevent event;
+    std::vector<CUgraphNode> after;
+  };
+  std::vector<Node> nodes;
+  std::vector<CUgraphNode> ends;  // What the next node follows.
+
+  void add(std::function<void()> work, CUevent event = nullptr) {
+    nodes.push_back({std::move(work), event, ends});
+    ends = {std::bit_cast<CUgraphNode>(nodes.size())};
+  }
+
+  /// Always the last node that can run, so that a missing edge shows.
+  std::vector<Node> in_worst_order() const {
+    std::vector<std::vector<size_t>> followers(nodes.size());
+    std::vector<size_t> waiting;
+    std::priority_queue<size_t> ready;
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      for (CUgraphNode earlier : nodes[i].after)
+        followers[std::bit_cast<size_t>(earlier) - 1].push_back(i);
+      if (waiting.emplace_back(nodes[i].after.size()) == 0) ready.push(i);
+    }
+    std::vector<Node> ordered;
+    while (!ready.empty()) {
+      const size_t next = ready.top();
+      ready.pop();
+      ordered.push_back(nodes[next]);
+      for (const size_t follower : followers[next]) {
+        if (--waiting[follower] == 0) ready.push(follower);
+      }
+    }
+    return ordered;
+  }
 };
-struct CUgraphExec_st : CUgraph_st {};
+struct CUgraphExec_st : CUgraph_st {
+  int launches = 0;
+};
 
 struct CUstream_st {
   std::shared_ptr<Line> line = std::make_shared<Line>();
@@ -97,7 +131,7 @@ void count(const char* name, int64_t amount) {
 }
 
 void queue(CUstream stream, std::function<void()> work) {
-  stream->captured ? stream->captured->work.push_back(std::move(work))
+  stream->captured ? stream->captured->add(std::move(work))
                    : stream->line->waiting.push_back(std::move(work));
 }
 
@@ -136,7 +170,12 @@ CUresult cuDeviceGetUuid(CUuuid* id, CUdevice device) {
   return *id = {{static_cast<char>(device)}}, CUDA_SUCCESS;
 }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
-  *value = which != CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 0 : is("old_gpu") ? 7 : 9;
+  *value =
+      std::map<int, int>{{CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, is("old_gpu") ? 7 : 9},
+                         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
+                         {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 4},
+                         {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, kMostSharedBytes}}
+          .at(which);
   return CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
@@ -249,7 +288,7 @@ CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) 
   const Call call;
   REQUIRE(stream->captured.has_value() == (flags == CU_EVENT_RECORD_EXTERNAL));
   if (stream->captured) {
-    stream->captured->events.emplace_back(stream->captured->work.size(), event);
+    stream->captured->add(nullptr, event);
   } else {
     *event = {stream->line, stream->line->end()};
   }
@@ -268,6 +307,23 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
   stream->captured.emplace();
   return CUDA_SUCCESS;
 }
+CUresult cuStreamUpdateCaptureDependencies_v2(CUstream stream, CUgraphNode* nodes,
+                                              const CUgraphEdgeData*, size_t count,
+                                              unsigned flags) {
+  const Call call;
+  REQUIRE(flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES &&
+          std::set(nodes, nodes + count).size() == count);
+  stream->captured->ends.assign(nodes, nodes + count);
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamGetCaptureInfo_v3(CUstream stream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                                   const CUgraphNode** nodes, const CUgraphEdgeData**,
+                                   size_t* count) {
+  const Call call;
+  *nodes = stream->captured->ends.data();
+  *count = stream->captured->ends.size();
+  return CUDA_SUCCESS;
+}
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   const Call call;
   REQUIRE(captures-- == 1);
@@ -282,9 +338,10 @@ CUresult cuGraphExecDestroy(CUgraphExec graph) { return Call(), delete graph, CU
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
   const Call call;
   count("graphs");
-  for (const auto& [before, event] : graph->events)
-    *event = {stream->line, stream->line->end() + before};
-  for (const auto& work : graph->work) queue(stream, work);
+  for (const auto& node : graph->launches++ == 0 ? graph->in_worst_order() : graph->nodes) {
+    if (node.event != nullptr) *node.event = {stream->line, stream->line->end()};
+    if (node.work) queue(stream, node.work);
+  }
   return CUDA_SUCCESS;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -17,11 +17,13 @@ struct Place {
 };
 extern "C" {
 Place threadIdx, blockIdx, blockDim, gridDim;
+char* block_memory;
 }
 
 struct CUfunc_st {
   void (*entry)(const void*);
   size_t bytes;
+  unsigned shared_bytes = 0;
 };
 
 namespace stand_in {
@@ -182,21 +184,31 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_y,
-                        unsigned blocks_z, unsigned threads_x, unsigned threads_y,
-                        unsigned threads_z, unsigned shared, CUstream stream, void** arguments,
-                        void** extra) {
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
   const Call call;
-  REQUIRE(blocks_x > 0 && blocks_x < 1U << 31 && blocks_y > 0 && blocks_y < 1U << 16 &&
-          blocks_z == 1);
-  REQUIRE(std::has_single_bit(threads_x * threads_y) && threads_x * threads_y <= kMostThreads &&
-          threads_z == 1);
-  REQUIRE(shared == 0 && extra == nullptr && function->bytes <= 32764);
+  REQUIRE(which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= kMostSharedBytes);
+  function->shared_bytes = value;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* how, CUfunction function, void** arguments,
+                          void** extra) {
+  const Call call;
+  const Place grid{how->gridDimX, how->gridDimY}, block{how->blockDimX, how->blockDimY};
+  REQUIRE(grid.x > 0 && grid.x < 1U << 31 && grid.y > 0 && grid.y < 1U << 16 && how->gridDimZ == 1);
+  REQUIRE(std::has_single_bit(block.x * block.y) && block.x * block.y <= kMostThreads &&
+          how->blockDimZ == 1);
+  REQUIRE(how->sharedMemBytes <= function->shared_bytes && extra == nullptr &&
+          function->bytes <= 32764);
   count("launches");
   if (is("dry")) return CUDA_SUCCESS;
   const auto* first = static_cast<const int64_t*>(arguments[0]);
-  queue(stream, [=, words = std::vector(first, first + function->bytes / sizeof(int64_t))] {
-    run_grid({blocks_x, blocks_y}, {threads_x, threads_y}, [&] { function->entry(words.data()); });
+  queue(how->hStream, [=, bytes = how->sharedMemBytes,
+                       words = std::vector(first, first + function->bytes / sizeof(int64_t))] {
+    std::vector<char> shared(bytes + 64, -1);
+    block_memory = shared.data();
+    run_grid(grid, block, [&] { function->entry(words.data()); });
+    REQUIRE(std::count(shared.end() - 64, shared.end(), char(-1)) == 64);
   });
   return CUDA_SUCCESS;
 }

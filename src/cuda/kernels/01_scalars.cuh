@@ -88,10 +88,17 @@ struct Half : Narrow<unsigned short, 10, 15, 0x8000, 0x7BFF, 0x7E00, true> {
 
 struct Brain : Plain<unsigned short, float> {
   static DEVICE float read(Stored bits) { return __uint_as_float(unsigned(bits) << 16); }
-  static DEVICE Stored write(float x) {
-    const unsigned bits = __float_as_uint(x);
-    return Stored(x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+  static DEVICE unsigned write_two(float low, float high) {
+#ifdef __CUDA_ARCH__
+    unsigned bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    return to_bfloat16(low) | to_bfloat16(high) << 16;
+#endif
   }
+  /// The instruction for two is faster than that for one.
+  static DEVICE Stored write(float x) { return Stored(write_two(x, 0)); }
 };
 
 /// Powers of two alone. Ties round up.

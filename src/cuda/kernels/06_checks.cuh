@@ -6,7 +6,7 @@ template <class Status, class IsWrong>
 DEVICE Index first_wrong(Status status, Index count, IsWrong is_wrong) {
   Index index = status[0] != 0 ? count : Index(threadIdx.x);
   while (index < count && !is_wrong(index)) index += blockDim.x;
-  return across<true, Index, Min<Index>>(Min(index, count));
+  return across_row<Index, Min<Index>>(Min(index, count));
 }
 
 template <class Status, class X, class Evidence>

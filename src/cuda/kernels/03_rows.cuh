@@ -3,24 +3,35 @@
 #define EACH_COLUMN(column, count) \
   for (Index column = threadIdx.x; column < (count); column += blockDim.x)
 
-DEVICE float row_sum(float x) { return across<true, float, Add<float>>(x); }
+DEVICE float row_sum(float x) { return across_row<float, Add<float>>(x); }
 
 struct Exponentials {
   float largest;
   float excess;  // Of the sum of the exponentials of the rest, over 1.
 };
 
+/// This thread's columns, and minus infinity. Several loads are under way at once.
+template <class X, class Visit>
+DEVICE void each_in_row(X x, Index count, Visit visit) {
+  for (Index first = threadIdx.x; first < count; first += 8 * blockDim.x) {
+    float some[8];
+    UNROLLED(j, 8) some[j] = first + j * blockDim.x < count ? x[first + j * blockDim.x] : -INFINITE;
+    UNROLLED(j, 8) visit(some[j]);
+  }
+}
+
 template <class X>
 DEVICE Exponentials exponentials_of(X x, Index count) {
   float largest = -INFINITE;
-  EACH_COLUMN(i, count) largest = Max(largest, x[i]);
-  largest = across<true, float, Max<float>>(largest);
+  each_in_row(x, count, [&](float seen) { largest = Max(largest, seen); });
+  largest = across_row<float, Max<float>>(largest);
   // The largest terms are exactly 1. Summed apart, they do not swallow the small ones.
   float ones = 0, others = 0;
-  EACH_COLUMN(i, count) {
-    const float power = Exp(x[i] - largest);
-    (power == 1 ? ones : others) += power;
-  }
+  each_in_row(x, count, [&](float seen) {
+    const float power = Exp(seen - largest);
+    ones += power == 1 ? 1.0F : 0.0F;
+    others += power == 1 ? 0.0F : power;
+  });
   ones = row_sum(ones);
   return {largest, (ones - 1) + row_sum(others)};
 }
@@ -55,6 +66,12 @@ struct Scoring {
   bool zero_if_undefined;
   Int64 random_key;
   float ratio;
+
+  DEVICE float dropped(float x, Index row, Index key) const {
+    if (ratio == 0) return x;
+    const bool is_kept = Random(random_key, UInt64(first_row + row) * keys + key) >= ratio;
+    return is_kept ? x * (1 / (1 - ratio)) : 0.0F;
+  }
 };
 
 /// From the products of queries and keys in `scores`, which it overwrites, the shares after
@@ -65,18 +82,14 @@ DEVICE void attend(Scoring job, Visible visible, Bias bias, Wide scores, Result 
                    Wide arriving, Result slopes) {
   const Index own = row_number(), count = own < job.rows ? job.keys : 0;
   const Index row = job.first_row + own, start = own * count;
-  const auto dropped = [&](float x, Index key) {
-    if (job.ratio == 0) return x;
-    const bool is_kept = Random(job.random_key, UInt64(row) * job.keys + key) >= job.ratio;
-    return is_kept ? x * (1 / (1 - job.ratio)) : 0.0F;
-  };
+  const auto dropped = [&](float x, Index key) { return job.dropped(x, own, key); };
   float largest = -INFINITE, total = 0, mean = 0;
   EACH_COLUMN(i, count) {
     const float score = Select(visible(row, i), scores[start + i] * job.scale, job.fill);
     scores.set(start + i, score + bias(row, i));
     largest = Max(largest, scores[start + i]);
   }
-  largest = across<true, float, Max<float>>(largest);
+  largest = across_row<float, Max<float>>(largest);
   EACH_COLUMN(i, count) {
     const float power = Exp(scores[start + i] - largest);
     total += power;

@@ -6,10 +6,11 @@ struct Picking {
   Divisor count, inner;
 };
 
-template <class Table, class Indices>
+template <int kCount, class Table, class Indices>
 DEVICE auto gather(Picking how, Index index, Table table, Indices indices) {
   const Index within = how.inner.split(index), pick = how.count.split(index);
-  return table[(index * how.length + clamped(indices[pick], how.length)) * how.inner.size + within];
+  return table.template lanes<kCount>(
+      (index * how.length + clamped(indices[pick], how.length)) * how.inner.size + within);
 }
 
 /// In the order of their keys, the updates of one entry follow one another, in their own order.

@@ -1,0 +1,170 @@
+// Arguments, addresses, and what the threads of a block do together.
+
+/// A kernel's one argument. Sizes are among its words, so one kernel serves all shapes.
+struct Words {
+  Int64 at[kWords];
+};
+
+#define INFINITE __uint_as_float(0x7F800000)
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+#ifdef __CUDA_ARCH__
+/// Waits for the kernels before this one, and lets those after it get ready.
+DEVICE void start_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(16) char block_memory[];
+  return block_memory;
+}
+#endif
+
+struct Divisor {
+  Index size;
+  Int64 inverse;  // A multiplier, and in the low byte a shift.
+
+  /// Returns the remainder, and leaves the quotient in `x`.
+  DEVICE Index split(Index& x) const {
+    const Index whole = x;
+    if constexpr (sizeof(Index) == 4) {
+      x = Index((__umulhi(unsigned(x), unsigned(inverse >> 8)) + unsigned(x)) >> (inverse & 63));
+    } else {
+      x /= size;
+    }
+    return whole - x * size;
+  }
+};
+
+/// `axes` has the outermost stride, and then for each other axis its stride and its Divisor.
+template <int kRank>
+DEVICE Index offset_of(const Int64* axes, Index index) {
+  if constexpr (kRank == 1) {
+    return index * Index(axes[0]);
+  } else {
+    const Int64* last = axes + 3 * kRank - 5;
+    const Index own = Divisor{Index(last[1]), last[2]}.split(index) * Index(last[0]);
+    return own + offset_of<kRank - 1>(axes, index);
+  }
+}
+
+template <class Stored, int kCount>
+struct alignas(kCount * sizeof(Stored) < 16 ? kCount * sizeof(Stored) : 16) Pack {
+  Stored at[kCount];
+};
+
+template <class Type>
+struct Array {
+  using Lane = typename Type::Lane;
+  using Stored = typename Type::Stored;
+  Int64 address;
+
+  DEVICE Stored& raw(Index index) const {
+    Stored* const start = reinterpret_cast<Stored*>(address);
+#ifdef __CUDA_ARCH__
+    __builtin_assume(__isGlobal(start));
+#endif
+    return start[index];
+  }
+  DEVICE Lane operator[](Index index) const { return Type::read(raw(index)); }
+  /// Returns what a read would now give.
+  DEVICE Lane set(Index index, Lane value) const {
+    return Type::read(raw(index) = Type::write(value));
+  }
+  template <int kCount>
+  DEVICE Pack<Stored, kCount>& pack(Index index) const {
+    return reinterpret_cast<Pack<Stored, kCount>&>(raw(index));
+  }
+  /// Neighbouring values, or zeros.
+  template <int kCount>
+  DEVICE Pack<Lane, kCount> lanes(Index index, bool is_there = true) const {
+    Pack<Stored, kCount> stored{};
+    if (is_there) stored = pack<kCount>(index);
+    Pack<Lane, kCount> all;
+    UNROLLED(j, kCount) all.at[j] = Type::read(stored.at[j]);
+    return all;
+  }
+  template <int kCount>
+  DEVICE void set_lanes(Index index, const Pack<Lane, kCount>& all) const {
+    Pack<Stored, kCount> stored;
+    UNROLLED(j, kCount) stored.at[j] = Type::write(all.at[j]);
+    pack<kCount>(index) = stored;
+  }
+  DEVICE Array from(Index index) const { return {address + Int64(index) * Int64(sizeof(Stored))}; }
+};
+
+DEVICE Index thread_number() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
+/// For kernels whose threads along x share a row.
+DEVICE Index row_number() { return Index(blockIdx.x) * blockDim.y + threadIdx.y; }
+
+DEVICE Index clamped(Int64 index, Index length) {
+  return Index(Clamp<Int64>(index, 0, length - 1));
+}
+
+/// Within a warp, combines the threads whose numbers differ in the bits from `first` up to `end`.
+template <class T, T (*kCombine)(T, T), int kCount>
+DEVICE void across_lanes(T (&values)[kCount], unsigned first, unsigned end) {
+  for (unsigned gap = first; gap < end; gap *= 2) {
+    UNROLLED(j, kCount) values[j] = kCombine(values[j], __shfl_xor_sync(~0U, values[j], gap));
+  }
+}
+
+template <class T, int kCount>
+DEVICE T* room_for_threads() {
+  __shared__ T room[kCount * 256];
+  return room;
+}
+
+/// Combines the values of the threads along one axis of the block, in a fixed order, and gives all
+/// of them the results. Every thread of the block must call it. Its sizes are powers of two.
+template <bool kAlongX, class T, T (*kCombine)(T, T), int kCount>
+DEVICE void across(T (&values)[kCount]) {
+  const unsigned first = kAlongX ? 1 : blockDim.x, end = blockDim.x * (kAlongX ? 1 : blockDim.y);
+  across_lanes<T, kCombine>(values, first, Min(end, 32U));
+  const unsigned gap = Max(first, 32U);
+  if (gap >= end) return;
+  constexpr int kAtOnce = kCount < 4 ? kCount : 4;
+  T* const room = room_for_threads<T, kAtOnce>();
+  const unsigned own = threadIdx.y * blockDim.x + threadIdx.x, leader = own & ~(end - gap);
+  UNROLLED(turn, kCount / kAtOnce) {
+    T* const some = values + turn * kAtOnce;
+    UNROLLED(j, kAtOnce) room[j * 256 + own] = some[j];
+    __syncthreads();
+    UNROLLED(j, kAtOnce) some[j] = room[j * 256 + leader];
+#pragma unroll 1
+    for (unsigned other = gap; other < end; other += gap) {
+      UNROLLED(j, kAtOnce) some[j] = kCombine(some[j], room[j * 256 + leader + other]);
+    }
+    __syncthreads();
+  }
+}
+
+template <class T, T (*kCombine)(T, T)>
+DEVICE T across_row(T value) {
+  T values[] = {value};
+  across<true, T, kCombine>(values);
+  return values[0];
+}
+
+/// Copies a square of 32 by 32 in each block, whose threads are 32 by 8. The source's rows and the
+/// target's columns lie along memory.
+template <class Source, class Target>
+DEVICE void transpose(Source source, Index source_pitch, Target target, Index target_pitch,
+                      Index first_row, Index rows, Index first_column, Index columns) {
+  __shared__ typename Source::Lane square[32][33];
+  UNROLLED(turn, 4) {
+    const Index y = threadIdx.y + 8 * turn, row = first_row + y,
+                column = first_column + threadIdx.x;
+    if (row < rows && column < columns)
+      square[y][threadIdx.x] = source[row * source_pitch + column];
+  }
+  __syncthreads();
+  UNROLLED(turn, 4) {
+    const Index y = threadIdx.y + 8 * turn, row = first_row + threadIdx.x,
+                column = first_column + y;
+    if (row < rows && column < columns)
+      target.set(column * target_pitch + row, square[threadIdx.x][y]);
+  }
+}

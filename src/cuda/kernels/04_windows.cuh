@@ -1,0 +1,182 @@
+// Neighbouring channels of a pool or a depthwise convolution, and one element of any convolution.
+
+/// Always on three axes. If it is transposed, the source is the window's output.
+struct Sweep {
+  Index kernel[3], stride[3], dilation[3], pad[3];
+  bool is_transposed;
+  Index source[3];
+  Divisor result[3];
+  Divisor channels;  // Of the result.
+
+  DEVICE Index taps() const { return kernel[0] * kernel[1] * kernel[2]; }
+
+  /// A transposed sweep skips the taps that fall between two pixels, where they are easy to tell.
+  DEVICE Index leap(int axis) const {
+    return is_transposed && dilation[axis] == 1 ? stride[axis] : 1;
+  }
+  DEVICE Index turns(int axis) const { return (kernel[axis] + leap(axis) - 1) / leap(axis); }
+
+  struct Reach {
+    Index pixel, tap;
+    bool is_inside;
+  };
+
+  /// What a pixel of the result reads in one turn. Unless taps are skipped, that is the tap's
+  /// number.
+  DEVICE Reach reach(Index pixel, Index turn) const {
+    Reach found{0, 0, true};
+    Index pitch = 1, tap_pitch = 1;
+#pragma unroll
+    for (int axis = 2; axis >= 0; --axis) {
+      const Index place = result[axis].split(pixel);
+      const Index phase =
+          leap(axis) > 1 && place + pad[axis] > 0 ? (place + pad[axis]) % leap(axis) : 0;
+      const Index tap = turn % turns(axis) * leap(axis) + phase;
+      const Index shift = tap * dilation[axis] - pad[axis];
+      Index at = is_transposed ? place - shift : place * stride[axis] + shift;
+      found.is_inside &=
+          at >= 0 && tap < kernel[axis] && (!is_transposed || at % stride[axis] == 0);
+      if (is_transposed) at /= stride[axis];
+      found.is_inside &= at < source[axis];
+      found.pixel += found.is_inside ? at * pitch : 0;
+      found.tap += tap * tap_pitch;
+      pitch *= source[axis];
+      tap_pitch *= kernel[axis];
+      turn /= turns(axis);
+    }
+    found.pixel += pixel * pitch;
+    return found;
+  }
+
+  /// Calls `visit(reach, channel)` for each turn, in the order of the taps.
+  template <class Visit>
+  DEVICE void each(Index index, Visit visit) const {
+    const Index channel = channels.split(index);
+#pragma unroll 9
+    for (Index turn = 0; turn < turns(0) * turns(1) * turns(2); ++turn)
+      visit(reach(index, turn), channel);
+  }
+
+  /// Of an image with the result's channels.
+  template <int kCount, class X>
+  DEVICE auto read(X x, Reach at, Index channel) const {
+    return x.template lanes<kCount>(at.pixel * channels.size + channel, at.is_inside);
+  }
+};
+
+template <int kCount, class X>
+DEVICE Pack<float, kCount> sum_pool(const Sweep& sweep, Index first, X x) {
+  Pack<float, kCount> total{};
+  sweep.each(first, [&](Sweep::Reach at, Index channel) {
+    const auto seen = sweep.read<kCount>(x, at, channel);
+    UNROLLED(j, kCount) total.at[j] += seen.at[j];
+  });
+  return total;
+}
+
+template <int kCount, class X, class Taps>
+DEVICE Pack<float, kCount> max_pool(const Sweep& sweep, Index first, X x, Taps winners) {
+  Pack<float, kCount> best;
+  int taps[kCount];
+  UNROLLED(j, kCount) best.at[j] = -INFINITE, taps[j] = 0;
+  bool is_first = true;
+  sweep.each(first, [&](Sweep::Reach at, Index channel) {
+    const auto seen = sweep.read<kCount>(x, at, channel);
+    UNROLLED(j, kCount) {
+      const bool wins =
+          at.is_inside && (seen.at[j] > best.at[j] || seen.at[j] != seen.at[j] || is_first);
+      best.at[j] = wins ? seen.at[j] : best.at[j];
+      taps[j] = wins ? int(at.tap) : taps[j];
+    }
+    is_first = is_first && !at.is_inside;
+  });
+  Pack<typename Taps::Stored, kCount> stored;
+  UNROLLED(j, kCount) stored.at[j] = taps[j];
+  winners.template pack<kCount>(first) = stored;
+  return best;
+}
+
+template <int kCount, class X, class Taps>
+DEVICE Pack<float, kCount> max_pool_gradient(const Sweep& sweep, Index first, X gradient,
+                                             Taps winners) {
+  Pack<float, kCount> total{};
+  sweep.each(first, [&](Sweep::Reach at, Index channel) {
+    const auto seen = sweep.read<kCount>(gradient, at, channel);
+    const auto taps = sweep.read<kCount>(winners, at, channel);
+    UNROLLED(j, kCount) total.at[j] += int(taps.at[j]) == int(at.tap) ? seen.at[j] : 0.0F;
+  });
+  return total;
+}
+
+/// Or its gradient for the image, if the sweep is transposed.
+template <int kCount, class X, class Weight>
+DEVICE Pack<float, kCount> depthwise(const Sweep& sweep, Index first, X x, Weight weight) {
+  Pack<float, kCount> total{};
+  sweep.each(first, [&](Sweep::Reach at, Index channel) {
+    const auto seen = sweep.read<kCount>(x, at, channel);
+    const auto factors = sweep.read<kCount>(weight, {at.tap, 0, at.is_inside}, channel);
+    UNROLLED(j, kCount) total.at[j] = fmaf(seen.at[j], factors.at[j], total.at[j]);
+  });
+  return total;
+}
+
+/// What the result's elements see through one tap.
+template <int kCount, class X>
+DEVICE Pack<float, kCount> shifted(const Sweep& sweep, Index first, X x, Index tap) {
+  const Index channel = sweep.channels.split(first);
+  return sweep.read<kCount>(x, sweep.reach(first, tap), channel);
+}
+
+/// A weight is [taps, channels of a group, filters].
+struct Groups {
+  Index count, channels, filters;  // The last two are of one group.
+};
+
+/// Or its gradient for the image, if the sweep is transposed.
+template <int kCount, class X, class Weight>
+DEVICE Pack<float, 1> convolve(const Sweep& sweep, Index index, X x, Weight weight, Groups groups) {
+  const Index depth = sweep.is_transposed ? groups.filters : groups.channels;
+  const Index filters = groups.count * groups.filters;
+  float total = 0;
+  sweep.each(index, [&](Sweep::Reach at, Index own) {
+    const Index group = own / (sweep.is_transposed ? groups.channels : groups.filters);
+    float part = 0;
+#pragma unroll 1
+    for (Index i = 0; at.is_inside && i < depth; ++i) {
+      const Index channel = sweep.is_transposed ? own % groups.channels : i;
+      const Index filter = sweep.is_transposed ? group * groups.filters + i : own;
+      part += x[(at.pixel * groups.count + group) * depth + i] *
+              weight[(at.tap * groups.channels + channel) * filters + filter];
+    }
+    total += part;
+  });
+  return {total};
+}
+
+/// One term of the weight's gradient. `index` runs over [pixels of the output, the weight].
+template <int kCount, class X, class Y>
+DEVICE Pack<float, 1> correlate(const Sweep& sweep, Index index, X x, Y gradient, Groups groups) {
+  const Index filter = sweep.channels.split(index);
+  const Index channel = index % groups.channels, tap = index / groups.channels % sweep.taps();
+  const Index own = index / groups.channels / sweep.taps();
+  const Sweep::Reach at = sweep.reach(own, tap);
+  if (!at.is_inside) return {0};
+  return {x[(at.pixel * groups.count + filter / groups.filters) * groups.channels + channel] *
+          gradient[own * sweep.channels.size + filter]};
+}
+
+/// Neighbouring elements of the matrix with a row for each pixel of the output: all that its window
+/// sees, and then zeros up to `pitch`. The sweep has the source's channels.
+template <int kCount, class X>
+DEVICE Pack<float, kCount> patches(const Sweep& sweep, Index first, X x, Divisor pitch) {
+  const Index column = pitch.split(first);
+  Pack<float, kCount> all;
+  UNROLLED(j, kCount) {
+    Index tap = column + j;
+    const Index channel = sweep.channels.split(tap);
+    Sweep::Reach at = sweep.reach(first, tap);
+    at.is_inside &= tap < sweep.taps();
+    all.at[j] = sweep.read<1>(x, at, channel).at[0];
+  }
+  return all;
+}

@@ -1,0 +1,112 @@
+// A warp's products on the tensor cores, of tiles in shared memory. Their elements are float32, or
+// the bits of bfloat16.
+//
+// The sums of 16 rows are in groups of 8 columns. Of each group, a thread has two neighbouring
+// columns in the row of its quad, and the same two 8 rows further down.
+
+using Sums = float[4];
+using Registers = unsigned[4];
+
+#ifdef __CUDA_ARCH__
+#define MULTIPLY(form)                                                                            \
+  asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+DEVICE void mma_tf32(Sums& sums, const Registers& a, unsigned b0, unsigned b1) {
+  MULTIPLY("m16n8k8.row.col.f32.tf32.tf32.f32");
+}
+DEVICE void mma_bf16(Sums& sums, const Registers& a, unsigned b0, unsigned b1) {
+  MULTIPLY("m16n8k16.row.col.f32.bf16.bf16.f32");
+}
+
+#define LOAD_MATRICES(how)                                                               \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(into[0]), "=r"(into[1]), "=r"(into[2]), "=r"(into[3])              \
+               : "r"(unsigned(__cvta_generic_to_shared(line)))                           \
+               : "memory")
+/// Four matrices of 8 by 8. Each thread names one of their rows.
+DEVICE void ldmatrix(Registers& into, const unsigned short* line, bool transposes) {
+  if (transposes) LOAD_MATRICES(".trans");
+  if (!transposes) LOAD_MATRICES("");
+}
+#endif
+
+/// Float32 values, each as the sum of two TF32 values, which together have 22 bits.
+template <int kCount>
+struct Halves {
+  unsigned high[kCount], low[kCount];
+
+  DEVICE explicit Halves(const float (&x)[kCount]) {
+    UNROLLED(i, kCount) {
+      high[i] = (__float_as_uint(x[i]) + 0x1000) & 0xFFFFE000;
+      // Adding could carry a NaN into the sign, but the difference is then still NaN.
+      low[i] = __float_as_uint(x[i] - __uint_as_float(high[i]));
+    }
+  }
+};
+
+/// To a depth of 8. Tensor cores round their sums towards zero, so the sum so far stays out of
+/// them.
+DEVICE void multiply(Sums& sums, const Halves<4>& a, float b0, float b1) {
+  const Halves<2> b({b0, b1});
+  Sums own = {};
+  mma_tf32(own, a.low, b.high[0], b.high[1]);
+  mma_tf32(own, a.high, b.low[0], b.low[1]);
+  mma_tf32(own, a.high, b.high[0], b.high[1]);
+  UNROLLED(i, 4) sums[i] += own[i];
+}
+
+/// To a depth of 16, for two groups of columns. Each thread names one line of 8 elements of `b`.
+DEVICE void multiply(Sums* sums, const Registers& a, const unsigned short* line,
+                     bool is_along_depth) {
+  Registers b;
+  ldmatrix(b, line, !is_along_depth);
+  UNROLLED(i, 2) mma_bf16(sums[i], a, b[2 * i], b[2 * i + 1]);
+}
+
+/// Adds the product of each of 16 rows of `a` with each of 64 rows of `b`.
+template <int kWidth, class T, int kPitch>
+DEVICE void add_row_products(float (&sums)[8][4], const T (*a)[kPitch], const T (*b)[kPitch]) {
+  const int lane = threadIdx.x, quad = lane / 4;
+  if constexpr (sizeof(T) == 4) {
+#pragma unroll 1
+    for (int k = lane % 4; k < kWidth; k += 8) {
+      const Halves<4> left({a[quad][k], a[quad + 8][k], a[quad][k + 4], a[quad + 8][k + 4]});
+      UNROLLED(n, 8) multiply(sums[n], left, b[8 * n + quad][k], b[8 * n + quad][k + 4]);
+    }
+  } else {
+    UNROLLED(k, kWidth / 16) {
+      Registers left;
+      ldmatrix(left, &a[lane % 16][16 * k + lane / 16 * 8], false);
+      UNROLLED(n, 4)
+      multiply(sums + 2 * n, left, &b[16 * n + lane / 16 * 8 + lane % 8][16 * k + (lane & 8)],
+               true);
+    }
+  }
+}
+
+/// Adds `weights`, of 16 by 64, times 64 rows.
+template <int kWidth, class T, int kPitch>
+DEVICE void add_mixed_rows(float (&sums)[kWidth / 8][4], const float (&weights)[8][4],
+                           const T (*rows)[kPitch]) {
+  const int lane = threadIdx.x;
+  if constexpr (sizeof(T) == 4) {
+    // The depth is taken in the order in which the threads have it.
+    UNROLLED(k, 8) {
+      const Halves<4> left({weights[k][0], weights[k][2], weights[k][1], weights[k][3]});
+      const T(*pair)[kPitch] = rows + 8 * k + lane % 4 * 2;
+      UNROLLED(n, kWidth / 8)
+      multiply(sums[n], left, pair[0][8 * n + lane / 4], pair[1][8 * n + lane / 4]);
+    }
+  } else {
+    UNROLLED(k, 4) {
+      Registers left;
+      UNROLLED(i, 4) {
+        const float* two = weights[2 * k + i / 2] + i % 2 * 2;
+        left[i] = Brain::write_two(two[0], two[1]);
+      }
+      UNROLLED(n, kWidth / 16)
+      multiply(sums + 2 * n, left, &rows[16 * k + lane % 16][16 * n + lane / 16 * 8], false);
+    }
+  }
+}

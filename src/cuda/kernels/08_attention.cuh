@@ -1,0 +1,201 @@
+// Attention in tiles of 64 queries by 64 keys, whose scores stay in registers. A block of four
+// warps has 64 queries of one head and passes all its keys, or the other way round.
+
+/// One head of an operand or result. If it is packed, its rows can be moved 16 bytes at a time.
+template <class Values, bool kIsPacked>
+struct Head {
+  Values values;
+  Index rows, width, pitch, step;
+};
+
+/// For each of a thread's sums: its group, its place in that, and which of its two rows it is in.
+#define EACH_SUM(groups) UNROLLED(n, groups) UNROLLED(i, 4)
+DEVICE Index row_of_sum(int half) { return threadIdx.y * 16 + threadIdx.x / 4 + half * 8; }
+DEVICE Index column_of_sum(int n, int i) { return n * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+template <class T, int kWidth>
+struct Tile {
+  static constexpr int kPack = 16 / sizeof(T), kPacks = kWidth / kPack;
+  alignas(16) T at[64][kWidth + kPack];
+
+  /// What is beyond the head becomes zero.
+  template <class Values, bool kIsPacked>
+  DEVICE void load(const Head<Values, kIsPacked>& head, Index first) {
+    const int own = threadIdx.y * 32 + threadIdx.x, column = own % kPacks * kPack;
+    UNROLLED(turn, kPacks / 2) {
+      const int line = own / kPacks + turn * (128 / kPacks);
+      const Index row = first + line;
+      Pack<T, kPack> some{};
+      if constexpr (kIsPacked) {
+        if (row < head.rows && column < head.width)
+          some = head.values.template pack<kPack>(row * head.pitch + column);
+      } else {
+        UNROLLED(j, kPack) {
+          if (row >= head.rows || column + j >= head.width) continue;
+          const Index index = row * head.pitch + (column + j) * head.step;
+          some.at[j] = sizeof(T) == 4 ? T(head.values[index]) : T(head.values.raw(index));
+        }
+      }
+      reinterpret_cast<Pack<T, kPack>&>(at[line][column]) = some;
+    }
+  }
+
+  /// Each row of this warp with each row of `other`.
+  DEVICE void times(const Tile& other, float (&products)[8][4]) const {
+    EACH_SUM(8) products[n][i] = 0;
+    add_row_products<kWidth>(products, at + threadIdx.y * 16, other.at);
+  }
+};
+
+template <int kGroups, class Values, bool kIsPacked>
+DEVICE void store_sums(const float (&sums)[kGroups][4], const Head<Values, kIsPacked>& head,
+                       Index first) {
+  EACH_SUM(kGroups) {
+    const Index row = first + row_of_sum(i / 2), column = column_of_sum(n, i);
+    if (row >= head.rows || column >= head.width) continue;
+    if constexpr (!kIsPacked) {
+      head.values.set(row * head.pitch + column * head.step, sums[n][i]);
+    } else if (i % 2 == 0) {
+      head.values.set_lanes(row * head.pitch + column, Pack<float, 2>{sums[n][i], sums[n][i + 1]});
+    }
+  }
+}
+
+/// `visible` and `bias` take a query and a key of this head.
+template <class T, int kWidth, class Visible, class Bias>
+struct Attention {
+  using Rows = Tile<T, kWidth>;
+  Scoring job;
+  Index first;  // Of the block's own queries or keys.
+  Visible visible;
+  Bias bias;
+
+  DEVICE bool shows(Index query, Index key) const {
+    return visible(Min(query, job.rows - 1), Min(key, job.keys - 1)) != 0;
+  }
+  DEVICE float score(float product, Index query, Index key) const {
+    const float own = (shows(query, key) ? product * job.scale : job.fill) +
+                      bias(Min(query, job.rows - 1), Min(key, job.keys - 1));
+    return key < job.keys ? own : -INFINITE;
+  }
+  DEVICE float inverse_of(float total) const {
+    return job.zero_if_undefined && total == 0 ? 0 : 1 / total;
+  }
+
+  /// The softmax of a thread's two queries, over the keys so far.
+  struct Running {
+    float largest[2] = {-INFINITE, -INFINITE}, total[2] = {};
+    DEVICE float base(int half) const { return largest[half] == -INFINITE ? 0 : largest[half]; }
+  };
+
+  /// From products to exponentials. Earlier sums must be multiplied by `factors`.
+  DEVICE void exponentiate(float (&x)[8][4], Index first_key, Running& running,
+                           float (&factors)[2]) const {
+    UNROLLED(half, 2) factors[half] = running.largest[half];
+    EACH_SUM(8) {
+      x[n][i] = score(x[n][i], first + row_of_sum(i / 2), first_key + column_of_sum(n, i));
+      running.largest[i / 2] = fmaxf(running.largest[i / 2], x[n][i]);
+    }
+    across_lanes<float, Max<float>>(running.largest, 1, 4);
+    UNROLLED(half, 2)
+    running.total[half] *= factors[half] = __expf(factors[half] - running.base(half));
+    EACH_SUM(8) running.total[i / 2] += x[n][i] = __expf(x[n][i] - running.base(i / 2));
+  }
+
+  /// Loads two tiles after all threads are done with the last ones.
+  template <class A, class B>
+  static DEVICE void advance(Rows* tiles, const A& a, const B& b, Index start) {
+    __syncthreads();
+    tiles[0].load(a, start);
+    tiles[1].load(b, start);
+    __syncthreads();
+  }
+
+  template <class Q, class K, class V, class Y>
+  DEVICE void forward(Q query, K key, V value, Y result) const {
+    Rows* const tiles = reinterpret_cast<Rows*>(shared_memory());
+    tiles[2].load(query, first);
+    Running running;
+    float sums[kWidth / 8][4] = {}, x[8][4], factors[2];
+    for (Index start = 0; start < job.keys; start += 64) {
+      advance(tiles, key, value, start);
+      tiles[2].times(tiles[0], x);
+      exponentiate(x, start, running, factors);
+      EACH_SUM(8)
+      x[n][i] = job.dropped(x[n][i], first + row_of_sum(i / 2), start + column_of_sum(n, i));
+      EACH_SUM(kWidth / 8) sums[n][i] *= factors[i / 2];
+      add_mixed_rows<kWidth>(sums, x, tiles[1].at);
+    }
+    across_lanes<float, Add<float>>(running.total, 1, 4);
+    EACH_SUM(kWidth / 8) sums[n][i] *= inverse_of(running.total[i / 2]);
+    store_sums(sums, result, first);
+  }
+
+  /// For each query, four numbers: what to subtract from its scores, what to multiply their
+  /// exponentials by, the mean of its shares' gradients, and one that is unused.
+  template <class Q, class K, class V, class G, class Summaries>
+  DEVICE void summarize(Q query, K key, V value, G arriving, Summaries summaries) const {
+    Rows* const tiles = reinterpret_cast<Rows*>(shared_memory());
+    tiles[2].load(query, first);
+    tiles[3].load(arriving, first);
+    Running running;
+    float means[2] = {}, x[8][4], y[8][4], factors[2];
+    for (Index start = 0; start < job.keys; start += 64) {
+      advance(tiles, key, value, start);
+      tiles[2].times(tiles[0], x);
+      exponentiate(x, start, running, factors);
+      tiles[3].times(tiles[1], y);
+      UNROLLED(half, 2) means[half] *= factors[half];
+      EACH_SUM(8)
+      means[i / 2] = fmaf(
+          x[n][i], job.dropped(y[n][i], first + row_of_sum(i / 2), start + column_of_sum(n, i)),
+          means[i / 2]);
+    }
+    across_lanes<float, Add<float>>(running.total, 1, 4);
+    across_lanes<float, Add<float>>(means, 1, 4);
+    UNROLLED(half, 2) {
+      const float inverse = inverse_of(running.total[half]);
+      const Index row = first + row_of_sum(half);
+      if (row < job.rows && threadIdx.x % 4 == 0)
+        summaries.set_lanes(4 * (job.first_row + row),
+                            Pack<float, 4>{running.base(half), inverse, means[half] * inverse, 0});
+    }
+  }
+
+  /// The gradients for the block's keys and values, or else for its queries.
+  template <bool kForKeys, class Q, class K, class V, class G, class Summaries, class Y, class Z>
+  DEVICE void backward(Q query, K key, V value, G arriving, Summaries summaries, Y result,
+                       Z for_values) const {
+    Rows* const tiles = reinterpret_cast<Rows*>(shared_memory());
+    kForKeys ? tiles[2].load(key, first) : tiles[2].load(query, first);
+    kForKeys ? tiles[3].load(value, first) : tiles[3].load(arriving, first);
+    float sums[kWidth / 8][4] = {}, value_sums[kWidth / 8][4] = {}, x[8][4], y[8][4];
+    for (Index start = 0; start < (kForKeys ? job.rows : job.keys); start += 64) {
+      kForKeys ? advance(tiles, query, arriving, start) : advance(tiles, key, value, start);
+      tiles[2].times(tiles[0], x);
+      tiles[3].times(tiles[1], y);
+      EACH_SUM(8) {
+        const Index own = first + row_of_sum(i / 2), other = start + column_of_sum(n, i);
+        const Index row = kForKeys ? other : own, column = kForKeys ? own : other;
+        const auto summary =
+            summaries.template lanes<4>(4 * (job.first_row + Min(row, job.rows - 1)));
+        const float share = __expf(score(x[n][i], row, column) - summary.at[0]) * summary.at[1];
+        const float kept = job.dropped(1, row, column);
+        x[n][i] = row < job.rows ? share * kept : 0;
+        y[n][i] = row < job.rows && shows(row, column)
+                      ? (y[n][i] * kept - summary.at[2]) * share * job.scale
+                      : 0;
+      }
+      add_mixed_rows<kWidth>(sums, y, tiles[0].at);
+      if constexpr (kForKeys) add_mixed_rows<kWidth>(value_sums, x, tiles[1].at);
+    }
+    store_sums(sums, result, first);
+    if constexpr (kForKeys) store_sums(value_sums, for_values, first);
+  }
+};
+
+template <class T, int kWidth, class Visible, class Bias>
+DEVICE Attention<T, kWidth, Visible, Bias> attention(Scoring job, Index first, Visible visible,
+                                                     Bias bias) {
+  return {job, first, visible, bias};
+}
