@@ -94,9 +94,9 @@ class Pass {
     }
     const std::string array = source.array(view);
     if (is_packed(view)) {
-      before_ += fmt::format("const auto pack{} = {}.pack<{}>({});\n", number, array, split_.width,
+      before_ += fmt::format("const auto pack{} = {}.lanes<{}>({});\n", number, array, split_.width,
                              offset(view, "first"));
-      return fmt::format("{}::read(pack{}.at[j])", source.type(view.dtype), number);
+      return fmt::format("pack{}.at[j]", number);
     }
     if (!stays_in_row(view) || view.strides.back() != 0)
       return fmt::format("{}[{}]", array, offset(view, "index"));
@@ -153,13 +153,12 @@ class Pass {
 
   void add_store(size_t number, const ir::Store& store) {
     const std::string stored = value(store.value);
-    const std::string type = source.type(store.view.dtype), array = source.array(store.view);
-    before_ += fmt::format("Pack<{}::Stored, {}> out{};\n", type, split_.width, number);
-    within_ += fmt::format("out{}.at[j] = {}::write({});\n", number, type, stored);
+    const std::string array = source.array(store.view);
+    before_ += fmt::format("Pack<{}, {}> out{};\n", lane_name(store.view.dtype), split_.width, number);
+    within_ += fmt::format("out{}.at[j] = {};\n", number, stored);
     after_ += is_packed(store.view)
-                  ? fmt::format("{}.pack<{}>({}) = out{};\n", array, split_.width,
-                                offset(store.view, "first"), number)
-                  : each(split_.width, fmt::format("{}.raw({}) = out{}.at[j];\n", array,
+                  ? fmt::format("{}.set_lanes({}, out{});\n", array, offset(store.view, "first"), number)
+                  : each(split_.width, fmt::format("{}.set({}, out{}.at[j]);\n", array,
                                                    offset(store.view, "(first + j)"), number));
   }
 

@@ -101,6 +101,11 @@ struct Brain : Plain<unsigned short, float> {
   static DEVICE Stored write(float x) { return Stored(write_two(x, 0)); }
 };
 
+template <class Type>
+constexpr bool kIsBrain = false;
+template <>
+constexpr bool kIsBrain<Brain> = true;
+
 /// Powers of two alone. Ties round up.
 struct Exponent : Plain<unsigned char, float> {
   static DEVICE float read(Stored bits) {
@@ -115,6 +120,7 @@ struct Exponent : Plain<unsigned char, float> {
 
 template <class Type>
 DEVICE typename Type::Lane rounded(typename Type::Lane x) {
+  if constexpr (kIsBrain<Type>) return __uint_as_float(Brain::write_two(0, x));
   return Type::read(Type::write(x));
 }
 

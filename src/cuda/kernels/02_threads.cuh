@@ -62,11 +62,7 @@ struct Array {
   Int64 address;
 
   DEVICE Stored& raw(Index index) const {
-    Stored* const start = reinterpret_cast<Stored*>(address);
-#ifdef __CUDA_ARCH__
-    __builtin_assume(__isGlobal(start));
-#endif
-    return start[index];
+    return static_cast<Stored*>(__cvta_global_to_generic(address))[index];
   }
   DEVICE Lane operator[](Index index) const { return Type::read(raw(index)); }
   /// Returns what a read would now give.
@@ -77,20 +73,45 @@ struct Array {
   DEVICE Pack<Stored, kCount>& pack(Index index) const {
     return reinterpret_cast<Pack<Stored, kCount>&>(raw(index));
   }
+
+  // Small elements are moved in words of 32 bits, from which one instruction can take each.
+  static constexpr int kInWord = sizeof(Stored) < 4 ? 4 / sizeof(Stored) : 0;
+  template <int kCount>
+  DEVICE Pack<unsigned, kCount / kInWord>& words(Index index) const {
+    return reinterpret_cast<Pack<unsigned, kCount / kInWord>&>(raw(index));
+  }
+
+  static DEVICE Lane part_of(unsigned word, int place) {
+    if constexpr (kIsBrain<Type>) return __uint_as_float(place == 0 ? word << 16 : word & 0xFFFF0000);
+    return Type::read(Stored(word >> 8 * sizeof(Stored) * place));
+  }
+
   /// Neighbouring values, or zeros.
   template <int kCount>
   DEVICE Pack<Lane, kCount> lanes(Index index, bool is_there = true) const {
-    Pack<Stored, kCount> stored{};
-    if (is_there) stored = pack<kCount>(index);
     Pack<Lane, kCount> all;
-    UNROLLED(j, kCount) all.at[j] = Type::read(stored.at[j]);
+    if constexpr (kInWord > 0 && kCount >= kInWord) {
+      Pack<unsigned, kCount / kInWord> stored{};
+      if (is_there) stored = words<kCount>(index);
+      UNROLLED(j, kCount) all.at[j] = part_of(stored.at[j / kInWord], j % kInWord);
+    } else {
+      Pack<Stored, kCount> stored{};
+      if (is_there) stored = pack<kCount>(index);
+      UNROLLED(j, kCount) all.at[j] = Type::read(stored.at[j]);
+    }
     return all;
   }
   template <int kCount>
   DEVICE void set_lanes(Index index, const Pack<Lane, kCount>& all) const {
-    Pack<Stored, kCount> stored;
-    UNROLLED(j, kCount) stored.at[j] = Type::write(all.at[j]);
-    pack<kCount>(index) = stored;
+    if constexpr (kIsBrain<Type> && kCount >= 2) {
+      Pack<unsigned, kCount / 2> stored;
+      UNROLLED(j, kCount / 2) stored.at[j] = Brain::write_two(all.at[2 * j], all.at[2 * j + 1]);
+      words<kCount>(index) = stored;
+    } else {
+      Pack<Stored, kCount> stored;
+      UNROLLED(j, kCount) stored.at[j] = Type::write(all.at[j]);
+      pack<kCount>(index) = stored;
+    }
   }
   DEVICE Array from(Index index) const { return {address + Int64(index) * Int64(sizeof(Stored))}; }
 };

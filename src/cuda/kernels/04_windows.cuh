@@ -52,9 +52,13 @@ struct Sweep {
   template <class Visit>
   DEVICE void each(Index index, Visit visit) const {
     const Index channel = channels.split(index);
-#pragma unroll 9
-    for (Index turn = 0; turn < turns(0) * turns(1) * turns(2); ++turn)
-      visit(reach(index, turn), channel);
+    const Index count = turns(0) * turns(1) * turns(2);
+#pragma unroll 1
+    for (Index first = 0; first < count; first += 9) {
+      UNROLLED(i, 9) {
+        if (first + i < count) visit(reach(index, first + i), channel);
+      }
+    }
   }
 
   /// Of an image with the result's channels.
