@@ -54,6 +54,7 @@ View as_rows(View view) {
 /// Returns false unless each pixel reads only itself, or so little that a copy of that is cheap.
 bool try_as_matmul(Plan& plan, const ir::Step& step, DType dtype) {
   constexpr int64_t kFewChannels = 4;
+  constexpr int64_t kMostGrowth = 3;  // Of the copy, over the output.
   const auto& window = std::get<ir::Window>(step.attributes);
   const bool for_image = step.op == ir::Op::ConvDataGrad,
              for_weight = step.op == ir::Op::ConvWeightGrad;
@@ -63,9 +64,10 @@ bool try_as_matmul(Plan& plan, const ir::Step& step, DType dtype) {
       element_count(window.kernel) == 1 && element_count(window.strides) == 1 &&
       std::ranges::count(window.pads, 0) == window.rank() &&
       std::equal(image.shape.begin(), image.shape.end() - 1, output.shape.begin());
-  if (window.groups > 1 ||
-      (!is_pointwise && (for_image || image.shape.back() > knob("FEW", kFewChannels))))
-    return false;
+  const bool reads_little =
+      image.shape.back() <= knob("FEW", kFewChannels) &&
+      element_count(window.kernel) * image.shape.back() <= kMostGrowth * output.shape.back();
+  if (window.groups > 1 || (!is_pointwise && (for_image || !reads_little))) return false;
   if (is_pointwise && !knob("POINT", 1)) return false;
   const View a =
       is_pointwise ? as_rows(step.inputs[0]) : add_patches(plan, window, image, output, dtype);

@@ -154,12 +154,14 @@ class Pass {
   void add_store(size_t number, const ir::Store& store) {
     const std::string stored = value(store.value);
     const std::string array = source.array(store.view);
-    before_ += fmt::format("Pack<{}, {}> out{};\n", lane_name(store.view.dtype), split_.width, number);
+    before_ +=
+        fmt::format("Pack<{}, {}> out{};\n", lane_name(store.view.dtype), split_.width, number);
     within_ += fmt::format("out{}.at[j] = {};\n", number, stored);
-    after_ += is_packed(store.view)
-                  ? fmt::format("{}.set_lanes({}, out{});\n", array, offset(store.view, "first"), number)
-                  : each(split_.width, fmt::format("{}.set({}, out{}.at[j]);\n", array,
-                                                   offset(store.view, "(first + j)"), number));
+    after_ +=
+        is_packed(store.view)
+            ? fmt::format("{}.set_lanes({}, out{});\n", array, offset(store.view, "first"), number)
+            : each(split_.width, fmt::format("{}.set({}, out{}.at[j]);\n", array,
+                                             offset(store.view, "(first + j)"), number));
   }
 
   void start_total(size_t number, const Sink& sink, int64_t count) {

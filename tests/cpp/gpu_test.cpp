@@ -256,6 +256,29 @@ TEST_F(Gpu, AttentionInTilesOfEachWidthAndType) {
   }
 }
 
+TEST_F(Gpu, AttentionOfValuesAtTheEndsOfFloat32) {
+  const Build build = [](const Values& x) {
+    return Values{attention({x[0], x[1], x[2], {}, {}, {}, {}, {.zero_if_undefined = true}})};
+  };
+  const std::vector inputs{random_tensor(generator_, {40, 16}, 0.01, 0.1),
+                           random_tensor(generator_, {40, 16}),
+                           random_tensor(generator_, {40, 16})};
+  inputs[0].data<float>()[50] = NAN;
+  inputs[1].data<float>()[50] = -INFINITY;
+  inputs[1].data<float>()[99] = std::numeric_limits<float>::lowest();
+  expect_as_on_cpu(build, inputs, 2e-5);
+}
+
+TEST_F(Gpu, ALongFilterDoesNotGetACopyOfEachWindow) {
+  const Build build = [](const Values& x) {
+    return Values{conv(x[0], x[1], {{1024}, {1}, {1}, {0}}, {6977})};
+  };
+  const std::vector inputs{random_tensor(generator_, {2, 8000, 1}),
+                           random_tensor(generator_, {1024, 1, 16})};
+  const std::shared_ptr<const Device> gpu = test_gpu();
+  EXPECT_LT(compile(build, inputs, *gpu)->arena_bytes(), 2 * 6977 * 1024 * sizeof(float));
+}
+
 TEST_F(Gpu, AnLstmStaysInItsBlockAtEachSizeAndBatch) {
   const Build build = [](const Values& x) {
     const LstmResult result = lstm(x[0], x[1] * 0.2, x[2], x[3]);

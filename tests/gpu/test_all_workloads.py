@@ -35,15 +35,18 @@ def test_every_kernel_compiles_and_a_step_is_one_graph(workload, precision, monk
     assert counted(lambda: trainer.step(batch), "graphs") == [1]
 
 
-def test_a_step_goes_where_the_cpus_does(workload):
+def test_a_replayed_step_goes_where_the_cpus_does(workload):
     path, batch = workload
     if IS_STAND_IN and path.stat().st_size > 5e6:
         batch = {name: array[: max(len(array) // 8, 1)] for name, array in batch.items()}
     found = []
     for device in "cpu", "cuda":
         # With so large an epsilon, the step follows the gradient, and not only its signs.
-        optimizer = og.AdamW(1, eps=1, weight_decay=0)
+        optimizer = og.AdamW(0, eps=1, weight_decay=0)
         trainer = og.Trainer(og.load(path, device=device), optimizer=optimizer)
+        # What this leaves in memory is of no use to a kernel that starts too soon.
+        trainer.step({name: np.flip(array).copy() for name, array in batch.items()})
+        trainer.lr = 1
         before = dict(trainer.model.state)
         loss = trainer.step(batch)
         found.append((loss, {k: v - before[k] for k, v in trainer.model.state.items()}))

@@ -24,7 +24,9 @@ ONE(tanh) ONE(erf) ONE(sin) ONE(cos) ONE(asin) ONE(acos) ONE(atan) ONE(asinh) ON
 TWO(fmod) TWO(pow) TWO(fmin) TWO(fmax);
 }
 
-inline void* __cvta_global_to_generic(long long address) { return reinterpret_cast<void*>(address); }
+inline void* __cvta_global_to_generic(long long address) {
+  return reinterpret_cast<void*>(address);
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ULL * a * b >> 32; }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }

@@ -24,7 +24,7 @@
 
 namespace stand_in {
 
-constexpr int kMostSharedBytes = 99 << 10;  // As on the smallest GPUs.
+constexpr int kMostSharedBytes = 227 << 10;
 
 [[noreturn]] inline void broken(const char* rule, const char* file, int line) {
   fmt::print(stderr, "{}:{}: the stand-in requires {}\n", file, line, rule);

@@ -82,7 +82,8 @@ struct Array {
   }
 
   static DEVICE Lane part_of(unsigned word, int place) {
-    if constexpr (kIsBrain<Type>) return __uint_as_float(place == 0 ? word << 16 : word & 0xFFFF0000);
+    if constexpr (kIsBrain<Type>)
+      return __uint_as_float(place == 0 ? word << 16 : word & 0xFFFF0000);
     return Type::read(Stored(word >> 8 * sizeof(Stored) * place));
   }
 

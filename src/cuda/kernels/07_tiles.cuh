@@ -38,8 +38,7 @@ struct Halves {
 
   DEVICE explicit Halves(const float (&x)[kCount]) {
     UNROLLED(i, kCount) {
-      high[i] = (__float_as_uint(x[i]) + 0x1000) & 0xFFFFE000;
-      // Adding could carry a NaN into the sign, but the difference is then still NaN.
+      high[i] = __float_as_uint(x[i]) & 0xFFFFE000;
       low[i] = __float_as_uint(x[i] - __uint_as_float(high[i]));
     }
   }
@@ -52,6 +51,8 @@ DEVICE void multiply(Sums& sums, const Halves<4>& a, float b0, float b1) {
   Sums own = {};
   mma_tf32(own, a.low, b.high[0], b.high[1]);
   mma_tf32(own, a.high, b.low[0], b.low[1]);
+  // An infinite operand has made NaN, where the high halves alone are right.
+  UNROLLED(i, 4) own[i] = fmaxf(own[i], -3.4e38F);
   mma_tf32(own, a.high, b.high[0], b.high[1]);
   UNROLLED(i, 4) sums[i] += own[i];
 }

@@ -78,8 +78,9 @@ struct Attention {
                       bias(Min(query, job.rows - 1), Min(key, job.keys - 1));
     return key < job.keys ? own : -INFINITE;
   }
+  /// It is 0 for a query whose shares are all to be 0, whatever its exponentials are.
   DEVICE float inverse_of(float total) const {
-    return job.zero_if_undefined && total == 0 ? 0 : 1 / total;
+    return job.zero_if_undefined && !(total > 0) ? 0 : 1 / total;
   }
 
   /// The softmax of a thread's two queries, over the keys so far.
@@ -127,7 +128,8 @@ struct Attention {
       add_mixed_rows<kWidth>(sums, x, tiles[1].at);
     }
     across_lanes<float, Add<float>>(running.total, 1, 4);
-    EACH_SUM(kWidth / 8) sums[n][i] *= inverse_of(running.total[i / 2]);
+    UNROLLED(half, 2) factors[half] = inverse_of(running.total[half]);
+    EACH_SUM(kWidth / 8) sums[n][i] = factors[i / 2] == 0 ? 0 : sums[n][i] * factors[i / 2];
     store_sums(sums, result, first);
   }
 
@@ -181,10 +183,10 @@ struct Attention {
             summaries.template lanes<4>(4 * (job.first_row + Min(row, job.rows - 1)));
         const float share = __expf(score(x[n][i], row, column) - summary.at[0]) * summary.at[1];
         const float kept = job.dropped(1, row, column);
-        x[n][i] = row < job.rows ? share * kept : 0;
-        y[n][i] = row < job.rows && shows(row, column)
-                      ? (y[n][i] * kept - summary.at[2]) * share * job.scale
-                      : 0;
+        const bool counts = row < job.rows && summary.at[1] != 0;
+        x[n][i] = counts ? share * kept : 0;
+        y[n][i] =
+            counts && shows(row, column) ? (y[n][i] * kept - summary.at[2]) * share * job.scale : 0;
       }
       add_mixed_rows<kWidth>(sums, y, tiles[0].at);
       if constexpr (kForKeys) add_mixed_rows<kWidth>(value_sums, x, tiles[1].at);

@@ -49,8 +49,8 @@ struct Recurrence {
         Four weights = held[group % kHeld][sum];
         if (group >= kHeld) weights = rest(group, sum);
         UNROLLED(j, 4)
-        UNROLLED(row, kRows) sums[row * 4 + sum] =
-            fmaf(weights.at[j], terms[row].at[j], sums[row * 4 + sum]);
+        UNROLLED(row, kRows)
+        sums[row * 4 + sum] = fmaf(weights.at[j], terms[row].at[j], sums[row * 4 + sum]);
       }
     }
     across_lanes<float, Add<float>>(sums, 1, kParts);
