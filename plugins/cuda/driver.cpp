@@ -166,22 +166,12 @@ class DriverGpu : public Gpu {
                                static_cast<int>(grid.shared_bytes)),
             "cuFuncSetAttribute");
     }
-    // The kernel starts while those before it end, and itself waits for their results.
-    CUlaunchAttribute early{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {}, {}};
-    early.value.programmaticStreamSerializationAllowed = 1;
     const auto narrow = [](int64_t size) { return static_cast<unsigned>(size); };
-    const CUlaunchConfig how{narrow(grid.blocks_x),
-                             narrow(grid.blocks_y),
-                             1,
-                             narrow(grid.threads_x),
-                             narrow(grid.threads_y),
-                             1,
-                             narrow(grid.shared_bytes),
-                             stream_.get(),
-                             &early,
-                             is_capturing_ && architecture_ >= 90 && knob("EARLY", 0) ? 1U : 0U};
     void* argument = words;
-    check(cuLaunchKernelEx(&how, kernel, &argument, nullptr), "cuLaunchKernelEx");
+    check(cuLaunchKernel(kernel, narrow(grid.blocks_x), narrow(grid.blocks_y), 1,
+                         narrow(grid.threads_x), narrow(grid.threads_y), 1,
+                         narrow(grid.shared_bytes), stream_.get(), &argument, nullptr),
+          "cuLaunchKernel");
   }
 
   std::unique_ptr<Routine> routine(const MatmulSpec& spec) override { return routine(spec, blas_); }

@@ -76,8 +76,7 @@ std::string scoring_of(Source& source, const ir::Step& step, const std::string& 
 }
 
 void add_attention(Plan& plan, const ir::Step& step) {
-  if (try_fused_attention(plan, step) || (knob("TILED", 1) && try_tiled_attention(plan, step)))
-    return;
+  if (try_fused_attention(plan, step) || try_tiled_attention(plan, step)) return;
   const bool forward = step.op == ir::Op::Attention;
   std::vector<Heads> operands, results;
   for (const size_t index : {ir::Query, ir::Key, ir::Contents, ir::Arriving}) {

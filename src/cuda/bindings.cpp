@@ -83,8 +83,7 @@ void Bindings::send(std::span<const Tensor> inputs) {
     void* const address = Mirror::borrowed(input, *context_.gpu);
     if (address != nullptr) {
       borrowed.push_back(index);
-      lenders_move_ =
-          lenders_move_ || knob("COPY", 0) || (borrows_ && address != addresses_[index]);
+      lenders_move_ = lenders_move_ || (borrows_ && address != addresses_[index]);
     }
     addresses_[index] = address;
     if (address != nullptr || input.size() == 0) continue;

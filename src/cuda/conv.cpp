@@ -65,10 +65,9 @@ bool try_as_matmul(Plan& plan, const ir::Step& step, DType dtype) {
       std::ranges::count(window.pads, 0) == window.rank() &&
       std::equal(image.shape.begin(), image.shape.end() - 1, output.shape.begin());
   const bool reads_little =
-      image.shape.back() <= knob("FEW", kFewChannels) &&
+      image.shape.back() <= kFewChannels &&
       element_count(window.kernel) * image.shape.back() <= kMostGrowth * output.shape.back();
   if (window.groups > 1 || (!is_pointwise && (for_image || !reads_little))) return false;
-  if (is_pointwise && !knob("POINT", 1)) return false;
   const View a =
       is_pointwise ? as_rows(step.inputs[0]) : add_patches(plan, window, image, output, dtype);
   const View b = as_rows(step.inputs[1]);
@@ -87,11 +86,11 @@ bool try_as_matmul(Plan& plan, const ir::Step& step, DType dtype) {
 void add_conv(Plan& plan, const ir::Step& step) {
   const Arithmetic arithmetic =
       arithmetic_for(step.inputs[0].seen_as(), step.inputs[1].seen_as(), plan.context.options.tf32);
-  if (is_depthwise(step) && knob("DEPTHWISE", 1)) return add_window(plan, step);
+  if (is_depthwise(step)) return add_window(plan, step);
   if (try_as_matmul(plan, step, arithmetic.operands) || try_winograd(plan, step)) return;
-  DType result = arithmetic.operands == home_of_product(plan, step).dtype ? arithmetic.operands
-                                                                          : DType::Float32;
-  if (knob("NARROW", 0)) result = arithmetic.operands;
+  const DType result = arithmetic.operands == home_of_product(plan, step).dtype
+                           ? arithmetic.operands
+                           : DType::Float32;
   if (try_conv(plan, step, arithmetic, result)) return;
   // Few engines give a wide result of narrow operands, but TF32 holds those exactly.
   if (arithmetic.operands != DType::Float32 &&

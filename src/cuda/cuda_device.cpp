@@ -75,7 +75,7 @@ class CudaDevice : public Device {
     return context_.gpu->allocate(bytes);
   }
   int workers() const override { return 1; }
-  size_t slack() const override { return size_t(knob("SLACK", 256)) << 20; }
+  size_t slack() const override { return size_t{256} << 20; }
 
   std::unique_ptr<Kernel> prepare(const ir::Step& step, int /*workers*/) const override {
     if (step.op == Op::HostCall) return std::make_unique<HostCall>(context_, step);

@@ -10,7 +10,7 @@
 namespace onnxgrad::cuda {
 namespace {
 
-constexpr int kLanes = 8;
+constexpr int kLanes = 8;  // So many kernels of a graph may run at once.
 
 class GpuExecutor : public Executor {
  public:
@@ -145,8 +145,7 @@ class GpuExecutor : public Executor {
     size_t first = 0;
     for (Part& part : parts_) {
       if (!may_replay || !part.replay) add_steps(first, part.end);
-      if (may_replay && !part.replay)
-        part.replay = gpu_.capture(context_.tasks.take(knob("LANES", kLanes)));
+      if (may_replay && !part.replay) part.replay = gpu_.capture(context_.tasks.take(kLanes));
       may_replay ? part.replay() : queue_in_order();
       if (part.end == steps_.size()) break;
       // Every check precedes the first Send.

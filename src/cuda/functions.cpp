@@ -66,7 +66,7 @@ Binary binary_of(const Gpu& gpu, const Function& function) {
   if (!binary.bytes.empty()) return binary;
   binary.bytes =
       gpu.compile(fmt::format("{}\nextern \"C\" __global__ void __launch_bounds__(256) {}(const "
-                              "Words words) {{\nstart_kernel();\n{}}}\n",
+                              "Words words) {{\n{}}}\n",
                               start, binary.name, function.body));
   if (!folder.empty()) write_cached(path, binary.bytes);
   return binary;

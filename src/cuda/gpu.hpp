@@ -11,11 +11,6 @@
 
 namespace onnxgrad::cuda {
 
-inline int knob(const char* name, int usual) {  // KNOB
-  const char* given = std::getenv(name);
-  return given ? std::atoi(given) : usual;
-}
-
 // NOLINTBEGIN(modernize-use-nullptr): clang-tidy 14 misreads a defaulted comparison.
 /// For each batch, the matrix `c`, of `rows` by `columns`, is `a` times `b`.
 struct MatmulSpec {

@@ -31,7 +31,7 @@ uint32_t alignment_for(const View& a, const View& b, bool has_tensor_cores) {
   const int64_t columns = b.shape.back();
   const bool is_large = std::min({a.shape.end()[-2], a.shape.back(), columns}) >= kShortestSide &&
                         a.size() * columns >= kLeastTerms;
-  return has_tensor_cores && is_large && knob("ALIGN", 1) ? kMirrorAlignment : 1;
+  return has_tensor_cores && is_large ? kMirrorAlignment : 1;
 }
 
 /// `left` and `right` are what `as_matrix` has made of `a` and `b`.
@@ -116,7 +116,7 @@ std::optional<View> try_in_parts(Plan& plan, View a, View b, const View& wished)
       wished.size() / rows / columns * ceil_div(rows, kTileSide) * ceil_div(columns, kTileSide);
   int64_t parts = std::min(2 * kEnoughTiles / tiles, depth / kLeastDepth);
   while (parts >= kFewestParts && depth % (8 * parts) != 0) --parts;
-  if (parts < kFewestParts || rank < knob("PARTS", 2)) return std::nullopt;
+  if (parts < kFewestParts) return std::nullopt;
   for (const auto& [view, axis] : {std::pair(&a, rank - 1), {&b, rank - 2}}) {
     const int64_t stride = (view->shape[axis] /= parts) * view->strides[axis];
     view->shape.insert(view->shape.end() - 2, parts);

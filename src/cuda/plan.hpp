@@ -104,7 +104,7 @@ View add_patches(Plan& plan, const ir::Window& window, const View& image, const 
                  DType dtype);
 void add_softmax(Plan& plan, const ir::Step& step);
 void add_attention(Plan& plan, const ir::Step& step);
-/// Returns false if the heads are too wide.
+/// Returns false if the heads are too wide for a block.
 bool try_tiled_attention(Plan& plan, const ir::Step& step);
 /// The kernels' Scoring.
 std::string scoring_of(Source& source, const ir::Step& step, const std::string& first_row,

@@ -24,9 +24,7 @@ class TiledAttention {
 
   bool fits() const {
     return width_ <= kWidestTile && shared_bytes() <= plan_.context.gpu->most_shared_bytes() &&
-           !contains(std::array{operands_[0].buffer, operands_[1].buffer, operands_[2].buffer,
-                                operands_.back().buffer},
-                     ir::kIotaBuffer);
+           std::ranges::count(operands_, ir::kIotaBuffer, &View::buffer) == 0;
   }
 
   void add() {

@@ -106,7 +106,7 @@ bool suits_winograd(const Plan& plan, const ir::Step& step) {
 }  // namespace
 
 bool try_winograd(Plan& plan, const ir::Step& step) {
-  if (!knob("WINOGRAD", 1) || !suits_winograd(plan, step)) return false;
+  if (!suits_winograd(plan, step)) return false;
   const Shape& pads = std::get<ir::Window>(step.attributes).pads;
   const bool for_weight = step.op == ir::Op::ConvWeightGrad,
              for_image = step.op == ir::Op::ConvDataGrad;

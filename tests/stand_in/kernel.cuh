@@ -39,7 +39,6 @@ inline unsigned to_bfloat16(float x) {
   return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-inline void start_kernel() {}
 inline char* shared_memory() { return block_memory; }
 
 // The instructions of a warp, after the manual of PTX. All threads of the block must call them.

@@ -191,20 +191,20 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* how, CUfunction function, void** arguments,
-                          void** extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_y,
+                        unsigned blocks_z, unsigned threads_x, unsigned threads_y,
+                        unsigned threads_z, unsigned bytes, CUstream stream, void** arguments,
+                        void** extra) {
   const Call call;
-  const Place grid{how->gridDimX, how->gridDimY}, block{how->blockDimX, how->blockDimY};
-  REQUIRE(grid.x > 0 && grid.x < 1U << 31 && grid.y > 0 && grid.y < 1U << 16 && how->gridDimZ == 1);
+  const Place grid{blocks_x, blocks_y}, block{threads_x, threads_y};
+  REQUIRE(grid.x > 0 && grid.x < 1U << 31 && grid.y > 0 && grid.y < 1U << 16 && blocks_z == 1);
   REQUIRE(std::has_single_bit(block.x * block.y) && block.x * block.y <= kMostThreads &&
-          how->blockDimZ == 1);
-  REQUIRE(how->sharedMemBytes <= function->shared_bytes && extra == nullptr &&
-          function->bytes <= 32764);
+          threads_z == 1);
+  REQUIRE(bytes <= function->shared_bytes && extra == nullptr && function->bytes <= 32764);
   count("launches");
   if (is("dry")) return CUDA_SUCCESS;
   const auto* first = static_cast<const int64_t*>(arguments[0]);
-  queue(how->hStream, [=, bytes = how->sharedMemBytes,
-                       words = std::vector(first, first + function->bytes / sizeof(int64_t))] {
+  queue(stream, [=, words = std::vector(first, first + function->bytes / sizeof(int64_t))] {
     std::vector<char> shared(bytes + 64, -1);
     block_memory = shared.data();
     run_grid(grid, block, [&] { function->entry(words.data()); });

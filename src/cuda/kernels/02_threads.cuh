@@ -9,13 +9,6 @@ struct Words {
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 #ifdef __CUDA_ARCH__
-/// Waits for the kernels before this one, and lets those after it get ready.
-DEVICE void start_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 DEVICE char* shared_memory() {
   extern __shared__ __align__(16) char block_memory[];
   return block_memory;
