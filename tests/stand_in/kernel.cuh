@@ -25,7 +25,7 @@ TWO(fmod) TWO(pow) TWO(fmin) TWO(fmax);
 }
 
 inline void* __cvta_global_to_generic(long long address) {
-  return reinterpret_cast<void*>(address);
+  return __builtin_bit_cast(void*, address);
 }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ULL * a * b >> 32; }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
