@@ -26,17 +26,30 @@ class Ahead {
   /// All of it is to be fetched over this many units of work.
   void spread_over(int64_t units) { pace_ = lines_ * kWhole / std::max<int64_t>(units, 1) + 1; }
 
-  static void fetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+  static void fetch(uintptr_t line) {
+    __builtin_prefetch(reinterpret_cast<void*>(line), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+    asm volatile("");  // Or GCC takes a loop of these for one without effect, and drops it.
+  }
   [[gnu::always_inline]] void advance(int64_t units) {
-    each_due(units, std::numeric_limits<int64_t>::max(), [](const void* line) { fetch(line); });
+    each_due(units, std::numeric_limits<int64_t>::max(), [](uintptr_t start, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) fetch(start + i * kLine);
+    });
   }
   /// Lists the lines that have become due, in place of fetching them, and returns how many. Those
-  /// beyond `most` stay due.
-  [[gnu::always_inline]] int64_t take(int64_t units, const void** lines, int64_t most) {
-    const void** end = lines;
-    each_due(units, most, [&](const void* line) { *end++ = line; });
+  /// beyond `most` stay due. The list needs room for kSlack more.
+  [[gnu::always_inline]] int64_t take(int64_t units, uintptr_t* lines, int64_t most) {
+    uintptr_t* end = lines;
+    each_due(units, most, [&](uintptr_t start, int64_t count) {
+      // Whole vectors of them, since the end of a loop over single ones is hard to predict.
+      for (uintptr_t* at = std::exchange(end, end + count); at < end; at += kSlack) {
+        for (int64_t i = 0; i < kSlack; ++i) at[i] = start + i * kLine;
+        start += kSlack * kLine;
+      }
+    });
     return end - lines;
   }
+
+  static constexpr int64_t kSlack = 16;
 
  private:
   static constexpr int64_t kLine = 64, kFraction = 16, kWhole = 1 << kFraction;
@@ -54,10 +67,7 @@ class Ahead {
       Region& region = regions_[next_];
       const int64_t end = std::min(line_ + lines, region.lines);
       lines -= end - line_;
-      for (uintptr_t at = region.start + line_ * kLine, stop = region.start + end * kLine;
-           at != stop; at += kLine) {
-        visit(reinterpret_cast<const void*>(at));  // NOLINT(performance-no-int-to-ptr)
-      }
+      visit(region.start + line_ * kLine, end - line_);
       line_ = end < region.lines ? end : 0;
       if (line_ > 0) break;
       region.start += region.pitch;

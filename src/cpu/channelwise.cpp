@@ -177,10 +177,8 @@ class Channelwise : public Kernel {
       ahead.add(advance(frame.at(view), first, size_of(view.dtype)),
                 count * static_cast<int64_t>(size_of(view.dtype)));
     };
-    if (step_.op == Op::ConvWeightGrad) add(swept_, start + line_size_, line_size_);
-    // With few taps for each result, there is too little work to hide more behind.
-    if (step_.op != Op::ConvWeightGrad && sweep_.phases[1].size() == 1)
-      sink_.announce(frame, {start, line_size_}, ahead);
+    step_.op == Op::ConvWeightGrad ? add(swept_, start + line_size_, line_size_)
+                                   : sink_.announce(frame, {start, line_size_}, ahead);
     const int64_t size = sweep_.source[2] * channels_;
     if (!sources.empty()) {
       const Runs next{sources.back().offset + size, size * sweep_.phases[1][0].stride};

@@ -32,8 +32,15 @@ uint8_t predicate_of(VectorCode::Code comparison) {
 }
 
 bool sums_rows(const Array& array) { return array.kind >= Array::RowSums; }
+int vectors_of(const Array& sums) { return sums.dtype == DType::Float32 ? 1 : 2; }
+bool is_per_row(const Array& array) {
+  return array.kind == Array::Source && array.view->strides.back() == 0;
+}
+bool is_per_column(const VectorCode& code, const Line& line) {
+  return line.code == Load && code.arrays[line.number].stays;
+}
 
-/// Which register holds each line's value. Constants and whole vectors of floats stay in memory.
+/// Which register holds each line's value. Constants and whole vectors of floats get none.
 struct Registers {
   explicit Registers(const VectorCode& code) : of(code.lines.size(), -1), last_use(of) {
     for (size_t index = of.size(); index-- > 0;) {
@@ -66,31 +73,71 @@ struct Registers {
   int count = 0, mask_count = 0;
 };
 
+/// What the inner loop keeps in the registers that the lines leave free.
+struct Held {
+  /// `copies` vectors go through each line together, so that they hide each other's latency.
+  Held(const VectorCode& code, const Registers& registers, int copy_count)
+      : copies(copy_count), of_line(code.lines.size(), -1), of_sum(code.arrays.size(), -1) {
+    int next = copies * registers.count;
+    const auto take = [&](int count, bool is_needed = false) {
+      const bool fits = next + count <= free_registers(code);
+      is_possible = is_possible && (fits || !is_needed);
+      return fits ? std::exchange(next, next + count) : -1;
+    };
+    take(0, true);
+    for (size_t i = 0; i < code.arrays.size(); ++i) {
+      if (sums_rows(code.arrays[i])) of_sum[i] = take(1, true);
+    }
+    for (size_t i = 0; i < code.arrays.size(); ++i) {
+      const Array& array = code.arrays[i];
+      if (array.kind != Array::ColumnSums || !array.stays) continue;
+      of_sum[i] = take(copies * vectors_of(array));
+      has_columns = has_columns && of_sum[i] >= 0;
+    }
+    for (const VectorCode::Code kind : {Load, Scalar, Constant}) {
+      for (size_t i = 0; i < code.lines.size(); ++i) {
+        const Line& line = code.lines[i];
+        if (line.code != kind || registers.last_use[i] < 0 || registers.of[i] >= 0) continue;
+        const bool per_copy = is_per_column(code, line);
+        if (kind == Load && !per_copy && (code.by_columns || !is_per_row(code.arrays[line.number])))
+          continue;
+        of_line[i] = take(per_copy ? copies : 1);
+        has_columns = has_columns && (!per_copy || of_line[i] >= 0);
+      }
+    }
+  }
+
+  int copies;
+  bool is_possible = true, has_columns = true;  // The latter, if it has all that stays in them.
+  std::vector<int> of_line, of_sum;             // The first register, or -1.
+};
+
 class Assembler : public Xbyak::CodeGenerator {
  public:
-  /// `copies` vectors go through each line together, so that they hide each other's latency.
-  Assembler(const VectorCode& code, const Registers& registers, int copies)
-      : CodeGenerator(1024 + 64 * (copies + 3) * code.lines.size(), Xbyak::DontSetProtectRWE),
+  Assembler(const VectorCode& code, const Registers& registers, const Held& kept)
+      : CodeGenerator(2048 + 96 * (kept.copies + 3) * code.lines.size(), Xbyak::DontSetProtectRWE),
         code_(code),
         registers_(registers),
+        held_(kept),
         lanes_(static_cast<int>(code.lanes)),
         spare_(vector(free_registers(code))),
         other_spare_(vector(free_registers(code) + 1)) {
     const size_t held = std::min(code.arrays.size(), pointers_.size());
     for (size_t i = 0; i < held; ++i) push(pointers_[i]);
     for (size_t i = 0; i < held; ++i) mov(pointers_[i], cursor(i));
-    for (size_t i = 0, next = free_registers(code); i < code.arrays.size(); ++i) {
-      const Ymm sum =
-          sums_.emplace_back(vector(sums_rows(code.arrays[i]) ? static_cast<int>(--next) : 0));
-      vxorps(sum, sum, sum);
+    for (size_t i = 0; i < code.arrays.size(); ++i) {
+      if (sums_rows(code.arrays[i])) vxorps(sum_of(i), sum_of(i), sum_of(i));
     }
-    Xbyak::Label row;
-    L(row);
-    emit_row(copies);
-    dec(rows_);
-    jnz(row, T_NEAR);
-    for (size_t i = 0; i < sums_.size(); ++i) {
-      if (code.arrays[i].kind == Array::Tally) vmovups(ptr[pointer(i)], sums_[i]);
+    load_held(1, false);
+    if (code.by_columns) {
+      push(rows_);
+      across_columns([&](int copies) { emit_column(copies); });
+      pop(rows_);
+    } else {
+      down_rows([&] { emit_row(); });
+    }
+    for (size_t i = 0; i < code.arrays.size(); ++i) {
+      if (code.arrays[i].kind == Array::Tally) vmovups(ptr[pointer(i)], sum_of(i));
     }
     for (size_t i = held; i-- > 0;) pop(pointers_[i]);
     vzeroupper();
@@ -129,14 +176,24 @@ class Assembler : public Xbyak::CodeGenerator {
     return Xbyak::Opmask(1 + copy_ * registers_.mask_count + registers_.of[line]);
   }
 
+  Ymm held_register(int line) const {
+    return vector(held_.of_line[line] + (is_per_column(code_, code_.lines[line]) ? copy_ : 0));
+  }
+  Ymm sum_of(size_t array, int half = 0) const {
+    const Array& sums = code_.arrays[array];
+    return vector(held_.of_sum[array] + (sums_rows(sums) ? 0 : copy_ * vectors_of(sums) + half));
+  }
+
   /// A line's value, which may be put in `spare`. It holds until the next call.
   const Operand& anywhere(int index, const Ymm& spare) {
-    const Line& line = code_.lines[index];
     if (registers_.of[index] >= 0) return register_ = register_of(index);
+    if (held_.of_line[index] >= 0) return register_ = held_register(index);
+    return from_memory(code_.lines[index], spare);
+  }
+  const Operand& from_memory(const Line& line, const Ymm& spare) {
     if (line.code == Constant) return address_ = constant(line.number);
     if (line.code == Scalar) return address_ = ptr[scalars_ + line.number * vector_bytes()];
-    const ir::View* view = code_.arrays[line.number].view;
-    if (view == nullptr || view->strides.back() != 0) return address_ = element(line.number);
+    if (!is_per_row(code_.arrays[line.number])) return address_ = element(line.number);
     vbroadcastss(spare, ptr[pointer(line.number)]);
     return register_ = spare;
   }
@@ -147,26 +204,104 @@ class Assembler : public Xbyak::CodeGenerator {
     return spare;
   }
 
-  void emit_row(int copies) {
-    xor_(column_, column_);
-    if (copies > 1) emit_columns(copies);
-    emit_columns(1);
-    for (size_t i = 0; i < sums_.size(); ++i) {
-      if (code_.arrays[i].kind == Array::Tally) continue;
-      if (code_.arrays[i].kind == Array::RowSums) {
-        vmovups(ptr[pointer(i)], sums_[i]);
-        vxorps(sums_[i], sums_[i], sums_[i]);
+  /// Either those from arrays, or the others.
+  void load_held(int copies, bool from_arrays) {
+    for (int index = 0; index < std::ssize(code_.lines); ++index) {
+      const Line& line = code_.lines[index];
+      if (held_.of_line[index] < 0 || (line.code == Load) != from_arrays) continue;
+      for (copy_ = 0; copy_ < copies; ++copy_) {
+        const Operand& found = from_memory(line, held_register(index));
+        if (found.isMEM()) vmovups(held_register(index), found);
       }
-      const Address step = cursor(i, offsetof(Cursor, step));
-      if (i >= pointers_.size()) mov(rax, step);
-      i < pointers_.size() ? add(pointers_[i], step) : add(cursor(i), rax);
     }
   }
 
-  void emit_columns(int copies) {
-    Xbyak::Label start, test;
-    jmp(test, T_NEAR);
-    L(start);
+  void move_column_sums(int copies, bool back) {
+    for (size_t i = 0; i < code_.arrays.size(); ++i) {
+      if (!code_.arrays[i].stays || held_.of_sum[i] < 0) continue;
+      for (copy_ = 0; copy_ < copies; ++copy_) {
+        for (int half = 0; half < vectors_of(code_.arrays[i]); ++half) {
+          const Address total = element(i, half * vector_bytes());
+          back ? vmovups(total, sum_of(i, half)) : vmovups(sum_of(i, half), total);
+        }
+      }
+    }
+  }
+
+  bool moves(size_t array) const {
+    return code_.arrays[array].kind != Array::Tally && !code_.arrays[array].stays;
+  }
+  Address step_of(size_t array) { return cursor(array, offsetof(Cursor, step)); }
+
+  template <class Body>
+  void down_rows(const Body& body) {
+    Xbyak::Label row;
+    L(row);
+    body();
+    for (size_t i = 0; i < code_.arrays.size(); ++i) {
+      if (!moves(i)) continue;
+      if (i >= pointers_.size()) mov(rax, step_of(i));
+      i < pointers_.size() ? add(pointers_[i], step_of(i)) : add(cursor(i), rax);
+    }
+    dec(rows_);
+    jnz(row, T_NEAR);
+  }
+
+  template <class Body>
+  void across_columns(const Body& body) {
+    xor_(column_, column_);
+    for (int copies = held_.copies; copies > 0; copies /= 2) {
+      Xbyak::Label start, test;
+      jmp(test, T_NEAR);
+      L(start);
+      body(copies);
+      add(column_, copies * lanes_);
+      L(test);
+      lea(rax, ptr[column_ + copies * lanes_]);
+      cmp(rax, columns_);
+      jle(start, T_NEAR);
+    }
+  }
+
+  void emit_row() {
+    load_held(1, true);
+    across_columns([&](int copies) { emit_lines(copies); });
+    for (size_t i = 0; i < code_.arrays.size(); ++i) {
+      if (code_.arrays[i].kind != Array::RowSums) continue;
+      vmovups(ptr[pointer(i)], sum_of(i));
+      vxorps(sum_of(i), sum_of(i), sum_of(i));
+    }
+  }
+
+  /// The number of rows is on the stack.
+  void emit_column(int copies) {
+    load_held(copies, true);
+    move_column_sums(copies, false);
+    down_rows([&] { emit_lines(copies); });
+    move_column_sums(copies, true);
+    mov(rows_, qword[rsp]);
+    for (size_t i = 0; i < code_.arrays.size(); ++i) {
+      if (!moves(i)) continue;
+      mov(rax, rows_);
+      imul(rax, step_of(i));
+      i < pointers_.size() ? sub(pointers_[i], rax) : sub(cursor(i), rax);
+    }
+  }
+
+  /// The hardware's own prefetching stops at the end of each page.
+  void fetch_ahead(int copies) {
+    constexpr int kDistance = 4096;
+    for (size_t i = 0; i < code_.arrays.size(); ++i) {
+      const Array& array = code_.arrays[i];
+      const bool is_tensor = array.kind == Array::Source || array.kind == Array::Target;
+      if (!is_tensor || array.streamed || !array.view->is_plain()) continue;
+      const int per_line = std::max(64 / (lanes_ * static_cast<int>(size_of(array.dtype))), 1);
+      for (copy_ = 0; copy_ < copies; copy_ += per_line) prefetcht1(element(i, kDistance));
+    }
+  }
+
+  void emit_lines(int copies) {
+    if (code_.fetches_ahead) fetch_ahead(copies);
     for (int index = 0; index < std::ssize(code_.lines); ++index) {
       const Line& line = code_.lines[index];
       for (copy_ = 0; copy_ < copies; ++copy_) {
@@ -182,11 +317,6 @@ class Assembler : public Xbyak::CodeGenerator {
         }
       }
     }
-    add(column_, copies * lanes_);
-    L(test);
-    lea(rax, ptr[column_ + copies * lanes_]);
-    cmp(rax, columns_);
-    jle(start, T_NEAR);
   }
 
   void emit_load(const Line& line, const Ymm& y) {
@@ -208,6 +338,7 @@ class Assembler : public Xbyak::CodeGenerator {
     };
     Ymm x = register_of(line.operands[0]);
     if (array.dtype == DType::Float32) return put(x);
+    if (array.dtype == DType::BFloat16) vpsrld(spare_, std::exchange(x, spare_), 16);
     if (array.dtype == DType::Bool) vcvttps2dq(spare_, std::exchange(x, spare_));
     if (array.dtype == DType::Bool && is_wide(code_)) return vpmovdb(element(line.number), x);
     const Xmm halves = lower_half(spare_);
@@ -226,14 +357,15 @@ class Assembler : public Xbyak::CodeGenerator {
 
   void emit_sum(const Line& line) {
     const Array& array = code_.arrays[line.number];
-    const Ymm& sum = sums_[line.number];
+    const bool is_held = held_.of_sum[line.number] >= 0;
     if (line.code == Count) {
+      const Ymm sum = sum_of(line.number);
       return is_wide(code_) ? vpaddd(sum | mask_of(line.operands[0]), sum, constant(1))
                             : vpsubd(sum, sum, register_of(line.operands[0]));
     }
     const Ymm x = in_register(line.operands[0], other_spare_);
     if (array.dtype == DType::Float32) {
-      if (sums_rows(array)) return vaddps(sum, sum, x);
+      if (is_held) return vaddps(sum_of(line.number), sum_of(line.number), x);
       vaddps(spare_, x, element(line.number));
       return vmovups(element(line.number), spare_);
     }
@@ -242,7 +374,8 @@ class Assembler : public Xbyak::CodeGenerator {
       if (half == 1)
         is_wide(code_) ? vextractf32x8(part, Xbyak::Zmm(x.getIdx()), 1) : vextractf128(part, x, 1);
       vcvtps2pd(spare_, part);
-      if (sums_rows(array)) {
+      if (is_held) {
+        const Ymm sum = sum_of(line.number, half);
         line.code == Sum ? vaddpd(sum, sum, spare_) : vfmadd231pd(sum, spare_, spare_);
         continue;
       }
@@ -281,6 +414,10 @@ class Assembler : public Xbyak::CodeGenerator {
         return is_wide(code_) ? vrndscaleps(y, a, mode) : vroundps(y, a, mode);
       }
       case ToHalf: vcvtps2ph(lower_half(spare_), a, 0); return vcvtph2ps(y, lower_half(spare_));
+      case ToBfloat16:
+        vcvtneps2bf16(lower_half(y), Xbyak::Zmm(a.getIdx()));
+        vpmovzxwd(y, lower_half(y));
+        return vpslld(y, y, 16);
       case Keep:
       case And: return vandps(y, a, b);
       case Or: return vorps(y, a, b);
@@ -299,14 +436,14 @@ class Assembler : public Xbyak::CodeGenerator {
     }
   }
 
-  const VectorCode& code_;  // These two are needed only by the constructor.
+  const VectorCode& code_;  // These three are needed only by the constructor.
   const Registers& registers_;
+  const Held& held_;
   int lanes_;
   Ymm spare_, other_spare_;
   // The arguments of the System V calling convention, and what is left.
   const Reg64 cursors_ = rdi, rows_ = rsi, columns_ = rdx, scalars_ = rcx, column_ = r8;
   const std::array<Reg64, 9> pointers_{r9, r10, r11, rbx, rbp, r12, r13, r14, r15};
-  std::vector<Ymm> sums_;  // For each array that sums rows.
   std::vector<uint32_t> words_;
   Xbyak::Label constants_;
   int copy_ = 0;
@@ -318,13 +455,14 @@ class Assembler : public Xbyak::CodeGenerator {
 
 MachineCode to_machine_code(const VectorCode& code) {
   const Registers registers(code);
-  const auto free =
-      free_registers(code) - static_cast<int>(std::ranges::count_if(code.arrays, sums_rows));
-  const int copies = std::min(
-      {free / registers.count, kMaskRegisters / std::max(registers.mask_count, 1), kMostCopies});
-  if (copies <= 0) return {};
+  int copies = std::min(kMaskRegisters / std::max(registers.mask_count, 1), kMostCopies);
+  for (; copies > 1; --copies) {
+    if (const Held held(code, registers, copies); held.is_possible && held.has_columns) break;
+  }
+  const Held held(code, registers, copies);
+  if (copies == 0 || !held.is_possible) return {};
   try {
-    const auto owner = std::make_shared<Assembler>(code, registers, copies);
+    const auto owner = std::make_shared<Assembler>(code, registers, held);
     return {owner->getCode<decltype(MachineCode::run)>(), owner};
   } catch (const Xbyak::Error& error) {
     if (error != Xbyak::ERR_CANT_PROTECT && error != Xbyak::ERR_CANT_ALLOC) throw;

@@ -33,6 +33,25 @@ bool gains_by_streaming(const ir::Step& step, const Array& array, int64_t lanes)
          (step.op == ir::Op::Elementwise || step.product.shape.back() % lanes == 0);
 }
 
+/// A loop down columns keeps what is the same in each row in registers. In a long expression that
+/// saves little, and sums along rows need the other order.
+void choose_order(VectorCode& code, int64_t width) {
+  constexpr int64_t kMostLines = 32, kWidest = 4096;
+  const auto is_same_in_rows = [&](const Array& array) {
+    const bool is_read = array.kind == Array::Source && array.dtype == DType::Float32;
+    if (!is_read && array.kind != Array::ColumnSums) return false;
+    const ir::View& view = *array.view;
+    return view.shape.size() > 1 && view.shape.back() == width && view.strides.back() == 1 &&
+           view.strides.end()[-2] == 0;
+  };
+  if (std::ssize(code.lines) > kMostLines || width > kWidest ||
+      std::ranges::count(code.arrays, Array::RowSums, &Array::kind) > 0 ||
+      std::ranges::count_if(code.arrays, is_same_in_rows) < 2)
+    return;
+  code.by_columns = true;
+  for (Array& array : code.arrays) array.stays = is_same_in_rows(array);
+}
+
 }  // namespace
 
 std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& owner) {
@@ -46,6 +65,10 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
   const int64_t lanes = std::gcd(width, setting.simd.lanes);
   std::optional<VectorCode> code = lanes >= 8 ? to_vector_code(setting, lanes) : std::nullopt;
   if (!code) return nullptr;
+  // What belongs to a product is in the cache, or is fetched by that.
+  code->fetches_ahead =
+      setting.step.op == ir::Op::Elementwise && std::ranges::none_of(code->arrays, is_handed_on);
+  if (!code->fetches_ahead) choose_order(*code, width);
   std::unique_ptr<NativeLoop> loop(new NativeLoop(setting.simd));
   loop->width_ = width;
   loop->sums_rows_ = std::ranges::any_of(
@@ -119,6 +142,9 @@ inline std::pair<int64_t, int64_t> NativeLoop::locate(const Frame& frame, const 
 
 int64_t NativeLoop::run_block(const Context& context, Runs block, const float* product) const {
   if (sums_rows_) block.rows = std::min(block.rows, kMostRows);
+  constexpr int64_t kFewestRows = 16, kArea = 16384;  // Of a block that is gone through by columns.
+  if (code_.by_columns)
+    block.rows = std::min(block.rows, std::max(kFewestRows, kArea / block.count));
   if (draws_ > 0) block.rows = std::min(block.rows, kMostDrawn / block.count);
   Cursor* const cursors = cursors_.in(context.scratch);
   for (int64_t i = 0; i < std::ssize(code_.arrays); ++i) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "cpu/fits.hpp"
 #include "cpu/operations.hpp"
@@ -21,6 +22,7 @@ class Writer {
   Writer(const Setting& setting, int64_t lanes)
       : code{lanes, {}, {}, {}},
         simd_(setting.simd),
+        multiplies_(ir::is_product(setting.step.op)),
         selection_(select_operations(setting)),
         values_(selection_.operations.size(), -1) {
     std::vector<VectorCode::Line> stores;
@@ -33,7 +35,7 @@ class Writer {
         const bool rounds = store->view.dtype == DType::BFloat16;
         const bool in_memory = code.lines[value].code <= Load;
         stores.push_back({Store,
-                          {rounds      ? shift(ShiftRight, to_bfloat16(value), 16)
+                          {rounds      ? to_bfloat16(value)
                            : in_memory ? add(Copy, value)
                                        : value,
                            -1, -1},
@@ -123,7 +125,19 @@ class Writer {
     return choose(add(Less, size, number(1)), near, far);
   }
 
+  /// Whether it comes from arithmetic, which gives no denormals.
+  bool is_flushed(int x) const {
+    const auto& [op, operands, word] = code.lines[x];
+    if (op == Constant) return word == 0 || std::isnormal(std::bit_cast<float>(word));
+    if (op == Load) return multiplies_ && code.arrays[word].kind == Array::Product;
+    if (op == Keep) return is_flushed(operands[0]);
+    if (op == Blend) return is_flushed(operands[0]) && is_flushed(operands[1]);
+    return (op >= Add && op <= Sqrt) || op == ToBfloat16;
+  }
+
   int to_bfloat16(int x) {
+    if (code.lanes == 16 && simd_.multiply_pairs != nullptr && is_flushed(x))
+      return code.lines[x].code == ToBfloat16 ? x : add(ToBfloat16, x);
     const int odd = add(And, shift(ShiftRight, x, 16), bits(1));
     const int rounded =
         add(And, add(AddWords, add(AddWords, odd, x), bits(0x7FFF)), bits(0xFFFF0000));
@@ -214,6 +228,7 @@ class Writer {
   }
 
   const Simd& simd_;
+  bool multiplies_;
   Selection selection_;
   std::vector<int> values_;  // For each operation, its line.
 };

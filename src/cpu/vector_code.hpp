@@ -17,6 +17,7 @@ struct VectorCode {
     int reduction = -1;             // Which of the expression's it is.
     bool streamed = false;          // It is written past the caches, and must be aligned.
     const ir::View* key = nullptr;  // Of what is drawn.
+    bool stays = false;  // The inner loop runs down columns, and this is the same in each row.
   };
 
   /// Comparisons give masks, which only Keep, Blend and Count take. Min and Max give their second
@@ -37,7 +38,8 @@ struct VectorCode {
     Sqrt,
     Floor,
     Ceil,
-    ToHalf,  // To the nearest float16.
+    ToHalf,      // To the nearest float16.
+    ToBfloat16,  // By the instruction of AVX512-BF16, which flushes denormals.
     And,
     Or,
     Xor,
@@ -67,7 +69,9 @@ struct VectorCode {
   int64_t lanes;  // 8 for AVX2, or 16 for AVX-512.
   std::vector<Array> arrays;
   std::vector<const ir::View*> scalars;
-  std::vector<Line> lines;  // Stores come last, so any line before them may read memory.
+  std::vector<Line> lines;     // Stores come last, so any line before them may read memory.
+  bool fetches_ahead = false;  // Whether the loop asks for the lines of its large arrays.
+  bool by_columns = false;     // Whether any array stays.
 };
 
 /// Nothing if the expression has an operation or a type that such code lacks. Each element gets the

@@ -18,7 +18,7 @@ constexpr int64_t kPanel = kVectorsAtOnce * kLanes;
 /// core.
 struct Requests {
   static constexpr int64_t kRound = 4, kMost = 384;
-  std::array<const void*, kMost> lines;
+  std::array<uintptr_t, kMost + Ahead::kSlack> lines;
   uint64_t pace;  // Lines for each step of depth, in 65536ths.
 };
 
@@ -131,7 +131,7 @@ void multiply(const Multiplication& job) {
   const uint32_t unit = 65536 / std::max(static_cast<uint32_t>(job.depth), 1U);
   const bool is_gapless = job.a_depth_stride == 1 && (job.b_pitch == 0 || job.b_pitch == kPanel);
   Requests requests;
-  requests.lines[0] = job.b;
+  requests.lines[0] = reinterpret_cast<uintptr_t>(job.b);
   requests.pace = 0;
   for (int64_t row = 0, rows = 0; row < job.rows; row += rows) {
     // Two tiles of 4 rows keep the FMA units busier than 6 and 2.
