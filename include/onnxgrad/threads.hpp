@@ -8,8 +8,8 @@ namespace onnxgrad {
 void set_threads(int count);
 int get_threads();
 
-/// The instruction set that kernels use: "avx512", "avx2", "neon" or "portable". It is the best
-/// that the CPU has, unless the environment variable ONNXGRAD_ISA names another.
+/// The instruction set that kernels use: "amx", "avx512", "avx2", "neon" or "portable". It is the
+/// best that the CPU has, unless the environment variable ONNXGRAD_ISA names another.
 const char* instruction_set();
 
 struct Limits {

@@ -23,6 +23,7 @@ class Ahead {
     lines_ += lines * rows;
   }
 
+  int64_t lines() const { return lines_; }
   /// All of it is to be fetched over this many units of work.
   void spread_over(int64_t units) { pace_ = lines_ * kWhole / std::max<int64_t>(units, 1) + 1; }
 

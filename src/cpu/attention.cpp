@@ -4,8 +4,8 @@
 #include "graph/attention.hpp"
 
 #include "core/convert.hpp"
-#include "cpu/gemm.hpp"
 #include "cpu/lanes.hpp"
+#include "cpu/multiplier.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cpu/view_walk.hpp"
 
@@ -13,6 +13,16 @@ namespace onnxgrad::cpu {
 namespace {
 
 using ir::View;
+
+constexpr int64_t kMostQueries = 64;
+
+/// Shares are rounded to bfloat16 only where that makes the products many times faster. Float32
+/// gains nothing on AMX, since each share would be split for a single use.
+Multiplier multiplier_for(const Setting& setting, const Extent& extent) {
+  const bool is_narrow = setting.step.inputs[ir::Query].dtype == DType::BFloat16;
+  const Multiplier best = Multiplier::best(setting.simd, extent, is_narrow);
+  return best.form() == Multiplier::Tiles ? best : Multiplier(setting.simd);
+}
 
 class Attention : public Kernel {
  public:
@@ -27,23 +37,32 @@ class Attention : public Kernel {
         width_(step_.inputs[ir::Query].shape.back()),
         value_width_(step_.inputs[ir::Contents].shape.back()),
         heads_(step_.inputs[ir::Query].size() / (queries_ * width_)),
-        rows_(round_up(ceil_div(queries_, ceil_div(queries_, 64)), 2)),
+        multiplier_(multiplier_for(setting, {std::min(queries_, kMostQueries), keys_, width_})),
+        rows_(round_up(ceil_div(queries_, ceil_div(queries_, kMostQueries)),
+                       multiplier_.has_tiles() ? Amx::kSide : 2)),
         // The gradients of a head's keys and values are sums over its queries, kept on one thread.
         task_rows_(forward_ ? 8 * rows_ : queries_),
         pitch_(simd_.padded(keys_) + kMostLanes),
         workers_(workers_for(static_cast<double>(heads_ * queries_ * keys_), setting.workers)) {
     const int64_t widest = simd_.padded(std::max(width_, value_width_));
-    keys_across_ = {worker_bytes, simd_.padded(keys_) * width_};
-    values_ = {worker_bytes, simd_.padded(keys_) * simd_.padded(value_width_)};
-    query_rows_ = {worker_bytes, rows_ * simd_.padded(width_)};
+    const auto right = [&](int64_t depth, int64_t columns) {
+      return Scratch<float>(worker_bytes, multiplier_.right_size(depth, columns));
+    };
+    keys_across_ = right(width_, keys_);
+    values_ = forward_ ? right(keys_, value_width_) : right(value_width_, keys_);
+    // Floats are multiplied where they are, if that is in scratch.
+    left_ = {
+        worker_bytes,
+        multiplier_.left_size(kMostQueries,
+                              multiplier_.has_tiles() ? std::max({keys_, widest, rows_}) : widest)};
     shares_ = {worker_bytes, rows_ * pitch_};
     result_ = {worker_bytes, rows_ * widest};
     visible_ = {worker_bytes, keys_};
     bias_ = {worker_bytes, keys_};
     drawn_ = {worker_bytes, simd_.padded(keys_)};
     if (forward_) return;
-    keys_down_ = {worker_bytes, keys_ * simd_.padded(width_)};
-    arriving_ = {worker_bytes, rows_ * simd_.padded(value_width_)};
+    keys_down_ = right(keys_, width_);
+    rows_down_ = right(rows_, widest);
     slopes_ = {worker_bytes, rows_ * pitch_};
     key_sums_ = {worker_bytes, keys_ * simd_.padded(width_)};
     value_sums_ = {worker_bytes, keys_ * simd_.padded(value_width_)};
@@ -56,9 +75,11 @@ class Attention : public Kernel {
       task.visible.first = row_of(task, step_.inputs[ir::Visible], 0);
       task.bias.first = row_of(task, step_.inputs[ir::Bias], 0);
       const Range queries = Range{0, queries_}.piece(index % pieces, task_rows_);
-      pack_across(task, ir::Key, keys_across_);
-      if (!forward_) pack_across(task, ir::Contents, values_);
-      read(task, forward_ ? ir::Contents : ir::Key, {0, keys_}, forward_ ? values_ : keys_down_);
+      const Matrix keys = rows_of(task, ir::Key, {0, keys_});
+      const Matrix values = rows_of(task, ir::Contents, {0, keys_});
+      pack(task, keys.transposed(), keys_across_);
+      pack(task, forward_ ? values : values.transposed(), values_);
+      if (!forward_) pack(task, keys, keys_down_);
       for (int64_t block = 0; block * rows_ < queries.count; ++block) {
         const Range rows = queries.piece(block, rows_);
         forward_ ? run_forward(task, rows) : run_backward(task, rows);
@@ -89,23 +110,31 @@ class Attention : public Kernel {
                    size_of(view.dtype));
   }
 
-  void pack_across(const Task& task, int operand, const Scratch<float>& target) const {
+  Matrix rows_of(const Task& task, size_t operand, Range rows) const {
     const View& view = step_.inputs[operand];
-    const Block block{view.shape.back(), keys_, view.strides.back(), view.strides[axis_]};
-    pack_right(simd_, {view.dtype, row_of(task, view, 0), block}, 0, block.rows,
-               target.in(task.scratch));
+    return {view.dtype,
+            row_of(task, view, rows.first),
+            {rows.count, view.shape.back(), view.strides[axis_], view.strides.back()}};
   }
 
-  const float* read(const Task& task, int operand, Range rows, const Scratch<float>& target) const {
-    const View& view = step_.inputs[operand];
-    const int64_t columns = view.shape.back();
-    float* const values = target.in(task.scratch);
-    if (columns != simd_.padded(columns))
-      std::fill_n(values, rows.count * simd_.padded(columns), 0.0F);
-    simd_.load_block(view.dtype, row_of(task, view, rows.first),
-                     {rows.count, columns, view.strides[axis_], view.strides.back()}, values,
-                     simd_.padded(columns));
-    return values;
+  void pack(const Task& task, const Matrix& matrix, const Scratch<float>& target) const {
+    multiplier_.pack_right(matrix, 0, matrix.block.rows, target.in(task.scratch));
+  }
+
+  /// `right` was packed with that depth. `job` says where the result goes.
+  void multiply(const Task& task, const Matrix& left, const Scratch<float>& right, int64_t depth,
+                Multiplication job) const {
+    multiplier_.set_left(left, left_.in(task.scratch), job);
+    multiplier_.set_right(right.in(task.scratch), depth, job);
+    multiplier_.multiply(job);
+  }
+  static Multiplication into(float* sums, int64_t columns, int64_t pitch, bool accumulate = false) {
+    Multiplication job{};
+    job.columns = columns;
+    job.c = sums;
+    job.c_pitch = pitch;
+    job.accumulate = accumulate;
+    return job;
   }
 
   void write(const Task& task, const View& view, Range rows, const Scratch<float>& source) const {
@@ -169,59 +198,70 @@ class Attention : public Kernel {
     const Task next{task.frame, task.scratch, task.head + 1};
     for (const size_t operand : {ir::Key, ir::Contents, ir::Query, ir::Arriving}) {
       if (operand >= step_.inputs.size() || next.head == heads_ || queries_ > task_rows_) break;
-      const View& view = step_.inputs[operand];
-      const int64_t length = view.shape[axis_], first = rows.first * length / queries_;
-      Matrix{view.dtype,
-             row_of(next, view, first),
-             {rows.end() * length / queries_ - first, view.shape.back(), view.strides[axis_],
-              view.strides.back()}}
-          .announce(ahead);
+      const int64_t length = step_.inputs[operand].shape[axis_],
+                    first = rows.first * length / queries_;
+      rows_of(next, operand, {first, rows.end() * length / queries_ - first}).announce(ahead);
     }
   }
 
-  /// Returns the queries.
-  const float* score(const Task& task, Range rows, int64_t keys) const {
-    const float* queries = read(task, ir::Query, rows, query_rows_);
+  /// Returns the scores.
+  Matrix score(Task& task, Range rows) const {
+    const int64_t keys = reach_of(task, rows);
+    Multiplication job = into(shares_.in(task.scratch), keys, pitch_);
     Ahead ahead;
     announce_next_head(task, rows, ahead);
-    simd_.multiply({rows.count, keys, width_, queries, simd_.padded(width_), 1,
-                    keys_across_.in(task.scratch), 0, shares_.in(task.scratch), pitch_, false,
-                    &ahead});
-    return queries;
+    job.ahead = &ahead;
+    multiply(task, rows_of(task, ir::Query, rows), keys_across_, width_, job);
+    return Matrix::of_floats(job.c, rows.count, keys, pitch_);
+  }
+
+  /// Writes `rows` of an output.
+  void weigh(const Task& task, const Matrix& shares, const Scratch<float>& right,
+             const View& output, Range rows) const {
+    const int64_t columns = output.shape.back();
+    multiply(task, shares, right, keys_,
+             into(result_.in(task.scratch), columns, simd_.padded(columns)));
+    write(task, output, rows, result_);
+  }
+
+  /// Adds what `rows` of an operand bring to each key.
+  void add_up(const Task& task, const Matrix& shares, size_t operand, Range rows,
+              float* sums) const {
+    const Matrix right = rows_of(task, operand, rows);
+    const Range keys{0, shares.block.columns};
+    const int64_t pitch = simd_.padded(right.block.columns);
+    if (rows.first == 0) std::fill(sums + keys.count * pitch, sums + keys_ * pitch, 0.0F);
+    pack(task, right, rows_down_);
+    for (int64_t index = 0; index * kMostQueries < keys.count; ++index) {
+      const Range some = keys.piece(index, kMostQueries);
+      multiply(task, shares.transposed().part(some, {0, rows.count}), rows_down_, rows.count,
+               into(sums + some.first * pitch, right.block.columns, pitch, rows.first > 0));
+    }
   }
 
   void run_forward(Task& task, Range rows) const {
-    float* const shares = shares_.in(task.scratch);
-    const int64_t keys = reach_of(task, rows), value_width = simd_.padded(value_width_);
-    score(task, rows, keys);
-    for (int64_t i = 0; i < rows.count; ++i)
-      simd_.attend(score_row(task, rows.first + i, keys), shares + i * pitch_, nullptr);
-    simd_.multiply({rows.count, value_width_, keys, shares, pitch_, 1, values_.in(task.scratch),
-                    value_width, result_.in(task.scratch), value_width, false});
-    write(task, step_.outputs[0], rows, result_);
+    const Matrix shares = score(task, rows);
+    for (int64_t i = 0; i < rows.count; ++i) {
+      simd_.attend(score_row(task, rows.first + i, shares.block.columns),
+                   shares_.in(task.scratch) + i * pitch_, nullptr);
+    }
+    weigh(task, shares, values_, step_.outputs[0], rows);
   }
 
   void run_backward(Task& task, Range rows) const {
-    float* const shares = shares_.in(task.scratch);
-    float* const slopes = slopes_.in(task.scratch);
-    const int64_t width = simd_.padded(width_), value_width = simd_.padded(value_width_);
-    const int64_t keys = reach_of(task, rows);
-    const float* queries = score(task, rows, keys);
-    const float* arriving = read(task, ir::Arriving, rows, arriving_);
-    simd_.multiply({rows.count, keys, value_width_, arriving, value_width, 1,
-                    values_.in(task.scratch), 0, slopes, pitch_, false});
-    for (int64_t i = 0; i < rows.count; ++i)
-      simd_.attend(score_row(task, rows.first + i, keys), shares + i * pitch_, slopes + i * pitch_);
-    simd_.multiply({rows.count, width_, keys, slopes, pitch_, 1, keys_down_.in(task.scratch), width,
-                    result_.in(task.scratch), width, false});
-    write(task, step_.outputs[ir::Query], rows, result_);
-    const auto add_up = [&](const float* left, const float* right, int64_t columns, float* sums) {
-      if (rows.first == 0) std::fill(sums + keys * columns, sums + keys_ * columns, 0.0F);
-      simd_.multiply({keys, columns, rows.count, left, 1, pitch_, right, columns, sums, columns,
-                      rows.first > 0});
-    };
-    add_up(slopes, queries, width, key_sums_.in(task.scratch));
-    add_up(shares, arriving, value_width, value_sums_.in(task.scratch));
+    const Matrix shares = score(task, rows);
+    const int64_t keys = shares.block.columns;
+    float* const products = slopes_.in(task.scratch);
+    multiply(task, rows_of(task, ir::Arriving, rows), values_, value_width_,
+             into(products, keys, pitch_));
+    for (int64_t i = 0; i < rows.count; ++i) {
+      simd_.attend(score_row(task, rows.first + i, keys), shares_.in(task.scratch) + i * pitch_,
+                   products + i * pitch_);
+    }
+    const Matrix slopes = Matrix::of_floats(products, rows.count, keys, pitch_);
+    weigh(task, slopes, keys_down_, step_.outputs[ir::Query], rows);
+    add_up(task, slopes, ir::Query, rows, key_sums_.in(task.scratch));
+    add_up(task, shares, ir::Arriving, rows, value_sums_.in(task.scratch));
   }
 
   const Simd& simd_;
@@ -229,10 +269,12 @@ class Attention : public Kernel {
   ir::Scoring scoring_;
   bool forward_;
   size_t axis_;  // Of the positions.
-  int64_t queries_, keys_, width_, value_width_, heads_, rows_, task_rows_, pitch_;
+  int64_t queries_, keys_, width_, value_width_, heads_;
+  Multiplier multiplier_;
+  int64_t rows_, task_rows_, pitch_;
   int workers_;
-  Scratch<float> keys_across_, keys_down_, values_;
-  Scratch<float> query_rows_, arriving_, shares_, slopes_, result_, key_sums_, value_sums_;
+  Scratch<float> keys_across_, keys_down_, values_, rows_down_, left_;
+  Scratch<float> shares_, slopes_, result_, key_sums_, value_sums_;
   Scratch<float> visible_, bias_, drawn_;
 };
 

@@ -14,14 +14,16 @@ Matrix group_columns(const Frame& frame, const View& view, int64_t group, int64_
   const int64_t pitch = view.shape.back();
   return {view.dtype,
           advance(frame.at(view), first * pitch + group * columns, size_of(view.dtype)),
-          {view.size() / pitch - first, columns, pitch, 1}};
+          {view.size() / pitch - first, columns, pitch, 1},
+          view.rounding};
 }
 
 /// The patches of operand 0 meet operand 1, in one product for each group.
 class PatchProduct : public Operands {
  public:
   PatchProduct(const Setting& setting, const std::array<AxisSweep, 3>& axes)
-      : step_(setting.step),
+      : Operands(setting.simd),
+        step_(setting.step),
         patches_(setting.simd, step_.inputs[0], axes,
                  std::get<ir::Window>(step_.attributes).groups) {
     batches = std::get<ir::Window>(step_.attributes).groups;
@@ -29,11 +31,22 @@ class PatchProduct : public Operands {
     rows = patches_.rows();
     depth = patches_.columns();
     if (step_.op == Op::ConvWeightGrad) std::swap(rows, depth);
-    // Pairs must be gathered, which takes many filters and a long window to pay for.
-    in_pairs = multiplies_pairs(setting) &&
-               (!patches_.suits_lines() || columns * patches_.columns() > 4096);
-    reads_lines_ = patches_.suits_lines() && !in_pairs;
-    right_rounding = step_.inputs[1].rounding;
+    // All but floats must be gathered, which takes many filters and a long window to pay for.
+    if (!patches_.suits_lines() ||
+        (is_narrow_product(step_) && columns * patches_.columns() > 4096)) {
+      const Multiplier best =
+          Multiplier::best(setting.simd, {rows, columns, depth}, is_narrow_product(step_));
+      // The weights of a data gradient are packed tap by tap.
+      if (step_.op != Op::ConvDataGrad || patches_.columns() == patches_.channels ||
+          patches_.channels % best.depth_step() == 0)
+        multiplier = best;
+    }
+    reads_lines_ = patches_.suits_lines() && multiplier.form() == Multiplier::Floats;
+    const View& image = step_.inputs[0];
+    // The rows of a weight gradient's tasks are even only with tiles.
+    if (multiplier.is_narrow() && (multiplier.has_tiles() || step_.op != Op::ConvWeightGrad) &&
+        image.dtype == DType::BFloat16 && patches_.channels % 2 == 0 && image.offset % 2 == 0)
+      pairs_.emplace(setting.simd, image, axes, batches, true);
   }
 
   Panel left(const Frame& frame, int64_t group, Range row_range, Range depth_range,
@@ -41,13 +54,17 @@ class PatchProduct : public Operands {
     const bool transposes = step_.op == Op::ConvWeightGrad;
     const Range positions = transposes ? depth_range : row_range;
     const Range taps = transposes ? row_range : depth_range;
+    Panel panel{Matrix::of_floats(scratch, positions.count, taps.count, taps.count)};
     if (reads_lines_) {
-      Panel panel = patches_.lay_lines(frame, positions, taps, scratch);
-      if (transposes) std::swap(panel.places.rows, panel.places.depths);
-      return panel;
+      panel = patches_.lay_lines(frame, positions, taps, scratch);
+    } else if (pairs_) {
+      pairs_->gather(frame, group, positions, {taps.first / 2, taps.count / 2}, scratch);
+      panel.matrix.dtype = DType::BFloat16;
+    } else {
+      patches_.gather(frame, group, positions, taps, scratch);
     }
-    patches_.gather(frame, group, positions, taps, scratch);
-    return transposes ? Panel{scratch, 1, row_range.count} : Panel{scratch, depth_range.count, 1};
+    if (!transposes) return panel;
+    return {panel.matrix.transposed(), {panel.places.depths, panel.places.rows}};
   }
 
   int64_t left_size(int64_t row_count, int64_t depth_count) const override {
@@ -67,6 +84,7 @@ class PatchProduct : public Operands {
  protected:
   const ir::Step& step_;
   Patches patches_;
+  std::optional<Patches> pairs_;
   bool reads_lines_;
 };
 
@@ -75,9 +93,7 @@ class TransposedProduct : public PatchProduct {
  public:
   TransposedProduct(const Setting& setting, const Sweep& sweep,
                     const std::array<AxisSweep, 3>& axes)
-      : PatchProduct(setting, axes), sweep_(sweep) {
-    in_pairs = in_pairs && patches_.channels % 2 == 0;  // No pair may span two taps.
-  }
+      : PatchProduct(setting, axes), sweep_(sweep) {}
 
   Matrix right(const Frame& frame, int64_t group, int64_t first) const override {
     const auto& [planes, lines, widths] = patches_.axes;
@@ -92,7 +108,8 @@ class TransposedProduct : public PatchProduct {
     const int64_t offset = number * columns * pitch + group * filters + first % filters;
     return {weight.dtype,
             advance(frame.at(weight), offset, size_of(weight.dtype)),
-            {filters - first % filters, columns, 1, pitch}};
+            {filters - first % filters, columns, 1, pitch},
+            weight.rounding};
   }
 
   Rows result(int64_t group, int64_t first) const override {

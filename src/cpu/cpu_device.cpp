@@ -58,7 +58,7 @@ std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) co
     case Op::ConvDataGrad:
     case Op::ConvWeightGrad:
       if (has_small_groups(step)) return channelwise_kernel(setting);
-      if (!suits_winograd(step)) return conv_kernel(setting);
+      if (!suits_winograd(setting)) return conv_kernel(setting);
       return step.op == Op::ConvWeightGrad ? winograd_weight_kernel(setting)
                                            : winograd_kernel(setting);
     case Op::MaxPool:

@@ -1,9 +1,6 @@
 // A task packs blocks of the right operand into its second-level cache, and streams the left past.
 #include "cpu/gemm.hpp"
 
-#include <cstring>
-
-#include "core/convert.hpp"
 #include "cpu/gemm_plan.hpp"
 #include "cpu/prologue.hpp"
 #include "cpu/thread_pool.hpp"
@@ -45,11 +42,16 @@ class Gemm : public Kernel {
         prologue_(Prologue::of(setting, *this)),
         products_(planned(setting, std::move(operands))),
         sink_(setting, *this, largest([](const Product& p) { return p.plan.parts; })) {
+    gathered_ = {worker_bytes, largest([&](const Product& p) {
+                   return prologue_ ? p.plan.strip_rows * p.plan.depth_block
+                                    : p.operands->left_size(p.plan.strip_rows, p.plan.depth_block);
+                 })};
     left_ = {worker_bytes, largest([](const Product& p) {
-               return p.operands->left_size(kPanelRows, p.plan.depth_block);
+               return p.operands->multiplier.left_size(p.plan.strip_rows, p.plan.depth_block);
              })};
     right_ = {worker_bytes, largest([](const Product& p) {
-                return p.operands->packed_rows(p.plan.packed_depth) * p.plan.columns;
+                return ceil_div(p.plan.packed_depth, p.plan.depth_block) *
+                       p.operands->multiplier.right_size(p.plan.depth_block, p.plan.columns);
               })};
     sums_ = {worker_bytes, largest([](const Product& p) {
                              return p.plan.row_block * p.plan.columns;
@@ -119,6 +121,7 @@ class Gemm : public Kernel {
   void compute(const Share& share, const Share& next) const {
     std::byte* const scratch = share.frame.scratch_of(share.worker);
     const GemmPlan& plan = share.plan;
+    const Multiplier& multiplier = share.operands.multiplier;
     const int64_t width = simd_.padded(share.columns.count);
     Multiplication job{};
     job.columns = share.columns.count;
@@ -136,6 +139,7 @@ class Gemm : public Kernel {
       }
     }
 
+    const bool is_direct = target != nullptr && plan.splits == 1;
     const bool resident = plan.packed_depth >= share.depth.count;
     const bool is_held =
         std::exchange(*held_.in(scratch), share.right_number) == share.right_number;
@@ -147,32 +151,27 @@ class Gemm : public Kernel {
           target != nullptr ? target + block * plan.row_block * job.c_pitch : sums_.in(scratch);
       for (int64_t slab = 0; slab < depth_blocks; ++slab) {
         const Range depth = share.depth.piece(slab, plan.depth_block);
-        float* packed =
-            right_.in(scratch) +
-            (resident ? share.operands.packed_rows(slab * plan.depth_block) * width : 0);
-        job.depth = share.operands.packed_rows(depth.count);
+        float* packed = right_.in(scratch) +
+                        (resident ? slab * multiplier.right_size(plan.depth_block, width) : 0);
         job.accumulate = slab > 0;
         fetch_right(share, depth, packed, resident && (block > 0 || is_held), job);
-        for (int64_t index = 0; index * kPanelRows < rows.count; ++index) {
-          const Range strip = rows.piece(index, kPanelRows);
-          const Panel left = fetch_left(share, strip, depth);
-          job.rows = strip.count;
-          job.a = left.data;
-          job.a_row_stride = left.row_stride;
-          job.a_depth_stride = left.depth_stride;
-          job.a_places = left.places;
-          job.c = sums + index * kPanelRows * job.c_pitch;
+        for (int64_t index = 0; index * plan.strip_rows < rows.count; ++index) {
+          const Range strip = rows.piece(index, plan.strip_rows);
+          fetch_left(share, strip, depth, job);
+          job.c = sums + index * plan.strip_rows * job.c_pitch;
           const bool emits = target == nullptr && slab + 1 == depth_blocks;
           Ahead ahead;
           job.ahead = &ahead;
+          // After tiles, the expression fetches for itself.
+          const bool is_needed = multiplier.has_tiles() ? is_direct && slab == 0 : emits;
           if (const Rows place = share.operands.result(share.batch, strip.first);
-              emits && place.count >= strip.count) {
+              is_needed && place.count >= strip.count) {
             sink_.announce(
                 share.frame,
                 {place.index + share.columns.first, job.columns, strip.count, place.pitch}, ahead);
           }
           announce_next(share, next, is_held, {block, slab, index}, ahead);
-          (share.operands.in_pairs ? simd_.multiply_pairs : simd_.multiply)(job);
+          multiplier.multiply(job);
           if (emits) emit(share, strip, job.c, width);
         }
       }
@@ -187,18 +186,21 @@ class Gemm : public Kernel {
                              : Runs{first, rows.count, depth.count, depth_stride};
   }
 
-  Panel fetch_left(const Share& share, Range rows, Range depth) const {
-    float* const scratch = left_.in(share.frame.scratch_of(share.worker));
+  void fetch_left(const Share& share, Range rows, Range depth, Multiplication& job) const {
+    std::byte* const scratch = share.frame.scratch_of(share.worker);
+    float* const gathered = gathered_.in(scratch);
     Panel left{};
     if (prologue_) {
-      prologue_->make(share.frame, share.worker, elements_of_left(rows, depth), scratch);
-      left = left_view_.strides[1] == 1 ? Panel{scratch, depth.count, 1}
-                                        : Panel{scratch, 1, rows.count};
+      prologue_->make(share.frame, share.worker, elements_of_left(rows, depth), gathered);
+      left.matrix =
+          left_view_.strides[1] == 1
+              ? Matrix::of_floats(gathered, rows.count, depth.count, depth.count)
+              : Matrix::of_floats(gathered, depth.count, rows.count, rows.count).transposed();
     } else {
-      left = share.operands.left(share.frame, share.batch, rows, depth, scratch);
+      left = share.operands.left(share.frame, share.batch, rows, depth, gathered);
     }
-    if (left.in_pairs || !share.operands.in_pairs) return left;
-    return pair_left(left, rows.count, depth.count, scratch);
+    share.operands.multiplier.set_left(left.matrix, left_.in(scratch), job);
+    job.a_places = left.places;
   }
 
   void announce_left(const Share& share, Range rows, Range depth, Ahead& ahead) const {
@@ -208,12 +210,8 @@ class Gemm : public Kernel {
 
   /// The task's columns of the right operand at `depth`, as far as they are evenly spaced.
   static Matrix right_of(const Share& share, Range depth) {
-    Matrix matrix = share.operands.right(share.frame, share.batch, depth.first);
-    matrix.data = advance(matrix.data, share.columns.first * matrix.block.column_stride,
-                          size_of(matrix.dtype));
-    matrix.block.rows = std::min(matrix.block.rows, depth.count);
-    matrix.block.columns = share.columns.count;
-    return matrix;
+    const Matrix matrix = share.operands.right(share.frame, share.batch, depth.first);
+    return matrix.part({0, std::min(matrix.block.rows, depth.count)}, share.columns);
   }
 
   struct Place {
@@ -225,17 +223,17 @@ class Gemm : public Kernel {
                      Ahead& ahead) const {
     const GemmPlan& plan = share.plan;
     const Range rows = share.rows.piece(at.block, plan.row_block);
-    const int64_t strips = ceil_div(rows.count, kPanelRows);
+    const int64_t strips = ceil_div(rows.count, plan.strip_rows);
     const bool is_last_slab = (at.slab + 1) * plan.depth_block >= share.depth.count;
     const bool is_last = is_last_slab && rows.end() == share.rows.end();
     const Share& next = is_last ? next_task : share;
     const int64_t next_block = is_last ? 0 : at.block + (is_last_slab ? 1 : 0);
     const Range next_depth = next.depth.piece(is_last_slab ? 0 : at.slab + 1, plan.depth_block);
     if (at.strip + 1 < strips) {
-      announce_left(share, rows.piece(at.strip + 1, kPanelRows),
+      announce_left(share, rows.piece(at.strip + 1, plan.strip_rows),
                     share.depth.piece(at.slab, plan.depth_block), ahead);
     } else {
-      announce_left(next, next.rows.piece(next_block, plan.row_block).piece(0, kPanelRows),
+      announce_left(next, next.rows.piece(next_block, plan.row_block).piece(0, plan.strip_rows),
                     next_depth, ahead);
     }
     const bool packs =
@@ -255,38 +253,22 @@ class Gemm : public Kernel {
 
   void fetch_right(const Share& share, Range depth, float* packed, bool is_packed,
                    Multiplication& job) const {
-    job.b = packed;
-    job.b_pitch = 0;
+    const Multiplier& multiplier = share.operands.multiplier;
+    multiplier.set_right(packed, depth.count, job);
     for (int64_t done = 0; done < depth.count;) {
       const Matrix matrix = right_of(share, {depth.first + done, depth.count - done});
       const Block& block = matrix.block;
-      if (matrix.dtype == DType::Float32 && share.operands.right_rounding == DType::Undefined &&
-          block.rows == depth.count && !pays_to_pack(block, share.operands.rows)) {
+      if (multiplier.form() == Multiplier::Floats && matrix.dtype == DType::Float32 &&
+          matrix.rounding == DType::Undefined && block.rows == depth.count &&
+          !pays_to_pack(block, share.operands.rows)) {
         job.b = static_cast<const float*>(matrix.data);
         job.b_pitch = block.row_stride;
         return;
       }
       if (is_packed) return;
-      pack_right(simd_, matrix, done, depth.count, packed, share.operands.in_pairs);
+      multiplier.pack_right(matrix, done, depth.count, packed);
       done += block.rows;
     }
-    if (share.operands.in_pairs) return;
-    simd_.round_run(packed, depth.count * simd_.padded(share.columns.count),
-                    share.operands.right_rounding);
-  }
-
-  /// `panel` lies in `scratch`, without gaps.
-  Panel pair_left(const Panel& panel, int64_t rows, int64_t depth, float* scratch) const {
-    if (panel.row_stride == 1) {
-      simd_.load_pairs(DType::Float32, scratch, {depth, rows, rows, 1}, scratch, rows);
-      return {scratch, 1, rows, true};
-    }
-    const int64_t pairs = ceil_div(depth, 2);
-    for (int64_t row = 0; row < rows; ++row) {
-      simd_.store_run(scratch + row * depth, depth, DType::BFloat16, scratch + row * pairs);
-      std::memset(advance(scratch + row * pairs, depth, 2), 0, depth % 2 * 2);
-    }
-    return {scratch, pairs, 1, true};
   }
 
   void emit(const Share& share, Range rows, float* sums, int64_t pitch) const {
@@ -308,49 +290,11 @@ class Gemm : public Kernel {
   std::unique_ptr<Prologue> prologue_;
   std::vector<Product> products_;
   Interpreter sink_;
-  Scratch<float> left_, right_, sums_, partials_;
+  Scratch<float> gathered_, left_, right_, sums_, partials_;
   Scratch<int64_t> held_{worker_bytes, 1};  // Which share of the right operand is in `right_`.
 };
 
 }  // namespace
-
-void Matrix::announce(Ahead& ahead) const {
-  const auto size = static_cast<int64_t>(size_of(dtype));
-  if (block.column_stride == 1) {
-    ahead.add(data, block.columns * size, block.rows, block.row_stride * size);
-  } else if (block.row_stride == 1) {
-    ahead.add(data, block.rows * size, block.columns, block.column_stride * size);
-  }
-}
-
-bool multiplies_pairs(const Setting& setting) {
-  return setting.simd.multiply_pairs != nullptr &&
-         std::ranges::all_of(setting.step.inputs, [](const ir::View& view) {
-           return view.seen_as() == DType::BFloat16 || is_float8(view.dtype);
-         });
-}
-
-void pack_right(const Simd& simd, const Matrix& matrix, int64_t first, int64_t depth, float* packed,
-                bool in_pairs) {
-  const Block& block = matrix.block;
-  const int64_t together = in_pairs ? 2 : 1;
-  const size_t size = size_of(matrix.dtype);
-  // The source is read in its own order, which the prefetcher can follow.
-  const int64_t rows_at_once = block.column_stride == 1 ? 8 : block.rows;
-  for (int64_t row = 0; row < block.rows; row += rows_at_once) {
-    const int64_t rows = std::min(block.rows - row, rows_at_once);
-    for (int64_t column = 0; column < block.columns; column += simd.panel_columns) {
-      const int64_t columns = std::min(block.columns - column, simd.panel_columns);
-      const int64_t width = round_up(columns, simd.lanes);
-      float* panel = packed + column * ceil_div(depth, together) + (first + row) / together * width;
-      if (width != columns) std::fill_n(panel, ceil_div(rows, together) * width, 0.0F);
-      (in_pairs ? simd.load_pairs : simd.load_block)(
-          matrix.dtype,
-          advance(matrix.data, row * block.row_stride + column * block.column_stride, size),
-          {rows, columns, block.row_stride, block.column_stride}, panel, width);
-    }
-  }
-}
 
 std::unique_ptr<Kernel> gemm_kernel(const Setting& setting,
                                     std::vector<std::unique_ptr<Operands>> products) {

@@ -10,10 +10,23 @@
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kDeepestBlock = 384;
-// Floats of the right operand: in one packed block, and in all that a task keeps packed.
-constexpr int64_t kLargestBlock = 96 << 10, kMostResident = 160 << 10;
-constexpr int64_t kTallestBlock = 8 * kPanelRows;
+/// What suits the caches of the CPUs that have a form of product.
+struct Blocking {
+  int64_t strip_rows, deepest, tallest;
+  // Floats of the right operand: in one packed block, and in all that a task keeps packed.
+  int64_t largest, most_resident;
+  double packing;  // Cycles for an element.
+};
+
+Blocking blocking_of(const Operands& x) {
+  switch (x.multiplier.form()) {
+    case Multiplier::Floats: return {48, 384, 384, 96 << 10, 160 << 10, 0.3};
+    case Multiplier::Pairs: return {48, 768, 384, 96 << 10, 160 << 10, 0.3};
+    case Multiplier::Tiles: return {32, 512, 384, 160 << 10, 256 << 10, 0.2};
+    default: return {32, 384, 384, 300 << 10, 300 << 10, 0.5};
+  }
+}
+
 constexpr int64_t kTallestTask = 2048;
 constexpr int64_t kShortTaskCycles = 150000;
 
@@ -32,31 +45,37 @@ void plan_sums(const Operands& x, GemmPlan& plan) {
   const bool deep = x.depth >= 4 * std::max(x.rows, x.columns);
   const int64_t splits =
       power_of_two_below(deep ? std::min<int64_t>({x.depth / 768, (1 << 20) / results, 32}) : 1);
-  plan.split_depth = round_up(std::max<int64_t>(ceil_div(x.depth, splits), 1), x.in_pairs ? 2 : 1);
+  plan.split_depth =
+      round_up(std::max<int64_t>(ceil_div(x.depth, splits), 1), x.multiplier.depth_step());
   plan.splits = std::max<int64_t>(ceil_div(x.depth, plan.split_depth), 1);
-  plan.depth_block =
-      even_length(plan.split_depth, x.in_pairs ? 2 * kDeepestBlock : kDeepestBlock, 16);
+  plan.depth_block = even_length(plan.split_depth, blocking_of(x).deepest,
+                                 std::max<int64_t>(x.multiplier.depth_step(), 16));
   plan.part_rows = ceil_div(x.rows, power_of_two_below(std::min<int64_t>(x.rows / 24, 64)));
+  if (x.multiplier.has_tiles()) plan.part_rows = round_up(plan.part_rows, x.multiplier.row_step());
   plan.parts = ceil_div(x.rows, plan.part_rows);
 }
 
 void plan_blocks(const Operands& x, GemmPlan& plan) {
-  const bool resident = x.packed_rows(plan.split_depth) * plan.columns <= kMostResident;
+  const bool resident =
+      x.multiplier.right_size(plan.split_depth, plan.columns) <= blocking_of(x).most_resident;
   plan.packed_depth = resident ? plan.split_depth : plan.depth_block;
   const bool needs_one_pass = plan.packed_depth >= plan.split_depth;
-  plan.row_block = needs_one_pass ? kPanelRows : even_length(plan.rows, kTallestBlock, 6);
+  plan.row_block = needs_one_pass
+                       ? plan.strip_rows
+                       : even_length(plan.rows, blocking_of(x).tallest, x.multiplier.row_step());
 }
 
 /// In cycles, roughly.
-double cost_of(const Operands& x, const GemmPlan& plan, const Simd& simd) {
+double cost_of(const Operands& x, const GemmPlan& plan) {
   const int64_t tasks =
       x.batches * plan.splits * ceil_div(x.rows, plan.rows) * ceil_div(x.columns, plan.columns);
   const int64_t packings =
       plan.packed_depth >= plan.split_depth ? 1 : ceil_div(plan.rows, plan.row_block);
   const auto rows = static_cast<double>(plan.rows);
   const auto columns = static_cast<double>(plan.columns);
-  const double per_depth = rows * columns / static_cast<double>(2 * simd.lanes) +
-                           0.3 * columns * static_cast<double>(packings) + 0.3 * rows;
+  const double per_depth =
+      rows * columns / x.multiplier.products_per_cycle() +
+      blocking_of(x).packing * (columns * static_cast<double>(packings) + rows);
   return static_cast<double>(ceil_div(tasks, plan.workers)) *
          (per_depth * static_cast<double>(plan.split_depth) + 200);
 }
@@ -65,26 +84,29 @@ double cost_of(const Operands& x, const GemmPlan& plan, const Simd& simd) {
 
 GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
   GemmPlan plan{};
+  plan.strip_rows = blocking_of(x).strip_rows;
   plan_sums(x, plan);
   const double products =
       static_cast<double>(x.batches * x.rows * round_up(x.columns, simd.lanes)) *
       static_cast<double>(x.depth + 8);
   plan.workers = workers_for(products / static_cast<double>(2 * simd.lanes), workers);
 
-  const int64_t widest = std::min<int64_t>(kLargestBlock / x.packed_rows(plan.depth_block), 1024) /
-                         simd.panel_columns * simd.panel_columns;
+  const int64_t panel = x.multiplier.column_step();
+  const int64_t widest =
+      panel * std::min(blocking_of(x).largest / x.multiplier.right_size(plan.depth_block, panel),
+                       1024 / panel);
   const int64_t fewest_columns = ceil_div(x.columns, widest);
   const int64_t fewest_rows = ceil_div(x.rows, kTallestTask);
   GemmPlan best{};
   double lowest = std::numeric_limits<double>::infinity();
   const int64_t choices = std::min(2 * plan.workers, 32);
   for (int64_t across = fewest_columns; across < fewest_columns + choices; ++across) {
-    plan.columns = std::min(round_up(ceil_div(x.columns, across), simd.panel_columns),
-                            round_up(x.columns, simd.lanes));
+    plan.columns =
+        std::min(round_up(ceil_div(x.columns, across), panel), round_up(x.columns, simd.lanes));
     for (int64_t down = fewest_rows; down < fewest_rows + choices; ++down) {
       plan.rows = ceil_div(plan.parts, down) * plan.part_rows;
       plan_blocks(x, plan);
-      if (const double cost = cost_of(x, plan, simd); cost < lowest) {
+      if (const double cost = cost_of(x, plan); cost < lowest) {
         lowest = cost;
         best = plan;
       }
@@ -95,7 +117,8 @@ GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
   if (best.packed_depth >= best.split_depth && best.workers > 1) {
     const int64_t rows =
         ceil_div(kShortTaskCycles * 2 * simd.lanes, best.columns * (best.split_depth + 32));
-    best.rows = std::min(best.rows, round_up(rows, std::lcm(best.part_rows, 6)));
+    best.rows =
+        std::min(best.rows, round_up(rows, std::lcm(best.part_rows, x.multiplier.row_step())));
   }
   return best;
 }

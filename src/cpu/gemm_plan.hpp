@@ -5,9 +5,6 @@
 
 namespace onnxgrad::cpu {
 
-/// Rows of the left operand that are fetched, multiplied and finished together.
-constexpr int64_t kPanelRows = 48;
-
 struct GemmPlan {
   // These decide the order of sums, so they follow from the sizes alone.
   int64_t splits, split_depth;  // Stretches of the depth that are summed apart.
@@ -15,6 +12,7 @@ struct GemmPlan {
   int64_t parts, part_rows;  // Runs of rows whose column sums are kept apart.
 
   int workers;
+  int64_t strip_rows;  // Of the left operand, which are fetched, multiplied and finished together.
   int64_t rows, columns;  // Of one task.
   int64_t packed_depth;   // How much of the right operand is kept packed.
   int64_t row_block;      // Rows whose sums are kept while the depth is walked.

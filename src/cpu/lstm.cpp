@@ -1,7 +1,7 @@
 // The LSTM recurrence in both directions. Threads take samples through all steps, and never meet.
 // Only where large weights serve few samples do they share the product of each step instead.
 #include "cpu/floats.hpp"
-#include "cpu/gemm.hpp"
+#include "cpu/multiplier.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
@@ -21,18 +21,19 @@ class Lstm : public Kernel {
         depth_(forward_ ? size_ : 4 * size_),
         columns_(forward_ ? 4 * size_ : size_),
         pitch_(round_up(columns_, simd_.lanes)),
-        in_pairs_(simd_.multiply_pairs != nullptr && depth_ % 2 == 0 &&
-                  step_.inputs[1].dtype == DType::BFloat16 &&
-                  step_.outputs[0].dtype == DType::BFloat16),
+        // Tasks must not decide the form, since they depend on the threads.
+        multiplier_(Multiplier::best(
+            simd_, {std::min<int64_t>(ceil_div(batch_, 2), 48), columns_, depth_, true},
+            step_.inputs[1].dtype == DType::BFloat16 && step_.outputs[0].dtype == DType::BFloat16)),
         workers_(
             workers_for(static_cast<double>(step_.inputs[0].size() * size_) / 16, setting.workers)),
         shares_products_(depth_ * columns_ >= kLargeWeights && batch_ < 12 * workers_),
         task_samples_(std::min<int64_t>(ceil_div(batch_, shares_products_ ? 1 : workers_), 48)),
-        packed_(shared_bytes, depth_ * pitch_),
+        packed_(shared_bytes, multiplier_.right_size(depth_, columns_)),
         recurrent_(worker_bytes, task_samples_ * pitch_),
         gates_(worker_bytes, task_samples_ * 4 * size_),
         hidden_(worker_bytes, task_samples_ * size_),
-        pairs_(worker_bytes, in_pairs_ ? task_samples_ * depth_ / 2 : 0) {}
+        left_(worker_bytes, multiplier_.left_size(task_samples_, depth_)) {}
 
   void run(const Frame& frame) override {
     parallel_for(ceil_div(columns_, simd_.panel_columns), workers_, [&](int64_t panel, int) {
@@ -41,8 +42,8 @@ class Lstm : public Kernel {
       const Block block{depth_, columns.count, forward_ ? 1 : size_, forward_ ? size_ : 1};
       const void* start =
           advance(frame.at(weight), columns.first * block.column_stride, size_of(weight.dtype));
-      pack_right(simd_, {weight.dtype, start, block}, 0, depth_,
-                 packed_.in(frame.shared_scratch) + columns.first * packed_depth(), in_pairs_);
+      multiplier_.pack_right({weight.dtype, start, block}, 0, depth_,
+                             weights_from(frame, columns.first));
     });
     parallel_for(ceil_div(batch_, task_samples_), shares_products_ ? 1 : workers_,
                  [&](int64_t task, int worker) {
@@ -54,7 +55,9 @@ class Lstm : public Kernel {
   }
 
  private:
-  int64_t packed_depth() const { return in_pairs_ ? depth_ / 2 : depth_; }
+  float* weights_from(const Frame& frame, int64_t column) const {
+    return packed_.in(frame.shared_scratch) + multiplier_.right_size(depth_, column);
+  }
   const float* input(const Frame& frame, int index) const {
     return frame.at<float>(step_.inputs[index]);
   }
@@ -87,13 +90,17 @@ class Lstm : public Kernel {
 
   void multiply(const Frame& frame, Range samples, const float* rows, std::byte* scratch,
                 int64_t time, Ahead ahead) const {
-    if (in_pairs_)
-      simd_.store_run(rows, samples.count * depth_, DType::BFloat16, pairs_.in(scratch));
+    Multiplication all{};
+    multiplier_.set_left(Matrix::of_floats(rows, samples.count, depth_, depth_), left_.in(scratch),
+                         all);
     const auto multiply_columns = [&](Range columns, Ahead* next) {
-      (in_pairs_ ? simd_.multiply_pairs : simd_.multiply)(
-          {samples.count, columns.count, packed_depth(), in_pairs_ ? pairs_.in(scratch) : rows,
-           packed_depth(), 1, packed_.in(frame.shared_scratch) + columns.first * packed_depth(), 0,
-           recurrent_.in(scratch) + columns.first, pitch_, false, next});
+      Multiplication job = all;
+      multiplier_.set_right(weights_from(frame, columns.first), depth_, job);
+      job.columns = columns.count;
+      job.c = recurrent_.in(scratch) + columns.first;
+      job.c_pitch = pitch_;
+      job.ahead = next;
+      multiplier_.multiply(job);
     };
     if (!shares_products_) return multiply_columns({0, columns_}, &ahead);
     const int64_t panels = ceil_div(columns_, simd_.panel_columns);
@@ -126,7 +133,7 @@ class Lstm : public Kernel {
       }
       gates.write();
       hidden.write();
-      previous_hidden = in_pairs_ ? hidden.target() : hidden.read();
+      previous_hidden = multiplier_.is_narrow() ? hidden.target() : hidden.read();
       previous_cell = cell;
     }
     std::copy_n(previous_cell, samples.count * size_, output(frame, 1) + first);
@@ -150,7 +157,8 @@ class Lstm : public Kernel {
                             cell + at, arriving + at, cell_gradient + at);
       }
       result.write();
-      multiply(frame, samples, in_pairs_ ? result.target() : result.read(), scratch, time,
+      multiply(frame, samples, multiplier_.is_narrow() ? result.target() : result.read(), scratch,
+               time,
                rows_ahead(frame, {&step_.inputs[0], &step_.inputs[2], &step_.inputs[4]}, time - 1,
                           samples));
     }
@@ -162,11 +170,11 @@ class Lstm : public Kernel {
   const ir::Step& step_;
   bool forward_;
   int64_t steps_, batch_, size_, depth_, columns_, pitch_;
-  bool in_pairs_;
+  Multiplier multiplier_;
   int workers_;
   bool shares_products_;
   int64_t task_samples_;
-  Scratch<float> packed_, recurrent_, gates_, hidden_, pairs_;
+  Scratch<float> packed_, recurrent_, gates_, hidden_, left_;
 };
 
 }  // namespace

@@ -115,7 +115,7 @@ struct Held {
 class Assembler : public Xbyak::CodeGenerator {
  public:
   Assembler(const VectorCode& code, const Registers& registers, const Held& kept)
-      : CodeGenerator(2048 + 96 * (kept.copies + 3) * code.lines.size(), Xbyak::DontSetProtectRWE),
+      : CodeGenerator(2304 + 112 * (kept.copies + 3) * code.lines.size(), Xbyak::DontSetProtectRWE),
         code_(code),
         registers_(registers),
         held_(kept),
@@ -144,8 +144,8 @@ class Assembler : public Xbyak::CodeGenerator {
     ret();
     align(vector_bytes());
     L(constants_);
-    for (const uint32_t word : words_) {
-      for (int lane = 0; lane < lanes_; ++lane) dd(word);
+    for (const std::vector<uint32_t>& words : tables_) {
+      for (const uint32_t word : words) dd(word);
     }
     setProtectModeRE();
   }
@@ -166,10 +166,16 @@ class Assembler : public Xbyak::CodeGenerator {
     const auto size = static_cast<int>(size_of(code_.arrays[array].dtype));
     return ptr[pointer(array) + column_ * size + (copy_ * lanes_ * size + extra_bytes)];
   }
-  Address constant(uint32_t word) {
-    const auto index = static_cast<int>(std::ranges::find(words_, word) - words_.begin());
-    if (index == std::ssize(words_)) words_.push_back(word);
+  template <class Word>
+  Address table(const Word& word_of) {
+    std::vector<uint32_t> words(lanes_);
+    for (int lane = 0; lane < lanes_; ++lane) words[lane] = word_of(lane);
+    const auto index = static_cast<int>(std::ranges::find(tables_, words) - tables_.begin());
+    if (index == std::ssize(tables_)) tables_.push_back(words);
     return ptr[rip + constants_ + index * vector_bytes()];
+  }
+  Address constant(uint32_t word) {
+    return table([=](uint32_t /*lane*/) { return word; });
   }
   Ymm register_of(int line) const { return vector(copy_ * registers_.count + registers_.of[line]); }
   Xbyak::Opmask mask_of(int line) const {
@@ -290,13 +296,15 @@ class Assembler : public Xbyak::CodeGenerator {
 
   /// The hardware's own prefetching stops at the end of each page.
   void fetch_ahead(int copies) {
-    constexpr int kDistance = 4096;
     for (size_t i = 0; i < code_.arrays.size(); ++i) {
       const Array& array = code_.arrays[i];
       const bool is_tensor = array.kind == Array::Source || array.kind == Array::Target;
       if (!is_tensor || array.streamed || !array.view->is_plain()) continue;
-      const int per_line = std::max(64 / (lanes_ * static_cast<int>(size_of(array.dtype))), 1);
-      for (copy_ = 0; copy_ < copies; copy_ += per_line) prefetcht1(element(i, kDistance));
+      const auto size = static_cast<int>(size_of(array.dtype));
+      mov(rax, pointer(i));
+      add(rax, cursor(i, offsetof(Cursor, lead)));
+      for (int at = 0; at < copies * lanes_ * size; at += 64)
+        prefetcht1(ptr[rax + column_ * size + at]);
     }
   }
 
@@ -305,10 +313,10 @@ class Assembler : public Xbyak::CodeGenerator {
     for (int index = 0; index < std::ssize(code_.lines); ++index) {
       const Line& line = code_.lines[index];
       for (copy_ = 0; copy_ < copies; ++copy_) {
-        if (line.code == Store) {
+        if (line.code >= Store) {
           emit_store(line);
         } else if (line.code >= Sum) {
-          emit_sum(line);
+          emit_sum(index);
         } else if (registers_.of[index] >= 0 && is_in_mask_register(code_, index)) {
           const Ymm a = in_register(line.operands[0], other_spare_);
           vcmpps(mask_of(index), a, anywhere(line.operands[1], spare_), predicate_of(line.code));
@@ -319,9 +327,19 @@ class Assembler : public Xbyak::CodeGenerator {
     }
   }
 
+  /// From the lower half of `y`, whose upper half is zeros, to the upper half of each lane.
+  void spread_halves(const Ymm& y) {
+    vmovups(spare_, table([](uint32_t lane) { return lane << 16 | 31; }));
+    vpermw(y, spare_, y);
+  }
+
   void emit_load(const Line& line, const Ymm& y) {
     const DType dtype = code_.arrays[line.number].dtype;
     if (dtype == DType::Float16) return vcvtph2ps(y, element(line.number));
+    if (dtype == DType::BFloat16 && is_wide(code_)) {
+      vmovups(lower_half(y), element(line.number));
+      return spread_halves(y);
+    }
     if (dtype == DType::BFloat16) {
       vpmovzxwd(y, element(line.number));
       return vpslld(y, y, 16);
@@ -336,7 +354,16 @@ class Assembler : public Xbyak::CodeGenerator {
     const auto put = [&](const Xmm& x) {
       array.streamed ? vmovntps(element(line.number), x) : vmovups(element(line.number), x);
     };
-    Ymm x = register_of(line.operands[0]);
+    Ymm x = in_register(line.operands[0], other_spare_);
+    if (line.code == RoundAndStore) {
+      vcvtneps2bf16(lower_half(spare_), Xbyak::Zmm(x.getIdx()));
+      return put(lower_half(spare_));
+    }
+    if (array.dtype == DType::BFloat16 && is_wide(code_)) {
+      vmovups(spare_, table([](uint32_t lane) { return lane * 0x40004 + 0x30001; }));
+      vpermw(spare_, spare_, x);
+      return put(lower_half(spare_));
+    }
     if (array.dtype == DType::Float32) return put(x);
     if (array.dtype == DType::BFloat16) vpsrld(spare_, std::exchange(x, spare_), 16);
     if (array.dtype == DType::Bool) vcvttps2dq(spare_, std::exchange(x, spare_));
@@ -344,8 +371,6 @@ class Assembler : public Xbyak::CodeGenerator {
     const Xmm halves = lower_half(spare_);
     if (array.dtype == DType::Float16) {
       vcvtps2ph(halves, x, 0);
-    } else if (is_wide(code_)) {
-      vpmovdw(halves, x);
     } else {
       vextracti128(lower_half(other_spare_), x, 1);
       vpackusdw(halves, lower_half(x), lower_half(other_spare_));
@@ -355,7 +380,18 @@ class Assembler : public Xbyak::CodeGenerator {
     vmovq(element(line.number), halves);
   }
 
-  void emit_sum(const Line& line) {
+  /// Whether this line and the next are a variance's sums of one value, both in registers.
+  bool shares_widening(int index) const {
+    if (index < 0 || index + 1 == std::ssize(code_.lines)) return false;
+    const Line &first = code_.lines[index], &second = code_.lines[index + 1];
+    return first.code == Sum && second.code == SumSquares && first.operands == second.operands &&
+           code_.arrays[first.number].dtype == DType::Float64 && held_.of_sum[first.number] >= 0 &&
+           held_.of_sum[second.number] >= 0;
+  }
+
+  void emit_sum(int index) {
+    if (shares_widening(index - 1)) return;
+    const Line& line = code_.lines[index];
     const Array& array = code_.arrays[line.number];
     const bool is_held = held_.of_sum[line.number] >= 0;
     if (line.code == Count) {
@@ -377,6 +413,8 @@ class Assembler : public Xbyak::CodeGenerator {
       if (is_held) {
         const Ymm sum = sum_of(line.number, half);
         line.code == Sum ? vaddpd(sum, sum, spare_) : vfmadd231pd(sum, spare_, spare_);
+        if (shares_widening(index))
+          vfmadd231pd(sum_of(code_.lines[index + 1].number, half), spare_, spare_);
         continue;
       }
       const Address total = element(line.number, half * vector_bytes());
@@ -416,8 +454,7 @@ class Assembler : public Xbyak::CodeGenerator {
       case ToHalf: vcvtps2ph(lower_half(spare_), a, 0); return vcvtph2ps(y, lower_half(spare_));
       case ToBfloat16:
         vcvtneps2bf16(lower_half(y), Xbyak::Zmm(a.getIdx()));
-        vpmovzxwd(y, lower_half(y));
-        return vpslld(y, y, 16);
+        return spread_halves(y);
       case Keep:
       case And: return vandps(y, a, b);
       case Or: return vorps(y, a, b);
@@ -444,7 +481,7 @@ class Assembler : public Xbyak::CodeGenerator {
   // The arguments of the System V calling convention, and what is left.
   const Reg64 cursors_ = rdi, rows_ = rsi, columns_ = rdx, scalars_ = rcx, column_ = r8;
   const std::array<Reg64, 9> pointers_{r9, r10, r11, rbx, rbp, r12, r13, r14, r15};
-  std::vector<uint32_t> words_;
+  std::vector<std::vector<uint32_t>> tables_;
   Xbyak::Label constants_;
   int copy_ = 0;
   Ymm register_;

@@ -9,7 +9,7 @@ namespace {
 class Matrices : public Operands {
  public:
   explicit Matrices(const Setting& setting)
-      : simd_(setting.simd),
+      : Operands(setting.simd),
         a_(setting.step.inputs[0]),
         b_(setting.step.inputs[1]),
         c_(setting.step.product),
@@ -18,49 +18,22 @@ class Matrices : public Operands {
     columns = c_.shape.back();
     depth = a_.shape.back();
     batches = c_.size() / (rows * columns);
-    in_pairs = multiplies_pairs(setting);
-    right_rounding = b_.rounding;
+    multiplier =
+        Multiplier::best(setting.simd, {rows, columns, depth}, is_narrow_product(setting.step));
   }
 
   Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
-             float* scratch) const override {
-    constexpr int64_t kNear = 96;  // Steps this short still use most of each cache line.
-    const int64_t row_stride = a_.strides[row_axis_];
-    const int64_t depth_stride = a_.strides.back();
-    const void* start = left_at(frame, batch, row_range.first, depth_range.first);
-    if (a_.seen_as() == DType::Float32 && std::abs(depth_stride) <= kNear) {
-      return {static_cast<const float*>(start), row_stride, depth_stride};
-    }
-    if (in_pairs && a_.dtype == DType::BFloat16 && depth_stride == 1 &&
-        ((reinterpret_cast<intptr_t>(start) / 2 | row_stride | depth_range.count) & 1) == 0) {
-      return {static_cast<const float*>(start), row_stride / 2, 1, true};
-    }
-    if (in_pairs && row_stride == 1) {
-      simd_.load_pairs(a_.dtype, start, {depth_range.count, row_range.count, depth_stride, 1},
-                       scratch, row_range.count);
-      return {scratch, 1, row_range.count, true};
-    }
-    // Even a transposed operand gets gapless rows, so that those of a tile take few cache lines.
-    simd_.load_block(a_.dtype, start,
-                     {row_range.count, depth_range.count, row_stride, depth_stride}, scratch,
-                     depth_range.count);
-    simd_.round_run(scratch, row_range.count * depth_range.count, a_.rounding);
-    return {scratch, depth_range.count, 1};
+             float* /*scratch*/) const override {
+    return {matrix_of(frame, a_, batch).part(row_range, depth_range)};
   }
 
   void announce_left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
                      Ahead& ahead) const override {
-    Matrix{a_.dtype,
-           left_at(frame, batch, row_range.first, depth_range.first),
-           {row_range.count, depth_range.count, a_.strides[row_axis_], a_.strides.back()}}
-        .announce(ahead);
+    matrix_of(frame, a_, batch).part(row_range, depth_range).announce(ahead);
   }
 
   Matrix right(const Frame& frame, int64_t batch, int64_t first) const override {
-    const int64_t offset = offset_of(b_, batch, row_axis_) + first * b_.strides[row_axis_];
-    return {b_.dtype,
-            advance(frame.at(b_), offset, size_of(b_.dtype)),
-            {depth - first, columns, b_.strides[row_axis_], b_.strides.back()}};
+    return matrix_of(frame, b_, batch).part({first, depth - first}, {0, columns});
   }
 
   Rows result(int64_t batch, int64_t first) const override {
@@ -69,13 +42,14 @@ class Matrices : public Operands {
   }
 
  private:
-  const void* left_at(const Frame& frame, int64_t batch, int64_t row, int64_t column) const {
-    const int64_t offset =
-        offset_of(a_, batch, row_axis_) + row * a_.strides[row_axis_] + column * a_.strides.back();
-    return advance(frame.at(a_), offset, size_of(a_.dtype));
+  Matrix matrix_of(const Frame& frame, const ir::View& view, int64_t batch) const {
+    return {
+        view.dtype,
+        advance(frame.at(view), offset_of(view, batch, row_axis_), size_of(view.dtype)),
+        {view.shape[row_axis_], view.shape.back(), view.strides[row_axis_], view.strides.back()},
+        view.rounding};
   }
 
-  const Simd& simd_;
   const ir::View &a_, &b_, &c_;
   size_t row_axis_;
 };

@@ -52,6 +52,13 @@ void choose_order(VectorCode& code, int64_t width) {
   for (Array& array : code.arrays) array.stays = is_same_in_rows(array);
 }
 
+/// The bytes to what comes about a page later in the loop.
+int64_t lead_of(const Runs& block, int64_t element_bytes) {
+  constexpr int64_t kPage = 4096;
+  if (block.pitch <= block.count) return kPage;
+  return ceil_div(kPage, block.count * element_bytes) * block.pitch * element_bytes;
+}
+
 }  // namespace
 
 std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& owner) {
@@ -65,10 +72,12 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
   const int64_t lanes = std::gcd(width, setting.simd.lanes);
   std::optional<VectorCode> code = lanes >= 8 ? to_vector_code(setting, lanes) : std::nullopt;
   if (!code) return nullptr;
-  // What belongs to a product is in the cache, or is fetched by that.
-  code->fetches_ahead =
+  const bool is_alone =
       setting.step.op == ir::Op::Elementwise && std::ranges::none_of(code->arrays, is_handed_on);
-  if (!code->fetches_ahead) choose_order(*code, width);
+  if (!is_alone) choose_order(*code, width);
+  // Other kernels fetch for their expressions, but a product on AMX has little room to.
+  code->fetches_ahead = is_alone || (setting.simd.amx.multiply != nullptr &&
+                                     ir::is_product(setting.step.op) && !code->by_columns);
   std::unique_ptr<NativeLoop> loop(new NativeLoop(setting.simd));
   loop->width_ = width;
   loop->sums_rows_ = std::ranges::any_of(
@@ -76,7 +85,11 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
   loop->has_tallies_ = !setting.step.expression.tallies.empty();
   loop->machine_ = to_machine_code(*code);
   if (loop->machine_.run == nullptr) return nullptr;
-  for (Array& array : code->arrays) array.streamed = gains_by_streaming(setting.step, array, lanes);
+  for (Array& array : code->arrays) {
+    // Down a column, a part of each cache line would go to memory alone.
+    const bool fills_lines = !code->by_columns || lanes * size_of(array.dtype) == kAlignment;
+    array.streamed = fills_lines && gains_by_streaming(setting.step, array, lanes);
+  }
   if (std::ranges::any_of(code->arrays, &Array::streamed))
     loop->streaming_machine_ = to_machine_code(*code);
   loop->scalars_ = {owner.shared_bytes, lanes * std::ssize(code->scalars)};
@@ -165,7 +178,8 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
     const size_t size = size_of(array.dtype);
     const void* data = array.kind == Array::ColumnSums ? context.totals[array.reduction]
                                                        : context.frame.at(*array.view);
-    cursors[i] = {advance(data, offset, size), step * static_cast<int64_t>(size)};
+    const auto bytes = static_cast<int64_t>(size);
+    cursors[i] = {advance(data, offset, size), step * bytes, lead_of(block, bytes)};
   }
   if (draws_ > 0) draw(context, block);
   const bool is_aligned = ((block.first | block.pitch) & (code_.lanes - 1)) == 0;

@@ -8,11 +8,13 @@
 namespace onnxgrad::cpu {
 
 Patches::Patches(const Simd& simd, const ir::View& image, const std::array<AxisSweep, 3>& sweeps,
-                 int64_t groups)
+                 int64_t groups, bool in_pairs)
     : axes(sweeps),
-      channels(image.shape.back() / groups),
+      channels(image.shape.back() / groups / (in_pairs ? 2 : 1)),
       simd_(simd),
       image_(image),
+      dtype_(in_pairs ? DType::Float32 : image.dtype),
+      spacing_(channels * groups),
       stretch_positions_(std::min<int64_t>(axes[2].count, 48)),
       stretch_pitch_(stretch_under(stretch_positions_)) {
   // A block has only a part of a longer line, and the whole would be copied for it.
@@ -37,14 +39,14 @@ const void* Patches::source_line(const void* data, const Position& at, int64_t l
     return nullptr;
   }
   const int64_t index = (at.sample * axes[0].source_size + depth) * axes[1].source_size + height;
-  return advance(data, index * axes[2].source_size * image_.shape.back(), size_of(image_.dtype));
+  return advance(data, index * axes[2].source_size * spacing_, size_of(dtype_));
 }
 
 void Patches::gather(const Frame& frame, int64_t group, Range rows, Range columns,
                      float* values) const {
   if (columns.count == 0) return;
   const int64_t first_line = columns.first / line_width();
-  const void* data = advance(frame.at(image_), group * channels, size_of(image_.dtype));
+  const void* data = advance(frame.at(image_), group * channels, size_of(dtype_));
   for (int64_t row = rows.first; row < rows.end();) {
     const Position at = position_of(row);
     const Range widths{at.width, std::min(axes[2].count - at.width, rows.end() - row)};
@@ -64,8 +66,7 @@ void Patches::gather_line(const void* line, Range widths, Range part, float* val
                           int64_t pitch) const {
   static constexpr float kZero = 0;
   const AxisSweep& axis = axes[2];
-  const int64_t spacing = image_.shape.back();
-  const bool taps_adjoin = axis.dilation == 1 && channels == spacing;
+  const bool taps_adjoin = axis.dilation == 1 && channels == spacing_;
   for (int64_t width = widths.first, count = 0; width < widths.end(); width += count) {
     count =
         (line != nullptr ? std::min(axis.next_change(width), widths.end()) : widths.end()) - width;
@@ -80,9 +81,9 @@ void Patches::gather_line(const void* line, Range widths, Range part, float* val
     for (int64_t column = low, length = 0; column < high; column += length) {
       const int64_t tap = taps_adjoin ? 0 : column / channels;
       length = (taps_adjoin ? high : std::min(high, (tap + 1) * channels)) - column;
-      const int64_t offset = axis.source(width, tap) * spacing + column - tap * channels;
-      simd_.load_block(image_.dtype, advance(line, offset, size_of(image_.dtype)),
-                       {count, length, axis.stride * spacing, 1}, target + column, pitch);
+      const int64_t offset = axis.source(width, tap) * spacing_ + column - tap * channels;
+      simd_.load_block(dtype_, advance(line, offset, size_of(dtype_)),
+                       {count, length, axis.stride * spacing_, 1}, target + column, pitch);
     }
   }
 }
@@ -118,11 +119,12 @@ Panel Patches::lay_lines(const Frame& frame, Range rows, Range columns, float* s
       const void* source = low < high ? source_line(frame.at(image_), at, line) : nullptr;
       if (source == nullptr || high - low < size) std::fill_n(values, size, 0.0F);
       if (source == nullptr) continue;
-      simd_.load_block(image_.dtype, advance(source, first + low, size_of(image_.dtype)),
-                       {1, high - low, 0, 1}, values + low, 0);
+      simd_.load_block(dtype_, advance(source, first + low, size_of(dtype_)), {1, high - low, 0, 1},
+                       values + low, 0);
     }
   }
-  return {start, 0, 0, false, {row_places, column_places_.data() + columns.first}};
+  return {Matrix::of_floats(start, rows.count, columns.count, 1),
+          {row_places, column_places_.data() + columns.first}};
 }
 
 }  // namespace onnxgrad::cpu

@@ -9,8 +9,9 @@ namespace onnxgrad::cpu {
 /// One row for each position of a phase, and one column for each tap and channel of a group.
 class Patches {
  public:
+  /// With `in_pairs`, two neighbouring channels of bfloat16 count as one float, and are only moved.
   Patches(const Simd& simd, const ir::View& image, const std::array<AxisSweep, 3>& sweeps,
-          int64_t groups);
+          int64_t groups, bool in_pairs = false);
 
   int64_t rows() const { return image_.shape[0] * axes[0].count * axes[1].count * axes[2].count; }
   int64_t columns() const { return axes[0].taps * axes[1].taps * line_width(); }
@@ -48,6 +49,8 @@ class Patches {
 
   const Simd& simd_;
   const ir::View& image_;
+  DType dtype_;
+  int64_t spacing_;  // Of pixels.
   int64_t stretch_positions_, stretch_pitch_;
   std::vector<int32_t> column_places_;
 };

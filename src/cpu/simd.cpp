@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "core/fail.hpp"
+#include "cpu/simd/amx.hpp"
 #include "cpu/simd/targets.hpp"
 #include "onnxgrad/threads.hpp"
 
@@ -18,20 +19,22 @@ std::vector<Isa> available_isas() {
   if ((supported & HWY_NEON) != 0) isas.push_back(Isa::Neon);
   if ((supported & HWY_AVX2) != 0) isas.push_back(Isa::Avx2);
   if ((supported & HWY_AVX3) != 0) isas.push_back(Isa::Avx512);
+  if (isas.back() == Isa::Avx512 && has_amx()) isas.push_back(Isa::Amx);
   return isas;
 }
 
 const Simd& simd_for(Isa isa) {
-  static const std::array<Simd, 4> tables = [] {
-    std::array<Simd, 4> filled{};
+  static const std::array<Simd, 5> tables = [] {
+    std::array<Simd, 5> filled{};
     for (const Isa available : available_isas()) {
       const auto index = static_cast<size_t>(available);
-      filled[index].name = std::array{"portable", "neon", "avx2", "avx512"}[index];
+      filled[index].name = std::array{"portable", "neon", "avx2", "avx512", "amx"}[index];
       filled[index].runs_native_loops = available >= Isa::Avx2;
-      for (const Fillers* family :
-           {&kMultiply, &kBlocks, &kChains, &kTiles, &kRows, &kWindows, &kGroups, &kWinograd}) {
-        (*family)[index](filled[index]);
+      for (const Fillers* family : {&kMultiply, &kBlocks, &kChains, &kTiles, &kRows, &kWindows,
+                                    &kGroups, &kWinograd, &kAmxPacking}) {
+        (*family)[std::min(index, family->size() - 1)](filled[index]);
       }
+      if (available == Isa::Amx) fill_amx(filled[index]);
     }
     return filled;
   }();

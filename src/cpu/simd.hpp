@@ -10,7 +10,7 @@
 
 namespace onnxgrad::cpu {
 
-enum class Isa : uint8_t { Portable, Neon, Avx2, Avx512 };
+enum class Isa : uint8_t { Portable, Neon, Avx2, Avx512, Amx };
 
 /// No instruction set has more floats in a vector.
 constexpr int64_t kMostLanes = 16;
@@ -40,7 +40,22 @@ struct Multiplication {
   int64_t c_pitch;
   bool accumulate;
   Ahead* ahead = nullptr;  // It is spread over the whole product.
-  Places a_places{};       // In place of its strides, but not for pairs.
+  Places a_places{};       // In place of its strides, but only for floats.
+  int64_t b_depth = 0;     // Of those panels, if they are deeper than the product.
+};
+
+/// Intel's matrix unit multiplies tiles of 16 lines by 32 bfloat16 of depth. An element has one
+/// term, or three that add up to a float32. Both operands are padded with zeros to whole steps of
+/// depth, and each step has its terms one after another.
+struct Amx {
+  static constexpr int64_t kSide = 16, kDepth = 32;
+  /// From float32, or bfloat16 for one term, with one stride of 1.
+  using Pack = void (*)(DType, const void* source, const Block&, int terms, float* packed,
+                        int64_t pitch);
+
+  Pack pack_left;   // Into rows that are `pitch` apart. It may write up to a multiple of 16.
+  Pack pack_right;  // Into panels of 16 columns that are `pitch` apart.
+  void (*multiply)(const Multiplication&, int terms);  // Null without the unit.
 };
 
 /// What one tap of a window sees from the first of some evenly spaced positions.
@@ -105,7 +120,7 @@ struct WinogradTransforms {
 struct Simd {
   const char* name;
   int64_t lanes, panel_columns;
-  bool runs_native_loops;
+  bool runs_native_loops, converts_bfloat16;
 
   int64_t padded(int64_t count) const { return (count + lanes - 1) / lanes * lanes; }
   void (*multiply)(const Multiplication&);
@@ -117,6 +132,7 @@ struct Simd {
   void (*load_pairs)(DType, const void* source, const Block&, float* pairs, int64_t pitch);
   /// Does nothing but multiply and add, and returns how often.
   double (*multiply_in_registers)(int64_t rounds);
+  Amx amx;
   WinogradTransforms winograd;
 
   void (*load_block)(DType, const void* source, const Block&, float* values, int64_t pitch);

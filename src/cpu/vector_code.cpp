@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 
 #include "cpu/fits.hpp"
 #include "cpu/operations.hpp"
@@ -22,7 +21,6 @@ class Writer {
   Writer(const Setting& setting, int64_t lanes)
       : code{lanes, {}, {}, {}},
         simd_(setting.simd),
-        multiplies_(ir::is_product(setting.step.op)),
         selection_(select_operations(setting)),
         values_(selection_.operations.size(), -1) {
     std::vector<VectorCode::Line> stores;
@@ -32,14 +30,7 @@ class Writer {
       if (store->reduces()) {
         add_sum(value, store->view, accumulate, reductions++);
       } else {
-        const bool rounds = store->view.dtype == DType::BFloat16;
-        const bool in_memory = code.lines[value].code <= Load;
-        stores.push_back({Store,
-                          {rounds      ? to_bfloat16(value)
-                           : in_memory ? add(Copy, value)
-                                       : value,
-                           -1, -1},
-                          array({Array::Target, store->view.dtype, &store->view})});
+        stores.push_back(store_of(value, store->view));
         possible = possible && is_stored_type(store->view.dtype) && store->view.strides.back() == 1;
       }
     }
@@ -79,6 +70,17 @@ class Writer {
   int abs(int x) { return add(And, x, bits(~kSign)); }
   int truth(int mask) { return add(Keep, number(1), mask); }
   int choose(int mask, int if_so, int if_not) { return add(Blend, if_not, if_so, mask); }
+
+  VectorCode::Line store_of(int value, const ir::View& view) {
+    const uint32_t target = array({Array::Target, view.dtype, &view});
+    if (view.dtype == DType::BFloat16) {
+      const VectorCode::Line rounded{ToBfloat16, {value, -1, -1}};
+      if (rounds_by_instruction(value) && !contains(code.lines, rounded))
+        return {RoundAndStore, rounded.operands, target};
+      value = to_bfloat16(value);
+    }
+    return {Store, {code.lines[value].code <= Load ? add(Copy, value) : value, -1, -1}, target};
+  }
 
   void add_sum(int value, const ir::View& view, Accumulate accumulate, int reduction) {
     const bool squares = accumulate == simd_.sum_widened_squares;
@@ -125,19 +127,32 @@ class Writer {
     return choose(add(Less, size, number(1)), near, far);
   }
 
-  /// Whether it comes from arithmetic, which gives no denormals.
-  bool is_flushed(int x) const {
+  /// Whether rounding to it would change nothing.
+  bool is_bfloat16(int x) const {
     const auto& [op, operands, word] = code.lines[x];
-    if (op == Constant) return word == 0 || std::isnormal(std::bit_cast<float>(word));
-    if (op == Load) return multiplies_ && code.arrays[word].kind == Array::Product;
-    if (op == Keep) return is_flushed(operands[0]);
-    if (op == Blend) return is_flushed(operands[0]) && is_flushed(operands[1]);
-    return (op >= Add && op <= Sqrt) || op == ToBfloat16;
+    switch (op) {
+      case Constant: return (word & 0xFFFF) == 0;
+      case Scalar: return code.scalars[word]->dtype == DType::BFloat16;
+      case Load: return code.arrays[word].dtype == DType::BFloat16;
+      case Keep: return is_bfloat16(operands[0]);
+      case Min:
+      case Max:
+      case Blend: return is_bfloat16(operands[0]) && is_bfloat16(operands[1]);
+      default: return op == ToBfloat16;
+    }
+  }
+
+  /// It flushes denormals as arithmetic does, which a mere cast of a tensor must not.
+  bool rounds_by_instruction(int x) const {
+    const VectorCode::Line& line = code.lines[x];
+    const bool is_given =
+        line.code <= Load && (line.code != Load || code.arrays[line.number].kind != Array::Product);
+    return code.lanes == 16 && simd_.converts_bfloat16 && !is_given && !is_bfloat16(x);
   }
 
   int to_bfloat16(int x) {
-    if (code.lanes == 16 && simd_.multiply_pairs != nullptr && is_flushed(x))
-      return code.lines[x].code == ToBfloat16 ? x : add(ToBfloat16, x);
+    if (is_bfloat16(x)) return x;
+    if (rounds_by_instruction(x)) return add(ToBfloat16, x);
     const int odd = add(And, shift(ShiftRight, x, 16), bits(1));
     const int rounded =
         add(And, add(AddWords, add(AddWords, odd, x), bits(0x7FFF)), bits(0xFFFF0000));
@@ -228,7 +243,6 @@ class Writer {
   }
 
   const Simd& simd_;
-  bool multiplies_;
   Selection selection_;
   std::vector<int> values_;  // For each operation, its line.
 };

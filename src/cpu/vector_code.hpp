@@ -25,7 +25,7 @@ struct VectorCode {
   enum Code : uint8_t {
     Constant,  // `number` is its bits.
     Scalar,    // `number` is its place in `scalars`.
-    Load,      // `number` is an array, as for the last four.
+    Load,      // `number` is an array, as for the last five.
     Copy,
     Add,
     Sub,
@@ -58,6 +58,7 @@ struct VectorCode {
     SumSquares,
     Count,  // Of a mask, in 32-bit integers.
     Store,
+    RoundAndStore,  // As ToBfloat16.
   };
   struct Line {
     Code code;
@@ -82,6 +83,7 @@ std::optional<VectorCode> to_vector_code(const Setting& setting, int64_t lanes);
 struct Cursor {
   const void* data;
   int64_t step;
+  int64_t lead = 0;  // The bytes from an element to the one that is fetched meanwhile.
 };
 
 struct MachineCode {

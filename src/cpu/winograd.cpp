@@ -2,6 +2,7 @@
 #include "cpu/winograd.hpp"
 
 #include "core/convert.hpp"
+#include "cpu/multiplier.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
@@ -9,7 +10,10 @@ namespace onnxgrad::cpu {
 using ir::Op;
 using ir::View;
 
-bool suits_winograd(const ir::Step& step) {
+bool suits_winograd(const Setting& setting) {
+  const ir::Step& step = setting.step;
+  // Its planes need float32, and AMX multiplies bfloat16 far more than four times as fast.
+  if (setting.simd.amx.multiply != nullptr && is_narrow_product(step)) return false;
   const auto& window = std::get<ir::Window>(step.attributes);
   const std::vector<int64_t> ones{1, 1};
   if (window.direct || window.groups != 1 || window.kernel != std::vector<int64_t>{3, 3} ||

@@ -68,7 +68,7 @@ class Winograd : public Kernel {
 };
 
 /// Whether a convolution step can use these kernels, and gains by it.
-bool suits_winograd(const ir::Step& step);
+bool suits_winograd(const Setting& setting);
 /// With many tiles, a task takes some tiles and all filters. With few, the weights are the larger
 /// operand, so the whole image is transformed first, and a task takes some filters.
 bool has_many_tiles(const ir::View& result);

@@ -1,6 +1,6 @@
 // Winograd's forward pass. With the weights flipped and transposed, it is the data gradient too.
 #include "core/convert.hpp"
-#include "cpu/gemm.hpp"
+#include "cpu/multiplier.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cpu/winograd.hpp"
 

@@ -71,6 +71,7 @@ void multiply_pairs_slowly(const cpu::Multiplication& job) {
 
 TEST(Narrow, ProductsOfPairsAndOfOperandsRoundedWhilePacking) {
   cpu::Simd simulated = cpu::default_simd();
+  simulated.amx = {};
   simulated.multiply_pairs = multiply_pairs_slowly;
   std::mt19937 generator(0);
   const auto check = [&](const Shape& a, const Shape& b,

@@ -76,19 +76,7 @@ HWY_INLINE void load_columns(int64_t rows, int64_t columns, float* values, int64
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i)
         square[i] = i < width ? read(column + i, row, height) : splat(0);
-#if HWY_TARGET != HWY_SCALAR
-#pragma GCC unroll 4
-      for (int round = 1; round < kLanes; round *= 2) {
-        Vector next[kLanes];
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < kLanes / 2; ++i) {
-          next[i] = hn::ConcatEven(kFloats, square[2 * i + 1], square[2 * i]);
-          next[i + kLanes / 2] = hn::ConcatOdd(kFloats, square[2 * i + 1], square[2 * i]);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) square[i] = next[i];
-      }
-#endif
+      transpose_square(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
         if (i < height) store(square[i], values + (row + i) * pitch + column, width);
@@ -189,23 +177,6 @@ void round_run(float* values, int64_t count, DType dtype) {
 }
 
 #if HWY_TARGET == HWY_AVX3
-// Highway lacks the instruction, and its intrinsic would need a target of its own.
-HWY_INLINE __m512i to_halves(Vector first, Vector second) {
-  __m512i halves;
-  asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(second.raw), "v"(first.raw));
-  return halves;
-}
-/// The bfloat16 nearest to `count` elements from each of two places.
-HWY_INLINE __m512i halves_of(const float* first, int64_t count, const float* second,
-                             int64_t other_count) {
-  return to_halves(load(first, count), load(second, other_count));
-}
-HWY_INLINE __m512i halves_of(const uint16_t* first, int64_t count, const uint16_t* second,
-                             int64_t other_count) {
-  return _mm512_inserti64x4(_mm512_castsi256_si512(load_part(kHalves, first, count).raw),
-                            load_part(kHalves, second, other_count).raw, 1);
-}
-
 template <class Stored>
 void load_pairs_of(const Stored* source, const Block& block, float* pairs, int64_t pitch) {
   const auto [rows, columns, row_stride, column_stride] = block;
@@ -221,15 +192,11 @@ void load_pairs_of(const Stored* source, const Block& block, float* pairs, int64
     };
     return load_columns((rows + 1) / 2, columns, pairs, pitch, read);
   }
-  const __m512i in_turns =
-      hn::Add(hn::Mul(hn::Iota(kIntegers, 0), bits(0x10001)), bits(16 << 16)).raw;
   for (int64_t row = 0; row < rows; row += 2, source += 2 * row_stride, pairs += pitch) {
     const Stored* second = source + row_stride;
     const bool is_alone = row + 1 == rows;
     each_vector(columns, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-      const __m512i halves = halves_of(source + i, lanes, second + i, is_alone ? 0 : lanes);
-      store(Vector{_mm512_castsi512_ps(_mm512_permutexvar_epi16(in_turns, halves))}, pairs + i,
-            lanes);
+      store(pairs_of(source + i, lanes, second + i, is_alone ? 0 : lanes), pairs + i, lanes);
     });
   }
 }
@@ -273,7 +240,7 @@ void load_pairs(DType dtype, const void* source, const Block& block, float* pair
 
 void fill_blocks(Simd& simd) {
   simd.round_run = round_run;
-  simd.load_pairs = simd.multiply_pairs != nullptr ? load_pairs<true> : load_pairs<false>;
+  simd.load_pairs = simd.converts_bfloat16 ? load_pairs<true> : load_pairs<false>;
   simd.load_block = load_block;
   simd.store_run = store_run;
 }

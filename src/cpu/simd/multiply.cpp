@@ -129,7 +129,8 @@ void multiply(const Multiplication& job) {
     job.ahead->spread_over(job.rows * ((job.columns + kPanel - 1) / kPanel));
   const int64_t room = std::min(job.depth, Requests::kMost);
   const uint32_t unit = 65536 / std::max(static_cast<uint32_t>(job.depth), 1U);
-  const bool is_gapless = job.a_depth_stride == 1 && (job.b_pitch == 0 || job.b_pitch == kPanel);
+  const bool is_gapless = job.a_places.rows == nullptr && job.a_depth_stride == 1 &&
+                          (job.b_pitch == 0 || job.b_pitch == kPanel);
   Requests requests;
   requests.lines[0] = reinterpret_cast<uintptr_t>(job.b);
   requests.pace = 0;
@@ -144,7 +145,7 @@ void multiply(const Multiplication& job) {
       const int64_t last_vector = (std::min(job.columns - column, kPanel) - 1) / kLanes;
       const size_t kind = (rows - 1) * kVectorsAtOnce + last_vector;
       const auto call = [&](auto tile) ONNXGRAD_LAMBDA {
-        tile(job, row, job.b + column * (job.b_pitch != 0 ? 1 : job.depth),
+        tile(job, row, job.b + column * (job.b_pitch != 0 ? 1 : std::max(job.depth, job.b_depth)),
              job.c + row * job.c_pitch + column, requests);
       };
       kind + 1 == tiles.size() && is_gapless
@@ -176,7 +177,8 @@ void fill_multiply(Simd& simd) {
   simd.panel_columns = kPanel;
   simd.multiply = multiply<false>;
 #if HWY_TARGET == HWY_AVX3
-  if (__builtin_cpu_supports("avx512bf16")) simd.multiply_pairs = multiply<true>;
+  simd.converts_bfloat16 = __builtin_cpu_supports("avx512bf16") != 0;
+  if (simd.converts_bfloat16) simd.multiply_pairs = multiply<true>;
 #endif
 }
 

@@ -93,6 +93,38 @@ HWY_INLINE Halves to_bfloat16(Vector x) {
   return hn::DemoteTo(kHalves, hn::BitCast(kIntegers, high));
 }
 
+#if HWY_TARGET == HWY_AVX3
+// Highway lacks the instruction, and its intrinsic would need a target of its own.
+HWY_INLINE __m512i to_halves(Vector first, Vector second) {
+  __m512i halves;
+  asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(second.raw), "v"(first.raw));
+  return halves;
+}
+/// The bfloat16 nearest to `count` elements from each of two places.
+HWY_INLINE __m512i halves_of(const float* first, int64_t count, const float* second,
+                             int64_t other_count) {
+  return to_halves(load(first, count), load(second, other_count));
+}
+HWY_INLINE __m512i halves_of(const uint16_t* first, int64_t count, const uint16_t* second,
+                             int64_t other_count) {
+  return _mm512_inserti64x4(_mm512_castsi256_si512(load_part(kHalves, first, count).raw),
+                            load_part(kHalves, second, other_count).raw, 1);
+}
+
+/// The same in turns, as pairs.
+HWY_INLINE Vector pairs_of(const float* first, int64_t count, const float* second,
+                           int64_t other_count) {
+  const auto in_turns = hn::Add(hn::Mul(hn::Iota(kIntegers, 0), bits(0x10001)), bits(16 << 16));
+  const __m512i halves = halves_of(first, count, second, other_count);
+  return Vector{_mm512_castsi512_ps(_mm512_permutexvar_epi16(in_turns.raw, halves))};
+}
+HWY_INLINE Vector pairs_of(const uint16_t* first, int64_t count, const uint16_t* second,
+                           int64_t other_count) {
+  return hn::Or(hn::BitCast(kFloats, hn::PromoteTo(kIntegers, load_part(kHalves, first, count))),
+                from_bfloat16(load_part(kHalves, second, other_count)));
+}
+#endif
+
 }  // namespace onnxgrad::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -6,7 +6,7 @@
 #define HWY_COMPILE_ALL_ATTAINABLE
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 
-/// In the order of Isa.
+/// In the order of Isa, as far as AVX-512.
 #define ONNXGRAD_FOR_EACH_ISA(function)                                                  \
   {                                                                                      \
     HWY_CHOOSE_FALLBACK(function), HWY_CHOOSE_NEON(function), HWY_CHOOSE_AVX2(function), \
@@ -16,6 +16,7 @@
 namespace onnxgrad::cpu {
 
 using Fillers = std::array<void (*)(Simd&), 4>;
-extern const Fillers kMultiply, kBlocks, kChains, kTiles, kRows, kWindows, kGroups, kWinograd;
+extern const Fillers kMultiply, kBlocks, kChains, kTiles, kRows, kWindows, kGroups, kWinograd,
+    kAmxPacking;
 
 }  // namespace onnxgrad::cpu

@@ -108,6 +108,22 @@ HWY_INLINE void each_vector(int64_t count, const Visit& visit) {
   if (index < count) visit(index, count - index);
 }
 
+HWY_INLINE void transpose_square([[maybe_unused]] Vector* square) {
+#if HWY_TARGET != HWY_SCALAR
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vector next[kLanes];
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      next[i] = hn::ConcatEven(kFloats, square[2 * i + 1], square[2 * i]);
+      next[i + kLanes / 2] = hn::ConcatOdd(kFloats, square[2 * i + 1], square[2 * i]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+#endif
+}
+
 // Unlike Highway's own, these pass NaN on everywhere. x86 gives its second operand for a NaN.
 template <class V>
 HWY_INLINE V at_least(V x, V low) {

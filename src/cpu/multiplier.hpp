@@ -1,0 +1,90 @@
+// The forms in which the CPU multiplies matrices, and how each wants its operands.
+#pragma once
+
+#include "cpu/kernels.hpp"
+
+namespace onnxgrad::cpu {
+
+struct Matrix {
+  DType dtype;
+  const void* data;
+  Block block;
+  DType rounding = DType::Undefined;  // Of each element, as it is read.
+  bool is_cached = false;             // It lies in scratch, where no stride is slow.
+
+  static Matrix of_floats(const float* data, int64_t rows, int64_t columns, int64_t pitch) {
+    return {DType::Float32, data, {rows, columns, pitch, 1}, DType::Undefined, true};
+  }
+  Matrix part(Range rows, Range columns) const;
+  Matrix transposed() const {
+    return {dtype,
+            data,
+            {block.columns, block.rows, block.column_stride, block.row_stride},
+            rounding,
+            is_cached};
+  }
+  /// Adds its elements, unless they lie scattered.
+  void announce(Ahead& ahead) const;
+};
+
+struct Extent {
+  int64_t rows, columns, depth;
+  bool is_right_kept = false;  // Packed once for many products.
+};
+
+class Multiplier {
+ public:
+  enum Form : uint8_t {
+    Floats,
+    Pairs,      // Of bfloat16, in vectors.
+    Tiles,      // Of bfloat16, on AMX.
+    SplitTiles  // On AMX, with three bfloat16 for each float32.
+  };
+
+  explicit Multiplier(const Simd& simd, Form form = Floats) : simd_(&simd), form_(form) {}
+  /// The fastest. `is_narrow` says that bfloat16 serves for both operands.
+  static Multiplier best(const Simd& simd, const Extent& extent, bool is_narrow);
+
+  Form form() const { return form_; }
+  bool has_tiles() const { return form_ >= Tiles; }
+  bool is_narrow() const { return form_ == Pairs || form_ == Tiles; }
+  /// It works in multiples of these.
+  int64_t row_step() const { return has_tiles() ? 2 * Amx::kSide : 6; }
+  int64_t column_step() const { return has_tiles() ? 2 * Amx::kSide : simd_->panel_columns; }
+  int64_t depth_step() const { return has_tiles() ? Amx::kDepth : form_ == Pairs ? 2 : 1; }
+
+  double products_per_cycle() const;
+  /// Roughly, with the packing.
+  double cycles(const Extent& extent) const;
+
+  /// In floats. A packed right operand's columns from `columns` on start at the second, if that
+  /// is a multiple of their step.
+  int64_t left_size(int64_t rows, int64_t depth) const;
+  int64_t right_size(int64_t depth, int64_t columns) const;
+
+  /// Makes `matrix` the left operand of `job`, and packs it into `scratch` if need be.
+  void set_left(const Matrix& matrix, float* scratch, Multiplication& job) const;
+  /// Writes `matrix` as the rows from `first` on, a multiple of their step, of a right operand of
+  /// `depth` rows.
+  void pack_right(const Matrix& matrix, int64_t first, int64_t depth, float* packed) const;
+  /// Makes a packed operand the right one of `job`.
+  void set_right(const float* packed, int64_t depth, Multiplication& job) const;
+  void multiply(const Multiplication& job) const;
+
+ private:
+  int terms() const { return form_ == SplitTiles ? 3 : 1; }
+  /// The floats that one line of this depth takes.
+  int64_t packed_depth(int64_t depth) const;
+  int64_t left_pitch(int64_t depth) const;
+  bool is_read_by_amx(const Matrix& matrix) const;
+  /// As floats without gaps.
+  Matrix load(const Matrix& matrix, float* values) const;
+
+  const Simd* simd_;
+  Form form_;
+};
+
+/// Whether both operands of a product are exact as bfloat16.
+bool is_narrow_product(const ir::Step& step);
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,228 @@
+// Packing operands for AMX, which splits a float32 into three bfloat16.
+#include "cpu/simd/targets.hpp"
+
+#define HWY_TARGET_INCLUDE "cpu/simd/amx_pack.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/simd/narrow-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxgrad::cpu::HWY_NAMESPACE {
+
+#if HWY_TARGET == HWY_AVX3
+static_assert(Amx::kSide == kLanes);
+constexpr int64_t kDepth = Amx::kDepth, kTile = kLanes * kLanes;
+
+HWY_INLINE Vector as_vector(__m512i words) { return Vector{_mm512_castsi512_ps(words)}; }
+
+/// Their upper halves add up to `x` exactly. An infinity becomes 1, 0 and itself, since the last
+/// term meets only the other operand's first, which has that one's sign and is zero only with it.
+HWY_INLINE void split(Vector x, __m512i* terms) {
+  constexpr int kNotFinite = 0x99;
+  const __m512i upper = _mm512_set1_epi32(~0xFFFF), bits = _mm512_castps_si512(x.raw);
+  const __mmask16 special = _mm512_fpclass_ps_mask(x.raw, kNotFinite);
+  terms[0] = _mm512_mask_and_epi32(_mm512_and_si512(bits, upper), special, bits,
+                                   _mm512_castps_si512(splat(-1).raw));
+  const __m512 rest = _mm512_sub_ps(x.raw, _mm512_castsi512_ps(terms[0]));
+  // The second is rounded, so that the products which are left out have no bias.
+  terms[1] = _mm512_maskz_and_epi32(
+      _knot_mask16(special), _mm512_add_epi32(_mm512_castps_si512(rest), _mm512_set1_epi32(0x8000)),
+      upper);
+  terms[2] = _mm512_castps_si512(_mm512_sub_ps(rest, _mm512_castsi512_ps(terms[1])));
+}
+
+/// Pairs the lanes of two vectors in each term.
+HWY_INLINE void store_terms(Vector first, Vector second, float* target, int64_t spacing) {
+  const __m512i down = _mm512_set4_epi32(0x0F0E, 0x0B0A, 0x0706, 0x0302);
+  __m512i low[3], high[3];
+  split(first, low);
+  split(second, high);
+#pragma GCC unroll 3
+  for (int term = 0; term < 3; ++term) {
+    _mm512_storeu_si512(target + term * spacing,
+                        _mm512_mask_shuffle_epi8(high[term], 0x3333333333333333, low[term], down));
+  }
+}
+
+/// `visit(index, count)` for each step of depth. Only the last may be short.
+template <class Visit>
+HWY_INLINE void each_step(int64_t depth, const Visit& visit) {
+  each_vector<kDepth>(depth, visit);
+}
+HWY_INLINE int64_t lanes_of(int64_t count) { return std::clamp<int64_t>(count, 0, kLanes); }
+
+/// Neighbours in memory, as pairs.
+HWY_INLINE Vector pairs_along(const float* source, int64_t count) {
+  return as_vector(halves_of(source, lanes_of(count), source + kLanes, lanes_of(count - kLanes)));
+}
+HWY_INLINE Vector pairs_along(const uint16_t* source, int64_t count) {
+  return as_vector(load_part(hn::Repartition<uint16_t, Floats>(), source, count).raw);
+}
+
+/// Rows `2 * pair` and the next of `depth` rows, as pairs.
+template <class Stored>
+HWY_INLINE Vector pairs_down(const Stored* source, int64_t stride, int64_t pair, int64_t depth,
+                             int64_t lanes) {
+  source += 2 * pair * stride;
+  if (2 * pair + 1 < depth) return pairs_of(source, lanes, source + stride, lanes);
+  return pairs_of(source, 2 * pair < depth ? lanes : 0, source, 0);
+}
+
+template <class Stored>
+void round_left(const Stored* source, const Block& block, float* packed, int64_t pitch) {
+  const int64_t rows = block.rows, depth = block.columns;
+  if (block.column_stride == 1) {
+    for (int64_t row = 0; row < rows; ++row, source += block.row_stride, packed += pitch) {
+      each_step(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
+        store(pairs_along(source + k, count), packed + k / 2);
+      });
+    }
+    return;
+  }
+  const int64_t stride = block.column_stride;
+  each_step(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
+    each_vector(rows, [&](int64_t row, int64_t lanes) ONNXGRAD_LAMBDA {
+      Vector square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = pairs_down(source + k * stride + row, stride, i, count, lanes);
+      transpose_square(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(square[i], packed + (row + i) * pitch + k / 2);
+    });
+  });
+}
+
+template <class Stored>
+void round_right(const Stored* source, const Block& block, float* packed, int64_t pitch) {
+  const int64_t depth = block.rows, columns = block.columns;
+  if (block.column_stride == 1) {
+    const int64_t stride = block.row_stride;
+    for (int64_t pair = 0; pair < (depth + kDepth - 1) / kDepth * kLanes; ++pair) {
+      float* target = packed + pair * kLanes;
+      each_vector(columns, [&](int64_t column, int64_t lanes) ONNXGRAD_LAMBDA {
+        store(pairs_down(source + column, stride, pair, depth, lanes), target);
+        target += pitch;
+      });
+    }
+    return;
+  }
+  const int64_t stride = block.column_stride;
+  each_vector(columns, [&](int64_t column, int64_t lanes) ONNXGRAD_LAMBDA {
+    each_step(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
+      Vector square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = i < lanes ? pairs_along(source + (column + i) * stride + k, count) : splat(0);
+      transpose_square(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(square[i], packed + (k / 2 + i) * kLanes);
+    });
+    packed += pitch;
+  });
+}
+
+// With three terms, each element is paired with the one that is 16 deeper.
+
+/// Transposes a square, of which only the first `lines` and `lanes` are read.
+HWY_INLINE void turn(const float* source, int64_t stride, int64_t lines, int64_t lanes,
+                     float* turned) {
+  Vector square[kLanes];
+  if (lines >= kLanes && lanes == kLanes) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = load(source + i * stride);
+  } else {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = load(source + i * stride, i < lines ? lanes : 0);
+  }
+  transpose_square(square);
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) store(square[i], turned + i * kLanes);
+}
+
+void split_left(const float* source, const Block& block, float* packed, int64_t pitch) {
+  const int64_t rows = block.rows, depth = block.columns;
+  if (block.column_stride == 1) {
+    for (int64_t row = 0; row < rows; ++row, source += block.row_stride, packed += pitch) {
+      each_step(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
+        store_terms(load(source + k, lanes_of(count)),
+                    load(source + k + kLanes, lanes_of(count - kLanes)), packed + k / 2 * 3,
+                    kLanes);
+      });
+    }
+    return;
+  }
+  for (int64_t k = 0; k < depth; k += kDepth, packed += 3 * kLanes) {
+    for (int64_t row = 0; row < rows; row += kLanes) {
+      HWY_ALIGN float turned[2 * kTile];
+      turn(source + k * block.column_stride + row, block.column_stride, depth - k,
+           lanes_of(rows - row), turned);
+      turn(source + (k + kLanes) * block.column_stride + row, block.column_stride,
+           depth - k - kLanes, lanes_of(rows - row), turned + kTile);
+      for (int64_t i = 0; i < kLanes; ++i) {
+        store_terms(load(turned + i * kLanes), load(turned + kTile + i * kLanes),
+                    packed + (row + i) * pitch, kLanes);
+      }
+    }
+  }
+}
+
+void split_right(const float* source, const Block& block, float* packed, int64_t pitch) {
+  const int64_t depth = block.rows, columns = block.columns;
+  if (block.column_stride == 1) {
+    const int64_t stride = block.row_stride;
+    for (int64_t k = 0; k < depth; k += kDepth, packed += 3 * kTile) {
+      for (int64_t i = 0; i < kLanes; ++i) {
+        const float *first = source + (k + i) * stride, *second = first + kLanes * stride;
+        const bool has_first = k + i < depth, has_second = k + i + kLanes < depth;
+        float* target = packed + i * kLanes;
+        each_vector(columns, [&](int64_t column, int64_t lanes) ONNXGRAD_LAMBDA {
+          store_terms(has_first ? load(first + column, lanes) : splat(0),
+                      has_second ? load(second + column, lanes) : splat(0), target, kTile);
+          target += pitch;
+        });
+      }
+    }
+    return;
+  }
+  for (int64_t column = 0; column < columns; column += kLanes, packed += pitch) {
+    const float* lines = source + column * block.column_stride;
+    for (int64_t k = 0; k < depth; k += kDepth) {
+      HWY_ALIGN float turned[2 * kTile];
+      turn(lines + k, block.column_stride, columns - column, lanes_of(depth - k), turned);
+      turn(lines + k + kLanes, block.column_stride, columns - column, lanes_of(depth - k - kLanes),
+           turned + kTile);
+      for (int64_t i = 0; i < kLanes; ++i) {
+        store_terms(load(turned + i * kLanes), load(turned + kTile + i * kLanes),
+                    packed + (k / 2 * 3 + i) * kLanes, kTile);
+      }
+    }
+  }
+}
+
+void fill_amx_packing(Simd& simd) {
+  simd.amx.pack_left = [](DType dtype, const void* source, const Block& block, int terms,
+                          float* packed, int64_t pitch) {
+    if (dtype == DType::BFloat16)
+      return round_left(static_cast<const uint16_t*>(source), block, packed, pitch);
+    (terms == 1 ? round_left<float> : split_left)(static_cast<const float*>(source), block, packed,
+                                                  pitch);
+  };
+  simd.amx.pack_right = [](DType dtype, const void* source, const Block& block, int terms,
+                           float* packed, int64_t pitch) {
+    if (dtype == DType::BFloat16)
+      return round_right(static_cast<const uint16_t*>(source), block, packed, pitch);
+    (terms == 1 ? round_right<float> : split_right)(static_cast<const float*>(source), block,
+                                                    packed, pitch);
+  };
+}
+#else
+void fill_amx_packing(Simd& /*simd*/) {}
+#endif
+
+}  // namespace onnxgrad::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+const onnxgrad::cpu::Fillers onnxgrad::cpu::kAmxPacking = ONNXGRAD_FOR_EACH_ISA(fill_amx_packing);
+#endif
