@@ -23,7 +23,7 @@ Blocking blocking_of(const Operands& x) {
     case Multiplier::Floats: return {48, 384, 384, 96 << 10, 160 << 10, 0.3};
     case Multiplier::Pairs: return {48, 768, 384, 96 << 10, 160 << 10, 0.3};
     case Multiplier::Tiles: return {32, 512, 384, 160 << 10, 256 << 10, 0.2};
-    default: return {32, 384, 384, 300 << 10, 300 << 10, 0.5};
+    default: return {32, 384, 384, 224 << 10, 256 << 10, 0.5};
   }
 }
 

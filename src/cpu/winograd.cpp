@@ -12,107 +12,131 @@ using ir::View;
 
 bool suits_winograd(const Setting& setting) {
   const ir::Step& step = setting.step;
-  // Its planes need float32, and AMX multiplies bfloat16 far more than four times as fast.
-  if (setting.simd.amx.multiply != nullptr && is_narrow_product(step)) return false;
   const auto& window = std::get<ir::Window>(step.attributes);
-  const std::vector<int64_t> ones{1, 1};
-  if (window.direct || window.groups != 1 || window.kernel != std::vector<int64_t>{3, 3} ||
-      window.strides != ones || window.dilations != ones) {
+  if (window.direct || window.groups != 1 || window.kernel.size() < 2 ||
+      element_count(window.strides) != 1) {
     return false;
   }
-  const Shape& result = (step.op == Op::ConvWeightGrad ? step.inputs[1] : step.product).shape;
-  const int64_t channels = step.inputs[0].shape[3];
-  const auto pairs = static_cast<double>(channels * result[3]);
-  const auto tiles = static_cast<double>(ceil_div(result[1], 4) * ceil_div(result[2], 4));
-  // In multiplications for one sample. A transform costs about 12 for each element of a plane.
-  const double transforms = 12 * (tiles * static_cast<double>(channels + result[3]) +
-                                  pairs / static_cast<double>(result[0]));
-  return kPlanes * (tiles * pairs + transforms) <
-         9 * pairs * static_cast<double>(result[1] * result[2]);
+  const View& result = step.op == Op::ConvWeightGrad ? step.inputs[1] : step.product;
+  const int64_t channels = step.inputs[0].shape.back(), filters = result.shape.back();
+  const int64_t depth = element_count(window.kernel) * channels;
+  // Its planes need float32, whatever the operands are.
+  const Multiplier direct = Multiplier::best(
+      setting.simd, {result.size() / filters, filters, depth}, is_narrow_product(step));
+  if (direct.form() == Multiplier::Tiles) return false;
+  const Tiling tiling(step);
+  const auto rows = static_cast<double>(tiling.folds() * channels);
+  const auto columns = static_cast<double>(filters);
+  // In multiplications. A transform costs about 12 for each element of a plane, in whole vectors,
+  // and finding its pixels as much as half a vector.
+  const auto elements = [](int64_t count) {
+    return static_cast<double>(round_up(count, kMostLanes) + 8);
+  };
+  const double per_tile =
+      static_cast<double>(tiling.folds()) * elements(channels) + elements(filters);
+  const double transforms =
+      12 * kPlanes * (static_cast<double>(tiling.count()) * per_tile + rows * columns);
+  return static_cast<double>(tiling.points()) * rows * columns + transforms <
+         static_cast<double>(result.size()) * static_cast<double>(depth) *
+             (direct.form() == Multiplier::Floats ? 1 : 0.7);
 }
 
-bool has_many_tiles(const View& result) {
-  const Shape& shape = result.shape;
-  return shape[0] * ceil_div(shape[1], 4) * ceil_div(shape[2], 4) >= shape[3];
-}
-
-Winograd::Winograd(const Setting& setting, const View& result)
+Winograd::Winograd(const Setting& setting)
     : simd_(setting.simd),
       step_(setting.step),
       workers_(setting.workers),
-      down_(ceil_div(result.shape[1], 4)),
-      across_(ceil_div(result.shape[2], 4)),
-      tiles_{0, result.shape[0] * down_ * across_},
-      channels_(step_.inputs[0].shape[3]),
-      filters_(result.shape[3]),
-      converted_(worker_bytes, (kPlanes + 1) * simd_.padded(std::max(channels_, filters_))) {
-  const std::vector<int64_t>& pads = std::get<ir::Window>(step_.attributes).pads;
-  for (const int axis : {0, 1}) {
-    pads_[axis] = step_.op == Op::ConvDataGrad ? 2 - pads[axis] : pads[axis];
-  }
-}
+      tiling_(step_),
+      tiles_{0, tiling_.count()},
+      channels_(step_.inputs[0].shape.back()),
+      filters_(step_.product.shape.back()),
+      depth_(tiling_.folds() * channels_),
+      converted_(worker_bytes, (kPlanes + 1) * simd_.padded(std::max(channels_, filters_))) {}
 
-void Winograd::find_pixels(const Frame& frame, int worker, const View& image, Tile corner, int side,
-                           Range channels, const float** pixels) const {
-  const int64_t height = image.shape[1], width = image.shape[2], spacing = image.shape[3];
-  const int64_t pitch = simd_.padded(channels.count);
+void Winograd::find_pixels(const Frame& frame, int worker, const View& image, const Tile& place,
+                           int side, Range channels, const float** pixels) const {
+  const int64_t spacing = image.shape.back(), pitch = simd_.padded(channels.count);
+  const int64_t height = image.shape.end()[-3], width = image.shape.end()[-2];
+  const int64_t down = tiling_.axis(1).dilation, across = tiling_.axis(2).dilation;
+  const auto inside = [](Span span, int64_t step, int64_t size) {
+    const AxisSweep taps{
+        .source_size = size, .dilation = step, .origin = span.first, .taps = span.count};
+    return taps.inside(0);
+  };
+  const Range rows = place.slice >= 0 ? inside(place.down, down, height) : Range{0, 0};
+  const Range columns = inside(place.across, across, width);
   const bool in_place = image.dtype == DType::Float32 && pitch == channels.count;
   float* const converted = converted_.in(frame.scratch_of(worker));
-  const int64_t first = std::clamp<int64_t>(-corner.left, 0, side);
-  const int64_t end = std::clamp<int64_t>(width - corner.left, first, side);
   if (pitch != channels.count) std::fill_n(converted, side * side * pitch, 0.0F);
-  float* const zeros = converted + side * side * pitch;
-  if (end - first < side || corner.top < 0 || corner.top + side > height) {
+  if (rows.count < side || columns.count < side) {
+    float* const zeros = converted + side * side * pitch;
     std::fill_n(zeros, pitch, 0.0F);
     std::fill_n(pixels, side * side, zeros);
   }
-  for (int64_t row = std::max<int64_t>(-corner.top, 0);
-       row < std::min<int64_t>(height - corner.top, side) && first < end; ++row) {
-    const int64_t pixel = (corner.sample * height + corner.top + row) * width + corner.left + first;
+  for (int64_t row = rows.first; row < rows.end() && columns.count > 0; ++row) {
+    const int64_t pixel = (place.slice * height + place.down.first + row * down) * width +
+                          place.across.first + columns.first * across;
     const void* start =
         advance(frame.at(image), pixel * spacing + channels.first, size_of(image.dtype));
     float* const copy = converted + row * side * pitch;
     if (!in_place) {
-      simd_.load_block(image.dtype, start, {end - first, channels.count, spacing, 1}, copy, pitch);
+      simd_.load_block(image.dtype, start, {columns.count, channels.count, across * spacing, 1},
+                       copy, pitch);
     }
-    for (int64_t i = 0; i < end - first; ++i) {
-      pixels[row * side + first + i] =
-          in_place ? static_cast<const float*>(start) + i * spacing : copy + i * pitch;
+    for (int64_t i = 0; i < columns.count; ++i) {
+      pixels[row * side + columns.first + i] =
+          in_place ? static_cast<const float*>(start) + i * across * spacing : copy + i * pitch;
     }
   }
 }
 
-void Winograd::transform_image(const Frame& frame, int worker, Range tiles, const Planes& planes,
-                               float* first_row) const {
+void Winograd::transform_image(const Frame& frame, int worker, const Tile& tile, Range folds,
+                               float* row, int64_t stride) const {
+  const AxisSweep &slices = tiling_.axis(0), &down = tiling_.axis(1), &across = tiling_.axis(2);
   std::array<const float*, kPlanes> pixels;
-  for (int64_t i = 0; i < tiles.count; ++i) {
-    const Tile tile = tile_at(tiles.first + i);
+  for (int64_t i = 0; i < folds.count; ++i) {
+    const Fold fold = tiling_.fold(folds.first + i);
+    const int64_t depth = slices.source(tile.slice % slices.count, fold.depth);
+    const bool is_inside = depth >= 0 && depth < slices.source_size;
+    // What only the taps beyond the window would see is left out, lest a NaN there spread.
+    const auto seen = [](const AxisSweep& axis, Span span, int64_t tap) {
+      return Span{axis.source(span.first, tap),
+                  span.count + std::min<int64_t>(axis.taps - tap, 3) - 1};
+    };
     find_pixels(frame, worker, step_.inputs[0],
-                {tile.sample, tile.top - pads_[0], tile.left - pads_[1]}, 6, {0, channels_},
-                pixels.data());
-    simd_.winograd.from_image(pixels.data(), channels_, first_row + i * planes.pitch,
-                              planes.stride);
+                {is_inside ? tile.slice / slices.count * slices.source_size + depth : -1,
+                 seen(down, tile.down, fold.top), seen(across, tile.across, fold.left), false},
+                6, {0, channels_}, pixels.data());
+    simd_.winograd.from_image(pixels.data(), channels_, row + i * channels_, stride);
   }
 }
 
-void Winograd::transform_gradient(const Frame& frame, int worker, Range tiles, Range channels,
-                                  const Planes& planes, float* first_row) const {
+void Winograd::transform_image(const Frame& frame, int worker, Range tiles, TileRows rows,
+                               Range folds, const Planes& planes, float* first_row) const {
+  for (int64_t i = tiles.first; i < tiles.end(); ++i) {
+    const Tile tile = tiling_.tile(i);
+    transform_image(frame, worker, tile, folds, first_row + rows.next(tile) * planes.pitch,
+                    planes.stride);
+  }
+}
+
+void Winograd::transform_gradient(const Frame& frame, int worker, Range tiles, TileRows rows,
+                                  Range channels, const Planes& planes, float* first_row) const {
   std::array<const float*, 16> pixels;
-  for (int64_t i = 0; i < tiles.count; ++i) {
-    find_pixels(frame, worker, step_.inputs[1], tile_at(tiles.first + i), 4, channels,
-                pixels.data());
-    simd_.winograd.from_gradient(pixels.data(), channels.count, first_row + i * planes.pitch,
-                                 planes.stride);
+  for (int64_t i = tiles.first; i < tiles.end(); ++i) {
+    const Tile tile = tiling_.tile(i);
+    find_pixels(frame, worker, step_.inputs[1], tile, 4, channels, pixels.data());
+    simd_.winograd.from_gradient(pixels.data(), channels.count,
+                                 first_row + rows.next(tile) * planes.pitch, planes.stride);
   }
 }
 
 Range Winograd::lines_under(const View& image, Range tiles) const {
-  if (tiles.count == 0) return {0, 0};
-  const Tile first = tile_at(tiles.first), last = tile_at(tiles.end() - 1);
+  if (tiles.count == 0 || tiling_.axis(1).dilation > 1 || image.shape.size() > 4) return {0, 0};
+  const Tile first = tiling_.tile(tiles.first), last = tiling_.tile(tiles.end() - 1);
   const int64_t height = image.shape[1], line = image.shape[2] * image.shape[3];
-  const int64_t top = first.sample * height + first.top + (first.left > 0 ? 4 : 0);
-  return {top * line,
-          std::max<int64_t>(last.sample * height + std::min(last.top + 5, height) - top, 0) * line};
+  const int64_t top = first.slice * height + first.down.first + (first.continues ? 4 : 0);
+  const int64_t bottom = last.slice * height + std::min(last.down.first + 5, height);
+  return {top * line, std::max<int64_t>(bottom - top, 0) * line};
 }
 
 void Winograd::announce(const Frame& frame, const View& image, Range elements, int plane,
@@ -122,11 +146,26 @@ void Winograd::announce(const Frame& frame, const View& image, Range elements, i
   ahead.add(frame.at(image) + own.first * size, own.count * size);
 }
 
-void Winograd::transform_whole_image(const Frame& frame, const Planes& planes) const {
+std::vector<int64_t> Winograd::rows_in_blocks(int64_t block_tiles) const {
+  std::vector<int64_t> found;
+  for (int64_t block = 0; block * block_tiles < tiles_.count; ++block) {
+    const Range tiles = tiles_.piece(block, block_tiles);
+    TileRows rows(tiling_, tiles);
+    for (int64_t i = tiles.first; i < tiles.end(); ++i)
+      found.push_back(tiles.first + rows.next(tiling_.tile(i)));
+  }
+  return found;
+}
+
+void Winograd::transform_whole_image(const Frame& frame, std::span<const int64_t> rows,
+                                     const Planes& planes) const {
   parallel_for(ceil_div(tiles_.count, 4), workers_, [&](int64_t task, int worker) {
     const Range tiles = tiles_.piece(task, 4);
-    transform_image(frame, worker, tiles, planes,
-                    planes.place.in(frame.shared_scratch) + tiles.first * planes.pitch);
+    for (int64_t i = tiles.first; i < tiles.end(); ++i) {
+      transform_image(frame, worker, tiling_.tile(i), {0, tiling_.folds()},
+                      planes.place.in(frame.shared_scratch) + rows[i] * planes.pitch,
+                      planes.stride);
+    }
   });
 }
 

@@ -3,10 +3,9 @@
 #pragma once
 
 #include "cpu/interpreter.hpp"
+#include "cpu/winograd_tiles.hpp"
 
 namespace onnxgrad::cpu {
-
-constexpr int kPlanes = 36;
 
 /// 36 matrices in scratch. Their sizes are padded, so that they do not share cache sets.
 struct Planes {
@@ -28,51 +27,48 @@ struct Planes {
 
 class Winograd : public Kernel {
  protected:
-  /// `result` is the image that is cut into tiles.
-  Winograd(const Setting& setting, const ir::View& result);
-
-  struct Tile {
-    int64_t sample, top, left;
-  };
-  Tile tile_at(int64_t index) const {
-    return {index / (down_ * across_), index / across_ % down_ * 4, index % across_ * 4};
-  }
+  explicit Winograd(const Setting& setting);
 
   /// These write one row of each plane for each of `tiles`.
-  void transform_image(const Frame& frame, int worker, Range tiles, const Planes& planes,
-                       float* first_row) const;
-  void transform_gradient(const Frame& frame, int worker, Range tiles, Range channels,
-                          const Planes& planes, float* first_row) const;
+  void transform_image(const Frame& frame, int worker, Range tiles, TileRows rows, Range folds,
+                       const Planes& planes, float* first_row) const;
+  void transform_gradient(const Frame& frame, int worker, Range tiles, TileRows rows,
+                          Range channels, const Planes& planes, float* first_row) const;
   /// The elements of the lines of `image` that `tiles` cover, with a margin.
   Range lines_under(const ir::View& image, Range tiles) const;
   /// Adds one plane's share of `elements`.
   static void announce(const Frame& frame, const ir::View& image, Range elements, int plane,
                        Ahead& ahead);
+  /// The row of each tile, if they are sorted in such blocks.
+  std::vector<int64_t> rows_in_blocks(int64_t block_tiles) const;
   /// Of all tiles, on all workers.
-  void transform_whole_image(const Frame& frame, const Planes& planes) const;
+  void transform_whole_image(const Frame& frame, std::span<const int64_t> rows,
+                             const Planes& planes) const;
 
   const Simd& simd_;
   const ir::Step& step_;
   int workers_;
-  int64_t down_, across_;
+  Tiling tiling_;
   Range tiles_;
   int64_t channels_, filters_;  // Of operand 0, and of the image that is cut into tiles.
+  int64_t depth_;               // The channels of all folds.
 
  private:
-  /// Points `pixels` at a square of `image`, as floats in whole vectors, and at zeros outside it.
-  void find_pixels(const Frame& frame, int worker, const ir::View& image, Tile corner, int side,
-                   Range channels, const float** pixels) const;
+  /// Points a square of `pixels` at those of `place` in `image`, as floats in whole vectors, and
+  /// the others at zeros. A slice of -1 lies outside it.
+  void find_pixels(const Frame& frame, int worker, const ir::View& image, const Tile& place,
+                   int side, Range channels, const float** pixels) const;
+  void transform_image(const Frame& frame, int worker, const Tile& tile, Range folds, float* row,
+                       int64_t stride) const;
 
-  std::array<int64_t, 2> pads_;
   Scratch<float> converted_;
 };
 
 /// Whether a convolution step can use these kernels, and gains by it.
 bool suits_winograd(const Setting& setting);
-/// With many tiles, a task takes some tiles and all filters. With few, the weights are the larger
-/// operand, so the whole image is transformed first, and a task takes some filters.
-bool has_many_tiles(const ir::View& result);
-/// The forward pass, or the data gradient.
+/// The forward pass, or the data gradient. With many tiles, a task of these kernels takes some
+/// tiles and all filters. With few, the weights are the larger operand, so the whole image is
+/// transformed first, and a task takes some filters.
 std::unique_ptr<Kernel> winograd_kernel(const Setting& setting);
 std::unique_ptr<Kernel> winograd_weight_kernel(const Setting& setting);
 

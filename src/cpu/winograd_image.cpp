@@ -14,7 +14,7 @@ constexpr int64_t kRunTiles = 4;     // Neighbours whose results are written tog
 class WinogradImage : public Winograd {
  protected:
   WinogradImage(const Setting& setting, int64_t block_tiles)
-      : Winograd(setting, setting.step.product),
+      : Winograd(setting),
         width_(std::min(simd_.panel_columns, simd_.padded(filters_))),
         block_tiles_(block_tiles),
         part_tiles_(round_up(ceil_div(tiles_.count, 64), block_tiles)),
@@ -23,56 +23,70 @@ class WinogradImage : public Winograd {
         taps_(worker_bytes, 9 * kWeightRows * width_),
         pixels_(worker_bytes, 16 * kRunTiles * simd_.padded(filters_) + kMostLanes) {}
 
-  /// One tap's weights, as [channels, filters].
-  Matrix weights_at(const Frame& frame, int64_t tap, Range channels, Range filters) const {
+  /// The weights of one of a fold's taps, as [channels, filters], for as much of `depth` as the
+  /// fold has. Their data is null beyond the window.
+  Matrix weights_at(const Frame& frame, int64_t tap, Range depth, Range filters) const {
     const ir::View& weight = step_.inputs[1];
-    const bool flips = step_.op == ir::Op::ConvDataGrad;
-    const Block block{channels.count, filters.count, flips ? 1 : filters_, flips ? channels_ : 1};
-    const int64_t offset = (flips ? 8 - tap : tap) * channels_ * filters_ +
-                           channels.first * block.row_stride + filters.first * block.column_stride;
-    return {weight.dtype, advance(frame.at(weight), offset, size_of(weight.dtype)), block};
+    const bool turns = step_.op == ir::Op::ConvDataGrad;
+    const int64_t number = tiling_.tap_number(tiling_.fold(depth.first / channels_), tap);
+    const int64_t first = depth.first % channels_;
+    const Block block{std::min(depth.count, channels_ - first), filters.count, turns ? 1 : filters_,
+                      turns ? channels_ : 1};
+    const int64_t offset = number * channels_ * filters_ + first * block.row_stride +
+                           filters.first * block.column_stride;
+    return {weight.dtype,
+            number >= 0 ? advance(frame.at(weight), offset, size_of(weight.dtype)) : nullptr,
+            block};
   }
 
   /// Of at most one panel of filters.
-  void transform_weights(const Frame& frame, int worker, Range channels, Range filters,
+  void transform_weights(const Frame& frame, int worker, Range depth, Range filters,
                          float* planes) const {
     float* const taps = taps_.in(frame.scratch_of(worker));
     if (filters.count < width_) std::fill_n(taps, 9 * kWeightRows * width_, 0.0F);
     std::array<const float*, 9> sources;
-    for (int64_t index = 0; index * kWeightRows < channels.count; ++index) {
-      const Range rows = channels.piece(index, kWeightRows);
+    for (int64_t done = 0, rows = 0; done < depth.count; done += rows) {
+      const Range next{depth.first + done, std::min(depth.count - done, kWeightRows)};
       for (int64_t tap = 0; tap < 9; ++tap) {
-        const Matrix matrix = weights_at(frame, tap, rows, filters);
+        const Matrix matrix = weights_at(frame, tap, next, filters);
         float* const copy = taps + tap * kWeightRows * width_;
-        simd_.load_block(matrix.dtype, matrix.data, matrix.block, copy, width_);
-        simd_.round_run(copy, rows.count * width_, step_.inputs[1].rounding);
+        rows = matrix.block.rows;
         sources[tap] = copy;
+        if (matrix.data == nullptr) {
+          std::fill_n(copy, rows * width_, 0.0F);
+          continue;
+        }
+        simd_.load_block(matrix.dtype, matrix.data, matrix.block, copy, width_);
+        simd_.round_run(copy, rows * width_, step_.inputs[1].rounding);
       }
-      simd_.winograd.from_weight(sources.data(), rows.count * width_,
-                                 planes + index * kWeightRows * width_, weights_.stride);
+      simd_.winograd.from_weight(sources.data(), rows * width_, planes + done * width_,
+                                 weights_.stride);
     }
   }
 
-  void write_tiles(const Frame& frame, int worker, int64_t part, Range tiles, Range filters) const {
+  void write_tiles(const Frame& frame, int worker, int64_t part, Range tiles, TileRows rows,
+                   Range filters) const {
     const float* const sums = sums_.place.in(frame.scratch_of(worker));
     float* const buffer = pixels_.in(frame.scratch_of(worker));
-    const int64_t height = step_.product.shape[1], width = step_.product.shape[2];
     const int64_t pitch = simd_.padded(filters.count), line = 4 * kRunTiles * pitch;
+    const int64_t down = tiling_.axis(1).dilation * tiling_.sweep.result[2];
     std::array<float*, 16> pixels;
-    for (int64_t done = 0, count = 0; done < tiles.count; done += count) {
-      const Tile tile = tile_at(tiles.first + done);
-      count = std::min({kRunTiles, tiles.count - done, across_ - tile.left / 4});
-      for (int64_t i = 0; i < count; ++i) {
+    for (int64_t index = tiles.first; index < tiles.end();) {
+      const Tile first = tiling_.tile(index);
+      int64_t width = 0;
+      for (const int64_t end = std::min(index + kRunTiles, tiles.end()); index < end; ++index) {
+        const Tile tile = tiling_.tile(index);
+        if (width > 0 && !tile.continues) break;
         for (int64_t at = 0; at < 16; ++at)
-          pixels[at] = buffer + at / 4 * line + (4 * i + at % 4) * pitch;
-        simd_.winograd.to_result(sums + (done + i) * sums_.pitch, sums_.stride, filters.count,
+          pixels[at] = buffer + at / 4 * line + (width + at % 4) * pitch;
+        simd_.winograd.to_result(sums + rows.next(tile) * sums_.pitch, sums_.stride, filters.count,
                                  pixels.data());
+        width += tile.across.count;
       }
-      for (int64_t row = 0; row < std::min<int64_t>(height - tile.top, 4); ++row) {
-        const int64_t pixel = (tile.sample * height + tile.top + row) * width + tile.left;
+      for (int64_t row = 0; row < first.down.count; ++row) {
         sink_.take(frame, worker, part,
-                   {pixel * filters_ + filters.first, filters.count,
-                    std::min(width - tile.left, 4 * count), filters_},
+                   {(tiling_.pixel_of(first) + row * down) * filters_ + filters.first,
+                    filters.count, width, tiling_.axis(2).dilation * filters_},
                    buffer + row * line, pitch);
       }
     }
@@ -92,29 +106,31 @@ class ByTiles : public WinogradImage {
   /// Large weights come from memory for each block, which must have work enough to hide that.
   explicit ByTiles(const Setting& setting)
       : WinogradImage(setting, setting.step.inputs[1].size() > 9 * 128 * 128 ? 48 : 24) {
-    weights_ = {shared_bytes, ceil_div(filters_, width_) * channels_, width_};
-    sums_ = {worker_bytes, block_tiles_, simd_.padded(std::max(channels_, filters_)) + kMostLanes,
+    weights_ = {shared_bytes, ceil_div(filters_, width_) * depth_, width_};
+    sums_ = {worker_bytes, block_tiles_, simd_.padded(std::max(depth_, filters_)) + kMostLanes,
              kPlanes + 1};
   }
 
   void run(const Frame& frame) override {
     sink_.begin(frame);
-    const int64_t blocks = ceil_div(channels_, kWeightRows);
+    const int64_t blocks = ceil_div(depth_, kWeightRows);
     parallel_for(ceil_div(filters_, width_) * blocks, workers_, [&](int64_t task, int worker) {
-      const Range channels = Range{0, channels_}.piece(task % blocks, kWeightRows);
+      const Range depth = Range{0, depth_}.piece(task % blocks, kWeightRows);
       const Range filters = Range{0, filters_}.piece(task / blocks, width_);
-      transform_weights(frame, worker, channels, filters,
-                        weights_.place.in(frame.shared_scratch) + filters.first * channels_ +
-                            channels.first * width_);
+      transform_weights(
+          frame, worker, depth, filters,
+          weights_.place.in(frame.shared_scratch) + filters.first * depth_ + depth.first * width_);
     });
     parallel_for(parts_, workers_, [&](int64_t part, int worker) {
       float* const sums = sums_.place.in(frame.scratch_of(worker));
       const Range own = tiles_.piece(part, part_tiles_);
       for (int64_t block = 0; block * block_tiles_ < own.count; ++block) {
         const Range tiles = own.piece(block, block_tiles_);
-        transform_image(frame, worker, tiles, sums_, sums + sums_.stride);
-        multiply(frame, sums, tiles);
-        write_tiles(frame, worker, part, tiles, {0, filters_});
+        const TileRows rows(tiling_, tiles);
+        transform_image(frame, worker, tiles, rows, {0, tiling_.folds()}, sums_,
+                        sums + sums_.stride);
+        multiply(frame, sums, tiles, rows);
+        write_tiles(frame, worker, part, tiles, rows, {0, filters_});
       }
     });
     sink_.finish(frame);
@@ -124,28 +140,30 @@ class ByTiles : public WinogradImage {
   /// What the expression needs for one of `tiles`, if it is the turn of one.
   void announce_result(const Frame& frame, Range tiles, int plane, Ahead& ahead) const {
     const int64_t index = plane - std::max<int64_t>(kPlanes - tiles.count, 0);
-    if (index < 0) return;
-    const Tile tile = tile_at(tiles.first + index);
-    const int64_t height = step_.product.shape[1], width = step_.product.shape[2];
-    const int64_t pixel = (tile.sample * height + tile.top) * width + tile.left;
-    sink_.announce(frame, {pixel * filters_, 4 * filters_, 4, width * filters_}, ahead);
+    if (index < 0 || tiling_.axis(2).dilation > 1) return;
+    const Tile tile = tiling_.tile(tiles.first + index);
+    sink_.announce(frame,
+                   {tiling_.pixel_of(tile) * filters_, tile.across.count * filters_,
+                    tile.down.count, tiling_.axis(1).dilation * tiling_.sweep.result[2] * filters_},
+                   ahead);
   }
 
-  void multiply(const Frame& frame, float* sums, Range tiles) const {
+  void multiply(const Frame& frame, float* sums, Range tiles, const TileRows& rows) const {
     const Range next =
         lines_under(step_.inputs[0], tiles_.piece(tiles.first / block_tiles_ + 1, block_tiles_));
     const float* const weights = weights_.place.in(frame.shared_scratch);
     for (int plane = 0; plane < kPlanes; ++plane) {
+      const Range used = rows.of_plane(plane);
+      float* const results = sums + plane * sums_.stride + used.first * sums_.pitch;
       for (int64_t column = 0; column < filters_; column += width_) {
         Ahead ahead;
         if (column == 0) announce(frame, step_.inputs[0], next, plane, ahead);
         if (column + width_ >= filters_) announce_result(frame, tiles, plane, ahead);
-        weights_.announce(weights + column * channels_, (plane + 1) % kPlanes, channels_, width_,
-                          ahead);
-        simd_.multiply({tiles.count, std::min(filters_ - column, width_), channels_,
-                        sums + (plane + 1) * sums_.stride, sums_.pitch, 1,
-                        weights + plane * weights_.stride + column * channels_, width_,
-                        sums + plane * sums_.stride + column, sums_.pitch, false, &ahead});
+        weights_.announce(weights + column * depth_, (plane + 1) % kPlanes, depth_, width_, ahead);
+        simd_.multiply({used.count, std::min(filters_ - column, width_), depth_,
+                        results + sums_.stride, sums_.pitch, 1,
+                        weights + plane * weights_.stride + column * depth_, width_,
+                        results + column, sums_.pitch, false, &ahead});
       }
     }
   }
@@ -157,23 +175,25 @@ class ByFilters : public WinogradImage {
   explicit ByFilters(const Setting& setting)
       : WinogradImage(setting, 64),
         task_filters_(round_up(32, width_)),
-        image_(shared_bytes, tiles_.count, simd_.padded(channels_) + kMostLanes) {
+        rows_(rows_in_blocks(block_tiles_)),
+        image_(shared_bytes, tiles_.count, simd_.padded(depth_) + kMostLanes) {
     weights_ = {worker_bytes, task_filters_ / width_ * kDepth, width_};
     sums_ = {worker_bytes, block_tiles_, task_filters_};
   }
 
   void run(const Frame& frame) override {
     sink_.begin(frame);
-    transform_whole_image(frame, image_);
+    transform_whole_image(frame, rows_, image_);
     parallel_for(ceil_div(filters_, task_filters_) * parts_, workers_,
                  [&](int64_t task, int worker) {
                    const Range filters = Range{0, filters_}.piece(task / parts_, task_filters_);
                    const Range own = tiles_.piece(task % parts_, part_tiles_);
                    for (int64_t block = 0; block * block_tiles_ < own.count; ++block) {
                      const Range tiles = own.piece(block, block_tiles_);
-                     for (int64_t slab = 0; slab * kDepth < channels_; ++slab)
-                       multiply(frame, worker, tiles, slab, filters);
-                     write_tiles(frame, worker, task % parts_, tiles, filters);
+                     const TileRows rows(tiling_, tiles);
+                     for (int64_t slab = 0; slab * kDepth < depth_; ++slab)
+                       multiply(frame, worker, tiles, rows, slab, filters);
+                     write_tiles(frame, worker, task % parts_, tiles, rows, filters);
                    }
                  });
     sink_.finish(frame);
@@ -182,9 +202,10 @@ class ByFilters : public WinogradImage {
  private:
   static constexpr int64_t kDepth = 128;
 
-  void multiply(const Frame& frame, int worker, Range tiles, int64_t slab, Range filters) const {
-    const Range channels = Range{0, channels_}.piece(slab, kDepth);
-    const Range next = Range{0, channels_}.piece(slab + 1, kDepth);
+  void multiply(const Frame& frame, int worker, Range tiles, const TileRows& rows, int64_t slab,
+                Range filters) const {
+    const Range channels = Range{0, depth_}.piece(slab, kDepth);
+    const Range next = Range{0, depth_}.piece(slab + 1, kDepth);
     float* const weights = weights_.place.in(frame.scratch_of(worker));
     float* const sums = sums_.place.in(frame.scratch_of(worker));
     const float* const image =
@@ -197,25 +218,31 @@ class ByFilters : public WinogradImage {
       Ahead ahead;
       if (plane + 1 < kPlanes)
         image_.announce(image, plane + 1, tiles.count, channels.count, ahead);
-      weights_at(frame, plane / 4, next.piece(plane % 4, kDepth / 4), filters).announce(ahead);
+      if (const Range some = next.piece(plane % 4, kDepth / 4); some.count > 0) {
+        const Matrix coming = weights_at(frame, plane / 4, some, filters);
+        if (coming.data != nullptr) coming.announce(ahead);
+      }
+      const Range used = rows.of_plane(plane);
       for (int64_t column = 0; column < filters.count; column += width_) {
-        simd_.multiply({tiles.count, std::min(filters.count - column, width_), channels.count,
-                        image + plane * image_.stride, image_.pitch, 1,
+        simd_.multiply({used.count, std::min(filters.count - column, width_), channels.count,
+                        image + plane * image_.stride + used.first * image_.pitch, image_.pitch, 1,
                         weights + plane * weights_.stride + column * kDepth, width_,
-                        sums + plane * sums_.stride + column, sums_.pitch, slab > 0,
-                        column == 0 ? &ahead : nullptr});
+                        sums + plane * sums_.stride + used.first * sums_.pitch + column,
+                        sums_.pitch, slab > 0, column == 0 ? &ahead : nullptr});
       }
     }
   }
 
   int64_t task_filters_;
+  std::vector<int64_t> rows_;
   Planes image_;
 };
 
 }  // namespace
 
 std::unique_ptr<Kernel> winograd_kernel(const Setting& setting) {
-  if (has_many_tiles(setting.step.product)) return std::make_unique<ByTiles>(setting);
+  if (Tiling(setting.step).count() >= setting.step.product.shape.back())
+    return std::make_unique<ByTiles>(setting);
   return std::make_unique<ByFilters>(setting);
 }
 

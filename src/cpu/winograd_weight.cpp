@@ -12,33 +12,37 @@ constexpr int64_t kSmallPlane = 4096;
 class WeightByTiles : public Winograd {
  public:
   explicit WeightByTiles(const Setting& setting)
-      : Winograd(setting, setting.step.inputs[1]),
+      : Winograd(setting),
         tap_size_(channels_ * filters_),
         tap_pitch_(round_up(tap_size_, kMostLanes)),
-        depth_(tap_size_ <= kSmallPlane ? 24 : 64),
+        tap_count_(element_count(tiling_.sweep.kernel)),
+        block_tiles_(tap_size_ <= kSmallPlane ? 24 : 64),
         part_tiles_(ceil_div(tiles_.count, part_count())),
         parts_(ceil_div(tiles_.count, part_tiles_)),
-        sink_(setting, *this, 9),
-        image_(worker_bytes, depth_, simd_.padded(channels_) + kMostLanes),
-        gradient_(worker_bytes, depth_, simd_.padded(filters_) + kMostLanes),
+        sink_(setting, *this, tap_count_),
+        image_(worker_bytes, block_tiles_, simd_.padded(channels_) + kMostLanes),
+        gradient_(worker_bytes, block_tiles_, simd_.padded(filters_) + kMostLanes),
         sums_(worker_bytes, channels_, simd_.padded(filters_)),
         taps_(worker_bytes, 9 * sums_.pitch),
-        results_(shared_bytes, parts_ * 9 * tap_pitch_) {}
+        results_(shared_bytes, parts_ * tap_count_ * tap_pitch_) {}
 
   void run(const Frame& frame) override {
     float* const results = results_.in(frame.shared_scratch);
-    parallel_for(parts_, workers_, [&](int64_t part, int worker) {
+    parallel_for(parts_ * tiling_.folds(), workers_, [&](int64_t task, int worker) {
+      const int64_t part = task / tiling_.folds(), fold = task % tiling_.folds();
       const Range own = tiles_.piece(part, part_tiles_);
-      const int64_t depth = ceil_div(own.count, ceil_div(own.count, depth_));
-      for (int64_t block = 0; block * depth < own.count; ++block)
-        multiply(frame, worker, own.piece(block, depth), block > 0, own.piece(block + 1, depth));
-      write_taps(frame.scratch_of(worker), results + part * 9 * tap_pitch_);
+      const int64_t length = ceil_div(own.count, ceil_div(own.count, block_tiles_));
+      for (int64_t block = 0; block * length < own.count; ++block)
+        multiply(frame, worker, fold, own.piece(block, length), block > 0,
+                 own.piece(block + 1, length));
+      write_taps(frame.scratch_of(worker), tiling_.fold(fold),
+                 results + part * tap_count_ * tap_pitch_);
     });
     sink_.begin(frame);
-    parallel_for(9, workers_, [&](int64_t tap, int worker) {
+    parallel_for(tap_count_, workers_, [&](int64_t tap, int worker) {
       float* const totals = results + tap * tap_pitch_;
       for (int64_t part = 1; part < parts_; ++part)
-        simd_.sum_floats(totals, totals + part * 9 * tap_pitch_, {1, tap_size_, 0, 1});
+        simd_.sum_floats(totals, totals + part * tap_count_ * tap_pitch_, {1, tap_size_, 0, 1});
       sink_.run(frame, worker, tap, {tap * tap_size_, tap_size_}, totals);
     });
     sink_.finish(frame);
@@ -48,17 +52,20 @@ class WeightByTiles : public Winograd {
   /// A part's result must cost little beside its work.
   int64_t part_count() const {
     int64_t count = 2;
-    while (count < 32 && 4 * count * std::max<int64_t>(64, filters_) <= tiles_.count) count *= 2;
+    while (count * tiling_.folds() < 32 &&
+           4 * count * std::max<int64_t>(64, filters_) <= tiles_.count)
+      count *= 2;
     return count;
   }
 
-  void multiply(const Frame& frame, int worker, Range tiles, bool accumulate,
+  void multiply(const Frame& frame, int worker, int64_t fold, Range tiles, bool accumulate,
                 Range next_tiles) const {
     std::byte* const scratch = frame.scratch_of(worker);
     float* const image = image_.place.in(scratch);
     float* const gradient = gradient_.place.in(scratch);
-    transform_image(frame, worker, tiles, image_, image);
-    transform_gradient(frame, worker, tiles, {0, filters_}, gradient_, gradient);
+    const TileRows rows(tiling_, tiles);
+    transform_image(frame, worker, tiles, rows, {fold, 1}, image_, image);
+    transform_gradient(frame, worker, tiles, rows, {0, filters_}, gradient_, gradient);
     const std::array next{lines_under(step_.inputs[0], next_tiles),
                           lines_under(step_.inputs[1], next_tiles)};
     for (int plane = 0; plane < kPlanes; ++plane) {
@@ -68,26 +75,34 @@ class WeightByTiles : public Winograd {
         image_.announce(image, plane + 1, tiles.count, channels_, ahead);
         gradient_.announce(gradient, plane + 1, tiles.count, filters_, ahead);
       }
-      simd_.multiply({channels_, filters_, tiles.count, image + plane * image_.stride, 1,
-                      image_.pitch, gradient + plane * gradient_.stride, gradient_.pitch,
-                      sums_.place.in(scratch) + plane * sums_.stride, sums_.pitch, accumulate,
-                      &ahead});
+      const Range used = rows.of_plane(plane);
+      simd_.multiply({channels_, filters_, used.count,
+                      image + plane * image_.stride + used.first * image_.pitch, 1, image_.pitch,
+                      gradient + plane * gradient_.stride + used.first * gradient_.pitch,
+                      gradient_.pitch, sums_.place.in(scratch) + plane * sums_.stride, sums_.pitch,
+                      accumulate, &ahead});
     }
   }
 
-  void write_taps(std::byte* scratch, float* result) const {
+  void write_taps(std::byte* scratch, const Fold& fold, float* result) const {
     std::array<float*, 9> taps;
-    for (int64_t tap = 0; tap < 9; ++tap) taps[tap] = taps_.in(scratch) + tap * sums_.pitch;
+    std::array<int64_t, 9> numbers;
+    for (int64_t tap = 0; tap < 9; ++tap) {
+      taps[tap] = taps_.in(scratch) + tap * sums_.pitch;
+      numbers[tap] = tiling_.tap_number(fold, tap);
+    }
     for (int64_t i = 0; i < channels_; ++i) {
       simd_.winograd.to_weight(sums_.place.in(scratch) + i * sums_.pitch, sums_.stride, filters_,
                                taps.data());
-      simd_.load_block(DType::Float32, taps[0], {9, filters_, sums_.pitch, 1},
-                       result + i * filters_, tap_pitch_);
+      for (int64_t tap = 0; tap < 9; ++tap) {
+        if (numbers[tap] >= 0)
+          std::copy_n(taps[tap], filters_, result + numbers[tap] * tap_pitch_ + i * filters_);
+      }
     }
   }
 
-  int64_t tap_size_, tap_pitch_;
-  int64_t depth_;  // Tiles that are multiplied together.
+  int64_t tap_size_, tap_pitch_, tap_count_;
+  int64_t block_tiles_;
   int64_t part_tiles_, parts_;
   Interpreter sink_;
   Planes image_, gradient_, sums_;
@@ -98,25 +113,29 @@ class WeightByTiles : public Winograd {
 class WeightByFilters : public Winograd {
  public:
   explicit WeightByFilters(const Setting& setting)
-      : Winograd(setting, setting.step.inputs[1]),
+      : Winograd(setting),
         width_(std::max<int64_t>(simd_.panel_columns, 32)),
         sink_(setting, *this, 1),
-        image_(shared_bytes, tiles_.count, simd_.padded(channels_) + kMostLanes),
+        sorted_(tiling_, tiles_),
+        rows_(rows_in_blocks(tiles_.count)),
+        image_(shared_bytes, tiles_.count, simd_.padded(depth_) + kMostLanes),
         gradient_(worker_bytes, tiles_.count, width_),
         sums_(worker_bytes, kRows, width_),
         taps_(worker_bytes, 9 * kRows * width_ + kMostLanes) {}
 
   void run(const Frame& frame) override {
     sink_.begin(frame);
-    transform_whole_image(frame, image_);
+    transform_whole_image(frame, rows_, image_);
     parallel_for(ceil_div(filters_, width_), workers_, [&](int64_t task, int worker) {
       const Range filters = Range{0, filters_}.piece(task, width_);
-      transform_gradient(frame, worker, tiles_, filters, gradient_,
+      transform_gradient(frame, worker, tiles_, sorted_, filters, gradient_,
                          gradient_.place.in(frame.scratch_of(worker)));
-      for (int64_t block = 0; block * kRows < channels_; ++block) {
-        const Range channels = Range{0, channels_}.piece(block, kRows);
-        multiply(frame, worker, channels, filters);
-        write_taps(frame, worker, channels, filters);
+      for (int64_t fold = 0; fold < tiling_.folds(); ++fold) {
+        for (int64_t block = 0; block * kRows < channels_; ++block) {
+          const Range channels = Range{0, channels_}.piece(block, kRows);
+          multiply(frame, worker, {fold * channels_ + channels.first, channels.count}, filters);
+          write_taps(frame, worker, tiling_.fold(fold), channels, filters);
+        }
       }
     });
     sink_.finish(frame);
@@ -135,20 +154,26 @@ class WeightByFilters : public Winograd {
         image_.announce(image, plane + 1, tiles_.count, channels.count, ahead);
         gradient_.announce(gradient, plane + 1, tiles_.count, filters.count, ahead);
       }
-      simd_.multiply({channels.count, filters.count, tiles_.count, image + plane * image_.stride, 1,
-                      image_.pitch, gradient + plane * gradient_.stride, gradient_.pitch,
-                      sums_.place.in(scratch) + plane * sums_.stride, width_, false, &ahead});
+      const Range used = sorted_.of_plane(plane);
+      simd_.multiply({channels.count, filters.count, used.count,
+                      image + plane * image_.stride + used.first * image_.pitch, 1, image_.pitch,
+                      gradient + plane * gradient_.stride + used.first * gradient_.pitch,
+                      gradient_.pitch, sums_.place.in(scratch) + plane * sums_.stride, width_,
+                      false, &ahead});
     }
   }
 
-  void write_taps(const Frame& frame, int worker, Range channels, Range filters) const {
+  void write_taps(const Frame& frame, int worker, const Fold& fold, Range channels,
+                  Range filters) const {
     std::byte* const scratch = frame.scratch_of(worker);
     std::array<float*, 9> taps;
     for (int64_t tap = 0; tap < 9; ++tap) taps[tap] = taps_.in(scratch) + tap * kRows * width_;
     simd_.winograd.to_weight(sums_.place.in(scratch), sums_.stride, channels.count * width_,
                              taps.data());
     for (int64_t tap = 0; tap < 9; ++tap) {
-      const int64_t first = (tap * channels_ + channels.first) * filters_ + filters.first;
+      const int64_t number = tiling_.tap_number(fold, tap);
+      if (number < 0) continue;
+      const int64_t first = (number * channels_ + channels.first) * filters_ + filters.first;
       sink_.take(frame, worker, 0, {first, filters.count, channels.count, filters_}, taps[tap],
                  width_);
     }
@@ -156,6 +181,8 @@ class WeightByFilters : public Winograd {
 
   int64_t width_;
   Interpreter sink_;
+  TileRows sorted_;
+  std::vector<int64_t> rows_;
   Planes image_, gradient_, sums_;
   Scratch<float> taps_;
 };
@@ -163,7 +190,8 @@ class WeightByFilters : public Winograd {
 }  // namespace
 
 std::unique_ptr<Kernel> winograd_weight_kernel(const Setting& setting) {
-  if (has_many_tiles(setting.step.inputs[1])) return std::make_unique<WeightByTiles>(setting);
+  if (Tiling(setting.step).count() >= 2 * setting.step.product.shape.back())
+    return std::make_unique<WeightByTiles>(setting);
   return std::make_unique<WeightByFilters>(setting);
 }
 

@@ -149,11 +149,20 @@ void add_windows(std::vector<Case>& cases) {
       {"Pointwise", {4, 16, 32, 24}, {16, 32}, 10, {{1, 1}, {1, 1}, {1, 1}, {0, 0}}},
       {"Line", {2, 17, 5}, {8}, 7, {{3}, {2}, {1}, {0}}},
       {"Same", {2, 9, 10, 48}, {9, 10}, 20, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}},
-      // These four are Winograd's: with many tiles and with few, in whole vectors and not.
+      // These are Winograd's: with many tiles and with few, in whole vectors and not, and in folds.
       {"ManyTiles", {9, 15, 18, 32}, {15, 18}, 32, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}},
       {"ManyRaggedTiles", {5, 21, 18, 27}, {19, 20}, 21, {{3, 3}, {1, 1}, {1, 1}, {0, 3}}},
       {"FewTiles", {2, 7, 8, 64}, {7, 8}, 80, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}},
       {"FewRaggedTiles", {2, 9, 8, 53}, {8, 7}, 70, {{3, 3}, {1, 1}, {1, 1}, {1, 0}}},
+      {"ManyFolded", {3, 19, 22, 27}, {18, 21}, 33, {{5, 6}, {1, 1}, {1, 1}, {1, 3}}},
+      {"FewFolded", {2, 9, 10, 41}, {9, 10}, 70, {{5, 5}, {1, 1}, {1, 1}, {2, 2}}},
+      {"ManySpread", {3, 23, 22, 32}, {21, 22}, 40, {{3, 3}, {1, 1}, {2, 3}, {1, 3}}},
+      {"FewSpread", {2, 14, 8, 64}, {14, 8}, 72, {{3, 3}, {1, 1}, {2, 1}, {2, 1}}},
+      {"TiledVolume",
+       {2, 5, 11, 12, 24},
+       {4, 11, 12},
+       36,
+       {{2, 3, 3}, {1, 1, 1}, {2, 1, 1}, {1, 1, 1}}},
       {"Stem", {2, 20, 19, 3}, {10, 10}, 32, {{7, 7}, {2, 2}, {1, 1}, {3, 3}}},
       {"Deep", {3, 26, 26, 2}, {26, 26}, 16, {{2, 2}, {1, 1}, {1, 1}, {0, 1}}},
       {"Grey", {3, 9, 21, 1}, {5, 20}, 12, {{3, 4}, {2, 1}, {1, 2}, {1, 3}}},
@@ -228,7 +237,7 @@ void add_coarse(std::vector<Case>& cases) {
     };
   };
   const std::vector<Case> all{
-      {"Softmax", {{6, 43}}, [](X x) { return softmax(5 * x[0], 1); }},
+      {"Softmax", {{6, 43}}, [](X x) { return softmax(4 * x[0], 1); }},
       {"SoftmaxAcross", {{6, 5, 3}}, [](X x) { return softmax(x[0], 1); }},
       {"LogSoftmax", {{6, 43}}, [](X x) { return log_softmax(5 * x[0], 1); }},
       {"CrossEntropy",

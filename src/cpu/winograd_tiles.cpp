@@ -1,0 +1,78 @@
+// With a dilation, each phase of the image is tiled by itself.
+#include "cpu/winograd_tiles.hpp"
+
+#include <numeric>
+
+namespace onnxgrad::cpu {
+namespace {
+
+const Shape& tiled_shape(const ir::Step& step) {
+  return (step.op == ir::Op::ConvWeightGrad ? step.inputs[1] : step.product).shape;
+}
+
+/// Tiles of 4 and then of 3 need fewer points than a last one that overhangs: 14 is 4 + 4 + 3 + 3.
+std::vector<Span> spans_along(const AxisSweep& axis) {
+  std::vector<Span> spans;
+  for (int64_t phase = 0; phase < std::min(axis.dilation, axis.count); ++phase) {
+    const int64_t size = ceil_div(axis.count - phase, axis.dilation), tiles = ceil_div(size, 4);
+    for (int64_t index = 0, done = 0; index < tiles; ++index, done += spans.back().count) {
+      const int64_t left = size - done;
+      spans.push_back({phase + done * axis.dilation,
+                       left > 3 * (tiles - index) ? 4 : std::min<int64_t>(left, 3)});
+    }
+  }
+  return spans;
+}
+
+}  // namespace
+
+Tiling::Tiling(const ir::Step& step)
+    : sweep(std::get<ir::Window>(step.attributes), step.inputs[0].shape, tiled_shape(step),
+            step.op == ir::Op::ConvDataGrad),
+      slices_(tiled_shape(step)[0] * sweep.result[0]),
+      down_(spans_along(axis(1))),
+      across_(spans_along(axis(2))) {
+  std::ranges::sort(down_, {}, &Span::first);
+}
+
+Tile Tiling::tile(int64_t index) const {
+  const int64_t line = index / std::ssize(across_), column = index % std::ssize(across_);
+  const bool continues = column > 0 && across_[column].first >= axis(2).dilation;
+  return {line / std::ssize(down_), down_[line % std::ssize(down_)], across_[column], continues};
+}
+
+int64_t Tiling::points() const {
+  const auto along = [](const std::vector<Span>& spans) {
+    return 6 * std::ssize(spans) - std::ranges::count_if(spans, &Span::is_short);
+  };
+  return slices_ * along(down_) * along(across_);
+}
+
+Fold Tiling::fold(int64_t index) const {
+  const int64_t line = index / folds_along(2);
+  return {line / folds_along(1), line % folds_along(1) * 3, index % folds_along(2) * 3};
+}
+
+int64_t Tiling::tap_number(const Fold& fold, int64_t tap) const {
+  const int64_t row = fold.top + tap / 3, column = fold.left + tap % 3;
+  if (row >= sweep.kernel[1] || column >= sweep.kernel[2]) return -1;
+  return sweep.tap_number(axis(0).window_tap(fold.depth), axis(1).window_tap(row),
+                          axis(2).window_tap(column));
+}
+
+TileRows::TileRows(const Tiling& tiling, Range tiles) {
+  for (int64_t i = tiles.first; i < tiles.end(); ++i) ++starts_[kind_of(tiling.tile(i)) + 1];
+  std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+  next_ = starts_;
+}
+
+Range TileRows::of_plane(int plane) const {
+  const bool needs_height = plane / 6 == 5, needs_width = plane % 6 == 5;
+  const int64_t first = starts_[needs_height ? Whole : Low];
+  const int64_t end = needs_width    ? starts_[Narrow]
+                      : needs_height ? starts_[Small]
+                                     : starts_.back();
+  return {first, end - first};
+}
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,79 @@
+// How Winograd's convolution cuts an image into tiles, and a window into pieces of 3x3.
+#pragma once
+
+#include "cpu/sweep.hpp"
+
+namespace onnxgrad::cpu {
+
+constexpr int kPlanes = 36;
+
+/// Up to four results along one axis, as far apart as the window's taps.
+struct Span {
+  int64_t first, count;
+
+  /// Only a fourth result needs the last of the six points.
+  bool is_short() const { return count < 4; }
+};
+
+struct Tile {
+  int64_t slice;  // Of the result, counted over samples and depth.
+  Span down, across;
+  bool continues;  // Its left neighbour is the tile before it.
+};
+
+/// One piece of a window. Each brings all channels once more into the depth of the products.
+struct Fold {
+  int64_t depth, top, left;  // Its first tap.
+};
+
+class Tiling {
+ public:
+  /// For any pass of a convolution with strides of 1. A data gradient's window is flipped.
+  explicit Tiling(const ir::Step& step);
+
+  int64_t count() const { return slices_ * std::ssize(down_) * std::ssize(across_); }
+  Tile tile(int64_t index) const;
+  /// The rows of all planes that are multiplied.
+  int64_t points() const;
+
+  int64_t folds() const { return sweep.kernel[0] * folds_along(1) * folds_along(2); }
+  Fold fold(int64_t index) const;
+  /// The number in the weights of one of a fold's nine taps, or -1 beyond the window.
+  int64_t tap_number(const Fold& fold, int64_t tap) const;
+
+  const AxisSweep& axis(size_t index) const { return sweep.phases[index][0]; }
+  /// Of the tile's first result.
+  int64_t pixel_of(const Tile& tile) const {
+    return (tile.slice * sweep.result[1] + tile.down.first) * sweep.result[2] + tile.across.first;
+  }
+
+  const Sweep sweep;
+
+ private:
+  int64_t folds_along(size_t index) const { return ceil_div(sweep.kernel[index], 3); }
+
+  int64_t slices_;
+  std::vector<Span> down_, across_;
+};
+
+/// Which row of the planes each tile of a block takes. They are sorted, so that the planes of the
+/// last points can leave the short ones out.
+class TileRows {
+ public:
+  TileRows(const Tiling& tiling, Range tiles);
+
+  Range of_plane(int plane) const;
+  /// To be asked for each tile in turn.
+  int64_t next(const Tile& tile) { return next_[kind_of(tile)]++; }
+
+ private:
+  enum Kind : uint8_t { Low, Whole, Narrow, Small };
+  static Kind kind_of(const Tile& tile) {
+    if (tile.down.is_short()) return tile.across.is_short() ? Small : Low;
+    return tile.across.is_short() ? Narrow : Whole;
+  }
+
+  std::array<int64_t, 5> starts_{}, next_{};
+};
+
+}  // namespace onnxgrad::cpu
