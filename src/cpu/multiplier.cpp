@@ -14,15 +14,6 @@ constexpr int64_t kStagedLines = 16, kStagedDepth = 128;
 
 }  // namespace
 
-Matrix Matrix::part(Range rows, Range columns) const {
-  const int64_t offset = rows.first * block.row_stride + columns.first * block.column_stride;
-  return {dtype,
-          advance(data, offset, size_of(dtype)),
-          {rows.count, columns.count, block.row_stride, block.column_stride},
-          rounding,
-          is_cached};
-}
-
 void Matrix::announce(Ahead& ahead) const {
   const auto size = static_cast<int64_t>(size_of(dtype));
   if (block.column_stride == 1) {
@@ -41,8 +32,9 @@ bool is_narrow_product(const ir::Step& step) {
 Multiplier Multiplier::best(const Simd& simd, const Extent& extent, bool is_narrow) {
   const Multiplier vectors(simd, is_narrow && simd.multiply_pairs != nullptr ? Pairs : Floats);
   const Multiplier tiles(simd, is_narrow ? Tiles : SplitTiles);
-  return simd.amx.multiply != nullptr && tiles.cycles(extent) < vectors.cycles(extent) ? tiles
-                                                                                       : vectors;
+  // AMX lowers the clock by a quarter, for other kernels too, so a small gain is none.
+  const bool pays = 1.3 * tiles.cycles(extent) < vectors.cycles(extent);
+  return simd.amx.multiply != nullptr && pays ? tiles : vectors;
 }
 
 double Multiplier::products_per_cycle() const {
@@ -54,8 +46,7 @@ double Multiplier::cycles(const Extent& extent) const {
   const auto columns = static_cast<double>(simd_->padded(extent.columns));
   const auto depth = static_cast<double>(round_up(extent.depth, depth_step()));
   const double packed = static_cast<double>(extent.rows) + (extent.is_right_kept ? 0 : columns);
-  // AMX lowers the clock by a quarter, also for the expression that takes its results.
-  const double packing = form_ == SplitTiles ? 0.55 : 0.1, storing = has_tiles() ? 0.5 : 0.06;
+  const double packing = form_ == SplitTiles ? 0.55 : 0.1, storing = has_tiles() ? 0.3 : 0.06;
   return rows * columns * (depth / products_per_cycle() + storing) + packing * packed * depth +
          (has_tiles() ? 1000 : 0);
 }

@@ -1,6 +1,7 @@
 // The forms in which the CPU multiplies matrices, and how each wants its operands.
 #pragma once
 
+#include "core/convert.hpp"
 #include "cpu/kernels.hpp"
 
 namespace onnxgrad::cpu {
@@ -15,7 +16,14 @@ struct Matrix {
   static Matrix of_floats(const float* data, int64_t rows, int64_t columns, int64_t pitch) {
     return {DType::Float32, data, {rows, columns, pitch, 1}, DType::Undefined, true};
   }
-  Matrix part(Range rows, Range columns) const;
+  Matrix part(Range rows, Range columns) const {
+    const int64_t offset = rows.first * block.row_stride + columns.first * block.column_stride;
+    return {dtype,
+            advance(data, offset, size_of(dtype)),
+            {rows.count, columns.count, block.row_stride, block.column_stride},
+            rounding,
+            is_cached};
+  }
   Matrix transposed() const {
     return {dtype,
             data,

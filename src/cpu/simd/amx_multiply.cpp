@@ -71,15 +71,15 @@ struct Corner {
   [[gnu::always_inline]] void multiply(int64_t steps, bool accumulate, Ahead* ahead) {
     start<0>(accumulate), start<1>(accumulate), start<2>(accumulate), start<3>(accumulate);
     for (int64_t step = 0; step < steps; ++step, a += kTerms * kSide, b += kTerms * kTile) {
-      left<0>(kTerms - 1), right<0>(0), add<0, 0>();
-      right<1>(0), add<0, 1>();
-      left<1>(kTerms - 1), add<1, 0>(), add<1, 1>();
+      left<0>(0), right<0>(kTerms - 1), add<0, 0>();
+      right<1>(kTerms - 1), add<0, 1>();
+      left<1>(0), add<1, 0>(), add<1, 1>();
       if constexpr (kTerms == 3) {
         if (ahead != nullptr) ahead->advance(1);
-        // Each of these replaces only one side. The three products left out are below an ulp.
-        with_left(1), with_right(1), with_left(0);
+        // Each of these replaces only one side. The three products left out are about an ulp.
+        with_right(1), with_left(1), with_right(0);
         if (ahead != nullptr) ahead->advance(1);
-        with_right(2), with_right(0);
+        with_left(2), with_left(0);
       }
     }
     finish<0>(), finish<1>(), finish<2>(), finish<3>();
