@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-COLOURS = ["#2f6fb7", "#e08a2e", "#8a8f98"]
+COLOURS = ["#2f6fb7", "#e08a2e", "#8a8f98", "#c3c7ce"]
 LEFT, UNIT, BAR, TOP = 110, 130, 11, 60
 
 
@@ -16,7 +16,7 @@ def bar(x: float, y: float, width: float, colour: str) -> str:
 
 def draw(path: Path, title: str, names: list[str], series: dict[str, list[float]]) -> None:
     group = (len(series) + 1) * (BAR + 1)
-    width = round(LEFT + UNIT * max(3.5, *map(max, series.values())) + 50)
+    width = round(LEFT + UNIT * max(1.15 * len(series), 3.5, *map(max, series.values())) + 50)
     height = TOP + group * len(names)
     parts = [f'<rect width="{width}" height="{height}" fill="white"/>', text(LEFT, 18, title)]
     for index, (label, ratios) in enumerate(series.items()):

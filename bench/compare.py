@@ -137,6 +137,9 @@ def main(folder: Path, names: list[str]) -> None:
     features = Path("/proc/cpuinfo").read_text()
     if "bf16" in features:
         series["bf16, over autocast"] = compare_times(folder, names, "bf16", "bf16 and autocast")
+    if "amx_bf16" in features:
+        os.environ["ONNXGRAD_ISA"] = "avx512"  # PyTorch has no use for AMX in float32.
+        series["fp32, without AMX"] = compare_times(folder, names, "fp32", "ours held to AVX-512")
     if "avx512f" in features:
         # The code that torch.compile has cached holds only for the vectors that it was made for.
         os.environ.update(ONLY_AVX2, TORCHINDUCTOR_CACHE_DIR=str(folder.resolve() / "avx2"))
