@@ -34,12 +34,7 @@ class PatchProduct : public Operands {
     // All but floats must be gathered, which takes many filters and a long window to pay for.
     if (!patches_.suits_lines() ||
         (is_narrow_product(step_) && columns * patches_.columns() > 4096)) {
-      const Multiplier best =
-          Multiplier::best(setting.simd, {rows, columns, depth}, is_narrow_product(step_));
-      // The weights of a data gradient are packed tap by tap.
-      if (step_.op != Op::ConvDataGrad || patches_.columns() == patches_.channels ||
-          patches_.channels % best.depth_step() == 0)
-        multiplier = best;
+      multiplier = Multiplier::best(setting.simd, {rows, columns, depth}, is_narrow_product(step_));
     }
     reads_lines_ = patches_.suits_lines() && multiplier.form() == Multiplier::Floats;
     const View& image = step_.inputs[0];

@@ -170,7 +170,8 @@ class Gemm : public Kernel {
                 share.frame,
                 {place.index + share.columns.first, job.columns, strip.count, place.pitch}, ahead);
           }
-          announce_next(share, next, is_held, {block, slab, index}, ahead);
+          if (multiplier.fetches_ahead())
+            announce_next(share, next, is_held, {block, slab, index}, ahead);
           multiplier.multiply(job);
           if (emits) emit(share, strip, job.c, width);
         }
@@ -266,8 +267,35 @@ class Gemm : public Kernel {
         return;
       }
       if (is_packed) return;
-      multiplier.pack_right(matrix, done, depth.count, packed);
-      done += block.rows;
+      const int64_t step = multiplier.depth_step(), left = depth.count - done;
+      const int64_t whole = block.rows == left ? left : block.rows / step * step;
+      if (whole > 0) {
+        multiplier.pack_right(matrix.part({0, whole}, {0, block.columns}), done, depth.count,
+                              packed);
+      } else {
+        pack_seam(share, depth, {done, std::min(step, left)}, packed);
+      }
+      done += whole > 0 ? whole : step;
+    }
+  }
+
+  /// One step of `depth` whose rows are not evenly spaced.
+  void pack_seam(const Share& share, Range depth, Range seam, float* packed) const {
+    constexpr int64_t kWidth = 64;
+    const Multiplier& multiplier = share.operands.multiplier;
+    for (int64_t index = 0; index * kWidth < share.columns.count; ++index) {
+      const Range columns = Range{0, share.columns.count}.piece(index, kWidth);
+      alignas(kAlignment) float values[Amx::kDepth * kWidth];
+      Matrix joined = Matrix::of_floats(values, seam.count, columns.count, kWidth);
+      for (int64_t done = 0; done < seam.count;) {
+        Matrix part = right_of(share, {depth.first + seam.first + done, seam.count - done});
+        part = part.part({0, part.block.rows}, columns);
+        simd_.load_block(part.dtype, part.data, part.block, values + done * kWidth, kWidth);
+        joined.rounding = part.rounding;
+        done += part.block.rows;
+      }
+      multiplier.pack_right(joined, seam.first, depth.count,
+                            packed + multiplier.right_size(depth.count, columns.first));
     }
   }
 

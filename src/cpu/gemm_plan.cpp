@@ -121,7 +121,8 @@ GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
         std::min(best.rows, round_up(rows, std::lcm(best.part_rows, x.multiplier.row_step())));
   } else if (best.workers > 1) {
     // Each block of rows packs the right operand anew, so it may as well be a task.
-    best.rows = best.row_block = round_up(best.row_block, best.part_rows);
+    best.rows = round_up(best.row_block, best.part_rows);
+    plan_blocks(x, best);
   }
   return best;
 }

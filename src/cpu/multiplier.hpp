@@ -56,6 +56,8 @@ class Multiplier {
   Form form() const { return form_; }
   bool has_tiles() const { return form_ >= Tiles; }
   bool is_narrow() const { return form_ == Pairs || form_ == Tiles; }
+  /// Whether it has room for a job's `ahead`.
+  bool fetches_ahead() const { return form_ != Tiles; }
   /// It works in multiples of these.
   int64_t row_step() const { return has_tiles() ? 2 * Amx::kSide : 6; }
   int64_t column_step() const { return has_tiles() ? 2 * Amx::kSide : simd_->panel_columns; }

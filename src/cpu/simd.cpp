@@ -13,12 +13,22 @@
 
 namespace onnxgrad::cpu {
 
-std::vector<Isa> available_isas() {
+namespace {
+
+/// AMX is apart, since asking for it changes the process.
+std::vector<Isa> vector_isas() {
   const auto supported = hwy::SupportedTargets() & HWY_TARGETS;
   std::vector<Isa> isas{Isa::Portable};
   if ((supported & HWY_NEON) != 0) isas.push_back(Isa::Neon);
   if ((supported & HWY_AVX2) != 0) isas.push_back(Isa::Avx2);
   if ((supported & HWY_AVX3) != 0) isas.push_back(Isa::Avx512);
+  return isas;
+}
+
+}  // namespace
+
+std::vector<Isa> available_isas() {
+  std::vector<Isa> isas = vector_isas();
   if (isas.back() == Isa::Avx512 && has_amx()) isas.push_back(Isa::Amx);
   return isas;
 }
@@ -26,16 +36,18 @@ std::vector<Isa> available_isas() {
 const Simd& simd_for(Isa isa) {
   static const std::array<Simd, 5> tables = [] {
     std::array<Simd, 5> filled{};
-    for (const Isa available : available_isas()) {
+    for (const Isa available : vector_isas()) {
       const auto index = static_cast<size_t>(available);
-      filled[index].name = std::array{"portable", "neon", "avx2", "avx512", "amx"}[index];
+      filled[index].name = std::array{"portable", "neon", "avx2", "avx512"}[index];
       filled[index].runs_native_loops = available >= Isa::Avx2;
       for (const Fillers* family : {&kMultiply, &kBlocks, &kChains, &kTiles, &kRows, &kWindows,
                                     &kGroups, &kWinograd, &kAmxPacking}) {
-        (*family)[std::min(index, family->size() - 1)](filled[index]);
+        (*family)[index](filled[index]);
       }
-      if (available == Isa::Amx) fill_amx(filled[index]);
     }
+    filled.back() = filled[static_cast<size_t>(Isa::Avx512)];
+    filled.back().name = "amx";
+    fill_amx(filled.back());
     return filled;
   }();
   return tables[static_cast<size_t>(isa)];
@@ -46,8 +58,11 @@ const Simd& default_simd() {
     const char* wanted = std::getenv("ONNXGRAD_ISA");
     if (wanted == nullptr || *wanted == '\0') return simd_for(available_isas().back());
     std::vector<std::string> names;
-    for (const Isa isa : available_isas()) {
-      if (names.emplace_back(simd_for(isa).name) == wanted) return simd_for(isa);
+    for (const auto list : {vector_isas, available_isas}) {
+      names.clear();
+      for (const Isa isa : list()) {
+        if (names.emplace_back(simd_for(isa).name) == wanted) return simd_for(isa);
+      }
     }
     fail("ONNXGRAD_ISA is \"{}\", but this CPU has only {}", wanted, quoted_list(names));
   }();

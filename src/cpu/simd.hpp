@@ -127,8 +127,7 @@ struct Simd {
   /// The same where each element of `a` and `b` is a pair of bfloat16, neighbours in depth. Null
   /// unless the CPU has an instruction for it.
   void (*multiply_pairs)(const Multiplication&);
-  /// As `load_block`, but two rows become one of such pairs. `pairs` may be a gapless `source`
-  /// of up to 64 columns.
+  /// As `load_block`, but two rows become one of such pairs.
   void (*load_pairs)(DType, const void* source, const Block&, float* pairs, int64_t pitch);
   /// Does nothing but multiply and add, and returns how often.
   double (*multiply_in_registers)(int64_t rounds);

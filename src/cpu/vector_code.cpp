@@ -142,12 +142,16 @@ class Writer {
     }
   }
 
-  /// It flushes denormals as arithmetic does, which a mere cast of a tensor must not.
+  /// Whether it may be a denormal of a tensor's, which no arithmetic has flushed.
+  bool is_only_moved(int x) const {
+    const auto& [op, operands, word] = code.lines[x];
+    if (op == Load) return code.arrays[word].kind != Array::Product;
+    if (op == Blend) return is_only_moved(operands[0]) || is_only_moved(operands[1]);
+    return (op == Keep || op == And || op == Xor) && is_only_moved(operands[0]);
+  }
+
   bool rounds_by_instruction(int x) const {
-    const VectorCode::Line& line = code.lines[x];
-    const bool is_given =
-        line.code <= Load && (line.code != Load || code.arrays[line.number].kind != Array::Product);
-    return code.lanes == 16 && simd_.converts_bfloat16 && !is_given && !is_bfloat16(x);
+    return code.lanes == 16 && simd_.converts_bfloat16 && !is_only_moved(x) && !is_bfloat16(x);
   }
 
   int to_bfloat16(int x) {

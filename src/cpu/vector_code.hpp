@@ -76,7 +76,7 @@ struct VectorCode {
 };
 
 /// Nothing if the expression has an operation or a type that such code lacks. Each element gets the
-/// bits that the interpreter gives it.
+/// number that the interpreter gives it, but a NaN may have other bits.
 std::optional<VectorCode> to_vector_code(const Setting& setting, int64_t lanes);
 
 /// Where an array's next row is, and the bytes from one row to another.

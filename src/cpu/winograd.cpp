@@ -27,6 +27,8 @@ bool suits_winograd(const Setting& setting) {
   const Tiling tiling(step);
   const auto rows = static_cast<double>(tiling.folds() * channels);
   const auto columns = static_cast<double>(filters);
+  // Folds multiply the size of the planes, which would take much memory and leave the cache.
+  if (tiling.folds() > 1 && (rows > 1024 || rows * columns > 512 * 512)) return false;
   // In multiplications. A transform costs about 12 for each element of a plane, in whole vectors,
   // and finding its pixels as much as half a vector.
   const auto elements = [](int64_t count) {

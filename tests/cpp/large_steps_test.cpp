@@ -144,6 +144,14 @@ TEST_F(LargeSteps, WinogradInSeveralBlocksOfTilesChannelsAndFilters) {
   }
 }
 
+TEST_F(LargeSteps, AVeryLargeWindowTakesNoHugeScratch) {
+  const Build build = [](X x) {
+    return Values{conv(x[0], x[1], {{13, 13}, {1, 1}, {1, 1}, {6, 6}}, {32, 32})};
+  };
+  set_threads(2);
+  EXPECT_LT(compile(build, draw({{2, 32, 32, 128}, {13, 13, 128, 128}}))->arena_bytes(), 16 << 20);
+}
+
 TEST_F(LargeSteps, ShortTasksShareAPackedOperand) {
   const Build build = [](X x) {
     const Value y = matmul(x[0], x[1]);

@@ -82,6 +82,16 @@ TEST_F(NativeLoops, EachOperationInEachType) {
           {(awkward(1)).astype(DType::Bool), awkward(10)});
 }
 
+TEST_F(NativeLoops, DenormalsThatAreOnlyMovedSurviveACast) {
+  const Tensor tiny = Tensor::from({4096}, std::vector(4096, 1e-39F));
+  compare(
+      [](const Values& x) {
+        return Values{cast(-x[0], DType::BFloat16), cast(abs(x[0]), DType::BFloat16),
+                      cast(select(x[1] < 0, x[0], x[1]), DType::BFloat16)};
+      },
+      {tiny, draw({4096})});
+}
+
 TEST_F(NativeLoops, BroadcastsSlicesAndSums) {
   for (const int64_t width : {8, 16, 24, 48, 2056, 2064}) {
     const std::vector<Tensor> inputs{draw({3, 97, width}), draw({width}), draw({3, 1, width}),
@@ -123,6 +133,20 @@ TEST_F(NativeLoops, RandomNumbersInAnyOrder) {
                         dropped(transpose_matrix(x[1]), pick(x[2], 0, 0))};
         },
         inputs);
+  }
+}
+
+TEST_F(NativeLoops, ColumnsKeepTheirValuesAndSumsAfterAProduct) {
+  for (const DType dtype : {DType::Float32, DType::BFloat16}) {
+    for (const int64_t width : {24, 48, 112}) {
+      compare(
+          [](const Values& x) {
+            const Value y = relu(matmul(x[0], x[1]) * x[2] + x[3]);
+            const Value wide = cast(y, DType::Float64);
+            return Values{y, sum(wide, {0}), sum(wide * wide, {0})};
+          },
+          as_type({draw({301, 9}), draw({9, width}), draw({width}), draw({width})}, dtype), 1e-12);
+    }
   }
 }
 

@@ -163,6 +163,8 @@ void add_windows(std::vector<Case>& cases) {
        {4, 11, 12},
        36,
        {{2, 3, 3}, {1, 1, 1}, {2, 1, 1}, {1, 1, 1}}},
+      // On AMX, a step of the data gradient's depth spans two taps.
+      {"Seams", {3, 16, 18, 80}, {8, 9}, 75, {{3, 3}, {2, 2}, {1, 1}, {1, 1}}},
       {"Stem", {2, 20, 19, 3}, {10, 10}, 32, {{7, 7}, {2, 2}, {1, 1}, {3, 3}}},
       {"Deep", {3, 26, 26, 2}, {26, 26}, 16, {{2, 2}, {1, 1}, {1, 1}, {0, 1}}},
       {"Grey", {3, 9, 21, 1}, {5, 20}, 12, {{3, 4}, {2, 1}, {1, 2}, {1, 3}}},
@@ -237,6 +239,7 @@ void add_coarse(std::vector<Case>& cases) {
     };
   };
   const std::vector<Case> all{
+      // The factor is exact in narrow types, so only the kernel rounds.
       {"Softmax", {{6, 43}}, [](X x) { return softmax(4 * x[0], 1); }},
       {"SoftmaxAcross", {{6, 5, 3}}, [](X x) { return softmax(x[0], 1); }},
       {"LogSoftmax", {{6, 43}}, [](X x) { return log_softmax(5 * x[0], 1); }},

@@ -52,11 +52,10 @@ HWY_INLINE void each_step(int64_t depth, const Visit& visit) {
 HWY_INLINE int64_t lanes_of(int64_t count) { return std::clamp<int64_t>(count, 0, kLanes); }
 
 /// Neighbours in memory, as pairs.
-HWY_INLINE Vector pairs_along(const float* source, int64_t count) {
+template <class Stored>
+HWY_INLINE Vector pairs_along(const Stored* source, int64_t count) {
+  if (sizeof(Stored) == 2 && count == kDepth) return as_vector(_mm512_loadu_si512(source));
   return as_vector(halves_of(source, lanes_of(count), source + kLanes, lanes_of(count - kLanes)));
-}
-HWY_INLINE Vector pairs_along(const uint16_t* source, int64_t count) {
-  return as_vector(load_part(hn::Repartition<uint16_t, Floats>(), source, count).raw);
 }
 
 /// Rows `2 * pair` and the next of `depth` rows, as pairs.
