@@ -164,9 +164,10 @@ DEVICE Pack<float, 1> correlate(const Sweep& sweep, Index index, X x, Y gradient
   const Index channel = index % groups.channels, tap = index / groups.channels % sweep.taps();
   const Index own = index / groups.channels / sweep.taps();
   const Sweep::Reach at = sweep.reach(own, tap);
-  if (!at.is_inside) return {0};
-  return {x[(at.pixel * groups.count + filter / groups.filters) * groups.channels + channel] *
-          gradient[own * sweep.channels.size + filter]};
+  // The pixel is always one of the image's. With a branch here, NVRTC 13.0 may never finish.
+  const Index place = (at.pixel * groups.count + filter / groups.filters) * groups.channels;
+  const float term = x[place + channel] * gradient[own * sweep.channels.size + filter];
+  return {at.is_inside ? term : 0.0F};
 }
 
 /// Neighbouring elements of the matrix with a row for each pixel of the output: all that its window
