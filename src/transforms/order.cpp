@@ -47,7 +47,11 @@ void Hazards::record(const Step& step, int position) {
 
 void delay_large_results(Schedule& schedule) {
   std::vector<Step>& steps = schedule.steps;
-  const auto bytes = [&](const View& view) { return schedule.buffers[view.buffer].bytes; };
+  // A weight counts too, since its update would have to wait as well.
+  const auto bytes = [&](const View& view) {
+    const Buffer& buffer = schedule.buffers[view.buffer];
+    return buffer.kind == Buffer::State ? buffer.tensor.bytes() : buffer.bytes;
+  };
   std::vector<bool> varies(schedule.buffers.size());
   const auto reads_varying = [&](const Step& step) {
     bool found = false;

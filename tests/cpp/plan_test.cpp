@@ -102,6 +102,25 @@ TEST(Plan, AWeightIsUpdatedByTheKernelThatMakesItsGradient) {
   EXPECT_TRUE(program->memory_plan().buffers.empty());
 }
 
+TEST(Plan, NoWeightIsCopiedForAProductThatCouldWait) {
+  const Tensor narrow = Tensor::zeros(DType::Float32, {256, 32});
+  const auto program = compile(
+      [&](X x) {
+        Graph& graph = x[0].graph();
+        const Values weights{graph.state(Tensor::zeros(DType::Float32, {32, 256})),
+                             graph.state(narrow)};
+        const Value hidden = matmul(x[0], weights[0]);
+        const Value y = matmul(hidden * erf(hidden), weights[1]);
+        const Values gradients = differentiate({{y, y}}, weights);
+        graph.phase = Phase::Update;
+        for (size_t i = 0; i < 2; ++i) graph.assign(weights[i], weights[i] - 0.1 * gradients[i]);
+        return Values{};
+      },
+      {narrow});
+  for (const Step& step : program->schedule().steps)
+    EXPECT_FALSE(step.op == Op::Elementwise && step.expression.size == narrow.size());
+}
+
 TEST(Plan, UpdatesThatWaitForAllGradientsKeepOnlyThose) {
   constexpr int kWeights = 40;
   const auto program = compile(
