@@ -68,8 +68,8 @@ std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) co
     case Op::Softmax:
     case Op::LogSoftmax:
     case Op::CrossEntropy: return softmax_kernel(setting);
-    case Op::Lstm:
-    case Op::LstmGrad: return lstm_kernel(setting);
+    case Op::Recurrence:
+    case Op::RecurrenceGrad: return recurrence_kernel(setting);
     case Op::Attention:
     case Op::AttentionGrad: return attention_kernel(setting);
     case Op::Gather:

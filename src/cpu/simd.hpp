@@ -98,12 +98,19 @@ struct ScoreRow {
   float ratio;                          // A share is dropped if its drawn number is below this.
 };
 
-struct LstmCell {
+struct CellRow {
   int64_t size;
   const float* gates;      // Forward: from the input. Backward: activated.
   float* new_gates;        // Forward: activated. Backward: their gradient. May be `gates`.
   const float* recurrent;  // What the product with the recurrence gave.
   const float* previous_cell;
+};
+
+struct CellFunctions {
+  void (*forward)(const CellRow&, float* cell, float* hidden);
+  /// `cell_gradient` becomes that of the previous cell.
+  void (*backward)(const CellRow&, const float* cell, const float* hidden_gradient,
+                   float* cell_gradient);
 };
 
 /// Between a square of pixels, row by row, and their rows in 36 planes that lie `stride` apart.
@@ -122,7 +129,7 @@ struct Simd {
   int64_t lanes, panel_columns;
   bool runs_native_loops, converts_bfloat16;
 
-  int64_t padded(int64_t count) const { return (count + lanes - 1) / lanes * lanes; }
+  int64_t padded(int64_t count) const { return (count + lanes - 1) & -lanes; }
   void (*multiply)(const Multiplication&);
   /// The same where each element of `a` and `b` is a pair of bfloat16, neighbours in depth. Null
   /// unless the CPU has an instruction for it.
@@ -154,9 +161,7 @@ struct Simd {
   void (*attend)(const ScoreRow&, float* row, float* slopes);
   /// A number of keys after which the masks leave all others a share of exactly zero.
   int64_t (*reach)(const ScoreRow&);
-  void (*lstm_forward)(const LstmCell&, float* cell, float* hidden);
-  void (*lstm_backward)(const LstmCell&, const float* cell, const float* hidden_gradient,
-                        float* cell_gradient);
+  std::array<CellFunctions, 2> cells;  // For each ir::CellKind.
 
   /// `weights` is [taps, channels], or null for ones.
   void (*weighted_sum)(const Stretch&, const float* weights, float* result);

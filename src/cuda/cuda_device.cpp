@@ -51,8 +51,8 @@ void add_step(Plan& plan, const ir::Step& step) {
     case Op::Softmax:
     case Op::LogSoftmax:
     case Op::CrossEntropy: return add_softmax(plan, step);
-    case Op::Lstm:
-    case Op::LstmGrad: return add_lstm(plan, step);
+    case Op::Recurrence:
+    case Op::RecurrenceGrad: return add_recurrence(plan, step);
     case Op::Attention:
     case Op::AttentionGrad: return add_attention(plan, step);
     case Op::Gather:

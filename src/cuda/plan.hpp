@@ -109,7 +109,7 @@ bool try_tiled_attention(Plan& plan, const ir::Step& step);
 /// The kernels' Scoring.
 std::string scoring_of(Source& source, const ir::Step& step, const std::string& first_row,
                        int64_t rows);
-void add_lstm(Plan& plan, const ir::Step& step);
+void add_recurrence(Plan& plan, const ir::Step& step);
 void add_indexing(Plan& plan, const ir::Step& step);
 
 }  // namespace onnxgrad::cuda

@@ -41,19 +41,19 @@ namespace onnxgrad::ir {
   X(SumPoolGrad)    /* Window */                                                                  \
   X(Softmax)        /* along the last axis, as are the next two */                                \
   X(LogSoftmax)                                                                                   \
-  X(CrossEntropy)  /* (logits, labels) -> (loss, log of the sum of exponentials) */               \
-  X(Norm)          /* Normalization: (x, scale, bias) -> (y, mean, variance) */                   \
-  X(Lstm)          /* (gate inputs, recurrence, h, c) -> (all h, last c, all c, gates) */         \
-  X(LstmGrad)      /* (gates, recurrence, all c, c, d all h, d last c) -> (d gates, dh, dc) */    \
-  X(Attention)     /* Scoring: see AttentionOperand */                                            \
-  X(AttentionGrad) /* Scoring: the same and a gradient -> those of query, key and value */        \
-  X(HostCall)      /* HostFunction */                                                             \
-  X(List)          /* bool, false if absent: a sequence while it is lowered, which never runs */  \
-  X(Check)         /* Bounds: fails the run unless all elements are within them */                \
-  X(Guard)         /* Stored: ends the run as a miss unless the operand equals it */              \
-  X(Assign)        /* (state, value), after every Check and Guard */                              \
-  X(Send)          /* Parcel: (states...), once they are assigned */                              \
-  X(Output)        /* Slot */
+  X(CrossEntropy)   /* (logits, labels) -> (loss, log of the sum of exponentials) */              \
+  X(Norm)           /* Normalization: (x, scale, bias) -> (y, mean, variance) */                  \
+  X(Recurrence)     /* CellKind: (gate inputs, weight, h, c) -> (all h, last c, all c, gates) */  \
+  X(RecurrenceGrad) /* (gates, weight, all c, c, d all h, d last c) -> (d gates, dh, dc) */       \
+  X(Attention)      /* Scoring: see AttentionOperand */                                           \
+  X(AttentionGrad)  /* Scoring: the same and a gradient -> those of query, key and value */       \
+  X(HostCall)       /* HostFunction */                                                            \
+  X(List)           /* bool, false if absent: a sequence while it is lowered, which never runs */ \
+  X(Check)          /* Bounds: fails the run unless all elements are within them */               \
+  X(Guard)          /* Stored: ends the run as a miss unless the operand equals it */             \
+  X(Assign)         /* (state, value), after every Check and Guard */                             \
+  X(Send)           /* Parcel: (states...), once they are assigned */                             \
+  X(Output)         /* Slot */
 
 enum class Op : uint8_t {
 #define ONNXGRAD_ENUMERATE(name) name,
@@ -132,6 +132,12 @@ struct Scoring {
   bool operator==(const Scoring&) const = default;
 };
 
+/// Both have four gates, and the rows of the recurrent weight feed the first of them.
+enum class CellKind : uint8_t {
+  Lstm,  // Input, output, forget, candidate.
+  Gru    // What the reset gate scales, update, reset, and the input's part of the candidate.
+};
+
 struct Name {
   std::string text;
   bool operator==(const Name&) const = default;
@@ -172,7 +178,7 @@ struct Parcel {
 
 using Attributes =
     std::variant<std::monostate, Slot, Stored, ScalarOp, Axes, Regions, Combiner, Along, Window,
-                 Normalization, Bounds, HostFunction, Name, float, Scoring, bool, Parcel>;
+                 Normalization, Bounds, HostFunction, Name, float, Scoring, bool, Parcel, CellKind>;
 
 /// The part of a training step that a node belongs to.
 enum class Phase : uint8_t { Forward, Loss, Backward, Update };

@@ -32,8 +32,8 @@ bool reads_in_step(const Step& step, const View& operand, const View& result) {
   if (contains(step.expression.loads, operand)) {
     return result.is_plain() && !contains(step.outputs, result);
   }
-  const bool by_rows = step.op == Op::Softmax || step.op == Op::LogSoftmax || step.op == Op::Lstm ||
-                       step.op == Op::LstmGrad;
+  const bool by_rows = step.op == Op::Softmax || step.op == Op::LogSoftmax ||
+                       step.op == Op::Recurrence || step.op == Op::RecurrenceGrad;
   return by_rows && &operand == step.inputs.data();
 }
 

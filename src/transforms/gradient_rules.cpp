@@ -213,25 +213,26 @@ void norm_rule(const Backward& b) {
   });
 }
 
-void lstm_rule(const Backward& b) {
+void recurrence_rule(const Backward& b) {
   const Value all = b.result;
   const auto arriving = [&](int index) {
     return b.gradients[index] ? b.gradients[index] : full_like(all.sibling(index), 0);
   };
   const Value gates = all.graph().add(
-      Op::LstmGrad,
+      Op::RecurrenceGrad,
       {all.sibling(3), b.operand(1), all.sibling(2), b.operand(3), arriving(0), arriving(1)},
-      {b.operand(0).type(), b.operand(2).type(), b.operand(3).type()});
+      {b.operand(0).type(), b.operand(2).type(), b.operand(3).type()}, all.node().attributes);
   b.give(0, [&] { return gates; });
   b.give(2, [&] { return gates.sibling(1); });
   b.give(3, [&] { return gates.sibling(2); });
   b.give(1, [&] {
     const auto rows = [](Value x) { return reshape(x, {x.size(0) * x.size(1), x.size(2)}); };
     const int64_t later = all.size(0) - 1;
+    const Value fed = slice(gates, 2, 0, b.operand(1).size(0));
     const Value rest =
-        matmul(transpose_matrix(rows(slice(gates, 0, 1, later))), rows(slice(all, 0, 0, later)));
+        matmul(transpose_matrix(rows(slice(fed, 0, 1, later))), rows(slice(all, 0, 0, later)));
     if (uniform_value(b.operand(2)) == 0) return rest;
-    return matmul(transpose_matrix(pick(gates, 0, 0)), b.operand(2)) + rest;
+    return matmul(transpose_matrix(pick(fed, 0, 0)), b.operand(2)) + rest;
   });
 }
 
@@ -318,7 +319,7 @@ void apply_gradient_rule(const Backward& b) {
     case Op::ConvWeightGrad: return dense_rule(b, g);
     case Op::Attention: return attention_rule(b, g);
     case Op::Norm: return norm_rule(b);
-    case Op::Lstm: return lstm_rule(b);
+    case Op::Recurrence: return recurrence_rule(b);
     default: return b.give(0, [&] { return first_gradient(b, g); });
   }
 }

@@ -41,7 +41,8 @@ std::vector<bool> leads_to(const Graph& graph, const std::vector<bool>& live,
 
 bool multiplies(const Node& node) {
   return is_product(node.op) ||
-         contains(std::array{Op::Lstm, Op::LstmGrad, Op::Attention, Op::AttentionGrad}, node.op);
+         contains(std::array{Op::Recurrence, Op::RecurrenceGrad, Op::Attention, Op::AttentionGrad},
+                  node.op);
 }
 
 bool makes_index(const Node& node) {
@@ -287,12 +288,12 @@ class Rewriter {
         if (node_->op == Op::Attention) return emit(narrowest());
         narrow_operand(Arriving);
         return emit(Kind::Narrow, how_.dtype, {Key, Contents});
-      case Op::Lstm:
-      case Op::LstmGrad:
+      case Op::Recurrence:
+      case Op::RecurrenceGrad:
         // The cell is a running sum, and stays wide.
         narrow_operand(1);
         for (const size_t index : {2, 3}) restore_operand(index);
-        if (node_->op == Op::Lstm) return emit(Kind::Narrow, how_.dtype, {3});
+        if (node_->op == Op::Recurrence) return emit(Kind::Narrow, how_.dtype, {3});
         restore_operand(5);
         return emit(Kind::Narrow);
       default:

@@ -16,8 +16,8 @@ double flops_of(const Step& step) {
     case Op::Conv: return each_of(step.product, per_filter(x[1]));
     case Op::ConvDataGrad: return each_of(x[0], per_filter(x[1]));
     case Op::ConvWeightGrad: return each_of(x[1], per_filter(step.product));
-    case Op::Lstm:
-    case Op::LstmGrad: return each_of(x[0], x[1].shape[1]);
+    case Op::Recurrence:
+    case Op::RecurrenceGrad: return each_of(x[1], x[0].shape[0] * x[0].shape[1]);
     case Op::Attention: return each_of(x[Bias], x[Key].shape.back() + x[Contents].shape.back());
     case Op::AttentionGrad:
       return 2 * each_of(x[Bias], x[Key].shape.back() + x[Contents].shape.back());

@@ -281,7 +281,7 @@ TEST_F(Gpu, ALongFilterDoesNotGetACopyOfEachWindow) {
 
 TEST_F(Gpu, AnLstmStaysInItsBlockAtEachSizeAndBatch) {
   const Build build = [](const Values& x) {
-    const LstmResult result = lstm(x[0], x[1] * 0.2, x[2], x[3]);
+    const Recurred result = lstm(x[0], x[1] * 0.2, x[2], x[3]);
     return with_slopes(result.hidden + result.last_cell, x);
   };
   for (const auto& [batch, size] : {std::pair(3, 128), {161, 12}, {161, 100}, {2, 40}}) {

@@ -297,7 +297,14 @@ void add_coarse(std::vector<Case>& cases) {
       {"Lstm",
        {{5, 9, 76}, {76, 19}, {9, 19}, {9, 19}},
        [](X x) {
-         const LstmResult result = lstm(x[0], x[1], x[2], x[3]);
+         const Recurred result = lstm(x[0], x[1], x[2], x[3]);
+         return joined({result.hidden, result.last_cell});
+       }},
+      {"GruOfUnequalLengths",
+       {{5, 9, 57}, {57, 19}, {19}, {9, 19}},
+       [](X x) {
+         const Value counts = iota(x[0].graph(), {5, 1, 1}) < iota(x[0].graph(), {9, 1});
+         const Recurred result = gru(x[0], x[1], x[2], x[3], counts);
          return joined({result.hidden, result.last_cell});
        }},
   };

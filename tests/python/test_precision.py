@@ -84,6 +84,13 @@ MIDDLES = {
         [node("LSTM", "h,lw,lr", "all", hidden_size=8), node("Squeeze", "all,axis", "g")],
         {"lw": normal(1, 32, 8) / 3, "lr": normal(1, 32, 8, seed=1) / 3, "axis": ints(1)},
     ),
+    "gru": (
+        [
+            node("GRU", "h,gw,gr", "all", hidden_size=8, linear_before_reset=1),
+            node("Squeeze", "all,axis", "g"),
+        ],
+        {"gw": normal(1, 24, 8) / 3, "gr": normal(1, 24, 8, seed=1) / 3, "axis": ints(1)},
+    ),
     "turns that share a weight": (
         [
             node("Reshape", "h,flat", "s0"),

@@ -1,4 +1,4 @@
-// Softmax over one row, one query's attention, and one sample's LSTM cell.
+// Softmax over one row, one query's attention, and one sample's recurrent cell.
 #include <cmath>
 
 #include "cpu/simd/targets.hpp"
@@ -119,7 +119,7 @@ void attend(const ScoreRow& given, float* row, float* slopes) {
 
 enum Gate : uint8_t { Input, Output, Forget, Candidate };
 
-void lstm_forward(const LstmCell& job, float* cell, float* hidden) {
+void lstm_forward(const CellRow& job, float* cell, float* hidden) {
   each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
     const auto activate = [&](Gate gate) ONNXGRAD_LAMBDA {
       const int64_t at = gate * job.size + i;
@@ -135,7 +135,7 @@ void lstm_forward(const LstmCell& job, float* cell, float* hidden) {
   });
 }
 
-void lstm_backward(const LstmCell& job, const float* cell, const float* hidden_gradient,
+void lstm_backward(const CellRow& job, const float* cell, const float* hidden_gradient,
                    float* cell_gradient) {
   each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
     const auto gate = [&](Gate which)
@@ -158,12 +158,57 @@ void lstm_backward(const LstmCell& job, const float* cell, const float* hidden_g
   });
 }
 
+enum GruGate : uint8_t { Memory, Update, Reset };
+
+void gru_forward(const CellRow& job, float* cell, float* hidden) {
+  each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    const auto of = [&](const float* gates, int gate)
+                        ONNXGRAD_LAMBDA { return load(gates + gate * job.size + i, lanes); };
+    const auto total = [&](int gate) ONNXGRAD_LAMBDA {
+      return hn::Add(of(job.gates, gate), of(job.recurrent, gate));
+    };
+    const auto keep = [&](int gate, Vector value) ONNXGRAD_LAMBDA {
+      store(value, job.new_gates + gate * job.size + i, lanes);
+      return value;
+    };
+    const Vector memory = keep(Memory, total(Memory));
+    const Vector update = keep(Update, sigmoid(total(Update)));
+    const Vector reset = keep(Reset, sigmoid(total(Reset)));
+    const Vector candidate =
+        keep(Candidate, tanh(hn::MulAdd(reset, memory, of(job.gates, Candidate))));
+    const Vector state =
+        hn::MulAdd(update, hn::Sub(load(job.previous_cell + i, lanes), candidate), candidate);
+    store(state, cell + i, lanes);
+    store(state, hidden + i, lanes);
+  });
+}
+
+void gru_backward(const CellRow& job, const float* /*cell*/, const float* hidden_gradient,
+                  float* cell_gradient) {
+  each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    const auto at = [&](const float* row) ONNXGRAD_LAMBDA { return load(row + i, lanes); };
+    const auto gate = [&](int which) ONNXGRAD_LAMBDA { return at(job.gates + which * job.size); };
+    const auto give = [&](int which, Vector gradient) ONNXGRAD_LAMBDA {
+      store(gradient, job.new_gates + which * job.size + i, lanes);
+    };
+    const Vector memory = gate(Memory), update = gate(Update);
+    const Vector reset = gate(Reset), candidate = gate(Candidate);
+    const Vector dh = hn::Add(hn::Add(at(hidden_gradient), at(job.recurrent)), at(cell_gradient));
+    const Vector taken = hn::NegMulAdd(dh, update, dh);
+    const Vector inner = hn::Mul(taken, hn::NegMulAdd(candidate, candidate, splat(1)));
+    give(Memory, hn::Mul(inner, reset));
+    give(Update, hn::Mul(hn::Mul(taken, update), hn::Sub(at(job.previous_cell), candidate)));
+    give(Reset, hn::Mul(hn::Mul(inner, memory), hn::NegMulAdd(reset, reset, reset)));
+    give(Candidate, inner);
+    store(hn::Mul(dh, update), cell_gradient + i, lanes);
+  });
+}
+
 void fill_rows(Simd& simd) {
   simd.softmax = softmax;
   simd.attend = attend;
   simd.reach = reach;
-  simd.lstm_forward = lstm_forward;
-  simd.lstm_backward = lstm_backward;
+  simd.cells = {{{lstm_forward, lstm_backward}, {gru_forward, gru_backward}}};
 }
 
 }  // namespace onnxgrad::cpu::HWY_NAMESPACE

@@ -1,4 +1,5 @@
-// RNN, GRU and LSTM. A plain LSTM is one primitive, and all else is written out step by step.
+// RNN, GRU and LSTM. The usual forms of the last two are one primitive, and all else is written out
+// step by step.
 #include <strings.h>
 
 #include "onnx/making.hpp"
@@ -14,7 +15,7 @@ struct Direction {
   int64_t index, size;
   Value projected;   // The input times its weight, with the biases that can be added at once.
   Value recurrence;  // [gates * size, size]
-  Value late_bias;   // GRU: the recurrent bias, if it lies inside the reset gate.
+  Value late_bias;   // GRU: the candidate's recurrent bias, if it lies inside the reset gate.
   std::vector<std::function<Value(Value)>> activations;
 
   Value gate(Value all, int64_t which) const { return slice(all, -1, which * size, size); }
@@ -26,13 +27,16 @@ struct Direction {
 /// From the projected input of one step and the states, the new states. The first is the output.
 using Cell = std::function<Values(const Direction&, Value, const Values&)>;
 
+/// All steps at once, from the projected inputs, the states and which steps count.
+using Whole = Recurred (*)(const Direction&, Value, const Values&, Value);
+
 struct Kind {
   int64_t gates;
   size_t states;
   std::vector<std::string> activations;
   Cell cell;
   bool has_late_bias = false;
-  bool is_plain_lstm = false;
+  Whole whole = nullptr;  // It knows only the default activations.
 };
 
 /// Hands out the node's alphas and betas, in order, to the activations that take them.
@@ -109,6 +113,25 @@ Value unroll(const Kind& kind, const Direction& direction, bool reverse, Value l
   return full(states[0].graph(), {states[0].dtype(), {0, states[0].size(0), direction.size}}, 0);
 }
 
+/// As `unroll`.
+Value recur_at_once(const Kind& kind, const Direction& direction, bool reverse, Value lengths,
+                    Values& states) {
+  const auto ordered = [&](Value all) { return all && reverse ? flip(all, 0) : all; };
+  const int64_t steps = direction.projected.size(0);
+  const Value time = count_up(states[0].graph(), steps, DType::Int64, 2);
+  const Value length = lengths ? unsqueeze(cast(lengths, DType::Int64), 1) : Value();
+  const Recurred result = kind.whole(direction, ordered(direction.projected), states,
+                                     ordered(lengths ? time < length : Value()));
+  if (states.size() > 1 && lengths && !reverse) {
+    const Value last = sum(select(equal(time + 1, length), result.hidden, 0), {0});
+    states[0] = select(equal(length, 0), states[0], squeeze(last, 0));
+  } else {
+    states[0] = pick(result.hidden, 0, steps - 1);
+  }
+  states.back() = result.last_cell;
+  return ordered(result.hidden);
+}
+
 Values recurrent(Node& node, const Kind& kind) {
   const bool batch_first = node.flag("layout");
   const auto swapped = [&](Value x) { return batch_first ? move_axis(x, 0, 1) : x; };
@@ -144,16 +167,18 @@ Values recurrent(Node& node, const Kind& kind) {
                         size,
                         matmul(x, transpose_matrix(pick(node.input(1), 0, index))),
                         pick(node.input(2), 0, index),
-                        {},
+                        full(x.graph(), {x.dtype(), {size}}, 0),
                         {}};
     if (node.optional(3)) {
       const Value both = pick(node.input(3), 0, index);
       const Value early = slice(both, 0, 0, width);
       const Value late = slice(both, 0, width, width);
-      direction.projected = direction.projected + (kind.has_late_bias ? early : early + late);
-      if (kind.has_late_bias) direction.late_bias = late;
+      const int64_t apart = kind.has_late_bias ? size : 0;
+      direction.projected =
+          direction.projected + (early + pad_axis(slice(late, 0, 0, width - apart), 0, 0, apart));
+      if (kind.has_late_bias) direction.late_bias = direction.gate(late, 2);
     }
-    bool plain = kind.is_plain_lstm && !activations.limit && !lengths;
+    bool plain = kind.whole != nullptr && !activations.limit && x.size(0) > 0;
     for (size_t i = 0; i < count; ++i) {
       const std::string& name =
           chosen != nullptr ? chosen->texts[index * count + i] : kind.activations[i];
@@ -166,15 +191,10 @@ Values recurrent(Node& node, const Kind& kind) {
           node.optional(5 + i) ? swapped(node.input(5 + i)) : scalar(x.graph(), x.dtype(), 0);
       states.push_back(pick(broadcast_to(given, {directions, x.size(1), size}), 0, index));
     }
-    if (plain && x.size(0) > 0) {
-      const auto ordered = [&](Value all) { return reverse ? flip(all, 0) : all; };
-      const LstmResult result =
-          lstm(ordered(direction.projected), direction.recurrence, states[0], states[1]);
-      results[0].push_back(ordered(result.hidden));
-      states = {pick(result.hidden, 0, x.size(0) - 1), result.last_cell};
-    } else {
-      results[0].push_back(unroll(kind, direction, reverse, lengths, states));
-    }
+    // An LSTM's idle steps, which come first in reverse, would lose the given hidden state.
+    if (kind.states > 1 && lengths && reverse && uniform_value(states[0]) != 0) plain = false;
+    results[0].push_back(
+        (plain ? recur_at_once : unroll)(kind, direction, reverse, lengths, states));
     for (size_t i = 0; i < kind.states; ++i) results[i + 1].push_back(states[i]);
   }
   Values outputs{batch_first ? move_axis(stack(results[0], 2), 0, 1) : stack(results[0], 1)};
@@ -193,16 +213,19 @@ Values gru(Node& node) {
   const bool resets_product = node.flag("linear_before_reset");
   const Cell cell = [&](const Direction& d, Value x, const Values& states) {
     const Value hidden = states[0];
-    Value product = d.recur(hidden, 0, resets_product ? 3 : 2);
-    if (d.late_bias) product = product + d.late_bias;
+    const Value product = d.recur(hidden, 0, resets_product ? 3 : 2);
     const Value update = d.activations[0](d.gate(x, 0) + d.gate(product, 0));
     const Value reset = d.activations[0](d.gate(x, 1) + d.gate(product, 1));
     const Value memory =
-        resets_product ? reset * d.gate(product, 2) : d.recur(reset * hidden, 2, 1);
+        resets_product ? reset * (d.gate(product, 2) + d.late_bias) : d.recur(reset * hidden, 2, 1);
     const Value candidate = d.activations[1](d.gate(x, 2) + memory);
     return Values{candidate + update * (hidden - candidate)};
   };
-  return recurrent(node, {3, 1, {"Sigmoid", "Tanh"}, cell, resets_product});
+  const Whole whole = [](const Direction& d, Value x, const Values& states, Value counts) {
+    return ir::gru(x, d.recurrence, d.late_bias, states[0], counts);
+  };
+  return recurrent(
+      node, {3, 1, {"Sigmoid", "Tanh"}, cell, resets_product, resets_product ? whole : nullptr});
 }
 
 Values long_short_term_memory(Node& node) {
@@ -220,7 +243,12 @@ Values long_short_term_memory(Node& node) {
     const Value state = forget * states[1] + input * d.activations[1](d.gate(total, 3));
     return Values{gate(1, state) * d.activations[2](state), state};
   };
-  return recurrent(node, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, cell, false, !coupled && !peepholes});
+  const Whole whole = [](const Direction& d, Value x, const Values& states, Value counts) {
+    return lstm(x, d.recurrence, states[0], states[1], counts);
+  };
+  return recurrent(
+      node,
+      {4, 2, {"Sigmoid", "Tanh", "Tanh"}, cell, false, coupled || peepholes ? nullptr : whole});
 }
 
 }  // namespace

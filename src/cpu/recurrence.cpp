@@ -1,4 +1,4 @@
-// The LSTM recurrence in both directions. Threads take samples through all steps, and never meet.
+// A recurrence in both directions. Threads take samples through all steps, and never meet.
 // Only where large weights serve few samples do they share the product of each step instead.
 #include "cpu/floats.hpp"
 #include "cpu/multiplier.hpp"
@@ -9,17 +9,18 @@ namespace {
 
 constexpr int64_t kLargeWeights = 1 << 17;
 
-class Lstm : public Kernel {
+class Recurrence : public Kernel {
  public:
-  explicit Lstm(const Setting& setting)
+  explicit Recurrence(const Setting& setting)
       : simd_(setting.simd),
         step_(setting.step),
-        forward_(step_.op == ir::Op::Lstm),
+        cell_(simd_.cells[static_cast<size_t>(std::get<ir::CellKind>(step_.attributes))]),
+        forward_(step_.op == ir::Op::Recurrence),
         steps_(step_.inputs[0].shape[0]),
         batch_(step_.inputs[0].shape[1]),
         size_(step_.inputs[1].shape[1]),
-        depth_(forward_ ? size_ : 4 * size_),
-        columns_(forward_ ? 4 * size_ : size_),
+        depth_(step_.inputs[1].shape[forward_ ? 1 : 0]),
+        columns_(step_.inputs[1].shape[forward_ ? 0 : 1]),
         pitch_(round_up(columns_, simd_.lanes)),
         // Tasks must not decide the form, since they depend on the threads.
         multiplier_(Multiplier::best(
@@ -91,8 +92,9 @@ class Lstm : public Kernel {
   void multiply(const Frame& frame, Range samples, const float* rows, std::byte* scratch,
                 int64_t time, Ahead ahead) const {
     Multiplication all{};
-    multiplier_.set_left(Matrix::of_floats(rows, samples.count, depth_, depth_), left_.in(scratch),
-                         all);
+    multiplier_.set_left(
+        Matrix::of_floats(rows, samples.count, depth_, forward_ ? size_ : 4 * size_),
+        left_.in(scratch), all);
     const auto multiply_columns = [&](Range columns, Ahead* next) {
       Multiplication job = all;
       multiplier_.set_right(weights_from(frame, columns.first), depth_, job);
@@ -127,9 +129,9 @@ class Lstm : public Kernel {
       const FloatRun hidden = rows_of(frame, step_.outputs[0], time, samples, scratch);
       float* const cell = output(frame, 2) + time * batch_ * size_ + first;
       for (int64_t i = 0, at = 0; i < samples.count; ++i, at += size_) {
-        simd_.lstm_forward({size_, given + 4 * at, gates.target() + 4 * at, recurrent + i * pitch_,
-                            previous_cell + at},
-                           cell + at, hidden.target() + at);
+        cell_.forward({size_, given + 4 * at, gates.target() + 4 * at, recurrent + i * pitch_,
+                       previous_cell + at},
+                      cell + at, hidden.target() + at);
       }
       gates.write();
       hidden.write();
@@ -152,9 +154,9 @@ class Lstm : public Kernel {
       const float* arriving = rows_of(frame, step_.inputs[4], time, samples, scratch).read();
       const FloatRun result = rows_of(frame, step_.outputs[0], time, samples, scratch);
       for (int64_t i = 0, at = 0; i < samples.count; ++i, at += size_) {
-        simd_.lstm_backward({size_, gates + 4 * at, result.target() + 4 * at,
-                             recurrent + i * pitch_, previous + at},
-                            cell + at, arriving + at, cell_gradient + at);
+        cell_.backward({size_, gates + 4 * at, result.target() + 4 * at, recurrent + i * pitch_,
+                        previous + at},
+                       cell + at, arriving + at, cell_gradient + at);
       }
       result.write();
       multiply(frame, samples, multiplier_.is_narrow() ? result.target() : result.read(), scratch,
@@ -168,6 +170,7 @@ class Lstm : public Kernel {
 
   const Simd& simd_;
   const ir::Step& step_;
+  const CellFunctions& cell_;
   bool forward_;
   int64_t steps_, batch_, size_, depth_, columns_, pitch_;
   Multiplier multiplier_;
@@ -179,8 +182,8 @@ class Lstm : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> lstm_kernel(const Setting& setting) {
-  return std::make_unique<Lstm>(setting);
+std::unique_ptr<Kernel> recurrence_kernel(const Setting& setting) {
+  return std::make_unique<Recurrence>(setting);
 }
 
 }  // namespace onnxgrad::cpu
