@@ -21,8 +21,10 @@ using enum VectorCode::Code;
 constexpr int kMostCopies = 4, kMaskRegisters = 7;
 
 bool is_wide(const VectorCode& code) { return code.lanes == 16; }
-/// The last two are for the moment.
-int free_registers(const VectorCode& code) { return is_wide(code) ? 30 : 14; }
+/// The last two are for the moment. Tails take another such, and one for their mask.
+int free_registers(const VectorCode& code) {
+  return (is_wide(code) ? 30 : 14) - (code.has_tails ? 2 : 0);
+}
 bool is_in_mask_register(const VectorCode& code, int line) {
   return is_wide(code) && code.lines[line].code >= Equal && code.lines[line].code <= Unordered;
 }
@@ -99,7 +101,8 @@ struct Held {
         const Line& line = code.lines[i];
         if (line.code != kind || registers.last_use[i] < 0 || registers.of[i] >= 0) continue;
         const bool per_copy = is_per_column(code, line);
-        if (kind == Load && !per_copy && (code.by_columns || !is_per_row(code.arrays[line.number])))
+        if (kind == Load && !per_copy &&
+            (code.by_columns() || !is_per_row(code.arrays[line.number])))
           continue;
         of_line[i] = take(per_copy ? copies : 1);
         has_columns = has_columns && (!per_copy || of_line[i] >= 0);
@@ -115,13 +118,18 @@ struct Held {
 class Assembler : public Xbyak::CodeGenerator {
  public:
   Assembler(const VectorCode& code, const Registers& registers, const Held& kept)
-      : CodeGenerator(2304 + 112 * (kept.copies + 3) * code.lines.size(), Xbyak::DontSetProtectRWE),
+      : CodeGenerator(2560 + 112 * (kept.copies + 5) * code.lines.size(), Xbyak::DontSetProtectRWE),
         code_(code),
         registers_(registers),
         held_(kept),
         lanes_(static_cast<int>(code.lanes)),
         spare_(vector(free_registers(code))),
         other_spare_(vector(free_registers(code) + 1)) {
+    if (code.has_tails) {
+      tail_spare_ = vector(free_registers(code) + 2);
+      tail_ = vector(free_registers(code) + 3);
+      for (const uint32_t word : {~0U, 0U}) constant(word);
+    }
     const size_t held = std::min(code.arrays.size(), pointers_.size());
     for (size_t i = 0; i < held; ++i) push(pointers_[i]);
     for (size_t i = 0; i < held; ++i) mov(pointers_[i], cursor(i));
@@ -129,7 +137,7 @@ class Assembler : public Xbyak::CodeGenerator {
       if (sums_rows(code.arrays[i])) vxorps(sum_of(i), sum_of(i), sum_of(i));
     }
     load_held(1, false);
-    if (code.by_columns) {
+    if (code.by_columns()) {
       push(rows_);
       across_columns([&](int copies) { emit_column(copies); });
       pop(rows_);
@@ -182,6 +190,45 @@ class Assembler : public Xbyak::CodeGenerator {
     return Xbyak::Opmask(1 + copy_ * registers_.mask_count + registers_.of[line]);
   }
 
+  /// In a tail, the mask is in `tail_`, and with AVX-512 in k7 too. There, k6 is for the moment.
+  void begin_tail() {
+    lea(rax, constant(0));
+    lea(rax, ptr[rax + column_ * 4]);
+    neg(columns_);
+    vmovups(tail_, ptr[rax + columns_ * 4]);
+    neg(columns_);
+    if (is_wide(code_)) vpmovd2m(k7, tail_);
+  }
+  template <class Target>
+  Target masked(const Target& target) const {
+    return is_in_tail_ ? target | k7 : target;
+  }
+  Xmm zeroed(const Xmm& x) const { return is_in_tail_ ? x | k7 | T_z : x; }
+
+  /// Between a register and a vector of an array of floats, or half a one of doubles.
+  void transfer(const Ymm& x, size_t array, bool stores, int half = 0) {
+    const Address place = element(array, half * vector_bytes());
+    if (!is_in_tail_) return stores ? vmovups(place, x) : vmovups(x, place);
+    const bool is_double = code_.arrays[array].dtype == DType::Float64;
+    if (is_wide(code_) && is_double) {
+      kshiftrw(k6, k7, 8 * half);
+      return stores ? vmovupd(place | k6, x) : vmovupd(x | k6 | T_z, place);
+    }
+    if (is_wide(code_)) return stores ? vmovups(masked(place), x) : vmovups(zeroed(x), place);
+    if (is_double) {
+      vextracti128(lower_half(tail_spare_), tail_, half);
+      vpmovsxdq(tail_spare_, lower_half(tail_spare_));
+    }
+    const Ymm mask = is_double ? tail_spare_ : tail_;
+    stores ? vmaskmovps(place, mask, x) : vmaskmovps(x, mask, place);
+  }
+  /// The same as an operand, which may be put in `spare`.
+  const Operand& in_array(size_t array, const Ymm& spare, int half = 0) {
+    if (!is_in_tail_) return address_ = element(array, half * vector_bytes());
+    transfer(spare, array, false, half);
+    return register_ = spare;
+  }
+
   Ymm held_register(int line) const {
     return vector(held_.of_line[line] + (is_per_column(code_, code_.lines[line]) ? copy_ : 0));
   }
@@ -199,7 +246,7 @@ class Assembler : public Xbyak::CodeGenerator {
   const Operand& from_memory(const Line& line, const Ymm& spare) {
     if (line.code == Constant) return address_ = constant(line.number);
     if (line.code == Scalar) return address_ = ptr[scalars_ + line.number * vector_bytes()];
-    if (!is_per_row(code_.arrays[line.number])) return address_ = element(line.number);
+    if (!is_per_row(code_.arrays[line.number])) return in_array(line.number, spare);
     vbroadcastss(spare, ptr[pointer(line.number)]);
     return register_ = spare;
   }
@@ -226,10 +273,8 @@ class Assembler : public Xbyak::CodeGenerator {
     for (size_t i = 0; i < code_.arrays.size(); ++i) {
       if (!code_.arrays[i].stays || held_.of_sum[i] < 0) continue;
       for (copy_ = 0; copy_ < copies; ++copy_) {
-        for (int half = 0; half < vectors_of(code_.arrays[i]); ++half) {
-          const Address total = element(i, half * vector_bytes());
-          back ? vmovups(total, sum_of(i, half)) : vmovups(sum_of(i, half), total);
-        }
+        for (int half = 0; half < vectors_of(code_.arrays[i]); ++half)
+          transfer(sum_of(i, half), i, back, half);
       }
     }
   }
@@ -267,6 +312,15 @@ class Assembler : public Xbyak::CodeGenerator {
       cmp(rax, columns_);
       jle(start, T_NEAR);
     }
+    if (!code_.has_tails) return;
+    Xbyak::Label end;
+    cmp(column_, columns_);
+    je(end, T_NEAR);
+    begin_tail();
+    is_in_tail_ = true;
+    body(1);
+    is_in_tail_ = false;
+    L(end);
   }
 
   void emit_row() {
@@ -335,16 +389,16 @@ class Assembler : public Xbyak::CodeGenerator {
 
   void emit_load(const Line& line, const Ymm& y) {
     const DType dtype = code_.arrays[line.number].dtype;
-    if (dtype == DType::Float16) return vcvtph2ps(y, element(line.number));
+    if (dtype == DType::Float16) return vcvtph2ps(zeroed(y), element(line.number));
     if (dtype == DType::BFloat16 && is_wide(code_)) {
-      vmovups(lower_half(y), element(line.number));
+      vmovdqu16(zeroed(lower_half(y)), element(line.number));
       return spread_halves(y);
     }
     if (dtype == DType::BFloat16) {
       vpmovzxwd(y, element(line.number));
       return vpslld(y, y, 16);
     }
-    vpmovzxbd(y, element(line.number));
+    vpmovzxbd(zeroed(y), element(line.number));
     vpminud(y, y, constant(1));
     vcvtdq2ps(y, y);
   }
@@ -352,6 +406,7 @@ class Assembler : public Xbyak::CodeGenerator {
   void emit_store(const Line& line) {
     const Array& array = code_.arrays[line.number];
     const auto put = [&](const Xmm& x) {
+      if (is_in_tail_) return vmovdqu16(masked(element(line.number)), x);
       array.streamed ? vmovntps(element(line.number), x) : vmovups(element(line.number), x);
     };
     Ymm x = in_register(line.operands[0], other_spare_);
@@ -364,10 +419,11 @@ class Assembler : public Xbyak::CodeGenerator {
       vpermw(spare_, spare_, x);
       return put(lower_half(spare_));
     }
-    if (array.dtype == DType::Float32) return put(x);
+    if (array.dtype == DType::Float32) return is_in_tail_ ? transfer(x, line.number, true) : put(x);
     if (array.dtype == DType::BFloat16) vpsrld(spare_, std::exchange(x, spare_), 16);
     if (array.dtype == DType::Bool) vcvttps2dq(spare_, std::exchange(x, spare_));
-    if (array.dtype == DType::Bool && is_wide(code_)) return vpmovdb(element(line.number), x);
+    if (array.dtype == DType::Bool && is_wide(code_))
+      return vpmovdb(masked(element(line.number)), x);
     const Xmm halves = lower_half(spare_);
     if (array.dtype == DType::Float16) {
       vcvtps2ph(halves, x, 0);
@@ -385,6 +441,7 @@ class Assembler : public Xbyak::CodeGenerator {
     if (index < 0 || index + 1 == std::ssize(code_.lines)) return false;
     const Line &first = code_.lines[index], &second = code_.lines[index + 1];
     return first.code == Sum && second.code == SumSquares && first.operands == second.operands &&
+           code_.arrays[first.number].kind == code_.arrays[second.number].kind &&
            code_.arrays[first.number].dtype == DType::Float64 && held_.of_sum[first.number] >= 0 &&
            held_.of_sum[second.number] >= 0;
   }
@@ -394,16 +451,20 @@ class Assembler : public Xbyak::CodeGenerator {
     const Line& line = code_.lines[index];
     const Array& array = code_.arrays[line.number];
     const bool is_held = held_.of_sum[line.number] >= 0;
-    if (line.code == Count) {
+    if (line.code == Count && is_wide(code_)) {
+      const Xbyak::Opmask counted = mask_of(line.operands[0]);
+      if (is_in_tail_) kandw(k6, k7, counted);
       const Ymm sum = sum_of(line.number);
-      return is_wide(code_) ? vpaddd(sum | mask_of(line.operands[0]), sum, constant(1))
-                            : vpsubd(sum, sum, register_of(line.operands[0]));
+      return vpaddd(sum | (is_in_tail_ ? k6 : counted), sum, constant(1));
     }
-    const Ymm x = in_register(line.operands[0], other_spare_);
+    Ymm x = in_register(line.operands[0], other_spare_);
+    if (is_in_tail_ && sums_rows(array))
+      vandps(other_spare_, std::exchange(x, other_spare_), tail_);
+    if (line.code == Count) return vpsubd(sum_of(line.number), sum_of(line.number), x);
     if (array.dtype == DType::Float32) {
       if (is_held) return vaddps(sum_of(line.number), sum_of(line.number), x);
-      vaddps(spare_, x, element(line.number));
-      return vmovups(element(line.number), spare_);
+      vaddps(spare_, x, in_array(line.number, tail_spare_));
+      return transfer(spare_, line.number, true);
     }
     for (const int half : {0, 1}) {
       const Xmm part = lower_half(half == 1 ? spare_ : x);
@@ -417,9 +478,9 @@ class Assembler : public Xbyak::CodeGenerator {
           vfmadd231pd(sum_of(code_.lines[index + 1].number, half), spare_, spare_);
         continue;
       }
-      const Address total = element(line.number, half * vector_bytes());
+      const Operand& total = in_array(line.number, tail_spare_, half);
       line.code == Sum ? vaddpd(spare_, spare_, total) : vfmadd213pd(spare_, spare_, total);
-      vmovups(total, spare_);
+      transfer(spare_, line.number, true, half);
     }
   }
 
@@ -477,13 +538,14 @@ class Assembler : public Xbyak::CodeGenerator {
   const Registers& registers_;
   const Held& held_;
   int lanes_;
-  Ymm spare_, other_spare_;
+  Ymm spare_, other_spare_, tail_spare_, tail_;
   // The arguments of the System V calling convention, and what is left.
   const Reg64 cursors_ = rdi, rows_ = rsi, columns_ = rdx, scalars_ = rcx, column_ = r8;
   const std::array<Reg64, 9> pointers_{r9, r10, r11, rbx, rbp, r12, r13, r14, r15};
   std::vector<std::vector<uint32_t>> tables_;
   Xbyak::Label constants_;
   int copy_ = 0;
+  bool is_in_tail_ = false;
   Ymm register_;
   Address address_ = ptr[rax];
 };
@@ -492,6 +554,10 @@ class Assembler : public Xbyak::CodeGenerator {
 
 MachineCode to_machine_code(const VectorCode& code) {
   const Registers registers(code);
+  const auto is_narrow_array = [](const Array& array) { return size_of(array.dtype) < 4; };
+  if (code.has_tails && (is_wide(code) ? registers.mask_count > kMaskRegisters - 2
+                                       : std::ranges::any_of(code.arrays, is_narrow_array)))
+    return {};
   int copies = std::min(kMaskRegisters / std::max(registers.mask_count, 1), kMostCopies);
   for (; copies > 1; --copies) {
     if (const Held held(code, registers, copies); held.is_possible && held.has_columns) break;

@@ -14,7 +14,7 @@ namespace {
 
 using Array = VectorCode::Array;
 
-constexpr int64_t kSmallest = 2048;
+constexpr int64_t kSmallest = 2048, kNarrowest = 8;
 // For sums along rows. Shorter rows round less.
 constexpr int64_t kMostRows = 64, kMostColumns = 2048;
 constexpr int64_t kMostDrawn = kMostColumns;  // At a time, for each array.
@@ -48,7 +48,6 @@ void choose_order(VectorCode& code, int64_t width) {
       std::ranges::count(code.arrays, Array::RowSums, &Array::kind) > 0 ||
       std::ranges::count_if(code.arrays, is_same_in_rows) < 2)
     return;
-  code.by_columns = true;
   for (Array& array : code.arrays) array.stays = is_same_in_rows(array);
 }
 
@@ -56,7 +55,7 @@ void choose_order(VectorCode& code, int64_t width) {
 int64_t lead_of(const Runs& block, int64_t element_bytes) {
   constexpr int64_t kPage = 4096;
   if (block.pitch <= block.count) return kPage;
-  return ceil_div(kPage, block.count * element_bytes) * block.pitch * element_bytes;
+  return divide_up(kPage, block.count * element_bytes) * block.pitch * element_bytes;
 }
 
 }  // namespace
@@ -69,17 +68,21 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
   };
   std::ranges::for_each(setting.step.expression.loads, fit);
   for (const ir::Store& store : setting.step.expression.stores) fit(store.view);
-  const int64_t lanes = std::gcd(width, setting.simd.lanes);
-  std::optional<VectorCode> code = lanes >= 8 ? to_vector_code(setting, lanes) : std::nullopt;
+  if (width != 0 && width < kNarrowest) return nullptr;
+  const bool has_tails = width % kNarrowest != 0;
+  const int64_t lanes = has_tails ? setting.simd.lanes : std::gcd(width, setting.simd.lanes);
+  std::optional<VectorCode> code = to_vector_code(setting, lanes);
   if (!code) return nullptr;
+  code->has_tails = has_tails;
   const bool is_alone =
       setting.step.op == ir::Op::Elementwise && std::ranges::none_of(code->arrays, is_handed_on);
   if (!is_alone) choose_order(*code, width);
   // Other kernels fetch for their expressions, but a product on AMX has little room to.
   code->fetches_ahead = is_alone || (setting.simd.amx.multiply != nullptr &&
-                                     ir::is_product(setting.step.op) && !code->by_columns);
+                                     ir::is_product(setting.step.op) && !code->by_columns());
   std::unique_ptr<NativeLoop> loop(new NativeLoop(setting.simd));
   loop->width_ = width;
+  loop->by_columns_ = code->by_columns();
   loop->sums_rows_ = std::ranges::any_of(
       code->arrays, [](const Array& array) { return array.kind == Array::RowSums; });
   loop->has_tallies_ = !setting.step.expression.tallies.empty();
@@ -87,8 +90,8 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
   if (loop->machine_.run == nullptr) return nullptr;
   for (Array& array : code->arrays) {
     // Down a column, a part of each cache line would go to memory alone.
-    const bool fills_lines = !code->by_columns || lanes * size_of(array.dtype) == kAlignment;
-    array.streamed = fills_lines && gains_by_streaming(setting.step, array, lanes);
+    const bool fills_lines = !loop->by_columns_ || lanes * size_of(array.dtype) == kAlignment;
+    array.streamed = !has_tails && fills_lines && gains_by_streaming(setting.step, array, lanes);
   }
   if (std::ranges::any_of(code->arrays, &Array::streamed))
     loop->streaming_machine_ = to_machine_code(*code);
@@ -127,7 +130,7 @@ void NativeLoop::begin(const Frame& frame) {
 }
 
 inline std::pair<int64_t, int64_t> NativeLoop::locate(const Frame& frame, const ir::View& view,
-                                                      Runs& block) const {
+                                                      Piece& block) const {
   const size_t rank = view.shape.size();
   const int64_t stride = view.strides.back();
   if (rank == 1) return {block.first * stride, block.pitch * stride};
@@ -139,24 +142,24 @@ inline std::pair<int64_t, int64_t> NativeLoop::locate(const Frame& frame, const 
     return {picked_offset(frame, view, block.first), 0};
   }
   const int64_t length = view.shape.back();
-  const int64_t row = block.first / length, column = block.first % length;
+  const auto [row, column] = length == width_ ? block.start : divide(block.first, length);
   const int64_t offset = offset_of(view, row, rank - 1) + column * stride;
   if (block.rows == 1) return {offset, 0};
-  if (block.pitch != length && block.pitch % length != 0) {
-    block.rows = std::min(block.rows, ceil_div(length - column, block.pitch));
+  const auto [rows_apart, shift] = length == width_ ? block.spacing : divide(block.pitch, length);
+  if (shift != 0) {
+    block.rows = std::min(block.rows, divide_up(length - column, block.pitch));
     return {offset, block.pitch * stride};
   }
-  const int64_t rows_apart = block.pitch == length ? 1 : block.pitch / length;
   if (const int64_t height = view.shape[rank - 2]; rank > 2) {
-    block.rows = std::min(block.rows, ceil_div(height - row % height, rows_apart));
+    block.rows = std::min(block.rows, divide_up(height - divide(row, height).rest, rows_apart));
   }
   return {offset, rows_apart * view.strides[rank - 2]};
 }
 
-int64_t NativeLoop::run_block(const Context& context, Runs block, const float* product) const {
+int64_t NativeLoop::run_block(const Context& context, Piece block, const float* product) const {
   if (sums_rows_) block.rows = std::min(block.rows, kMostRows);
   constexpr int64_t kFewestRows = 16, kArea = 16384;  // Of a block that is gone through by columns.
-  if (code_.by_columns)
+  if (by_columns_ && block.size() > kArea)
     block.rows = std::min(block.rows, std::max(kFewestRows, kArea / block.count));
   if (draws_ > 0) block.rows = std::min(block.rows, kMostDrawn / block.count);
   Cursor* const cursors = cursors_.in(context.scratch);
@@ -179,7 +182,8 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
     const void* data = array.kind == Array::ColumnSums ? context.totals[array.reduction]
                                                        : context.frame.at(*array.view);
     const auto bytes = static_cast<int64_t>(size);
-    cursors[i] = {advance(data, offset, size), step * bytes, lead_of(block, bytes)};
+    cursors[i] = {advance(data, offset, size), step * bytes,
+                  code_.fetches_ahead ? lead_of(block, bytes) : 0};
   }
   if (draws_ > 0) draw(context, block);
   const bool is_aligned = ((block.first | block.pitch) & (code_.lanes - 1)) == 0;
@@ -189,12 +193,12 @@ int64_t NativeLoop::run_block(const Context& context, Runs block, const float* p
   return block.rows;
 }
 
-void NativeLoop::draw(const Context& context, const Runs& block) const {
+void NativeLoop::draw(const Context& context, const Piece& block) const {
   float* uniform = drawn_.in(context.scratch);
   for (size_t i = 0; i < code_.arrays.size(); ++i) {
     const Array& array = code_.arrays[i];
     if (array.kind != Array::Drawn) continue;
-    Runs same = block;
+    Piece same = block;
     const auto [offset, step] = locate(context.frame, *array.view, same);
     simd_.draw(*context.frame.at<uint64_t>(*array.key), array.view->offset + offset,
                {block.rows, block.count, step, array.view->strides.back()}, uniform);
@@ -203,7 +207,7 @@ void NativeLoop::draw(const Context& context, const Runs& block) const {
   }
 }
 
-void NativeLoop::finish_sums(const Context& context, const Runs& block) const {
+void NativeLoop::finish_sums(const Context& context, const Piece& block) const {
   for (int64_t i = 0; i < std::ssize(code_.arrays); ++i) {
     const Array& array = code_.arrays[i];
     const float* sums = sums_.in(context.scratch) + i * sums_pitch(code_.lanes);
@@ -213,7 +217,7 @@ void NativeLoop::finish_sums(const Context& context, const Runs& block) const {
           count > 0)
         std::atomic_ref(*context.frame.at<int64_t>(*array.view)) += count;
     } else if (array.kind == Array::RowSums) {
-      Runs same = block;
+      Piece same = block;
       const auto [offset, step] = locate(context.frame, *array.view, same);
       const bool is_double = array.dtype == DType::Float64;
       (is_double ? simd_.sum_doubles : simd_.sum_floats)(
@@ -224,33 +228,33 @@ void NativeLoop::finish_sums(const Context& context, const Runs& block) const {
 }
 
 int64_t NativeLoop::run(const Context& context, const Runs& indices, const float* product) const {
-  if (width_ != 0 && (indices.first | indices.pitch) % code_.lanes != 0) return 0;
+  const int64_t odd_bits = code_.has_tails ? 0 : code_.lanes - 1;
+  if (width_ != 0 && ((indices.first | indices.pitch) & odd_bits) != 0) return 0;
   const auto from = [&](int64_t done) { return product != nullptr ? product + done : nullptr; };
   const int64_t longest = sums_rows_ || draws_ > 0 ? kMostColumns : indices.count;
-  const int64_t column = width_ != 0 ? indices.first % width_ : 0;
   if (indices.rows > 1) {
-    if (indices.count % code_.lanes != 0) return 0;
-    const bool within_rows =
-        indices.count <= longest &&
-        (width_ == 0 || (indices.pitch % width_ == 0 && column + indices.count <= width_));
+    if ((indices.count & odd_bits) != 0) return 0;
+    const Division spacing = in_rows(indices.pitch);
     for (int64_t row = 0; row < indices.rows;) {
-      const int64_t first = indices.row(row).first;
-      if (within_rows) {
-        row += run_block(context, {first, indices.count, indices.rows - row, indices.pitch},
-                         from(row * indices.count));
+      const Runs rest{indices.row(row).first, indices.count, indices.rows - row, indices.pitch};
+      const Division start = in_rows(rest.first);
+      if (rest.count <= longest &&
+          (width_ == 0 || (spacing.rest == 0 && start.rest + rest.count <= width_))) {
+        row += run_block(context, {rest, start, spacing}, from(row * rest.count));
       } else {
-        run(context, {first, indices.count}, from(row++ * indices.count));
+        run(context, {rest.first, rest.count}, from(row++ * rest.count));
       }
     }
     return indices.count;
   }
-  const int64_t count = indices.count / code_.lanes * code_.lanes;
+  const int64_t count = indices.count & ~odd_bits;
   for (int64_t done = 0; done < count;) {
-    const int64_t room = width_ != 0 ? width_ - (column + done) % width_ : count;
+    const Division start = in_rows(indices.first + done);
+    const int64_t room = width_ != 0 ? width_ - start.rest : count;
     const int64_t columns = std::min({count - done, room, longest});
-    const int64_t rows = columns == width_ ? (count - done) / width_ : 1;
-    done +=
-        columns * run_block(context, {indices.first + done, columns, rows, columns}, from(done));
+    const int64_t rows = columns == width_ ? divide(count - done, width_).quotient : 1;
+    const Piece block{{indices.first + done, columns, rows, columns}, start, {1, 0}};
+    done += columns * run_block(context, block, from(done));
   }
   return count;
 }

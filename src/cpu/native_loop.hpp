@@ -24,21 +24,28 @@ class NativeLoop {
 
  private:
   explicit NativeLoop(const Simd& simd) : simd_(simd) {}
-  /// `block` lies within rows. Returns how many of its runs it has done.
-  int64_t run_block(const Context& context, Runs block, const float* product) const;
+  /// Runs that lie within rows, with their first index and their pitch divided by the width.
+  struct Piece : Runs {
+    Division start, spacing;
+  };
+  Division in_rows(int64_t index) const {
+    return width_ != 0 ? divide(index, width_) : Division{0, index};
+  }
+  /// Returns how many of its runs it has done.
+  int64_t run_block(const Context& context, Piece block, const float* product) const;
   int64_t sums_pitch(int64_t lanes) const;
-  void draw(const Context& context, const Runs& block) const;
-  void finish_sums(const Context& context, const Runs& block) const;
+  void draw(const Context& context, const Piece& block) const;
+  void finish_sums(const Context& context, const Piece& block) const;
   /// The offset of the block's first element and the step to its next run, both in elements. It
   /// shortens the block to the runs that are evenly spaced.
-  std::pair<int64_t, int64_t> locate(const Frame& frame, const ir::View& view, Runs& block) const;
+  std::pair<int64_t, int64_t> locate(const Frame& frame, const ir::View& view, Piece& block) const;
 
   const Simd& simd_;
   VectorCode code_;
   MachineCode machine_, streaming_machine_;
   int64_t width_ = 0;  // It divides the last axis of each view that has several. 0 if none has.
   int64_t draws_ = 0;
-  bool sums_rows_ = false, has_tallies_ = false, is_streaming_ = false;
+  bool by_columns_ = false, sums_rows_ = false, has_tallies_ = false, is_streaming_ = false;
   Scratch<float> scalars_, sums_, drawn_;
   Scratch<Cursor> cursors_;
 };

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
-#include "cpu/fits.hpp"
 #include "cpu/operations.hpp"
 
 namespace onnxgrad::cpu {
@@ -13,8 +13,6 @@ namespace {
 using ir::ScalarOp;
 using Array = VectorCode::Array;
 using enum VectorCode::Code;
-
-constexpr uint32_t kSign = 0x80000000;
 
 class Writer {
  public:
@@ -36,7 +34,8 @@ class Writer {
     }
     for (const Operation& operation : selection_.operations) {
       if (operation.kind != Operation::Tally) continue;
-      const int large = add(NotLess, abs(value_of(operation.operands[0])), number(operation.limit));
+      const int large =
+          add(NotLess, size_of_each(value_of(operation.operands[0])), splat(operation.limit));
       code.lines.push_back(
           {Count, {large, -1, -1}, array({Array::Tally, DType::Float32, operation.view})});
     }
@@ -52,7 +51,7 @@ class Writer {
   }
   int refuse() {
     possible = false;
-    return number(0);
+    return splat(0);
   }
   uint32_t array(const Array& entry) {
     code.arrays.push_back(entry);
@@ -60,16 +59,48 @@ class Writer {
   }
   int add(const VectorCode::Line& line) {
     const auto index = static_cast<int>(std::ranges::find(code.lines, line) - code.lines.begin());
-    if (index == std::ssize(code.lines)) code.lines.push_back(line);
+    if (index < std::ssize(code.lines)) return index;
+    code.lines.push_back(line);
+    traits_.resize(index);
+    traits_.push_back({is_bfloat16(line), is_only_moved(line)});
     return index;
   }
   int add(VectorCode::Code op, int a, int b = -1, int c = -1) { return add({op, {a, b, c}}); }
-  int shift(VectorCode::Code op, int a, uint32_t count) { return add({op, {a, -1, -1}, count}); }
-  int bits(uint32_t word) { return add({.code = Constant, .number = word}); }
-  int number(float value) { return bits(std::bit_cast<uint32_t>(value)); }
-  int abs(int x) { return add(And, x, bits(~kSign)); }
-  int truth(int mask) { return add(Keep, number(1), mask); }
+  int truth(int mask) { return add(Keep, splat(1), mask); }
+
+  // What the elementary functions are made of.
+  using Vector = int;
+  int word(uint32_t bits) { return add({.code = Constant, .number = bits}); }
+  int splat(float value) { return word(std::bit_cast<uint32_t>(value)); }
+  int plus(int a, int b) { return add(Add, a, b); }
+  int minus(int a, int b) { return add(Sub, a, b); }
+  int times(int a, int b) { return add(Mul, a, b); }
+  int over(int a, int b) { return add(Div, a, b); }
+  int mul_add(int a, int b, int c) { return add(MulAdd, a, b, c); }
+  int at_least(int x, int low) { return add(Max, low, x); }
+  int at_most(int x, int high) { return add(Min, high, x); }
+  int bit_and(int a, int b) { return add(And, a, b); }
+  int bit_or(int a, int b) { return add(Or, a, b); }
+  int bit_xor(int a, int b) { return add(Xor, a, b); }
+  int less(int a, int b) { return add(Less, a, b); }
+  int equal(int a, int b) { return add(Equal, a, b); }
   int choose(int mask, int if_so, int if_not) { return add(Blend, if_not, if_so, mask); }
+  int add_words(int a, int b) { return add(AddWords, a, b); }
+  int sub_words(int a, int b) { return add(SubWords, a, b); }
+  template <int kBits>
+  int shift_left(int x) {
+    return add({ShiftLeft, {x, -1, -1}, kBits});
+  }
+  template <int kBits>
+  int shift_right(int x) {
+    return add({ShiftRight, {x, -1, -1}, kBits});
+  }
+  bool can_scale() const { return code.lanes == 16; }
+  int scaled(int x, int n) { return add(Scale, x, n); }
+
+#define ONNXGRAD_ELEMENTARY
+#include "cpu/elementary-inl.hpp"
+#undef ONNXGRAD_ELEMENTARY
 
   VectorCode::Line store_of(int value, const ir::View& view) {
     const uint32_t target = array({Array::Target, view.dtype, &view});
@@ -79,6 +110,7 @@ class Writer {
         return {RoundAndStore, rounded.operands, target};
       value = to_bfloat16(value);
     }
+    // What stays in memory until now might be overwritten by an earlier store.
     return {Store, {code.lines[value].code <= Load ? add(Copy, value) : value, -1, -1}, target};
   }
 
@@ -92,96 +124,64 @@ class Writer {
                           array({kind, lane_of(view.dtype), &view, reduction})});
   }
 
-  int polynomial(int x, std::span<const float> coefficients) {
-    int total = number(coefficients[0]);
-    for (const float each : coefficients.subspan(1)) total = add(MulAdd, total, x, number(each));
-    return total;
-  }
-
-  int exp(int x) {
-    x = add(Min, number(fit::kExpHighest), add(Max, number(fit::kExpLowest), x));
-    const int shifted = add(MulAdd, x, number(fit::kLog2E), number(fit::kRounder));
-    const int n = add(Sub, shifted, number(fit::kRounder));
-    const int rest = add(MulAdd, n, number(fit::kLn2Low), add(MulAdd, n, number(fit::kLn2High), x));
-    const int power = polynomial(rest, fit::kExp);
-    if (code.lanes == 16) return add(Scale, power, n);
-    const int biased = add(SubWords, shifted, bits(std::bit_cast<uint32_t>(fit::kRounder) - 254));
-    const int half = shift(ShiftRight, biased, 1);
-    const int other_half = shift(ShiftLeft, add(SubWords, biased, half), 23);
-    return add(Mul, add(Mul, power, shift(ShiftLeft, half, 23)), other_half);
-  }
-
-  int tanh(int x) {
-    const int far =
-        add(Sub, number(1), add(Div, number(2), add(Add, exp(add(Add, x, x)), number(1))));
-    const int square = add(Mul, x, x);
-    const int near = add(Mul, polynomial(square, fit::kTanhNear), x);
-    return choose(add(Less, square, number(fit::kTanhSquareLimit)), near, far);
-  }
-
-  int erf(int x) {
-    const int size = add(Min, number(4), abs(x));
-    const int unsigned_far = abs(add(Sub, number(1), exp(polynomial(size, fit::kErfFar))));
-    const int far = add(Or, unsigned_far, add(And, x, bits(kSign)));
-    const int near = add(Mul, polynomial(add(Mul, x, x), fit::kErfNear), x);
-    return choose(add(Less, size, number(1)), near, far);
-  }
-
   /// Whether rounding to it would change nothing.
-  bool is_bfloat16(int x) const {
-    const auto& [op, operands, word] = code.lines[x];
-    switch (op) {
-      case Constant: return (word & 0xFFFF) == 0;
-      case Scalar: return code.scalars[word]->dtype == DType::BFloat16;
-      case Load: return code.arrays[word].dtype == DType::BFloat16;
-      case Keep: return is_bfloat16(operands[0]);
+  bool is_bfloat16(const VectorCode::Line& line) const {
+    const auto operand = [&](size_t i) { return traits_[line.operands[i]].is_bfloat16; };
+    switch (line.code) {
+      case Constant: return (line.number & 0xFFFF) == 0;
+      case Scalar: return code.scalars[line.number]->dtype == DType::BFloat16;
+      case Load: return code.arrays[line.number].dtype == DType::BFloat16;
+      case Keep: return operand(0);
       case Min:
       case Max:
-      case Blend: return is_bfloat16(operands[0]) && is_bfloat16(operands[1]);
-      default: return op == ToBfloat16;
+      case Blend: return operand(0) && operand(1);
+      default: return line.code == ToBfloat16;
     }
   }
 
   /// Whether it may be a denormal of a tensor's, which no arithmetic has flushed.
-  bool is_only_moved(int x) const {
-    const auto& [op, operands, word] = code.lines[x];
-    if (op == Load) return code.arrays[word].kind != Array::Product;
-    if (op == Blend) return is_only_moved(operands[0]) || is_only_moved(operands[1]);
-    return (op == Keep || op == And || op == Xor) && is_only_moved(operands[0]);
+  bool is_only_moved(const VectorCode::Line& line) const {
+    const auto operand = [&](size_t i) { return traits_[line.operands[i]].is_only_moved; };
+    if (line.code == Load) return code.arrays[line.number].kind != Array::Product;
+    if (line.code == Blend) return operand(0) || operand(1);
+    return (line.code == Keep || line.code == And || line.code == Xor) && operand(0);
   }
 
   bool rounds_by_instruction(int x) const {
-    return code.lanes == 16 && simd_.converts_bfloat16 && !is_only_moved(x) && !is_bfloat16(x);
+    return code.lanes == 16 && simd_.converts_bfloat16 && !traits_[x].is_only_moved &&
+           !traits_[x].is_bfloat16;
   }
 
   int to_bfloat16(int x) {
-    if (is_bfloat16(x)) return x;
+    if (traits_[x].is_bfloat16) return x;
     if (rounds_by_instruction(x)) return add(ToBfloat16, x);
-    const int odd = add(And, shift(ShiftRight, x, 16), bits(1));
+    const int odd = add(And, shift_right<16>(x), word(1));
     const int rounded =
-        add(And, add(AddWords, add(AddWords, odd, x), bits(0x7FFF)), bits(0xFFFF0000));
-    return choose(add(Unordered, x, x), bits(0x7FC00000), rounded);
+        add(And, add(AddWords, add(AddWords, odd, x), word(0x7FFF)), word(0xFFFF0000));
+    return choose(add(Unordered, x, x), word(0x7FC00000), rounded);
   }
 
   int select(int condition, int if_so, int if_not) {
     const VectorCode::Line line = code.lines[condition];
     if (line.code == Keep) return choose(line.operands[1], if_so, if_not);
-    return choose(add(Equal, condition, number(0)), if_not, if_so);
+    return choose(add(Equal, condition, splat(0)), if_not, if_so);
   }
 
   int apply(ScalarOp op, int a, int b, int c) {
     switch (op) {
       case ScalarOp::Cast: return a;
-      case ScalarOp::Neg: return add(Xor, a, bits(kSign));
-      case ScalarOp::Abs: return abs(a);
-      case ScalarOp::Relu: return add(Max, number(0), a);
+      case ScalarOp::Neg: return negated(a);
+      case ScalarOp::Abs: return size_of_each(a);
+      case ScalarOp::Relu: return add(Max, splat(0), a);
       case ScalarOp::Floor: return add(Floor, a);
       case ScalarOp::Ceil: return add(Ceil, a);
       case ScalarOp::Sqrt: return add(Sqrt, a);
       case ScalarOp::Exp: return exp(a);
       case ScalarOp::Tanh: return tanh(a);
-      case ScalarOp::Sigmoid:
-        return add(Div, number(1), add(Add, exp(add(Xor, a, bits(kSign))), number(1)));
+      case ScalarOp::Expm1: return expm1(a);
+      case ScalarOp::Log: return log(a);
+      case ScalarOp::Log1p: return log1p(a);
+      case ScalarOp::Sigmoid: return sigmoid(a);
       case ScalarOp::Erf: return erf(a);
       case ScalarOp::Add: return add(Add, a, b);
       case ScalarOp::Sub: return add(Sub, a, b);
@@ -246,7 +246,12 @@ class Writer {
     return values_[operation];
   }
 
+  struct Traits {
+    bool is_bfloat16, is_only_moved;
+  };
+
   const Simd& simd_;
+  std::vector<Traits> traits_;  // For each line that has a value.
   Selection selection_;
   std::vector<int> values_;  // For each operation, its line.
 };

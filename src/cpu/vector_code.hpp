@@ -1,6 +1,8 @@
 // An expression as straight-line code on vectors of floats, and that as a loop of machine code.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/kernels.hpp"
 
 namespace onnxgrad::cpu {
@@ -72,7 +74,9 @@ struct VectorCode {
   std::vector<const ir::View*> scalars;
   std::vector<Line> lines;     // Stores come last, so any line before them may read memory.
   bool fetches_ahead = false;  // Whether the loop asks for the lines of its large arrays.
-  bool by_columns = false;     // Whether any array stays.
+  bool has_tails = false;      // Whether a row may end within a vector.
+
+  bool by_columns() const { return std::ranges::any_of(arrays, &Array::stays); }
 };
 
 /// Nothing if the expression has an operation or a type that such code lacks. Each element gets the
@@ -87,12 +91,14 @@ struct Cursor {
 };
 
 struct MachineCode {
-  /// `columns` is whole vectors, and `scalars` has one for each. The cursors are used up.
+  /// `columns` is whole vectors unless it has tails, and `scalars` has one for each. The cursors
+  /// are used up.
   void (*run)(Cursor* cursors, int64_t rows, int64_t columns, const float* scalars) = nullptr;
   std::shared_ptr<void> owner;
 };
 
-/// Empty if the registers are too few, or the system gives no memory that can be run.
+/// Empty if the registers are too few, if AVX2 would need a part of a narrow vector, or if the
+/// system gives no memory that can be run.
 MachineCode to_machine_code(const VectorCode& code);
 
 }  // namespace onnxgrad::cpu

@@ -1,6 +1,7 @@
 // Machine code against the interpreter, which other tests check against references.
 #include "cpu/vector_code.hpp"
 #include "support.hpp"
+#include "transforms/loss_scaling.hpp"
 
 namespace onnxgrad::testing {
 namespace {
@@ -60,8 +61,9 @@ TEST_F(NativeLoops, EachOperationInEachType) {
   using enum ScalarOp;
   for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
     const std::vector<Tensor> inputs = as_type({awkward(1), awkward(10), awkward(100)}, dtype);
-    for (const ScalarOp op : {Neg, Abs, Relu, Floor, Ceil, Sqrt, Exp, Tanh, Sigmoid, Erf, Add, Sub,
-                              Mul, Div, Max, Min, Equal, Less, LessEqual}) {
+    for (const ScalarOp op :
+         {Neg,     Abs, Relu, Floor, Ceil, Sqrt, Exp, Expm1, Log,   Log1p, Tanh,
+          Sigmoid, Erf, Add,  Sub,   Mul,  Div,  Max, Min,   Equal, Less,  LessEqual}) {
       SCOPED_TRACE(info(op).name);
       compare(
           [&](const Values& x) {
@@ -93,7 +95,7 @@ TEST_F(NativeLoops, DenormalsThatAreOnlyMovedSurviveACast) {
 }
 
 TEST_F(NativeLoops, BroadcastsSlicesAndSums) {
-  for (const int64_t width : {8, 16, 24, 48, 2056, 2064}) {
+  for (const int64_t width : {8, 9, 16, 23, 24, 48, 58, 2051, 2056, 2064}) {
     const std::vector<Tensor> inputs{draw({3, 97, width}), draw({width}), draw({3, 1, width}),
                                      draw({3, 97, 1}), draw({3, 97, 2 * width})};
     const auto mixed = [&](const Values& x) {
@@ -119,8 +121,19 @@ TEST_F(NativeLoops, BroadcastsSlicesAndSums) {
   }
 }
 
+TEST_F(NativeLoops, LanesBeyondARowReachNoSum) {
+  for (const int64_t width : {9, 31}) {
+    compare(
+        [](const Values& x) {
+          const Value y = 1 / (abs(x[0]) + abs(x[1]));  // Infinite for the zeros beyond the row.
+          return Values{y, sum(y, {0}), sum(y, {1}), count_large(y.graph(), {y}, 1)};
+        },
+        {draw({301, width}), draw({width})}, 1e-5);
+  }
+}
+
 TEST_F(NativeLoops, RandomNumbersInAnyOrder) {
-  for (const int64_t width : {7, 24, 48, 2064}) {
+  for (const int64_t width : {7, 13, 24, 48, 2064}) {
     const std::vector<Tensor> inputs{draw({3, 104, width}), draw({3, width, 104}),
                                      Tensor::from({2}, std::vector<int64_t>{-5, 1 << 30})};
     const auto dropped = [](Value x, Value key) {
@@ -138,7 +151,7 @@ TEST_F(NativeLoops, RandomNumbersInAnyOrder) {
 
 TEST_F(NativeLoops, ColumnsKeepTheirValuesAndSumsAfterAProduct) {
   for (const DType dtype : {DType::Float32, DType::BFloat16}) {
-    for (const int64_t width : {24, 48, 112}) {
+    for (const int64_t width : {24, 29, 48, 112}) {
       compare(
           [](const Values& x) {
             const Value y = relu(matmul(x[0], x[1]) * x[2] + x[3]);

@@ -25,7 +25,8 @@ TEST(Scalar, FunctionsAreRightToAFewUlps) {
   const Tensor input = Tensor::from({std::ssize(x)}, x);
   for (const ScalarOp op :
        {ScalarOp::Exp, ScalarOp::Log, ScalarOp::Tanh, ScalarOp::Sigmoid, ScalarOp::Erf,
-        ScalarOp::Sqrt, ScalarOp::Floor, ScalarOp::Ceil, ScalarOp::Relu}) {
+        ScalarOp::Expm1, ScalarOp::Log1p, ScalarOp::Sin, ScalarOp::Cos, ScalarOp::Sqrt,
+        ScalarOp::Floor, ScalarOp::Ceil, ScalarOp::Relu}) {
     const Build build = [&](const Values& values) { return Values{elementwise(op, {values[0]})}; };
     // In float64, these are the C library's.
     const std::vector<float> exact =

@@ -6,9 +6,6 @@
 #define HWY_TARGET_INCLUDE "cpu/simd/chains.cpp"
 #include <hwy/foreach_target.h>
 
-// After foreach_target.h, so that they are compiled for each target.
-#include <hwy/contrib/math/math-inl.h>
-
 #include "cpu/simd/narrow-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,10 +13,39 @@ namespace onnxgrad::cpu::HWY_NAMESPACE {
 
 using ir::ScalarOp;
 
-HWY_INLINE Vector log(Vector x) {
-  const Vector finite = hn::IfThenElse(hn::Lt(x, splat(kInfinity)), hn::Log(kFloats, x), x);
-  const Vector edge = hn::IfThenElse(hn::Eq(x, splat(0)), splat(-kInfinity), hn::NaN(kFloats));
-  return hn::IfThenElse(hn::Gt(x, splat(0)), finite, edge);
+// Up to here, three floats are enough of pi.
+constexpr float kLargestAngle = 1e5F;
+
+HWY_NOINLINE Vector with_large_angles(Vector x, Vector result, bool is_cosine) {
+  float angles[kLanes], values[kLanes];
+  store(x, angles);
+  store(result, values);
+  for (int64_t i = 0; i < kLanes; ++i) {
+    if (std::abs(angles[i]) < kLargestAngle) continue;
+    values[i] = is_cosine ? std::cos(angles[i]) : std::sin(angles[i]);
+  }
+  return load(values);
+}
+
+/// Takes whole half turns off, and for a cosine a quarter turn more. It needs fused multiply-adds.
+template <bool kCosine>
+HWY_INLINE Vector sine(Vector x) {
+  const Vector size = hn::Abs(x);
+  const Vector turns = mul_add(size, splat(0.318309886F), splat(kCosine ? 0.5F : 0));
+  const Vector rounded = plus(turns, splat(kRounder));
+  const Vector n = minus(minus(rounded, splat(kRounder)), splat(kCosine ? 0.5F : 0));
+  Vector rest = size;
+  for (const float part : {-0x1.921fb6p1F, 0x1.777a5cp-24F, 0x1.ee59dap-49F})
+    rest = mul_add(n, splat(part), rest);
+  const Vector square = times(rest, rest);
+  const Vector tail =
+      polynomial(square, 2.599466143e-6F, -1.980684174e-4F, 8.333030157e-3F, -1.666665822e-1F);
+  Vector result = at_most(at_least(mul_add(times(tail, square), rest, rest), splat(-1)), splat(1));
+  result = bit_xor(result, shift_left<31>(rounded));
+  result = kCosine ? choose(less(size, splat(0x1p-12F)), splat(1), result)
+                   : bit_xor(result, bit_and(x, word(kSignBit)));
+  const bool is_near = hn::AllTrue(kFloats, less(size, splat(kLargestAngle)));
+  return HWY_LIKELY(is_near) ? result : with_large_angles(x, result, kCosine);
 }
 
 template <ScalarOp kOp>
@@ -30,7 +56,10 @@ HWY_INLINE Vector compute(Vector a, Vector b, Vector c) {
   if constexpr (kOp == Relu) return at_least(a, splat(0));
   if constexpr (kOp == Sqrt) return hn::Sqrt(a);
   if constexpr (kOp == Exp) return exp(a);
+  if constexpr (kOp == Expm1) return expm1(a);
   if constexpr (kOp == Log) return log(a);
+  if constexpr (kOp == Log1p) return log1p(a);
+  if constexpr (kOp == Sin || kOp == Cos) return sine<kOp == Cos>(a);
   if constexpr (kOp == Tanh) return tanh(a);
   if constexpr (kOp == Sigmoid) return sigmoid(a);
   if constexpr (kOp == Erf) return erf(a);
@@ -53,6 +82,7 @@ HWY_INLINE Vector compute(Vector a, Vector b, Vector c) {
 // clang-format off
 #define ONNXGRAD_CHAINED(FIRST, EITHER, ANY)                                             \
   FIRST(Neg) FIRST(Abs) FIRST(Relu) FIRST(Sqrt) FIRST(Exp) FIRST(Log) FIRST(Tanh)            \
+  FIRST(Expm1) FIRST(Log1p) FIRST(Sin) FIRST(Cos)                                          \
   FIRST(Sigmoid) FIRST(Erf) FIRST(Floor) FIRST(Ceil) FIRST(Add) EITHER(Sub) FIRST(Mul)     \
   EITHER(Div) EITHER(Max) EITHER(Min) FIRST(Equal) EITHER(Less) EITHER(LessEqual)           \
   ANY(Clamp) ANY(Select)
@@ -161,8 +191,8 @@ void fill_chains(Simd& simd) {
   simd.run_chain = run_chain;
 #define ONNXGRAD_ENTER(op) simd.chained[static_cast<size_t>(ScalarOp::op)] = true;
   ONNXGRAD_CHAINED(ONNXGRAD_ENTER, ONNXGRAD_ENTER, ONNXGRAD_ENTER)
-  // Highway's portable forms of these are wrong for large numbers.
-  for (const ScalarOp op : {ScalarOp::Floor, ScalarOp::Ceil}) {
+  // The portable forms of these are wrong for large numbers.
+  for (const ScalarOp op : {ScalarOp::Floor, ScalarOp::Ceil, ScalarOp::Sin, ScalarOp::Cos}) {
     simd.chained[static_cast<size_t>(op)] = kHasVectors;
   }
 }

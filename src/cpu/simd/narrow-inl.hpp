@@ -14,7 +14,6 @@ HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
 
 using Bits = hn::Vec<hn::RebindToSigned<Floats>>;
-constexpr hn::RebindToUnsigned<Floats> kWords;
 constexpr hn::Rebind<uint16_t, Floats> kHalves;
 using Halves = hn::Vec<hn::Rebind<uint16_t, Floats>>;
 

@@ -9,10 +9,9 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <limits>
-
-#include "cpu/fits.hpp"
 
 #define ONNXGRAD_LAMBDA HWY_ATTR __attribute__((always_inline))
 
@@ -24,6 +23,7 @@ using Floats = hn::ScalableTag<float>;
 using Vector = hn::Vec<Floats>;
 constexpr Floats kFloats;
 constexpr hn::RebindToSigned<Floats> kIntegers;
+constexpr hn::Rebind<uint8_t, Floats> kBytes;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 constexpr bool kHasVectors = HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128;
 constexpr bool kHasManyRegisters = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;
@@ -90,16 +90,6 @@ HWY_INLINE void store(Vector value, float* target, int64_t count = kLanes) {
   store_part(value, kFloats, target, count);
 }
 
-/// Bytes as numbers from 0 to 255.
-HWY_INLINE Vector load_bytes(const uint8_t* source, int64_t count) {
-  const hn::Rebind<uint8_t, Floats> bytes;
-  return hn::ConvertTo(kFloats, hn::PromoteTo(kIntegers, load_part(bytes, source, count)));
-}
-HWY_INLINE void store_bytes(Vector value, uint8_t* target, int64_t count) {
-  const hn::Rebind<uint8_t, Floats> bytes;
-  store_part(hn::DemoteTo(bytes, hn::ConvertTo(kIntegers, value)), bytes, target, count);
-}
-
 /// Calls `visit(index, lanes)` over `count` elements. Only the last call may have fewer lanes.
 template <int64_t kWidth = kLanes, class Visit>
 HWY_INLINE void each_vector(int64_t count, const Visit& visit) {
@@ -108,7 +98,12 @@ HWY_INLINE void each_vector(int64_t count, const Visit& visit) {
   if (index < count) visit(index, count - index);
 }
 
-HWY_INLINE void transpose_square([[maybe_unused]] Vector* square) {
+/// Gives `write(i, vector)` the columns of the square whose rows are `read(i)`.
+template <class Read, class Write>
+HWY_INLINE void transpose_square(const Read& read, const Write& write) {
+  Vector square[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) square[i] = read(i);
 #if HWY_TARGET != HWY_SCALAR
 #pragma GCC unroll 4
   for (int round = 1; round < kLanes; round *= 2) {
@@ -122,6 +117,8 @@ HWY_INLINE void transpose_square([[maybe_unused]] Vector* square) {
     for (int i = 0; i < kLanes; ++i) square[i] = next[i];
   }
 #endif
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) write(i, square[i]);
 }
 
 // Unlike Highway's own, these pass NaN on everywhere. x86 gives its second operand for a NaN.
@@ -141,51 +138,49 @@ HWY_INLINE V larger(V a, V b) {
   return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b));
 }
 
-template <size_t kCount>
-HWY_INLINE Vector polynomial(Vector x, const std::array<float, kCount>& coefficients) {
-  Vector total = splat(coefficients[0]);
-#pragma GCC unroll 8
-  for (size_t i = 1; i < kCount; ++i) total = hn::MulAdd(total, x, splat(coefficients[i]));
-  return total;
+// What the elementary functions are made of.
+constexpr hn::RebindToUnsigned<Floats> kWords;
+HWY_INLINE auto words_of(Vector x) { return hn::BitCast(kWords, x); }
+HWY_INLINE Vector word(uint32_t bits) { return hn::BitCast(kFloats, hn::Set(kWords, bits)); }
+HWY_INLINE Vector plus(Vector a, Vector b) { return hn::Add(a, b); }
+HWY_INLINE Vector minus(Vector a, Vector b) { return hn::Sub(a, b); }
+HWY_INLINE Vector times(Vector a, Vector b) { return hn::Mul(a, b); }
+HWY_INLINE Vector over(Vector a, Vector b) { return hn::Div(a, b); }
+HWY_INLINE Vector mul_add(Vector a, Vector b, Vector c) { return hn::MulAdd(a, b, c); }
+HWY_INLINE Vector bit_and(Vector a, Vector b) { return hn::And(a, b); }
+HWY_INLINE Vector bit_or(Vector a, Vector b) { return hn::Or(a, b); }
+HWY_INLINE Vector bit_xor(Vector a, Vector b) { return hn::Xor(a, b); }
+HWY_INLINE hn::Mask<Floats> less(Vector a, Vector b) { return hn::Lt(a, b); }
+HWY_INLINE hn::Mask<Floats> equal(Vector a, Vector b) { return hn::Eq(a, b); }
+HWY_INLINE Vector choose(hn::Mask<Floats> mask, Vector if_so, Vector if_not) {
+  return hn::IfThenElse(mask, if_so, if_not);
 }
-
-HWY_INLINE Vector exp(Vector x) {
-  x = at_most(at_least(x, splat(fit::kExpLowest)), splat(fit::kExpHighest));
-  const Vector magic = splat(fit::kRounder);
-  const Vector shifted = hn::MulAdd(x, splat(fit::kLog2E), magic);
-  const Vector n = hn::Sub(shifted, magic);
-  const Vector r = hn::MulAdd(n, splat(fit::kLn2Low), hn::MulAdd(n, splat(fit::kLn2High), x));
-  const Vector power = polynomial(r, fit::kExp);
+HWY_INLINE Vector add_words(Vector a, Vector b) {
+  return hn::BitCast(kFloats, hn::Add(words_of(a), words_of(b)));
+}
+HWY_INLINE Vector sub_words(Vector a, Vector b) {
+  return hn::BitCast(kFloats, hn::Sub(words_of(a), words_of(b)));
+}
+template <int kBits>
+HWY_INLINE Vector shift_left(Vector x) {
+  return hn::BitCast(kFloats, hn::ShiftLeft<kBits>(words_of(x)));
+}
+template <int kBits>
+HWY_INLINE Vector shift_right(Vector x) {
+  return hn::BitCast(kFloats, hn::ShiftRight<kBits>(words_of(x)));
+}
+constexpr bool can_scale() { return HWY_TARGET == HWY_AVX3; }
+/// By `2^n`, if it can.
+HWY_INLINE Vector scaled(Vector x, [[maybe_unused]] Vector n) {
 #if HWY_TARGET == HWY_AVX3
-  return Vector{_mm512_scalef_ps(power.raw, n.raw)};
-#else
-  // 2^n can be out of range while the result is not, so it comes in two halves.
-  const hn::RebindToUnsigned<Floats> words;
-  const auto biased = hn::Sub(hn::BitCast(words, shifted), hn::Set(words, 0x4B400000 - 254));
-  const auto half = hn::ShiftRight<1>(biased);
-  return hn::Mul(hn::Mul(power, hn::BitCast(kFloats, hn::ShiftLeft<23>(half))),
-                 hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::Sub(biased, half))));
+  x.raw = _mm512_scalef_ps(x.raw, n.raw);
 #endif
+  return x;
 }
 
-HWY_INLINE Vector sigmoid(Vector x) {
-  return hn::Div(splat(1), hn::Add(splat(1), exp(hn::Neg(x))));
-}
-
-HWY_INLINE Vector tanh(Vector x) {
-  const Vector square = hn::Mul(x, x);
-  const Vector near = polynomial(square, fit::kTanhNear);
-  const Vector far = hn::Sub(splat(1), hn::Div(splat(2), hn::Add(exp(hn::Add(x, x)), splat(1))));
-  return hn::IfThenElse(hn::Lt(square, splat(fit::kTanhSquareLimit)), hn::Mul(near, x), far);
-}
-
-HWY_INLINE Vector erf(Vector x) {
-  const Vector size = at_most(hn::Abs(x), splat(4));
-  const Vector near = polynomial(hn::Mul(x, x), fit::kErfNear);
-  const Vector log_complement = polynomial(size, fit::kErfFar);
-  const Vector far = hn::CopySign(hn::Sub(splat(1), exp(log_complement)), x);
-  return hn::IfThenElse(hn::Lt(size, splat(1)), hn::Mul(near, x), far);
-}
+#define ONNXGRAD_ELEMENTARY HWY_INLINE
+#include "cpu/elementary-inl.hpp"
+#undef ONNXGRAD_ELEMENTARY
 
 }  // namespace onnxgrad::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

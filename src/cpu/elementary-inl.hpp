@@ -1,0 +1,107 @@
+// The elementary functions on floats, so that compiled loops and generated ones agree in each bit.
+// What includes this has defined a Vector, ONNXGRAD_ELEMENTARY, and the operations that are used
+// here. Polynomials run from the highest degree down, and are fitted for the least largest error.
+
+// Adding it rounds to an integer, and leaves that in the low bits.
+static constexpr float kRounder = 0x1.8p23F;
+static constexpr uint32_t kSignBit = 0x80000000;
+
+template <class... Lower>
+ONNXGRAD_ELEMENTARY Vector polynomial(Vector x, float highest, Lower... lower) {
+  Vector total = splat(highest);
+  ((total = mul_add(total, x, splat(lower))), ...);
+  return total;
+}
+
+ONNXGRAD_ELEMENTARY Vector size_of_each(Vector x) { return bit_and(x, word(~kSignBit)); }
+ONNXGRAD_ELEMENTARY Vector negated(Vector x) { return bit_xor(x, word(kSignBit)); }
+/// For a `value` that is positive wherever `x` is.
+ONNXGRAD_ELEMENTARY Vector signed_as(Vector value, Vector x) {
+  return bit_or(value, bit_and(x, word(kSignBit)));
+}
+
+/// `n` times ln 2, and a rest that is no larger than half of ln 2.
+struct Doublings {
+  Vector n, rounded, rest;  // The second is `n + kRounder`.
+};
+
+ONNXGRAD_ELEMENTARY Doublings doublings_in(Vector x, float lowest) {
+  x = at_most(at_least(x, splat(lowest)), splat(89));
+  const Vector rounded = mul_add(x, splat(1.44269504F), splat(kRounder));
+  const Vector n = minus(rounded, splat(kRounder));
+  return {n, rounded, mul_add(n, splat(2.12194440e-4F), mul_add(n, splat(-0.693359375F), x))};
+}
+
+ONNXGRAD_ELEMENTARY Vector exp(Vector x) {
+  const Doublings split = doublings_in(x, -104);
+  const Vector power = polynomial(split.rest, 1.393365035e-3F, 8.363180122e-3F, 4.166646491e-2F,
+                                  1.666657698e-1F, 0.5F, 1.0F, 1.0F);
+  if (can_scale()) return scaled(power, split.n);
+  // 2^n can be out of range while the result is not, so it comes in two halves.
+  const Vector biased = sub_words(split.rounded, splat(kRounder - 254));
+  const Vector half = shift_right<1>(biased);
+  return times(times(power, shift_left<23>(half)), shift_left<23>(sub_words(biased, half)));
+}
+
+ONNXGRAD_ELEMENTARY Vector expm1(Vector x) {
+  const Doublings split = doublings_in(x, -20);
+  const Vector tail = polynomial(split.rest, 1.387138618e-3F, 8.366478607e-3F, 4.166743159e-2F,
+                                 1.666654497e-1F, 4.999999702e-1F);
+  const Vector near = mul_add(times(tail, split.rest), split.rest, split.rest);
+  // Half of 2^n, which is always in range.
+  const Vector scale = shift_left<23>(add_words(split.rounded, word(126)));
+  const Vector half = mul_add(scale, near, minus(scale, splat(0.5F)));
+  return signed_as(plus(half, half), x);
+}
+
+ONNXGRAD_ELEMENTARY Vector sigmoid(Vector x) {
+  return over(splat(1), plus(exp(negated(x)), splat(1)));
+}
+
+/// `1 - 2^(a * b)`, for a product from -126 to 0.
+ONNXGRAD_ELEMENTARY Vector saturation(Vector a, Vector b) {
+  const Vector rounded = mul_add(a, b, splat(kRounder + 127));
+  const Vector rest = mul_add(a, b, minus(splat(kRounder + 127), rounded));
+  const Vector slope = polynomial(rest, -1.538208162e-4F, -1.338739647e-3F, -9.618310258e-3F,
+                                  -5.550367385e-2F, -2.402264923e-1F, -6.931471825e-1F);
+  const Vector scale = shift_left<23>(rounded);
+  return mul_add(times(slope, rest), scale, minus(splat(1), scale));
+}
+
+ONNXGRAD_ELEMENTARY Vector tanh(Vector x) {
+  const Vector share = saturation(at_most(size_of_each(x), splat(10)), splat(-2.88539008F));
+  return signed_as(over(share, minus(splat(2), share)), x);
+}
+
+ONNXGRAD_ELEMENTARY Vector erf(Vector x) {
+  const Vector size = at_most(size_of_each(x), splat(4));
+  const Vector rate =
+      polynomial(size, -5.975327804e-5F, 5.573504022e-4F, -1.828160021e-3F, -2.651174145e-4F,
+                 2.785221115e-2F, -1.483215690e-1F, -9.184446931e-1F, -1.627907038F);
+  return signed_as(saturation(rate, size), x);
+}
+
+/// `log(x) + small`.
+ONNXGRAD_ELEMENTARY Vector log_plus(Vector x, Vector small) {
+  // This splits off a power of two, and leaves a number between the roots of a half and of two.
+  constexpr uint32_t kRootOfHalf = 0x3F3504F3;
+  const Vector moved = add_words(x, word(0x3F800000 - kRootOfHalf));
+  const Vector n = minus(bit_or(shift_right<23>(moved), splat(0x1p23F)), splat(0x1p23F + 127));
+  const Vector rest = minus(add_words(bit_and(moved, word(0x7FFFFF)), word(kRootOfHalf)), splat(1));
+  const Vector tail =
+      polynomial(rest, 8.742360026e-2F, -1.431079656e-1F, 1.491659731e-1F, -1.656992137e-1F,
+                 1.996216029e-1F, -2.500178814e-1F, 3.333394825e-1F, -4.999999106e-1F);
+  const Vector low = mul_add(times(tail, rest), rest, mul_add(n, splat(-2.12194440e-4F), small));
+  const Vector value = mul_add(n, splat(0.693359375F), plus(low, rest));
+  const Vector positive = choose(less(x, splat(INFINITY)), value, x);
+  const Vector edge = choose(equal(x, splat(0)), splat(-INFINITY), splat(NAN));
+  return choose(less(splat(0), x), positive, edge);
+}
+
+ONNXGRAD_ELEMENTARY Vector log(Vector x) { return log_plus(x, splat(0)); }
+
+ONNXGRAD_ELEMENTARY Vector log1p(Vector x) {
+  const Vector total = plus(x, splat(1));
+  const Vector lost = minus(x, minus(total, splat(1)));
+  return signed_as(log_plus(total, over(lost, total)), x);
+}
