@@ -128,16 +128,30 @@ class Attention : public Kernel {
     multiplier_.set_right(right.in(task.scratch), depth, job);
     multiplier_.multiply(job);
   }
-  static Multiplication into(float* sums, int64_t columns, int64_t pitch, bool accumulate = false) {
+  static Multiplication into(float* sums, int64_t columns, int64_t pitch) {
     Multiplication job{};
     job.columns = columns;
     job.c = sums;
     job.c_pitch = pitch;
-    job.accumulate = accumulate;
     return job;
   }
 
+  bool takes_sums(const View& output) const {
+    return output.dtype == DType::Float32 &&
+           output.shape.back() == simd_.padded(output.shape.back());
+  }
+  /// For the rows of an output from `first` on: the output itself, or else `spare`.
+  Multiplication into(const Task& task, const View& output, int64_t first,
+                      const Scratch<float>& spare) const {
+    const int64_t columns = output.shape.back();
+    return takes_sums(output) ? into(static_cast<float*>(row_of(task, output, first)), columns,
+                                     output.strides[axis_])
+                              : into(spare.in(task.scratch), columns, simd_.padded(columns));
+  }
+
+  /// Completes what `into` began.
   void write(const Task& task, const View& view, Range rows, const Scratch<float>& source) const {
+    if (takes_sums(view)) return;
     const int64_t columns = view.shape.back();
     const int64_t together = columns == simd_.padded(columns) ? rows.count : 1;
     for (int64_t i = 0; i < rows.count; i += together) {
@@ -218,24 +232,23 @@ class Attention : public Kernel {
   /// Writes `rows` of an output.
   void weigh(const Task& task, const Matrix& shares, const Scratch<float>& right,
              const View& output, Range rows) const {
-    const int64_t columns = output.shape.back();
-    multiply(task, shares, right, keys_,
-             into(result_.in(task.scratch), columns, simd_.padded(columns)));
+    multiply(task, shares, right, keys_, into(task, output, rows.first, result_));
     write(task, output, rows, result_);
   }
 
   /// Adds what `rows` of an operand bring to each key.
   void add_up(const Task& task, const Matrix& shares, size_t operand, Range rows,
-              float* sums) const {
-    const Matrix right = rows_of(task, operand, rows);
+              const Multiplication& sums) const {
     const Range keys{0, shares.block.columns};
-    const int64_t pitch = simd_.padded(right.block.columns);
-    if (rows.first == 0) std::fill(sums + keys.count * pitch, sums + keys_ * pitch, 0.0F);
-    pack(task, right, rows_down_);
+    for (int64_t key = keys.count; rows.first == 0 && key < keys_; ++key)
+      std::fill_n(sums.c + key * sums.c_pitch, simd_.padded(sums.columns), 0.0F);
+    pack(task, rows_of(task, operand, rows), rows_down_);
     for (int64_t index = 0; index * kMostQueries < keys.count; ++index) {
       const Range some = keys.piece(index, kMostQueries);
-      multiply(task, shares.transposed().part(some, {0, rows.count}), rows_down_, rows.count,
-               into(sums + some.first * pitch, right.block.columns, pitch, rows.first > 0));
+      Multiplication job = sums;
+      job.c += some.first * job.c_pitch;
+      job.accumulate = rows.first > 0;
+      multiply(task, shares.transposed().part(some, {0, rows.count}), rows_down_, rows.count, job);
     }
   }
 
@@ -260,8 +273,9 @@ class Attention : public Kernel {
     }
     const Matrix slopes = Matrix::of_floats(products, rows.count, keys, pitch_);
     weigh(task, slopes, keys_down_, step_.outputs[ir::Query], rows);
-    add_up(task, slopes, ir::Query, rows, key_sums_.in(task.scratch));
-    add_up(task, shares, ir::Arriving, rows, value_sums_.in(task.scratch));
+    add_up(task, slopes, ir::Query, rows, into(task, step_.outputs[ir::Key], 0, key_sums_));
+    add_up(task, shares, ir::Arriving, rows,
+           into(task, step_.outputs[ir::Contents], 0, value_sums_));
   }
 
   const Simd& simd_;

@@ -148,9 +148,10 @@ void Multiplier::pack_right(const Matrix& matrix, int64_t first, int64_t depth,
                                  right_size(depth, Amx::kSide));
   }
   // The source is read in its own order, which the prefetcher can follow.
-  const int64_t rows_at_once = has_tiles()                ? kStagedDepth
-                               : block.column_stride == 1 ? 8
-                                                          : block.rows;
+  const int64_t rows_at_once = has_tiles() ? kStagedDepth
+                               : block.column_stride == 1 && block.columns > simd_->panel_columns
+                                   ? 8
+                                   : block.rows;
   const int64_t panel_columns = has_tiles() ? kStagedLines : simd_->panel_columns;
   for (int64_t down = 0; down * rows_at_once < block.rows; ++down) {
     const Range rows = all_rows.piece(down, rows_at_once);
