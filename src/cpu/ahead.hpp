@@ -25,7 +25,11 @@ class Ahead {
 
   int64_t lines() const { return lines_; }
   /// All of it is to be fetched over this many units of work.
-  void spread_over(int64_t units) { pace_ = lines_ * kWhole / std::max<int64_t>(units, 1) + 1; }
+  void spread_over(int64_t units) {
+    const auto share =
+        static_cast<float>(lines_ * kWhole) / static_cast<float>(std::max<int64_t>(units, 1));
+    pace_ = static_cast<int64_t>(share) + 1;
+  }
 
   static void fetch(uintptr_t line) {
     __builtin_prefetch(reinterpret_cast<void*>(line), 0, 2);  // NOLINT(performance-no-int-to-ptr)
@@ -50,7 +54,7 @@ class Ahead {
     return end - lines;
   }
 
-  static constexpr int64_t kSlack = 16;
+  static constexpr int64_t kSlack = 8;
 
  private:
   static constexpr int64_t kLine = 64, kFraction = 16, kWhole = 1 << kFraction;
@@ -65,14 +69,21 @@ class Ahead {
     int64_t lines = std::min(due_ >> kFraction, most);
     due_ -= lines << kFraction;
     while (lines > 0 && next_ < count_) {
-      Region& region = regions_[next_];
-      const int64_t end = std::min(line_ + lines, region.lines);
-      lines -= end - line_;
-      visit(region.start + line_ * kLine, end - line_);
-      line_ = end < region.lines ? end : 0;
-      if (line_ > 0) break;
-      region.start += region.pitch;
-      if (--region.rows == 0) ++next_;
+      Region region = regions_[next_];  // A copy, which no store to a list can change.
+      int64_t line = line_;
+      for (; region.rows > 0 && line + lines >= region.lines; --region.rows) {
+        visit(region.start + line * kLine, region.lines - line);
+        lines -= region.lines - std::exchange(line, 0);
+        region.start += region.pitch;
+      }
+      if (region.rows > 0) {
+        visit(region.start + line * kLine, lines);
+        line += std::exchange(lines, 0);
+      }
+      line_ = line;
+      regions_[next_].start = region.start;
+      regions_[next_].rows = region.rows;
+      if (region.rows == 0) ++next_;
     }
   }
 

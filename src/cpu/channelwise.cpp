@@ -31,7 +31,7 @@ class Channelwise : public Kernel {
       : simd_(setting.simd),
         step_(setting.step),
         source_(step_.inputs[0]),
-        swept_(step_.op == Op::ConvWeightGrad ? step_.inputs[1] : step_.product),
+        swept_(swept_by(step_)),
         sweep_(std::get<ir::Window>(step_.attributes), source_.shape, swept_.shape,
                step_.op == Op::ConvDataGrad || step_.op == Op::MaxPoolGrad ||
                    step_.op == Op::SumPoolGrad),
@@ -117,14 +117,13 @@ class Channelwise : public Kernel {
 
   std::span<const SourceLine> find_sources(const Frame& frame, int worker, int64_t line) const {
     const auto locate = [&](size_t axis, int64_t position) {
-      const int64_t step = sweep_.phases[axis][0].step;
-      return std::pair<const AxisSweep&, int64_t>(sweep_.phases[axis][position % step],
-                                                  position / step);
+      const auto [index, phase] = divide(position, sweep_.phases[axis][0].step);
+      return std::pair<const AxisSweep&, int64_t>(sweep_.phases[axis][phase], index);
     };
-    const int64_t plane = line / sweep_.result[1];
-    const int64_t sample = plane / sweep_.result[0];
-    const auto [planes, depth] = locate(0, plane % sweep_.result[0]);
-    const auto [lines, height] = locate(1, line % sweep_.result[1]);
+    const auto [plane, down] = divide(line, sweep_.result[1]);
+    const auto [sample, deep] = divide(plane, sweep_.result[0]);
+    const auto [planes, depth] = locate(0, deep);
+    const auto [lines, height] = locate(1, down);
     const Range plane_taps = planes.inside(depth);
     const Range line_taps = lines.inside(height);
     const int64_t size = sweep_.source[2] * channels_;
@@ -248,7 +247,7 @@ class Channelwise : public Kernel {
   const Simd& simd_;
   const ir::Step& step_;
   const View& source_;
-  const View& swept_;  // What has one element for each position of the sweep.
+  const View& swept_;
   Sweep sweep_;
   int64_t channels_, line_size_;
   Groups groups_;

@@ -126,9 +126,8 @@ class TransposedProduct : public PatchProduct {
 
 std::unique_ptr<Kernel> conv_kernel(const Setting& setting) {
   const ir::Step& step = setting.step;
-  const View& positions = step.op == Op::ConvWeightGrad ? step.inputs[1] : step.product;
-  const Sweep sweep(std::get<ir::Window>(step.attributes), step.inputs[0].shape, positions.shape,
-                    step.op == Op::ConvDataGrad);
+  const Sweep sweep(std::get<ir::Window>(step.attributes), step.inputs[0].shape,
+                    swept_by(step).shape, step.op == Op::ConvDataGrad);
   std::vector<std::unique_ptr<Operands>> products;
   for (const AxisSweep& planes : sweep.phases[0]) {
     for (const AxisSweep& lines : sweep.phases[1]) {

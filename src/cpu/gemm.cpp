@@ -163,7 +163,8 @@ class Gemm : public Kernel {
           Ahead ahead;
           job.ahead = &ahead;
           // After tiles, the expression fetches for itself.
-          const bool is_needed = multiplier.has_tiles() ? is_direct && slab == 0 : emits;
+          const bool is_needed = multiplier.fetches_ahead() &&
+                                 (multiplier.has_tiles() ? is_direct && slab == 0 : emits);
           if (const Rows place = share.operands.result(share.batch, strip.first);
               is_needed && place.count >= strip.count) {
             sink_.announce(
@@ -224,7 +225,7 @@ class Gemm : public Kernel {
                      Ahead& ahead) const {
     const GemmPlan& plan = share.plan;
     const Range rows = share.rows.piece(at.block, plan.row_block);
-    const int64_t strips = ceil_div(rows.count, plan.strip_rows);
+    const int64_t strips = divide_up(rows.count, plan.strip_rows);
     const bool is_last_slab = (at.slab + 1) * plan.depth_block >= share.depth.count;
     const bool is_last = is_last_slab && rows.end() == share.rows.end();
     const Share& next = is_last ? next_task : share;
@@ -240,7 +241,7 @@ class Gemm : public Kernel {
     const bool packs =
         plan.packed_depth < share.depth.count ||
         (is_last ? next.right_number != share.right_number : next_block == 0 && !is_held);
-    const Range part = next_depth.piece(at.strip, ceil_div(next_depth.count, strips));
+    const Range part = next_depth.piece(at.strip, divide_up(next_depth.count, strips));
     if (packs && part.count > 0) right_of(next, part).announce(ahead);
   }
 
@@ -268,7 +269,7 @@ class Gemm : public Kernel {
       }
       if (is_packed) return;
       const int64_t step = multiplier.depth_step(), left = depth.count - done;
-      const int64_t whole = block.rows == left ? left : block.rows / step * step;
+      const int64_t whole = block.rows == left ? left : block.rows & -step;
       if (whole > 0) {
         multiplier.pack_right(matrix.part({0, whole}, {0, block.columns}), done, depth.count,
                               packed);
@@ -302,7 +303,7 @@ class Gemm : public Kernel {
   void emit(const Share& share, Range rows, float* sums, int64_t pitch) const {
     const int64_t columns = share.columns.count;
     for (int64_t row = rows.first; row < rows.end();) {
-      const int64_t part = row / share.plan.part_rows;
+      const int64_t part = divide(row, share.plan.part_rows).quotient;
       const Rows place = share.operands.result(share.batch, row);
       const int64_t count =
           std::min({place.count, rows.end() - row, (part + 1) * share.plan.part_rows - row});

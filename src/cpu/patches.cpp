@@ -33,8 +33,8 @@ Patches::Patches(const Simd& simd, const ir::View& image, const std::array<AxisS
 }
 
 const void* Patches::source_line(const void* data, const Position& at, int64_t line) const {
-  const int64_t depth = axes[0].source(at.depth, line / axes[1].taps);
-  const int64_t height = axes[1].source(at.height, line % axes[1].taps);
+  const auto [deep, down] = line < axes[1].taps ? Division{0, line} : divide(line, axes[1].taps);
+  const int64_t depth = axes[0].source(at.depth, deep), height = axes[1].source(at.height, down);
   if (depth < 0 || depth >= axes[0].source_size || height < 0 || height >= axes[1].source_size) {
     return nullptr;
   }
@@ -45,7 +45,7 @@ const void* Patches::source_line(const void* data, const Position& at, int64_t l
 void Patches::gather(const Frame& frame, int64_t group, Range rows, Range columns,
                      float* values) const {
   if (columns.count == 0) return;
-  const int64_t first_line = columns.first / line_width();
+  const int64_t first_line = divide(columns.first, line_width()).quotient;
   const void* data = advance(frame.at(image_), group * channels, size_of(dtype_));
   for (int64_t row = rows.first; row < rows.end();) {
     const Position at = position_of(row);
@@ -79,7 +79,7 @@ void Patches::gather_line(const void* line, Range widths, Range part, float* val
       simd_.load_block(DType::Float32, &kZero, {count, gap.count, 0, 0}, target + gap.first, pitch);
     }
     for (int64_t column = low, length = 0; column < high; column += length) {
-      const int64_t tap = taps_adjoin ? 0 : column / channels;
+      const int64_t tap = taps_adjoin ? 0 : divide(column, channels).quotient;
       length = (taps_adjoin ? high : std::min(high, (tap + 1) * channels)) - column;
       const int64_t offset = axis.source(width, tap) * spacing_ + column - tap * channels;
       simd_.load_block(dtype_, advance(line, offset, size_of(dtype_)),
@@ -101,8 +101,8 @@ int64_t Patches::size_of_lines(int64_t rows, int64_t columns) const {
 
 Panel Patches::lay_lines(const Frame& frame, Range rows, Range columns, float* scratch) const {
   const AxisSweep& axis = axes[2];
-  const int64_t first_line = columns.first / line_width();
-  const int64_t end_line = ceil_div(columns.end(), line_width());
+  const int64_t first_line = divide(columns.first, line_width()).quotient;
+  const int64_t end_line = divide_up(columns.end(), line_width());
   auto* const row_places = reinterpret_cast<int32_t*>(scratch);
   float* const start = scratch + round_up(rows.count, kMostLanes);
   float* values = start;

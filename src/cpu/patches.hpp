@@ -20,10 +20,10 @@ class Patches {
     int64_t sample, depth, height, width;
   };
   Position position_of(int64_t row) const {
-    const int64_t line = row / axes[2].count;
-    const int64_t plane = line / axes[1].count;
-    return {plane / axes[0].count, plane % axes[0].count, line % axes[1].count,
-            row % axes[2].count};
+    const auto [line, width] = divide(row, axes[2].count);
+    const auto [plane, height] = divide(line, axes[1].count);
+    const auto [sample, depth] = divide(plane, axes[0].count);
+    return {sample, depth, height, width};
   }
 
   /// Writes a block of the matrix, without gaps.

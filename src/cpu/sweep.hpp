@@ -22,6 +22,11 @@ struct AxisSweep {
   int64_t next_change(int64_t position) const;
 };
 
+/// What has one element for each filter at each position of a step's window.
+inline const ir::View& swept_by(const ir::Step& step) {
+  return step.op == ir::Op::ConvWeightGrad ? step.inputs[1] : step.product;
+}
+
 using Sizes = std::array<int64_t, 3>;
 
 struct Sweep {

@@ -10,8 +10,9 @@ inline int64_t offset_of(const ir::View& view, int64_t index, size_t rank) {
   if (rank == 0) return 0;
   int64_t offset = 0;
   for (size_t axis = rank - 1; axis > 0; --axis) {
-    offset += index % view.shape[axis] * view.strides[axis];
-    index /= view.shape[axis];
+    const auto [outer, position] = divide(index, view.shape[axis]);
+    offset += position * view.strides[axis];
+    index = outer;
   }
   return offset + index * view.strides[0];
 }
@@ -25,7 +26,8 @@ inline int64_t picked_offset(const Frame& frame, const ir::View& view, int64_t i
 /// The offset of the first of `indices`, if they all lie along the last axis.
 inline std::optional<int64_t> offset_of_run(const ir::View& view, Range indices) {
   const size_t rank = view.shape.size();
-  if (rank > 1 && indices.first % view.shape.back() + indices.count > view.shape.back()) return {};
+  if (rank > 1 && divide(indices.first, view.shape.back()).rest + indices.count > view.shape.back())
+    return {};
   return offset_of(view, indices.first, rank);
 }
 
@@ -37,12 +39,12 @@ void each_block(const ir::View& view, Range indices, const Visit& visit) {
   if (rank == 1) return visit(indices.first * stride, 0, Block{1, indices.count, 0, stride});
   const int64_t width = view.shape.back();
   const int64_t height = view.shape[rank - 2];
-  int64_t row = indices.first / width;
-  int64_t column = indices.first % width;
+  auto [row, column] = divide(indices.first, width);
   for (int64_t done = 0; done < indices.count; column = 0) {
     const int64_t left = indices.count - done;
     Block block{1, std::min(left, width - column), view.strides[rank - 2], stride};
-    if (block.columns == width) block.rows = std::min(left / width, height - row % height);
+    if (block.columns == width)
+      block.rows = std::min(divide(left, width).quotient, height - divide(row, height).rest);
     visit(offset_of(view, row, rank - 1) + column * stride, done, block);
     row += block.rows;
     done += block.rows * block.columns;

@@ -7,7 +7,6 @@
 
 namespace onnxgrad::cpu {
 
-using ir::Op;
 using ir::View;
 
 bool suits_winograd(const Setting& setting) {
@@ -17,7 +16,7 @@ bool suits_winograd(const Setting& setting) {
       element_count(window.strides) != 1) {
     return false;
   }
-  const View& result = step.op == Op::ConvWeightGrad ? step.inputs[1] : step.product;
+  const View& result = swept_by(step);
   const int64_t channels = step.inputs[0].shape.back(), filters = result.shape.back();
   const int64_t depth = element_count(window.kernel) * channels;
   // Its planes need float32, whatever the operands are.
@@ -30,14 +29,15 @@ bool suits_winograd(const Setting& setting) {
   // Folds multiply the size of the planes, which would take much memory and leave the cache.
   if (tiling.folds() > 1 && (rows > 1024 || rows * columns > 512 * 512)) return false;
   // In multiplications. A transform costs about 12 for each element of a plane, in whole vectors,
-  // and finding its pixels as much as half a vector.
+  // and finding its pixels as much as half a vector. That of the weights costs twice as much, since
+  // they come from memory.
   const auto elements = [](int64_t count) {
     return static_cast<double>(round_up(count, kMostLanes) + 8);
   };
   const double per_tile =
       static_cast<double>(tiling.folds()) * elements(channels) + elements(filters);
   const double transforms =
-      12 * kPlanes * (static_cast<double>(tiling.count()) * per_tile + rows * columns);
+      12 * kPlanes * (static_cast<double>(tiling.count()) * per_tile + 2 * rows * columns);
   return static_cast<double>(tiling.points()) * rows * columns + transforms <
          static_cast<double>(result.size()) * static_cast<double>(depth) *
              (direct.form() == Multiplier::Floats ? 1 : 0.7);
@@ -95,9 +95,10 @@ void Winograd::transform_image(const Frame& frame, int worker, const Tile& tile,
                                float* row, int64_t stride) const {
   const AxisSweep &slices = tiling_.axis(0), &down = tiling_.axis(1), &across = tiling_.axis(2);
   std::array<const float*, kPlanes> pixels;
+  const auto [sample, slice] = divide(tile.slice, slices.count);
   for (int64_t i = 0; i < folds.count; ++i) {
     const Fold fold = tiling_.fold(folds.first + i);
-    const int64_t depth = slices.source(tile.slice % slices.count, fold.depth);
+    const int64_t depth = slices.source(slice, fold.depth);
     const bool is_inside = depth >= 0 && depth < slices.source_size;
     // What only the taps beyond the window would see is left out, lest a NaN there spread.
     const auto seen = [](const AxisSweep& axis, Span span, int64_t tap) {
@@ -105,7 +106,7 @@ void Winograd::transform_image(const Frame& frame, int worker, const Tile& tile,
                   span.count + std::min<int64_t>(axis.taps - tap, 3) - 1};
     };
     find_pixels(frame, worker, step_.inputs[0],
-                {is_inside ? tile.slice / slices.count * slices.source_size + depth : -1,
+                {is_inside ? sample * slices.source_size + depth : -1,
                  seen(down, tile.down, fold.top), seen(across, tile.across, fold.left), false},
                 6, {0, channels_}, pixels.data());
     simd_.winograd.from_image(pixels.data(), channels_, row + i * channels_, stride);

@@ -6,10 +6,6 @@
 namespace onnxgrad::cpu {
 namespace {
 
-const Shape& tiled_shape(const ir::Step& step) {
-  return (step.op == ir::Op::ConvWeightGrad ? step.inputs[1] : step.product).shape;
-}
-
 /// Tiles of 4 and then of 3 need fewer points than a last one that overhangs: 14 is 4 + 4 + 3 + 3.
 std::vector<Span> spans_along(const AxisSweep& axis) {
   std::vector<Span> spans;
@@ -27,18 +23,19 @@ std::vector<Span> spans_along(const AxisSweep& axis) {
 }  // namespace
 
 Tiling::Tiling(const ir::Step& step)
-    : sweep(std::get<ir::Window>(step.attributes), step.inputs[0].shape, tiled_shape(step),
+    : sweep(std::get<ir::Window>(step.attributes), step.inputs[0].shape, swept_by(step).shape,
             step.op == ir::Op::ConvDataGrad),
-      slices_(tiled_shape(step)[0] * sweep.result[0]),
+      slices_(swept_by(step).shape[0] * sweep.result[0]),
       down_(spans_along(axis(1))),
       across_(spans_along(axis(2))) {
   std::ranges::sort(down_, {}, &Span::first);
 }
 
 Tile Tiling::tile(int64_t index) const {
-  const int64_t line = index / std::ssize(across_), column = index % std::ssize(across_);
+  const auto [line, column] = divide(index, std::ssize(across_));
+  const auto [slice, row] = divide(line, std::ssize(down_));
   const bool continues = column > 0 && across_[column].first >= axis(2).dilation;
-  return {line / std::ssize(down_), down_[line % std::ssize(down_)], across_[column], continues};
+  return {slice, down_[row], across_[column], continues};
 }
 
 int64_t Tiling::points() const {
@@ -49,8 +46,10 @@ int64_t Tiling::points() const {
 }
 
 Fold Tiling::fold(int64_t index) const {
-  const int64_t line = index / folds_along(2);
-  return {line / folds_along(1), line % folds_along(1) * 3, index % folds_along(2) * 3};
+  if (index == 0) return {};
+  const auto [line, across] = divide(index, folds_along(2));
+  const auto [deep, down] = divide(line, folds_along(1));
+  return {deep, 3 * down, 3 * across};
 }
 
 int64_t Tiling::tap_number(const Fold& fold, int64_t tap) const {

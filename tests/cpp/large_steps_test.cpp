@@ -161,16 +161,27 @@ TEST_F(LargeSteps, ShortTasksShareAPackedOperand) {
   expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 2e-5);
 }
 
-TEST_F(LargeSteps, ThreadsShareTheProductsOfAWideLstm) {
-  const Build build = [](X x) {
-    const Value y = lstm(x[0], x[1] * 0.1, x[2], x[3]).hidden;
-    Values results = differentiate({{y, y}}, x);
-    results.push_back(y);
-    return results;
-  };
-  // One thread takes these samples alone, and three share the products.
-  const std::vector<Tensor> inputs = draw({{3, 13, 804}, {804, 201}, {13, 201}, {13, 201}});
-  expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 2e-5);
+TEST_F(LargeSteps, ThreadsShareTheProductsOfAWideRecurrence) {
+  for (const int64_t gates : {3, 4}) {
+    const Build build = [&](X x) {
+      const Value y = (gates == 3 ? gru : lstm)(x[0], x[1] * 0.1, x[2], x[3], {}).hidden;
+      Values results = differentiate({{y, y}}, x);
+      results.push_back(y);
+      return results;
+    };
+    // One thread takes these samples alone, and three share the products.
+    const std::vector<Tensor> inputs =
+        draw({{3, 13, gates * 211}, {gates * 211, 211}, {13, 211}, {13, 211}});
+    expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 2e-5);
+  }
+}
+
+TEST_F(LargeSteps, ACopyTransposesAnyNumberOfChannels) {
+  for (const int64_t channels : {2, 3, 4, 5, 37}) {
+    const Build build = [](X x) { return Values{transpose_matrix(x[0])}; };
+    const std::vector<Tensor> inputs = draw({{3, channels, 9001}});
+    expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 0);
+  }
 }
 
 }  // namespace

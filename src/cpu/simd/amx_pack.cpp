@@ -44,11 +44,6 @@ HWY_INLINE void store_terms(Vector first, Vector second, float* target, int64_t 
   }
 }
 
-/// `visit(index, count)` for each step of depth. Only the last may be short.
-template <class Visit>
-HWY_INLINE void each_step(int64_t depth, const Visit& visit) {
-  each_vector<kDepth>(depth, visit);
-}
 HWY_INLINE int64_t lanes_of(int64_t count) { return std::clamp<int64_t>(count, 0, kLanes); }
 
 /// Neighbours in memory, as pairs.
@@ -72,22 +67,21 @@ void round_left(const Stored* source, const Block& block, float* packed, int64_t
   const int64_t rows = block.rows, depth = block.columns;
   if (block.column_stride == 1) {
     for (int64_t row = 0; row < rows; ++row, source += block.row_stride, packed += pitch) {
-      each_step(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
+      each_vector<kDepth>(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
         store(pairs_along(source + k, count), packed + k / 2);
       });
     }
     return;
   }
   const int64_t stride = block.column_stride;
-  each_step(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
+  each_vector<kDepth>(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
     each_vector(rows, [&](int64_t row, int64_t lanes) ONNXGRAD_LAMBDA {
-      Vector square[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        square[i] = pairs_down(source + k * stride + row, stride, i, count, lanes);
-      transpose_square(square);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) store(square[i], packed + (row + i) * pitch + k / 2);
+      transpose_square(
+          [&](int i) ONNXGRAD_LAMBDA {
+            return pairs_down(source + k * stride + row, stride, i, count, lanes);
+          },
+          [&](int i, Vector line)
+              ONNXGRAD_LAMBDA { store(line, packed + (row + i) * pitch + k / 2); });
     });
   });
 }
@@ -108,14 +102,12 @@ void round_right(const Stored* source, const Block& block, float* packed, int64_
   }
   const int64_t stride = block.column_stride;
   each_vector(columns, [&](int64_t column, int64_t lanes) ONNXGRAD_LAMBDA {
-    each_step(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
-      Vector square[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        square[i] = i < lanes ? pairs_along(source + (column + i) * stride + k, count) : splat(0);
-      transpose_square(square);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) store(square[i], packed + (k / 2 + i) * kLanes);
+    each_vector<kDepth>(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
+      transpose_square(
+          [&](int i) ONNXGRAD_LAMBDA {
+            return i < lanes ? pairs_along(source + (column + i) * stride + k, count) : splat(0);
+          },
+          [&](int i, Vector line) ONNXGRAD_LAMBDA { store(line, packed + (k / 2 + i) * kLanes); });
     });
     packed += pitch;
   });
@@ -126,24 +118,20 @@ void round_right(const Stored* source, const Block& block, float* packed, int64_
 /// Transposes a square, of which only the first `lines` and `lanes` are read.
 HWY_INLINE void turn(const float* source, int64_t stride, int64_t lines, int64_t lanes,
                      float* turned) {
-  Vector square[kLanes];
-  if (lines >= kLanes && lanes == kLanes) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = load(source + i * stride);
-  } else {
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = load(source + i * stride, i < lines ? lanes : 0);
-  }
-  transpose_square(square);
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) store(square[i], turned + i * kLanes);
+  const auto write = [&](int i, Vector line) ONNXGRAD_LAMBDA { store(line, turned + i * kLanes); };
+  if (lines >= kLanes && lanes == kLanes)
+    return transpose_square([&](int i) ONNXGRAD_LAMBDA { return load(source + i * stride); },
+                            write);
+  transpose_square([&](int i)
+                       ONNXGRAD_LAMBDA { return load(source + i * stride, i < lines ? lanes : 0); },
+                   write);
 }
 
 void split_left(const float* source, const Block& block, float* packed, int64_t pitch) {
   const int64_t rows = block.rows, depth = block.columns;
   if (block.column_stride == 1) {
     for (int64_t row = 0; row < rows; ++row, source += block.row_stride, packed += pitch) {
-      each_step(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
+      each_vector<kDepth>(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
         store_terms(load(source + k, lanes_of(count)),
                     load(source + k + kLanes, lanes_of(count - kLanes)), packed + k / 2 * 3,
                     kLanes);
@@ -199,21 +187,17 @@ void split_right(const float* source, const Block& block, float* packed, int64_t
   }
 }
 
+template <auto kFromHalves, auto kRound, auto kSplit>
+void pack(DType dtype, const void* source, const Block& block, int terms, float* packed,
+          int64_t pitch) {
+  if (dtype == DType::BFloat16)
+    return kFromHalves(static_cast<const uint16_t*>(source), block, packed, pitch);
+  (terms == 1 ? kRound : kSplit)(static_cast<const float*>(source), block, packed, pitch);
+}
+
 void fill_amx_packing(Simd& simd) {
-  simd.amx.pack_left = [](DType dtype, const void* source, const Block& block, int terms,
-                          float* packed, int64_t pitch) {
-    if (dtype == DType::BFloat16)
-      return round_left(static_cast<const uint16_t*>(source), block, packed, pitch);
-    (terms == 1 ? round_left<float> : split_left)(static_cast<const float*>(source), block, packed,
-                                                  pitch);
-  };
-  simd.amx.pack_right = [](DType dtype, const void* source, const Block& block, int terms,
-                           float* packed, int64_t pitch) {
-    if (dtype == DType::BFloat16)
-      return round_right(static_cast<const uint16_t*>(source), block, packed, pitch);
-    (terms == 1 ? round_right<float> : split_right)(static_cast<const float*>(source), block,
-                                                    packed, pitch);
-  };
+  simd.amx.pack_left = pack<round_left<uint16_t>, round_left<float>, split_left>;
+  simd.amx.pack_right = pack<round_right<uint16_t>, round_right<float>, split_right>;
 }
 #else
 void fill_amx_packing(Simd& /*simd*/) {}

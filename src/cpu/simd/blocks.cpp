@@ -10,8 +10,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
 
-constexpr hn::Rebind<uint8_t, Floats> kBytes;
-
 template <class Stored, class Read>
 HWY_INLINE void load_rows(const void* source, const Block& block, float* values, int64_t pitch,
                           const Read& read) {
@@ -41,9 +39,11 @@ bool load_gapless(DType dtype, const void* source, const Block& block, float* va
                      [](const float* at, int64_t count)
                          ONNXGRAD_LAMBDA { return load(at, count); });
   } else if (dtype == DType::Bool) {
-    load_rows<uint8_t>(source, block, values, pitch,
-                       [](const uint8_t* at, int64_t count)
-                           ONNXGRAD_LAMBDA { return hn::Min(load_bytes(at, count), splat(1)); });
+    load_rows<uint8_t>(
+        source, block, values, pitch, [](const uint8_t* at, int64_t count) ONNXGRAD_LAMBDA {
+          const auto numbers = hn::PromoteTo(kIntegers, load_part(kBytes, at, count));
+          return hn::Min(hn::ConvertTo(kFloats, numbers), splat(1));
+        });
   } else if (dtype == DType::BFloat16) {
     load_rows<uint16_t>(source, block, values, pitch,
                         [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
@@ -72,21 +72,39 @@ HWY_INLINE void load_columns(int64_t rows, int64_t columns, float* values, int64
                              const Read& read) {
   each_vector(columns, [&](int64_t column, int64_t width) ONNXGRAD_LAMBDA {
     each_vector(rows, [&](int64_t row, int64_t height) ONNXGRAD_LAMBDA {
-      Vector square[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i)
-        square[i] = i < width ? read(column + i, row, height) : splat(0);
-      transpose_square(square);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        if (i < height) store(square[i], values + (row + i) * pitch + column, width);
-      }
+      transpose_square(
+          [&](int i)
+              ONNXGRAD_LAMBDA { return i < width ? read(column + i, row, height) : splat(0); },
+          [&](int i, Vector line) ONNXGRAD_LAMBDA {
+            if (i < height) store(line, values + (row + i) * pitch + column, width);
+          });
     });
   });
 }
 
+/// Transposes whole vectors of 2 to 4 columns, such as an image's colours, into gapless rows.
+void interleave(const float* source, int64_t stride, int64_t rows, int64_t columns, float* values) {
+  for (int64_t row = 0; row < rows; row += kLanes, values += columns * kLanes) {
+    const auto column = [&](int i) ONNXGRAD_LAMBDA { return load(source + i * stride + row); };
+    if (columns == 2) {
+      hn::StoreInterleaved2(column(0), column(1), kFloats, values);
+    } else if (columns == 3) {
+      hn::StoreInterleaved3(column(0), column(1), column(2), kFloats, values);
+    } else {
+      hn::StoreInterleaved4(column(0), column(1), column(2), column(3), kFloats, values);
+    }
+  }
+}
+
 void transpose(const float* source, int64_t stride, int64_t rows, int64_t columns, float* values,
                int64_t pitch) {
+  if (columns > 1 && columns <= 4 && pitch == columns) {
+    const int64_t whole = rows / kLanes * kLanes;
+    interleave(source, stride, whole, columns, values);
+    source += whole;
+    values += whole * pitch;
+    rows -= whole;
+  }
   load_columns(rows, columns, values, pitch,
                [&](int64_t column, int64_t row, int64_t count)
                    ONNXGRAD_LAMBDA { return load(source + column * stride + row, count); });
@@ -145,7 +163,8 @@ void store_run(const float* values, int64_t count, DType dtype, void* target) {
   } else if (dtype == DType::Bool) {
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
       const Vector truth = hn::IfThenZeroElse(hn::Eq(load(values + i, lanes), splat(0)), splat(1));
-      store_bytes(truth, static_cast<uint8_t*>(target) + i, lanes);
+      store_part(hn::DemoteTo(kBytes, hn::ConvertTo(kIntegers, truth)), kBytes,
+                 static_cast<uint8_t*>(target) + i, lanes);
     });
   } else if (dtype == DType::BFloat16) {
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {

@@ -19,7 +19,7 @@ constexpr int64_t kPanel = kVectorsAtOnce * kLanes;
 struct Requests {
   static constexpr int64_t kRound = 4, kMost = 384;
   std::array<uintptr_t, kMost + Ahead::kSlack> lines;
-  uint64_t pace;  // Lines for each step of depth, in 65536ths.
+  uint64_t place, pace;  // In 65536ths of a line: the first one, and those for a step of depth.
 };
 
 /// Keeps the compiler from deriving further addresses from this, for which it has no registers.
@@ -91,7 +91,7 @@ HWY_NOINLINE void multiply_tile(const Multiplication& job, int64_t first_row, co
   };
   // Where a line for each round is enough, the loop is unrolled.
   const uint64_t pace = requests.pace;
-  uint64_t place = 0;
+  uint64_t place = requests.place;
   int64_t left = job.depth;
   if (pace * Requests::kRound <= 65536) {
     for (; left >= Requests::kRound; left -= Requests::kRound, place += pace * Requests::kRound) {
@@ -125,22 +125,33 @@ void multiply(const Multiplication& job) {
   static constexpr auto kStrided = all_tiles<kPairs, Walk::Strided>(kKinds);
   static constexpr auto kPlaced = all_tiles<false, Walk::Placed>(kKinds);
   const auto& tiles = job.a_places.rows != nullptr ? kPlaced : kStrided;
-  if (job.ahead != nullptr)
-    job.ahead->spread_over(job.rows * ((job.columns + kPanel - 1) / kPanel));
-  const int64_t room = std::min(job.depth, Requests::kMost);
-  const uint32_t unit = 65536 / std::max(static_cast<uint32_t>(job.depth), 1U);
+  // Shallow tiles share a list, which costs as much to make as one of them.
+  const auto depth = std::max(static_cast<uint32_t>(job.depth), 1U);
+  int64_t tiles_left = 0, sharing = 0, most_sharing = 1;
+  if (job.ahead != nullptr && job.ahead->lines() > 0) {
+    tiles_left = (job.rows + kRowsAtOnce - 1) / kRowsAtOnce * ((job.columns + kPanel - 1) / kPanel);
+    job.ahead->spread_over(tiles_left);
+    most_sharing = std::max(static_cast<uint32_t>(Requests::kMost) / depth, 1U);
+  }
   const bool is_gapless = job.a_places.rows == nullptr && job.a_depth_stride == 1 &&
                           (job.b_pitch == 0 || job.b_pitch == kPanel);
   Requests requests;
   requests.lines[0] = reinterpret_cast<uintptr_t>(job.b);
-  requests.pace = 0;
+  requests.place = requests.pace = 0;
   for (int64_t row = 0, rows = 0; row < job.rows; row += rows) {
     // Two tiles of 4 rows keep the FMA units busier than 6 and 2.
     const int64_t left = job.rows - row;
     rows = left <= kRowsAtOnce ? left : left <= 8 ? 4 : kRowsAtOnce;
     for (int64_t column = 0; column < job.columns; column += kPanel) {
-      if (job.ahead != nullptr) {
-        requests.pace = unit * job.ahead->take(rows, requests.lines.data(), room);
+      requests.place += requests.pace * job.depth;
+      if (sharing-- == 0 && tiles_left > 0) {
+        const int64_t count = std::min(tiles_left, most_sharing), steps = count * depth;
+        const int64_t lines =
+            job.ahead->take(count, requests.lines.data(), std::min(steps, Requests::kMost));
+        requests.place = 0;
+        requests.pace = static_cast<uint32_t>(lines << 16) / static_cast<uint32_t>(steps);
+        tiles_left -= count;
+        sharing = count - 1;
       }
       const int64_t last_vector = (std::min(job.columns - column, kPanel) - 1) / kLanes;
       const size_t kind = (rows - 1) * kVectorsAtOnce + last_vector;

@@ -9,28 +9,23 @@
 HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
 
-/// Several positions at once share each weight, and hide the latency of their sums.
-template <int kPositions>
-HWY_INLINE void weigh(const Stretch job, int64_t position, const float* weights, float* result) {
-  job.ahead->advance(kPositions * job.channels);
-  each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
-    Vector sums[kPositions];
-    for (Vector& sum : sums) sum = splat(0);
-    for (const Tap* tap = job.taps; tap != job.taps + job.tap_count; ++tap) {
-      const Vector weight = weights != nullptr
-                                ? load(weights + tap->number * job.channels + channel, lanes)
-                                : splat(1);
-      const float* source = tap->source + position * job.source_pitch + channel;
-#pragma GCC unroll 4
-      for (int i = 0; i < kPositions; ++i) {
-        sums[i] = hn::MulAdd(weight, load(source + i * job.source_pitch, lanes), sums[i]);
-      }
+template <int kCount>
+struct Few {};
+
+/// Several positions at once share the cost of each tap, and hide each other's latency. This calls
+/// `visit(how many, position, channel, lanes)`.
+template <class Visit>
+HWY_INLINE void each_few(const Stretch& job, const Visit& visit) {
+  int64_t position = 0;
+  const auto take = [&]<int kFew>(Few<kFew> few) ONNXGRAD_LAMBDA {
+    for (; position + kFew <= job.positions; position += kFew) {
+      job.ahead->advance(kFew * job.channels);
+      each_vector(job.channels, [&](int64_t channel, int64_t lanes)
+                                    ONNXGRAD_LAMBDA { visit(few, position, channel, lanes); });
     }
-#pragma GCC unroll 4
-    for (int i = 0; i < kPositions; ++i) {
-      store(sums[i], result + (position + i) * job.result_pitch + channel, lanes);
-    }
-  });
+  };
+  take(Few<4>());
+  take(Few<1>());
 }
 
 /// The weights of the commonest window stay in registers.
@@ -59,48 +54,82 @@ void weigh_nine(const Stretch job, const float* weights, float* result) {
   }
 }
 
-void weighted_sum(const Stretch& job, const float* weights, float* result) {
+void weighted_sum(const Stretch& stretch, const float* weights, float* result) {
+  const Stretch job = stretch;
   if (weights != nullptr && job.tap_count == 9 && job.channels % kLanes == 0)
     return weigh_nine(job, weights, result);
-  int64_t position = 0;
-  for (; position + 4 <= job.positions; position += 4) weigh<4>(job, position, weights, result);
-  for (; position < job.positions; ++position) weigh<1>(job, position, weights, result);
+  each_few(job, [&]<int kFew>(Few<kFew>, int64_t position, int64_t channel,
+                              int64_t lanes) ONNXGRAD_LAMBDA {
+    Vector sums[kFew];
+    for (Vector& sum : sums) sum = splat(0);
+    for (const Tap* tap = job.taps; tap != job.taps + job.tap_count; ++tap) {
+      const Vector weight = weights != nullptr
+                                ? load(weights + tap->number * job.channels + channel, lanes)
+                                : splat(1);
+      const float* source = tap->source + position * job.source_pitch + channel;
+#pragma GCC unroll 4
+      for (int i = 0; i < kFew; ++i)
+        sums[i] = hn::MulAdd(weight, load(source + i * job.source_pitch, lanes), sums[i]);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < kFew; ++i)
+      store(sums[i], result + (position + i) * job.result_pitch + channel, lanes);
+  });
+}
+
+HWY_INLINE hn::Vec<decltype(kIntegers)> number_of(const Tap& tap) {
+  return hn::Set(kIntegers, static_cast<int32_t>(tap.number));
 }
 
 void maximum(const Stretch& stretch, float* result, uint8_t* winners) {
   const Stretch job = stretch;
-  for (int64_t position = 0; position < job.positions; ++position) {
-    job.ahead->advance(job.channels);
-    each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
-      Vector best = splat(-kInfinity);
-      Vector winner = splat(job.tap_count > 0 ? static_cast<float>(job.taps->number) : 0);
-      for (const Tap* tap = job.taps; tap != job.taps + job.tap_count; ++tap) {
-        const Vector seen = load(tap->source + position * job.source_pitch + channel, lanes);
-        const auto better = hn::Or(hn::Gt(seen, best), hn::IsNaN(seen));
-        best = hn::IfThenElse(better, seen, best);
-        winner = hn::IfThenElse(better, splat(static_cast<float>(tap->number)), winner);
-      }
-      store(best, result + position * job.result_pitch + channel, lanes);
-      store_bytes(winner, winners + position * job.result_pitch + channel, lanes);
-    });
-  }
+  const Vector first = job.tap_count > 0 ? hn::BitCast(kFloats, number_of(*job.taps)) : splat(0);
+  each_few(job, [&]<int kFew>(Few<kFew>, int64_t position, int64_t channel, int64_t lanes)
+                    ONNXGRAD_LAMBDA {
+                      Vector best[kFew], winner[kFew];
+#pragma GCC unroll 4
+                      for (int i = 0; i < kFew; ++i) best[i] = splat(-kInfinity), winner[i] = first;
+                      for (const Tap* tap = job.taps; tap != job.taps + job.tap_count; ++tap) {
+                        const float* source = tap->source + position * job.source_pitch + channel;
+                        const Vector number = hn::BitCast(kFloats, number_of(*tap));
+#pragma GCC unroll 4
+                        for (int i = 0; i < kFew; ++i) {
+                          const Vector seen = load(source + i * job.source_pitch, lanes);
+                          const auto better = hn::Or(hn::Gt(seen, best[i]), hn::IsNaN(seen));
+                          best[i] = hn::IfThenElse(better, seen, best[i]);
+                          winner[i] = hn::IfThenElse(better, number, winner[i]);
+                        }
+                      }
+#pragma GCC unroll 4
+                      for (int i = 0; i < kFew; ++i) {
+                        const int64_t at = (position + i) * job.result_pitch + channel;
+                        store(best[i], result + at, lanes);
+                        store_part(hn::DemoteTo(kBytes, hn::BitCast(kIntegers, winner[i])), kBytes,
+                                   winners + at, lanes);
+                      }
+                    });
 }
 
 void route_to_winners(const Stretch& stretch, float* result) {
   const Stretch job = stretch;
-  for (int64_t position = 0; position < job.positions; ++position) {
-    job.ahead->advance(job.channels);
-    each_vector(job.channels, [&](int64_t channel, int64_t lanes) ONNXGRAD_LAMBDA {
-      const int64_t at = position * job.source_pitch + channel;
-      Vector total = splat(0);
-      for (const Tap* tap = job.taps; tap != job.taps + job.tap_count; ++tap) {
-        const auto won =
-            hn::Eq(load_bytes(tap->winners + at, lanes), splat(static_cast<float>(tap->number)));
-        total = hn::Add(total, hn::IfThenElseZero(won, load(tap->source + at, lanes)));
+  each_few(job, [&]<int kFew>(Few<kFew>, int64_t position, int64_t channel,
+                              int64_t lanes) ONNXGRAD_LAMBDA {
+    Vector totals[kFew];
+    for (Vector& total : totals) total = splat(0);
+    for (const Tap* tap = job.taps; tap != job.taps + job.tap_count; ++tap) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kFew; ++i) {
+        const int64_t at = (position + i) * job.source_pitch + channel;
+        const auto winner = hn::PromoteTo(kIntegers, load_part(kBytes, tap->winners + at, lanes));
+        const auto won = hn::RebindMask(kFloats, hn::Eq(winner, number_of(*tap)));
+        totals[i] =
+            hn::IfThenElse(won, hn::Add(totals[i], load(tap->source + at, lanes)), totals[i]);
       }
-      store(total, result + position * job.result_pitch + channel, lanes);
-    });
-  }
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < kFew; ++i)
+      store(totals[i], result + (position + i) * job.result_pitch + channel, lanes);
+  });
 }
 
 template <int kTaps>
