@@ -28,7 +28,7 @@ Blocking blocking_of(const Operands& x) {
 }
 
 constexpr int64_t kTallestTask = 2048;
-constexpr int64_t kShortTaskCycles = 150000;
+constexpr int64_t kShortTaskCycles = 150000, kFewestShortTasks = 4;
 
 /// The length of the fewest equal pieces that are no longer than `most`.
 int64_t even_length(int64_t total, int64_t most, int64_t multiple) {
@@ -113,12 +113,12 @@ GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
     }
   }
   // A worker keeps a resident operand packed from one task to the next. So tasks can be short, and
-  // even out threads of unequal speed.
+  // even out threads of unequal speed. Only a few would give the threads unequal shares.
   if (best.packed_depth >= best.split_depth && best.workers > 1) {
     const int64_t rows =
         ceil_div(kShortTaskCycles * 2 * simd.lanes, best.columns * (best.split_depth + 32));
-    best.rows =
-        std::min(best.rows, round_up(rows, std::lcm(best.part_rows, x.multiplier.row_step())));
+    const int64_t shorter = round_up(rows, std::lcm(best.part_rows, x.multiplier.row_step()));
+    if (kFewestShortTasks * shorter <= best.rows) best.rows = shorter;
   } else if (best.workers > 1) {
     // Each block of rows packs the right operand anew, so it may as well be a task.
     best.rows = round_up(best.row_block, best.part_rows);
