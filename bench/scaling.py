@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 from compare import NAMES, print_row
 
@@ -52,16 +53,39 @@ def inference_ratio(trainer: og.Trainer, x: np.ndarray) -> float:
     return ratio(lambda: session.run(None, {"x": x}), lambda: model.run({"x": x}))
 
 
-def compile_seconds(trainer: og.Trainer, batch: dict[str, np.ndarray]) -> float:
+def compile_seconds(trainer: og.Trainer, batches: list[dict[str, np.ndarray]]) -> float:
     """A label out of range ends a step at its first check, so little but compiling is timed."""
 
-    def refused(size: int) -> None:
-        part = {key: np.resize(value, (size, *value.shape[1:])) for key, value in batch.items()}
+    def refused(batch: dict[str, np.ndarray]) -> None:
         with contextlib.suppress(og.Error):
-            trainer.step({**part, "labels": part["labels"] - 10**6})
+            trainer.step({**batch, "labels": batch["labels"] - 10**6})
 
-    first, again = ([seconds_of(partial(refused, size)) for size in (3, 4, 5)] for _ in range(2))
+    first, again = ([seconds_of(partial(refused, each)) for each in batches] for _ in range(2))
+    for batch in batches:
+        trainer.step(batch)  # Nothing but the labels may have been refused.
     return statistics.median(first) - statistics.median(again)
+
+
+def of_other_sizes(batch: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    return [
+        {key: np.resize(value, (size, *value.shape[1:])) for key, value in batch.items()}
+        for size in (3, 4, 5)
+    ]
+
+
+def seconds_for_new_length(path: Path, batch: dict[str, np.ndarray]) -> float:
+    """Compiling, for a model of tokens. Its file declares a length that its nodes do not need."""
+    model = onnx.load(path)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, Path(folder) / "model.onnx")
+        trainer = og.Trainer(og.load(Path(folder) / "model.onnx"), optimizer=og.AdamW(1e-4))
+    trainer.step(batch)
+    shorter = [
+        {key: value[:, :length].copy() if value.ndim > 1 else value for key, value in batch.items()}
+        for length in (120, 96, 77)
+    ]
+    return compile_seconds(trainer, shorter)
 
 
 def ten_times_the_batch(trainer: og.Trainer, batch: dict[str, np.ndarray]) -> tuple[float, float]:
@@ -88,9 +112,11 @@ def measure(folder: Path, name: str) -> float:
 
     inference = inference_ratio(trainer, batch["x"])
     threads = ratio(lambda: step_on(1), lambda: step_on(2))
-    compiling = compile_seconds(trainer, batch)
+    compiling = f"{1e3 * compile_seconds(trainer, of_other_sizes(batch)):.0f}"
+    if batch["x"].dtype == np.int64:
+        compiling += f" / {1e3 * seconds_for_new_length(folder / f'{name}.onnx', batch):.0f}"
     tenfold = (f"{each:.1f}" for each in ten_times_the_batch(trainer, batch))
-    print_row(name, f"{inference:.2f}", f"{threads:.2f}", f"{1e3 * compiling:.0f}", *tenfold)
+    print_row(name, f"{inference:.2f}", f"{threads:.2f}", compiling, *tenfold)
     return inference
 
 
@@ -100,7 +126,7 @@ def main(folder: Path, names: list[str]) -> None:
         "workload",
         "inference, x ONNX Runtime",
         "two threads, x one",
-        "compiling, ms",
+        "compiling for a new batch / length, ms",
         "10 x batch: time",
         "activations",
     )
