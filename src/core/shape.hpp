@@ -20,7 +20,19 @@ constexpr int64_t kMaxElements = int64_t{1} << 20;  // Or honest work would look
 constexpr int64_t kMaxElements = int64_t{1} << 40;
 #endif
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+struct Division {
+  int64_t quotient, rest;
+};
+
+/// For loops that find their place often. Older x86 cores take several times as long to divide 64
+/// bits as 32.
+constexpr Division divide(int64_t number, int64_t divisor) {
+  if (static_cast<uint64_t>(number | divisor) >> 32 != 0)
+    return {number / divisor, number % divisor};
+  const auto a = static_cast<uint32_t>(number), b = static_cast<uint32_t>(divisor);
+  return {a / b, a % b};
+}
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return divide(a + b - 1, b).quotient; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 template <class Range, class T>

@@ -56,7 +56,7 @@ class Attention : public Kernel {
         multiplier_.left_size(kMostQueries,
                               multiplier_.has_tiles() ? std::max({keys_, widest, rows_}) : widest)};
     shares_ = {worker_bytes, rows_ * pitch_};
-    result_ = {worker_bytes, rows_ * widest};
+    result_ = spare_for(step_.outputs[0], rows_);
     visible_ = {worker_bytes, keys_};
     bias_ = {worker_bytes, keys_};
     drawn_ = {worker_bytes, simd_.padded(keys_)};
@@ -64,8 +64,8 @@ class Attention : public Kernel {
     keys_down_ = right(keys_, width_);
     rows_down_ = right(rows_, widest);
     slopes_ = {worker_bytes, rows_ * pitch_};
-    key_sums_ = {worker_bytes, keys_ * simd_.padded(width_)};
-    value_sums_ = {worker_bytes, keys_ * simd_.padded(value_width_)};
+    key_sums_ = spare_for(step_.outputs[ir::Key], keys_);
+    value_sums_ = spare_for(step_.outputs[ir::Contents], keys_);
   }
 
   void run(const Frame& frame) override {
@@ -139,6 +139,9 @@ class Attention : public Kernel {
   bool takes_sums(const View& output) const {
     return output.dtype == DType::Float32 &&
            output.shape.back() == simd_.padded(output.shape.back());
+  }
+  Scratch<float> spare_for(const View& output, int64_t rows) {
+    return {worker_bytes, takes_sums(output) ? 0 : rows * simd_.padded(output.shape.back())};
   }
   /// For the rows of an output from `first` on: the output itself, or else `spare`.
   Multiplication into(const Task& task, const View& output, int64_t first,

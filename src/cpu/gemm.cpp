@@ -225,7 +225,7 @@ class Gemm : public Kernel {
                      Ahead& ahead) const {
     const GemmPlan& plan = share.plan;
     const Range rows = share.rows.piece(at.block, plan.row_block);
-    const int64_t strips = divide_up(rows.count, plan.strip_rows);
+    const int64_t strips = ceil_div(rows.count, plan.strip_rows);
     const bool is_last_slab = (at.slab + 1) * plan.depth_block >= share.depth.count;
     const bool is_last = is_last_slab && rows.end() == share.rows.end();
     const Share& next = is_last ? next_task : share;
@@ -241,7 +241,7 @@ class Gemm : public Kernel {
     const bool packs =
         plan.packed_depth < share.depth.count ||
         (is_last ? next.right_number != share.right_number : next_block == 0 && !is_held);
-    const Range part = next_depth.piece(at.strip, divide_up(next_depth.count, strips));
+    const Range part = next_depth.piece(at.strip, ceil_div(next_depth.count, strips));
     if (packs && part.count > 0) right_of(next, part).announce(ahead);
   }
 

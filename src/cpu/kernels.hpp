@@ -42,22 +42,6 @@ class Scratch {
   size_t offset_ = 0;
 };
 
-struct Division {
-  int64_t quotient, rest;
-};
-
-/// For loops that find their place often. Older x86 cores take several times as long to divide 64
-/// bits as 32.
-inline Division divide(int64_t number, int64_t divisor) {
-  if (static_cast<uint64_t>(number | divisor) >> 32 != 0)
-    return {number / divisor, number % divisor};
-  const auto a = static_cast<uint32_t>(number), b = static_cast<uint32_t>(divisor);
-  return {a / b, a % b};
-}
-inline int64_t divide_up(int64_t number, int64_t divisor) {
-  return divide(number + divisor - 1, divisor).quotient;
-}
-
 struct Range {
   int64_t first, count;
 

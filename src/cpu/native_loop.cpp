@@ -55,7 +55,7 @@ void choose_order(VectorCode& code, int64_t width) {
 int64_t lead_of(const Runs& block, int64_t element_bytes) {
   constexpr int64_t kPage = 4096;
   if (block.pitch <= block.count) return kPage;
-  return divide_up(kPage, block.count * element_bytes) * block.pitch * element_bytes;
+  return ceil_div(kPage, block.count * element_bytes) * block.pitch * element_bytes;
 }
 
 }  // namespace
@@ -147,11 +147,11 @@ inline std::pair<int64_t, int64_t> NativeLoop::locate(const Frame& frame, const 
   if (block.rows == 1) return {offset, 0};
   const auto [rows_apart, shift] = length == width_ ? block.spacing : divide(block.pitch, length);
   if (shift != 0) {
-    block.rows = std::min(block.rows, divide_up(length - column, block.pitch));
+    block.rows = std::min(block.rows, ceil_div(length - column, block.pitch));
     return {offset, block.pitch * stride};
   }
   if (const int64_t height = view.shape[rank - 2]; rank > 2) {
-    block.rows = std::min(block.rows, divide_up(height - divide(row, height).rest, rows_apart));
+    block.rows = std::min(block.rows, ceil_div(height - divide(row, height).rest, rows_apart));
   }
   return {offset, rows_apart * view.strides[rank - 2]};
 }

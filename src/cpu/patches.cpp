@@ -102,7 +102,7 @@ int64_t Patches::size_of_lines(int64_t rows, int64_t columns) const {
 Panel Patches::lay_lines(const Frame& frame, Range rows, Range columns, float* scratch) const {
   const AxisSweep& axis = axes[2];
   const int64_t first_line = divide(columns.first, line_width()).quotient;
-  const int64_t end_line = divide_up(columns.end(), line_width());
+  const int64_t end_line = ceil_div(columns.end(), line_width());
   auto* const row_places = reinterpret_cast<int32_t*>(scratch);
   float* const start = scratch + round_up(rows.count, kMostLanes);
   float* values = start;

@@ -38,18 +38,18 @@ AxisSweep transposed_phase(const AxisSweep& forward, int64_t phase) {
 
 Range AxisSweep::inside(int64_t position) const {
   const int64_t start = source(position, 0);
-  const int64_t low = start >= 0 ? 0 : std::min(divide_up(-start, dilation), taps);
+  const int64_t low = start >= 0 ? 0 : std::min(ceil_div(-start, dilation), taps);
   const int64_t high =
       start + (taps - 1) * dilation < source_size
           ? taps
-          : std::min(divide_up(std::max<int64_t>(source_size - start, 0), dilation), taps);
+          : std::min(ceil_div(std::max<int64_t>(source_size - start, 0), dilation), taps);
   return {low, std::max<int64_t>(high - low, 0)};
 }
 
 int64_t AxisSweep::next_change(int64_t position) const {
   const int64_t room = source_size - source(position, taps - 1);
   if (source(position, 0) < 0 || room <= 0) return position + 1;
-  return std::min(position + divide_up(room, stride), count);
+  return std::min(position + ceil_div(room, stride), count);
 }
 
 Sweep::Sweep(const ir::Window& window, const Shape& source_shape, const Shape& result_shape,

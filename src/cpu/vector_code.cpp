@@ -155,16 +155,15 @@ class Writer {
   int to_bfloat16(int x) {
     if (traits_[x].is_bfloat16) return x;
     if (rounds_by_instruction(x)) return add(ToBfloat16, x);
-    const int odd = add(And, shift_right<16>(x), word(1));
-    const int rounded =
-        add(And, add(AddWords, add(AddWords, odd, x), word(0x7FFF)), word(0xFFFF0000));
+    const int odd = bit_and(shift_right<16>(x), word(1));
+    const int rounded = bit_and(add_words(add_words(odd, x), word(0x7FFF)), word(0xFFFF0000));
     return choose(add(Unordered, x, x), word(0x7FC00000), rounded);
   }
 
   int select(int condition, int if_so, int if_not) {
     const VectorCode::Line line = code.lines[condition];
     if (line.code == Keep) return choose(line.operands[1], if_so, if_not);
-    return choose(add(Equal, condition, splat(0)), if_not, if_so);
+    return choose(equal(condition, splat(0)), if_not, if_so);
   }
 
   int apply(ScalarOp op, int a, int b, int c) {
@@ -172,7 +171,7 @@ class Writer {
       case ScalarOp::Cast: return a;
       case ScalarOp::Neg: return negated(a);
       case ScalarOp::Abs: return size_of_each(a);
-      case ScalarOp::Relu: return add(Max, splat(0), a);
+      case ScalarOp::Relu: return at_least(a, splat(0));
       case ScalarOp::Floor: return add(Floor, a);
       case ScalarOp::Ceil: return add(Ceil, a);
       case ScalarOp::Sqrt: return add(Sqrt, a);
@@ -183,16 +182,16 @@ class Writer {
       case ScalarOp::Log1p: return log1p(a);
       case ScalarOp::Sigmoid: return sigmoid(a);
       case ScalarOp::Erf: return erf(a);
-      case ScalarOp::Add: return add(Add, a, b);
-      case ScalarOp::Sub: return add(Sub, a, b);
-      case ScalarOp::Mul: return add(Mul, a, b);
-      case ScalarOp::Div: return add(Div, a, b);
-      case ScalarOp::Max: return choose(add(Unordered, b, b), b, add(Max, b, a));
-      case ScalarOp::Min: return choose(add(Unordered, b, b), b, add(Min, b, a));
-      case ScalarOp::Equal: return truth(add(Equal, a, b));
-      case ScalarOp::Less: return truth(add(Less, a, b));
+      case ScalarOp::Add: return plus(a, b);
+      case ScalarOp::Sub: return minus(a, b);
+      case ScalarOp::Mul: return times(a, b);
+      case ScalarOp::Div: return over(a, b);
+      case ScalarOp::Max: return choose(add(Unordered, b, b), b, at_least(a, b));
+      case ScalarOp::Min: return choose(add(Unordered, b, b), b, at_most(a, b));
+      case ScalarOp::Equal: return truth(equal(a, b));
+      case ScalarOp::Less: return truth(less(a, b));
       case ScalarOp::LessEqual: return truth(add(LessEqual, a, b));
-      case ScalarOp::Clamp: return add(Min, c, add(Max, b, a));
+      case ScalarOp::Clamp: return at_most(at_least(a, b), c);
       case ScalarOp::Select: return select(a, b, c);
       default: return refuse();
     }

@@ -9,8 +9,8 @@ namespace {
 class Cell {
  public:
   using Gates = std::array<int, 4>;
-  enum LstmGate : uint8_t { Input, Output, Forget, Candidate };
-  enum GruGate : uint8_t { Memory, Update, Reset };
+  using enum ir::gate::OfLstm;
+  using enum ir::gate::OfGru;
   struct States {
     int hidden, cell;
   };

@@ -133,10 +133,13 @@ struct Scoring {
 };
 
 /// Both have four gates, and the rows of the recurrent weight feed the first of them.
-enum class CellKind : uint8_t {
-  Lstm,  // Input, output, forget, candidate.
-  Gru    // What the reset gate scales, update, reset, and the input's part of the candidate.
-};
+enum class CellKind : uint8_t { Lstm, Gru };
+
+namespace gate {
+enum OfLstm : uint8_t { Input, Output, Forget, Candidate };
+/// Memory is what the reset gate scales. The input's part of the candidate comes last here too.
+enum OfGru : uint8_t { Memory, Update, Reset };
+}  // namespace gate
 
 struct Name {
   std::string text;

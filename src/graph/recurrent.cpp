@@ -12,19 +12,21 @@ namespace {
 
 Recurred recurrence_definition(CellKind kind, Value gates, Value recurrence, Value hidden,
                                Value cell) {
+  using enum gate::OfLstm;
+  using enum gate::OfGru;
   const int64_t size = hidden.size(1);
   Values all;
   for (int64_t step = 0; step < gates.size(0); ++step) {
     const Value product = matmul(hidden, transpose_matrix(recurrence));
     const Value total =
         pick(gates, 0, step) + pad_axis(product, 1, 0, gates.size(2) - product.size(1));
-    const auto gate = [&](int index) { return slice(total, 1, index * size, size); };
+    const auto of = [&](int index) { return slice(total, 1, index * size, size); };
     if (kind == CellKind::Lstm) {
-      cell = sigmoid(gate(2)) * cell + sigmoid(gate(0)) * tanh(gate(3));
-      hidden = sigmoid(gate(1)) * tanh(cell);
+      cell = sigmoid(of(Forget)) * cell + sigmoid(of(Input)) * tanh(of(Candidate));
+      hidden = sigmoid(of(Output)) * tanh(cell);
     } else {
-      const Value candidate = tanh(gate(3) + sigmoid(gate(2)) * gate(0));
-      hidden = cell = candidate + sigmoid(gate(1)) * (cell - candidate);
+      const Value candidate = tanh(of(Candidate) + sigmoid(of(Reset)) * of(Memory));
+      hidden = cell = candidate + sigmoid(of(Update)) * (cell - candidate);
     }
     all.push_back(hidden);
   }

@@ -167,7 +167,7 @@ Values recurrent(Node& node, const Kind& kind) {
                         size,
                         matmul(x, transpose_matrix(pick(node.input(1), 0, index))),
                         pick(node.input(2), 0, index),
-                        full(x.graph(), {x.dtype(), {size}}, 0),
+                        kind.has_late_bias ? full(x.graph(), {x.dtype(), {size}}, 0) : Value(),
                         {}};
     if (node.optional(3)) {
       const Value both = pick(node.input(3), 0, index);
