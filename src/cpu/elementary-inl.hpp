@@ -20,48 +20,66 @@ ONNXGRAD_ELEMENTARY Vector signed_as(Vector value, Vector x) {
   return bit_or(value, bit_and(x, word(kSignBit)));
 }
 
+// With this in place of kRounder, the low bits are the exponent of that power of two.
+static constexpr float kBiasedRounder = kRounder + 127;
+
 /// `n` times ln 2, and a rest that is no larger than half of ln 2.
 struct Doublings {
-  Vector n, rounded, rest;  // The second is `n + kRounder`.
+  Vector n, rounded, rest;  // The second is `n + kBiasedRounder`.
 };
 
-ONNXGRAD_ELEMENTARY Doublings doublings_in(Vector x, float lowest) {
-  x = at_most(at_least(x, splat(lowest)), splat(89));
-  const Vector rounded = mul_add(x, splat(1.44269504F), splat(kRounder));
-  const Vector n = minus(rounded, splat(kRounder));
+ONNXGRAD_ELEMENTARY Doublings doublings_in(Vector x) {
+  const Vector rounded = mul_add(x, splat(1.44269504F), splat(kBiasedRounder));
+  const Vector n = minus(rounded, splat(kBiasedRounder));
   return {n, rounded, mul_add(n, splat(2.12194440e-4F), mul_add(n, splat(-0.693359375F), x))};
 }
 
+ONNXGRAD_ELEMENTARY Vector short_of_overflow(Vector x, float lowest) {
+  return at_most(at_least(x, splat(lowest)), splat(89));
+}
+
+ONNXGRAD_ELEMENTARY Vector exp_of_rest(Vector rest) {
+  return polynomial(rest, 1.393365035e-3F, 8.363180122e-3F, 4.166646491e-2F, 1.666657698e-1F, 0.5F,
+                    1.0F, 1.0F);
+}
+
 ONNXGRAD_ELEMENTARY Vector exp(Vector x) {
-  const Doublings split = doublings_in(x, -104);
-  const Vector power = polynomial(split.rest, 1.393365035e-3F, 8.363180122e-3F, 4.166646491e-2F,
-                                  1.666657698e-1F, 0.5F, 1.0F, 1.0F);
+  const Doublings split = doublings_in(short_of_overflow(x, -104));
+  const Vector power = exp_of_rest(split.rest);
   if (can_scale()) return scaled(power, split.n);
   // 2^n can be out of range while the result is not, so it comes in two halves.
-  const Vector biased = sub_words(split.rounded, splat(kRounder - 254));
+  const Vector biased = sub_words(split.rounded, splat(kRounder - 127));
   const Vector half = shift_right<1>(biased);
   return times(times(power, shift_left<23>(half)), shift_left<23>(sub_words(biased, half)));
 }
 
+/// For an `x` that is not positive. What would be a denormal may be zero.
+ONNXGRAD_ELEMENTARY Vector decay(Vector x) {
+  const Doublings split = doublings_in(at_least(x, splat(-88)));
+  return times(exp_of_rest(split.rest), shift_left<23>(split.rounded));
+}
+
 ONNXGRAD_ELEMENTARY Vector expm1(Vector x) {
-  const Doublings split = doublings_in(x, -20);
+  const Doublings split = doublings_in(short_of_overflow(x, -20));
   const Vector tail = polynomial(split.rest, 1.387138618e-3F, 8.366478607e-3F, 4.166743159e-2F,
                                  1.666654497e-1F, 4.999999702e-1F);
   const Vector near = mul_add(times(tail, split.rest), split.rest, split.rest);
   // Half of 2^n, which is always in range.
-  const Vector scale = shift_left<23>(add_words(split.rounded, word(126)));
+  const Vector scale = shift_left<23>(sub_words(split.rounded, word(1)));
   const Vector half = mul_add(scale, near, minus(scale, splat(0.5F)));
   return signed_as(plus(half, half), x);
 }
 
 ONNXGRAD_ELEMENTARY Vector sigmoid(Vector x) {
-  return over(splat(1), plus(exp(negated(x)), splat(1)));
+  // Where 2^n is infinite, the result would be a denormal.
+  const Doublings split = doublings_in(short_of_overflow(negated(x), -88));
+  return over(splat(1), mul_add(exp_of_rest(split.rest), shift_left<23>(split.rounded), splat(1)));
 }
 
 /// `1 - 2^(a * b)`, for a product from -126 to 0.
 ONNXGRAD_ELEMENTARY Vector saturation(Vector a, Vector b) {
-  const Vector rounded = mul_add(a, b, splat(kRounder + 127));
-  const Vector rest = mul_add(a, b, minus(splat(kRounder + 127), rounded));
+  const Vector rounded = mul_add(a, b, splat(kBiasedRounder));
+  const Vector rest = mul_add(a, b, minus(splat(kBiasedRounder), rounded));
   const Vector slope = polynomial(rest, -1.538208162e-4F, -1.338739647e-3F, -9.618310258e-3F,
                                   -5.550367385e-2F, -2.402264923e-1F, -6.931471825e-1F);
   const Vector scale = shift_left<23>(rounded);

@@ -39,11 +39,11 @@ bool load_gapless(DType dtype, const void* source, const Block& block, float* va
                      [](const float* at, int64_t count)
                          ONNXGRAD_LAMBDA { return load(at, count); });
   } else if (dtype == DType::Bool) {
-    load_rows<uint8_t>(
-        source, block, values, pitch, [](const uint8_t* at, int64_t count) ONNXGRAD_LAMBDA {
-          const auto numbers = hn::PromoteTo(kIntegers, load_part(kBytes, at, count));
-          return hn::Min(hn::ConvertTo(kFloats, numbers), splat(1));
-        });
+    load_rows<uint8_t>(source, block, values, pitch,
+                       [](const uint8_t* at, int64_t count) ONNXGRAD_LAMBDA {
+                         const auto numbers = load_bytes(at, count);
+                         return hn::Min(hn::ConvertTo(kFloats, numbers), splat(1));
+                       });
   } else if (dtype == DType::BFloat16) {
     load_rows<uint16_t>(source, block, values, pitch,
                         [](const uint16_t* at, int64_t count) ONNXGRAD_LAMBDA {
@@ -56,10 +56,9 @@ bool load_gapless(DType dtype, const void* source, const Block& block, float* va
                         });
   } else if (is_float8(dtype)) {
     const NarrowFormat format = format_of(dtype);
-    load_rows<uint8_t>(
-        source, block, values, pitch, [&](const uint8_t* at, int64_t count) ONNXGRAD_LAMBDA {
-          return decode(format, hn::PromoteTo(kIntegers, load_part(kBytes, at, count)));
-        });
+    load_rows<uint8_t>(source, block, values, pitch,
+                       [&](const uint8_t* at, int64_t count)
+                           ONNXGRAD_LAMBDA { return decode(format, load_bytes(at, count)); });
   } else {
     return false;
   }
@@ -163,8 +162,7 @@ void store_run(const float* values, int64_t count, DType dtype, void* target) {
   } else if (dtype == DType::Bool) {
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
       const Vector truth = hn::IfThenZeroElse(hn::Eq(load(values + i, lanes), splat(0)), splat(1));
-      store_part(hn::DemoteTo(kBytes, hn::ConvertTo(kIntegers, truth)), kBytes,
-                 static_cast<uint8_t*>(target) + i, lanes);
+      store_bytes(hn::ConvertTo(kIntegers, truth), static_cast<uint8_t*>(target) + i, lanes);
     });
   } else if (dtype == DType::BFloat16) {
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
@@ -179,8 +177,8 @@ void store_run(const float* values, int64_t count, DType dtype, void* target) {
   } else if (is_float8(dtype)) {
     const NarrowFormat format = format_of(dtype);
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-      store_part(hn::DemoteTo(kBytes, encode(format, load(values + i, lanes))), kBytes,
-                 static_cast<uint8_t*>(target) + i, lanes);
+      store_bytes(encode(format, load(values + i, lanes)), static_cast<uint8_t*>(target) + i,
+                  lanes);
     });
   } else {
     store_elements(values, count, dtype, target, 1);

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "cpu/simd/targets.hpp"
+#include "graph/primitives.hpp"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/rows.cpp"
 #include <hwy/foreach_target.h>
@@ -25,7 +26,7 @@ LogSumExp softmax(const float* row, int64_t count, bool logarithm, float* result
   // The largest terms are exactly 1. Summed apart, they do not swallow the small ones.
   Vector ones = splat(0), others = splat(0);
   each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-    const Vector power = exp(hn::Sub(read(i, lanes), largest));
+    const Vector power = decay(hn::Sub(read(i, lanes), largest));
     const auto is_one = hn::Eq(power, splat(1));
     ones = hn::Add(ones, hn::IfThenElseZero(is_one, power));
     others = hn::Add(others, hn::IfThenZeroElse(is_one, power));
@@ -93,7 +94,7 @@ void attend(const ScoreRow& given, float* row, float* slopes) {
   };
   Vector total = splat(0), weighted = splat(0);
   for (int64_t i = 0; i < job.keys; i += kLanes) {
-    const Vector power = exp(hn::Sub(load(row + i), largest));
+    const Vector power = decay(hn::Sub(load(row + i), largest));
     store(power, row + i);
     total = hn::Add(total, power);
     if (slopes != nullptr) weighted = hn::MulAdd(power, dropped(load(slopes + i), i), weighted);
@@ -117,30 +118,35 @@ void attend(const ScoreRow& given, float* row, float* slopes) {
   });
 }
 
-enum Gate : uint8_t { Input, Output, Forget, Candidate };
+using namespace ir::gate;
 
-void lstm_forward(const CellRow& job, float* cell, float* hidden) {
+/// In short loops, since a core overlaps their turns and not those of a long one.
+void lstm_forward(const CellRow& given, float* cell, float* hidden) {
+  const CellRow job = given;
+  const auto total = [&](int64_t at, int64_t lanes) ONNXGRAD_LAMBDA {
+    return hn::Add(load(job.gates + at, lanes), load(job.recurrent + at, lanes));
+  };
+  const auto gate = [&](int which) { return job.new_gates + which * job.size; };
+  each_vector(Candidate * job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    store(sigmoid(total(i, lanes)), job.new_gates + i, lanes);
+  });
   each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-    const auto activate = [&](Gate gate) ONNXGRAD_LAMBDA {
-      const int64_t at = gate * job.size + i;
-      const Vector total = hn::Add(load(job.gates + at, lanes), load(job.recurrent + at, lanes));
-      const Vector value = gate == Candidate ? tanh(total) : sigmoid(total);
-      store(value, job.new_gates + at, lanes);
-      return value;
-    };
-    const Vector kept = hn::Mul(activate(Forget), load(job.previous_cell + i, lanes));
-    const Vector state = hn::MulAdd(activate(Input), activate(Candidate), kept);
-    store(state, cell + i, lanes);
-    store(hn::Mul(activate(Output), tanh(state)), hidden + i, lanes);
+    const Vector candidate = tanh(total(Candidate * job.size + i, lanes));
+    store(candidate, gate(Candidate) + i, lanes);
+    const Vector kept = hn::Mul(load(gate(Forget) + i, lanes), load(job.previous_cell + i, lanes));
+    store(hn::MulAdd(load(gate(Input) + i, lanes), candidate, kept), cell + i, lanes);
+  });
+  each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    store(hn::Mul(load(gate(Output) + i, lanes), tanh(load(cell + i, lanes))), hidden + i, lanes);
   });
 }
 
 void lstm_backward(const CellRow& job, const float* cell, const float* hidden_gradient,
                    float* cell_gradient) {
   each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-    const auto gate = [&](Gate which)
+    const auto gate = [&](int which)
                           ONNXGRAD_LAMBDA { return load(job.gates + which * job.size + i, lanes); };
-    const auto give = [&](Gate which, Vector value, Vector gradient) ONNXGRAD_LAMBDA {
+    const auto give = [&](int which, Vector value, Vector gradient) ONNXGRAD_LAMBDA {
       const Vector slope = hn::NegMulAdd(value, value, which == Candidate ? splat(1) : value);
       store(hn::Mul(gradient, slope), job.new_gates + which * job.size + i, lanes);
     };
@@ -157,8 +163,6 @@ void lstm_backward(const CellRow& job, const float* cell, const float* hidden_gr
     store(hn::Mul(dc, forget), cell_gradient + i, lanes);
   });
 }
-
-enum GruGate : uint8_t { Memory, Update, Reset };
 
 void gru_forward(const CellRow& job, float* cell, float* hidden) {
   each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {

@@ -31,21 +31,39 @@ void draw(uint64_t key, int64_t first, const Block& block, float* uniform) {
   // Highway has no product of 64-bit lanes.
   constexpr int64_t kWidth = std::max<int64_t>(kLanes / 2, 1);
   using States [[gnu::vector_size(8 * kWidth)]] = uint64_t;
-  using Integers [[gnu::vector_size(4 * kWidth)]] = int32_t;
-  using Numbers [[gnu::vector_size(4 * kWidth)]] = float;
   const auto [rows, columns, row_stride, stride] = block;
-  States start;
+  const uint64_t step = kWidth * stride * kRandomStep;
+  States start, states;
   for (int64_t i = 0; i < kWidth; ++i) start[i] = key + (first + i * stride + 1) * kRandomStep;
+  const auto next_words = [&]() ONNXGRAD_LAMBDA {
+    States bits = states;
+    states += step;
+    scramble(bits);
+#if HWY_TARGET == HWY_SCALAR
+    return hn::Set(kWords, static_cast<uint32_t>(bits[0] >> 32));
+#else
+    hn::Vec<decltype(kWords)> words;
+    std::memcpy(&words, &bits, sizeof bits);
+    return words;
+#endif
+  };
+  const auto next = [&]() ONNXGRAD_LAMBDA {
+    auto highest = next_words();
+#if HWY_TARGET != HWY_SCALAR
+    highest = hn::ConcatOdd(kWords, next_words(), highest);
+#endif
+    const auto number = hn::BitCast(kIntegers, hn::ShiftRight<8>(highest));
+    return times(hn::ConvertTo(kFloats, number), splat(0x1p-24F));
+  };
   for (int64_t row = 0; row < rows; ++row, start += row_stride * kRandomStep, uniform += columns) {
-    States states = start;
-    for (int64_t i = 0; i < columns; i += kWidth, states += kWidth * stride * kRandomStep) {
-      States bits = states;
-      scramble(bits);
-      const Numbers drawn =
-          __builtin_convertvector(__builtin_convertvector(bits >> 40, Integers), Numbers) *
-          0x1p-24F;
-      std::memcpy(uniform + i, &drawn, sizeof drawn);
+    states = start;
+    int64_t i = 0;
+    for (; i + kLanes < columns; i += 2 * kLanes) {
+      const Vector a = next(), b = next();
+      store(a, uniform + i);
+      store(b, uniform + i + kLanes);
     }
+    if (i < columns) store(next(), uniform + i);
   }
 }
 

@@ -90,6 +90,13 @@ HWY_INLINE void store(Vector value, float* target, int64_t count = kLanes) {
   store_part(value, kFloats, target, count);
 }
 
+HWY_INLINE auto load_bytes(const uint8_t* source, int64_t count) {
+  return hn::PromoteTo(kIntegers, load_part(kBytes, source, count));
+}
+HWY_INLINE void store_bytes(hn::Vec<decltype(kIntegers)> numbers, uint8_t* target, int64_t count) {
+  store_part(hn::DemoteTo(kBytes, numbers), kBytes, target, count);
+}
+
 /// Calls `visit(index, lanes)` over `count` elements. Only the last call may have fewer lanes.
 template <int64_t kWidth = kLanes, class Visit>
 HWY_INLINE void each_vector(int64_t count, const Visit& visit) {
@@ -110,8 +117,17 @@ HWY_INLINE void transpose_square(const Read& read, const Write& write) {
     Vector next[kLanes];
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kLanes / 2; ++i) {
-      next[i] = hn::ConcatEven(kFloats, square[2 * i + 1], square[2 * i]);
-      next[i + kLanes / 2] = hn::ConcatOdd(kFloats, square[2 * i + 1], square[2 * i]);
+      const Vector a = square[2 * i], b = square[2 * i + 1];
+#if HWY_TARGET == HWY_AVX2
+      // Only the last round crosses the halves, which is slow.
+      next[i].raw = round < 4 ? _mm256_shuffle_ps(a.raw, b.raw, 0x88)
+                              : _mm256_permute2f128_ps(a.raw, b.raw, 0x20);
+      next[i + 4].raw = round < 4 ? _mm256_shuffle_ps(a.raw, b.raw, 0xDD)
+                                  : _mm256_permute2f128_ps(a.raw, b.raw, 0x31);
+#else
+      next[i] = hn::ConcatEven(kFloats, b, a);
+      next[i + kLanes / 2] = hn::ConcatOdd(kFloats, b, a);
+#endif
     }
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) square[i] = next[i];

@@ -104,8 +104,7 @@ void maximum(const Stretch& stretch, float* result, uint8_t* winners) {
                       for (int i = 0; i < kFew; ++i) {
                         const int64_t at = (position + i) * job.result_pitch + channel;
                         store(best[i], result + at, lanes);
-                        store_part(hn::DemoteTo(kBytes, hn::BitCast(kIntegers, winner[i])), kBytes,
-                                   winners + at, lanes);
+                        store_bytes(hn::BitCast(kIntegers, winner[i]), winners + at, lanes);
                       }
                     });
 }
@@ -120,7 +119,7 @@ void route_to_winners(const Stretch& stretch, float* result) {
 #pragma GCC unroll 4
       for (int i = 0; i < kFew; ++i) {
         const int64_t at = (position + i) * job.source_pitch + channel;
-        const auto winner = hn::PromoteTo(kIntegers, load_part(kBytes, tap->winners + at, lanes));
+        const auto winner = load_bytes(tap->winners + at, lanes);
         const auto won = hn::RebindMask(kFloats, hn::Eq(winner, number_of(*tap)));
         totals[i] =
             hn::IfThenElse(won, hn::Add(totals[i], load(tap->source + at, lanes)), totals[i]);
