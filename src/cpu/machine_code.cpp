@@ -560,13 +560,17 @@ MachineCode to_machine_code(const VectorCode& code) {
     return {};
   int copies = std::min(kMaskRegisters / std::max(registers.mask_count, 1), kMostCopies);
   for (; copies > 1; --copies) {
-    if (const Held held(code, registers, copies); held.is_possible && held.has_columns) break;
+    const Held held(code, registers, copies);
+    // Down a column, whole cache lines gain more than keeping everything in registers.
+    const int for_a_line = code.by_columns() && !is_wide(code) ? 2 : 1;
+    if (held.is_possible && copies % for_a_line == 0 && (held.has_columns || copies == for_a_line))
+      break;
   }
   const Held held(code, registers, copies);
   if (copies == 0 || !held.is_possible) return {};
   try {
     const auto owner = std::make_shared<Assembler>(code, registers, held);
-    return {owner->getCode<decltype(MachineCode::run)>(), owner};
+    return {owner->getCode<decltype(MachineCode::run)>(), owner, copies * code.lanes};
   } catch (const Xbyak::Error& error) {
     if (error != Xbyak::ERR_CANT_PROTECT && error != Xbyak::ERR_CANT_ALLOC) throw;
     return {};

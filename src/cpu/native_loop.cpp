@@ -90,7 +90,9 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
   if (loop->machine_.run == nullptr) return nullptr;
   for (Array& array : code->arrays) {
     // Down a column, a part of each cache line would go to memory alone.
-    const bool fills_lines = !loop->by_columns_ || lanes * size_of(array.dtype) == kAlignment;
+    const bool fills_lines =
+        !loop->by_columns_ ||
+        std::gcd(width, loop->machine_.columns_at_once) * size_of(array.dtype) % kAlignment == 0;
     array.streamed = !has_tails && fills_lines && gains_by_streaming(setting.step, array, lanes);
   }
   if (std::ranges::any_of(code->arrays, &Array::streamed))

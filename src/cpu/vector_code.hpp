@@ -95,6 +95,7 @@ struct MachineCode {
   /// are used up.
   void (*run)(Cursor* cursors, int64_t rows, int64_t columns, const float* scalars) = nullptr;
   std::shared_ptr<void> owner;
+  int64_t columns_at_once = 0;
 };
 
 /// Empty if the registers are too few, if AVX2 would need a part of a narrow vector, or if the
