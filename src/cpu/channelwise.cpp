@@ -13,13 +13,6 @@ namespace {
 using ir::Op;
 using ir::View;
 
-/// A line of the source that a line of the window reads.
-struct SourceLine {
-  const float* values;
-  int64_t offset;  // Of its first element in the source.
-  int64_t first_tap;
-};
-
 int64_t group_size(const ir::Step& step) {
   const int64_t groups = std::get<ir::Window>(step.attributes).groups;
   return ir::is_product(step.op) ? step.inputs[0].shape.back() / groups : 1;
@@ -38,7 +31,7 @@ class Channelwise : public Kernel {
         channels_(source_.shape.back()),
         line_size_(sweep_.result[2] * channels_),
         groups_{group_size(step_), element_count(sweep_.kernel)},
-        weight_size_(groups_.taps * groups_.size * channels_),
+        weight_size_((ir::is_product(step_.op) ? groups_.taps * groups_.size : 1) * channels_),
         held_size_(groups_.size > 1 ? groups_.taps * groups_.size * simd_.padded(channels_)
                                     : weight_size_),
         lines_{0, swept_.size() / line_size_},
@@ -53,6 +46,9 @@ class Channelwise : public Kernel {
     source_lines_ = {worker_bytes, window_lines};
     converted_ = {worker_bytes, converts_ ? window_lines * sweep_.source[2] * channels_ : 0};
     held_ = {worker_bytes, converts_ ? window_lines : 0};
+    if (groups_.size == 1 && step_.op != Op::MaxPool && step_.op != Op::MaxPoolGrad)
+      combs_ = sweep_.combs(channels_);
+    for (const Comb& comb : combs_) combed_size_ += comb.positions * channels_;
     taps_ = {worker_bytes, groups_.taps};
     line_ = {worker_bytes, line_size_ + kMostLanes};
     weights_ = {shared_bytes,
@@ -68,6 +64,8 @@ class Channelwise : public Kernel {
       simd_.load_block(weight.dtype, frame.at(weight), {1, weight_size_, 0, 1}, plain, 0);
       simd_.round_run(plain, weight_size_, weight.rounding);
       each_paired_weight([&](int64_t given, int64_t held) { weights[held] = plain[given]; });
+    } else if (step_.op == Op::SumPool || step_.op == Op::SumPoolGrad) {
+      std::fill_n(weights, channels_, 1.0F);
     }
     if (prologue_) prologue_->begin(frame);
     sink_.begin(frame);
@@ -183,25 +181,46 @@ class Channelwise : public Kernel {
       const Runs next{sources.back().offset + size, size * sweep_.phases[1][0].stride};
       prologue_ ? prologue_->announce(frame, next, ahead) : add(source_, next.first, next.count);
     }
-    ahead.spread_over(line_size_);
+    ahead.spread_over(std::max(line_size_, combed_size_));
   }
 
-  void run_line(const Frame& frame, int worker, int64_t part, int64_t line) const {
+  /// One line of the result, or of the gradient from which a weight's is made.
+  struct Line {
+    std::span<const SourceLine> sources;
+    int64_t start;
+    const float* gradient;
+    float *result, *weights;
+    Ahead* ahead;
+  };
+
+  void run_line(const Frame& frame, int worker, int64_t part, int64_t index) const {
     std::byte* const scratch = frame.scratch_of(worker);
-    const std::span<const SourceLine> sources = find_sources(frame, worker, line);
-    const int64_t start = line * line_size_;
+    const int64_t start = index * line_size_;
     const bool correlates = step_.op == Op::ConvWeightGrad;
     float* const direct = correlates ? nullptr : sink_.direct_target(frame);
     float* const result = direct != nullptr ? direct + start : line_.in(scratch);
-    const float* gradient =
-        correlates ? FloatRun(simd_, frame, swept_, {start, line_size_}, result).read() : nullptr;
+    Ahead ahead;
+    const Line line{
+        find_sources(frame, worker, index),
+        start,
+        correlates ? FloatRun(simd_, frame, swept_, {start, line_size_}, result).read() : nullptr,
+        result,
+        weights_.in(frame.shared_scratch) + (correlates ? part * held_size_ : 0),
+        &ahead};
+    announce(frame, line.sources, start, ahead);
+    const Combing job{line.sources, channels_, ir::is_product(step_.op) ? channels_ : 0, &ahead};
+    for (const Comb& comb : combs_) {
+      correlates ? simd_.correlate(job, comb, line.gradient, line.weights)
+                 : simd_.weigh(job, comb, line.weights, result);
+    }
+    if (combs_.empty()) run_stretches(frame, line, taps_.in(scratch));
+    if (!correlates && direct == nullptr)
+      sink_.run(frame, worker, part, {start, line_size_}, result);
+  }
+
+  void run_stretches(const Frame& frame, const Line& line, Tap* taps) const {
     const uint8_t* winners =
         step_.op == Op::MaxPoolGrad ? frame.at<uint8_t>(step_.inputs[1]) : nullptr;
-    float* const weights = weights_.in(frame.shared_scratch) + (correlates ? part * held_size_ : 0);
-    Tap* const taps = taps_.in(scratch);
-    Ahead ahead;
-    announce(frame, sources, start, ahead);
-
     for (const AxisSweep& axis : sweep_.phases[2]) {
       for (int64_t position = 0; position < axis.count;) {
         const Range inside = axis.inside(position);
@@ -211,8 +230,8 @@ class Channelwise : public Kernel {
                     channels_,
                     axis.stride * channels_,
                     axis.step * channels_,
-                    &ahead};
-        for (const SourceLine& source : sources) {
+                    line.ahead};
+        for (const SourceLine& source : line.sources) {
           for (int64_t tap = inside.first; tap < inside.end(); ++tap) {
             const int64_t offset = axis.source(position, tap) * channels_;
             taps[job.tap_count++] = {
@@ -224,24 +243,18 @@ class Channelwise : public Kernel {
         const int64_t at = (axis.first + position * axis.step) * channels_;
         switch (step_.op) {
           case Op::MaxPool:
-            simd_.maximum(job, result + at, frame.at<uint8_t>(step_.outputs[0]) + start + at);
+            simd_.maximum(job, line.result + at,
+                          frame.at<uint8_t>(step_.outputs[0]) + line.start + at);
             break;
-          case Op::MaxPoolGrad: simd_.route_to_winners(job, result + at); break;
+          case Op::MaxPoolGrad: simd_.route_to_winners(job, line.result + at); break;
           case Op::ConvWeightGrad:
-            groups_.size > 1 ? simd_.correlate_groups(job, groups_, gradient + at, weights)
-                             : simd_.correlate(job, gradient + at, weights);
+            simd_.correlate_groups(job, groups_, line.gradient + at, line.weights);
             break;
-          case Op::SumPool:
-          case Op::SumPoolGrad: simd_.weighted_sum(job, nullptr, result + at); break;
-          default:
-            groups_.size > 1 ? simd_.mix(job, groups_, weights, result + at)
-                             : simd_.weighted_sum(job, weights, result + at);
+          default: simd_.mix(job, groups_, line.weights, line.result + at);
         }
         position += job.positions;
       }
     }
-    if (!correlates && direct == nullptr)
-      sink_.run(frame, worker, part, {start, line_size_}, result);
   }
 
   const Simd& simd_;
@@ -258,6 +271,8 @@ class Channelwise : public Kernel {
   std::unique_ptr<Prologue> prologue_;
   bool converts_;
   Interpreter sink_;
+  std::vector<Comb> combs_;  // Without any, the line goes in stretches.
+  int64_t combed_size_ = 0;
   Scratch<SourceLine> source_lines_;
   Scratch<int64_t> held_;
   Scratch<Tap> taps_;
@@ -269,7 +284,9 @@ class Channelwise : public Kernel {
 
 bool has_small_groups(const ir::Step& step) {
   const int64_t size = group_size(step), channels = step.inputs[0].shape.back();
-  return size < channels && size <= 16 && std::has_single_bit<uint64_t>(size) &&
+  // The weights of a large window crowd the cache, and groups of 16 make a fair matrix product.
+  const int64_t largest = element_count(std::get<ir::Window>(step.attributes).kernel) > 25 ? 8 : 16;
+  return size < channels && size <= largest && std::has_single_bit<uint64_t>(size) &&
          step.product.shape.back() == channels;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <vector>
 
 #include "cpu/ahead.hpp"
@@ -56,6 +57,32 @@ struct Amx {
   Pack pack_left;   // Into rows that are `pitch` apart. It may write up to a multiple of 16.
   Pack pack_right;  // Into panels of 16 columns that are `pitch` apart.
   void (*multiply)(const Multiplication&, int terms);  // Null without the unit.
+};
+
+/// A line of the source that a line of the window reads.
+struct SourceLine {
+  const float* values;
+  int64_t offset;  // Of its first element in the source.
+  int64_t first_tap;
+};
+
+/// Evenly spaced positions of a line, and taps that lie as far apart. So from position `p`, tooth
+/// `t` sees element `p + t` of a sequence. Offsets and pitches count floats.
+struct Comb {
+  static constexpr std::array<int64_t, 5> kSizes{7, 5, 3, 2, 1};
+  int64_t teeth, first_tap, tap_step;
+  int64_t positions, result_offset, result_pitch;
+  int64_t source_offset, source_pitch;
+  int64_t first, end;  // The elements of the sequence that lie inside the source.
+  bool adds;           // An earlier comb has written these positions.
+};
+
+/// The lines that a comb goes over.
+struct Combing {
+  std::span<const SourceLine> lines;
+  int64_t channels;
+  int64_t tap_pitch;  // Between the taps' weights.
+  Ahead* ahead;       // Its units are the elements of the result.
 };
 
 /// What one tap of a window sees from the first of some evenly spaced positions.
@@ -163,15 +190,14 @@ struct Simd {
   int64_t (*reach)(const ScoreRow&);
   std::array<CellFunctions, 2> cells;  // For each ir::CellKind.
 
-  /// `weights` is [taps, channels], or null for ones.
-  void (*weighted_sum)(const Stretch&, const float* weights, float* result);
-  void (*maximum)(const Stretch&, float* result, uint8_t* winners);
-  void (*route_to_winners)(const Stretch&, float* result);
-  /// Adds each tap's products with `gradient` to `totals`, which is [taps, channels].
-  void (*correlate)(const Stretch&, const float* gradient, float* totals);
-  /// As `weighted_sum` and `correlate`, within groups.
+  void (*weigh)(const Combing&, const Comb&, const float* weights, float* result);
+  /// Adds each tap's products with `gradient` to `totals`, which lie as weights do.
+  void (*correlate)(const Combing&, const Comb&, const float* gradient, float* totals);
+  /// As those two, within groups.
   void (*mix)(const Stretch&, const Groups&, const float* weights, float* result);
   void (*correlate_groups)(const Stretch&, const Groups&, const float* gradient, float* totals);
+  void (*maximum)(const Stretch&, float* result, uint8_t* winners);
+  void (*route_to_winners)(const Stretch&, float* result);
 };
 
 /// The instruction sets that this CPU runs, the best last.

@@ -34,6 +34,36 @@ AxisSweep transposed_phase(const AxisSweep& forward, int64_t phase) {
   return sweep;
 }
 
+/// Every `count`th position, from number `phase` on.
+AxisSweep thinned(AxisSweep axis, int64_t phase, int64_t count) {
+  axis.count = ceil_div(axis.count - phase, count);
+  axis.first += phase * axis.step;
+  axis.origin += phase * axis.stride;
+  axis.step *= count;
+  axis.stride *= count;
+  return axis;
+}
+
+/// For a stride that is a multiple of the dilation. Positions with no taps get a comb that sees
+/// nothing, which writes their zeros.
+void add_combs(const AxisSweep& axis, int64_t channels, std::vector<Comb>& combs) {
+  const int64_t spacing = axis.stride / axis.dilation, taps = std::max<int64_t>(axis.taps, 1);
+  for (int64_t start = 0; start < std::min(spacing, taps); ++start) {
+    for (int64_t tap = start; tap < taps; tap += combs.back().teeth * spacing) {
+      const int64_t teeth = *std::ranges::find_if(
+          Comb::kSizes, [&](int64_t size) { return tap + (size - 1) * spacing < taps; });
+      const auto elements_before = [&](int64_t position) {
+        return ceil_div(std::max<int64_t>(position - axis.source(0, tap), 0), axis.stride);
+      };
+      const int64_t end = std::min(elements_before(axis.source_size), axis.count + teeth - 1);
+      combs.push_back({teeth, axis.window_tap(tap), spacing * axis.tap_step, axis.count,
+                       axis.first * channels, axis.step * channels, axis.source(0, tap) * channels,
+                       axis.stride * channels, elements_before(0), axis.taps > 0 ? end : 0,
+                       tap > 0});
+    }
+  }
+}
+
 }  // namespace
 
 Range AxisSweep::inside(int64_t position) const {
@@ -68,6 +98,16 @@ Sweep::Sweep(const ir::Window& window, const Shape& source_shape, const Shape& r
       phases[axis].push_back(transposed_phase(forward, phase));
     }
   }
+}
+
+std::vector<Comb> Sweep::combs(int64_t channels) const {
+  std::vector<Comb> all;
+  for (const AxisSweep& axis : phases[2]) {
+    const int64_t count = axis.dilation / std::gcd(axis.stride, axis.dilation);
+    for (int64_t phase = 0; phase < std::min(count, axis.count); ++phase)
+      add_combs(thinned(axis, phase, count), channels, all);
+  }
+  return all;
 }
 
 }  // namespace onnxgrad::cpu

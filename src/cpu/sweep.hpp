@@ -40,6 +40,9 @@ struct Sweep {
     return (depth * kernel[1] + height) * kernel[2] + width;
   }
 
+  /// All taps and positions of the last axis.
+  std::vector<Comb> combs(int64_t channels) const;
+
   Sizes kernel, source, result;
   std::array<std::vector<AxisSweep>, 3> phases;
 };

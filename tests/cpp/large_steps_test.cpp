@@ -118,10 +118,12 @@ TEST_F(LargeSteps, ResultsThatPassTheCachesArriveWhole) {
   interpreting.runs_native_loops = false;
   const Build scaled = [](X x) { return Values{x[0] * x[1]}; };
   const Build product = [](X x) { return Values{matmul(x[0], x[1])}; };
+  const Build by_columns = [](X x) { return Values{matmul(x[0], x[1]) * x[2] + x[3]}; };
   for (const auto& [build, inputs] : {std::pair{scaled, draw({{2100003}, {}})},
                                       {scaled, draw({{175001, 24}, {24}}, DType::BFloat16)},
                                       {product, draw({{2100, 1}, {1, 1008}})},
-                                      {product, draw({{2100, 1}, {1, 1001}})}}) {
+                                      {product, draw({{2100, 1}, {1, 1001}})},
+                                      {by_columns, draw({{2100, 1}, {1, 1008}, {1008}, {1008}})}}) {
     expect_results(build, inputs, run(build, inputs, cpu::CpuDevice(interpreting)), 0);
   }
 }

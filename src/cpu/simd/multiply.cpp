@@ -22,12 +22,6 @@ struct Requests {
   uint64_t place, pace;  // In 65536ths of a line: the first one, and those for a step of depth.
 };
 
-/// Keeps the compiler from deriving further addresses from this, for which it has no registers.
-template <class T>
-HWY_INLINE void conceal(T& value) {
-  asm("" : "+r"(value));
-}
-
 /// For a factor that no other product needs. AVX-512 reads it within the instruction.
 HWY_INLINE void multiply_add_once(const float& a, Vector b, Vector& sum) {
 #if HWY_TARGET == HWY_AVX3

@@ -46,6 +46,12 @@ HWY_INLINE void multiply_add(Vector a, Vector b, Vector& sum) {
 #endif
 }
 
+/// Keeps the compiler from deriving further addresses from this, for which it has no registers.
+template <class T>
+HWY_INLINE void conceal(T& value) {
+  asm("" : "+r"(value));
+}
+
 /// Fewer than kLanes elements, in pieces of known sizes. A loop would become a slow call.
 template <class T>
 HWY_INLINE void copy_few(const T* source, int64_t count, T* target) {
@@ -63,6 +69,9 @@ template <class D>
 HWY_INLINE hn::Vec<D> load_part(D d, const hn::TFromD<D>* source, int64_t count) {
   if (count == static_cast<int64_t>(hn::MaxLanes(d))) return hn::LoadU(d, source);
 #if HWY_MEM_OPS_MIGHT_FAULT
+  // A load of what was stored in pieces would wait for them.
+  if constexpr (HWY_TARGET == HWY_AVX2 && sizeof *source >= 4)
+    return hn::MaskedLoad(hn::FirstN(d, count), d, source);
   hn::TFromD<D> lanes[kLanes] = {};
   copy_few(source, count, lanes);
   return hn::LoadU(d, lanes);
