@@ -31,31 +31,44 @@ class Indexing : public Kernel {
         accumulate_(accumulator(simd_, along_.combiner, lane_of(table_.dtype))) {}
 
   void run(const Frame& frame) override {
-    // A scatter's updates to one table stay on one thread, in their order.
+    // A scatter's updates to one entry stay on one thread, in their order. With long rows, it pays
+    // for several threads to go through the indices, each for its own entries.
     const int64_t task_rows = round_up(ceil_div(8192, inner_), gathers_ ? 1 : count_);
+    const int64_t parts = gathers_ || inner_ < 32 ? 1 : ceil_div(workers_, outer_);
     const Range all{0, outer_ * count_};
-    parallel_for(ceil_div(all.count, task_rows), workers_, [&](int64_t task, int /*worker*/) {
-      const Range rows = all.piece(task, task_rows);
+    const bool adds_few = table_.dtype == DType::Float32 && along_.combiner == ir::Combiner::Sum &&
+                          inner_ < simd_.lanes;
+    parallel_for(ceil_div(all.count, task_rows) * parts, workers_, [&](int64_t task, int) {
+      const auto each = [&](const auto& visit) {
+        each_row(frame, all.piece(task / parts, task_rows),
+                 Range{0, length_}.piece(task % parts, ceil_div(length_, parts)), visit);
+      };
       if (gathers_ && inner_ * size_ == 4) {
-        each_row(frame, rows, [](void* entry, void* row) { std::memcpy(row, entry, 4); });
+        each([](void* entry, void* row) { std::memcpy(row, entry, 4); });
       } else if (gathers_) {
-        each_row(frame, rows,
-                 [&](void* entry, void* row) { std::memcpy(row, entry, inner_ * size_); });
+        each([&](void* entry, void* row) { std::memcpy(row, entry, inner_ * size_); });
+      } else if (adds_few) {
+        each([count = inner_](void* entry, void* row) {
+          for (int64_t i = 0; i < count; ++i)
+            static_cast<float*>(entry)[i] += static_cast<float*>(row)[i];
+        });
       } else {
-        each_row(frame, rows, [&](void* entry, void* row) { combine(entry, row); });
+        each([&](void* entry, void* row) { combine(entry, row); });
       }
     });
   }
 
  private:
   template <class Visit>
-  void each_row(const Frame& frame, Range rows, const Visit& visit) const {
+  void each_row(const Frame& frame, Range rows, Range entries, const Visit& visit) const {
     const auto* indices = frame.at<int64_t>(indices_);
     const size_t row_bytes = inner_ * size_;
     void* table = advance(frame.at(table_), rows.first / count_ * length_, row_bytes);
     void* row = advance(frame.at(picked_), rows.first, row_bytes);
     for (int64_t done = 0, i = rows.first % count_; done < rows.count; ++done) {
-      visit(advance(table, std::clamp<int64_t>(indices[i], 0, length_ - 1), row_bytes), row);
+      const int64_t entry = std::clamp<int64_t>(indices[i], 0, length_ - 1);
+      if (entry >= entries.first && entry < entries.end())
+        visit(advance(table, entry, row_bytes), row);
       row = advance(row, 1, row_bytes);
       if (++i < count_) continue;
       i = 0;

@@ -69,24 +69,35 @@ Value scatter(Value base, Value indices, Value updates, int axis, Combiner combi
   return cast(result, base.dtype());
 }
 
-Value positions_along(const Shape& shape, Value indices, int axis) {
-  const Strides strides = row_major(shape);
-  if (indices.rank() != std::ssize(shape)) {
-    fail("the indices {} must have the rank of the data {}", indices.shape(), shape);
+Table table_along(Value data, Value indices, int axis) {
+  if (indices.rank() != data.rank()) {
+    fail("the indices {} must have the rank of the data {}", indices.shape(), data.shape());
   }
+  for (int other = 0; other < data.rank(); ++other) {
+    if (other != axis && indices.size(other) > data.size(other))
+      fail("the indices {} are larger than the data {}", indices.shape(), data.shape());
+  }
+  const Value distinct = unbroadcast(indices);
+  int joined = data.rank();
+  while (joined > axis + 1 && distinct.size(joined - 1) == 1 &&
+         indices.size(joined - 1) == data.size(joined - 1))
+    --joined;
+  const auto leading = [&](Value x) {
+    return Shape(x.shape().begin(), x.shape().begin() + joined);
+  };
+  indices = broadcast_to(reshape(distinct, leading(distinct)), leading(indices));
+  const Strides strides = row_major(leading(data));
   Value positions = indices * static_cast<double>(strides[axis]);
-  for (int other = 0; other < indices.rank(); ++other) {
-    if (other == axis) continue;
-    if (indices.size(other) > shape[other]) {
-      fail("the indices {} are larger than the data {}", indices.shape(), shape);
-    }
-    positions = positions + iota_along(indices, other) * static_cast<double>(strides[other]);
+  for (int other = joined; other-- > 0;) {
+    if (other != axis)
+      positions = positions + iota_along(indices, other) * static_cast<double>(strides[other]);
   }
-  return positions;
+  return {join_axes(data, 0, joined), positions};
 }
 
 Value gather_along(Value data, Value indices, int axis) {
-  return gather(reshape(data, {data.size()}), positions_along(data.shape(), indices, axis), 0);
+  const auto [rows, positions] = table_along(data, indices, axis);
+  return gather(rows, positions, 0);
 }
 
 }  // namespace onnxgrad::ir

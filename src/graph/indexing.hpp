@@ -17,9 +17,14 @@ Value gather(Value data, Value indices, int axis);
 /// The opposite of gather: `base`, with `updates` combined into it.
 Value scatter(Value base, Value indices, Value updates, int axis, Combiner combiner);
 
-/// Row-major positions in `shape`, of elements whose `axis` coordinate is `indices` and whose
-/// other coordinates are their own.
-Value positions_along(const Shape& shape, Value indices, int axis);
+/// Data with some leading axes joined into one, and positions along that.
+struct Table {
+  Value rows, positions;
+};
+
+/// For the elements whose `axis` coordinate is `indices`, and whose other coordinates are their
+/// own. The last axes stay apart for as long as the indices only repeat along the whole of them.
+Table table_along(Value data, Value indices, int axis);
 /// Picks one element of `data` for each element of `indices`, which has the same rank.
 Value gather_along(Value data, Value indices, int axis);
 

@@ -100,6 +100,9 @@ void add_moves(std::vector<Case>& cases) {
     cases.push_back({"Scatter" + number, {{2, 4, 19}, {2, 3, 19}}, [=](X x) {
                        return scatter(x[0], indices(x[0], {3}, {2, 0, 2}), x[1], 1, combiner);
                      }});
+    cases.push_back({"ScatterLongRows" + number, {{5, 700}, {80, 700}}, [=](X x) {
+                       return scatter(x[0], iota(x[0].graph(), {80}) * 3 % 5, x[1], 0, combiner);
+                     }});
     if (combiner == Combiner::Replace) continue;
     cases.push_back({"Reduce" + number, {{3, 4, 5}}, [=](X x) {
                        return joined({reduce(combiner, x[0], {0, 2}), reduce(combiner, x[0], {1})});

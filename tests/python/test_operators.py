@@ -399,3 +399,33 @@ def test_functions_take_attributes_nest_and_may_not_call_themselves(tmp_path):
     source.functions[1].node[0].op_type = "Outer"
     with pytest.raises(og.Error, match="calls itself"):
         og.load(source)
+
+
+@pytest.mark.parametrize("reduction", [None, "add", "max"])
+@pytest.mark.parametrize(
+    ("axis", "distinct", "whole"),
+    [
+        (0, (6, 1, 1), (6, 3, 5)),
+        (0, (6, 3, 1), (6, 3, 5)),
+        (0, (6, 1, 5), (6, 3, 5)),
+        (0, (6, 1, 1), (6, 2, 5)),
+        (0, (6, 1, 1), (6, 3, 4)),
+        (1, (1, 7, 1), (3, 7, 5)),
+        (1, (1, 1, 1), (4, 2, 5)),
+        (2, (1, 1, 2), (4, 3, 2)),
+    ],
+)
+def test_elements_by_expanded_indices(reduction, axis, distinct, whole):
+    given = {"x": normal(4, 3, 5), "i": np.random.default_rng(0).integers(-3, 3, distinct)}
+    last = node("GatherElements", "x,all", axis=axis)
+    if reduction:
+        given["u"] = normal(*whole, seed=1)
+        last = node("ScatterElements", "x,all,u", axis=axis, reduction=reduction)
+    source = model(
+        [node("Expand", "i,shape", "all"), last],
+        {"shape": ints(*whole)},
+        inputs={k: (v.dtype, list(v.shape)) for k, v in given.items()},
+        opset=18,
+    )
+    assert_close(og.load(source).run(given)["y"], reference(source, given)[0])
+    assert_gradients(source, given, [k for k, v in given.items() if is_float(v)])

@@ -6,8 +6,9 @@ namespace {
 
 using namespace ir;
 
-/// `table` is input 0 with its indexed axes joined into the first.
-Value scattered(Node& node, Value table, Value positions) {
+/// `places` are in input 0.
+Value scattered(Node& node, const Table& places) {
+  const auto [table, positions] = places;
   constexpr std::array kCombiners{Combiner::Replace, Combiner::Sum, Combiner::Product,
                                   Combiner::Max,     Combiner::Min, Combiner::Sum};
   const size_t reduction = node.choice("reduction", {"none", "add", "mul", "max", "min", "mean"});
@@ -28,18 +29,20 @@ Value gather_slices(Node& node) {
   return gather(data, checked_indices(node.input(1), data.size(axis)), axis);
 }
 
-Value element_positions(Node& node) {
+Table indexed_elements(Node& node) {
   const Value data = node.input(0);
   const int axis = node.axis("axis", 0, data.rank());
-  return positions_along(data.shape(), checked_indices(node.input(1), data.size(axis)), axis);
+  return table_along(data, checked_indices(node.input(1), data.size(axis)), axis);
 }
 
-Value scatter_elements(Node& node) {
-  return scattered(node, flat(node.input(0)), element_positions(node));
+Value gather_elements(Node& node) {
+  const auto [rows, positions] = indexed_elements(node);
+  return gather(rows, positions, 0);
 }
 
-/// The data with its indexed axes joined into one, and the positions along that.
-std::pair<Value, Value> joined_indices(Value data, Value indices, int64_t batch_axes) {
+Value scatter_elements(Node& node) { return scattered(node, indexed_elements(node)); }
+
+Table joined_indices(Value data, Value indices, int64_t batch_axes) {
   if (indices.rank() < 1 || batch_axes < 0 || batch_axes >= indices.rank() ||
       batch_axes + indices.size(-1) > data.rank() ||
       !std::equal(data.shape().begin(), data.shape().begin() + batch_axes,
@@ -67,8 +70,7 @@ Value gather_nd(Node& node) {
 }
 
 Value scatter_nd(Node& node) {
-  const auto [data, positions] = joined_indices(node.input(0), node.input(1), 0);
-  return scattered(node, data, positions);
+  return scattered(node, joined_indices(node.input(0), node.input(1), 0));
 }
 
 Value non_zero(Node& node) {
@@ -147,8 +149,8 @@ Value write_to_cache(Node& node) {
                  "the write index {} is out of range");
     place = (place + gather(starts, iota_along(update, 0), 0)) % room;
   }
-  const Value positions = positions_along(cache.shape(), broadcast_to(place, shape), axis);
-  return reshape(scatter(flat(cache), positions, update, 0, Combiner::Replace), cache.shape());
+  const auto [rows, positions] = table_along(cache, broadcast_to(place, shape), axis);
+  return reshape(scatter(rows, positions, update, 0, Combiner::Replace), cache.shape());
 }
 
 }  // namespace
@@ -157,8 +159,7 @@ void add_indexing(Registry& registry) {
   registry.add("ReverseSequence", "ds", reverse_sequences);
   registry.add("TensorScatter", "dds", write_to_cache);
   registry.add("Gather", "ws", gather_slices);
-  registry.add("GatherElements", "ds",
-               [](Node& node) { return gather(flat(node.input(0)), element_positions(node), 0); });
+  registry.add("GatherElements", "ds", gather_elements);
   registry.add("GatherND", "ds", gather_nd);
   registry.add("Scatter", "dsd", scatter_elements);
   registry.add("ScatterElements", "dsd", scatter_elements);
