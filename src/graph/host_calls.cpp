@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <numeric>
 
 #include "core/fail.hpp"
 #include "graph/builders.hpp"
@@ -28,10 +27,13 @@ template <class T>
 void sort_rows(const Tensor& rows, const Tensor& result, bool descending) {
   const int64_t length = rows.shape().end()[-2], width = rows.shape().back();
   const int64_t count = result.shape().back();
-  std::vector<int64_t> order(length);
+  std::vector<std::pair<T, int64_t>> order(length);  // A row's first key, and its number.
   for (int64_t set = 0, sets = result.size() / count; set < sets; ++set) {
     const T* const keys = rows.data<T>() + set * length * width;
-    const auto is_before = [&](int64_t a, int64_t b) {
+    const auto is_before = [&](const auto& first, const auto& second) {
+      if (first.first < second.first || second.first < first.first)
+        return (first.first < second.first) != descending;
+      const int64_t a = first.second, b = second.second;
       for (int64_t i = 0; i < width; ++i) {
         const T x = keys[a * width + i], y = keys[b * width + i];
         if (x != y && !(std::isnan(x) && std::isnan(y)))
@@ -39,9 +41,16 @@ void sort_rows(const Tensor& rows, const Tensor& result, bool descending) {
       }
       return a < b;
     };
-    std::iota(order.begin(), order.end(), 0);
-    std::partial_sort(order.begin(), order.begin() + count, order.end(), is_before);
-    std::copy_n(order.begin(), count, result.data<int64_t>() + set * count);
+    for (int64_t i = 0; i < length; ++i) order[i] = {width > 0 ? keys[i * width] : T(), i};
+    const auto end = order.begin() + count;
+    if (count * 32 <= length) {  // A heap pays only for a few.
+      std::partial_sort(order.begin(), end, order.end(), is_before);
+    } else {
+      std::nth_element(order.begin(), end, order.end(), is_before);
+      std::sort(order.begin(), end, is_before);
+    }
+    std::transform(order.begin(), end, result.data<int64_t>() + set * count,
+                   [](const auto& row) { return row.second; });
   }
 }
 

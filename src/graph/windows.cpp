@@ -2,6 +2,7 @@
 #include "graph/windows.hpp"
 
 #include "graph/elementwise.hpp"
+#include "graph/indexing.hpp"
 #include "graph/reductions.hpp"
 #include "graph/views.hpp"
 
@@ -33,6 +34,24 @@ Region tap_region(const Window& window, int64_t tap) {
   return region;
 }
 
+Value padded_for(Value image, const Window& window, const Shape& positions, double fill) {
+  const Padding padding(window, positions_of(image), positions);
+  return pad(image, padding.before, padding.after, scalar(image.graph(), image.dtype(), fill));
+}
+
+/// A copy of each window, as [batch, positions..., taps, channels].
+Value all_windows(Value image, const Window& window, const Shape& positions, double fill) {
+  Value x = padded_for(image, window, positions, fill);
+  const int rank = window.rank();
+  for (int axis = rank; axis-- > 0;) {
+    const Value places =
+        iota(x.graph(), {positions[axis], 1}) * static_cast<double>(window.strides[axis]) +
+        iota(x.graph(), {window.kernel[axis]}) * static_cast<double>(window.dilations[axis]);
+    x = move_axis(gather(x, places, axis + 1), axis + 2, rank + 1);
+  }
+  return join_axes(x, rank + 1, rank);
+}
+
 }  // namespace
 
 Shape positions_of(Value image) { return {image.shape().begin() + 1, image.shape().end() - 1}; }
@@ -49,9 +68,7 @@ bool has_window_kernel(DType dtype, const Window& window) {
 }
 
 Values tap_views(Value image, const Window& window, const Shape& positions, double fill) {
-  const Padding padding(window, positions_of(image), positions);
-  const Value padded =
-      pad(image, padding.before, padding.after, scalar(image.graph(), image.dtype(), fill));
+  const Value padded = padded_for(image, window, positions, fill);
   const Shape shape = image_shape(image.size(0), positions, image.size(-1));
   Values views;
   for (int64_t tap = 0; tap < element_count(window.kernel); ++tap) {
@@ -79,14 +96,21 @@ Value sum_tap_shares(const Values& shares, const Window& window, const Shape& po
 
 Maximum max_pool(Value image, const Window& window, const Shape& positions) {
   const Shape shape = image_shape(image.size(0), positions, image.size(-1));
-  if (has_window_kernel(image.dtype(), window) && element_count(window.kernel) <= 256 &&
-      image.size() > 0) {
+  constexpr int64_t kMostTaps = 256;  // The kernel keeps the winner in a byte.
+  const int64_t taps = element_count(window.kernel);
+  if (has_window_kernel(image.dtype(), window) && taps <= kMostTaps && image.size() > 0) {
     const Value value = image.graph().add(Op::MaxPool, {image},
                                           {{image.dtype(), shape}, {DType::UInt8, shape}}, window);
     return {value, value.sibling(1)};
   }
-  const Values views =
-      tap_views(image, window, positions, neutral_element(Combiner::Max, image.dtype()));
+  const double lowest = neutral_element(Combiner::Max, image.dtype());
+  if (taps > kMostTaps && image.size() > 0 && element_count(shape) <= 4 * image.size() / taps) {
+    const Value seen = all_windows(image, window, positions, lowest);
+    const int axis = window.rank() + 1;
+    const Value tap = arg_reduce(Combiner::Max, seen, axis, false);
+    return {squeeze(gather_along(seen, tap, axis), axis), squeeze(tap, axis)};
+  }
+  const Values views = tap_views(image, window, positions, lowest);
   Maximum best{views[0], full(image.graph(), {DType::Int64, shape}, 0)};
   for (size_t tap = 1; tap < views.size(); ++tap) {
     const Value better = logical_or(views[tap] > best.value, is_nan(views[tap]));

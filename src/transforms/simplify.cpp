@@ -7,6 +7,14 @@
 namespace onnxgrad::ir {
 namespace {
 
+/// Many tiny matrices, or vectors. A kernel spends longer on packing each than on multiplying it.
+bool suits_expression(Value a, Value b) {
+  const std::array sizes{a.size(-2), a.size(-1), b.size(-1)};
+  const auto ones = std::ranges::count(sizes, 1);
+  return a.size() >= 64 * sizes[0] * sizes[1] &&
+         (ones > 1 || sizes[0] * sizes[1] <= (ones > 0 ? 256 : 64) / sizes[2]);
+}
+
 /// The node's results in simpler primitives, or none if it stays as it is.
 Values definition_of(const Node& node, const Values& x) {
   const auto lacks_kernel = [&] { return wide(x[0].dtype()) != DType::Float32; };
@@ -19,6 +27,8 @@ Values definition_of(const Node& node, const Values& x) {
     }
     case Op::MatMul:
       if (lacks_kernel()) return {cast(matmul_definition(x[0], x[1]), node.types[0].dtype)};
+      if (suits_expression(x[0], x[1]))
+        return {cast(matmul_definition(widen(x[0]), widen(x[1])), node.types[0].dtype)};
       break;
     case Op::Conv:
     case Op::ConvDataGrad:

@@ -123,6 +123,8 @@ void add_products(std::vector<Case>& cases) {
   add("MatMulVector", {33}, {33, 64});
   add("MatMulColumn", {70, 33}, {33});
   add("MatMulBatches", {2, 1, 13, 9}, {3, 9, 17});
+  add("MatMulTinyMatrices", {70, 3, 4}, {70, 4, 2});
+  add("MatMulManyVectors", {64, 1, 300}, {64, 300, 1});
   add("MatMulWide", {13, 70}, {70, 1100});
   add("MatMulTall", {2500, 24}, {24, 20});
   add("MatMulDeep", {7, 3300}, {3300, 19});

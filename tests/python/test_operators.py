@@ -429,3 +429,27 @@ def test_elements_by_expanded_indices(reduction, axis, distinct, whole):
     )
     assert_close(og.load(source).run(given)["y"], reference(source, given)[0])
     assert_gradients(source, given, [k for k, v in given.items() if is_float(v)])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ([18, 17], {"kernel_shape": [18, 17]}),
+        ([900], {"kernel_shape": [300], "strides": [200], "pads": [10, 20]}),
+        ([40, 45], {"kernel_shape": [17, 16], "strides": [19, 11], "dilations": [1, 2]}),
+        ([8, 15, 9], {"kernel_shape": [7, 7, 6], "strides": [7, 7, 3], "ceil_mode": 1}),
+    ],
+)
+def test_a_large_window_sends_its_gradient_to_the_first_maximum(sizes, options):
+    x = np.round(normal(2, 3, *sizes))
+    check("MaxPool", x, outputs=("y", "i"), wrt=[], **options)
+    winners = reference(*single("MaxPool", [x], ("y", "i"), **options))[1]
+    (gradient,) = gradients_of_sum(*single("MaxPool", [x], **options), ["x0"]).values()
+    assert_close(gradient.ravel(), np.bincount(winners.ravel(), minlength=x.size))
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("k", [1, 3, 4, 50, 100])
+def test_top_k_keeps_ties_in_order(k, largest):
+    x = np.round(3 * normal(3, 100))
+    check("TopK", x, ints(k), outputs=("y", "i"), wrt=[], largest=largest)
