@@ -39,8 +39,9 @@ AxisSweep thinned(AxisSweep axis, int64_t phase, int64_t count) {
   axis.count = ceil_div(axis.count - phase, count);
   axis.first += phase * axis.step;
   axis.origin += phase * axis.stride;
-  axis.step *= count;
-  axis.stride *= count;
+  // A single position may have any stride, and that of the taps cannot overflow.
+  axis.stride = axis.count > 1 ? axis.stride * count : axis.dilation;
+  if (axis.count > 1) axis.step *= count;
   return axis;
 }
 

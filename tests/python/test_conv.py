@@ -33,12 +33,24 @@ def convolutions(draw):
     return x, normal(group * filters, channels, *kernel), attributes
 
 
+@st.composite
+def depthwise_convolutions(draw):
+    """Along the last axis, where taps and positions are regrouped."""
+    taps, stride, dilation, channels, more, before, after = (
+        draw(st.integers(1, high)) for high in (16, 5, 5, 20, 40, 9, 9)
+    )
+    attributes = {"group": channels + 1, "strides": [1, stride], "dilations": [1, dilation]}
+    attributes["pads"] = [1, before - 1, 0, after - 1]
+    x = normal(2, channels + 1, 3, dilation * (taps - 1) + more)
+    return x, normal(channels + 1, 1, 2, taps), attributes
+
+
 def conv_model(w, opset=17, **attributes):
     return model([node("Conv", "x,w", name="conv", **attributes)], {"w": w}, opset=opset)
 
 
-@settings(derandomize=True, deadline=None, max_examples=300, database=None)
-@given(convolutions())
+@settings(derandomize=True, deadline=None, max_examples=600, database=None)
+@given(convolutions() | depthwise_convolutions())
 def test_all_three_passes(case):
     x, w, attributes = case
     source = conv_model(w, **attributes)
