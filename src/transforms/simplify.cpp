@@ -26,8 +26,7 @@ Values definition_of(const Node& node, const Values& x) {
       return {cast(result.y, node.types[0].dtype), result.mean, result.variance};
     }
     case Op::MatMul:
-      if (lacks_kernel()) return {cast(matmul_definition(x[0], x[1]), node.types[0].dtype)};
-      if (suits_expression(x[0], x[1]))
+      if (lacks_kernel() || suits_expression(x[0], x[1]))
         return {cast(matmul_definition(widen(x[0]), widen(x[1])), node.types[0].dtype)};
       break;
     case Op::Conv:

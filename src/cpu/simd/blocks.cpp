@@ -41,8 +41,7 @@ bool load_gapless(DType dtype, const void* source, const Block& block, float* va
   } else if (dtype == DType::Bool) {
     load_rows<uint8_t>(source, block, values, pitch,
                        [](const uint8_t* at, int64_t count) ONNXGRAD_LAMBDA {
-                         const auto numbers = load_bytes(at, count);
-                         return hn::Min(hn::ConvertTo(kFloats, numbers), splat(1));
+                         return hn::Min(hn::ConvertTo(kFloats, load_bytes(at, count)), splat(1));
                        });
   } else if (dtype == DType::BFloat16) {
     load_rows<uint16_t>(source, block, values, pitch,
