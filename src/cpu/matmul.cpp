@@ -1,6 +1,7 @@
 // Matrices of any strides as operands of the blocked product.
 #include "core/convert.hpp"
 #include "cpu/gemm.hpp"
+#include "cpu/thin_product.hpp"
 #include "cpu/view_walk.hpp"
 
 namespace onnxgrad::cpu {
@@ -59,6 +60,7 @@ class Matrices : public Operands {
 std::unique_ptr<Kernel> matmul_kernel(const Setting& setting) {
   std::vector<std::unique_ptr<Operands>> products;
   products.push_back(std::make_unique<Matrices>(setting));
+  if (is_thin(setting.step, *products[0])) return thin_kernel(setting, std::move(products[0]));
   return gemm_kernel(setting, std::move(products));
 }
 

@@ -72,6 +72,8 @@ class Multiplier {
   int64_t left_size(int64_t rows, int64_t depth) const;
   int64_t right_size(int64_t depth, int64_t columns) const;
 
+  /// As floats without gaps.
+  Matrix load(const Matrix& matrix, float* values) const;
   /// Makes `matrix` the left operand of `job`, and packs it into `scratch` if need be.
   void set_left(const Matrix& matrix, float* scratch, Multiplication& job) const;
   /// Writes `matrix` as the rows from `first` on, a multiple of their step, of a right operand of
@@ -87,8 +89,6 @@ class Multiplier {
   int64_t packed_depth(int64_t depth) const;
   int64_t left_pitch(int64_t depth) const;
   bool is_read_by_amx(const Matrix& matrix) const;
-  /// As floats without gaps.
-  Matrix load(const Matrix& matrix, float* values) const;
 
   const Simd* simd_;
   Form form_;

@@ -105,13 +105,13 @@ class Recurrence : public Kernel {
       multiplier_.multiply(job);
     };
     if (!shares_products_) return multiply_columns({0, columns_}, &ahead);
-    const int64_t panels = ceil_div(columns_, simd_.panel_columns);
+    const int64_t width = batch_ <= 2 ? 8 * simd_.lanes : simd_.panel_columns;
+    const int64_t panels = ceil_div(columns_, width);
     const int64_t own = ceil_div(panels, workers_);
     parallel_for(own * workers_, workers_, [&](int64_t task, int /*worker*/) {
       // Going back and forth, a worker starts with the weights that are still in its cache.
       const int64_t panel = time % 2 == 0 ? task : task / own * own + own - 1 - task % own;
-      if (panel < panels)
-        multiply_columns(Range{0, columns_}.piece(panel, simd_.panel_columns), nullptr);
+      if (panel < panels) multiply_columns(Range{0, columns_}.piece(panel, width), nullptr);
     });
   }
 

@@ -45,6 +45,18 @@ struct Multiplication {
   int64_t b_depth = 0;     // Of those panels, if they are deeper than the product.
 };
 
+/// `c += a * b` for a few rows of `a`, which has no gaps. Whole vectors of `c` are written.
+struct ThinProduct {
+  int64_t rows, columns, depth;
+  const float* a;
+  DType dtype, rounding;  // Of `b`: float32, maybe rounded, or one of 16 bits.
+  const void* b;
+  int64_t b_pitch;
+  bool is_transposed;  // Its columns have no gaps, and not its rows.
+  float* c;
+  int64_t c_pitch;
+};
+
 /// Intel's matrix unit multiplies tiles of 16 lines by 32 bfloat16 of depth. An element has one
 /// term, or three that add up to a float32. Both operands are padded with zeros to whole steps of
 /// depth, and each step has its terms one after another.
@@ -163,6 +175,7 @@ struct Simd {
   void (*multiply_pairs)(const Multiplication&);
   /// As `load_block`, but two rows become one of such pairs.
   void (*load_pairs)(DType, const void* source, const Block&, float* pairs, int64_t pitch);
+  void (*add_thin_product)(const ThinProduct&);
   /// Does nothing but multiply and add, and returns how often.
   double (*multiply_in_registers)(int64_t rounds);
   Amx amx;

@@ -163,6 +163,28 @@ TEST_F(LargeSteps, ShortTasksShareAPackedOperand) {
   expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 2e-5);
 }
 
+TEST_F(LargeSteps, ProductsOfFewRowsInPiecesOfColumnsAndDepth) {
+  const auto check = [&](const Shape& a, const Shape& b, bool is_transposed) {
+    SCOPED_TRACE(::testing::PrintToString(std::tuple{a, b, is_transposed}));
+    const Build build = [&](X x) {
+      const Value y = matmul(x[0], is_transposed ? transpose_matrix(x[1]) : x[1]);
+      return Values{y, sum(y * y, {y.rank() - 2})};
+    };
+    const std::vector<Tensor> inputs = draw({a, b});
+    expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 2e-5);
+  };
+  for (const auto& [m, k, n] : {std::array<int64_t, 3>{1, 3301, 67},
+                                {2, 65, 2101},
+                                {4, 701, 403},
+                                {7, 1601, 1},
+                                {16, 530, 261}}) {
+    check({m, k}, {k, n}, false);
+    check({m, k}, {n, k}, true);
+  }
+  check({2, 5, 170}, {2, 170, 330}, false);
+  check({2, 5, 170}, {2, 330, 170}, true);
+}
+
 TEST_F(LargeSteps, ThreadsShareTheProductsOfAWideRecurrence) {
   for (const int64_t gates : {3, 4}) {
     const Build build = [&](X x) {
@@ -171,10 +193,12 @@ TEST_F(LargeSteps, ThreadsShareTheProductsOfAWideRecurrence) {
       results.push_back(y);
       return results;
     };
-    // One thread takes these samples alone, and three share the products.
-    const std::vector<Tensor> inputs =
-        draw({{3, 13, gates * 211}, {gates * 211, 211}, {13, 211}, {13, 211}});
-    expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 2e-5);
+    // One thread takes 13 samples alone, and three share the products.
+    for (const int64_t n : {13, 1}) {
+      const std::vector<Tensor> inputs =
+          draw({{3, n, gates * 211}, {gates * 211, 211}, {n, 211}, {n, 211}});
+      expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 2e-5);
+    }
   }
 }
 

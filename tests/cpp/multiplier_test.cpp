@@ -89,10 +89,11 @@ TEST(Multiplier, AnySizesTypesAndStrides) {
     return Operand{stored, {stored.dtype(), stored.data(), block}, values};
   };
   for (int round = 0; round < 80; ++round) {
-    const int64_t rows = size(48), depth = size(170), columns = size(150);
+    const int64_t rows = round < 12 ? 1 + round % 2 : size(48), depth = size(170),
+                  columns = size(150);
     SCOPED_TRACE(::testing::Message() << round << ": " << rows << " " << depth << " " << columns);
     const Operand a = draw(rows, depth), b = draw(depth, columns);
-    const auto start = static_cast<float>(round % 2);
+    const auto start = static_cast<float>(round / 2 % 2);
     std::vector<float> expected(rows * columns, start);
     for (int64_t i = 0; i < rows * columns; ++i) {
       for (int64_t k = 0; k < depth; ++k)

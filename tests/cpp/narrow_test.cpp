@@ -97,7 +97,8 @@ TEST(Narrow, ProductsOfPairsAndOfOperandsRoundedWhilePacking) {
                                 {50, 64, 90},
                                 {13, 801, 21},
                                 {60, 1, 5},
-                                {5, 1700, 9}}) {
+                                {5, 1700, 9},
+                                {3, 107, 75}}) {
     check({m, k}, {k, n}, plain);
     check({k, m}, {n, k},
           [&](Value a, Value b) { return plain(transpose_matrix(a), transpose_matrix(b)); });
@@ -122,6 +123,27 @@ TEST(Narrow, ProductsOfPairsAndOfOperandsRoundedWhilePacking) {
   check({2, 5, 5, 6}, {3, 3, 1, 6}, [&](Value a, Value b) {
     return conv(a, b, depthwise, {5, 5}, DType::Float32);
   });
+}
+
+TEST(Narrow, AProductOfFewRowsReadsOrRoundsToFloat16) {
+  std::mt19937 generator(0);
+  for (const bool is_transposed : {false, true}) {
+    const auto build_for = [&](DType dtype) -> Build {
+      return [=](X x) {
+        const Value right = cast(x[1], dtype);
+        return Values{matmul(cast(x[0], dtype), is_transposed ? transpose_matrix(right) : right,
+                             DType::Float32)};
+      };
+    };
+    const std::vector<Tensor> inputs{random_tensor(generator, {3, 107}),
+                                     random_tensor(generator, {107, 107})};
+    const std::vector<Tensor> halves = as_type(inputs, DType::Float16);
+    const Tensor expected = run(build_for(DType::Float64), halves)[0];
+    on_every_isa([&](const Device& device) {
+      for (const auto& given : {inputs, halves})
+        expect_close(run(build_for(DType::Float16), given, device)[0], expected, 1e-5);
+    });
+  }
 }
 
 TEST(Tally, CountsEachLargeElementOnceAndNoPadding) {

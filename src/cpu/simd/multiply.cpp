@@ -34,12 +34,15 @@ HWY_INLINE void multiply_add_once(const float& a, Vector b, Vector& sum) {
 /// With Gapless, the depth of `a` and the rows of `b` have no gaps.
 enum class Walk : uint8_t { Strided, Gapless, Placed };
 
+/// A tile of more than kVectorsAtOnce spans several packed panels.
 template <bool kPairs, int kRowCount, int kVectors, Walk kWalk>
 HWY_NOINLINE void multiply_tile(const Multiplication& job, int64_t first_row, const float* b,
                                 float* c, const Requests& requests) {
   constexpr bool kGapless = kWalk == Walk::Gapless, kPlaced = kWalk == Walk::Placed;
   const int64_t depth_stride = kWalk == Walk::Strided ? job.a_depth_stride : 1;
-  const int64_t b_pitch = kGapless || job.b_pitch == 0 ? kVectors * kLanes : job.b_pitch;
+  const int64_t b_pitch =
+      kGapless || job.b_pitch == 0 ? std::min(kVectors * kLanes, kPanel) : job.b_pitch;
+  const int64_t panel_size = kPanel * std::max(job.depth, job.b_depth);
   const int32_t* const depths = job.a_places.depths;
   const float* rows_of_a[kRowCount];
 #pragma GCC unroll 6
@@ -54,7 +57,7 @@ HWY_NOINLINE void multiply_tile(const Multiplication& job, int64_t first_row, co
     const int64_t pitch = job.c_pitch;
 #pragma GCC unroll 6
     for (int row = 0; row < kRowCount; ++row) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) visit(sums[row * kVectors + v], target + v * kLanes);
       conceal(target += pitch);
     }
@@ -66,8 +69,9 @@ HWY_NOINLINE void multiply_tile(const Multiplication& job, int64_t first_row, co
   const auto step = [&]() ONNXGRAD_LAMBDA {
     const int64_t at = kPlaced ? depths[along_a] : along_a;
     Vector row_of_b[kVectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) row_of_b[v] = load(b + v * kLanes);
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v)
+      row_of_b[v] = load(b + v / kVectorsAtOnce * panel_size + v % kVectorsAtOnce * kLanes);
 #pragma GCC unroll 6
     for (int row = 0; row < kRowCount; ++row) {
       if constexpr (kVectors == 1 && !kPairs) {
@@ -75,7 +79,7 @@ HWY_NOINLINE void multiply_tile(const Multiplication& job, int64_t first_row, co
         continue;
       }
       const Vector factor = splat(rows_of_a[row][at]);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v)
         multiply_add<kPairs>(factor, row_of_b[v], sums[row * kVectors + v]);
     }
@@ -136,7 +140,20 @@ void multiply(const Multiplication& job) {
     // Two tiles of 4 rows keep the FMA units busier than 6 and 2.
     const int64_t left = job.rows - row;
     rows = left <= kRowsAtOnce ? left : left <= 8 ? 4 : kRowsAtOnce;
-    for (int64_t column = 0; column < job.columns; column += kPanel) {
+    int64_t column = 0;
+    const auto call = [&](auto tile) ONNXGRAD_LAMBDA {
+      tile(job, row, job.b + column * (job.b_pitch != 0 ? 1 : std::max(job.depth, job.b_depth)),
+           job.c + row * job.c_pitch + column, requests);
+    };
+    if (rows <= 2 && is_gapless && job.b_pitch == 0) {
+      // With fewer than eight sums, each FMA would wait for the one before it.
+      for (const int64_t width = 8 / rows * kLanes; column + width <= job.columns;
+           column += width) {
+        call(rows == 1 ? multiply_tile<kPairs, 1, 8, Walk::Gapless>
+                       : multiply_tile<kPairs, 2, 4, Walk::Gapless>);
+      }
+    }
+    for (; column < job.columns; column += kPanel) {
       requests.place += requests.pace * job.depth;
       if (sharing-- == 0 && tiles_left > 0) {
         const int64_t count = std::min(tiles_left, most_sharing), steps = count * depth;
@@ -149,10 +166,6 @@ void multiply(const Multiplication& job) {
       }
       const int64_t last_vector = (std::min(job.columns - column, kPanel) - 1) / kLanes;
       const size_t kind = (rows - 1) * kVectorsAtOnce + last_vector;
-      const auto call = [&](auto tile) ONNXGRAD_LAMBDA {
-        tile(job, row, job.b + column * (job.b_pitch != 0 ? 1 : std::max(job.depth, job.b_depth)),
-             job.c + row * job.c_pitch + column, requests);
-      };
       kind + 1 == tiles.size() && is_gapless
           ? call(multiply_tile<kPairs, kRowsAtOnce, kVectorsAtOnce, Walk::Gapless>)
           : call(tiles[kind]);
