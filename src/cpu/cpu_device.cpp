@@ -7,31 +7,8 @@
 #include "onnxgrad/threads.hpp"
 
 namespace onnxgrad::cpu {
-namespace {
 
 using ir::Op;
-
-class HostCall : public Kernel {
- public:
-  explicit HostCall(const ir::Step& step) : step_(step) {}
-
-  void run(const Frame& frame) override {
-    const auto tensors = [&](const std::vector<ir::View>& views) {
-      std::vector<Tensor> all;
-      for (const ir::View& view : views) {
-        all.emplace_back(view.dtype, view.shape, row_major(view.shape), frame.at(view));
-      }
-      return all;
-    };
-    std::get<ir::HostFunction>(step_.attributes)
-        ->kernel(tensors(step_.inputs), tensors(step_.outputs));
-  }
-
- private:
-  const ir::Step& step_;
-};
-
-}  // namespace
 
 std::shared_ptr<void> CpuDevice::allocate(size_t bytes) const { return onnxgrad::allocate(bytes); }
 
@@ -74,7 +51,7 @@ std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) co
     case Op::AttentionGrad: return attention_kernel(setting);
     case Op::Gather:
     case Op::Scatter: return indexing_kernel(setting);
-    case Op::HostCall: return std::make_unique<HostCall>(step);
+    case Op::HostCall: return host_call_kernel(setting);
     default: fail("internal error: the CPU has no kernel for {}", ir::name_of(step.op));
   }
 }

@@ -123,3 +123,33 @@ ONNXGRAD_ELEMENTARY Vector log1p(Vector x) {
   const Vector lost = minus(x, minus(total, splat(1)));
   return signed_as(log_plus(total, over(lost, total)), x);
 }
+
+/// Ties go to even.
+ONNXGRAD_ELEMENTARY Vector nearest_integer(Vector x) {
+  const Vector size = size_of_each(x), whole = splat(0x1p23F);
+  return choose(less(size, whole), signed_as(minus(plus(size, whole), whole), x), x);
+}
+
+/// Of the point (`run`, `rise`), where neither is negative.
+ONNXGRAD_ELEMENTARY Vector angle(Vector rise, Vector run) {
+  const auto is_steep = less(run, rise);
+  const Vector slope = over(choose(is_steep, run, rise), choose(is_steep, rise, run));
+  const Vector square = times(slope, slope);
+  const Vector tail =
+      polynomial(square, 2.920681145e-3F, -1.636788808e-2F, 4.321179911e-2F, -7.552209496e-2F,
+                 1.066600233e-1F, -1.421105415e-1F, 1.999377310e-1F, -3.333315253e-1F);
+  const Vector flat = mul_add(times(tail, square), slope, slope);
+  return choose(is_steep, minus(splat(1.57079633F), flat), flat);
+}
+
+ONNXGRAD_ELEMENTARY Vector atan(Vector x) { return signed_as(angle(size_of_each(x), splat(1)), x); }
+
+ONNXGRAD_ELEMENTARY Vector asin(Vector x) {
+  const Vector run = root(times(minus(splat(1), x), plus(splat(1), x)));
+  return signed_as(angle(size_of_each(x), run), x);
+}
+
+ONNXGRAD_ELEMENTARY Vector acos(Vector x) {
+  const Vector half = angle(root(minus(splat(1), x)), root(plus(splat(1), x)));
+  return plus(half, half);
+}

@@ -28,6 +28,7 @@ std::unique_ptr<Kernel> recurrence_kernel(const Setting& setting);
 std::unique_ptr<Kernel> attention_kernel(const Setting& setting);
 /// Gather and scatter.
 std::unique_ptr<Kernel> indexing_kernel(const Setting& setting);
+std::unique_ptr<Kernel> host_call_kernel(const Setting& setting);
 
 /// An array within a kernel's scratch.
 template <class T>

@@ -152,6 +152,7 @@ void accumulate(void* totals, const void* values, const Block& block) {
 TileFunction tile_function(const Simd& simd, ScalarOp op, DType lane) {
   const auto index = static_cast<size_t>(op);
   if (op == ScalarOp::Random) return simd.random;
+  if (op == ScalarOp::Pow && lane == DType::Float32) return simd.power;
   return with_lane(lane, [&]<class T>(T) { return kPlain<T>[index]; });
 }
 

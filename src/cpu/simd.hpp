@@ -188,8 +188,9 @@ struct Simd {
 
   RunChain run_chain;
   std::array<bool, std::size(ir::kScalarOps)> chained;  // For the others, plain C++ serves.
-  TileFunction random;
-  /// The same for a block of counters from `first` on. It writes whole vectors, in gapless rows.
+  TileFunction power, random;
+  /// Random numbers for a block of counters from `first` on. It writes whole vectors, in gapless
+  /// rows.
   void (*draw)(uint64_t key, int64_t first, const Block&, float* uniform);
   Accumulate sum_floats, max_floats, sum_doubles;
   Accumulate sum_widened, sum_widened_squares;  // Of floats, into doubles.

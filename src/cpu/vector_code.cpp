@@ -76,6 +76,7 @@ class Writer {
   int minus(int a, int b) { return add(Sub, a, b); }
   int times(int a, int b) { return add(Mul, a, b); }
   int over(int a, int b) { return add(Div, a, b); }
+  int root(int x) { return add(Sqrt, x); }
   int mul_add(int a, int b, int c) { return add(MulAdd, a, b, c); }
   int at_least(int x, int low) { return add(Max, low, x); }
   int at_most(int x, int high) { return add(Min, high, x); }
@@ -174,7 +175,8 @@ class Writer {
       case ScalarOp::Relu: return at_least(a, splat(0));
       case ScalarOp::Floor: return add(Floor, a);
       case ScalarOp::Ceil: return add(Ceil, a);
-      case ScalarOp::Sqrt: return add(Sqrt, a);
+      case ScalarOp::Round: return nearest_integer(a);
+      case ScalarOp::Sqrt: return root(a);
       case ScalarOp::Exp: return exp(a);
       case ScalarOp::Tanh: return tanh(a);
       case ScalarOp::Expm1: return expm1(a);
@@ -182,6 +184,9 @@ class Writer {
       case ScalarOp::Log1p: return log1p(a);
       case ScalarOp::Sigmoid: return sigmoid(a);
       case ScalarOp::Erf: return erf(a);
+      case ScalarOp::Asin: return asin(a);
+      case ScalarOp::Acos: return acos(a);
+      case ScalarOp::Atan: return atan(a);
       case ScalarOp::Add: return plus(a, b);
       case ScalarOp::Sub: return minus(a, b);
       case ScalarOp::Mul: return times(a, b);

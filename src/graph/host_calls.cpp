@@ -2,8 +2,10 @@
 #include "graph/host_calls.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "core/fail.hpp"
 #include "graph/builders.hpp"
@@ -23,34 +25,50 @@ void list_true_positions(Arguments operands, Arguments results) {
   std::fill(position, end, 0);
 }
 
+/// An integer that orders as `key` does. All NaN are equal and the largest, and so are both zeros
+/// equal.
 template <class T>
+uint64_t rank_of(T key) {
+  if constexpr (std::is_floating_point_v<T>) {
+    using Bits = std::conditional_t<sizeof key == 4, uint32_t, uint64_t>;
+    constexpr Bits kSign = Bits{1} << (8 * sizeof key - 1);
+    const Bits size = std::bit_cast<Bits>(key) & ~kSign;
+    if (std::isnan(key)) return static_cast<Bits>(~Bits{0});
+    return std::signbit(key) ? kSign - size : kSign + size;
+  } else {
+    return static_cast<uint64_t>(key) ^ (std::is_signed_v<T> ? uint64_t{1} << 63 : 0);
+  }
+}
+
+/// Sorts by each key from the last to the first. An Entry holds a rank above the place so far.
+template <class T, class Entry>
 void sort_rows(const Tensor& rows, const Tensor& result, bool descending) {
+  constexpr int kHalf = 4 * sizeof(Entry);
   const int64_t length = rows.shape().end()[-2], width = rows.shape().back();
   const int64_t count = result.shape().back();
-  std::vector<std::pair<T, int64_t>> order(length);  // A row's first key, and its number.
+  std::vector<Entry> entries(length);
+  std::vector<int64_t> order(length), earlier(length);
   for (int64_t set = 0, sets = result.size() / count; set < sets; ++set) {
     const T* const keys = rows.data<T>() + set * length * width;
-    const auto is_before = [&](const auto& first, const auto& second) {
-      if (first.first < second.first || second.first < first.first)
-        return (first.first < second.first) != descending;
-      const int64_t a = first.second, b = second.second;
-      for (int64_t i = 0; i < width; ++i) {
-        const T x = keys[a * width + i], y = keys[b * width + i];
-        if (x != y && !(std::isnan(x) && std::isnan(y)))
-          return (x < y || std::isnan(y)) != descending;
+    std::iota(order.begin(), order.end(), 0);
+    for (int64_t column = width; column-- > 0;) {
+      for (int64_t i = 0; i < length; ++i) {
+        const uint64_t rank = rank_of(keys[order[i] * width + column]);
+        entries[i] = Entry{descending ? ~rank : rank} << kHalf | static_cast<uint64_t>(i);
       }
-      return a < b;
-    };
-    for (int64_t i = 0; i < length; ++i) order[i] = {width > 0 ? keys[i * width] : T(), i};
-    const auto end = order.begin() + count;
-    if (count * 32 <= length) {  // A heap pays only for a few.
-      std::partial_sort(order.begin(), end, order.end(), is_before);
-    } else {
-      std::nth_element(order.begin(), end, order.end(), is_before);
-      std::sort(order.begin(), end, is_before);
+      const int64_t wanted = column == 0 ? count : length;
+      const auto end = entries.begin() + wanted;
+      if (wanted * 32 <= length) {  // A heap pays only for a few.
+        std::partial_sort(entries.begin(), end, entries.end());
+      } else {
+        std::nth_element(entries.begin(), end, entries.end());
+        std::sort(entries.begin(), end);
+      }
+      std::swap(order, earlier);
+      for (int64_t i = 0; i < wanted; ++i)
+        order[i] = earlier[static_cast<size_t>(entries[i] << kHalf >> kHalf)];
     }
-    std::transform(order.begin(), end, result.data<int64_t>() + set * count,
-                   [](const auto& row) { return row.second; });
+    std::copy_n(order.begin(), count, result.data<int64_t>() + set * count);
   }
 }
 
@@ -112,11 +130,12 @@ void find_cofactors(Arguments operands, Arguments results) {
 
 }  // namespace
 
-Value host_call(const Values& operands, const Type& type, HostKernel kernel) {
+Value host_call(const Values& operands, const Type& type, HostKernel kernel, int batch_rank) {
   Values stopped;
   for (const Value operand : operands) stopped.push_back(stop_gradient(operand));
-  return operands[0].graph().add(Op::HostCall, stopped, {type},
-                                 std::make_shared<const Host>(Host{std::move(kernel)}));
+  return operands[0].graph().add(
+      Op::HostCall, stopped, {type},
+      std::make_shared<const Host>(Host{std::move(kernel), {}, batch_rank}));
 }
 
 Value true_positions(Value mask) {
@@ -128,15 +147,17 @@ Value true_positions(Value mask) {
 Value sorted_order(Value rows, int64_t count, bool descending) {
   Shape shape(rows.shape().begin(), rows.shape().end() - 1);
   shape.back() = count;
-  const DType key = is_float(rows.dtype())      ? DType::Float64
-                    : is_unsigned(rows.dtype()) ? DType::UInt64
-                                                : DType::Int64;
-  const auto sort = key == DType::Float64 ? sort_rows<double>
-                    : key == DType::Int64 ? sort_rows<int64_t>
-                                          : sort_rows<uint64_t>;
-  return host_call(
-      {cast(rows, key)}, {DType::Int64, shape},
-      [=](Arguments operands, Arguments results) { sort(operands[0], results[0], descending); });
+  const auto sort_as = [&](DType key, auto sort) {
+    const HostKernel kernel = [=](Arguments operands, Arguments results) {
+      sort(operands[0], results[0], descending);
+    };
+    return host_call({cast(rows, key)}, {DType::Int64, shape}, kernel, rows.rank() - 2);
+  };
+  if (wide(rows.dtype()) == DType::Float32 && rows.size(-2) >> 32 == 0)
+    return sort_as(DType::Float32, sort_rows<float, uint64_t>);
+  if (is_float(rows.dtype())) return sort_as(DType::Float64, sort_rows<double, __uint128_t>);
+  return is_unsigned(rows.dtype()) ? sort_as(DType::UInt64, sort_rows<uint64_t, __uint128_t>)
+                                   : sort_as(DType::Int64, sort_rows<int64_t, __uint128_t>);
 }
 
 Value bit_cast(Value x, DType dtype) {

@@ -6,7 +6,7 @@
 namespace onnxgrad::ir {
 
 /// One result, which has no gradient.
-Value host_call(const Values& operands, const Type& type, HostKernel kernel);
+Value host_call(const Values& operands, const Type& type, HostKernel kernel, int batch_rank = 0);
 
 /// The row-major positions of the true elements. A guard fixes how many there are.
 Value true_positions(Value mask);

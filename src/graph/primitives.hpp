@@ -161,6 +161,9 @@ using HostGradient = std::function<std::vector<Value>(
 struct Host {
   HostKernel kernel;
   HostGradient gradient{};
+  /// All tensors share this many first axes, whose items are independent. Then any thread may call
+  /// the kernel for some items, with those axes as one, and it must not fail.
+  int batch_rank = 0;
 };
 using HostFunction = std::shared_ptr<const Host>;
 

@@ -62,8 +62,8 @@ TEST_F(NativeLoops, EachOperationInEachType) {
   for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16}) {
     const std::vector<Tensor> inputs = as_type({awkward(1), awkward(10), awkward(100)}, dtype);
     for (const ScalarOp op :
-         {Neg,     Abs, Relu, Floor, Ceil, Sqrt, Exp, Expm1, Log,   Log1p, Tanh,
-          Sigmoid, Erf, Add,  Sub,   Mul,  Div,  Max, Min,   Equal, Less,  LessEqual}) {
+         {Neg,  Abs,  Relu, Floor, Ceil, Sqrt, Exp, Expm1, Log, Log1p, Tanh, Sigmoid,  Erf, Round,
+          Asin, Acos, Atan, Add,   Sub,  Mul,  Div, Max,   Min, Equal, Less, LessEqual}) {
       SCOPED_TRACE(info(op).name);
       compare(
           [&](const Values& x) {

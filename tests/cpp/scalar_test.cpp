@@ -26,7 +26,8 @@ TEST(Scalar, FunctionsAreRightToAFewUlps) {
   for (const ScalarOp op :
        {ScalarOp::Exp, ScalarOp::Log, ScalarOp::Tanh, ScalarOp::Sigmoid, ScalarOp::Erf,
         ScalarOp::Expm1, ScalarOp::Log1p, ScalarOp::Sin, ScalarOp::Cos, ScalarOp::Sqrt,
-        ScalarOp::Floor, ScalarOp::Ceil, ScalarOp::Relu}) {
+        ScalarOp::Floor, ScalarOp::Ceil, ScalarOp::Round, ScalarOp::Relu, ScalarOp::Asin,
+        ScalarOp::Acos, ScalarOp::Atan}) {
     const Build build = [&](const Values& values) { return Values{elementwise(op, {values[0]})}; };
     // In float64, these are the C library's.
     const std::vector<float> exact =
@@ -41,6 +42,29 @@ TEST(Scalar, FunctionsAreRightToAFewUlps) {
       }
     });
   }
+}
+
+TEST(Scalar, PowersAreRightToAnUlpAndExactWhereTheyCanBe) {
+  if (test_gpu()) GTEST_SKIP() << "a GPU's powers are its library's";
+  std::vector<float> bases = all_magnitudes();
+  for (int i = 0; i < 100; ++i) bases.push_back(1 + static_cast<float>(i - 50) * 0x1p-23F);
+  const std::vector<float> exponents{0,  1,    -1,  2,     3,    -4,  0.5F,      1.7F,      -0.75F,
+                                     31, -126, 127, 1e-9F, 3e6F, NAN, kInfinity, -kInfinity};
+  const std::vector<Tensor> inputs{Tensor::from({std::ssize(bases)}, bases),
+                                   Tensor::from({std::ssize(exponents), 1}, exponents)};
+  const Build build = [](const Values& x) { return Values{pow(x[0], x[1])}; };
+  on_every_isa([&](const Device& device) {
+    const std::vector<float> found = run(build, inputs, device)[0].to_vector<float>();
+    for (size_t i = 0; i < found.size(); ++i) {
+      const double base = bases[i % bases.size()], exponent = exponents[i / bases.size()];
+      const double exact = std::pow(base, exponent);
+      const auto nearest = static_cast<float>(exact);
+      const double allowed = (nearest == exact ? 0 : 6.1e-8 * std::abs(exact)) + 1.2e-38;
+      ASSERT_TRUE(found[i] == nearest || (std::isnan(found[i]) && std::isnan(exact)) ||
+                  std::abs(found[i] - exact) <= allowed)
+          << base << " to the " << exponent << " is " << found[i] << ", not " << exact;
+    }
+  });
 }
 
 TEST(Scalar, VectorCastsRoundAsTheScalarOnesDo) {

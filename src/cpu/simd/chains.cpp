@@ -65,6 +65,10 @@ HWY_INLINE Vector compute(Vector a, Vector b, Vector c) {
   if constexpr (kOp == Erf) return erf(a);
   if constexpr (kOp == Floor) return hn::Floor(a);
   if constexpr (kOp == Ceil) return hn::Ceil(a);
+  if constexpr (kOp == Round) return nearest_integer(a);
+  if constexpr (kOp == Asin) return asin(a);
+  if constexpr (kOp == Acos) return acos(a);
+  if constexpr (kOp == Atan) return atan(a);
   if constexpr (kOp == Add) return hn::Add(a, b);
   if constexpr (kOp == Sub) return hn::Sub(a, b);
   if constexpr (kOp == Mul) return hn::Mul(a, b);
@@ -80,12 +84,12 @@ HWY_INLINE Vector compute(Vector a, Vector b, Vector c) {
 
 // The running value of an operation that commutes is always its first operand.
 // clang-format off
-#define ONNXGRAD_CHAINED(FIRST, EITHER, ANY)                                             \
-  FIRST(Neg) FIRST(Abs) FIRST(Relu) FIRST(Sqrt) FIRST(Exp) FIRST(Log) FIRST(Tanh)            \
-  FIRST(Expm1) FIRST(Log1p) FIRST(Sin) FIRST(Cos)                                          \
-  FIRST(Sigmoid) FIRST(Erf) FIRST(Floor) FIRST(Ceil) FIRST(Add) EITHER(Sub) FIRST(Mul)     \
-  EITHER(Div) EITHER(Max) EITHER(Min) FIRST(Equal) EITHER(Less) EITHER(LessEqual)           \
-  ANY(Clamp) ANY(Select)
+#define ONNXGRAD_CHAINED(FIRST, EITHER, ANY)                                            \
+  FIRST(Neg) FIRST(Abs) FIRST(Relu) FIRST(Floor) FIRST(Ceil) FIRST(Round) FIRST(Sqrt)   \
+  FIRST(Exp) FIRST(Expm1) FIRST(Log) FIRST(Log1p) FIRST(Tanh) FIRST(Sigmoid) FIRST(Erf) \
+  FIRST(Sin) FIRST(Cos) FIRST(Asin) FIRST(Acos) FIRST(Atan)                             \
+  FIRST(Add) EITHER(Sub) FIRST(Mul) EITHER(Div) EITHER(Max) EITHER(Min)                 \
+  FIRST(Equal) EITHER(Less) EITHER(LessEqual) ANY(Clamp) ANY(Select)
 // clang-format on
 
 HWY_INLINE float* address(const Argument* bases, const Place& place, size_t index) {

@@ -1,4 +1,7 @@
-// What runs on whole tiles, outside chains: reductions, widening and random numbers.
+// What runs on whole tiles, outside chains: reductions, widening, powers and random numbers.
+#include <bit>
+#include <numbers>
+
 #include "core/random.hpp"
 #include "cpu/simd/targets.hpp"
 
@@ -9,6 +12,56 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
+
+/// In doubles, so that a result that a float can hold comes out exact.
+void power(void* result, const Argument* operands, size_t count) {
+  constexpr hn::ScalableTag<double> kWide;
+  constexpr hn::RebindToUnsigned<decltype(kWide)> kBits;
+  constexpr hn::Rebind<float, decltype(kWide)> kNarrow;
+  constexpr size_t kWidth = hn::MaxLanes(kWide);
+  constexpr double kLn2 = std::numbers::ln2, kRound = 0x1.8p52 + 1023;
+  constexpr auto kRootOfHalf = std::bit_cast<uint64_t>(std::numbers::sqrt2 / 2);
+  const auto real = [&](double value) ONNXGRAD_LAMBDA { return hn::Set(kWide, value); };
+  const auto whole = [&](uint64_t value) ONNXGRAD_LAMBDA { return hn::Set(kBits, value); };
+  for (size_t i = 0; i < count; i += kWidth) {
+    const auto* bases = static_cast<const float*>(operands[0].data) + (i & operands[0].mask);
+    const auto* exponents = static_cast<const float*>(operands[1].data) + (i & operands[1].mask);
+    const auto x = hn::PromoteTo(kWide, hn::LoadU(kNarrow, bases));
+    // x = 2^n * m, and log(m) = 2 * atanh(s).
+    const auto moved =
+        hn::Add(hn::BitCast(kBits, x), whole(std::bit_cast<uint64_t>(1.0) - kRootOfHalf));
+    const auto n = hn::Sub(hn::Or(hn::BitCast(kWide, hn::ShiftRight<52>(moved)), real(0x1.8p52)),
+                           real(kRound));
+    const auto m =
+        hn::BitCast(kWide, hn::Add(hn::And(moved, whole(~0ULL >> 12)), whole(kRootOfHalf)));
+    const auto s = hn::Div(hn::Sub(m, real(1)), hn::Add(m, real(1)));
+    auto series = real(2 / kLn2 / 13);
+#pragma GCC unroll 6
+    for (int degree = 11; degree > 0; degree -= 2)
+      series = hn::MulAdd(series, hn::Mul(s, s), real(2 / kLn2 / degree));
+    const auto doublings =
+        hn::Mul(hn::MulAdd(series, s, n), hn::PromoteTo(kWide, hn::LoadU(kNarrow, exponents)));
+    const auto rounded = hn::Add(doublings, real(kRound));
+    const auto rest = hn::Mul(hn::Sub(doublings, hn::Sub(rounded, real(kRound))), real(kLn2));
+    double term = 1.0 / 362880;
+    series = real(term);
+#pragma GCC unroll 9
+    for (int degree = 9; degree > 0; --degree)
+      series = hn::MulAdd(series, rest, real(term *= degree));
+    const auto scale = hn::BitCast(kWide, hn::ShiftLeft<52>(hn::BitCast(kBits, rounded)));
+    const auto is_usual = hn::And(hn::And(hn::Gt(x, real(0)), hn::Lt(x, real(kInfinity))),
+                                  hn::Lt(hn::Abs(doublings), real(126)));
+    float values[kWidth];
+    hn::StoreU(hn::DemoteTo(kNarrow, hn::IfThenElseZero(is_usual, hn::Mul(series, scale))), kNarrow,
+               values);
+    if (!hn::AllTrue(kWide, is_usual)) {
+      for (size_t lane = 0; lane < kWidth; ++lane) {
+        if (values[lane] == 0) values[lane] = std::pow(bases[lane], exponents[lane]);
+      }
+    }
+    std::memcpy(static_cast<float*>(result) + i, values, sizeof values);
+  }
+}
 
 // The compiler vectorizes the first loop where there is a 64-bit multiplication.
 void random(void* result, const Argument* operands, size_t count) {
@@ -146,6 +199,7 @@ void fold(void* sums, const void* values, const Block& block) {
 }
 
 void fill_tiles(Simd& simd) {
+  simd.power = power;
   simd.random = random;
   simd.draw = draw;
   simd.sum_floats = fold<Fold::Sum, float>;

@@ -171,6 +171,7 @@ HWY_INLINE Vector plus(Vector a, Vector b) { return hn::Add(a, b); }
 HWY_INLINE Vector minus(Vector a, Vector b) { return hn::Sub(a, b); }
 HWY_INLINE Vector times(Vector a, Vector b) { return hn::Mul(a, b); }
 HWY_INLINE Vector over(Vector a, Vector b) { return hn::Div(a, b); }
+HWY_INLINE Vector root(Vector x) { return hn::Sqrt(x); }
 HWY_INLINE Vector mul_add(Vector a, Vector b, Vector c) { return hn::MulAdd(a, b, c); }
 HWY_INLINE Vector bit_and(Vector a, Vector b) { return hn::And(a, b); }
 HWY_INLINE Vector bit_or(Vector a, Vector b) { return hn::Or(a, b); }

@@ -1,0 +1,63 @@
+// Calling plain C++, on several threads if it takes a batch.
+#include <atomic>
+
+#include "core/convert.hpp"
+#include "cpu/kernels.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+class HostCall : public Kernel {
+ public:
+  explicit HostCall(const Setting& setting)
+      : step_(setting.step), host_(*std::get<ir::HostFunction>(step_.attributes)) {
+    if (host_.batch_rank == 0) return;
+    const ir::View& first = step_.inputs[0];
+    for (int axis = 0; axis < host_.batch_rank; ++axis) items_ *= first.shape[axis];
+    workers_ = workers_for(8 * static_cast<double>(first.size()), setting.workers);
+  }
+
+  void run(const Frame& frame) override {
+    if (workers_ == 1) return call(frame, {0, items_});
+    const int64_t length = ceil_div(items_, 4 * int64_t{workers_});
+    std::atomic<bool> lacks_memory = false;
+    parallel_for(ceil_div(items_, length), workers_, [&](int64_t task, int /*worker*/) {
+      try {
+        call(frame, Range{0, items_}.piece(task, length));
+      } catch (const std::bad_alloc&) {
+        lacks_memory = true;
+      }
+    });
+    if (lacks_memory) throw std::bad_alloc();
+  }
+
+ private:
+  void call(const Frame& frame, Range items) const {
+    const auto tensors = [&](const std::vector<ir::View>& views) {
+      std::vector<Tensor> all;
+      for (const ir::View& view : views) {
+        Shape shape(view.shape.begin() + host_.batch_rank, view.shape.end());
+        if (host_.batch_rank > 0) shape.insert(shape.begin(), items.count);
+        const int64_t first = items.first * (view.size() / items_);
+        all.emplace_back(view.dtype, shape, row_major(shape),
+                         advance(frame.at(view), first, size_of(view.dtype)));
+      }
+      return all;
+    };
+    host_.kernel(tensors(step_.inputs), tensors(step_.outputs));
+  }
+
+  const ir::Step& step_;
+  const ir::Host& host_;
+  int64_t items_ = 1;
+  int workers_ = 1;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> host_call_kernel(const Setting& setting) {
+  return std::make_unique<HostCall>(setting);
+}
+
+}  // namespace onnxgrad::cpu
