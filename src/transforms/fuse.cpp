@@ -45,6 +45,7 @@ std::vector<Usage> find_usage(const Schedule& schedule) {
       const bool whole = view.size() * size_of(view.dtype) == schedule.buffers[view.buffer].bytes;
       if (usage[view.buffer].readers++ == 0) usage[view.buffer].first_reader = &step;
       if (!takes_code || !view.is_plain() || !whole) usage[view.buffer].read_in_order = false;
+      for (const View& picks : view.picks) usage[picks.buffer].read_in_order = false;
     });
   }
   return usage;

@@ -24,7 +24,17 @@ class RandomGraph {
 
  private:
   int below(size_t limit) { return static_cast<int>(generator_() % limit); }
-  Value constant(const Shape& shape) { return graph_.constant(random_tensor(generator_, shape)); }
+  Value constant(const Shape& shape) {
+    return graph_.constant(random_tensor(generator_, shape).astype(values_[0].dtype()));
+  }
+  /// Positions along an axis of that size. They may be a constant, state, or computed in the run.
+  Value indices(const Shape& shape, int64_t size) {
+    const Tensor drawn =
+        random_tensor(generator_, shape, 0, static_cast<double>(size) - 0.5).astype(DType::Int64);
+    const int kind = below(4);
+    if (kind < 2) return kind == 0 ? graph_.constant(drawn) : graph_.state(drawn);
+    return (graph_.state(drawn) + 1) % static_cast<double>(size);
+  }
 
   /// Another value that broadcasts to `x`.
   Value partner(Value x) {
@@ -40,7 +50,11 @@ class RandomGraph {
   Value next(Value x, int axis) {
     const Window window{{2, 3}, {1 + below(2), 1}, {1, 1}, {0, 1}};
     const Shape positions{ceil_div(x.size(1), window.strides[0]), x.size(2)};
-    switch (below(20)) {
+    Window depthwise = window;
+    depthwise.groups = x.size(3);
+    const Value rows = reshape(x, {x.size(0) * x.size(1), x.size(2) * x.size(3)});
+    const Value picks = indices({rows.size(0)}, rows.size(0));
+    switch (below(34)) {
       case 0: return tanh(x);
       case 1: return sigmoid(x) * x;
       case 2:
@@ -64,7 +78,25 @@ class RandomGraph {
       case 18:
         return conv(x, constant({2, 3, x.size(3), 8}), window, positions) /
                static_cast<double>(x.size(3));
-      default: return sum_pool(x, window, positions) / 4;
+      case 19: return sum_pool(x, window, positions) / 4;
+      case 20: return max_pool(x, window, positions).value;
+      case 21: return conv(x, constant({2, 3, 1, x.size(3)}), depthwise, positions) / 2;
+      case 22:
+        return conv(x, constant({3, 3, x.size(3), 24}), {{3, 3}, {1, 1}, {1, 1}, {1, 1}},
+                    positions_of(x)) /
+               static_cast<double>(x.size(3) + 4);
+      case 23: return gather(x, indices({1 + below(9)}, x.size(axis)), axis);
+      case 24: return tanh(reshape(gather(rows, picks, 0), x.shape()) + x);
+      case 25: return reshape(scatter(rows, picks, sin(rows), 0, Combiner::Sum), x.shape()) / 2;
+      case 26: return gather_along(x, indices(x.shape(), x.size(axis)), axis);
+      case 27: return x - reduce(Combiner::Max, x, {axis});
+      case 28: return pad_axis(x, axis, below(3), below(3), 0.5);
+      case 29: return slice(x, axis, 0, ceil_div(x.size(axis), 2), 2);
+      case 30: return repeat_each(x, axis, 2);
+      case 31: return cumulative(x, axis, operator+, 0) / static_cast<double>(x.size(axis));
+      case 32:
+        return attention({x, broadcast_to(partner(x), x.shape()), x, {}, {}, {}, {}, {0.25}});
+      default: return normalize(x, constant({x.size(3)}), {}, {{0, 1, 2}, 1}).y;
     }
   }
 
@@ -75,13 +107,13 @@ class RandomGraph {
 
 /// The outputs, and then the states afterwards.
 std::vector<Tensor> results_of(unsigned seed, const CompileOptions& options,
-                               const Device& device = cpu::device()) {
+                               const Device& device = cpu::device(), DType dtype = DType::Float32) {
   std::mt19937 generator(seed);
   const Shape shape =
       seed % 4 == 0 ? Shape{4, 12, 16, 32} : Shape{2, 3, 1 + seed % 7, 4 + seed % 13};
-  const Tensor input = random_tensor(generator, shape);
-  const std::vector<Tensor> states{random_tensor(generator, shape),
-                                   random_tensor(generator, shape)};
+  const auto draw = [&] { return random_tensor(generator, shape).astype(dtype); };
+  const Tensor input = draw();
+  const std::vector<Tensor> states{draw(), draw()};
   std::vector<Tensor> results = run(
       [&](const Values& x) {
         Graph& graph = x[0].graph();
@@ -89,6 +121,7 @@ std::vector<Tensor> results_of(unsigned seed, const CompileOptions& options,
         RandomGraph random(graph, generator, sources);
         for (int i = 0; i < 25; ++i) random.grow();
         Values outputs{random.any(), random.any(), random.any()};
+        if (seed % 3 == 2) return outputs;  // Without a backward pass, more values are inlined.
         std::vector<Seed> seeds;
         for (const Value output : outputs) seeds.push_back({output, sin(output)});
         const Values gradients = differentiate(seeds, sources);
@@ -105,8 +138,14 @@ std::vector<Tensor> results_of(unsigned seed, const CompileOptions& options,
   return results;
 }
 
+/// The variable TEST_SEEDS asks for another number.
+int seed_count(int usual) {
+  const char* given = std::getenv("TEST_SEEDS");
+  return given != nullptr ? std::stoi(given) : usual;
+}
+
 TEST(RandomGraphs, FusionAndInPlaceReuseChangeNothing) {
-  for (unsigned seed = 0; seed < 300; ++seed) {
+  for (int seed = 0; seed < seed_count(300); ++seed) {
     SCOPED_TRACE(seed);
     const std::vector<Tensor> plain = results_of(seed, {.fuse = false, .in_place = false});
     const std::vector<Tensor> fused = results_of(seed, {.fuse = true, .in_place = false});
@@ -116,6 +155,17 @@ TEST(RandomGraphs, FusionAndInPlaceReuseChangeNothing) {
         std::ranges::equal(results_of(seed, {.fuse = false, .in_place = true}), plain, identical));
     EXPECT_TRUE(
         std::ranges::equal(results_of(seed, {.fuse = true, .in_place = true}), fused, identical));
+  }
+}
+
+/// In float64, coarse primitives run as their definitions, and no expression is machine code.
+TEST(RandomGraphs, KernelsAgreeWithFloat64) {
+  for (int seed = 0; seed < seed_count(60); ++seed) {
+    SCOPED_TRACE(seed);
+    const std::vector<Tensor> found = results_of(seed, {});
+    const std::vector<Tensor> exact =
+        results_of(seed, {.fuse = false, .in_place = false}, cpu::device(), DType::Float64);
+    for (size_t i = 0; i < exact.size(); ++i) expect_close(found[i], exact[i], 1e-4);
   }
 }
 
@@ -145,8 +195,7 @@ TEST(RandomGraphs, TrimmingChangesNothing) {
 TEST(RandomGraphs, TheGpuAgreesWithTheCpu) {
   const std::shared_ptr<const Device> gpu = test_gpu();
   if (!gpu) GTEST_SKIP();
-  const char* given = std::getenv("TEST_SEEDS");
-  for (int seed = 0; seed < (given != nullptr ? std::stoi(given) : 3); ++seed) {
+  for (int seed = 0; seed < seed_count(3); ++seed) {
     SCOPED_TRACE(seed);
     const std::vector<Tensor> expected = results_of(seed, {}), found = results_of(seed, {}, *gpu);
     for (size_t i = 0; i < expected.size(); ++i) expect_close(found[i], expected[i], 2e-5);
