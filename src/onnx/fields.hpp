@@ -31,8 +31,12 @@ struct Graph {
     Input = 11,
     Output = 12,
     ValueInfo = 13,
-    SparseInitializer = 15
+    SparseInitializer = 15,
+    Metadata = 16
   };
+};
+struct ValueInfo {
+  enum : uint32_t { Name = 1, Metadata = 4 };
 };
 struct Node {
   enum : uint32_t {

@@ -29,6 +29,16 @@ void add(RawFields& fields, uint32_t number, const RawFields& message) {
   add(fields, number, bytes);
 }
 
+/// The name and the fields of a graph's field of that number.
+std::pair<std::string, RawFields> declaration_in(const std::string& bytes, uint32_t number) {
+  std::string name;
+  RawFields info = each_field(find_field(bytes, number).value().bytes(), [&](const Field& field) {
+    if (field.number() == field::ValueInfo::Name) name = field.text();
+    return Keep::Yes;
+  });
+  return {name, info};
+}
+
 RawFields encoded(const ValueInfo& info) {
   RawFields shape, tensor, type, result;
   for (const Dimension& dimension : info.shape.value_or(std::vector<Dimension>())) {
@@ -203,19 +213,29 @@ void rename_declarations(GraphProto& graph,
       rest.emplace_back(number, bytes);
       continue;
     }
-    std::string name;
-    RawFields info = each_field(find_field(bytes, number).value().bytes(), [&](const Field& field) {
-      if (field.number() == 1) name = field.text();
-      return Keep::Yes;
-    });
+    auto [name, info] = declaration_in(bytes, number);
     if (name = renamed(name); name.empty()) continue;
-    set_text(info, 1, name);
+    set_text(info, field::ValueInfo::Name, name);
     add(rest, number, info);
   }
   graph.rest = std::move(rest);
   // Those that are removed only lose their names here, since callers point to the others.
   for (auto* declared : {&graph.inputs, &graph.outputs}) {
     for (ValueInfo& info : *declared) info.name = renamed(info.name);
+  }
+} catch (const protozero::exception&) {
+  fail("the declaration of a value is damaged");
+}
+
+void copy_declarations(GraphProto& graph,
+                       const std::multimap<std::string, std::string>& copies) try {
+  for (size_t i = 0, count = graph.rest.size(); i < count; ++i) {
+    if (graph.rest[i].first != field::Graph::ValueInfo) continue;
+    auto [name, info] = declaration_in(graph.rest[i].second, field::Graph::ValueInfo);
+    for (auto [copy, end] = copies.equal_range(name); copy != end; ++copy) {
+      set_text(info, field::ValueInfo::Name, copy->second);
+      add(graph.rest, field::Graph::ValueInfo, info);
+    }
   }
 } catch (const protozero::exception&) {
   fail("the declaration of a value is damaged");

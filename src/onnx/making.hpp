@@ -29,6 +29,8 @@ void set_text(RawFields& fields, uint32_t number, const std::string& text);
 /// them.
 void rename_declarations(GraphProto& graph,
                          const std::function<std::string(const std::string&)>& renamed);
+/// Declares each second name as the first is declared, if that is an inner value.
+void copy_declarations(GraphProto& graph, const std::multimap<std::string, std::string>& copies);
 
 /// Declares anew each output for which `change` returns true. It must then have a shape.
 void redeclare_outputs(GraphProto& graph, const std::function<bool(ValueInfo&)>& change);

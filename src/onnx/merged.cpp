@@ -7,6 +7,7 @@
 
 #include "core/fail.hpp"
 #include "onnx/constant_kinds.hpp"
+#include "onnx/making.hpp"
 #include "onnx/modules.hpp"
 
 namespace onnxgrad::onnx {
@@ -51,6 +52,7 @@ void part_shared(GraphProto& graph, Initializers& uniform) {
             [&](const NodeProto& node) { taken.insert(node.outputs.begin(), node.outputs.end()); });
   // For each tensor, its name in each place: a module, and which of a norm's inputs.
   std::map<std::string, std::map<std::pair<std::string, size_t>, std::string>> names;
+  std::multimap<std::string, std::string> copies;
   for (NodeProto& node : graph.nodes) {
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const auto found = uniform.find(node.inputs[i]);
@@ -66,10 +68,12 @@ void part_shared(GraphProto& graph, Initializers& uniform) {
         for (int count = 1; !taken.insert(name).second; ++count)
           name = fmt::format("{}_{}", wanted, count);
         add_copy(graph, uniform, *found->second, name);
+        copies.emplace(node.inputs[i], name);
       }
       node.inputs[i] = name;
     }
   }
+  if (!copies.empty()) copy_declarations(graph, copies);  // With what the exporter noted on them.
 }
 
 }  // namespace

@@ -1,27 +1,85 @@
-// Reading a node's metadata.
+// Reading metadata.
 #include "onnx/modules.hpp"
 
 #include "onnx/fields.hpp"
 #include "onnx/message.hpp"
 
 namespace onnxgrad::onnx {
+namespace {
+
+/// The text of the metadata entry in `field`, if it has that key.
+std::optional<std::string_view> note_in(const Field& field, std::string_view key) {
+  const std::optional<Field> found = find_field(field.bytes(), field::Entry::Key);
+  if (!found || found->bytes() != key) return std::nullopt;
+  const std::optional<Field> value = find_field(field.bytes(), field::Entry::Value);
+  return value ? value->bytes() : "";
+}
+
+std::optional<std::string_view> note_among(const RawFields& fields, uint32_t number,
+                                           std::string_view key) {
+  for (const auto& [own, bytes] : fields) {
+    const std::optional<Field> entry = own == number ? find_field(bytes, number) : std::nullopt;
+    if (const auto text = entry ? note_in(*entry, key) : std::nullopt) return text;
+  }
+  return std::nullopt;
+}
+
+/// What stands between each `opening` and the next apostrophe.
+std::set<std::string_view> quoted_after(std::string_view text, std::string_view opening) {
+  std::set<std::string_view> found;
+  for (size_t at = 0; (at = text.find(opening, at)) != std::string_view::npos;) {
+    at += opening.size();
+    const std::string_view name = text.substr(at, text.find('\'', at) - at);
+    found.insert(name);
+    at += name.size() + 1;
+  }
+  return found;
+}
+
+}  // namespace
 
 /// From a note such as "['', 'encoder', 'encoder.norm', 'layer_norm']", whose last entry is the
 /// call.
 std::optional<std::string> module_of(const NodeProto& node) try {
-  for (const auto& [number, bytes] : node.rest) {
-    const std::optional<Field> entry =
-        number == field::Node::Metadata ? find_field(bytes, number) : std::nullopt;
-    const std::optional<Field> key = entry ? find_field(entry->bytes(), field::Entry::Key) : entry;
-    if (!key || key->bytes() != "pkg.torch.onnx.name_scopes") continue;
-    const std::optional<Field> value = find_field(entry->bytes(), field::Entry::Value);
-    const std::string_view scopes = value ? value->bytes() : "";
-    const std::string_view modules = scopes.substr(0, scopes.rfind("', '"));
-    return std::string(modules.substr(modules.rfind('\'') + 1));
-  }
-  return std::nullopt;
+  const auto scopes = note_among(node.rest, field::Node::Metadata, "pkg.torch.onnx.name_scopes");
+  if (!scopes) return std::nullopt;
+  const std::string_view modules = scopes->substr(0, scopes->rfind("', '"));
+  return std::string(modules.substr(modules.rfind('\'') + 1));
 } catch (const protozero::exception&) {
   return std::nullopt;  // A damaged note changes no result.
+}
+
+std::set<std::string> noted_as_constant(const GraphProto& graph) try {
+  const auto signature = note_among(graph.rest, field::Graph::Metadata,
+                                    "pkg.torch.export.ExportedProgram.graph_signature");
+  const auto parameters = quoted_after(signature.value_or(""), ": PARAMETER target='");
+  // A module that a function only refers to has all its weights noted as constants.
+  if (parameters.empty()) return {};
+  const auto listed = quoted_after(*signature, " target='");
+  const auto may_be_learned = [&](std::string_view name) {
+    // One with a dot that is not listed is from another module, whose graph was joined to this.
+    return parameters.contains(name) || (name.find('.') != name.npos && !listed.contains(name));
+  };
+  const auto is_constant = [&](const Field& entry) {
+    if (const auto kind = note_in(entry, "pkg.torch.export.graph_signature.InputSpec.kind"))
+      return *kind == "BUFFER" || *kind == "CONSTANT_TENSOR";
+    const auto sources = note_in(entry, "pkg.onnxscript.optimizer.folded_from");
+    return sources && std::ranges::none_of(quoted_after(*sources, "'"), may_be_learned);
+  };
+  std::set<std::string> constants;
+  for (const auto& [number, bytes] : graph.rest) {
+    if (number != field::Graph::ValueInfo) continue;
+    const std::string_view info = find_field(bytes, number).value().bytes();
+    const std::optional<Field> name = find_field(info, field::ValueInfo::Name);
+    each_field(info, [&](const Field& field) {
+      if (name && field.number() == field::ValueInfo::Metadata && is_constant(field))
+        constants.insert(name->text());
+      return Keep::No;
+    });
+  }
+  return constants;
+} catch (const protozero::exception&) {
+  return {};
 }
 
 std::vector<std::string> names_as_read(const NodeProto& node, size_t index) {

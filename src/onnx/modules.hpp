@@ -1,11 +1,16 @@
-// What PyTorch's newer exporter notes about where a node came from.
+// What PyTorch's newer exporter notes about where nodes and tensors came from.
 #pragma once
+
+#include <set>
 
 #include "onnx/proto.hpp"
 
 namespace onnxgrad::onnx {
 
 std::optional<std::string> module_of(const NodeProto& node);
+
+/// The tensors that were buffers or plain tensors, or were folded from nothing else.
+std::set<std::string> noted_as_constant(const GraphProto& graph);
 
 /// The names by which patterns find input `index` of a node: the node's and its module's. That
 /// exporter renames a Linear's weight, so for that also "MODULE.weight".

@@ -39,8 +39,24 @@ bool is_in_frozen_norm(const std::string& name, const Uses& uses) {
   return variance != uses.end() && variance->second.has_gradient && !variance->second.as_statistic;
 }
 
+/// The newer exporter notes them. The older one keeps all parameters in initializers, unless it
+/// knew of none, and has a name of its own for a Constant node.
+std::set<std::string> constant_in_pytorch(const GraphProto& graph,
+                                          const std::vector<Candidate>& candidates, Uses& uses) {
+  std::set<std::string> names = noted_as_constant(graph);
+  const bool has_parameters = std::ranges::any_of(candidates, [&](const Candidate& each) {
+    return each.is_initializer && is_float(each.proto->dtype) && uses[each.name].as_weight;
+  });
+  for (const auto& [name, proto, is_initializer] : candidates) {
+    if (has_parameters && !is_initializer && name.find("/Constant_") != name.npos &&
+        name.ends_with("_output_0"))
+      names.insert(name);
+  }
+  return names;
+}
+
 /// Empty for a parameter.
-std::string_view why_not_trained(const Candidate& candidate, const Use& use) {
+std::string_view why_not_trained(const Candidate& candidate, const Use& use, bool is_noted) {
   const Tensor& tensor = candidate.proto->tensor;
   if (!use.is_read) return "unused";
   if (!use.has_gradient) return "no gradient reaches it";
@@ -50,6 +66,7 @@ std::string_view why_not_trained(const Candidate& candidate, const Use& use) {
   if (use.as_placeholder && (is_made_up(candidate.name) || !candidate.is_initializer) &&
       is_uniform(tensor))
     return "the exporter's placeholder";
+  if (is_noted) return "no parameter in PyTorch";
   if (use.as_weight) return {};
   if (!candidate.is_initializer) {
     // Exporters give a norm that has no scale and bias constant ones and zeros.
@@ -72,6 +89,7 @@ Weights::Weights(GraphProto& graph) {
   std::vector<Candidate> candidates;
   list_constants(graph, candidates);
   Uses uses = find_uses(graph);
+  const std::set<std::string> noted = constant_in_pytorch(graph, candidates, uses);
   for (const Candidate& candidate : candidates) {
     const Tensor& tensor = candidate.proto->tensor;
     if (!is_float(tensor.dtype()) || !constants_.emplace(candidate.name, candidate.proto).second ||
@@ -79,10 +97,11 @@ Weights::Weights(GraphProto& graph) {
       continue;
     }
     const Use& use = uses[candidate.name];
-    const std::string_view reason = use.as_statistic ? ""
-                                    : is_in_frozen_norm(candidate.name, uses)
-                                        ? "part of a frozen batch norm"
-                                        : why_not_trained(candidate, use);
+    const std::string_view reason =
+        use.as_statistic ? ""
+        : is_in_frozen_norm(candidate.name, uses)
+            ? "part of a frozen batch norm"
+            : why_not_trained(candidate, use, noted.contains(candidate.name));
     if (reason.empty()) {
       add(candidate.name, use.as_statistic ? Weight::Statistic : Weight::Parameter, use.readers,
           use.convolves);

@@ -99,7 +99,11 @@ std::vector<const onnx::Weight*> select_weights(Model::State& model,
         "can be trained");
   for (const std::string& pattern : options.trainable)
     require_match("trainable", pattern, candidates);
-  for (const std::string& pattern : options.frozen) require_match("frozen", pattern, candidates);
+  for (const std::string& pattern : options.frozen) {
+    const auto is_named = [&](const auto& left_out) { return matches({pattern}, {left_out.name}); };
+    if (std::ranges::none_of(model.weights.exclusions(), is_named))
+      require_match("frozen", pattern, candidates);
+  }
   std::erase_if(candidates, [&](const onnx::Weight* weight) {
     const std::vector<std::string> names = names_of(*weight);
     const bool is_new = (options.lora && weight->kind == onnx::Weight::Adapter) ||

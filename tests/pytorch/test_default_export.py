@@ -1,6 +1,7 @@
 """What PyTorch's default exporter merges and folds must train as the module does."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -33,3 +34,63 @@ def test_it_has_the_modules_parameters_and_no_others(tmp_path):
     for name, parameter in network.named_parameters():
         if name.startswith(("first", "second", "shared")):
             np.testing.assert_allclose(found[name], parameter.grad, atol=1e-6)
+
+
+class WithConstants(nn.Module):
+    """Its ones and zeros are equal to those of its new norms, so the exporter merges them."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("projection", torch.randn(8, 8))
+        self.register_buffer("table", torch.randn(4, 8), persistent=False)
+        self.gain = nn.Parameter(torch.zeros(8))
+        self.norm, self.batch_norm = nn.LayerNorm(8), nn.BatchNorm1d(4)
+        self.bare = nn.ModuleList(nn.LayerNorm((4, 8), elementwise_affine=False) for _ in range(2))
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = self.bare[0](self.linear(x) @ self.projection + self.table).tanh()
+        slopes = 2.0 ** -torch.arange(1, 9)
+        x = self.bare[1](x * slopes + torch.arange(4.0)[:, None]).sin() * torch.full((3, 4, 1), 2.0)
+        return self.batch_norm(self.norm(x * (2 + self.gain)))
+
+
+def test_buffers_and_folded_constants_are_not_trained(tmp_path):
+    torch.manual_seed(0)
+    network, x = WithConstants().eval(), torch.randn(3, 4, 8)
+    torch.onnx.export(network, (x,), tmp_path / "net.onnx", input_names=["x"], verbose=False)
+    loaded = og.load(tmp_path / "net.onnx")
+    sizes = sorted(p.numel() for p in network.parameters())
+    assert sorted(w.size for w in loaded.parameters.values()) == sizes
+
+    batch = {"x": x, "labels": torch.randn(3, 4, 8)}
+    assert len(og.Trainer(loaded, loss="mse", frozen=["table"]).gradients(batch)) == len(sizes)
+    assert list(og.Trainer(loaded, loss="mse", trainable=["table"]).gradients(batch)) == ["table"]
+
+    loaded.save(tmp_path / "again.onnx")
+    assert list(og.load(tmp_path / "again.onnx").parameters) == list(loaded.parameters)
+
+
+def test_the_older_exporters_constants_in_a_weights_place_are_not_trained(tmp_path):
+    class Positions(nn.Linear):
+        table, coordinates = torch.randn(5, 8), torch.randn(3, 8)
+
+        def forward(self, x):
+            return self.table[x] + super().forward(self.coordinates)
+
+    x, path = torch.tensor([0, 4, 2]), tmp_path / "net.onnx"
+    torch.onnx.export(Positions(8, 8), (x,), path, dynamo=False, do_constant_folding=False)
+    assert set(og.load(path).parameters) == {"weight", "bias"}
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_module_that_the_exporter_took_for_constants_still_trains(dynamo, tmp_path):
+    layers = [nn.Linear(8, 8).requires_grad_(False)]
+
+    class Wrapper(nn.Module):
+        def forward(self, x):
+            return layers[0](x)
+
+    path = tmp_path / "net.onnx"
+    torch.onnx.export(Wrapper().eval(), (torch.randn(3, 8),), path, dynamo=dynamo, verbose=False)
+    assert sorted(w.size for w in og.load(path).parameters.values()) == [8, 64]
