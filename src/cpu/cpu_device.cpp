@@ -29,7 +29,9 @@ bool CpuDevice::takes_prologue(const ir::Step& step) const {
 std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) const {
   const Setting setting{step, simd_, workers};
   switch (step.op) {
-    case Op::Elementwise: return elementwise_kernel(setting);
+    case Op::Elementwise:
+      return only_transposes(step.expression) ? transposition_kernel(setting)
+                                              : elementwise_kernel(setting);
     case Op::MatMul: return matmul_kernel(setting);
     case Op::Conv:
     case Op::ConvDataGrad:

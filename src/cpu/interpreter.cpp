@@ -42,15 +42,6 @@ void write_indices(const View& view, const Runs& tile, int64_t* indices) {
   });
 }
 
-/// Such a copy gains by blocks that are larger than a tile.
-bool only_transposes(const ir::Expression& expression) {
-  const auto& [size, loads, code, stores, tallies] = expression;
-  if (code.size() != 1 || loads.size() != 1 || stores.size() != 1 || !tallies.empty()) return false;
-  const View& target = stores[0].view;
-  return loads[0].strides.back() > 1 && loads[0].dtype == DType::Float32 && target.is_plain() &&
-         target.dtype == DType::Float32 && target.buffer != ir::kIotaBuffer;
-}
-
 }  // namespace
 
 int64_t Interpreter::reduction_span(const View& target) {
@@ -61,7 +52,6 @@ Interpreter::Interpreter(const Setting& setting, Kernel& owner, int64_t parts, i
     : simd_(setting.simd),
       expression_(setting.step.expression),
       parts_(parts),
-      transposes_(only_transposes(expression_)),
       program_(setting, owner),
       native_(NativeLoop::compile(setting, owner)),
       bases_(owner.worker_bytes, static_cast<int64_t>(program_.bases)),
@@ -254,10 +244,6 @@ void Interpreter::run(const Frame& frame, int worker, int64_t part, Runs indices
                       const float* product) const {
   std::byte* const scratch = frame.scratch_of(worker);
   if (indices.pitch == indices.count) indices = {indices.first, indices.size()};
-  if (transposes_ && indices.rows == 1) {
-    return fetch(frame, expression_.loads[0], indices,
-                 frame.at(expression_.stores[0].view) + indices.first * sizeof(float));
-  }
   void** const totals = own_totals_.in(scratch);
   for (size_t i = 0; i < totals_.size(); ++i) {
     totals[i] = advance(totals_of(frame, i), part * totals_[i].spacing,

@@ -53,7 +53,6 @@ class Interpreter {
   const Simd& simd_;
   const ir::Expression& expression_;
   int64_t parts_;
-  bool transposes_;
   TileProgram program_;
   std::unique_ptr<NativeLoop> native_;
   Scratch<Argument> bases_;

@@ -15,6 +15,9 @@ struct Setting {
 };
 
 std::unique_ptr<Kernel> elementwise_kernel(const Setting& setting);
+/// Whether an elementwise step suits the next kernel.
+bool only_transposes(const ir::Expression& expression);
+std::unique_ptr<Kernel> transposition_kernel(const Setting& setting);
 std::unique_ptr<Kernel> matmul_kernel(const Setting& setting);
 /// All three passes.
 std::unique_ptr<Kernel> conv_kernel(const Setting& setting);

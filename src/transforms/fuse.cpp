@@ -92,9 +92,15 @@ void inline_gathers(Schedule& schedule) {
   });
 }
 
+/// Alone, such a copy goes in square blocks. Within other code, it would read single elements.
+bool is_large_transposition(const Expression& expression) {
+  return expression.code.size() == 1 && expression.loads.size() == 1 &&
+         expression.loads[0].is_scattered();
+}
+
 bool should_inline(const Schedule& schedule, const Expression& expression,
                    const std::vector<Usage>& all) {
-  if (expression.stores.empty()) return false;
+  if (expression.stores.empty() || is_large_transposition(expression)) return false;
   const Store& store = expression.stores[0];
   const Usage& usage = all[store.view.buffer];
   // Its tallies go to its first reader, which must still come before they are read.
@@ -156,7 +162,7 @@ bool reduces_columns(const View& view, const Step& host) {
 /// Whether `guest` can run inside `host` index by index, and gains from it.
 bool can_merge(const Step& host, const Step& guest) {
   const Expression& code = guest.expression;
-  if (host.expression.size != code.size ||
+  if (host.expression.size != code.size || is_large_transposition(host.expression) ||
       host.expression.code.size() + code.code.size() > kMostMerged) {
     return false;
   }

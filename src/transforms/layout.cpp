@@ -139,8 +139,9 @@ class Layout {
     expression.stores.push_back({value, coalesced(to, order), combiner});
   }
 
-  View copy_of(const View& view) {
-    View target = temporary({view.dtype, view.shape}, all_axes(view.shape));
+  View copy_of(const View& view) { return copy_of(view, all_axes(view.shape)); }
+  View copy_of(const View& view, const Axes& order) {
+    View target = temporary({view.dtype, view.shape}, order);
     copy(view, target);
     target.rounding = view.rounding;
     return target;
@@ -187,6 +188,12 @@ class Layout {
       return;
     }
     const Axes order = inherited_order(0);
+    for (const ValueId input : node_->inputs) {
+      // As in dense_operand, the copy serves later readers too.
+      if (View& view = views_[input];
+          kind_of(view) != Buffer::State && coalesced(view, order).is_scattered())
+        view = copy_of(view, order);
+    }
     result() = temporary(type(), order);
     Expression& expression = add_step(Op::Elementwise).expression;
     expression.size = result().size();

@@ -37,6 +37,10 @@ struct View {
   /// Without the repeats along axes of stride 0.
   int64_t distinct_size() const;
   bool repeats() const { return distinct_size() < size(); }
+  /// Whether it is large, and its neighbours lie far apart. Only meaningful once coalesced.
+  bool is_scattered() const {
+    return buffer != kIotaBuffer && strides.back() >= 8 && size() >= 16384 && !repeats();
+  }
   /// The type whose values a kernel sees.
   DType seen_as() const { return rounding != DType::Undefined ? rounding : dtype; }
   bool operator==(const View&) const = default;

@@ -244,5 +244,16 @@ TEST_F(LargeSteps, ACopyTransposesAnyNumberOfChannels) {
   }
 }
 
+TEST_F(LargeSteps, ACopyPutsAxesInAnyOrder) {
+  for (const DType dtype : {DType::Float32, DType::BFloat16}) {
+    const std::vector<Tensor> inputs = draw({{3, 270, 5, 37}}, dtype);
+    Axes order{0, 1, 2, 3};
+    while (std::ranges::next_permutation(order).found) {
+      const Build build = [&](X x) { return Values{transpose(flip(x[0], 2), order)}; };
+      expect_results(build, inputs, run(build, as_type(inputs, DType::Float64)), 0);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace onnxgrad::testing
