@@ -1,6 +1,7 @@
 // Reading metadata.
 #include "onnx/modules.hpp"
 
+#include "onnx/constant_kinds.hpp"
 #include "onnx/fields.hpp"
 #include "onnx/message.hpp"
 
@@ -36,6 +37,47 @@ std::set<std::string_view> quoted_after(std::string_view text, std::string_view 
   return found;
 }
 
+struct Origin {
+  bool is_parameter = false;
+  std::set<std::string_view> sources;  // The tensor itself, or all that it was folded from.
+};
+
+std::map<std::string_view, Origin> noted_origins(const GraphProto& graph) {
+  std::map<std::string_view, Origin> origins;
+  for (const auto& [number, bytes] : graph.rest) {
+    if (number != field::Graph::ValueInfo) continue;
+    const std::string_view info = find_field(bytes, number).value().bytes();
+    const std::optional<Field> name = find_field(info, field::ValueInfo::Name);
+    each_field(info, [&](const Field& entry) {
+      if (!name || entry.number() != field::ValueInfo::Metadata) return Keep::No;
+      if (const auto kind = note_in(entry, "pkg.torch.export.graph_signature.InputSpec.kind"))
+        origins[name->bytes()] = {*kind == "PARAMETER", {name->bytes()}};
+      if (const auto list = note_in(entry, "pkg.onnxscript.optimizer.folded_from"))
+        origins[name->bytes()].sources.merge(quoted_after(*list, "'"));
+      return Keep::No;
+    });
+  }
+  return origins;
+}
+
+/// Of equal tensors, the exporter keeps one, with its note alone. So where a module's parameter has
+/// left no trace, the ones or zeros that this module reads may be that parameter.
+void doubt_merged(const GraphProto& graph, const std::set<std::string_view>& unseen,
+                  std::set<std::string>& constants) {
+  std::set<std::string_view> owners, read;
+  for (const std::string_view name : unseen)
+    owners.insert(name.substr(0, name.find('.') == name.npos ? 0 : name.rfind('.')));
+  if (owners.empty()) return;
+  for (const NodeProto& node : graph.nodes) {
+    if (const auto module = module_of(node); module && owners.contains(*module))
+      read.insert(node.inputs.begin(), node.inputs.end());
+  }
+  for (const auto& each : graph.initializers) {
+    if (read.contains(each->name) && is_float(each->dtype) && is_uniform(each->tensor))
+      constants.erase(each->name);
+  }
+}
+
 }  // namespace
 
 /// From a note such as "['', 'encoder', 'encoder.norm', 'layer_norm']", whose last entry is the
@@ -60,23 +102,14 @@ std::set<std::string> noted_as_constant(const GraphProto& graph) try {
     // One with a dot that is not listed is from another module, whose graph was joined to this.
     return parameters.contains(name) || (name.find('.') != name.npos && !listed.contains(name));
   };
-  const auto is_constant = [&](const Field& entry) {
-    if (const auto kind = note_in(entry, "pkg.torch.export.graph_signature.InputSpec.kind"))
-      return *kind == "BUFFER" || *kind == "CONSTANT_TENSOR";
-    const auto sources = note_in(entry, "pkg.onnxscript.optimizer.folded_from");
-    return sources && std::ranges::none_of(quoted_after(*sources, "'"), may_be_learned);
-  };
   std::set<std::string> constants;
-  for (const auto& [number, bytes] : graph.rest) {
-    if (number != field::Graph::ValueInfo) continue;
-    const std::string_view info = find_field(bytes, number).value().bytes();
-    const std::optional<Field> name = find_field(info, field::ValueInfo::Name);
-    each_field(info, [&](const Field& field) {
-      if (name && field.number() == field::ValueInfo::Metadata && is_constant(field))
-        constants.insert(name->text());
-      return Keep::No;
-    });
+  std::set<std::string_view> unseen = parameters;
+  for (const auto& [name, origin] : noted_origins(graph)) {
+    if (!origin.is_parameter && std::ranges::none_of(origin.sources, may_be_learned))
+      constants.emplace(name);
+    for (const std::string_view source : origin.sources) unseen.erase(source);
   }
+  doubt_merged(graph, unseen, constants);
   return constants;
 } catch (const protozero::exception&) {
   return {};

@@ -9,7 +9,7 @@ namespace onnxgrad::onnx {
 
 std::optional<std::string> module_of(const NodeProto& node);
 
-/// The tensors that were buffers or plain tensors, or were folded from nothing else.
+/// The tensors that were no parameters, and were not folded from one.
 std::set<std::string> noted_as_constant(const GraphProto& graph);
 
 /// The names by which patterns find input `index` of a node: the node's and its module's. That

@@ -44,11 +44,12 @@ bool is_in_frozen_norm(const std::string& name, const Uses& uses) {
 std::set<std::string> constant_in_pytorch(const GraphProto& graph,
                                           const std::vector<Candidate>& candidates, Uses& uses) {
   std::set<std::string> names = noted_as_constant(graph);
-  const bool has_parameters = std::ranges::any_of(candidates, [&](const Candidate& each) {
-    return each.is_initializer && is_float(each.proto->dtype) && uses[each.name].as_weight;
-  });
+  int64_t lead = 0;  // Of initializers in weights' places. A new head alone gives them none.
   for (const auto& [name, proto, is_initializer] : candidates) {
-    if (has_parameters && !is_initializer && name.find("/Constant_") != name.npos &&
+    if (is_float(proto->dtype) && uses[name].as_weight) lead += is_initializer ? 1 : -1;
+  }
+  for (const auto& [name, proto, is_initializer] : candidates) {
+    if (lead > 0 && !is_initializer && name.find("/Constant_") != name.npos &&
         name.ends_with("_output_0"))
       names.insert(name);
   }

@@ -71,26 +71,52 @@ def test_buffers_and_folded_constants_are_not_trained(tmp_path):
     assert list(og.load(tmp_path / "again.onnx").parameters) == list(loaded.parameters)
 
 
+def test_a_folded_parameter_that_was_merged_with_a_constant_still_trains(tmp_path):
+    class Gain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(8))
+
+        def forward(self, x):
+            return x.sin() * (1 + self.weight)
+
+    class Merged(nn.Sequential):
+        def forward(self, x):
+            return super().forward((x - self.mean) / self.deviation)
+
+    bare = nn.LayerNorm(8, elementwise_affine=False)
+    network = Merged(bare, nn.Linear(8, 8), Gain(), Gain(), nn.GroupNorm(2, 4)).eval()
+    network.register_buffer("mean", torch.zeros(4, 1))
+    network.register_buffer("deviation", torch.ones(4, 1))
+    torch.onnx.export(network, (torch.randn(3, 4, 8),), tmp_path / "net.onnx", verbose=False)
+    sizes = sorted(w.size for w in og.load(tmp_path / "net.onnx").parameters.values())
+    assert sizes == sorted(p.numel() for p in network.parameters())
+
+
 def test_the_older_exporters_constants_in_a_weights_place_are_not_trained(tmp_path):
-    class Positions(nn.Linear):
+    class Positions(nn.Sequential):
         table, coordinates = torch.randn(5, 8), torch.randn(3, 8)
 
         def forward(self, x):
             return self.table[x] + super().forward(self.coordinates)
 
+    network = Positions(*(nn.Linear(8, 8) for _ in range(3)))
     x, path = torch.tensor([0, 4, 2]), tmp_path / "net.onnx"
-    torch.onnx.export(Positions(8, 8), (x,), path, dynamo=False, do_constant_folding=False)
-    assert set(og.load(path).parameters) == {"weight", "bias"}
+    torch.onnx.export(network, (x,), path, dynamo=False, do_constant_folding=False)
+    assert set(og.load(path).parameters) == set(dict(network.named_parameters()))
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_a_module_that_the_exporter_took_for_constants_still_trains(dynamo, tmp_path):
-    layers = [nn.Linear(8, 8).requires_grad_(False)]
+    layers = [nn.Linear(8, 8).requires_grad_(False) for _ in range(2)]
 
     class Wrapper(nn.Module):
         def forward(self, x):
-            return layers[0](x)
+            return layers[1](layers[0](x).tanh())
 
     path = tmp_path / "net.onnx"
     torch.onnx.export(Wrapper().eval(), (torch.randn(3, 8),), path, dynamo=dynamo, verbose=False)
-    assert sorted(w.size for w in og.load(path).parameters.values()) == [8, 64]
+    loaded = og.load(path)
+    assert sorted(w.size for w in loaded.parameters.values()) == [8, 8, 64, 64]
+    loaded.replace_head(5)
+    assert sorted(w.size for w in og.load(loaded.to_bytes()).parameters.values()) == [5, 8, 40, 64]
