@@ -35,10 +35,6 @@ int64_t even_length(int64_t total, int64_t most, int64_t multiple) {
   return round_up(ceil_div(total, std::max<int64_t>(ceil_div(total, most), 1)), multiple);
 }
 
-int64_t power_of_two_below(int64_t limit) {
-  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(limit, 1))));
-}
-
 void plan_sums(const Operands& x, GemmPlan& plan) {
   // A small result of a deep product has too few tasks, each of which reads a whole operand.
   const int64_t results = x.batches * x.rows * x.columns;
@@ -81,6 +77,10 @@ double cost_of(const Operands& x, const GemmPlan& plan) {
 }
 
 }  // namespace
+
+int64_t power_of_two_below(int64_t limit) {
+  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(limit, 1))));
+}
 
 GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
   GemmPlan plan{};

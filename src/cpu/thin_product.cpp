@@ -1,8 +1,7 @@
 // With few rows, packing the right operand would take longer than multiplying by it.
 #include "cpu/thin_product.hpp"
 
-#include <bit>
-
+#include "cpu/gemm_plan.hpp"
 #include "cpu/interpreter.hpp"
 #include "cpu/thread_pool.hpp"
 
@@ -16,8 +15,7 @@ bool has_gapless_rows(const ir::View& view) { return view.strides.back() == 1; }
 /// Pieces of short rows would arrive slowly from memory, so then tasks share out the depth.
 int64_t splits_of(const ir::Step& step, const Operands& x) {
   if (x.batches > 1 || x.columns > kWidest || !has_gapless_rows(step.inputs[1])) return 1;
-  const int64_t most = std::min({x.depth * x.columns >> 16, x.depth / 64, int64_t{16}});
-  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(most, 1))));
+  return power_of_two_below(std::min({x.depth * x.columns >> 16, x.depth / 64, int64_t{16}}));
 }
 
 class Thin : public Kernel {
@@ -57,6 +55,7 @@ class Thin : public Kernel {
         multiply(frame, worker, 0, all_depth.piece(task / pieces, ceil_div(x.depth, splits_)),
                  columns, sums + task / pieces * size + columns.first);
       });
+      // As a task, so that denormals are flushed.
       parallel_for(1, 1, [&](int64_t /*task*/, int worker) {
         for (int64_t row = 0; row < x.rows; ++row) {
           float* const totals = sums + row * pitch_;
