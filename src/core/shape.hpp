@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 #include <span>
 #include <utility>
@@ -34,6 +35,10 @@ constexpr Division divide(int64_t number, int64_t divisor) {
 }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return divide(a + b - 1, b).quotient; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+/// The largest that is at most `limit`, but at least 1.
+constexpr int64_t power_of_two_below(int64_t limit) {
+  return limit < 1 ? 1 : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(limit)));
+}
 
 template <class Range, class T>
 bool contains(const Range& range, const T& value) {

@@ -1,6 +1,5 @@
 // Pooling, and convolution within small groups of channels, one line of the result at a time.
 #include <algorithm>
-#include <bit>
 
 #include "cpu/floats.hpp"
 #include "cpu/prologue.hpp"
@@ -91,7 +90,7 @@ class Channelwise : public Kernel {
   /// Each part of a weight's gradient has totals of its own, which few positions would not pay for.
   int64_t most_parts() const {
     const int64_t parts = step_.op == Op::ConvWeightGrad ? swept_.size() / channels_ / 96 : 64;
-    return static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(parts, 2, 64)));
+    return power_of_two_below(std::clamp<int64_t>(parts, 2, 64));
   }
 
   /// Visits each weight's places in the tensor and in the order of pairings, if there are any.

@@ -1,7 +1,6 @@
 // A small cost model chooses the tasks. Nothing is chosen by timing.
 #include "cpu/gemm_plan.hpp"
 
-#include <bit>
 #include <limits>
 #include <numeric>
 
@@ -77,10 +76,6 @@ double cost_of(const Operands& x, const GemmPlan& plan) {
 }
 
 }  // namespace
-
-int64_t power_of_two_below(int64_t limit) {
-  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(limit, 1))));
-}
 
 GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
   GemmPlan plan{};

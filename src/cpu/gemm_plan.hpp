@@ -18,9 +18,6 @@ struct GemmPlan {
   int64_t row_block;      // Rows whose sums are kept while the depth is walked.
 };
 
-/// The largest that is at most `limit`, but at least 1.
-int64_t power_of_two_below(int64_t limit);
-
 GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers);
 
 }  // namespace onnxgrad::cpu

@@ -1,7 +1,6 @@
 // With few rows, packing the right operand would take longer than multiplying by it.
 #include "cpu/thin_product.hpp"
 
-#include "cpu/gemm_plan.hpp"
 #include "cpu/interpreter.hpp"
 #include "cpu/thread_pool.hpp"
 

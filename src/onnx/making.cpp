@@ -55,9 +55,10 @@ RawFields encoded(const ValueInfo& info) {
   return result;
 }
 
-/// Empty unless `kept` is a sound entry of a model's metadata.
-std::string_view metadata_part(const RawFields::value_type& kept, uint32_t part) try {
-  if (kept.first != field::Model::Metadata) return {};
+/// Empty unless `kept` is a sound entry of metadata, in a field of that number.
+std::string_view metadata_part(const RawFields::value_type& kept, uint32_t number,
+                               uint32_t part) try {
+  if (kept.first != number) return {};
   const std::optional<Field> found =
       find_field(find_field(kept.second, kept.first).value().bytes(), part);
   return found ? found->bytes() : std::string_view();
@@ -184,16 +185,22 @@ void set_opsets(ModelProto& model, const Opsets& opsets) {
   }
 }
 
+std::string_view metadata_of(const RawFields& fields, uint32_t number, std::string_view key) {
+  const auto found = std::ranges::find(fields, key, [&](const auto& kept) {
+    return metadata_part(kept, number, field::Entry::Key);
+  });
+  return found == fields.end() ? "" : metadata_part(*found, number, field::Entry::Value);
+}
+
 std::string metadata_of(const ModelProto& model, std::string_view key) {
-  const auto found = std::ranges::find(
-      model.rest, key, [](const auto& kept) { return metadata_part(kept, field::Entry::Key); });
-  return found == model.rest.end() ? "" : std::string(metadata_part(*found, field::Entry::Value));
+  return std::string(metadata_of(model.rest, field::Model::Metadata, key));
 }
 
 void set_metadata(ModelProto& model, const std::string& key, const std::string& value) {
   if (metadata_of(model, key) == value) return;
-  std::erase_if(model.rest,
-                [&](const auto& kept) { return metadata_part(kept, field::Entry::Key) == key; });
+  std::erase_if(model.rest, [&](const auto& kept) {
+    return metadata_part(kept, field::Model::Metadata, field::Entry::Key) == key;
+  });
   RawFields entry;
   add(entry, field::Entry::Key, key);
   add(entry, field::Entry::Value, value);

@@ -19,7 +19,8 @@ ModelProto make_model(GraphProto graph, const Opsets& opsets);
 
 /// Also raises the version of the file's format, as far as these need.
 void set_opsets(ModelProto& model, const Opsets& opsets);
-/// The entry of the model's metadata_props, or "".
+/// The entry of metadata_props, which are the fields of that number, or "".
+std::string_view metadata_of(const RawFields& fields, uint32_t number, std::string_view key);
 std::string metadata_of(const ModelProto& model, std::string_view key);
 /// An empty value removes the entry.
 void set_metadata(ModelProto& model, const std::string& key, const std::string& value);

@@ -3,6 +3,7 @@
 
 #include "onnx/constant_kinds.hpp"
 #include "onnx/fields.hpp"
+#include "onnx/making.hpp"
 #include "onnx/message.hpp"
 
 namespace onnxgrad::onnx {
@@ -14,15 +15,6 @@ std::optional<std::string_view> note_in(const Field& field, std::string_view key
   if (!found || found->bytes() != key) return std::nullopt;
   const std::optional<Field> value = find_field(field.bytes(), field::Entry::Value);
   return value ? value->bytes() : "";
-}
-
-std::optional<std::string_view> note_among(const RawFields& fields, uint32_t number,
-                                           std::string_view key) {
-  for (const auto& [own, bytes] : fields) {
-    const std::optional<Field> entry = own == number ? find_field(bytes, number) : std::nullopt;
-    if (const auto text = entry ? note_in(*entry, key) : std::nullopt) return text;
-  }
-  return std::nullopt;
 }
 
 /// What stands between each `opening` and the next apostrophe.
@@ -82,22 +74,20 @@ void doubt_merged(const GraphProto& graph, const std::set<std::string_view>& uns
 
 /// From a note such as "['', 'encoder', 'encoder.norm', 'layer_norm']", whose last entry is the
 /// call.
-std::optional<std::string> module_of(const NodeProto& node) try {
-  const auto scopes = note_among(node.rest, field::Node::Metadata, "pkg.torch.onnx.name_scopes");
-  if (!scopes) return std::nullopt;
-  const std::string_view modules = scopes->substr(0, scopes->rfind("', '"));
+std::optional<std::string> module_of(const NodeProto& node) {
+  const auto scopes = metadata_of(node.rest, field::Node::Metadata, "pkg.torch.onnx.name_scopes");
+  if (scopes.empty()) return std::nullopt;
+  const std::string_view modules = scopes.substr(0, scopes.rfind("', '"));
   return std::string(modules.substr(modules.rfind('\'') + 1));
-} catch (const protozero::exception&) {
-  return std::nullopt;  // A damaged note changes no result.
 }
 
 std::set<std::string> noted_as_constant(const GraphProto& graph) try {
-  const auto signature = note_among(graph.rest, field::Graph::Metadata,
-                                    "pkg.torch.export.ExportedProgram.graph_signature");
-  const auto parameters = quoted_after(signature.value_or(""), ": PARAMETER target='");
+  const auto signature = metadata_of(graph.rest, field::Graph::Metadata,
+                                     "pkg.torch.export.ExportedProgram.graph_signature");
+  const auto parameters = quoted_after(signature, ": PARAMETER target='");
   // A module that a function only refers to has all its weights noted as constants.
   if (parameters.empty()) return {};
-  const auto listed = quoted_after(*signature, " target='");
+  const auto listed = quoted_after(signature, " target='");
   const auto may_be_learned = [&](std::string_view name) {
     // One with a dot that is not listed is from another module, whose graph was joined to this.
     return parameters.contains(name) || (name.find('.') != name.npos && !listed.contains(name));

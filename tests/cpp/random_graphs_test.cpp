@@ -105,12 +105,13 @@ class RandomGraph {
   Values values_;
 };
 
-/// The outputs, and then the states afterwards.
-std::vector<Tensor> results_of(unsigned seed, const CompileOptions& options,
+/// The outputs, and then the states afterwards. A negative seed gives no backward pass, without
+/// which more values are inlined.
+std::vector<Tensor> results_of(int seed, const CompileOptions& options,
                                const Device& device = cpu::device(), DType dtype = DType::Float32) {
   std::mt19937 generator(seed);
-  const Shape shape =
-      seed % 4 == 0 ? Shape{4, 12, 16, 32} : Shape{2, 3, 1 + seed % 7, 4 + seed % 13};
+  const Shape shape = seed % 4 == 0 ? Shape{4, 12, 16, 32}
+                                    : Shape{2, 3, 1 + std::abs(seed) % 7, 4 + std::abs(seed) % 13};
   const auto draw = [&] { return random_tensor(generator, shape).astype(dtype); };
   const Tensor input = draw();
   const std::vector<Tensor> states{draw(), draw()};
@@ -121,7 +122,7 @@ std::vector<Tensor> results_of(unsigned seed, const CompileOptions& options,
         RandomGraph random(graph, generator, sources);
         for (int i = 0; i < 25; ++i) random.grow();
         Values outputs{random.any(), random.any(), random.any()};
-        if (seed % 3 == 2) return outputs;  // Without a backward pass, more values are inlined.
+        if (seed < 0) return outputs;
         std::vector<Seed> seeds;
         for (const Value output : outputs) seeds.push_back({output, sin(output)});
         const Values gradients = differentiate(seeds, sources);
@@ -145,7 +146,7 @@ int seed_count(int usual) {
 }
 
 TEST(RandomGraphs, FusionAndInPlaceReuseChangeNothing) {
-  for (int seed = 0; seed < seed_count(300); ++seed) {
+  for (int seed = -seed_count(100); seed < seed_count(300); ++seed) {
     SCOPED_TRACE(seed);
     const std::vector<Tensor> plain = results_of(seed, {.fuse = false, .in_place = false});
     const std::vector<Tensor> fused = results_of(seed, {.fuse = true, .in_place = false});
@@ -160,7 +161,7 @@ TEST(RandomGraphs, FusionAndInPlaceReuseChangeNothing) {
 
 /// In float64, coarse primitives run as their definitions, and no expression is machine code.
 TEST(RandomGraphs, KernelsAgreeWithFloat64) {
-  for (int seed = 0; seed < seed_count(60); ++seed) {
+  for (int seed = -seed_count(20); seed < seed_count(60); ++seed) {
     SCOPED_TRACE(seed);
     const std::vector<Tensor> found = results_of(seed, {});
     const std::vector<Tensor> exact =
