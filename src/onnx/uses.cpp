@@ -7,8 +7,9 @@
 namespace onnxgrad::onnx {
 namespace {
 
-/// Input is a graph input that has at most been moved and rescaled.
-enum class Source : uint8_t { Constant, Input, Product, Other };
+/// Input is a graph input that has at most been moved and rescaled. Normalized is a square
+/// root, or a product or quotient with one.
+enum class Source : uint8_t { Constant, Input, Product, Normalized, Other };
 
 bool is_arithmetic(const NodeProto& node) {
   return node.inputs.size() == 2 &&
@@ -35,6 +36,12 @@ class Analysis {
   Uses uses;
 
  private:
+  bool normalizes(const NodeProto& node) {
+    if (!node.is("Mul") && !node.is("Div") && !node.is("Reciprocal")) return node.is("Sqrt");
+    return std::ranges::any_of(
+        node.inputs, [&](const std::string& name) { return sources_[name] == Source::Normalized; });
+  }
+
   void trace_sources(const GraphProto& graph, Source of_inputs) {
     for (const ValueInfo& input : graph.inputs) sources_[input.name] = of_inputs;
     for (const auto& tensor : graph.initializers) sources_[tensor->name] = Source::Constant;
@@ -53,6 +60,7 @@ class Analysis {
         };
         if (std::ranges::any_of(node.inputs, is_constant)) source = Source::Product;
       }
+      if (source == Source::Other && normalizes(node)) source = Source::Normalized;
       for (const Attribute& attribute : node.attributes) {
         if (!attribute.graph) continue;
         trace_sources(*attribute.graph, Source::Other);
@@ -95,7 +103,8 @@ class Analysis {
   static void inherit(Use& use, const Use& from) {
     for (bool Use::*flag :
          {&Use::is_read, &Use::has_gradient, &Use::as_weight, &Use::as_affine, &Use::as_bias,
-          &Use::as_divisor_or_offset, &Use::as_placeholder, &Use::feeds_layer, &Use::after_input}) {
+          &Use::in_spelled_norm, &Use::as_canvas, &Use::as_divisor_or_offset, &Use::as_placeholder,
+          &Use::feeds_layer, &Use::after_input}) {
       use.*flag |= from.*flag;
     }
     use.readers.insert(use.readers.end(), from.readers.begin(), from.readers.end());
@@ -122,6 +131,8 @@ class Analysis {
     use.as_weight |= role == Role::Weight;
     use.as_affine |= role == Role::Affine;
     use.as_bias |= node.is("Add") && other == Source::Product;
+    use.in_spelled_norm |= (node.is("Mul") || node.is("Add")) && other == Source::Normalized;
+    use.as_canvas |= index == 0 && node.op_type.starts_with("Scatter");
     use.as_divisor_or_offset |= index == 1 && (node.is("Div") || node.is("Sub") || node.is("Pow"));
     const bool recurs = node.is("LSTM") || node.is("GRU") || node.is("RNN");
     use.as_placeholder |= node.is("InstanceNormalization") || (recurs && index > 4);

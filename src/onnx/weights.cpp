@@ -56,29 +56,37 @@ std::set<std::string> constant_in_pytorch(const GraphProto& graph,
   return names;
 }
 
+/// PaddlePaddle's exporter keeps all tensors in Constant nodes, and parameters keep their names.
+bool is_named_as_parameter(std::string_view name) {
+  const std::string_view stem = name.substr(0, name.find_last_not_of("0123456789") + 1);
+  return stem.ends_with(".w_") || stem.ends_with(".b_");
+}
+
 /// Empty for a parameter.
 std::string_view why_not_trained(const Candidate& candidate, const Use& use, bool is_noted) {
   const Tensor& tensor = candidate.proto->tensor;
+  const bool is_stored = candidate.is_initializer || is_named_as_parameter(candidate.name);
+  const bool is_vector = std::ranges::count(tensor.shape(), 1) + 1 >= tensor.rank();
   if (!use.is_read) return "unused";
   if (!use.has_gradient) return "no gradient reaches it";
   if (is_compact(tensor.dtype()) && !(is_float8(tensor.dtype()) && use.as_weight))
     return "quantized";
   if (!use.as_affine && is_position_table(tensor)) return "a table of positions or frequencies";
-  if (use.as_placeholder && (is_made_up(candidate.name) || !candidate.is_initializer) &&
+  if ((use.as_canvas || (use.as_placeholder && (is_made_up(candidate.name) || !is_stored))) &&
       is_uniform(tensor))
     return "the exporter's placeholder";
   if (is_noted) return "no parameter in PyTorch";
   if (use.as_weight) return {};
-  if (!candidate.is_initializer) {
+  if (!is_stored) {
     // Exporters give a norm that has no scale and bias constant ones and zeros.
-    const bool learned = use.as_bias || (use.as_affine && !is_uniform(tensor));
+    const bool learned = use.as_bias || (use.as_affine && !is_uniform(tensor)) ||
+                         (use.in_spelled_norm && is_vector && tensor.size() > 1);
     if (!learned) return "a Constant node outside a weight's place";
   }
   if (use.as_affine) return {};
   if (is_mask(tensor)) return "a mask";
   if (is_repeated_row(tensor)) return "one row, which the exporter repeated for each position";
   if (use.as_bias) return {};
-  const bool is_vector = std::ranges::count(tensor.shape(), 1) + 1 >= tensor.rank();
   if (!use.after_input && (is_vector || use.as_divisor_or_offset)) return "it normalises an input";
   return tensor.size() == 1 && use.as_divisor_or_offset ? "a scalar" : "";
 }

@@ -58,9 +58,11 @@ std::string fingerprint_of(const onnx::GraphProto& graph) {
   return fmt::format("{:08x}", total);
 }
 
-std::map<std::string, std::string> metadata_of(const State& state) {
+std::map<std::string, std::string> metadata_of(
+    const State& state, const std::vector<const onnx::Weight*>& left_out = {}) {
   uint32_t trained = 0;
-  for (const onnx::Weight* weight : state.trained) trained += crc_of(weight->name);
+  for (const onnx::Weight* weight : state.trained)
+    trained += contains(left_out, weight) ? 0 : crc_of(weight->name);
   const std::vector<onnx::Adapter>& adapters = state.model.adapters;
   return {{"onnxgrad_checkpoint", kFormat},
           {"lora_alpha", adapters.empty() ? "" : fmt::format("{:.3g}", adapters[0].alpha)},
@@ -164,12 +166,7 @@ class Restoration {
  public:
   Restoration(State& state, Safetensors contents) : state_(state), contents_(std::move(contents)) {
     check_metadata();
-    for (const onnx::Weight* weight : weights_of(state))
-      copies_.emplace_back(weight->storage(), take(weight->name, weight->storage()));
-    for (const auto& [name, tensor] : contents_.tensors) {
-      if (!name.starts_with(own("")))
-        fail("it is from another model: it has the weight \"{}\"", name);
-    }
+    take_weights();
     const auto read = [&]<class T>(const std::string& name, T& value) {
       using Stored = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
       const Stored found = *take(own(name), Tensor(dtype_of<Stored>(), {})).template data<Stored>();
@@ -226,8 +223,31 @@ class Restoration {
       fail("it is damaged: its checksum does not match");
   }
 
+  /// Releases differ in which constants they take for parameters. A Constant node that the writer
+  /// left out still had the file's value, as it has here before any step.
+  void take_weights() {
+    const onnx::GraphProto& graph = state_.model.proto.graph;
+    const bool may_lack = state_.steps == 0 && contents_.metadata["model"] == fingerprint_of(graph);
+    for (const onnx::Weight* weight : weights_of(state_)) {
+      if (may_lack && !contents_.tensors.contains(weight->name) &&
+          weight->kind == onnx::Weight::Parameter && !contains(graph.initializers, weight->proto)) {
+        left_out_.push_back(weight);
+      } else {
+        copies_.emplace_back(weight->storage(), take(weight->name, weight->storage()));
+      }
+    }
+    for (const auto& [name, tensor] : contents_.tensors) {
+      const auto is_it = [&, &own = name](const auto& each) { return each.name == own; };
+      if (std::ranges::any_of(state_.model.weights.exclusions(), is_it))
+        fail("it has trained \"{}\", which this trainer leaves out: add that name to trainable",
+             name);
+      if (!name.starts_with(own("")))
+        fail("it is from another model: it has the weight \"{}\"", name);
+    }
+  }
+
   void check_settings() {
-    std::map<std::string, std::string> wanted = metadata_of(state_);
+    std::map<std::string, std::string> wanted = metadata_of(state_, left_out_);
     std::map<std::string, std::string>& found = contents_.metadata;
     if (found["model"] != wanted["model"])
       fail("it is from another model, with other operators or quantized weights");
@@ -335,6 +355,7 @@ class Restoration {
   State& state_;
   Safetensors contents_;  // What has not been taken yet.
   std::vector<std::pair<Tensor, Tensor>> copies_;
+  std::vector<const onnx::Weight*> left_out_;
   Numbers numbers_{};
   std::vector<Tensors> memories_;
   Tensors sums_;

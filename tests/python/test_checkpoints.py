@@ -14,7 +14,17 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-from support import assert_close, assert_same_state, images, linear, model, node, normal, small_cnn
+from support import (
+    assert_close,
+    assert_same_state,
+    constant,
+    images,
+    linear,
+    model,
+    node,
+    normal,
+    small_cnn,
+)
 
 import onnxgrad as og
 
@@ -299,3 +309,37 @@ def test_a_full_disk_leaves_the_last_checkpoint(files):
     assert f"{PATH}: cannot write the file" in done.stderr
     assert Path(PATH).read_bytes() == Path("copy").read_bytes()
     assert not any(Path().glob("*.tmp"))
+
+
+def with_gain(name, **options):
+    """The name decides whether the gain is a parameter, as the release might."""
+    nodes = [constant(name, normal(3)), node("MatMul", "x,w", "a"), node("Mul", f"a,{name}")]
+    loaded = og.load(model(nodes, {"w": np.eye(3, dtype=np.float32)}))
+    return loaded, og.Trainer(loaded, loss=og.Output("y"), optimizer=og.AdamW(0.1), **options)
+
+
+@pytest.mark.parametrize("frozen", [[], ["gain.w_0"]])
+def test_a_file_whose_writer_left_a_constant_node_out(frozen):
+    batch = {"x": normal(2, 3)}
+    old_model, old = with_gain("gain")
+    old.step(batch)
+    old.save(PATH)
+    new_model, new = with_gain("gain.w_0", frozen=frozen)
+    gain = new_model.parameters["gain.w_0"].copy()
+    new.restore(PATH)
+    assert new.step(batch) == old.step(batch)
+    assert_close(new_model.parameters["w"], old_model.parameters["w"])
+    assert np.array_equal(new_model.parameters["gain.w_0"], gain) == bool(frozen)
+    with pytest.raises(og.Error, match=r'lacks "gain\.w_0"'):
+        new.restore(PATH)
+
+
+def test_a_file_whose_writer_trained_another_constant():
+    old_model, old = with_gain("gain", trainable=["*", "gain"])
+    old.step({"x": normal(2, 3)})
+    old.save(PATH)
+    with pytest.raises(og.Error, match=r'trained "gain".*add that name to trainable'):
+        with_gain("gain")[1].restore(PATH)
+    new_model, new = with_gain("gain", trainable=["*", "gain"])
+    new.restore(PATH)
+    assert new_model.to_bytes() == old_model.to_bytes()

@@ -83,6 +83,51 @@ def test_a_scale_and_offset_alone_are_a_layer():
     assert list(og.load(model(nodes, {"w": normal(3), "b": normal(3)})).parameters) == ["w", "b"]
 
 
+@pytest.mark.parametrize("fill", [ones, normal])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        [node("Div", "a,root", "n"), node("Mul", "n,scale", "s")],
+        [node("Reciprocal", "root", "r"), node("Mul", "r,scale", "n"), node("Mul", "a,n", "s")],
+    ],
+)
+def test_a_norm_that_is_spelled_out_has_parameters_in_constant_nodes(scaling, fill):
+    nodes = [
+        *(constant(name, fill(3)) for name in ("scale", "bias", "strides")),
+        constant("half", np.float32([0.5])),
+        node("MatMul", "x,w", "a"),
+        node("ReduceSumSquare", "a", "squares"),
+        node("Sqrt", "squares", "root"),
+        *scaling,
+        node("Mul", "s,half", "h"),
+        node("Add", "h,bias", "b"),
+        node("Mul", "b,strides"),
+    ]
+    assert set(og.load(model(nodes, {"w": W})).parameters) == {"w", "scale", "bias"}
+
+
+def test_constant_nodes_with_the_names_of_paddlepaddle():
+    parameters = {"embedding_0.w_0": W, "layer_norm_1.w_0": ones(3), "block_12.b_10": ones(1)}
+    nodes = [
+        *(constant(name, value) for name, value in parameters.items()),
+        constant("const.0", np.float32([[0], [1], [1]]) * ones(3)),
+        constant("helper.constant.0", ones(1)),
+        node("Mul", "embedding_0.w_0,const.0", "table"),
+        node("MatMul", "x,table", "a"),
+        node("LayerNormalization", "a,layer_norm_1.w_0", "b"),
+        node("Add", "b,block_12.b_10", "c"),
+        node("Add", "c,helper.constant.0"),
+    ]
+    assert list(og.load(model(nodes)).parameters) == list(parameters)
+
+
+@pytest.mark.parametrize(("canvas", "trained"), [(0 * W, {"w"}), (W, {"w", "canvas"})])
+def test_zeros_that_are_scattered_into_are_not_trained(canvas, trained):
+    nodes = [node("MatMul", "x,w", "a"), node("ScatterND", "canvas,rows,a", reduction="add")]
+    source = model(nodes, {"w": W, "canvas": canvas, "rows": np.int64([[2], [2]])})
+    assert set(og.load(source).parameters) == trained
+
+
 def test_tensors_that_the_exporter_merged_are_parted():
     nodes = [node("Identity", "b1", "b2"), node("Gemm", "x,w,b1", "a"), node("Gemm", "a,w,b2")]
     loaded = og.load(model(nodes, {"w": W, "b1": 0 * ones(3)}))
