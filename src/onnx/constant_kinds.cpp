@@ -2,6 +2,7 @@
 #include "onnx/constant_kinds.hpp"
 
 #include <cmath>
+#include <numbers>
 
 #include "core/convert.hpp"
 #include "core/shape.hpp"
@@ -30,6 +31,19 @@ bool is_frequencies(const Tensor& tensor, double tolerance) {
          all_below(std::min<int64_t>(tensor.size(), 8), [&](int64_t i) {
            return std::abs(element(tensor, i) / std::pow(ratio, i) - 1) < 10 * tolerance;
          });
+}
+
+/// Whether `test(rows, columns, at)` holds for a tensor with two long axes, or for its transpose.
+template <class Test>
+bool holds_either_way(const Tensor& tensor, const Test& test) {
+  Shape sizes = tensor.shape();
+  std::erase(sizes, 1);
+  if (sizes.size() != 2 || std::ranges::min(sizes) < 8) return false;
+  const auto at = [&](int64_t row, int64_t column) {
+    return element(tensor, row * sizes[1] + column);
+  };
+  return test(sizes[0], sizes[1], at) ||
+         test(sizes[1], sizes[0], [&](int64_t i, int64_t j) { return at(j, i); });
 }
 
 }  // namespace
@@ -82,6 +96,53 @@ bool is_position_table(const Tensor& tensor) {
            });
   });
   return waves && moves;
+}
+
+bool is_fourier_basis(const Tensor& tensor) {
+  const double tolerance = is_narrow(tensor.dtype()) ? 2e-2 : 1e-4;
+  return holds_either_way(tensor, [&](int64_t /*bins*/, int64_t length, const auto& at) {
+    // From one bin to the next, the wave at a place turns by the same angle.
+    double swing = 0;
+    return all_below(length,
+                     [&](int64_t place) {
+                       const double turn = 2 * std::numbers::pi * static_cast<double>(place) /
+                                           static_cast<double>(length);
+                       swing = std::max({swing, std::abs(at(1, place)), std::abs(at(3, place))});
+                       return all_below(3, [&](int64_t bin) {
+                         return std::abs(at(bin, place) + at(bin + 2, place) -
+                                         2 * std::cos(turn) * at(bin + 1, place)) <=
+                                tolerance * swing + 1e-9;
+                       });
+                     }) &&
+           swing > 1e-6;
+  });
+}
+
+bool is_filter_bank(const Tensor& tensor) {
+  return holds_either_way(tensor, [](int64_t bins, int64_t bands, const auto& at) {
+    int64_t lowest = 0, shared = 0;  // The first band that a bin may have.
+    return bins > bands &&
+           all_below(bins,
+                     [&](int64_t bin) {
+                       int64_t first = -1;
+                       return all_below(bands, [&](int64_t band) {
+                         const double share = at(bin, band);
+                         if (share == 0) return true;
+                         if (share < 0 || band < lowest || (first >= 0 && band > first + 1))
+                           return false;
+                         if (first < 0) lowest = first = band;
+                         shared += band - first;
+                         return true;
+                       });
+                     }) &&
+           shared >= bands;
+  });
+}
+
+bool is_count(const Tensor& tensor) {
+  return tensor.size() > 2 && all_below(tensor.size(), [&](int64_t i) {
+           return element(tensor, i) == static_cast<double>(i);
+         });
 }
 
 }  // namespace onnxgrad::onnx

@@ -14,5 +14,11 @@ bool is_mask(const Tensor& tensor);
 bool is_repeated_row(const Tensor& tensor);
 /// Sines and cosines of positions, or the geometric series of their frequencies.
 bool is_position_table(const Tensor& tensor);
+/// Sines or cosines under any window, as a convolution or a product takes them for a spectrum.
+bool is_fourier_basis(const Tensor& tensor);
+/// A matrix that shares each frequency between two neighbouring bands at most, as a mel scale does.
+bool is_filter_bank(const Tensor& tensor);
+/// 0, 1, 2 and so on.
+bool is_count(const Tensor& tensor);
 
 }  // namespace onnxgrad::onnx

@@ -9,7 +9,7 @@ namespace {
 
 /// Input is a graph input that has at most been moved and rescaled. Normalized is a square
 /// root, or a product or quotient with one.
-enum class Source : uint8_t { Constant, Input, Product, Normalized, Other };
+enum class Source : uint8_t { Constant, Input, Product, Normalized, Shares, Other };
 
 bool is_arithmetic(const NodeProto& node) {
   return node.inputs.size() == 2 &&
@@ -61,6 +61,7 @@ class Analysis {
         if (std::ranges::any_of(node.inputs, is_constant)) source = Source::Product;
       }
       if (source == Source::Other && normalizes(node)) source = Source::Normalized;
+      if (source == Source::Other && node.is("Softmax")) source = Source::Shares;
       for (const Attribute& attribute : node.attributes) {
         if (!attribute.graph) continue;
         trace_sources(*attribute.graph, Source::Other);
@@ -103,8 +104,8 @@ class Analysis {
   static void inherit(Use& use, const Use& from) {
     for (bool Use::*flag :
          {&Use::is_read, &Use::has_gradient, &Use::as_weight, &Use::as_affine, &Use::as_bias,
-          &Use::in_spelled_norm, &Use::as_canvas, &Use::as_divisor_or_offset, &Use::as_placeholder,
-          &Use::feeds_layer, &Use::after_input}) {
+          &Use::in_spelled_norm, &Use::as_canvas, &Use::weighs_shares, &Use::as_divisor_or_offset,
+          &Use::as_placeholder, &Use::feeds_layer, &Use::after_input}) {
       use.*flag |= from.*flag;
     }
     use.readers.insert(use.readers.end(), from.readers.begin(), from.readers.end());
@@ -132,6 +133,7 @@ class Analysis {
     use.as_affine |= role == Role::Affine;
     use.as_bias |= node.is("Add") && other == Source::Product;
     use.in_spelled_norm |= (node.is("Mul") || node.is("Add")) && other == Source::Normalized;
+    use.weighs_shares |= role == Role::Weight && sources_[node.inputs[0]] == Source::Shares;
     use.as_canvas |= index == 0 && node.op_type.starts_with("Scatter");
     use.as_divisor_or_offset |= index == 1 && (node.is("Div") || node.is("Sub") || node.is("Pow"));
     const bool recurs = node.is("LSTM") || node.is("GRU") || node.is("RNN");

@@ -62,6 +62,13 @@ bool is_named_as_parameter(std::string_view name) {
   return stem.ends_with(".w_") || stem.ends_with(".b_");
 }
 
+/// By the exporters of TensorFlow and PaddlePaddle, which give a scalar axes of size 1.
+bool is_named_as_helper(std::string_view name) {
+  return std::ranges::any_of(
+      std::array{"const_fold_opt_", "helper.constant.", "auto.cast.", "pd_op.full."},
+      [&](const char* part) { return name.find(part) != name.npos; });
+}
+
 /// Empty for a parameter.
 std::string_view why_not_trained(const Candidate& candidate, const Use& use, bool is_noted) {
   const Tensor& tensor = candidate.proto->tensor;
@@ -76,6 +83,9 @@ std::string_view why_not_trained(const Candidate& candidate, const Use& use, boo
       is_uniform(tensor))
     return "the exporter's placeholder";
   if (is_noted) return "no parameter in PyTorch";
+  if (use.as_weight && is_fourier_basis(tensor)) return "the basis of a Fourier transform";
+  if (use.as_weight && is_filter_bank(tensor)) return "a bank of triangular filters";
+  if (use.weighs_shares && is_count(tensor)) return "the values of a softmax's bins";
   if (use.as_weight) return {};
   if (!is_stored) {
     // Exporters give a norm that has no scale and bias constant ones and zeros.
@@ -88,7 +98,9 @@ std::string_view why_not_trained(const Candidate& candidate, const Use& use, boo
   if (is_repeated_row(tensor)) return "one row, which the exporter repeated for each position";
   if (use.as_bias) return {};
   if (!use.after_input && (is_vector || use.as_divisor_or_offset)) return "it normalises an input";
-  return tensor.size() == 1 && use.as_divisor_or_offset ? "a scalar" : "";
+  return tensor.size() == 1 && (use.as_divisor_or_offset || is_named_as_helper(candidate.name))
+             ? "a scalar"
+             : "";
 }
 
 }  // namespace
@@ -115,7 +127,7 @@ Weights::Weights(GraphProto& graph) {
       add(candidate.name, use.as_statistic ? Weight::Statistic : Weight::Parameter, use.readers,
           use.convolves);
     } else {
-      exclusions_.push_back({candidate.name, std::string(reason)});
+      exclusions_.push_back({candidate.name, std::string(reason), use.readers});
     }
   }
   for (NodeProto& node : graph.nodes) {
@@ -153,10 +165,6 @@ void Weights::insert(const std::shared_ptr<TensorProto>& tensor, Weight::Kind ki
   add(tensor->name, kind,
       names_as_read(reader, std::ranges::find(reader.inputs, tensor->name) - reader.inputs.begin()),
       reader.op_type.starts_with("Conv"));
-}
-
-void Weights::mark_as_adapter(const std::string& name) {
-  by_name_.at(name)->kind = Weight::Adapter;
 }
 
 void Weights::erase(const std::string& name) {
@@ -208,7 +216,10 @@ const Weight* Weights::find(const TensorProto& tensor) const {
 const Weight& Weights::promote(const std::string& name) {
   if (is_compact(constants_.at(name)->dtype) && !is_float8(constants_.at(name)->dtype))
     fail("\"{}\" is {}, which cannot be trained", name, constants_.at(name)->dtype);
-  if (find(name) == nullptr) add(name, Weight::Other, {}, false);
+  if (find(name) != nullptr) return *find(name);
+  const auto known = std::ranges::find(exclusions_, name, &Exclusion::name);
+  add(name, Weight::Other, known != exclusions_.end() ? known->readers : std::vector<std::string>(),
+      false);
   return *find(name);
 }
 

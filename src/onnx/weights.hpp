@@ -23,6 +23,7 @@ struct Weight {
 /// A float tensor of rank 1 or more that is not trained, and why.
 struct Exclusion {
   std::string name, reason;
+  std::vector<std::string> readers;
 };
 
 class Weights {
@@ -43,7 +44,7 @@ class Weights {
   void insert(const std::shared_ptr<TensorProto>& tensor, Weight::Kind kind,
               const NodeProto& reader);
   void erase(const std::string& name);
-  void mark_as_adapter(const std::string& name);
+  void mark_as(const std::string& name, Weight::Kind kind) { by_name_.at(name)->kind = kind; }
 
  private:
   void add_attributes(NodeProto& node);

@@ -8,6 +8,7 @@
 #include "data/safetensors.hpp"
 #include "onnx/making.hpp"
 #include "onnx/nibbles.hpp"
+#include "train/adoption.hpp"
 #include "train/conventions.hpp"
 #include "train/pooled.hpp"
 #include "train/trainer_state.hpp"
@@ -237,10 +238,6 @@ class Restoration {
       }
     }
     for (const auto& [name, tensor] : contents_.tensors) {
-      const auto is_it = [&, &own = name](const auto& each) { return each.name == own; };
-      if (std::ranges::any_of(state_.model.weights.exclusions(), is_it))
-        fail("it has trained \"{}\", which this trainer leaves out: add that name to trainable",
-             name);
       if (!name.starts_with(own("")))
         fail("it is from another model: it has the weight \"{}\"", name);
     }
@@ -376,9 +373,11 @@ void restore_from(State& state, std::string_view bytes) {
   const std::lock_guard lock(state.model.mutex);
   state.check_current();
   if (state.is_fitting) fail("a checkpoint cannot be restored while fit is running");
+  Adoption adoption(state, contents.tensors);
   Restoration restoration(state, std::move(contents));
   if (state.replicas != nullptr) state.replicas->meet("applying a checkpoint");
   restoration.apply();
+  adoption.keep();
 }
 
 /// Where rank 0 has all of the state, the others need not take part.

@@ -25,6 +25,12 @@ std::vector<std::string> names_of(const onnx::Weight& weight) {
   return names;
 }
 
+bool matches_exclusion(const std::string& pattern, const Model::State& model) {
+  return std::ranges::any_of(model.weights.exclusions(), [&](const onnx::Exclusion& each) {
+    return matches({pattern}, {each.name}) || matches({pattern}, each.readers);
+  });
+}
+
 template <class Weights>
 void require_match(const char* kind, const std::string& pattern, const Weights& weights) {
   std::vector<std::string> names;
@@ -72,6 +78,16 @@ bool is_selected(const std::vector<std::string>& names, const Patterns& trainabl
   return (trainable.empty() || matches(trainable, names)) && !matches(frozen, names);
 }
 
+bool is_trained(const onnx::Weight& weight, const Model::State& model,
+                const TrainerOptions& options) {
+  const std::vector<std::string> names = names_of(weight);
+  const bool is_new =
+      (options.lora && weight.kind == onnx::Weight::Adapter) || contains(model.head, weight.name);
+  const bool is_wanted =
+      is_new || (options.trainable.empty() ? !options.lora : matches(options.trainable, names));
+  return is_wanted && !matches(options.frozen, names);
+}
+
 std::vector<const onnx::Weight*> select_weights(Model::State& model,
                                                 const TrainerOptions& options) {
   for (const std::string& name : options.trainable) {
@@ -100,18 +116,10 @@ std::vector<const onnx::Weight*> select_weights(Model::State& model,
   for (const std::string& pattern : options.trainable)
     require_match("trainable", pattern, candidates);
   for (const std::string& pattern : options.frozen) {
-    const auto is_named = [&](const auto& left_out) { return matches({pattern}, {left_out.name}); };
-    if (std::ranges::none_of(model.weights.exclusions(), is_named))
-      require_match("frozen", pattern, candidates);
+    if (!matches_exclusion(pattern, model)) require_match("frozen", pattern, candidates);
   }
-  std::erase_if(candidates, [&](const onnx::Weight* weight) {
-    const std::vector<std::string> names = names_of(*weight);
-    const bool is_new = (options.lora && weight->kind == onnx::Weight::Adapter) ||
-                        contains(model.head, weight->name);
-    const bool is_wanted =
-        is_new || (options.trainable.empty() ? !options.lora : matches(options.trainable, names));
-    return !is_wanted || matches(options.frozen, names);
-  });
+  std::erase_if(candidates,
+                [&](const onnx::Weight* weight) { return !is_trained(*weight, model, options); });
   if (candidates.empty()) fail("it has nothing to train: every parameter is frozen");
   return candidates;
 }
@@ -126,7 +134,7 @@ std::vector<Grouped> group_weights(const Optimizer& optimizer, const Model::Stat
   std::vector<Grouped> grouped(trained.size(), {optimizer, std::nullopt});
   for (const auto& [pattern, changes] :
        std::visit([](const auto& options) { return options.groups; }, optimizer)) {
-    require_match("group", pattern, known);
+    if (!matches_exclusion(pattern, model)) require_match("group", pattern, known);
     for (size_t i = 0; i < trained.size(); ++i) {
       if (!matches({pattern}, names_of(*trained[i]))) continue;
       for (const auto& [name, value] : changes) set_option(grouped[i].optimizer, name, value);

@@ -12,6 +12,10 @@ using Patterns = std::vector<std::string>;
 bool is_selected(const std::vector<std::string>& names, const Patterns& trainable,
                  const Patterns& frozen);
 
+/// Of a weight that can be trained.
+bool is_trained(const onnx::Weight& weight, const Model::State& model,
+                const TrainerOptions& options);
+
 /// Refuses a pattern that matches nothing, and a choice that leaves nothing to train. Under LoRA,
 /// it adds the adapters that the model lacks.
 std::vector<const onnx::Weight*> select_weights(Model::State& model, const TrainerOptions& options);

@@ -58,6 +58,21 @@ void Trainer::State::check_current() const {
     fail("its head was replaced after this trainer was made: make a new trainer");
 }
 
+void Trainer::State::train_more(std::vector<const onnx::Weight*> all) {
+  std::vector<Grouped> grouped = group_weights(options.optimizer, model, all);
+  optimizer_memory.resize(all.size());
+  optimizers_ = std::move(grouped);
+  trained = std::move(all);
+  ++model.edits;
+}
+
+void Trainer::State::train_fewer(size_t count) noexcept {
+  for (; trained.size() > count; trained.pop_back()) {
+    optimizers_.pop_back();
+    optimizer_memory.pop_back();
+  }
+}
+
 data::Wanted Trainer::State::wanted_data(bool is_training) const {
   data::Wanted wanted{{}, objective.keys(), {}, conventions_of(model.proto), is_training};
   for (const ValueInfo* input : loss_inputs_) wanted.inputs.push_back(*input);

@@ -45,6 +45,10 @@ struct Trainer::State {
   void forget_pending();
   /// And the micro-batches so far.
   void forget_optimizer();
+  /// For a trainer that is alone. `all` starts with those that it trains already.
+  void train_more(std::vector<const onnx::Weight*> all);
+  /// Undoes that.
+  void train_fewer(size_t count) noexcept;
   /// Refuses a trainer that is older than the model's head.
   void check_current() const;
   data::Wanted wanted_data(bool is_training) const;

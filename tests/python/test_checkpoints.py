@@ -335,11 +335,26 @@ def test_a_file_whose_writer_left_a_constant_node_out(frozen):
 
 
 def test_a_file_whose_writer_trained_another_constant():
+    batch = {"x": normal(2, 3)}
     old_model, old = with_gain("gain", trainable=["*", "gain"])
-    old.step({"x": normal(2, 3)})
+    old.step(batch)
     old.save(PATH)
-    with pytest.raises(og.Error, match=r'trained "gain".*add that name to trainable'):
-        with_gain("gain")[1].restore(PATH)
-    new_model, new = with_gain("gain", trainable=["*", "gain"])
+    new_model, new = with_gain("gain")
+    new.step(batch)
     new.restore(PATH)
+    for trainer in (old, new):
+        trainer.step(batch)
     assert new_model.to_bytes() == old_model.to_bytes()
+    old.save("old.safetensors")
+    new.save(PATH)
+    assert Path(PATH).read_bytes() == Path("old.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("frozen", [["gain"], []])
+def test_a_refused_file_adopts_no_constant(frozen):
+    with_gain("gain", trainable=["gain"])[1].save(PATH)
+    loaded, trainer = with_gain("gain", frozen=frozen)
+    with pytest.raises(og.Error, match="trained other weights"):
+        trainer.restore(PATH)
+    trainer.step({"x": normal(2, 3)})
+    assert list(loaded.parameters) == list(trainer.trainable) == ["w"]

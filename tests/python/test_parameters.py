@@ -128,6 +128,48 @@ def test_zeros_that_are_scattered_into_are_not_trained(canvas, trained):
     assert set(og.load(source).parameters) == trained
 
 
+TURNS = 2 * np.pi * np.outer(np.arange(33), np.arange(64)) / 64
+PEAKS = np.geomspace(1, 32, 12)
+TRIANGLES = np.stack([np.interp(np.arange(33), PEAKS, row) for row in np.eye(12)[1:-1]])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    ("weight", "is_learned"),
+    [
+        (np.cos(TURNS) * np.hanning(64), False),
+        (np.vstack([np.cos(TURNS), -np.sin(TURNS)]) / 64, False),
+        (np.sin(TURNS) * np.pad(np.hamming(48), 8), False),
+        (TRIANGLES, False),
+        (np.cos(TURNS) + normal(33, 64) / 20, True),
+        (TRIANGLES + 0.01, True),
+        (np.zeros((33, 10)), True),
+        (np.ones((33, 10)), True),
+        (np.eye(33, 10), True),
+        (np.arange(330).reshape(33, 10), True),
+    ],
+)
+def test_a_spectrogram_is_not_trained(weight, is_learned, is_transposed, dtype):
+    weight = np.ascontiguousarray(weight.T if is_transposed else weight, dtype)
+    nodes = [node("Cast", "w", "c", to=1), node("MatMul", "x,c")]
+    assert ("w" in og.load(model(nodes, {"w": weight})).parameters) == is_learned
+
+
+@pytest.mark.parametrize(("before", "trained"), [("Softmax", []), ("Relu", ["bins"])])
+def test_the_bins_of_a_box_are_not_trained(before, trained):
+    nodes = [node(before, "x", "a"), node("Transpose", "a", "b"), node("Conv", "b,bins")]
+    source = model(nodes, {"bins": np.arange(16, dtype=np.float32).reshape(1, 16, 1, 1)})
+    assert list(og.load(source).parameters) == trained
+
+
+@pytest.mark.parametrize("name", ["const_fold_opt__7", "helper.constant.0", "auto.cast.3", "gain"])
+def test_an_exporters_scalar_with_axes_is_not_trained(name):
+    nodes = [node("MatMul", "x,w", "a"), node("Mul", f"a,{name}")]
+    loaded = og.load(model(nodes, {"w": W, name: 0.8 * ones(1, 1)}))
+    assert (name in loaded.parameters) == (name == "gain")
+
+
 def test_tensors_that_the_exporter_merged_are_parted():
     nodes = [node("Identity", "b1", "b2"), node("Gemm", "x,w,b1", "a"), node("Gemm", "a,w,b2")]
     loaded = og.load(model(nodes, {"w": W, "b1": 0 * ones(3)}))
