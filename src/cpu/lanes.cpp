@@ -169,7 +169,11 @@ Accumulate accumulator(const Simd& simd, Combiner combiner, DType lane) {
   if (combiner == Combiner::Sum && is_float(lane)) {
     return lane == DType::Float32 ? simd.sum_floats : simd.sum_doubles;
   }
-  if (combiner == Combiner::Max && lane == DType::Float32) return simd.max_floats;
+  if (lane == DType::Float32) {
+    return combiner == Combiner::Max   ? simd.max_floats
+           : combiner == Combiner::Min ? simd.min_floats
+                                       : simd.multiply_floats;
+  }
   return with_lane(lane, [&]<class T>(T) -> Accumulate {
     switch (combiner) {
       case Combiner::Max: return accumulate<T, ScalarOp::Max>;

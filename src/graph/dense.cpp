@@ -37,6 +37,16 @@ bool is_pointwise(const Window& window, const Shape& from, const Shape& to) {
          all(window.pads, 0);
 }
 
+/// Along an axis with a single position, any stride will do. With one as long as the window, each
+/// element of the image is known to meet one tap.
+Window without_overlap(Window window, const Shape& positions) {
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    if (positions[axis] == 1 && window.dilations[axis] == 1)
+      window.strides[axis] = std::max(window.strides[axis], window.kernel[axis]);
+  }
+  return window;
+}
+
 /// [..., groups * n] as [groups, rows, n].
 Value split_groups(Value x, int64_t groups) {
   x = as_matrix(x);
@@ -116,7 +126,8 @@ Value conv_data_grad(Value gradient, Value weight, const Window& window, const S
                    type.shape);
   }
   if (has_window_kernel(gradient.dtype(), window)) {
-    return gradient.graph().add(Op::ConvDataGrad, {gradient, weight}, {type}, window);
+    return gradient.graph().add(Op::ConvDataGrad, {gradient, weight}, {type},
+                                without_overlap(window, positions_of(gradient)));
   }
   Values shares;
   for (int64_t tap = 0; tap < element_count(window.kernel); ++tap) {

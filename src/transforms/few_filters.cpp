@@ -1,4 +1,4 @@
-// The window grows to cover its neighbours', and each gets a copy of the weights among zeros.
+// Each rewrite finds something else to put in the lanes: neighbours, phases or the other channels.
 #include "transforms/few_filters.hpp"
 
 #include <algorithm>
@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kVector = 16, kFewestPositions = 4096;
 
+/// The window grows to cover its neighbours', and each gets a copy of the weights among zeros.
 class Neighbours {
  public:
   /// `result` is an image that `window` makes.
@@ -103,20 +104,70 @@ Value mirrored(Value gradient, Value weight, const Window& window, const Type& t
   return image;
 }
 
+/// Whether the phases fill vectors that the channels alone would not, with few zeros among them.
+bool suits_mirroring(const Window& window, const Shape& image) {
+  int64_t filters = image.back();
+  bool is_covered = 2 * filters <= kVector;
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    const int64_t stride = window.strides[axis];
+    filters = std::min(filters * std::min(stride, kVector + 1), kVector + 1);
+    is_covered = is_covered && stride <= std::min(window.kernel[axis], image[axis + 1]);
+  }
+  return is_covered || filters <= kVector;
+}
+
+/// Without strides, the image and the gradient can change roles, which mirrors the taps.
+Value with_roles_exchanged(Value image, Value gradient, const Window& window, DType dtype) {
+  const int64_t channels = image.size(-1), filters = gradient.size(-1);
+  if (2 * filters > kVector || channels < std::max(2 * filters, kVector / 2) ||
+      image.size() / channels > 2 * gradient.size() / filters)
+    return {};
+  Window exchanged = window;
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    if (window.strides[axis] > 1) return {};
+    exchanged.pads[axis] = window.extent(axis) - 1 - window.pads[axis];
+  }
+  Value weight = transpose_matrix(conv_weight_grad(gradient, image, exchanged, dtype));
+  for (int axis = 0; axis < window.rank(); ++axis) weight = flip(weight, axis);
+  return weight;
+}
+
+/// Where each group has one filter, that is the sum of a depthwise filter for each channel.
+Value by_channels(const Node& pass, const Values& x) {
+  const Type& type = pass.types[0];
+  const Shape& weight = pass.op == Op::ConvWeightGrad ? type.shape : x[1].shape();
+  Window window = pass.get<Window>();
+  const int64_t groups = window.groups, size = weight.end()[-2];
+  if (size == 1 || weight.back() != groups) return {};
+  window.groups *= size;
+  const auto repeated = [&](Value g) { return repeat_each(g, g.rank() - 1, size); };
+  if (pass.op == Op::ConvWeightGrad) {
+    const Value all = conv_weight_grad(x[0], repeated(x[1]), window, type.dtype);
+    return transpose_matrix(split_axis(squeeze(all, -2), -1, groups));
+  }
+  const Value spread = unsqueeze(join_axes(transpose_matrix(x[1]), window.rank()), window.rank());
+  const Shape positions(type.shape.begin() + 1, type.shape.end() - 1);
+  if (pass.op == Op::ConvDataGrad)
+    return conv_data_grad(repeated(x[0]), spread, window, positions, type.dtype);
+  const Value terms =
+      split_axis(conv(x[0], spread, window, positions, wide(type.dtype)), -1, groups);
+  return cast(squeeze(sum(terms, {terms.rank() - 1}), -1), type.dtype);
+}
+
 }  // namespace
 
-Value with_neighbours_joined(const Node& pass, const Values& x) {
+Value with_fuller_vectors(const Node& pass, const Values& x) {
   const auto& window = pass.get<Window>();
   const Type& type = pass.types[0];
   const Shape& image = pass.op == Op::ConvWeightGrad ? x[1].shape() : type.shape;
-  if (window.direct || window.groups > 1 || is_compact(x[0].dtype()) || is_compact(x[1].dtype()) ||
-      element_count(image) < kFewestPositions * image.back()) {
-    return {};
-  }
-  if (pass.op == Op::ConvDataGrad) {
-    int64_t filters = image.back();
-    for (const int64_t stride : window.strides) filters *= std::min(stride, kVector + 1);
-    return filters <= kVector ? mirrored(x[0], x[1], window, type) : Value();
+  if (window.direct || is_compact(x[0].dtype()) || is_compact(x[1].dtype())) return {};
+  if (window.groups > 1) return by_channels(pass, x);
+  if (element_count(image) < kFewestPositions * image.back()) return {};
+  if (pass.op == Op::ConvDataGrad)
+    return suits_mirroring(window, image) ? mirrored(x[0], x[1], window, type) : Value();
+  if (pass.op == Op::ConvWeightGrad) {
+    if (const Value exchanged = with_roles_exchanged(x[0], x[1], window, type.dtype))
+      return exchanged;
   }
   const Neighbours neighbours(window, image);
   if (!neighbours.gains()) return {};

@@ -5,8 +5,8 @@
 
 namespace onnxgrad::ir {
 
-/// A pass of convolution on the operands `x`, with some neighbouring positions computed as one
-/// that has all their channels. Absent if that would gain nothing.
-Value with_neighbours_joined(const Node& pass, const Values& x);
+/// A pass of convolution on the operands `x`, as one whose result has more channels. Absent if that
+/// would gain nothing.
+Value with_fuller_vectors(const Node& pass, const Values& x);
 
 }  // namespace onnxgrad::ir

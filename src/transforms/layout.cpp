@@ -82,6 +82,38 @@ View swap_last_axes(View view) {
   return view;
 }
 
+/// The first of the innermost axes, if a view repeats along them in short runs, and again far
+/// outside. Such are the statistics of groups of channels. Kernels are faster with whole rows of
+/// them.
+std::optional<size_t> short_repeats_from(const View& view, const Axes& order) {
+  constexpr int64_t kLongestRun = 32, kFewestRows = 16;
+  const View walked = coalesced(view, order);
+  if (walked.shape.size() < 3 || walked.strides.back() != 0 || walked.shape.back() > kLongestRun ||
+      walked.strides.end()[-3] != 0 || walked.shape.end()[-3] < kFewestRows ||
+      view.buffer == kIotaBuffer)
+    return std::nullopt;
+  size_t first = order.size();
+  while (view.strides[order[first - 1]] == 0 || view.shape[order[first - 1]] == 1) --first;
+  return first;
+}
+
+/// `view` with a single position on each of the first `count` axes of `order` along which it
+/// repeats.
+View without_repeats(View view, const Axes& order, size_t count) {
+  for (const int axis : std::span(order).first(count)) {
+    if (view.strides[axis] == 0) view.shape[axis] = 1;
+  }
+  return view;
+}
+
+View repeated_to(View view, const Shape& shape) {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (view.shape[axis] == 1) view.strides[axis] = 0;
+  }
+  view.shape = shape;
+  return view;
+}
+
 class Layout {
  public:
   explicit Layout(const Graph& graph) : views_(graph.value_count()) {
@@ -190,9 +222,11 @@ class Layout {
     const Axes order = inherited_order(0);
     for (const ValueId input : node_->inputs) {
       // As in dense_operand, the copy serves later readers too.
-      if (View& view = views_[input];
-          kind_of(view) != Buffer::State && coalesced(view, order).is_scattered())
+      View& view = views_[input];
+      if (kind_of(view) != Buffer::State && coalesced(view, order).is_scattered())
         view = copy_of(view, order);
+      if (const std::optional<size_t> inner = short_repeats_from(view, order))
+        view = repeated_to(copy_of(without_repeats(view, order, *inner), order), view.shape);
     }
     result() = temporary(type(), order);
     Expression& expression = add_step(Op::Elementwise).expression;
@@ -205,14 +239,17 @@ class Layout {
   }
 
   void place_reduce() {
-    const View& source = operand(0);
+    View source = operand(0);
     const Axes order = memory_order(source.shape, source.strides);
-    View target = result() = temporary(type(), order);
-    for (size_t axis = 0; axis < order.size(); ++axis) {
-      if (target.shape[axis] == 1) target.strides[axis] = 0;
-    }
-    target.shape = source.shape;
-    transfer(source, target, order, node_->get<Combiner>());
+    const auto reduce_into = [&](const View& target) {
+      transfer(source, repeated_to(target, source.shape), order, node_->get<Combiner>());
+      source = target;
+    };
+    const View totals = repeated_to(result() = temporary(type(), order), source.shape);
+    if (const std::optional<size_t> inner = short_repeats_from(totals, order))
+      reduce_into(
+          temporary({wide(type().dtype), without_repeats(totals, order, *inner).shape}, order));
+    reduce_into(result());
   }
 
   void place_tally() {

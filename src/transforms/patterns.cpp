@@ -75,6 +75,18 @@ Value peel_visible(Value x, AttentionInputs& found) {
   return peel_scale(x, found.scoring.scale);
 }
 
+/// The operands of a product, or those that give it as it has been transposed. Absent for all else.
+std::array<Value, 2> factors_of(Value x) {
+  const bool is_moved = x.node().op == Op::Transpose;
+  const Value product = is_moved ? x.operand(0) : x;
+  if (product.node().op != Op::MatMul || product.dtype() != product.operand(0).dtype()) return {};
+  if (!is_moved) return {x.operand(0), x.operand(1)};
+  const Axes order = x.node().get<Axes>();
+  if (std::min(order.end()[-2], order.back()) != x.rank() - 2) return {};
+  const int first = order.back() == x.rank() - 1 ? 0 : 1;
+  return {transpose(product.operand(first), order), transpose(product.operand(1 - first), order)};
+}
+
 /// Takes masks and biases, in any number of terms, off `scores`.
 bool match_scores(Value scores, AttentionInputs& found, int terms = 3) {
   scores = peel_casts(scores);
@@ -87,11 +99,10 @@ bool match_scores(Value scores, AttentionInputs& found, int terms = 3) {
     found = trial;
     return true;
   }
-  const Value product = peel_visible(scores, found);
-  if (product.node().op != Op::MatMul || product.dtype() != product.operand(0).dtype())
-    return false;
-  found.query = peel_scale(product.operand(0), found.scoring.scale);
-  found.key = transpose_matrix(peel_scale(product.operand(1), found.scoring.scale));
+  const auto [left, right] = factors_of(peel_visible(scores, found));
+  if (!left) return false;
+  found.query = peel_scale(left, found.scoring.scale);
+  found.key = transpose_matrix(peel_scale(right, found.scoring.scale));
   return true;
 }
 

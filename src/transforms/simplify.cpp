@@ -32,7 +32,7 @@ Values definition_of(const Node& node, const Values& x) {
     case Op::Conv:
     case Op::ConvDataGrad:
     case Op::ConvWeightGrad:
-      if (const Value joined = with_neighbours_joined(node, x)) return {joined};
+      if (const Value fuller = with_fuller_vectors(node, x)) return {fuller};
       break;
     case Op::Softmax:
       if (lacks_kernel()) return {softmax_definition(x[0])};

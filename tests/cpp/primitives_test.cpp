@@ -206,6 +206,13 @@ void add_windows(std::vector<Case>& cases) {
       {"FewStrided", {4, 33, 64, 2}, {33, 32}, 1, {{2, 5}, {1, 2}, {2, 1}, {1, 1}}},
       {"FewInPhases", {2, 47, 50, 3}, {23, 25}, 9, {{4, 7}, {2, 2}, {1, 1}, {1, 3}}},
       {"FewCropped", {3, 1500, 1}, {1496}, 8, {{3}, {1}, {1}, {-1}}},
+      {"FewInLongStrides", {2, 2100, 1}, {53}, 10, {{100}, {40}, {1}, {33}}},
+      {"FewInPatches", {2, 50, 45, 3}, {7, 9}, 6, {{7, 5}, {7, 5}, {1, 1}, {0, 0}}},
+      {"FewOverAnAxis", {5, 40, 21, 1}, {37, 1}, 7, {{4, 20}, {1, 1}, {1, 1}, {0, 0}}},
+      {"FewOfMany", {3, 41, 37, 9}, {39, 37}, 2, {{3, 2}, {1, 1}, {2, 1}, {1, 1}}},
+      {"FewOfManyPadded", {2, 2050, 8}, {2056}, 1, {{3}, {1}, {1}, {4}}},
+      {"OnePosition", {3, 4, 5, 9}, {1, 1}, 11, {{3, 6}, {2, 1}, {1, 1}, {0, 1}}},
+      {"OneFilterForEachGroup", {2, 7, 9, 15}, {4, 9}, 5, {{3, 3}, {2, 1}, {1, 1}, {1, 1}, 5}},
       {"Multiplier", {1, 6, 6, 3}, {4, 4}, 6, {{3, 3}, {1, 1}, {1, 1}, {0, 0}, 3}},
   };
   for (const Geometry& g : all) {
@@ -223,7 +230,8 @@ void add_windows(std::vector<Case>& cases) {
                        return conv_weight_grad(x[0], x[1], g.window);
                      }});
     // In these, some windows see only padding, and have no maximum.
-    const bool has_maximum = g.name != "Cropped" && g.name != "ManyRaggedTiles";
+    const bool has_maximum =
+        g.name != "Cropped" && g.name != "ManyRaggedTiles" && g.name != "FewOfManyPadded";
     for (const bool maximum : {false, true}) {
       if (maximum && !has_maximum) continue;
       const auto pool = [=](Value x) {

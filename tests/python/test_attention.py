@@ -74,6 +74,38 @@ def test_a_query_that_sees_nothing_gives_zeros_behind_the_exporters_guard():
     assert np.isfinite(ours.vjp(inputs, {"y": y}, wrt=["k"])["k"]).all()
 
 
+@pytest.mark.parametrize(
+    ("scoring", "weighing"),
+    [
+        (("q,k", "bthd,bshd->bhts"), ("p,v", "bhts,bshd->bthd")),
+        (("k,q", "aecd,abcd->acbe"), ("p,v", "acbe,aecd->abcd")),
+        (("q,k", "bthd,bshd->hbts"), ("p,v", "hbts,bshd->bthd")),
+        (("q,k", "...qhd,...khd->...hqk"), ("v,p", "...khd,...hqk->...qhd")),
+    ],
+)
+def test_spelled_with_einsum(scoring, weighing):
+    nodes = [
+        node("Mul", "k,w", "v"),
+        node("Einsum", scoring[0], "s", equation=scoring[1]),
+        node("Softmax", "s", "p"),
+        node("Einsum", weighing[0], equation=weighing[1]),
+    ]
+    ours, exact = (
+        og.load(
+            model(nodes, {"w": normal(8).astype(dtype)}, inputs=dict.fromkeys("qk", (dtype, None)))
+        )
+        for dtype in (np.float32, np.float64)
+    )
+    inputs = {"q": normal(2, 500, 3, 8), "k": normal(2, 400, 3, 8)}
+    seed = {"y": normal(2, 500, 3, 8, seed=1)}
+    wanted = exact.vjp(inputs, seed, wrt=["q", "k"])
+    for key, found in ours.vjp(inputs, seed, wrt=["q", "k"]).items():
+        assert_close(found, wanted[key])
+    trainer = og.Trainer(ours, loss="mse")
+    trainer.step({**inputs, "labels": seed["y"]})
+    assert trainer.activation_bytes < 500 * 400 * 4
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "fp8"])
 def test_memory_is_linear_in_length(precision):
     lines = ["MatMul x,w q", "MatMul q,k s", "Softmax s a", "Dropout a,ratio p", "MatMul p,q y"]

@@ -132,7 +132,9 @@ void load_transposed(DType dtype, const void* source, const Block& block, float*
 void load_block(DType dtype, const void* source, const Block& block, float* values, int64_t pitch) {
   if (block.column_stride == 1 || block.columns == 1) {
     if (load_gapless(dtype, source, block, values, pitch)) return;
-  } else if (block.row_stride == 1 && block.column_stride != 0 && block.rows > 1) {
+  } else if (block.row_stride == 1 && block.rows > 1 &&
+             (block.column_stride != 0 ||
+              (block.columns <= 4 && pitch == block.columns && dtype == DType::Float32))) {
     return load_transposed(dtype, source, block, values, pitch);
   }
   const size_t size = size_of(dtype);

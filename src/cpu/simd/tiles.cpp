@@ -1,6 +1,7 @@
 // What runs on whole tiles, outside chains: reductions, widening, powers and random numbers.
 #include <bit>
 #include <numbers>
+#include <numeric>
 
 #include "core/random.hpp"
 #include "cpu/simd/targets.hpp"
@@ -120,11 +121,13 @@ void draw(uint64_t key, int64_t first, const Block& block, float* uniform) {
   }
 }
 
-enum class Fold : uint8_t { Sum, SumOfSquares, Maximum };
+enum class Fold : uint8_t { Sum, SumOfSquares, Product, Maximum, Minimum };
 
 template <Fold kFold, class V>
 HWY_INLINE V fold_in(V total, V term) {
   if constexpr (kFold == Fold::Maximum) return larger(total, term);
+  if constexpr (kFold == Fold::Minimum) return hn::Neg(larger(hn::Neg(total), hn::Neg(term)));
+  if constexpr (kFold == Fold::Product) return hn::Mul(total, term);
   // The square of a float is exact as a double, so fusing changes nothing.
   return kFold == Fold::Sum ? hn::Add(total, term) : hn::MulAdd(term, term, total);
 }
@@ -142,8 +145,9 @@ template <Fold kFold, class Total, class Term>
 HWY_INLINE Total fold_row(Total total, const Term* terms, int64_t columns) {
   const hn::ScalableTag<Total> d;
   constexpr int64_t kWidth = hn::MaxLanes(d);
-  constexpr Fold kJoin = kFold == Fold::Maximum ? kFold : Fold::Sum;
-  const auto neutral = hn::Set(d, kFold == Fold::Maximum ? -kInfinity : 0);
+  constexpr Fold kJoin = kFold == Fold::SumOfSquares ? Fold::Sum : kFold;
+  const auto neutral =
+      hn::Set(d, std::array{0.0F, 0.0F, 1.0F, -kInfinity, kInfinity}[static_cast<int>(kFold)]);
   auto a = neutral, b = neutral, c = neutral, e = neutral;  // Four, to hide the latency.
   each_vector<kWidth>(columns, [&](int64_t i, int64_t count) ONNXGRAD_LAMBDA {
     auto term = load_terms(d, terms + i, count);
@@ -152,12 +156,42 @@ HWY_INLINE Total fold_row(Total total, const Term* terms, int64_t columns) {
     a = b, b = c, c = e, e = next;
   });
   const auto all = fold_in<kJoin>(fold_in<kJoin>(a, b), fold_in<kJoin>(c, e));
-  if constexpr (kFold == Fold::Maximum) {
-    const auto found = larger(all, hn::Set(d, total));
+  if constexpr (kFold == Fold::Product) {
+    Total lanes[kWidth];
+    hn::StoreU(all, d, lanes);
+    return std::accumulate(lanes, lanes + kWidth, total, std::multiplies());
+  }
+  if constexpr (kFold >= Fold::Maximum) {
+    const auto found = fold_in<kFold>(all, hn::Set(d, total));
     if (!hn::AllFalse(d, hn::IsNaN(found))) return std::numeric_limits<Total>::quiet_NaN();
-    return hn::GetLane(hn::MaxOfLanes(d, found));
+    return hn::GetLane(kFold == Fold::Maximum ? hn::MaxOfLanes(d, found)
+                                              : hn::MinOfLanes(d, found));
   }
   return total + hn::GetLane(hn::SumOfLanes(d, all));
+}
+
+/// Rows of 2 to 4 terms, for totals with no gaps.
+template <Fold kFold>
+void fold_short_rows(float* totals, const float* terms, int64_t rows, int64_t columns) {
+  each_vector(rows, [&](int64_t row, int64_t count) ONNXGRAD_LAMBDA {
+    const float* own = terms + row * columns;
+    float padded[4 * kLanes];
+    if (count < kLanes) {
+      std::fill(std::copy_n(own, count * columns, padded), std::end(padded), 0.0F);
+      own = padded;
+    }
+    Vector a, b, c, e;
+    if (columns == 2) {
+      hn::LoadInterleaved2(kFloats, own, a, b);
+    } else if (columns == 3) {
+      hn::LoadInterleaved3(kFloats, own, a, b, c);
+      a = fold_in<kFold>(a, c);
+    } else {
+      hn::LoadInterleaved4(kFloats, own, a, b, c, e);
+      a = fold_in<kFold>(a, c), b = fold_in<kFold>(b, e);
+    }
+    store(fold_in<kFold>(load(totals + row, count), fold_in<kFold>(a, b)), totals + row, count);
+  });
 }
 
 /// Rows are added one after another, so that the sum does not depend on how they are grouped.
@@ -169,6 +203,10 @@ void fold(void* sums, const void* values, const Block& block) {
   const auto* terms = static_cast<const Term*>(values);
   const int64_t rows = block.rows, columns = block.columns, stride = block.row_stride;
   if (block.column_stride == 0) {
+    if constexpr (std::is_same_v<Total, float>) {
+      if (stride == 1 && columns >= 2 && columns <= 4)
+        return fold_short_rows<kFold>(totals, terms, rows, columns);
+    }
     for (int64_t row = 0; row < rows; ++row, terms += columns, totals += stride) {
       *totals = fold_row<kFold>(*totals, terms, columns);
     }
@@ -204,6 +242,8 @@ void fill_tiles(Simd& simd) {
   simd.draw = draw;
   simd.sum_floats = fold<Fold::Sum, float>;
   simd.max_floats = fold<Fold::Maximum, float>;
+  simd.min_floats = fold<Fold::Minimum, float>;
+  simd.multiply_floats = fold<Fold::Product, float>;
   simd.sum_doubles = fold<Fold::Sum, double>;
   simd.sum_widened = fold<Fold::Sum, double, float>;
   simd.sum_widened_squares = fold<Fold::SumOfSquares, double, float>;

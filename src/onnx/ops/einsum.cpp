@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "onnx/node.hpp"
+#include "transforms/patterns.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -54,6 +55,13 @@ void keep_only(Term& term, const std::string& needed) {
   }
 }
 
+/// Either operand may be an attention's shares.
+Value product_of(Value left, Value right) {
+  if (const Value attended = raise_attention(left, right)) return attended;
+  const Value turned = raise_attention(transpose_matrix(right), transpose_matrix(left));
+  return turned ? transpose_matrix(turned) : matmul(left, right);
+}
+
 /// One matrix product. `needed` are the labels that the result or later operands have.
 Term contract(Term a, Term b, const std::string& needed) {
   keep_only(a, needed + b.labels);
@@ -85,7 +93,8 @@ Term contract(Term a, Term b, const std::string& needed) {
   };
   const Value left = matrices(a, rows, inner), right = matrices(b, inner, columns);
   const std::string labels = batch + rows + columns;
-  return {reshape(inner.empty() ? left * right : matmul(left, right), shape_of(labels)), labels};
+  return {reshape(inner.empty() ? left * right : product_of(left, right), shape_of(labels)),
+          labels};
 }
 
 Value einsum(Node& node) {
