@@ -73,6 +73,18 @@ Interpreter::Interpreter(const Setting& setting, Kernel& owner, int64_t parts, i
     if (view->is_plain() && view->buffer != ir::kIotaBuffer && !contains(expression_.loads, *view))
       walked_.push_back(view);
   }
+  const auto add_table = [&](const View& view) {
+    if (std::optional<OffsetTable> table = OffsetTable::of(view)) tables_.push_back(*table);
+  };
+  std::ranges::for_each(expression_.loads, add_table);
+  for (const ir::Store& store : expression_.stores) {
+    if (!store.reduces() || store.view.strides.back() != 0) add_table(store.view);
+  }
+}
+
+inline const OffsetTable* Interpreter::table_of(const View& view) const {
+  const auto found = std::ranges::find(tables_, &view, &OffsetTable::view);
+  return found != tables_.end() ? &*found : nullptr;
 }
 
 std::byte* Interpreter::totals_of(const Frame& frame, size_t reduction) const {
@@ -129,6 +141,7 @@ void Interpreter::fetch(const Frame& frame, const View& view, const Runs& indice
   const size_t size = size_of(view.dtype);
   const size_t lane = lane_size(view.dtype);
   const std::byte* source = frame.at(view);
+  if (const OffsetTable* table = table_of(view)) return table->load(simd_, source, indices, values);
   for (int64_t row = 0, done = 0; !view.picks.empty() && row < indices.rows; ++row) {
     for (Range left = indices.row(row); left.count > 0;) {
       const int64_t count = std::min(left.count, view.shape[1] - left.first % view.shape[1]);
@@ -205,6 +218,11 @@ inline void Interpreter::write(const Frame& frame, std::byte* scratch, const Run
     const size_t size = lane_size(view.dtype);
     void* totals = own_totals_.in(scratch)[i];
     const void* terms = reduction.terms.in(bases).data;
+    if (const OffsetTable* table = table_of(view);
+        table != nullptr && reduction.accumulate == simd_.sum_floats) {
+      table->add(static_cast<const float*>(terms), tile, static_cast<float*>(totals));
+      continue;
+    }
     each_block(view, tile, [&](int64_t offset, int64_t before, const Block& block) {
       reduction.accumulate(advance(totals, offset, size),
                            advance(terms, before, reduction.term_size), block);
@@ -219,6 +237,10 @@ inline void Interpreter::write(const Frame& frame, std::byte* scratch, const Run
       continue;
     }
     if (source == in_memory(frame, view, tile)) continue;  // It was computed there.
+    if (const OffsetTable* table = table_of(view)) {
+      table->store(simd_, source, tile, frame.at(view));
+      continue;
+    }
     each_block(view, tile, [&](int64_t offset, int64_t before, const Block& block) {
       store_lanes(simd_, advance(source, before, lane_size(view.dtype)), block, view.dtype,
                   advance(frame.at(view), offset, size_of(view.dtype)));

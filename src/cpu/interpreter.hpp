@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/native_loop.hpp"
+#include "cpu/offset_table.hpp"
 #include "cpu/tile_program.hpp"
 
 namespace onnxgrad::cpu {
@@ -49,6 +50,7 @@ class Interpreter {
   void write(const Frame& frame, std::byte* scratch, const Runs& tile, const Argument* bases) const;
   void run_tile(const Frame& frame, std::byte* scratch, const Runs& tile) const;
   std::byte* totals_of(const Frame& frame, size_t reduction) const;
+  const OffsetTable* table_of(const ir::View& view) const;
 
   const Simd& simd_;
   const ir::Expression& expression_;
@@ -59,6 +61,7 @@ class Interpreter {
   Scratch<void*> own_totals_;
   std::vector<Totals> totals_;
   std::vector<const ir::View*> walked_;
+  std::vector<OffsetTable> tables_;
 };
 
 }  // namespace onnxgrad::cpu

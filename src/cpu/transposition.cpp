@@ -8,7 +8,7 @@
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kTaskSize = 8192, kWidest = 256;
+constexpr int64_t kTaskSize = 8192, kWidest = 256, kSmallestBlock = 128;
 
 class Transposition : public Kernel {
  public:
@@ -72,8 +72,11 @@ class Transposition : public Kernel {
 bool only_transposes(const ir::Expression& expression) {
   const auto& [size, loads, code, stores, tallies] = expression;
   if (code.size() != 1 || loads.size() != 1 || stores.size() != 1 || !tallies.empty()) return false;
-  return loads[0].strides.back() > 1 && contains(loads[0].strides, 1) &&
-         lane_of(loads[0].dtype) == DType::Float32 && stores[0].view.is_plain();
+  const ir::View& source = loads[0];
+  const auto unit = std::ranges::find(source.strides, 1);
+  return source.strides.back() > 1 && unit != source.strides.end() &&
+         source.shape[unit - source.strides.begin()] * source.shape.back() >= kSmallestBlock &&
+         lane_of(source.dtype) == DType::Float32 && stores[0].view.is_plain();
 }
 
 std::unique_ptr<Kernel> transposition_kernel(const Setting& setting) {

@@ -116,7 +116,7 @@ View repeated_to(View view, const Shape& shape) {
 
 class Layout {
  public:
-  explicit Layout(const Graph& graph) : views_(graph.value_count()) {
+  explicit Layout(const Graph& graph) : graph_(graph), views_(graph.value_count()) {
     const std::vector<bool> live = find_live(graph);
     wishes_ = find_wishes(graph, live);
     needed_whole_ = find_needed_whole(graph, live);
@@ -282,6 +282,11 @@ class Layout {
   void place_view() {
     View source = operand(0);
     std::optional<Placement> place = ir::place_view(*node_, source.shape, source.strides);
+    const Wish wish = wish_for_operand(graph_, *node_, 0, wishes_[node_->first_result]);
+    if (!place && wish && !same_strides(source.shape, *wish, row_major(source.shape))) {
+      source = copy_of(source, memory_order(source.shape, *wish));
+      place = ir::place_view(*node_, source.shape, source.strides);
+    }
     if (!place) {
       source = dense_operand(0);
       place = Placement{row_major(type().shape)};
@@ -402,6 +407,7 @@ class Layout {
     }
   }
 
+  const Graph& graph_;
   Schedule schedule_;
   std::vector<View> views_;
   std::vector<Wish> wishes_;

@@ -1,0 +1,56 @@
+"""Large tensors whose innermost axes are short, against NumPy."""
+
+import numpy as np
+import pytest
+from support import assert_close, gradients_of_sum, ints, model, node, normal
+
+import onnxgrad as og
+
+
+def run(nodes, constants, x):
+    source = model(nodes, constants, inputs={"x": (x.dtype, None)}, opset=18)
+    return og.load(source).run({"x": x})["y"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64, np.int32, np.uint8])
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((701, 3, 3), (0, 2, 1)),
+        ((5, 37, 2, 2, 11), (0, 2, 1, 4, 3)),
+        ((3, 13, 17, 7, 2, 2), (0, 1, 4, 2, 5, 3)),
+        ((2, 1031, 3), (1, 0, 2)),
+        ((40, 30, 5), (2, 1, 0)),
+    ],
+)
+def test_transposing(shape, order, dtype):
+    x = np.abs(40 * normal(*shape)).astype(dtype)
+    found = run([node("Transpose", "x", perm=order)], {}, x)
+    np.testing.assert_array_equal(found, x.transpose(order))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int64])
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_interleaving(width, dtype):
+    x = (40 * normal(7, 311, width)).astype(dtype)
+    found = run([node("Neg", "x", "a"), node("Concat", "x,a,x", axis=2)], {}, x)
+    np.testing.assert_array_equal(found, np.concatenate([x, -x, x], 2))
+
+
+@pytest.mark.parametrize("width", [2, 3, 4, 5])
+@pytest.mark.parametrize("axes", [(3,), (2,), (1, 3)])
+@pytest.mark.parametrize("kind", ["Sum", "Prod", "Max", "Min"])
+def test_reducing_and_spreading_again(kind, axes, width):
+    x = 1 + normal(3, 53, 11, width) / 20
+    x[1, 7, 3, 1] = np.nan
+    nodes = [node(f"Reduce{kind}", "x,axes", "a"), node("Div", "x,a")]
+    wanted = x / getattr(np, kind.lower())(x.astype(np.float64), axes, keepdims=True)
+    np.testing.assert_allclose(run(nodes, {"axes": ints(*axes)}, x), wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_many_tiny_products(size):
+    x, w = normal(1001, size, size), normal(1001, size, size, seed=1)
+    nodes = [node("MatMul", "x,w", "a"), node("Mul", "a,x")]
+    assert_close(run(nodes, {"w": w}, x), x @ w * x)
+    assert_close(gradients_of_sum(model(nodes, {"w": w}), {"x": x})["w"], x.swapaxes(1, 2) @ x)
