@@ -107,7 +107,7 @@ Value mirrored(Value gradient, Value weight, const Window& window, const Type& t
 /// Whether the phases fill vectors that the channels alone would not, with few zeros among them.
 bool suits_mirroring(const Window& window, const Shape& image) {
   int64_t filters = image.back();
-  bool is_covered = 2 * filters <= kVector;
+  bool is_covered = 4 * filters <= kVector;
   for (int axis = 0; axis < window.rank(); ++axis) {
     const int64_t stride = window.strides[axis];
     filters = std::min(filters * std::min(stride, kVector + 1), kVector + 1);
