@@ -7,7 +7,7 @@
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kLargeWeights = 1 << 17;
+constexpr int64_t kLargeWeights = 1 << 17, kBlockOfWeights = 1 << 15;
 
 class Recurrence : public Kernel {
  public:
@@ -30,6 +30,9 @@ class Recurrence : public Kernel {
             workers_for(static_cast<double>(step_.inputs[0].size() * size_) / 16, setting.workers)),
         shares_products_(depth_ * columns_ >= kLargeWeights && batch_ < 12 * workers_),
         task_samples_(std::min<int64_t>(ceil_div(batch_, shares_products_ ? 1 : workers_), 48)),
+        block_columns_(depth_ * columns_ < kLargeWeights
+                           ? columns_
+                           : round_up(ceil_div(kBlockOfWeights, depth_), simd_.panel_columns)),
         packed_(shared_bytes, multiplier_.right_size(depth_, columns_)),
         recurrent_(worker_bytes, task_samples_ * pitch_),
         gates_(worker_bytes, task_samples_ * 4 * size_),
@@ -104,7 +107,17 @@ class Recurrence : public Kernel {
       job.ahead = next;
       multiplier_.multiply(job);
     };
-    if (!shares_products_) return multiply_columns({0, columns_}, &ahead);
+    if (!shares_products_) {
+      // All rows go past one block of the weights while it is in the cache.
+      for (int64_t first = 0; first < columns_; first += block_columns_, ahead = {}) {
+        const int64_t end = std::min(first + block_columns_, columns_);
+        if (block_columns_ < columns_)
+          ahead.add(weights_from(frame, end % columns_),
+                    4 * multiplier_.right_size(depth_, block_columns_));
+        multiply_columns({first, end - first}, &ahead);
+      }
+      return;
+    }
     const int64_t width = batch_ <= 2 ? 8 * simd_.lanes : simd_.panel_columns;
     const int64_t panels = ceil_div(columns_, width);
     const int64_t own = ceil_div(panels, workers_);
@@ -176,7 +189,7 @@ class Recurrence : public Kernel {
   Multiplier multiplier_;
   int workers_;
   bool shares_products_;
-  int64_t task_samples_;
+  int64_t task_samples_, block_columns_;
   Scratch<float> packed_, recurrent_, gates_, hidden_, left_;
 };
 

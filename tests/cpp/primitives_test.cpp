@@ -318,6 +318,9 @@ void add_coarse(std::vector<Case>& cases) {
          const Recurred result = lstm(x[0], x[1], x[2], x[3]);
          return joined({result.hidden, result.last_cell});
        }},
+      {"LstmInBlocks",
+       {{2, 25, 740}, {740, 185}, {25, 185}, {25, 185}},
+       [](X x) { return lstm(x[0], x[1] / 16, x[2], x[3]).hidden; }},
       {"GruOfUnequalLengths",
        {{5, 9, 57}, {57, 19}, {19}, {9, 19}},
        [](X x) {

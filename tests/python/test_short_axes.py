@@ -54,3 +54,16 @@ def test_many_tiny_products(size):
     nodes = [node("MatMul", "x,w", "a"), node("Mul", "a,x")]
     assert_close(run(nodes, {"w": w}, x), x @ w * x)
     assert_close(gradients_of_sum(model(nodes, {"w": w}), {"x": x})["w"], x.swapaxes(1, 2) @ x)
+
+
+@pytest.mark.parametrize("distinct", [(9, 1, 1), (9, 3, 1), (9, 1, 4), (1, 1, 1)])
+def test_constant_indices_that_repeat(distinct):
+    x = normal(5, 3, 4)
+    places = np.broadcast_to(np.random.default_rng(0).integers(-5, 5, distinct), (9, 3, 4))
+    nodes = [
+        node("GatherElements", "x,places", "a"),
+        node("ScatterElements", "x,places,a", reduction="add"),
+    ]
+    wanted = x.copy()
+    np.add.at(wanted, (places, *np.indices(places.shape)[1:]), np.take_along_axis(x, places, 0))
+    assert_close(run(nodes, {"places": places}, x), wanted)

@@ -29,10 +29,29 @@ Value gather_slices(Node& node) {
   return gather(data, checked_indices(node.input(1), data.size(axis)), axis);
 }
 
+/// An exporter may have folded the Expand that repeats each index along the last axes.
+Value with_known_repeats(Value indices) {
+  if (indices.node().op != Op::Constant || indices.size() == 0 || indices.dtype() != DType::Int64)
+    return indices;
+  const Tensor all = indices.graph().known(indices);
+  const auto* const elements = all.data<int64_t>();
+  Value distinct = indices;
+  int64_t run = 1;
+  for (int axis = indices.rank(); axis-- > 0;) {
+    run *= indices.size(axis);
+    for (const int64_t* row = elements; row != elements + all.size(); row += run) {
+      if (!std::equal(row + 1, row + run, row)) return broadcast_to(distinct, indices.shape());
+    }
+    distinct = slice(distinct, axis, 0, 1);
+  }
+  return broadcast_to(distinct, indices.shape());
+}
+
 Table indexed_elements(Node& node) {
   const Value data = node.input(0);
   const int axis = node.axis("axis", 0, data.rank());
-  return table_along(data, checked_indices(node.input(1), data.size(axis)), axis);
+  return table_along(data, checked_indices(with_known_repeats(node.input(1)), data.size(axis)),
+                     axis);
 }
 
 Value gather_elements(Node& node) {
