@@ -169,11 +169,9 @@ Accumulate accumulator(const Simd& simd, Combiner combiner, DType lane) {
   if (combiner == Combiner::Sum && is_float(lane)) {
     return lane == DType::Float32 ? simd.sum_floats : simd.sum_doubles;
   }
-  if (lane == DType::Float32) {
-    return combiner == Combiner::Max   ? simd.max_floats
-           : combiner == Combiner::Min ? simd.min_floats
-                                       : simd.multiply_floats;
-  }
+  // A product stays in order, since its parts may overflow where the whole does not.
+  if (lane == DType::Float32 && combiner != Combiner::Product)
+    return combiner == Combiner::Max ? simd.max_floats : simd.min_floats;
   return with_lane(lane, [&]<class T>(T) -> Accumulate {
     switch (combiner) {
       case Combiner::Max: return accumulate<T, ScalarOp::Max>;

@@ -10,7 +10,7 @@
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kLongest = 512, kSmallestBlock = 128;
+constexpr int64_t kLongest = 512;
 
 template <class Visit>
 void with_size(size_t size, const Visit& visit) {

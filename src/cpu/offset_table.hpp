@@ -5,6 +5,9 @@
 
 namespace onnxgrad::cpu {
 
+/// A block of fewer elements costs more to find than to move.
+constexpr int64_t kSmallestBlock = 128;
+
 /// Holds the offsets of some hundred elements, from which all others follow.
 class OffsetTable {
  public:

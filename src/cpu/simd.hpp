@@ -192,7 +192,7 @@ struct Simd {
   /// Random numbers for a block of counters from `first` on. It writes whole vectors, in gapless
   /// rows.
   void (*draw)(uint64_t key, int64_t first, const Block&, float* uniform);
-  Accumulate sum_floats, multiply_floats, max_floats, min_floats, sum_doubles;
+  Accumulate sum_floats, max_floats, min_floats, sum_doubles;
   Accumulate sum_widened, sum_widened_squares;  // Of floats, into doubles.
 
   /// `result` may be `row`, or null. Only the logarithm returns anything.

@@ -2,13 +2,14 @@
 // whole cache lines of both.
 #include "core/convert.hpp"
 #include "cpu/lanes.hpp"
+#include "cpu/offset_table.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cpu/view_walk.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kTaskSize = 8192, kWidest = 256, kSmallestBlock = 128;
+constexpr int64_t kTaskSize = 8192, kWidest = 256;
 
 class Transposition : public Kernel {
  public:

@@ -211,8 +211,7 @@ std::vector<Adapter> find_adapters(const GraphProto& graph, Weights& weights) {
                                                      alpha_of((*scale)->tensor, rank, *base)});
     for (const NodeProto* node : chain) adapter.made.push_back(node->outputs[0]);
     if (integer_of(*base, "transA") != 0) adapter.made.push_back(chain[2]->inputs[0]);
-    for (const std::string& name : {adapter.down, adapter.up})
-      weights.mark_as(name, Weight::Adapter);
+    for (const std::string& name : {adapter.down, adapter.up}) weights.mark_as_adapter(name);
   }
   return adapters;
 }

@@ -101,41 +101,34 @@ bool is_position_table(const Tensor& tensor) {
 bool is_fourier_basis(const Tensor& tensor) {
   const double tolerance = is_narrow(tensor.dtype()) ? 2e-2 : 1e-4;
   return holds_either_way(tensor, [&](int64_t /*bins*/, int64_t length, const auto& at) {
-    // From one bin to the next, the wave at a place turns by the same angle.
+    // From one bin to the next, the wave at a place turns by the same angle. Five bins show that.
     double swing = 0;
-    return all_below(length,
-                     [&](int64_t place) {
-                       const double turn = 2 * std::numbers::pi * static_cast<double>(place) /
-                                           static_cast<double>(length);
-                       swing = std::max({swing, std::abs(at(1, place)), std::abs(at(3, place))});
-                       return all_below(3, [&](int64_t bin) {
-                         return std::abs(at(bin, place) + at(bin + 2, place) -
-                                         2 * std::cos(turn) * at(bin + 1, place)) <=
-                                tolerance * swing + 1e-9;
-                       });
-                     }) &&
-           swing > 1e-6;
+    for (int64_t place = 0; place < length; ++place) {
+      const double turn =
+          2 * std::numbers::pi * static_cast<double>(place) / static_cast<double>(length);
+      swing = std::max({swing, std::abs(at(1, place)), std::abs(at(3, place))});
+      for (int64_t bin = 1; bin < 4; ++bin) {
+        const double miss =
+            at(bin - 1, place) + at(bin + 1, place) - 2 * std::cos(turn) * at(bin, place);
+        if (!(std::abs(miss) <= tolerance * swing + 1e-9)) return false;
+      }
+    }
+    return swing > 1e-6;
   });
 }
 
 bool is_filter_bank(const Tensor& tensor) {
   return holds_either_way(tensor, [](int64_t bins, int64_t bands, const auto& at) {
-    int64_t lowest = 0, shared = 0;  // The first band that a bin may have.
-    return bins > bands &&
-           all_below(bins,
-                     [&](int64_t bin) {
-                       int64_t first = -1;
-                       return all_below(bands, [&](int64_t band) {
-                         const double share = at(bin, band);
-                         if (share == 0) return true;
-                         if (share < 0 || band < lowest || (first >= 0 && band > first + 1))
-                           return false;
-                         if (first < 0) lowest = first = band;
-                         shared += band - first;
-                         return true;
-                       });
-                     }) &&
-           shared >= bands;
+    int64_t first = 0, shared = 0;  // The first band of the latest bin, and the bins that have two.
+    for (int64_t bin = 0; bin < bins && bins > bands; ++bin) {
+      for (int64_t band = 0, found = 0; band < bands; ++band) {
+        if (at(bin, band) == 0) continue;
+        if (at(bin, band) < 0 || band < first || (found > 0 && band > first + 1)) return false;
+        if (found++ == 0) first = band;
+        shared += band - first;
+      }
+    }
+    return shared >= bands;
   });
 }
 

@@ -7,9 +7,16 @@
 namespace onnxgrad::onnx {
 namespace {
 
-/// Input is a graph input that has at most been moved and rescaled. Normalized is a square
-/// root, or a product or quotient with one.
-enum class Source : uint8_t { Constant, Input, Product, Normalized, Shares, Other };
+enum class Source : uint8_t {
+  Constant,
+  Input,  // A graph input that has at most been moved and rescaled.
+  Product,
+  Moment,      // Arithmetic on means.
+  Deviation,   // The square root of that.
+  Normalized,  // A quotient by that, or a multiple of one.
+  Shares,      // Of a softmax.
+  Other
+};
 
 bool is_arithmetic(const NodeProto& node) {
   return node.inputs.size() == 2 &&
@@ -36,10 +43,23 @@ class Analysis {
   Uses uses;
 
  private:
-  bool normalizes(const NodeProto& node) {
-    if (!node.is("Mul") && !node.is("Div") && !node.is("Reciprocal")) return node.is("Sqrt");
-    return std::ranges::any_of(
-        node.inputs, [&](const std::string& name) { return sources_[name] == Source::Normalized; });
+  /// For a node that neither moves a value nor multiplies by a weight.
+  Source computed_by(const NodeProto& node) {
+    const auto count = [&](Source source) {
+      return std::ranges::count(node.inputs, source,
+                                [&](const auto& name) { return sources_[name]; });
+    };
+    if (node.is("Softmax")) return Source::Shares;
+    if (node.is("ReduceMean")) return Source::Moment;
+    if (node.is("Sqrt") && count(Source::Moment) > 0) return Source::Deviation;
+    const bool divides = (node.is("Div") || node.is("Reciprocal")) && !node.inputs.empty();
+    if ((divides && sources_[node.inputs.back()] == Source::Deviation) ||
+        (node.is("Mul") && count(Source::Normalized) > 0))
+      return Source::Normalized;
+    const bool has_only_moments =
+        count(Source::Moment) + count(Source::Constant) == std::ssize(node.inputs);
+    return (is_arithmetic(node) || node.is("Max")) && has_only_moments ? Source::Moment
+                                                                       : Source::Other;
   }
 
   void trace_sources(const GraphProto& graph, Source of_inputs) {
@@ -60,8 +80,7 @@ class Analysis {
         };
         if (std::ranges::any_of(node.inputs, is_constant)) source = Source::Product;
       }
-      if (source == Source::Other && normalizes(node)) source = Source::Normalized;
-      if (source == Source::Other && node.is("Softmax")) source = Source::Shares;
+      if (source == Source::Other) source = computed_by(node);
       for (const Attribute& attribute : node.attributes) {
         if (!attribute.graph) continue;
         trace_sources(*attribute.graph, Source::Other);

@@ -13,7 +13,7 @@ struct Use {
   bool has_gradient = false;  // From some output.
   bool as_weight = false, as_affine = false, as_statistic = false;
   bool as_bias = false;               // Added to the result of a matmul or conv.
-  bool in_spelled_norm = false;       // It scales or shifts what a square root has divided.
+  bool in_spelled_norm = false;       // It scales or shifts what a deviation has divided.
   bool weighs_shares = false;         // It is the weight of a layer that reads a softmax.
   bool as_canvas = false;             // Other values are scattered into it.
   bool as_divisor_or_offset = false;  // Or as an exponent.

@@ -79,9 +79,9 @@ std::string_view why_not_trained(const Candidate& candidate, const Use& use, boo
   if (is_compact(tensor.dtype()) && !(is_float8(tensor.dtype()) && use.as_weight))
     return "quantized";
   if (!use.as_affine && is_position_table(tensor)) return "a table of positions or frequencies";
-  if ((use.as_canvas || (use.as_placeholder && (is_made_up(candidate.name) || !is_stored))) &&
-      is_uniform(tensor))
-    return "the exporter's placeholder";
+  const bool stands_in = use.as_placeholder ? is_made_up(candidate.name) || !is_stored
+                                            : use.as_canvas && candidate.name.starts_with("const_");
+  if (stands_in && is_uniform(tensor)) return "the exporter's placeholder";
   if (is_noted) return "no parameter in PyTorch";
   if (use.as_weight && is_fourier_basis(tensor)) return "the basis of a Fourier transform";
   if (use.as_weight && is_filter_bank(tensor)) return "a bank of triangular filters";
@@ -103,7 +103,13 @@ std::string_view why_not_trained(const Candidate& candidate, const Use& use, boo
              : "";
 }
 
+size_t hash_of(const Tensor& tensor) {
+  return std::hash<std::string_view>()({tensor.data<char>(), tensor.bytes()});
+}
+
 }  // namespace
+
+bool Weight::is_as_in_file() const { return hash_in_file == hash_of(storage()); }
 
 Weights::Weights(GraphProto& graph) {
   part_merged_tensors(graph);
@@ -124,10 +130,13 @@ Weights::Weights(GraphProto& graph) {
             ? "part of a frozen batch norm"
             : why_not_trained(candidate, use, noted.contains(candidate.name));
     if (reason.empty()) {
-      add(candidate.name, use.as_statistic ? Weight::Statistic : Weight::Parameter, use.readers,
-          use.convolves);
+      Weight& added = add(candidate.name, use.as_statistic ? Weight::Statistic : Weight::Parameter,
+                          use.readers, use.convolves);
+      if (!candidate.is_initializer && !use.as_weight && !use.as_statistic)
+        added.hash_in_file = hash_of(added.storage());
     } else {
-      exclusions_.push_back({candidate.name, std::string(reason), use.readers});
+      exclusions_.push_back({candidate.name, std::string(reason), use.readers,
+                             use.has_gradient && !is_compact(tensor.dtype())});
     }
   }
   for (NodeProto& node : graph.nodes) {
@@ -167,6 +176,10 @@ void Weights::insert(const std::shared_ptr<TensorProto>& tensor, Weight::Kind ki
       reader.op_type.starts_with("Conv"));
 }
 
+void Weights::mark_as_adapter(const std::string& name) {
+  by_name_.at(name)->kind = Weight::Adapter;
+}
+
 void Weights::erase(const std::string& name) {
   constants_.erase(name);
   std::erase_if(exclusions_, [&](const Exclusion& each) { return each.name == name; });
@@ -178,8 +191,8 @@ void Weights::erase(const std::string& name) {
   by_name_.erase(found);
 }
 
-void Weights::add(const std::string& name, Weight::Kind kind, std::vector<std::string> readers,
-                  bool convolves) {
+Weight& Weights::add(const std::string& name, Weight::Kind kind, std::vector<std::string> readers,
+                     bool convolves) {
   const std::shared_ptr<TensorProto>& proto = constants_.at(name);
   const Tensor& given = proto->tensor;
   Axes order = axis_range(0, given.rank());
@@ -201,6 +214,7 @@ void Weights::add(const std::string& name, Weight::Kind kind, std::vector<std::s
   }
   Weight& added = weights_.emplace_back(Weight{name, kind, proto, std::move(readers)});
   by_tensor_[proto.get()] = by_name_[added.name] = &added;
+  return added;
 }
 
 const Weight* Weights::find(std::string_view name) const {
@@ -213,14 +227,14 @@ const Weight* Weights::find(const TensorProto& tensor) const {
   return found == by_tensor_.end() ? nullptr : found->second;
 }
 
-const Weight& Weights::promote(const std::string& name) {
+const Weight& Weights::promote(const std::string& name, const std::vector<std::string>& readers) {
   if (is_compact(constants_.at(name)->dtype) && !is_float8(constants_.at(name)->dtype))
     fail("\"{}\" is {}, which cannot be trained", name, constants_.at(name)->dtype);
   if (find(name) != nullptr) return *find(name);
-  const auto known = std::ranges::find(exclusions_, name, &Exclusion::name);
-  add(name, Weight::Other, known != exclusions_.end() ? known->readers : std::vector<std::string>(),
-      false);
-  return *find(name);
+  Weight& added = add(name, Weight::Other, readers, false);
+  if (std::ranges::count(exclusions_, name, &Exclusion::name) > 0)
+    added.hash_in_file = hash_of(added.storage());
+  return added;
 }
 
 }  // namespace onnxgrad::onnx

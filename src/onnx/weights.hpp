@@ -15,15 +15,19 @@ struct Weight {
   Kind kind;
   std::shared_ptr<TensorProto> proto;
   std::vector<std::string> readers;  // The names of the nodes that use it, and of their modules.
+  /// For a constant that one release may take for a parameter, and another not.
+  std::optional<size_t> hash_in_file{};
 
   /// Of the file's shape, but in the order that its kernels like, and never narrower than float32.
   const Tensor& storage() const { return proto->tensor; }
+  bool is_as_in_file() const;
 };
 
 /// A float tensor of rank 1 or more that is not trained, and why.
 struct Exclusion {
   std::string name, reason;
   std::vector<std::string> readers;
+  bool can_be_trained;
 };
 
 class Weights {
@@ -37,19 +41,19 @@ class Weights {
   const Weight* find(const TensorProto& tensor) const;
   bool is_float_constant(std::string_view name) const { return constants_.contains(name); }
   /// Makes a float constant a weight. Programs that were compiled before hold its old value.
-  const Weight& promote(const std::string& name);
+  const Weight& promote(const std::string& name, const std::vector<std::string>& readers);
   /// Forgets `copy`, whose readers now read `kept`.
   void merge(const std::string& kept, const std::string& copy);
   /// For a tensor that joins the file, and one that leaves it.
   void insert(const std::shared_ptr<TensorProto>& tensor, Weight::Kind kind,
               const NodeProto& reader);
   void erase(const std::string& name);
-  void mark_as(const std::string& name, Weight::Kind kind) { by_name_.at(name)->kind = kind; }
+  void mark_as_adapter(const std::string& name);
 
  private:
   void add_attributes(NodeProto& node);
-  void add(const std::string& name, Weight::Kind kind, std::vector<std::string> readers,
-           bool convolves);
+  Weight& add(const std::string& name, Weight::Kind kind, std::vector<std::string> readers,
+              bool convolves);
 
   std::map<std::string, std::shared_ptr<TensorProto>, std::less<>> constants_;
   std::deque<Weight> weights_;

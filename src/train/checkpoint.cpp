@@ -8,8 +8,8 @@
 #include "data/safetensors.hpp"
 #include "onnx/making.hpp"
 #include "onnx/nibbles.hpp"
-#include "train/adoption.hpp"
 #include "train/conventions.hpp"
+#include "train/migration.hpp"
 #include "train/pooled.hpp"
 #include "train/trainer_state.hpp"
 #include "train/update.hpp"
@@ -59,11 +59,9 @@ std::string fingerprint_of(const onnx::GraphProto& graph) {
   return fmt::format("{:08x}", total);
 }
 
-std::map<std::string, std::string> metadata_of(
-    const State& state, const std::vector<const onnx::Weight*>& left_out = {}) {
+std::map<std::string, std::string> metadata_of(const State& state) {
   uint32_t trained = 0;
-  for (const onnx::Weight* weight : state.trained)
-    trained += contains(left_out, weight) ? 0 : crc_of(weight->name);
+  for (const onnx::Weight* weight : state.trained) trained += crc_of(weight->name);
   const std::vector<onnx::Adapter>& adapters = state.model.adapters;
   return {{"onnxgrad_checkpoint", kFormat},
           {"lora_alpha", adapters.empty() ? "" : fmt::format("{:.3g}", adapters[0].alpha)},
@@ -71,17 +69,6 @@ std::map<std::string, std::string> metadata_of(
           {"trained", fmt::format("{:08x}", trained)},
           {"optimizer", std::string(name_of(state.options.optimizer))},
           {"accumulate", std::to_string(state.options.accumulate)}};
-}
-
-/// Other constants count only while they are trained.
-std::vector<const onnx::Weight*> weights_of(const State& state) {
-  std::vector<const onnx::Weight*> weights;
-  for (const onnx::Weight& weight : state.model.weights.all()) {
-    if (weight.kind != onnx::Weight::Other ||
-        (contains(state.trained, &weight) && state.model.weights.find(weight.name) == &weight))
-      weights.push_back(&weight);
-  }
-  return weights;
 }
 
 /// A trainer's single numbers, as they are stored.
@@ -128,7 +115,8 @@ Safetensors contents_of(const State& state, const Pooled& pooled) {
     using Stored = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
     tensors[own(name)] = Tensor::from<Stored>({}, {value});
   };
-  for (const onnx::Weight* weight : weights_of(state)) tensors[weight->name] = weight->storage();
+  for (const onnx::Weight* weight : stored_weights(state))
+    tensors[weight->name] = weight->storage();
   for (size_t i = 0; i < state.trained.size(); ++i)
     add_all(fmt::format("optimizer/{}/", state.trained[i]->name), pooled.optimizer_memory[i]);
   add_all("sums/", pooled.sums);
@@ -167,7 +155,12 @@ class Restoration {
  public:
   Restoration(State& state, Safetensors contents) : state_(state), contents_(std::move(contents)) {
     check_metadata();
-    take_weights();
+    for (const onnx::Weight* weight : stored_weights(state))
+      copies_.emplace_back(weight->storage(), take(weight->name, weight->storage()));
+    for (const auto& [name, tensor] : contents_.tensors) {
+      if (!name.starts_with(own("")))
+        fail("it is from another model: it has the weight \"{}\"", name);
+    }
     const auto read = [&]<class T>(const std::string& name, T& value) {
       using Stored = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
       const Stored found = *take(own(name), Tensor(dtype_of<Stored>(), {})).template data<Stored>();
@@ -224,27 +217,8 @@ class Restoration {
       fail("it is damaged: its checksum does not match");
   }
 
-  /// Releases differ in which constants they take for parameters. A Constant node that the writer
-  /// left out still had the file's value, as it has here before any step.
-  void take_weights() {
-    const onnx::GraphProto& graph = state_.model.proto.graph;
-    const bool may_lack = state_.steps == 0 && contents_.metadata["model"] == fingerprint_of(graph);
-    for (const onnx::Weight* weight : weights_of(state_)) {
-      if (may_lack && !contents_.tensors.contains(weight->name) &&
-          weight->kind == onnx::Weight::Parameter && !contains(graph.initializers, weight->proto)) {
-        left_out_.push_back(weight);
-      } else {
-        copies_.emplace_back(weight->storage(), take(weight->name, weight->storage()));
-      }
-    }
-    for (const auto& [name, tensor] : contents_.tensors) {
-      if (!name.starts_with(own("")))
-        fail("it is from another model: it has the weight \"{}\"", name);
-    }
-  }
-
   void check_settings() {
-    std::map<std::string, std::string> wanted = metadata_of(state_, left_out_);
+    std::map<std::string, std::string> wanted = metadata_of(state_);
     std::map<std::string, std::string>& found = contents_.metadata;
     if (found["model"] != wanted["model"])
       fail("it is from another model, with other operators or quantized weights");
@@ -336,7 +310,7 @@ class Restoration {
     place.epoch.terms =
         take(own("fit/terms"), Tensor(DType::Float64, {2 * std::ssize(state_.objective.factors())}))
             .to_vector<double>();
-    for (const onnx::Weight* weight : weights_of(state_)) {
+    for (const onnx::Weight* weight : stored_weights(state_)) {
       if (const std::string name = own("best/" + weight->name); contents_.tensors.contains(name))
         place.best[weight->name] = take(name, weight->storage()).clone();
     }
@@ -352,7 +326,6 @@ class Restoration {
   State& state_;
   Safetensors contents_;  // What has not been taken yet.
   std::vector<std::pair<Tensor, Tensor>> copies_;
-  std::vector<const onnx::Weight*> left_out_;
   Numbers numbers_{};
   std::vector<Tensors> memories_;
   Tensors sums_;
@@ -373,11 +346,11 @@ void restore_from(State& state, std::string_view bytes) {
   const std::lock_guard lock(state.model.mutex);
   state.check_current();
   if (state.is_fitting) fail("a checkpoint cannot be restored while fit is running");
-  Adoption adoption(state, contents.tensors);
+  Migration migration(state, contents.tensors);
   Restoration restoration(state, std::move(contents));
   if (state.replicas != nullptr) state.replicas->meet("applying a checkpoint");
   restoration.apply();
-  adoption.keep();
+  migration.keep();
 }
 
 /// Where rank 0 has all of the state, the others need not take part.

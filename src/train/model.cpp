@@ -132,9 +132,10 @@ std::vector<const ValueInfo*> Model::State::inputs_for(
   return found;
 }
 
-const onnx::Weight& Model::State::weight_named(const std::string& name) {
+const onnx::Weight& Model::State::weight_named(const std::string& name,
+                                               const std::vector<std::string>& readers) {
   if (weights.find(name) == nullptr) ++edits;
-  return weights.promote(name);
+  return weights.promote(name, readers);
 }
 
 uint64_t Model::State::revision() const { return edits + onnx::registry().revision(); }

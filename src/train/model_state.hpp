@@ -23,7 +23,8 @@ struct Model::State {
   /// The graph inputs that `outputs` depend on. Refuses unknown names and unsupported operators.
   std::vector<const ValueInfo*> inputs_for(const std::vector<std::string>& outputs) const;
   /// Makes a float constant a weight, if it is not one.
-  const onnx::Weight& weight_named(const std::string& name);
+  const onnx::Weight& weight_named(const std::string& name,
+                                   const std::vector<std::string>& readers = {});
 
   /// Changes when compiled programs are no longer right.
   uint64_t revision() const;

@@ -25,10 +25,32 @@ std::vector<std::string> names_of(const onnx::Weight& weight) {
   return names;
 }
 
+bool names_it(const std::string& pattern, const onnx::Exclusion& left_out) {
+  return matches({pattern}, {left_out.name}) || matches({pattern}, left_out.readers);
+}
+
 bool matches_exclusion(const std::string& pattern, const Model::State& model) {
-  return std::ranges::any_of(model.weights.exclusions(), [&](const onnx::Exclusion& each) {
-    return matches({pattern}, {each.name}) || matches({pattern}, each.readers);
-  });
+  return std::ranges::any_of(model.weights.exclusions(),
+                             [&](const auto& each) { return names_it(pattern, each); });
+}
+
+/// The constants that `trainable` names exactly, or by a pattern that matches no parameter.
+std::vector<const onnx::Weight*> promote_named(Model::State& model, const Patterns& trainable) {
+  std::vector<const onnx::Weight*> named;
+  for (const std::string& pattern : trainable) {
+    const auto is_meant = [&](const onnx::Weight& weight) {
+      return weight.kind == onnx::Weight::Parameter && matches({pattern}, names_of(weight));
+    };
+    if (model.weights.is_float_constant(pattern)) {
+      named.push_back(&model.weight_named(pattern));
+    } else if (pattern != "*" && std::ranges::none_of(model.weights.all(), is_meant)) {
+      for (const onnx::Exclusion& each : model.weights.exclusions()) {
+        if (each.can_be_trained && names_it(pattern, each))
+          named.push_back(&model.weight_named(each.name, each.readers));
+      }
+    }
+  }
+  return named;
 }
 
 template <class Weights>
@@ -90,9 +112,7 @@ bool is_trained(const onnx::Weight& weight, const Model::State& model,
 
 std::vector<const onnx::Weight*> select_weights(Model::State& model,
                                                 const TrainerOptions& options) {
-  for (const std::string& name : options.trainable) {
-    if (model.weights.is_float_constant(name)) model.weight_named(name);
-  }
+  const std::vector<const onnx::Weight*> named = promote_named(model, options.trainable);
   if (options.lora) {
     const std::vector<onnx::Layer> layers = select_layers(model, *options.lora);
     ++model.edits;
@@ -102,8 +122,7 @@ std::vector<const onnx::Weight*> select_weights(Model::State& model,
   std::vector<const onnx::Weight*> candidates;
   for (const onnx::Weight& weight : model.weights.all()) {
     if (weight.kind == onnx::Weight::Parameter || weight.kind == onnx::Weight::Adapter ||
-        (model.weights.find(weight.name) == &weight && weight.kind == onnx::Weight::Other &&
-         contains(options.trainable, weight.name))) {
+        (weight.kind == onnx::Weight::Other && contains(named, &weight))) {
       candidates.push_back(&weight);
     }
   }

@@ -58,19 +58,24 @@ void Trainer::State::check_current() const {
     fail("its head was replaced after this trainer was made: make a new trainer");
 }
 
-void Trainer::State::train_more(std::vector<const onnx::Weight*> all) {
-  std::vector<Grouped> grouped = group_weights(options.optimizer, model, all);
-  optimizer_memory.resize(all.size());
-  optimizers_ = std::move(grouped);
-  trained = std::move(all);
-  ++model.edits;
+Trainer::State::Choice Trainer::State::choice_of(std::vector<const onnx::Weight*> weights,
+                                                 std::map<const onnx::Weight*, bool> stored) const {
+  std::vector<Tensors> memory;
+  for (const onnx::Weight* weight : weights) {
+    const auto found = std::ranges::find(trained, weight);
+    memory.push_back(found != trained.end() ? optimizer_memory[found - trained.begin()]
+                                            : Tensors());
+  }
+  std::vector<Grouped> grouped = group_weights(options.optimizer, model, weights);
+  return {std::move(weights), std::move(stored), std::move(grouped), std::move(memory)};
 }
 
-void Trainer::State::train_fewer(size_t count) noexcept {
-  for (; trained.size() > count; trained.pop_back()) {
-    optimizers_.pop_back();
-    optimizer_memory.pop_back();
-  }
+void Trainer::State::exchange(Choice& choice) noexcept {
+  trained.swap(choice.trained);
+  is_stored.swap(choice.is_stored);
+  optimizers_.swap(choice.optimizers);
+  optimizer_memory.swap(choice.optimizer_memory);
+  ++model.edits;
 }
 
 data::Wanted Trainer::State::wanted_data(bool is_training) const {

@@ -28,6 +28,14 @@ struct Trainer::State {
     Reached = Predicted
   };
 
+  /// The members that say which weights are trained and stored.
+  struct Choice {
+    std::vector<const onnx::Weight*> trained;
+    std::map<const onnx::Weight*, bool> is_stored;
+    std::vector<Grouped> optimizers;
+    std::vector<Tensors> optimizer_memory;
+  };
+
   /// `all` is null for a trainer that is alone.
   State(const Model& handle, const TrainerOptions& given, Replicas* all);
 
@@ -45,10 +53,9 @@ struct Trainer::State {
   void forget_pending();
   /// And the micro-batches so far.
   void forget_optimizer();
-  /// For a trainer that is alone. `all` starts with those that it trains already.
-  void train_more(std::vector<const onnx::Weight*> all);
-  /// Undoes that.
-  void train_fewer(size_t count) noexcept;
+  Choice choice_of(std::vector<const onnx::Weight*> weights,
+                   std::map<const onnx::Weight*, bool> stored) const;
+  void exchange(Choice& choice) noexcept;
   /// Refuses a trainer that is older than the model's head.
   void check_current() const;
   data::Wanted wanted_data(bool is_training) const;
@@ -62,6 +69,7 @@ struct Trainer::State {
   TrainerOptions options;
   Objective objective;
   std::vector<const onnx::Weight*> trained;
+  std::map<const onnx::Weight*, bool> is_stored;  // Where a restored checkpoint has decided it.
   LossScaler scaler;
   LearningRate lr;
   std::vector<Tensors> optimizer_memory;  // For each trained weight.

@@ -246,7 +246,8 @@ class Layout {
       source = target;
     };
     const View totals = repeated_to(result() = temporary(type(), order), source.shape);
-    if (const std::optional<size_t> inner = short_repeats_from(totals, order))
+    if (const std::optional<size_t> inner = short_repeats_from(totals, order);
+        inner && node_->get<Combiner>() != Combiner::Product)
       reduce_into(
           temporary({wide(type().dtype), without_repeats(totals, order, *inner).shape}, order));
     reduce_into(result());

@@ -325,13 +325,20 @@ def test_a_file_whose_writer_left_a_constant_node_out(frozen):
     old.step(batch)
     old.save(PATH)
     new_model, new = with_gain("gain.w_0", frozen=frozen)
-    gain = new_model.parameters["gain.w_0"].copy()
-    new.restore(PATH)
-    assert new.step(batch) == old.step(batch)
-    assert_close(new_model.parameters["w"], old_model.parameters["w"])
-    assert np.array_equal(new_model.parameters["gain.w_0"], gain) == bool(frozen)
-    with pytest.raises(og.Error, match=r'lacks "gain\.w_0"'):
+    for _ in range(2):
         new.restore(PATH)
+        new.step(batch)
+    old.step(batch)
+    old.save("old.safetensors")
+    new.save("new.safetensors")
+    assert Path("new.safetensors").read_bytes() == Path("old.safetensors").read_bytes()
+    assert_close(new_model.parameters["w"], old_model.parameters["w"])
+    with pytest.raises(og.Error, match=r'lacks "gain\.w_0"'):
+        with_gain("gain.w_0", trainable=["w", "gain.w_0"])[1].restore(PATH)
+    later = og.Trainer(new_model, loss=og.Output("y"), optimizer=og.AdamW(0.1))
+    later.step(batch)
+    with pytest.raises(og.Error, match=r'lacks "gain\.w_0"'):
+        later.restore(PATH)
 
 
 def test_a_file_whose_writer_trained_another_constant():
@@ -345,6 +352,7 @@ def test_a_file_whose_writer_trained_another_constant():
     for trainer in (old, new):
         trainer.step(batch)
     assert new_model.to_bytes() == old_model.to_bytes()
+    assert list(new_model.parameters) == ["w"]
     old.save("old.safetensors")
     new.save(PATH)
     assert Path(PATH).read_bytes() == Path("old.safetensors").read_bytes()

@@ -96,14 +96,30 @@ def test_a_norm_that_is_spelled_out_has_parameters_in_constant_nodes(scaling, fi
         *(constant(name, fill(3)) for name in ("scale", "bias", "strides")),
         constant("half", np.float32([0.5])),
         node("MatMul", "x,w", "a"),
-        node("ReduceSumSquare", "a", "squares"),
-        node("Sqrt", "squares", "root"),
+        node("Mul", "a,a", "squares"),
+        node("ReduceMean", "squares", "mean"),
+        node("Add", "mean,half", "variance"),
+        node("Sqrt", "variance", "root"),
         *scaling,
         node("Mul", "s,half", "h"),
         node("Add", "h,bias", "b"),
         node("Mul", "b,strides"),
     ]
     assert set(og.load(model(nodes, {"w": W})).parameters) == {"w", "scale", "bias"}
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Sqrt a root", "Mul root,fixed y"],
+        ["Size a count", "Sqrt count root", "Div a,root b", "Add b,fixed y"],
+        ["ReduceSumSquare a total", "Sqrt total root", "Div a,root b", "Mul b,fixed y"],
+    ],
+)
+def test_other_square_roots_make_no_norm(lines):
+    nodes = [node(*line.split()) for line in ["MatMul x,w a", *lines]]
+    source = model([constant("fixed", normal(3)), *nodes], {"w": W})
+    assert list(og.load(source).parameters) == ["w"]
 
 
 def test_constant_nodes_with_the_names_of_paddlepaddle():
@@ -121,11 +137,14 @@ def test_constant_nodes_with_the_names_of_paddlepaddle():
     assert list(og.load(model(nodes)).parameters) == list(parameters)
 
 
-@pytest.mark.parametrize(("canvas", "trained"), [(0 * W, {"w"}), (W, {"w", "canvas"})])
-def test_zeros_that_are_scattered_into_are_not_trained(canvas, trained):
-    nodes = [node("MatMul", "x,w", "a"), node("ScatterND", "canvas,rows,a", reduction="add")]
-    source = model(nodes, {"w": W, "canvas": canvas, "rows": np.int64([[2], [2]])})
-    assert set(og.load(source).parameters) == trained
+@pytest.mark.parametrize(
+    ("name", "canvas", "is_learned"),
+    [("const_9", 0 * W, False), ("const_9", W, True), ("node_bias", 0 * W, True)],
+)
+def test_unnamed_zeros_that_are_scattered_into_are_not_trained(name, canvas, is_learned):
+    nodes = [node("MatMul", "x,w", "a"), node("ScatterND", f"{name},rows,a", reduction="add")]
+    source = model(nodes, {"w": W, name: canvas, "rows": np.int64([[2], [2]])})
+    assert (name in og.load(source).parameters) == is_learned
 
 
 TURNS = 2 * np.pi * np.outer(np.arange(33), np.arange(64)) / 64
@@ -154,6 +173,16 @@ def test_a_spectrogram_is_not_trained(weight, is_learned, is_transposed, dtype):
     weight = np.ascontiguousarray(weight.T if is_transposed else weight, dtype)
     nodes = [node("Cast", "w", "c", to=1), node("MatMul", "x,c")]
     assert ("w" in og.load(model(nodes, {"w": weight})).parameters) == is_learned
+
+
+@pytest.mark.parametrize(
+    ("patterns", "trained"),
+    [(["*"], ["w"]), (["stft.*"], ["stft.basis"]), (["/stft", "w"], ["w", "stft.basis"])],
+)
+def test_a_pattern_that_matches_no_parameter_trains_what_is_left_out(patterns, trained):
+    nodes = [node("MatMul", "x,stft.basis", "a", name="/stft"), node("MatMul", "a,w")]
+    source = model(nodes, {"stft.basis": np.float32(np.cos(TURNS)), "w": normal(64, 2)})
+    assert list(og.Trainer(og.load(source), loss="mse", trainable=patterns).trainable) == trained
 
 
 @pytest.mark.parametrize(("before", "trained"), [("Softmax", []), ("Relu", ["bins"])])

@@ -67,3 +67,9 @@ def test_constant_indices_that_repeat(distinct):
     wanted = x.copy()
     np.add.at(wanted, (places, *np.indices(places.shape)[1:]), np.take_along_axis(x, places, 0))
     assert_close(run(nodes, {"places": places}, x), wanted)
+
+
+def test_a_product_whose_parts_would_overflow():
+    x = np.tile(np.float32([128, 1 / 128]), (2, 64, 3, 8))
+    assert (run([node("ReduceProd", "x,axes")], {"axes": ints(1, 3)}, x) == 1).all()
+    assert (run([node("ReduceProd", "x")], {}, x) == 1).all()

@@ -1,7 +1,6 @@
 // What runs on whole tiles, outside chains: reductions, widening, powers and random numbers.
 #include <bit>
 #include <numbers>
-#include <numeric>
 
 #include "core/random.hpp"
 #include "cpu/simd/targets.hpp"
@@ -121,13 +120,12 @@ void draw(uint64_t key, int64_t first, const Block& block, float* uniform) {
   }
 }
 
-enum class Fold : uint8_t { Sum, SumOfSquares, Product, Maximum, Minimum };
+enum class Fold : uint8_t { Sum, SumOfSquares, Maximum, Minimum };
 
 template <Fold kFold, class V>
 HWY_INLINE V fold_in(V total, V term) {
   if constexpr (kFold == Fold::Maximum) return larger(total, term);
   if constexpr (kFold == Fold::Minimum) return hn::Neg(larger(hn::Neg(total), hn::Neg(term)));
-  if constexpr (kFold == Fold::Product) return hn::Mul(total, term);
   // The square of a float is exact as a double, so fusing changes nothing.
   return kFold == Fold::Sum ? hn::Add(total, term) : hn::MulAdd(term, term, total);
 }
@@ -146,8 +144,9 @@ HWY_INLINE Total fold_row(Total total, const Term* terms, int64_t columns) {
   const hn::ScalableTag<Total> d;
   constexpr int64_t kWidth = hn::MaxLanes(d);
   constexpr Fold kJoin = kFold == Fold::SumOfSquares ? Fold::Sum : kFold;
-  const auto neutral =
-      hn::Set(d, std::array{0.0F, 0.0F, 1.0F, -kInfinity, kInfinity}[static_cast<int>(kFold)]);
+  const auto neutral = hn::Set(d, kJoin == Fold::Sum       ? 0
+                                  : kFold == Fold::Maximum ? -kInfinity
+                                                           : kInfinity);
   auto a = neutral, b = neutral, c = neutral, e = neutral;  // Four, to hide the latency.
   each_vector<kWidth>(columns, [&](int64_t i, int64_t count) ONNXGRAD_LAMBDA {
     auto term = load_terms(d, terms + i, count);
@@ -156,12 +155,7 @@ HWY_INLINE Total fold_row(Total total, const Term* terms, int64_t columns) {
     a = b, b = c, c = e, e = next;
   });
   const auto all = fold_in<kJoin>(fold_in<kJoin>(a, b), fold_in<kJoin>(c, e));
-  if constexpr (kFold == Fold::Product) {
-    Total lanes[kWidth];
-    hn::StoreU(all, d, lanes);
-    return std::accumulate(lanes, lanes + kWidth, total, std::multiplies());
-  }
-  if constexpr (kFold >= Fold::Maximum) {
+  if constexpr (kJoin != Fold::Sum) {
     const auto found = fold_in<kFold>(all, hn::Set(d, total));
     if (!hn::AllFalse(d, hn::IsNaN(found))) return std::numeric_limits<Total>::quiet_NaN();
     return hn::GetLane(kFold == Fold::Maximum ? hn::MaxOfLanes(d, found)
@@ -243,7 +237,6 @@ void fill_tiles(Simd& simd) {
   simd.sum_floats = fold<Fold::Sum, float>;
   simd.max_floats = fold<Fold::Maximum, float>;
   simd.min_floats = fold<Fold::Minimum, float>;
-  simd.multiply_floats = fold<Fold::Product, float>;
   simd.sum_doubles = fold<Fold::Sum, double>;
   simd.sum_widened = fold<Fold::Sum, double, float>;
   simd.sum_widened_squares = fold<Fold::SumOfSquares, double, float>;
