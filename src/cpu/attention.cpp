@@ -16,12 +16,12 @@ using ir::View;
 
 constexpr int64_t kMostQueries = 64;
 
-/// Shares are rounded to bfloat16 only where that makes the products many times faster. Float32
+/// Shares are rounded to bfloat16 where the CPU multiplies that faster. Float32
 /// gains nothing on AMX, since each share would be split for a single use.
 Multiplier multiplier_for(const Setting& setting, const Extent& extent) {
   const bool is_narrow = setting.step.inputs[ir::Query].dtype == DType::BFloat16;
   const Multiplier best = Multiplier::best(setting.simd, extent, is_narrow);
-  return best.form() == Multiplier::Tiles ? best : Multiplier(setting.simd);
+  return best.is_narrow() ? best : Multiplier(setting.simd);
 }
 
 class Attention : public Kernel {
@@ -54,7 +54,7 @@ class Attention : public Kernel {
     left_ = {
         worker_bytes,
         multiplier_.left_size(kMostQueries,
-                              multiplier_.has_tiles() ? std::max({keys_, widest, rows_}) : widest)};
+                              multiplier_.is_narrow() ? std::max({keys_, widest, rows_}) : widest)};
     shares_ = {worker_bytes, rows_ * pitch_};
     result_ = spare_for(step_.outputs[0], rows_);
     visible_ = {worker_bytes, keys_};

@@ -136,6 +136,19 @@ void convert_tile(void* result, const Argument* operands, size_t count) {
   }
 }
 
+/// An inexact result takes the odd one of its two neighbours. That is never a tie in a narrower
+/// type, so rounding it once more gives what a single rounding would.
+void convert_to_odd(void* result, const Argument* operands, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    const auto exact = element<double>(operands[0], i);
+    const auto nearest = static_cast<float>(exact);
+    const uint32_t towards_zero =
+        std::bit_cast<uint32_t>(nearest) - (std::abs(nearest) > std::abs(exact) ? 1 : 0);
+    static_cast<float*>(result)[i] =
+        std::islessgreater(nearest, exact) ? std::bit_cast<float>(towards_zero | 1) : nearest;
+  }
+}
+
 template <class T, ScalarOp kOp>
 void accumulate(void* totals, const void* values, const Block& block) {
   const auto* value = static_cast<const T*>(values);
@@ -145,6 +158,22 @@ void accumulate(void* totals, const void* values, const Block& block) {
       total = compute<kOp>(total, *value++);
     }
   }
+}
+
+/// Narrow elements are converted in vectors, and then moved one by one.
+void store_spaced(const Simd& simd, const float* values, int64_t count, DType dtype, void* target,
+                  int64_t stride) {
+  constexpr int64_t kPiece = 256;
+  const auto store = [&]<class Stored>(Stored* elements) {
+    for (int64_t done = 0; done < count; done += kPiece) {
+      std::array<Stored, kPiece> stored;
+      const int64_t length = std::min(count - done, kPiece);
+      simd.store_run(values + done, length, dtype, stored.data());
+      for (int64_t i = 0; i < length; ++i) elements[(done + i) * stride] = stored[i];
+    }
+  };
+  size_of(dtype) == 2 ? store(static_cast<uint16_t*>(target))
+                      : store(static_cast<uint8_t*>(target));
 }
 
 }  // namespace
@@ -158,6 +187,7 @@ TileFunction tile_function(const Simd& simd, ScalarOp op, DType lane) {
 
 TileFunction conversion(DType from, DType to) {
   if (to != DType::Bool && from == lane_of(to)) return nullptr;
+  if (from == DType::Float64 && is_narrow(to)) return convert_to_odd;
   return with_lane(from, [&]<class From>(From) -> TileFunction {
     if (to == DType::Bool) return convert_tile<From, bool, float>;
     return with_lane(lane_of(to),
@@ -207,8 +237,9 @@ void load_lanes(const Simd& simd, DType dtype, const void* source, const Block& 
   }
 }
 
-void store_lanes(const Simd& simd, const void* values, const Block& block, DType dtype,
+void store_lanes(const Simd& simd, const void* values, const Block& given, DType dtype,
                  void* target) {
+  const Block block = given.joined();
   const DType lane = lane_of(dtype);
   const size_t size = size_of(dtype);
   if (dtype == DType::Float32 && block.column_stride == 1) {
@@ -223,6 +254,9 @@ void store_lanes(const Simd& simd, const void* values, const Block& block, DType
     };
     if (lane == DType::Float32 && block.column_stride == 1) {
       simd.store_run(static_cast<const float*>(values) + first, block.columns, dtype, start);
+    } else if (is_narrow(dtype)) {
+      store_spaced(simd, static_cast<const float*>(values) + first, block.columns, dtype, start,
+                   block.column_stride);
     } else if (lane == DType::Float32) {
       store(static_cast<const float*>(values));
     } else if (lane == DType::Float64) {

@@ -18,6 +18,12 @@ constexpr int64_t kMostLanes = 16;
 
 struct Block {
   int64_t rows, columns, row_stride, column_stride;
+
+  /// As one row, if each row goes on where the last one ends.
+  Block joined() const {
+    return row_stride == columns * column_stride ? Block{1, rows * columns, 0, column_stride}
+                                                 : *this;
+  }
 };
 
 using TileFunction = void (*)(void* result, const Argument* operands, size_t count);

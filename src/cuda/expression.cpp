@@ -132,6 +132,9 @@ class Pass {
     for (int i = 0; i < ir::info(instruction.op).operands; ++i)
       operands.push_back(operand(instruction.operands[i], instruction.op == ScalarOp::Equal));
     if (casts && dtype == DType::Bool) return fmt::format("{} != 0", operands[0]);
+    if (casts && is_narrow(dtype) &&
+        expression_.code[instruction.operands[0]].dtype == DType::Float64)
+      return rounded(dtype, fmt::format("to_odd({})", operands[0]));
     const std::string text =
         casts ? fmt::format("convert<{}>({})", lane_name(dtype), operands[0])
               : fmt::format("{}({})", ir::info(instruction.op).name, listed(operands));

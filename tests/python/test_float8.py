@@ -64,6 +64,16 @@ def test_rounding_boundaries(dtype, wide):
     assert_same_numbers(cast(x, dtype), saturated(x, dtype))
 
 
+@pytest.mark.parametrize("dtype", [*FORMATS, np.float16, ml_dtypes.bfloat16])
+def test_float64_is_rounded_once(dtype):
+    values = np.arange(8, 120).astype(f"u{np.dtype(dtype).itemsize}")
+    values = (values + (0x3C00 if values.itemsize == 2 else 0)).view(dtype).astype(np.float64)
+    middles = (values[1:] + values[:-1]) / 2
+    for factor, wanted in [(1 - 1e-12, values[:-1]), (1 + 1e-12, values[1:])]:
+        for sign in (1, -1):
+            assert_same_numbers(cast(sign * factor * middles, dtype), (sign * wanted).astype(dtype))
+
+
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_a_cast_passes_its_gradient_straight_through(dtype):
     nodes = [node("Cast", "x", "q", to=number_of(dtype)), node("Cast", "q", to=1)]

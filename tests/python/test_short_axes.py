@@ -1,5 +1,6 @@
 """Large tensors whose innermost axes are short, against NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_close, gradients_of_sum, ints, model, node, normal
@@ -21,6 +22,8 @@ def run(nodes, constants, x):
         ((3, 13, 17, 7, 2, 2), (0, 1, 4, 2, 5, 3)),
         ((2, 1031, 3), (1, 0, 2)),
         ((40, 30, 5), (2, 1, 0)),
+        ((9, 2, 117), (0, 2, 1)),
+        ((9, 117, 4), (0, 2, 1)),
     ],
 )
 def test_transposing(shape, order, dtype):
@@ -35,6 +38,22 @@ def test_interleaving(width, dtype):
     x = (40 * normal(7, 311, width)).astype(dtype)
     found = run([node("Neg", "x", "a"), node("Concat", "x,a,x", axis=2)], {}, x)
     np.testing.assert_array_equal(found, np.concatenate([x, -x, x], 2))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("step", [2, 3, 4, -2])
+def test_long_rows_with_gaps_keep_their_bits(step, dtype):
+    x = normal(3, 1201).astype(dtype)
+    x[1, 4:20] = ml_dtypes.finfo(dtype).smallest_subnormal
+    start, end = (0, 1201) if step > 0 else (1200, -1202)
+    constants = {"start": ints(start), "end": ints(end), "axes": ints(1), "step": ints(step)}
+    source = model(
+        [node("Slice", "x,start,end,axes,step")], constants, inputs={"x": (x.dtype, None)}, opset=18
+    )
+    loaded, wanted = og.load(source), np.zeros_like(x)
+    assert loaded.run({"x": x})["y"].tobytes() == x[:, ::step].tobytes()
+    wanted[:, ::step] = seed = normal(*x[:, ::step].shape).astype(dtype)
+    np.testing.assert_array_equal(loaded.vjp({"x": x}, {"y": seed}, wrt=["x"])["x"], wanted)
 
 
 @pytest.mark.parametrize("width", [2, 3, 4, 5])

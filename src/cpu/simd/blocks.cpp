@@ -14,7 +14,8 @@ template <class Stored, class Read>
 HWY_INLINE void load_rows(const void* source, const Block& block, float* values, int64_t pitch,
                           const Read& read) {
   const auto* row = static_cast<const Stored*>(source);
-  const auto [rows, columns, stride, unit] = block;
+  const Block gapless{block.rows, block.columns, block.row_stride, 1};
+  const auto [rows, columns, stride, unit] = pitch == block.columns ? gapless.joined() : gapless;
   for (int64_t done = 0; done < rows; ++done, row += stride, values += pitch) {
     if (columns < kLanes) {
       if constexpr (std::is_same_v<Stored, float>) {
@@ -80,29 +81,26 @@ HWY_INLINE void load_columns(int64_t rows, int64_t columns, float* values, int64
   });
 }
 
-/// Transposes whole vectors of 2 to 4 columns, such as an image's colours, into gapless rows.
+/// Transposes 2 to 4 columns of at least a vector, such as an image's colours, into gapless rows.
 void interleave(const float* source, int64_t stride, int64_t rows, int64_t columns, float* values) {
-  for (int64_t row = 0; row < rows; row += kLanes, values += columns * kLanes) {
+  for (int64_t done = 0; done < rows; done += kLanes) {
+    const int64_t row = std::min(done, rows - kLanes);
     const auto column = [&](int i) ONNXGRAD_LAMBDA { return load(source + i * stride + row); };
+    float* const target = values + row * columns;
     if (columns == 2) {
-      hn::StoreInterleaved2(column(0), column(1), kFloats, values);
+      hn::StoreInterleaved2(column(0), column(1), kFloats, target);
     } else if (columns == 3) {
-      hn::StoreInterleaved3(column(0), column(1), column(2), kFloats, values);
+      hn::StoreInterleaved3(column(0), column(1), column(2), kFloats, target);
     } else {
-      hn::StoreInterleaved4(column(0), column(1), column(2), column(3), kFloats, values);
+      hn::StoreInterleaved4(column(0), column(1), column(2), column(3), kFloats, target);
     }
   }
 }
 
 void transpose(const float* source, int64_t stride, int64_t rows, int64_t columns, float* values,
                int64_t pitch) {
-  if (columns > 1 && columns <= 4 && pitch == columns) {
-    const int64_t whole = rows / kLanes * kLanes;
-    interleave(source, stride, whole, columns, values);
-    source += whole;
-    values += whole * pitch;
-    rows -= whole;
-  }
+  if (columns > 1 && columns <= 4 && pitch == columns && rows >= kLanes)
+    return interleave(source, stride, rows, columns, values);
   load_columns(rows, columns, values, pitch,
                [&](int64_t column, int64_t row, int64_t count)
                    ONNXGRAD_LAMBDA { return load(source + column * stride + row, count); });
@@ -129,10 +127,42 @@ void load_transposed(DType dtype, const void* source, const Block& block, float*
   }
 }
 
+/// The compiler makes vector code for the strides that it knows.
+template <class T>
+void close_gaps(const T* HWY_RESTRICT source, int64_t stride, int64_t count,
+                T* HWY_RESTRICT target) {
+  const auto copy = [&](auto step) ONNXGRAD_LAMBDA {
+    for (int64_t i = 0; i < count; ++i) target[i] = source[i * step];
+  };
+  if (stride == 2) return copy(std::integral_constant<int64_t, 2>());
+  stride == 4 ? copy(std::integral_constant<int64_t, 4>()) : copy(stride);
+}
+
+/// Narrow elements are brought together as they are stored, and converted in vectors.
+void load_spaced(DType dtype, const void* source, int64_t stride, int64_t count, float* values) {
+  if (dtype == DType::Float32)
+    return close_gaps(static_cast<const float*>(source), stride, count, values);
+  const size_t size = size_of(dtype);
+  if (!is_narrow(dtype)) return load_elements(dtype, source, stride, count, values);
+  constexpr int64_t kPiece = 256;
+  for (int64_t done = 0; done < count; done += kPiece) {
+    HWY_ALIGN uint16_t stored[kPiece];
+    const int64_t length = std::min(count - done, kPiece);
+    const void* start = advance(source, done * stride, size);
+    size == 2 ? close_gaps(static_cast<const uint16_t*>(start), stride, length, stored)
+              : close_gaps(static_cast<const uint8_t*>(start), stride, length,
+                           reinterpret_cast<uint8_t*>(stored));
+    if (!load_gapless(dtype, stored, {1, length, 0, 1}, values + done, 0))
+      load_elements(dtype, stored, 1, length, values + done);
+  }
+}
+
 void load_block(DType dtype, const void* source, const Block& block, float* values, int64_t pitch) {
+  // With few rows, most of each square that is transposed would be padding.
+  const bool is_flat = 4 * block.rows <= kLanes && block.columns >= kLanes;
   if (block.column_stride == 1 || block.columns == 1) {
     if (load_gapless(dtype, source, block, values, pitch)) return;
-  } else if (block.row_stride == 1 && block.rows > 1 &&
+  } else if (block.row_stride == 1 && block.rows > 1 && !is_flat &&
              (block.column_stride != 0 ||
               (block.columns <= 4 && pitch == block.columns && dtype == DType::Float32))) {
     return load_transposed(dtype, source, block, values, pitch);
@@ -141,13 +171,13 @@ void load_block(DType dtype, const void* source, const Block& block, float* valu
   for (int64_t row = 0; row < block.rows; ++row, values += pitch) {
     const void* start = advance(source, row * block.row_stride, size);
     if (block.column_stride != 0) {
-      load_elements(dtype, start, block.column_stride, block.columns, values);
+      load_spaced(dtype, start, block.column_stride, block.columns, values);
       continue;
     }
     float element = 0;
     if (dtype == DType::Float32) {
       element = *static_cast<const float*>(start);
-    } else {
+    } else if (!load_gapless(dtype, start, {1, 1, 0, 1}, &element, 0)) {
       load_elements(dtype, start, 1, 1, &element);
     }
     each_vector(block.columns, [&](int64_t i, int64_t count)
@@ -155,6 +185,26 @@ void load_block(DType dtype, const void* source, const Block& block, float* valu
   }
 }
 
+template <bool kHasInstruction>
+void store_bfloat16(const float* values, int64_t count, uint16_t* target) {
+  each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
+    const Vector x = load(values + i, lanes);
+#if HWY_TARGET == HWY_AVX3
+    // The instruction flushes denormals, which a copy must keep.
+    const __m512i pattern = words_of(x).raw;
+    const __mmask16 is_tiny = _mm512_testn_epi32_mask(pattern, bits(0x7F800000).raw);
+    if (kHasInstruction &&
+        HWY_LIKELY(_mm512_mask_test_epi32_mask(is_tiny, pattern, bits(0x7FFFFF).raw) == 0)) {
+      Halves halves;
+      asm("vcvtneps2bf16 %1, %0" : "=v"(halves.raw) : "v"(x.raw));
+      return store_part(halves, kHalves, target + i, lanes);
+    }
+#endif
+    store_part(to_bfloat16(x), kHalves, target + i, lanes);
+  });
+}
+
+template <bool kHasInstruction>
 void store_run(const float* values, int64_t count, DType dtype, void* target) {
   if (dtype == DType::Float32) {
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
@@ -166,10 +216,7 @@ void store_run(const float* values, int64_t count, DType dtype, void* target) {
       store_bytes(hn::ConvertTo(kIntegers, truth), static_cast<uint8_t*>(target) + i, lanes);
     });
   } else if (dtype == DType::BFloat16) {
-    each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-      store_part(to_bfloat16(load(values + i, lanes)), kHalves, static_cast<uint16_t*>(target) + i,
-                 lanes);
-    });
+    store_bfloat16<kHasInstruction>(values, count, static_cast<uint16_t*>(target));
   } else if (dtype == DType::Float16) {
     each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
       store_part(to_float16(load(values + i, lanes)), kHalves, static_cast<uint16_t*>(target) + i,
@@ -260,7 +307,7 @@ void fill_blocks(Simd& simd) {
   simd.round_run = round_run;
   simd.load_pairs = simd.converts_bfloat16 ? load_pairs<true> : load_pairs<false>;
   simd.load_block = load_block;
-  simd.store_run = store_run;
+  simd.store_run = simd.converts_bfloat16 ? store_run<true> : store_run<false>;
 }
 
 }  // namespace onnxgrad::cpu::HWY_NAMESPACE

@@ -24,6 +24,15 @@ DEVICE To convert(From x) {
   }
 }
 
+/// For a narrow type. An inexact result takes the odd one of its two neighbours, so that rounding
+/// it once more gives what a single rounding would.
+DEVICE float to_odd(double x) {
+  const auto nearest = float(x);
+  const unsigned bits = __float_as_uint(nearest);
+  if (nearest == x || x != x) return nearest;
+  return __uint_as_float((bits - (fabs(double(nearest)) > fabs(x) ? 1 : 0)) | 1);
+}
+
 // A type is Stored in memory, and computed in its Lane.
 template <class S, class L>
 struct Plain {
