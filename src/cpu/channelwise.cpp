@@ -87,9 +87,13 @@ class Channelwise : public Kernel {
   }
 
  private:
-  /// Each part of a weight's gradient has totals of its own, which few positions would not pay for.
+  /// Each part has totals of its own, which few positions would not pay for.
   int64_t most_parts() const {
-    const int64_t parts = step_.op == Op::ConvWeightGrad ? swept_.size() / channels_ / 96 : 64;
+    const int64_t positions = swept_.size() / channels_;
+    const bool reduces = std::ranges::any_of(step_.expression.stores, &ir::Store::reduces);
+    const int64_t parts = step_.op == Op::ConvWeightGrad ? positions / 96
+                          : reduces                      ? positions / 48
+                                                         : 64;
     return power_of_two_below(std::clamp<int64_t>(parts, 2, 64));
   }
 

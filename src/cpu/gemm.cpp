@@ -90,10 +90,15 @@ class Gemm : public Kernel {
   void run(const Frame& frame, const Operands& operands, const GemmPlan& plan) const {
     const int64_t row_tasks = ceil_div(operands.rows, plan.rows);
     const int64_t column_tasks = ceil_div(operands.columns, plan.columns);
-    const int64_t tasks = operands.batches * plan.splits * row_tasks * column_tasks;
+    const int64_t right_shares = operands.batches * plan.splits * column_tasks;
+    const int64_t tasks = right_shares * row_tasks;
     const auto share_of = [&](int64_t task, int worker) -> Share {
       const auto take = [&](int64_t count) { return std::exchange(task, task / count) % count; };
-      const Range rows = Range{0, operands.rows}.piece(take(row_tasks), plan.rows);
+      const int64_t band = ((task / right_shares + 1) * plan.bands - 1) / row_tasks;
+      const int64_t first = row_tasks * band / plan.bands,
+                    end = row_tasks * (band + 1) / plan.bands;
+      task -= first * right_shares;
+      const Range rows = Range{0, operands.rows}.piece(first + take(end - first), plan.rows);
       const int64_t right_number = task;
       const Range columns = Range{0, operands.columns}.piece(take(column_tasks), plan.columns);
       const int64_t split = take(plan.splits);

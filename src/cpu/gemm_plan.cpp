@@ -26,7 +26,7 @@ Blocking blocking_of(const Operands& x) {
   }
 }
 
-constexpr int64_t kTallestTask = 2048;
+constexpr int64_t kTallestTask = 2048, kLowestBand = 256;
 constexpr int64_t kShortTaskCycles = 150000, kFewestShortTasks = 4;
 
 /// The length of the fewest equal pieces that are no longer than `most`.
@@ -119,6 +119,10 @@ GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
     best.rows = round_up(best.row_block, best.part_rows);
     plan_blocks(x, best);
   }
+  // The kernels before and after share out the same rows, which then stay in one core's caches.
+  // For that, each worker packs all of the right operand.
+  best.bands =
+      x.batches * best.splits == 1 && x.rows >= kLowestBand * best.workers ? best.workers : 1;
   return best;
 }
 

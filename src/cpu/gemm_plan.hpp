@@ -12,6 +12,7 @@ struct GemmPlan {
   int64_t parts, part_rows;  // Runs of rows whose column sums are kept apart.
 
   int workers;
+  int64_t bands;       // Of rows. The tasks of one follow each other, and so go to one worker.
   int64_t strip_rows;  // Of the left operand, which are fetched, multiplied and finished together.
   int64_t rows, columns;  // Of one task.
   int64_t packed_depth;   // How much of the right operand is kept packed.

@@ -61,20 +61,6 @@ Value peel_scale(Value x, double& scale) {
   }
 }
 
-/// What is left of the scores under their scale and a mask that selects.
-Value peel_visible(Value x, AttentionInputs& found) {
-  x = peel_casts(x);
-  for (const int side : {1, 2}) {
-    const std::optional<double> fill =
-        x.node().is(ScalarOp::Select) ? uniform_value(x.operand(side)) : std::nullopt;
-    if (!fill) continue;
-    found.visible = side == 2 ? x.operand(0) : logical_not(x.operand(0));
-    found.scoring.fill = *fill;
-    return peel_scale(x.operand(3 - side), found.scoring.scale);
-  }
-  return peel_scale(x, found.scoring.scale);
-}
-
 /// The operands of a product, or those that give it as it has been transposed. Absent for all else.
 std::array<Value, 2> factors_of(Value x) {
   const bool is_moved = x.node().op == Op::Transpose;
@@ -87,22 +73,35 @@ std::array<Value, 2> factors_of(Value x) {
   return {transpose(product.operand(first), order), transpose(product.operand(1 - first), order)};
 }
 
-/// Takes masks and biases, in any number of terms, off `scores`.
+/// Takes scales, masks that select and biases off `scores`, in any order. `found` has those that
+/// come after it.
 bool match_scores(Value scores, AttentionInputs& found, int terms = 3) {
-  scores = peel_casts(scores);
+  Scoring& scoring = found.scoring;
+  scores = peel_scale(scores, scoring.scale);
   for (const int side : {0, 1}) {
     if (terms == 0 || !scores.node().is(ScalarOp::Add)) break;
     AttentionInputs trial = found;
-    const Value term = widen(scores.operand(1 - side));
+    Value term = widen(scores.operand(1 - side));
+    if (scoring.scale != 1) term = term * scoring.scale;
+    if (found.visible) term = select(found.visible, term, 0);
     trial.bias = found.bias ? found.bias + term : term;
     if (!match_scores(scores.operand(side), trial, terms - 1)) continue;
     found = trial;
     return true;
   }
-  const auto [left, right] = factors_of(peel_visible(scores, found));
+  for (const int side : {1, 2}) {
+    if (!scores.node().is(ScalarOp::Select)) break;
+    const std::optional<double> fill = uniform_value(scores.operand(side));
+    if (!fill || (found.visible && *fill * scoring.scale != scoring.fill)) continue;
+    const Value visible = side == 2 ? scores.operand(0) : logical_not(scores.operand(0));
+    found.visible = found.visible ? logical_and(found.visible, visible) : visible;
+    scoring.fill = *fill * scoring.scale;
+    return match_scores(scores.operand(3 - side), found, terms);
+  }
+  const auto [left, right] = factors_of(scores);
   if (!left) return false;
-  found.query = peel_scale(left, found.scoring.scale);
-  found.key = transpose_matrix(peel_scale(right, found.scoring.scale));
+  found.query = peel_scale(left, scoring.scale);
+  found.key = transpose_matrix(peel_scale(right, scoring.scale));
   return true;
 }
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from support import assert_close, model, node, normal
 
 import onnxgrad as og
@@ -13,6 +14,7 @@ HIDDEN[4] = True
 CONSTANTS = {
     "hidden": HIDDEN,
     "shown": ~HIDDEN,
+    "odd": np.arange(19) % 2 == 1,
     "padding": np.where(normal(2, 1, 1, 19) > 1, -1e4, 0),
     "causal": np.where(HIDDEN, -np.inf, 0),
     "lowest": np.float64(LOWEST),
@@ -31,6 +33,12 @@ FORMS = {
     "learned bias": SCORES + "Add s,bias a; Add a,padding b; Softmax b p",
     "dropped": SCORES + "Add s,bias a; Softmax a b; Dropout b,ratio,yes p",
     "scaled after its mask": SCORES + "Add s,bias a; Div a,three b; Softmax b p",
+    "selected after its bias": SCORES + "Add s,bias a; Where shown,a,lowest b; Softmax b p",
+    "filled and scaled": SCORES
+    + "Add bias,s a; Where hidden,three,a b; Mul b,three c; Softmax c p",
+    "selected twice": SCORES
+    + "Where odd,s,three a; Add a,bias b; Where hidden,three,b c; Softmax c p",
+    "two fills": SCORES + "Where odd,s,three a; Where hidden,lowest,a b; Softmax b p",
 }
 
 
@@ -49,6 +57,16 @@ def test_results_and_gradients(name):
     wanted = exact.vjp(inputs, seed, wrt=list(SHAPES))
     for key, found in ours.vjp(inputs, seed, wrt=list(SHAPES)).items():
         assert_close(found, wanted[key])
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if name != "two fills"])
+def test_no_scores_are_kept(name):
+    source = spelled(FORMS[name], np.float32, ["q", "k", "bias"])
+    source.graph.initializer.append(numpy_helper.from_array(normal(2, 3, 19, 1), "v"))
+    trainer = og.Trainer(og.load(source), loss="mse", trainable=["v"])
+    inputs = {"q": normal(2, 3, 21, 1), "k": normal(2, 3, 1, 19), "bias": normal(1, 19)}
+    trainer.step({**inputs, "labels": normal(2, 3, 21, 1)})
+    assert trainer.activation_bytes < 2 * 3 * 21 * 19 * 4
 
 
 @pytest.mark.parametrize("name", ["learned bias", "dropped", "filled"])
