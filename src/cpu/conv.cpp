@@ -1,6 +1,7 @@
-// Convolution as a product with the matrix of patches.
+// Convolution as products with matrices of patches.
 #include "core/convert.hpp"
 #include "cpu/patches.hpp"
+#include "cpu/view_walk.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
@@ -8,29 +9,67 @@ namespace {
 using ir::Op;
 using ir::View;
 
-/// A group's columns of a row-major tensor, whose other axes count as one.
-Matrix group_columns(const Frame& frame, const View& view, int64_t group, int64_t columns,
-                     int64_t first) {
-  const int64_t pitch = view.shape.back();
-  return {view.dtype,
-          advance(frame.at(view), first * pitch + group * columns, size_of(view.dtype)),
-          {view.size() / pitch - first, columns, pitch, 1},
-          view.rounding};
+/// Some rows of a tensor, which lie on a grid of four axes.
+class Grid {
+ public:
+  Grid(int64_t offset, Shape shape, Strides strides)
+      : offset_(offset),
+        view_(ir::coalesced({-1, 0, DType::Undefined, std::move(shape), std::move(strides)},
+                            {0, 1, 2, 3})) {}
+
+  /// Those from number `first` on, as far as they ascend evenly.
+  Rows from(int64_t first) const {
+    const int64_t pitch = view_.strides.back(), length = view_.shape.back();
+    return {offset_ + offset_of(view_, first, view_.shape.size()), std::abs(pitch),
+            pitch > 0 ? length - divide(first, length).rest : 1};
+  }
+
+ private:
+  int64_t offset_;
+  View view_;
+};
+
+/// In an image of `sweep`'s result.
+Grid grid_of_positions(const View& image, const Sweep& sweep,
+                       const std::array<AxisSweep, 3>& axes) {
+  const auto& [planes, lines, widths] = axes;
+  const int64_t pixel = image.shape.back(), line = pixel * sweep.result[2];
+  const int64_t plane = line * sweep.result[1];
+  return {planes.first * plane + lines.first * line + widths.first * pixel,
+          {image.shape[0], planes.count, lines.count, widths.count},
+          {plane * sweep.result[0], planes.step * plane, lines.step * line, widths.step * pixel}};
 }
 
-/// The patches of operand 0 meet operand 1, in one product for each group.
+/// In a weight, with `channels` rows for each tap, which lie `spacing` apart.
+Grid grid_of_taps(const View& weight, const Sweep& sweep, const std::array<AxisSweep, 3>& axes,
+                  int64_t channels, int64_t spacing) {
+  const auto& [planes, lines, widths] = axes;
+  const int64_t tap = weight.shape.end()[-2] * weight.shape.back();
+  return {sweep.tap_number(planes.first_tap, lines.first_tap, widths.first_tap) * tap,
+          {planes.taps, lines.taps, widths.taps, channels},
+          {sweep.tap_number(planes.tap_step, 0, 0) * tap,
+           sweep.tap_number(0, lines.tap_step, 0) * tap, widths.tap_step * tap, spacing}};
+}
+
+/// Some positions and taps of operand 0's patches meet operand 1, in one product for each group.
 class PatchProduct : public Operands {
  public:
-  PatchProduct(const Setting& setting, const std::array<AxisSweep, 3>& axes)
+  PatchProduct(const Setting& setting, const Sweep& sweep, const std::array<AxisSweep, 3>& axes)
       : Operands(setting.simd),
         step_(setting.step),
+        transposes_(step_.op == Op::ConvWeightGrad),
+        turns_(step_.op == Op::ConvDataGrad),
+        weight_(transposes_ ? step_.product : step_.inputs[1]),
         patches_(setting.simd, step_.inputs[0], axes,
-                 std::get<ir::Window>(step_.attributes).groups) {
+                 std::get<ir::Window>(step_.attributes).groups),
+        positions_(grid_of_positions(swept_by(step_), sweep, axes)),
+        taps_(grid_of_taps(weight_, sweep, axes, patches_.channels,
+                           turns_ ? 1 : weight_.shape.back())) {
     batches = std::get<ir::Window>(step_.attributes).groups;
     columns = step_.product.shape.back() / batches;
     rows = patches_.rows();
     depth = patches_.columns();
-    if (step_.op == Op::ConvWeightGrad) std::swap(rows, depth);
+    if (transposes_) std::swap(rows, depth);
     // All but floats must be gathered, which takes many filters and a long window to pay for.
     if (!patches_.suits_lines() ||
         (is_narrow_product(step_) && columns * patches_.columns() > 4096)) {
@@ -38,17 +77,15 @@ class PatchProduct : public Operands {
     }
     reads_lines_ = patches_.suits_lines() && multiplier.form() == Multiplier::Floats;
     const View& image = step_.inputs[0];
-    // The rows of a weight gradient's tasks are even only with tiles.
-    if (multiplier.is_narrow() && (multiplier.has_tiles() || step_.op != Op::ConvWeightGrad) &&
-        image.dtype == DType::BFloat16 && patches_.channels % 2 == 0 && image.offset % 2 == 0)
+    if (multiplier.is_narrow() && image.dtype == DType::BFloat16 && patches_.channels % 2 == 0 &&
+        image.offset % 2 == 0)
       pairs_.emplace(setting.simd, image, axes, batches, true);
   }
 
   Panel left(const Frame& frame, int64_t group, Range row_range, Range depth_range,
              float* scratch) const override {
-    const bool transposes = step_.op == Op::ConvWeightGrad;
-    const Range positions = transposes ? depth_range : row_range;
-    const Range taps = transposes ? row_range : depth_range;
+    const Range positions = transposes_ ? depth_range : row_range;
+    const Range taps = transposes_ ? row_range : depth_range;
     Panel panel{Matrix::of_floats(scratch, positions.count, taps.count, taps.count)};
     if (reads_lines_) {
       panel = patches_.lay_lines(frame, positions, taps, scratch);
@@ -58,88 +95,100 @@ class PatchProduct : public Operands {
     } else {
       patches_.gather(frame, group, positions, taps, scratch);
     }
-    if (!transposes) return panel;
+    if (!transposes_) return panel;
     return {panel.matrix.transposed(), {panel.places.depths, panel.places.rows}};
   }
 
   int64_t left_size(int64_t row_count, int64_t depth_count) const override {
-    if (step_.op == Op::ConvWeightGrad) std::swap(row_count, depth_count);
+    if (transposes_) std::swap(row_count, depth_count);
     return reads_lines_ ? patches_.size_of_lines(row_count, depth_count) : row_count * depth_count;
   }
 
+  /// For the data gradient, each tap's weights are transposed.
   Matrix right(const Frame& frame, int64_t group, int64_t first) const override {
-    return group_columns(frame, step_.inputs[1], group, columns, first);
+    const View& view = step_.inputs[1];
+    const Rows found = (transposes_ ? positions_ : taps_).from(first);
+    const int64_t offset = found.index + group * (turns_ ? patches_.channels : columns);
+    return {view.dtype,
+            advance(frame.at(view), offset, size_of(view.dtype)),
+            {found.count, columns, found.pitch, turns_ ? view.shape.back() : 1},
+            view.rounding};
   }
 
   Rows result(int64_t group, int64_t first) const override {
-    const int64_t pitch = batches * columns;
-    return {first * pitch + group * columns, pitch, rows - first};
+    const Rows found = (transposes_ ? taps_ : positions_).from(first);
+    return {found.index + group * columns, std::max(found.pitch, batches * columns), found.count};
   }
 
- protected:
+ private:
   const ir::Step& step_;
+  bool transposes_, turns_;  // It is the weight's gradient, or the data's.
+  const View& weight_;
   Patches patches_;
+  Grid positions_, taps_;
   std::optional<Patches> pairs_;
   bool reads_lines_;
 };
 
-/// One phase of the data gradient: each of its taps brings its own weights, transposed.
-class TransposedProduct : public PatchProduct {
- public:
-  TransposedProduct(const Setting& setting, const Sweep& sweep,
-                    const std::array<AxisSweep, 3>& axes)
-      : PatchProduct(setting, axes), sweep_(sweep) {}
+using Phases = std::array<std::vector<AxisSweep>, 3>;
 
-  Matrix right(const Frame& frame, int64_t group, int64_t first) const override {
-    const auto& [planes, lines, widths] = patches_.axes;
-    const View& weight = step_.inputs[1];
-    const int64_t filters = patches_.channels;
-    const int64_t tap = first / filters;
-    const int64_t line = tap / widths.taps;
-    const int64_t number =
-        sweep_.tap_number(planes.window_tap(line / lines.taps), lines.window_tap(line % lines.taps),
-                          widths.window_tap(tap % widths.taps));
-    const int64_t pitch = weight.shape.back();
-    const int64_t offset = number * columns * pitch + group * filters + first % filters;
-    return {weight.dtype,
-            advance(frame.at(weight), offset, size_of(weight.dtype)),
-            {filters - first % filters, columns, 1, pitch},
-            weight.rounding};
+/// Roughly, in multiplications. Each product packs its operands anew.
+double cost_of(const ir::Step& step, const Phases& phases) {
+  constexpr double kPacking = 32, kProduct = 5e5;
+  double products = 1, positions = 1, taps = 1, both = 1;
+  for (const std::vector<AxisSweep>& pieces : phases) {
+    const auto sum = [&](const auto& measure) {
+      double total = 0;
+      for (const AxisSweep& piece : pieces) total += static_cast<double>(measure(piece));
+      return total;
+    };
+    products *= static_cast<double>(pieces.size());
+    positions *= sum([](const AxisSweep& piece) { return piece.count; });
+    taps *= sum([](const AxisSweep& piece) { return piece.taps; });
+    both *= sum([](const AxisSweep& piece) { return piece.count * piece.taps; });
   }
+  const auto samples = static_cast<double>(step.inputs[0].shape[0]);
+  const int64_t channels =
+      step.inputs[0].shape.back() / std::get<ir::Window>(step.attributes).groups;
+  const auto filters = static_cast<double>(step.product.shape.back());
+  return filters * (static_cast<double>(channels) * (samples * both + kPacking * taps) +
+                    kPacking * samples * positions) +
+         kProduct * products;
+}
 
-  Rows result(int64_t group, int64_t first) const override {
-    const auto& [planes, lines, widths] = patches_.axes;
-    if (planes.step * lines.step * widths.step == 1) return PatchProduct::result(group, first);
-    const Patches::Position at = patches_.position_of(first);
-    const int64_t plane = at.sample * sweep_.result[0] + planes.first + at.depth * planes.step;
-    const int64_t line = plane * sweep_.result[1] + lines.first + at.height * lines.step;
-    const int64_t position = line * sweep_.result[2] + widths.first + at.width * widths.step;
-    const int64_t pitch = batches * columns;
-    return {position * pitch + group * columns, widths.step * pitch, widths.count - at.width};
+/// Where a window sees much padding, as over a small image, an axis is cut into pieces that see
+/// none. Each element of the result stays in one product.
+Phases cheapest_phases(const ir::Step& step, const Phases& whole) {
+  Phases best = whole;
+  for (size_t axis = 0; axis < best.size(); ++axis) {
+    Phases trial = best;
+    trial[axis].clear();
+    for (const AxisSweep& phase : whole[axis]) {
+      const bool by_taps = step.op == Op::ConvWeightGrad;
+      for (const AxisSweep& piece : (by_taps ? phase.exchanged() : phase).without_padding())
+        trial[axis].push_back(by_taps ? piece.exchanged() : piece);
+    }
+    if (cost_of(step, trial) < 0.92 * cost_of(step, best)) best = std::move(trial);
   }
-
- private:
-  Sweep sweep_;
-};
+  return best;
+}
 
 }  // namespace
 
-std::unique_ptr<Kernel> conv_kernel(const Setting& setting) {
+Products conv_products(const Setting& setting) {
   const ir::Step& step = setting.step;
   const Sweep sweep(std::get<ir::Window>(step.attributes), step.inputs[0].shape,
                     swept_by(step).shape, step.op == Op::ConvDataGrad);
-  std::vector<std::unique_ptr<Operands>> products;
-  for (const AxisSweep& planes : sweep.phases[0]) {
-    for (const AxisSweep& lines : sweep.phases[1]) {
-      for (const AxisSweep& widths : sweep.phases[2]) {
-        const std::array axes{planes, lines, widths};
-        products.push_back(step.op == Op::ConvDataGrad
-                               ? std::make_unique<TransposedProduct>(setting, sweep, axes)
-                               : std::make_unique<PatchProduct>(setting, axes));
-      }
+  const Phases phases = cheapest_phases(step, sweep.phases);
+  Products products;
+  for (const AxisSweep& planes : phases[0]) {
+    for (const AxisSweep& lines : phases[1]) {
+      for (const AxisSweep& widths : phases[2])
+        products.push_back(
+            std::make_unique<PatchProduct>(setting, sweep, std::array{planes, lines, widths}));
     }
   }
-  return gemm_kernel(setting, std::move(products));
+  return products;
 }
 
 }  // namespace onnxgrad::cpu

@@ -37,7 +37,8 @@ std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) co
     case Op::ConvDataGrad:
     case Op::ConvWeightGrad:
       if (has_small_groups(step)) return channelwise_kernel(setting);
-      if (!suits_winograd(setting)) return conv_kernel(setting);
+      if (Products direct = conv_products(setting); !suits_winograd(setting, direct))
+        return gemm_kernel(setting, std::move(direct));
       return step.op == Op::ConvWeightGrad ? winograd_weight_kernel(setting)
                                            : winograd_kernel(setting);
     case Op::MaxPool:

@@ -25,7 +25,7 @@ struct Share {
   int64_t right_number = 0;  // Tasks with the same one have the same share of the right operand.
 };
 
-std::vector<Product> planned(const Setting& setting, std::vector<std::unique_ptr<Operands>> all) {
+std::vector<Product> planned(const Setting& setting, Products all) {
   std::vector<Product> products;
   for (std::unique_ptr<Operands>& operands : all) {
     const GemmPlan plan = plan_gemm(*operands, setting.simd, setting.workers);
@@ -36,7 +36,7 @@ std::vector<Product> planned(const Setting& setting, std::vector<std::unique_ptr
 
 class Gemm : public Kernel {
  public:
-  Gemm(const Setting& setting, std::vector<std::unique_ptr<Operands>> operands)
+  Gemm(const Setting& setting, Products operands)
       : simd_(setting.simd),
         left_view_(setting.step.inputs[0]),
         prologue_(Prologue::of(setting, *this)),
@@ -330,8 +330,7 @@ class Gemm : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> gemm_kernel(const Setting& setting,
-                                    std::vector<std::unique_ptr<Operands>> products) {
+std::unique_ptr<Kernel> gemm_kernel(const Setting& setting, Products products) {
   return std::make_unique<Gemm>(setting, std::move(products));
 }
 

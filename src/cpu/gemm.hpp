@@ -37,8 +37,11 @@ class Operands {
   int64_t batches = 1, rows = 0, columns = 0, depth = 0;
 };
 
+using Products = std::vector<std::unique_ptr<Operands>>;
+
+/// Those of any pass of a convolution.
+Products conv_products(const Setting& setting);
 /// Runs products whose results together are the step's.
-std::unique_ptr<Kernel> gemm_kernel(const Setting& setting,
-                                    std::vector<std::unique_ptr<Operands>> products);
+std::unique_ptr<Kernel> gemm_kernel(const Setting& setting, Products products);
 
 }  // namespace onnxgrad::cpu

@@ -19,8 +19,6 @@ std::unique_ptr<Kernel> elementwise_kernel(const Setting& setting);
 bool only_transposes(const ir::Expression& expression);
 std::unique_ptr<Kernel> transposition_kernel(const Setting& setting);
 std::unique_ptr<Kernel> matmul_kernel(const Setting& setting);
-/// All three passes.
-std::unique_ptr<Kernel> conv_kernel(const Setting& setting);
 /// Whether a pass of convolution suits the next kernel, as a depthwise one does.
 bool has_small_groups(const ir::Step& step);
 /// Pooling and convolution within small groups, and their gradients.

@@ -19,8 +19,9 @@ Patches::Patches(const Simd& simd, const ir::View& image, const std::array<AxisS
       stretch_pitch_(stretch_under(stretch_positions_)) {
   // A block has only a part of a longer line, and the whole would be copied for it.
   constexpr int64_t kWidestStep = 48, kLongestLine = 256, kMostColumns = 1 << 16;
-  if (groups > 1 || channels * axes[2].stride > kWidestStep || line_width() > kLongestLine ||
-      columns() > kMostColumns || stretch_pitch_ >= stretch_positions_ * line_width()) {
+  if (groups > 1 || rows() == 0 || channels * axes[2].stride > kWidestStep ||
+      line_width() > kLongestLine || columns() > kMostColumns ||
+      stretch_pitch_ >= stretch_positions_ * line_width()) {
     return;
   }
   for (int64_t line = 0; line * line_width() < columns(); ++line) {

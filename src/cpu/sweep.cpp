@@ -83,6 +83,23 @@ int64_t AxisSweep::next_change(int64_t position) const {
   return std::min(position + ceil_div(room, stride), count);
 }
 
+std::vector<AxisSweep> AxisSweep::without_padding() const {
+  std::vector<AxisSweep> pieces;
+  for (int64_t position = 0, end = 0; position < count; position = end) {
+    end = next_change(position);
+    Range seen = inside(position);
+    if (seen.count == 0) seen.first = 0;
+    if (pieces.empty() || pieces.back().taps != seen.count ||
+        pieces.back().first_tap != window_tap(seen.first)) {
+      pieces.push_back({0, first + position * step, step, source_size, stride, dilation,
+                        source(position, seen.first), seen.count, window_tap(seen.first),
+                        tap_step});
+    }
+    pieces.back().count += end - position;
+  }
+  return pieces;
+}
+
 Sweep::Sweep(const ir::Window& window, const Shape& source_shape, const Shape& result_shape,
              bool transposed)
     : kernel(on_three_axes(window.kernel, 1)),

@@ -20,6 +20,12 @@ struct AxisSweep {
   Range inside(int64_t position) const;
   /// The position after `position` at which those first change.
   int64_t next_change(int64_t position) const;
+  /// Runs of its positions, each with only the taps that fall inside the source.
+  std::vector<AxisSweep> without_padding() const;
+  /// With positions for taps, and taps for positions.
+  AxisSweep exchanged() const {
+    return {taps, first_tap, tap_step, source_size, dilation, stride, origin, count, first, step};
+  }
 };
 
 /// What has one element for each filter at each position of a step's window.

@@ -102,9 +102,12 @@ class Thin : public Kernel {
 
 }  // namespace
 
-bool is_thin(const ir::Step& step, const Operands& operands) {
+bool is_thin(const Setting& setting, const Operands& operands) {
+  const ir::Step& step = setting.step;
   const ir::View& right = step.inputs[1];
-  const int64_t most_rows = operands.multiplier.form() == Multiplier::Floats ? 16 : 8;
+  const int64_t most_rows = operands.multiplier.form() == Multiplier::Pairs ? 4
+                            : setting.simd.lanes == kMostLanes              ? 8
+                                                                            : 16;
   const bool is_readable = right.dtype == DType::Float32 ||
                            (!is_float8(right.dtype) && right.rounding == DType::Undefined);
   if (step.prologue.size > 0 || !is_readable || operands.rows > most_rows) return false;

@@ -2,27 +2,27 @@
 #include "cpu/winograd.hpp"
 
 #include "core/convert.hpp"
-#include "cpu/multiplier.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 
 using ir::View;
 
-bool suits_winograd(const Setting& setting) {
+bool suits_winograd(const Setting& setting, const Products& direct) {
   const ir::Step& step = setting.step;
   const auto& window = std::get<ir::Window>(step.attributes);
   if (window.direct || window.groups != 1 || window.kernel.size() < 2 ||
       element_count(window.strides) != 1) {
     return false;
   }
-  const View& result = swept_by(step);
-  const int64_t channels = step.inputs[0].shape.back(), filters = result.shape.back();
-  const int64_t depth = element_count(window.kernel) * channels;
-  // Its planes need float32, whatever the operands are.
-  const Multiplier direct = Multiplier::best(
-      setting.simd, {result.size() / filters, filters, depth}, is_narrow_product(step));
-  if (direct.form() == Multiplier::Tiles) return false;
+  const int64_t channels = step.inputs[0].shape.back(), filters = step.product.shape.back();
+  double to_beat = 0;
+  for (const std::unique_ptr<Operands>& x : direct) {
+    // Its planes need float32, whatever the operands are.
+    if (x->multiplier.form() == Multiplier::Tiles) return false;
+    to_beat += static_cast<double>(x->rows * x->columns) * static_cast<double>(x->depth) *
+               (x->multiplier.form() == Multiplier::Floats ? 1 : 0.7);
+  }
   const Tiling tiling(step);
   const auto rows = static_cast<double>(tiling.folds() * channels);
   const auto columns = static_cast<double>(filters);
@@ -38,9 +38,7 @@ bool suits_winograd(const Setting& setting) {
       static_cast<double>(tiling.folds()) * elements(channels) + elements(filters);
   const double transforms =
       12 * kPlanes * (static_cast<double>(tiling.count()) * per_tile + 2 * rows * columns);
-  return static_cast<double>(tiling.points()) * rows * columns + transforms <
-         static_cast<double>(result.size()) * static_cast<double>(depth) *
-             (direct.form() == Multiplier::Floats ? 1 : 0.7);
+  return static_cast<double>(tiling.points()) * rows * columns + transforms < to_beat;
 }
 
 Winograd::Winograd(const Setting& setting)

@@ -2,6 +2,7 @@
 // becomes one row in each of 36 planes, and the convolution a matrix product in each plane.
 #pragma once
 
+#include "cpu/gemm.hpp"
 #include "cpu/interpreter.hpp"
 #include "cpu/winograd_tiles.hpp"
 
@@ -64,8 +65,8 @@ class Winograd : public Kernel {
   Scratch<float> converted_;
 };
 
-/// Whether a convolution step can use these kernels, and gains by it.
-bool suits_winograd(const Setting& setting);
+/// Whether a convolution step can use these kernels, and gains over the `direct` products.
+bool suits_winograd(const Setting& setting, const Products& direct);
 /// The forward pass, or the data gradient. With many tiles, a task of these kernels takes some
 /// tiles and all filters. With few, the weights are the larger operand, so the whole image is
 /// transformed first, and a task takes some filters.

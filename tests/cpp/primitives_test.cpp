@@ -170,6 +170,12 @@ void add_windows(std::vector<Case>& cases) {
        {{2, 3, 3}, {1, 1, 1}, {2, 1, 1}, {1, 1, 1}}},
       // On AMX, a step of the data gradient's depth spans two taps.
       {"Seams", {3, 16, 18, 80}, {8, 9}, 75, {{3, 3}, {2, 2}, {1, 1}, {1, 1}}},
+      // These see so much padding that they are cut into pieces that see none.
+      {"OnePixel", {37, 1, 1, 70}, {1, 1}, 90, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}},
+      {"FourPixels", {45, 2, 2, 130}, {2, 2}, 144, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}},
+      {"SmallHalved", {40, 4, 3, 192}, {2, 2}, 200, {{4, 3}, {2, 2}, {1, 1}, {1, 1}, 2}},
+      {"FarApart", {3, 7, 30, 100}, {7, 15}, 96, {{3, 3}, {1, 2}, {9, 14}, {9, 14}}},
+      {"MostlyPadding", {30, 3, 100}, {20}, 70, {{5}, {1}, {1}, {11}}},
       {"Stem", {2, 20, 19, 3}, {10, 10}, 32, {{7, 7}, {2, 2}, {1, 1}, {3, 3}}},
       {"Deep", {3, 26, 26, 2}, {26, 26}, 16, {{2, 2}, {1, 1}, {1, 1}, {0, 1}}},
       {"Grey", {3, 9, 21, 1}, {5, 20}, 12, {{3, 4}, {2, 1}, {1, 2}, {1, 3}}},
@@ -230,8 +236,8 @@ void add_windows(std::vector<Case>& cases) {
                        return conv_weight_grad(x[0], x[1], g.window);
                      }});
     // In these, some windows see only padding, and have no maximum.
-    const bool has_maximum =
-        g.name != "Cropped" && g.name != "ManyRaggedTiles" && g.name != "FewOfManyPadded";
+    const bool has_maximum = !contains(
+        std::array{"Cropped", "ManyRaggedTiles", "FewOfManyPadded", "MostlyPadding"}, g.name);
     for (const bool maximum : {false, true}) {
       if (maximum && !has_maximum) continue;
       const auto pool = [=](Value x) {
