@@ -158,7 +158,7 @@ struct CellFunctions {
                    float* cell_gradient);
 };
 
-/// Between a square of pixels, row by row, and their rows in 36 planes that lie `stride` apart.
+/// Between a line or a square of pixels, and their rows in 6 or 36 planes that lie `stride` apart.
 /// Each reads and writes `count` channels, in whole vectors.
 struct WinogradTransforms {
   using ToPlanes = void (*)(const float* const* pixels, int64_t count, float* planes,
@@ -185,7 +185,7 @@ struct Simd {
   /// Does nothing but multiply and add, and returns how often.
   double (*multiply_in_registers)(int64_t rounds);
   Amx amx;
-  WinogradTransforms winograd;
+  std::array<WinogradTransforms, 2> winograd;  // Of lines, and of squares.
 
   void (*load_block)(DType, const void* source, const Block&, float* values, int64_t pitch);
   void (*store_run)(const float* values, int64_t count, DType, void* target);

@@ -11,23 +11,29 @@ using ir::View;
 bool suits_winograd(const Setting& setting, const Products& direct) {
   const ir::Step& step = setting.step;
   const auto& window = std::get<ir::Window>(step.attributes);
-  if (window.direct || window.groups != 1 || window.kernel.size() < 2 ||
-      element_count(window.strides) != 1) {
+  if (window.direct || window.groups != 1 || element_count(window.strides) != 1) {
     return false;
   }
   const int64_t channels = step.inputs[0].shape.back(), filters = step.product.shape.back();
   double to_beat = 0;
   for (const std::unique_ptr<Operands>& x : direct) {
+    const Multiplier::Form form = x->multiplier.form();
     // Its planes need float32, whatever the operands are.
-    if (x->multiplier.form() == Multiplier::Tiles) return false;
-    to_beat += static_cast<double>(x->rows * x->columns) * static_cast<double>(x->depth) *
-               (x->multiplier.form() == Multiplier::Floats ? 1 : 0.7);
+    if (form == Multiplier::Tiles) return false;
+    // Pairs take half the time, and gathering them as much as 8 columns.
+    const auto columns = static_cast<double>(x->columns);
+    to_beat += static_cast<double>(x->rows) * static_cast<double>(x->depth) *
+               (form == Multiplier::Floats  ? columns
+                : form == Multiplier::Pairs ? columns / 2 + 8
+                                            : 0.7 * columns);
   }
   const Tiling tiling(step);
   const auto rows = static_cast<double>(tiling.folds() * channels);
   const auto columns = static_cast<double>(filters);
   // Folds multiply the size of the planes, which would take much memory and leave the cache.
-  if (tiling.folds() > 1 && (rows > 1024 || rows * columns > 512 * 512)) return false;
+  if (tiling.folds() > 1 &&
+      (rows > 1024 || tiling.planes() * rows * columns > kMostPlanes * 512 * 512))
+    return false;
   // In multiplications. A transform costs about 12 for each element of a plane, in whole vectors,
   // and finding its pixels as much as half a vector. That of the weights costs twice as much, since
   // they come from memory.
@@ -37,7 +43,7 @@ bool suits_winograd(const Setting& setting, const Products& direct) {
   const double per_tile =
       static_cast<double>(tiling.folds()) * elements(channels) + elements(filters);
   const double transforms =
-      12 * kPlanes * (static_cast<double>(tiling.count()) * per_tile + 2 * rows * columns);
+      12 * tiling.planes() * (static_cast<double>(tiling.count()) * per_tile + 2 * rows * columns);
   return static_cast<double>(tiling.points()) * rows * columns + transforms < to_beat;
 }
 
@@ -46,16 +52,21 @@ Winograd::Winograd(const Setting& setting)
       step_(setting.step),
       workers_(setting.workers),
       tiling_(step_),
+      transforms_(simd_.winograd[tiling_.planes() == kMostPlanes ? 1 : 0]),
+      planes_(tiling_.planes()),
+      fold_taps_(tiling_.area(3)),
       tiles_{0, tiling_.count()},
       channels_(step_.inputs[0].shape.back()),
       filters_(step_.product.shape.back()),
       depth_(tiling_.folds() * channels_),
-      converted_(worker_bytes, (kPlanes + 1) * simd_.padded(std::max(channels_, filters_))) {}
+      converted_(worker_bytes, (planes_ + 1) * simd_.padded(std::max(channels_, filters_))) {}
 
 void Winograd::find_pixels(const Frame& frame, int worker, const View& image, const Tile& place,
                            int side, Range channels, const float** pixels) const {
   const int64_t spacing = image.shape.back(), pitch = simd_.padded(channels.count);
-  const int64_t height = image.shape.end()[-3], width = image.shape.end()[-2];
+  const int64_t height = image.shape.size() > 3 ? image.shape.end()[-3] : 1,
+                width = image.shape.end()[-2];
+  const int area = tiling_.area(side), line = tiling_.side(2, side);
   const int64_t down = tiling_.axis(1).dilation, across = tiling_.axis(2).dilation;
   const auto inside = [](Span span, int64_t step, int64_t size) {
     const AxisSweep taps{
@@ -66,24 +77,24 @@ void Winograd::find_pixels(const Frame& frame, int worker, const View& image, co
   const Range columns = inside(place.across, across, width);
   const bool in_place = image.dtype == DType::Float32 && pitch == channels.count;
   float* const converted = converted_.in(frame.scratch_of(worker));
-  if (pitch != channels.count) std::fill_n(converted, side * side * pitch, 0.0F);
-  if (rows.count < side || columns.count < side) {
-    float* const zeros = converted + side * side * pitch;
+  if (pitch != channels.count) std::fill_n(converted, area * pitch, 0.0F);
+  if (rows.count * columns.count < area) {
+    float* const zeros = converted + area * pitch;
     std::fill_n(zeros, pitch, 0.0F);
-    std::fill_n(pixels, side * side, zeros);
+    std::fill_n(pixels, area, zeros);
   }
   for (int64_t row = rows.first; row < rows.end() && columns.count > 0; ++row) {
     const int64_t pixel = (place.slice * height + place.down.first + row * down) * width +
                           place.across.first + columns.first * across;
     const void* start =
         advance(frame.at(image), pixel * spacing + channels.first, size_of(image.dtype));
-    float* const copy = converted + row * side * pitch;
+    float* const copy = converted + row * line * pitch;
     if (!in_place) {
       simd_.load_block(image.dtype, start, {columns.count, channels.count, across * spacing, 1},
                        copy, pitch);
     }
     for (int64_t i = 0; i < columns.count; ++i) {
-      pixels[row * side + columns.first + i] =
+      pixels[row * line + columns.first + i] =
           in_place ? static_cast<const float*>(start) + i * across * spacing : copy + i * pitch;
     }
   }
@@ -92,7 +103,7 @@ void Winograd::find_pixels(const Frame& frame, int worker, const View& image, co
 void Winograd::transform_image(const Frame& frame, int worker, const Tile& tile, Range folds,
                                float* row, int64_t stride) const {
   const AxisSweep &slices = tiling_.axis(0), &down = tiling_.axis(1), &across = tiling_.axis(2);
-  std::array<const float*, kPlanes> pixels;
+  std::array<const float*, kMostPlanes> pixels;
   const auto [sample, slice] = divide(tile.slice, slices.count);
   for (int64_t i = 0; i < folds.count; ++i) {
     const Fold fold = tiling_.fold(folds.first + i);
@@ -107,7 +118,7 @@ void Winograd::transform_image(const Frame& frame, int worker, const Tile& tile,
                 {is_inside ? sample * slices.source_size + depth : -1,
                  seen(down, tile.down, fold.top), seen(across, tile.across, fold.left), false},
                 6, {0, channels_}, pixels.data());
-    simd_.winograd.from_image(pixels.data(), channels_, row + i * channels_, stride);
+    transforms_.from_image(pixels.data(), channels_, row + i * channels_, stride);
   }
 }
 
@@ -126,14 +137,18 @@ void Winograd::transform_gradient(const Frame& frame, int worker, Range tiles, T
   for (int64_t i = tiles.first; i < tiles.end(); ++i) {
     const Tile tile = tiling_.tile(i);
     find_pixels(frame, worker, step_.inputs[1], tile, 4, channels, pixels.data());
-    simd_.winograd.from_gradient(pixels.data(), channels.count,
-                                 first_row + rows.next(tile) * planes.pitch, planes.stride);
+    transforms_.from_gradient(pixels.data(), channels.count,
+                              first_row + rows.next(tile) * planes.pitch, planes.stride);
   }
 }
 
-Range Winograd::lines_under(const View& image, Range tiles) const {
+Range Winograd::elements_under(const View& image, Range tiles) const {
   if (tiles.count == 0 || tiling_.axis(1).dilation > 1 || image.shape.size() > 4) return {0, 0};
   const Tile first = tiling_.tile(tiles.first), last = tiling_.tile(tiles.end() - 1);
+  if (tiling_.side(1, 4) == 1) {
+    const int64_t start = tiling_.pixel_of(first), end = tiling_.pixel_of(last) + 5;
+    return {start * image.shape.back(), std::max<int64_t>(end - start, 0) * image.shape.back()};
+  }
   const int64_t height = image.shape[1], line = image.shape[2] * image.shape[3];
   const int64_t top = first.slice * height + first.down.first + (first.continues ? 4 : 0);
   const int64_t bottom = last.slice * height + std::min(last.down.first + 5, height);
@@ -141,8 +156,8 @@ Range Winograd::lines_under(const View& image, Range tiles) const {
 }
 
 void Winograd::announce(const Frame& frame, const View& image, Range elements, int plane,
-                        Ahead& ahead) {
-  const Range own = elements.piece(plane, ceil_div(elements.count, kPlanes));
+                        Ahead& ahead) const {
+  const Range own = elements.piece(plane, ceil_div(elements.count, planes_));
   const auto size = static_cast<int64_t>(size_of(image.dtype));
   ahead.add(frame.at(image) + own.first * size, own.count * size);
 }

@@ -1,5 +1,6 @@
-// What the passes of Winograd's convolution share. An image is cut into tiles of 4x4 results. Each
-// becomes one row in each of 36 planes, and the convolution a matrix product in each plane.
+// What the passes of Winograd's convolution share. An image is cut into tiles of 4x4 results, or 4.
+// Each becomes one row in each of 36 planes, or 6, and the convolution a matrix product in each
+// plane.
 #pragma once
 
 #include "cpu/gemm.hpp"
@@ -8,10 +9,10 @@
 
 namespace onnxgrad::cpu {
 
-/// 36 matrices in scratch. Their sizes are padded, so that they do not share cache sets.
+/// Matrices in scratch. Their sizes are padded, so that they do not share cache sets.
 struct Planes {
   Planes() = default;
-  Planes(size_t& total, int64_t rows, int64_t row_pitch, int count = kPlanes)
+  Planes(size_t& total, int64_t rows, int64_t row_pitch, int count)
       : pitch(row_pitch),
         stride((round_up(rows * pitch, 16) / 16 | 1) * 16),
         place(total, count * stride) {}
@@ -35,11 +36,11 @@ class Winograd : public Kernel {
                        const Planes& planes, float* first_row) const;
   void transform_gradient(const Frame& frame, int worker, Range tiles, TileRows rows,
                           Range channels, const Planes& planes, float* first_row) const;
-  /// The elements of the lines of `image` that `tiles` cover, with a margin.
-  Range lines_under(const ir::View& image, Range tiles) const;
+  /// The elements of `image` that `tiles` cover, with a margin.
+  Range elements_under(const ir::View& image, Range tiles) const;
   /// Adds one plane's share of `elements`.
-  static void announce(const Frame& frame, const ir::View& image, Range elements, int plane,
-                       Ahead& ahead);
+  void announce(const Frame& frame, const ir::View& image, Range elements, int plane,
+                Ahead& ahead) const;
   /// The row of each tile, if they are sorted in such blocks.
   std::vector<int64_t> rows_in_blocks(int64_t block_tiles) const;
   /// Of all tiles, on all workers.
@@ -50,13 +51,15 @@ class Winograd : public Kernel {
   const ir::Step& step_;
   int workers_;
   Tiling tiling_;
+  const WinogradTransforms& transforms_;
+  int planes_, fold_taps_;
   Range tiles_;
   int64_t channels_, filters_;  // Of operand 0, and of the image that is cut into tiles.
   int64_t depth_;               // The channels of all folds.
 
  private:
-  /// Points a square of `pixels` at those of `place` in `image`, as floats in whole vectors, and
-  /// the others at zeros. A slice of -1 lies outside it.
+  /// Points `pixels`, `side` along each transformed axis, at those of `place` in `image`, as floats
+  /// in whole vectors, and the others at zeros. A slice of -1 lies outside it.
   void find_pixels(const Frame& frame, int worker, const ir::View& image, const Tile& place,
                    int side, Range channels, const float** pixels) const;
   void transform_image(const Frame& frame, int worker, const Tile& tile, Range folds, float* row,

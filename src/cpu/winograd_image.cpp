@@ -8,7 +8,7 @@ namespace onnxgrad::cpu {
 namespace {
 
 constexpr int64_t kWeightRows = 16;  // Of a panel, transformed together.
-constexpr int64_t kRunTiles = 4;     // Neighbours whose results are written together.
+constexpr int64_t kRunPixels = 64;   // Of neighbouring tiles, which are written together.
 
 /// Both ways to cut up the work end with a block of tiles in `sums_`.
 class WinogradImage : public Winograd {
@@ -20,8 +20,8 @@ class WinogradImage : public Winograd {
         part_tiles_(round_up(ceil_div(tiles_.count, 64), block_tiles)),
         parts_(ceil_div(tiles_.count, part_tiles_)),
         sink_(setting, *this, parts_),
-        taps_(worker_bytes, 9 * kWeightRows * width_),
-        pixels_(worker_bytes, 16 * kRunTiles * simd_.padded(filters_) + kMostLanes) {}
+        taps_(worker_bytes, fold_taps_ * kWeightRows * width_),
+        pixels_(worker_bytes, kRunPixels * simd_.padded(filters_) + kMostLanes) {}
 
   /// The weights of one of a fold's taps, as [channels, filters], for as much of `depth` as the
   /// fold has. Their data is null beyond the window.
@@ -43,11 +43,11 @@ class WinogradImage : public Winograd {
   void transform_weights(const Frame& frame, int worker, Range depth, Range filters,
                          float* planes) const {
     float* const taps = taps_.in(frame.scratch_of(worker));
-    if (filters.count < width_) std::fill_n(taps, 9 * kWeightRows * width_, 0.0F);
+    if (filters.count < width_) std::fill_n(taps, fold_taps_ * kWeightRows * width_, 0.0F);
     std::array<const float*, 9> sources;
     for (int64_t done = 0, rows = 0; done < depth.count; done += rows) {
       const Range next{depth.first + done, std::min(depth.count - done, kWeightRows)};
-      for (int64_t tap = 0; tap < 9; ++tap) {
+      for (int64_t tap = 0; tap < fold_taps_; ++tap) {
         const Matrix matrix = weights_at(frame, tap, next, filters);
         float* const copy = taps + tap * kWeightRows * width_;
         rows = matrix.block.rows;
@@ -59,8 +59,8 @@ class WinogradImage : public Winograd {
         simd_.load_block(matrix.dtype, matrix.data, matrix.block, copy, width_);
         simd_.round_run(copy, rows * width_, step_.inputs[1].rounding);
       }
-      simd_.winograd.from_weight(sources.data(), rows * width_, planes + done * width_,
-                                 weights_.stride);
+      transforms_.from_weight(sources.data(), rows * width_, planes + done * width_,
+                              weights_.stride);
     }
   }
 
@@ -68,19 +68,23 @@ class WinogradImage : public Winograd {
                    Range filters) const {
     const float* const sums = sums_.place.in(frame.scratch_of(worker));
     float* const buffer = pixels_.in(frame.scratch_of(worker));
-    const int64_t pitch = simd_.padded(filters.count), line = 4 * kRunTiles * pitch;
+    const int64_t pitch = simd_.padded(filters.count),
+                  line = kRunPixels / tiling_.side(1, 4) * pitch;
+    const int run_tiles = kRunPixels / tiling_.area(4);
     const int64_t down = tiling_.axis(1).dilation * tiling_.sweep.result[2];
     std::array<float*, 16> pixels;
     for (int64_t index = tiles.first; index < tiles.end();) {
       const Tile first = tiling_.tile(index);
       int64_t width = 0;
-      for (const int64_t end = std::min(index + kRunTiles, tiles.end()); index < end; ++index) {
+      for (const int64_t end = std::min(index + run_tiles, tiles.end()); index < end; ++index) {
         const Tile tile = tiling_.tile(index);
         if (width > 0 && !tile.continues) break;
-        for (int64_t at = 0; at < 16; ++at)
-          pixels[at] = buffer + at / 4 * line + (width + at % 4) * pitch;
-        simd_.winograd.to_result(sums + rows.next(tile) * sums_.pitch, sums_.stride, filters.count,
-                                 pixels.data());
+        for (int row = 0, at = 0; row < tiling_.side(1, 4); ++row) {
+          for (int column = 0; column < tiling_.side(2, 4); ++column)
+            pixels[at++] = buffer + row * line + (width + column) * pitch;
+        }
+        transforms_.to_result(sums + rows.next(tile) * sums_.pitch, sums_.stride, filters.count,
+                              pixels.data());
         width += tile.across.count;
       }
       for (int64_t row = 0; row < first.down.count; ++row) {
@@ -106,9 +110,9 @@ class ByTiles : public WinogradImage {
   /// Large weights come from memory for each block, which must have work enough to hide that.
   explicit ByTiles(const Setting& setting)
       : WinogradImage(setting, setting.step.inputs[1].size() > 9 * 128 * 128 ? 48 : 24) {
-    weights_ = {shared_bytes, ceil_div(filters_, width_) * depth_, width_};
+    weights_ = {shared_bytes, ceil_div(filters_, width_) * depth_, width_, planes_};
     sums_ = {worker_bytes, block_tiles_, simd_.padded(std::max(depth_, filters_)) + kMostLanes,
-             kPlanes + 1};
+             planes_ + 1};
   }
 
   void run(const Frame& frame) override {
@@ -137,29 +141,30 @@ class ByTiles : public WinogradImage {
   }
 
  private:
-  /// What the expression needs for one of `tiles`, if it is the turn of one.
+  /// What the expression needs for some of `tiles`, if it is the turn of any.
   void announce_result(const Frame& frame, Range tiles, int plane, Ahead& ahead) const {
-    const int64_t index = plane - std::max<int64_t>(kPlanes - tiles.count, 0);
+    const int64_t index = plane - std::max<int64_t>(planes_ - tiles.count, 0);
     if (index < 0 || tiling_.axis(2).dilation > 1) return;
-    const Tile tile = tiling_.tile(tiles.first + index);
+    const Range some = tiles.piece(index, std::max<int64_t>(tiles.count / planes_, 1));
+    const Tile tile = tiling_.tile(some.first);
     sink_.announce(frame,
-                   {tiling_.pixel_of(tile) * filters_, tile.across.count * filters_,
+                   {tiling_.pixel_of(tile) * filters_, some.count * tile.across.count * filters_,
                     tile.down.count, tiling_.axis(1).dilation * tiling_.sweep.result[2] * filters_},
                    ahead);
   }
 
   void multiply(const Frame& frame, float* sums, Range tiles, const TileRows& rows) const {
     const Range next =
-        lines_under(step_.inputs[0], tiles_.piece(tiles.first / block_tiles_ + 1, block_tiles_));
+        elements_under(step_.inputs[0], tiles_.piece(tiles.first / block_tiles_ + 1, block_tiles_));
     const float* const weights = weights_.place.in(frame.shared_scratch);
-    for (int plane = 0; plane < kPlanes; ++plane) {
+    for (int plane = 0; plane < planes_; ++plane) {
       const Range used = rows.of_plane(plane);
       float* const results = sums + plane * sums_.stride + used.first * sums_.pitch;
       for (int64_t column = 0; column < filters_; column += width_) {
         Ahead ahead;
         if (column == 0) announce(frame, step_.inputs[0], next, plane, ahead);
         if (column + width_ >= filters_) announce_result(frame, tiles, plane, ahead);
-        weights_.announce(weights + column * depth_, (plane + 1) % kPlanes, depth_, width_, ahead);
+        weights_.announce(weights + column * depth_, (plane + 1) % planes_, depth_, width_, ahead);
         simd_.multiply({used.count, std::min(filters_ - column, width_), depth_,
                         results + sums_.stride, sums_.pitch, 1,
                         weights + plane * weights_.stride + column * depth_, width_,
@@ -176,9 +181,9 @@ class ByFilters : public WinogradImage {
       : WinogradImage(setting, 64),
         task_filters_(round_up(32, width_)),
         rows_(rows_in_blocks(block_tiles_)),
-        image_(shared_bytes, tiles_.count, simd_.padded(depth_) + kMostLanes) {
-    weights_ = {worker_bytes, task_filters_ / width_ * kDepth, width_};
-    sums_ = {worker_bytes, block_tiles_, task_filters_};
+        image_(shared_bytes, tiles_.count, simd_.padded(depth_) + kMostLanes, planes_) {
+    weights_ = {worker_bytes, task_filters_ / width_ * kDepth, width_, planes_};
+    sums_ = {worker_bytes, block_tiles_, task_filters_, planes_};
   }
 
   void run(const Frame& frame) override {
@@ -214,12 +219,13 @@ class ByFilters : public WinogradImage {
       transform_weights(frame, worker, channels, filters.piece(column / width_, width_),
                         weights + column * kDepth);
     }
-    for (int plane = 0; plane < kPlanes; ++plane) {
+    for (int plane = 0; plane < planes_; ++plane) {
       Ahead ahead;
-      if (plane + 1 < kPlanes)
+      if (plane + 1 < planes_)
         image_.announce(image, plane + 1, tiles.count, channels.count, ahead);
-      if (const Range some = next.piece(plane % 4, kDepth / 4); some.count > 0) {
-        const Matrix coming = weights_at(frame, plane / 4, some, filters);
+      const int turns = planes_ / fold_taps_;
+      if (const Range some = next.piece(plane % turns, kDepth / turns); some.count > 0) {
+        const Matrix coming = weights_at(frame, plane / turns, some, filters);
         if (coming.data != nullptr) coming.announce(ahead);
       }
       const Range used = rows.of_plane(plane);

@@ -7,14 +7,15 @@ namespace onnxgrad::cpu {
 namespace {
 
 /// Tiles of 4 and then of 3 need fewer points than a last one that overhangs: 14 is 4 + 4 + 3 + 3.
-std::vector<Span> spans_along(const AxisSweep& axis) {
+std::vector<Span> spans_along(const AxisSweep& axis, int64_t longest) {
   std::vector<Span> spans;
   for (int64_t phase = 0; phase < std::min(axis.dilation, axis.count); ++phase) {
-    const int64_t size = ceil_div(axis.count - phase, axis.dilation), tiles = ceil_div(size, 4);
+    const int64_t size = ceil_div(axis.count - phase, axis.dilation),
+                  tiles = ceil_div(size, longest);
     for (int64_t index = 0, done = 0; index < tiles; ++index, done += spans.back().count) {
       const int64_t left = size - done;
       spans.push_back({phase + done * axis.dilation,
-                       left > 3 * (tiles - index) ? 4 : std::min<int64_t>(left, 3)});
+                       std::min({left, longest, int64_t{left > 3 * (tiles - index) ? 4 : 3}})});
     }
   }
   return spans;
@@ -26,8 +27,8 @@ Tiling::Tiling(const ir::Step& step)
     : sweep(std::get<ir::Window>(step.attributes), step.inputs[0].shape, swept_by(step).shape,
             step.op == ir::Op::ConvDataGrad),
       slices_(swept_by(step).shape[0] * sweep.result[0]),
-      down_(spans_along(axis(1))),
-      across_(spans_along(axis(2))) {
+      down_(spans_along(axis(1), side(1, 4))),
+      across_(spans_along(axis(2), side(2, 4))) {
   std::ranges::sort(down_, {}, &Span::first);
 }
 
@@ -39,10 +40,10 @@ Tile Tiling::tile(int64_t index) const {
 }
 
 int64_t Tiling::points() const {
-  const auto along = [](const std::vector<Span>& spans) {
-    return 6 * std::ssize(spans) - std::ranges::count_if(spans, &Span::is_short);
+  const auto along = [&](size_t index, const std::vector<Span>& spans) {
+    return side(index, 5) * std::ssize(spans) + std::ranges::count(spans, false, &Span::is_short);
   };
-  return slices_ * along(down_) * along(across_);
+  return slices_ * along(1, down_) * along(2, across_);
 }
 
 Fold Tiling::fold(int64_t index) const {
@@ -53,20 +54,20 @@ Fold Tiling::fold(int64_t index) const {
 }
 
 int64_t Tiling::tap_number(const Fold& fold, int64_t tap) const {
-  const int64_t row = fold.top + tap / 3, column = fold.left + tap % 3;
+  const int64_t row = fold.top + tap / side(2, 3), column = fold.left + tap % side(2, 3);
   if (row >= sweep.kernel[1] || column >= sweep.kernel[2]) return -1;
   return sweep.tap_number(axis(0).window_tap(fold.depth), axis(1).window_tap(row),
                           axis(2).window_tap(column));
 }
 
-TileRows::TileRows(const Tiling& tiling, Range tiles) {
+TileRows::TileRows(const Tiling& tiling, Range tiles) : points_across_(tiling.side(2, 6)) {
   for (int64_t i = tiles.first; i < tiles.end(); ++i) ++starts_[kind_of(tiling.tile(i)) + 1];
   std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
   next_ = starts_;
 }
 
 Range TileRows::of_plane(int plane) const {
-  const bool needs_height = plane / 6 == 5, needs_width = plane % 6 == 5;
+  const bool needs_height = plane / points_across_ == 5, needs_width = plane % points_across_ == 5;
   const int64_t first = starts_[needs_height ? Whole : Low];
   const int64_t end = needs_width    ? starts_[Narrow]
                       : needs_height ? starts_[Small]

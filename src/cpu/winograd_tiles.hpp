@@ -1,11 +1,12 @@
-// How Winograd's convolution cuts an image into tiles, and a window into pieces of 3x3.
+// How Winograd's convolution cuts an image into tiles, and a window into pieces of 3x3. Along an
+// axis where the window has one tap, both have a size of one, and nothing is transformed.
 #pragma once
 
 #include "cpu/sweep.hpp"
 
 namespace onnxgrad::cpu {
 
-constexpr int kPlanes = 36;
+constexpr int kMostPlanes = 36;
 
 /// Up to four results along one axis, as far apart as the window's taps.
 struct Span {
@@ -31,6 +32,11 @@ class Tiling {
   /// For any pass of a convolution with strides of 1. A data gradient's window is flipped.
   explicit Tiling(const ir::Step& step);
 
+  /// Along axis 1 or 2, of what has `size` where it is transformed: 6 points, 4 results or 3 taps.
+  int side(size_t index, int size) const { return sweep.kernel[index] > 1 ? size : 1; }
+  int area(int size) const { return side(1, size) * side(2, size); }
+  int planes() const { return area(6); }
+
   int64_t count() const { return slices_ * std::ssize(down_) * std::ssize(across_); }
   Tile tile(int64_t index) const;
   /// The rows of all planes that are multiplied.
@@ -38,7 +44,7 @@ class Tiling {
 
   int64_t folds() const { return sweep.kernel[0] * folds_along(1) * folds_along(2); }
   Fold fold(int64_t index) const;
-  /// The number in the weights of one of a fold's nine taps, or -1 beyond the window.
+  /// The number in the weights of one of a fold's taps, or -1 beyond the window.
   int64_t tap_number(const Fold& fold, int64_t tap) const;
 
   const AxisSweep& axis(size_t index) const { return sweep.phases[index][0]; }
@@ -73,6 +79,7 @@ class TileRows {
     return tile.across.is_short() ? Narrow : Whole;
   }
 
+  int points_across_;
   std::array<int64_t, 5> starts_{}, next_{};
 };
 

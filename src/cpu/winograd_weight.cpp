@@ -20,10 +20,10 @@ class WeightByTiles : public Winograd {
         part_tiles_(ceil_div(tiles_.count, part_count())),
         parts_(ceil_div(tiles_.count, part_tiles_)),
         sink_(setting, *this, tap_count_),
-        image_(worker_bytes, block_tiles_, simd_.padded(channels_) + kMostLanes),
-        gradient_(worker_bytes, block_tiles_, simd_.padded(filters_) + kMostLanes),
-        sums_(worker_bytes, channels_, simd_.padded(filters_)),
-        taps_(worker_bytes, 9 * sums_.pitch),
+        image_(worker_bytes, block_tiles_, simd_.padded(channels_) + kMostLanes, planes_),
+        gradient_(worker_bytes, block_tiles_, simd_.padded(filters_) + kMostLanes, planes_),
+        sums_(worker_bytes, channels_, simd_.padded(filters_), planes_),
+        taps_(worker_bytes, fold_taps_ * sums_.pitch),
         results_(shared_bytes, parts_ * tap_count_ * tap_pitch_) {}
 
   void run(const Frame& frame) override {
@@ -66,12 +66,12 @@ class WeightByTiles : public Winograd {
     const TileRows rows(tiling_, tiles);
     transform_image(frame, worker, tiles, rows, {fold, 1}, image_, image);
     transform_gradient(frame, worker, tiles, rows, {0, filters_}, gradient_, gradient);
-    const std::array next{lines_under(step_.inputs[0], next_tiles),
-                          lines_under(step_.inputs[1], next_tiles)};
-    for (int plane = 0; plane < kPlanes; ++plane) {
+    const std::array next{elements_under(step_.inputs[0], next_tiles),
+                          elements_under(step_.inputs[1], next_tiles)};
+    for (int plane = 0; plane < planes_; ++plane) {
       Ahead ahead;
       for (const size_t i : {0, 1}) announce(frame, step_.inputs[i], next[i], plane, ahead);
-      if (plane + 1 < kPlanes && tap_size_ > kSmallPlane) {
+      if (plane + 1 < planes_ && tap_size_ > kSmallPlane) {
         image_.announce(image, plane + 1, tiles.count, channels_, ahead);
         gradient_.announce(gradient, plane + 1, tiles.count, filters_, ahead);
       }
@@ -87,14 +87,14 @@ class WeightByTiles : public Winograd {
   void write_taps(std::byte* scratch, const Fold& fold, float* result) const {
     std::array<float*, 9> taps;
     std::array<int64_t, 9> numbers;
-    for (int64_t tap = 0; tap < 9; ++tap) {
+    for (int64_t tap = 0; tap < fold_taps_; ++tap) {
       taps[tap] = taps_.in(scratch) + tap * sums_.pitch;
       numbers[tap] = tiling_.tap_number(fold, tap);
     }
     for (int64_t i = 0; i < channels_; ++i) {
-      simd_.winograd.to_weight(sums_.place.in(scratch) + i * sums_.pitch, sums_.stride, filters_,
-                               taps.data());
-      for (int64_t tap = 0; tap < 9; ++tap) {
+      transforms_.to_weight(sums_.place.in(scratch) + i * sums_.pitch, sums_.stride, filters_,
+                            taps.data());
+      for (int64_t tap = 0; tap < fold_taps_; ++tap) {
         if (numbers[tap] >= 0)
           std::copy_n(taps[tap], filters_, result + numbers[tap] * tap_pitch_ + i * filters_);
       }
@@ -118,10 +118,10 @@ class WeightByFilters : public Winograd {
         sink_(setting, *this, 1),
         sorted_(tiling_, tiles_),
         rows_(rows_in_blocks(tiles_.count)),
-        image_(shared_bytes, tiles_.count, simd_.padded(depth_) + kMostLanes),
-        gradient_(worker_bytes, tiles_.count, width_),
-        sums_(worker_bytes, kRows, width_),
-        taps_(worker_bytes, 9 * kRows * width_ + kMostLanes) {}
+        image_(shared_bytes, tiles_.count, simd_.padded(depth_) + kMostLanes, planes_),
+        gradient_(worker_bytes, tiles_.count, width_, planes_),
+        sums_(worker_bytes, kRows, width_, planes_),
+        taps_(worker_bytes, fold_taps_ * kRows * width_ + kMostLanes) {}
 
   void run(const Frame& frame) override {
     sink_.begin(frame);
@@ -148,9 +148,9 @@ class WeightByFilters : public Winograd {
     std::byte* const scratch = frame.scratch_of(worker);
     const float* const image = image_.place.in(frame.shared_scratch) + channels.first;
     const float* const gradient = gradient_.place.in(scratch);
-    for (int plane = 0; plane < kPlanes; ++plane) {
+    for (int plane = 0; plane < planes_; ++plane) {
       Ahead ahead;
-      if (plane + 1 < kPlanes) {
+      if (plane + 1 < planes_) {
         image_.announce(image, plane + 1, tiles_.count, channels.count, ahead);
         gradient_.announce(gradient, plane + 1, tiles_.count, filters.count, ahead);
       }
@@ -167,10 +167,11 @@ class WeightByFilters : public Winograd {
                   Range filters) const {
     std::byte* const scratch = frame.scratch_of(worker);
     std::array<float*, 9> taps;
-    for (int64_t tap = 0; tap < 9; ++tap) taps[tap] = taps_.in(scratch) + tap * kRows * width_;
-    simd_.winograd.to_weight(sums_.place.in(scratch), sums_.stride, channels.count * width_,
-                             taps.data());
-    for (int64_t tap = 0; tap < 9; ++tap) {
+    for (int64_t tap = 0; tap < fold_taps_; ++tap)
+      taps[tap] = taps_.in(scratch) + tap * kRows * width_;
+    transforms_.to_weight(sums_.place.in(scratch), sums_.stride, channels.count * width_,
+                          taps.data());
+    for (int64_t tap = 0; tap < fold_taps_; ++tap) {
       const int64_t number = tiling_.tap_number(fold, tap);
       if (number < 0) continue;
       const int64_t first = (number * channels_ + channels.first) * filters_ + filters.first;

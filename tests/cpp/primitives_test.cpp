@@ -168,6 +168,15 @@ void add_windows(std::vector<Case>& cases) {
        {4, 11, 12},
        36,
        {{2, 3, 3}, {1, 1, 1}, {2, 1, 1}, {1, 1, 1}}},
+      // And with tiles along one axis.
+      {"ManyAlong", {3, 203, 45}, {201}, 51, {{3}, {1}, {1}, {0}}},
+      {"FewAlong", {2, 75, 70}, {77}, 72, {{8}, {1}, {2}, {9}}},
+      {"ManyDown", {2, 18, 17, 48}, {18, 15}, 50, {{3, 1}, {1, 1}, {1, 2}, {1, -1}}},
+      {"FewAcross",
+       {2, 2, 3, 23, 64},
+       {1, 4, 23},
+       80,
+       {{2, 1, 3}, {1, 1, 1}, {1, 3, 1}, {0, 0, 1}}},
       // On AMX, a step of the data gradient's depth spans two taps.
       {"Seams", {3, 16, 18, 80}, {8, 9}, 75, {{3, 3}, {2, 2}, {1, 1}, {1, 1}}},
       // These see so much padding that they are cut into pieces that see none.
@@ -236,8 +245,9 @@ void add_windows(std::vector<Case>& cases) {
                        return conv_weight_grad(x[0], x[1], g.window);
                      }});
     // In these, some windows see only padding, and have no maximum.
-    const bool has_maximum = !contains(
-        std::array{"Cropped", "ManyRaggedTiles", "FewOfManyPadded", "MostlyPadding"}, g.name);
+    const bool has_maximum = !contains(std::array{"Cropped", "ManyRaggedTiles", "FewOfManyPadded",
+                                                  "MostlyPadding", "ManyDown", "FewAcross"},
+                                       g.name);
     for (const bool maximum : {false, true}) {
       if (maximum && !has_maximum) continue;
       const auto pool = [=](Value x) {

@@ -1,4 +1,4 @@
-// The transforms of Winograd's F(4x4, 3x3), across channels.
+// The transforms of Winograd's F(4x4, 3x3) and F(4, 3), across channels.
 #include "cpu/simd/targets.hpp"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/winograd.cpp"
@@ -102,27 +102,41 @@ HWY_INLINE void on_both_axes(const Read& read, const Write& write) {
   }
 }
 
-template <class Rule>
+template <class Rule, int kAxes, class Read, class Write>
+HWY_INLINE void transform(const Read& read, const Write& write) {
+  if constexpr (kAxes == 2) return on_both_axes<Rule>(read, write);
+  Vector x[Rule::kFrom], y[Rule::kTo];
+#pragma GCC unroll 6
+  for (int i = 0; i < Rule::kFrom; ++i) x[i] = read(i);
+  Rule::along(x, y);
+#pragma GCC unroll 6
+  for (int i = 0; i < Rule::kTo; ++i) write(i, y[i]);
+}
+
+template <class Rule, int kAxes>
 void to_planes(const float* const* pixels, int64_t count, float* planes, int64_t stride) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    on_both_axes<Rule>([&](int at) ONNXGRAD_LAMBDA { return load(pixels[at] + i); },
-                       [&](int at, Vector value)
-                           ONNXGRAD_LAMBDA { store(value, planes + at * stride + i); });
+    transform<Rule, kAxes>([&](int at) ONNXGRAD_LAMBDA { return load(pixels[at] + i); },
+                           [&](int at, Vector value)
+                               ONNXGRAD_LAMBDA { store(value, planes + at * stride + i); });
   }
 }
 
-template <class Rule>
+template <class Rule, int kAxes>
 void from_planes(const float* planes, int64_t stride, int64_t count, float* const* pixels) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    on_both_axes<Rule>([&](int at) ONNXGRAD_LAMBDA { return load(planes + at * stride + i); },
-                       [&](int at, Vector value) ONNXGRAD_LAMBDA { store(value, pixels[at] + i); });
+    transform<Rule, kAxes>([&](int at) ONNXGRAD_LAMBDA { return load(planes + at * stride + i); },
+                           [&](int at, Vector value)
+                               ONNXGRAD_LAMBDA { store(value, pixels[at] + i); });
   }
 }
 
-void fill_winograd(Simd& simd) {
-  simd.winograd = {to_planes<FromImage>, to_planes<FromWeight>, to_planes<FromGradient>,
-                   from_planes<ToResult>, from_planes<ToWeight>};
-}
+template <int kAxes>
+constexpr WinogradTransforms kTransforms{
+    to_planes<FromImage, kAxes>, to_planes<FromWeight, kAxes>, to_planes<FromGradient, kAxes>,
+    from_planes<ToResult, kAxes>, from_planes<ToWeight, kAxes>};
+
+void fill_winograd(Simd& simd) { simd.winograd = {kTransforms<1>, kTransforms<2>}; }
 
 }  // namespace onnxgrad::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
