@@ -11,8 +11,10 @@ using ir::View;
 bool suits_winograd(const Setting& setting, const Products& direct) {
   const ir::Step& step = setting.step;
   const auto& window = std::get<ir::Window>(step.attributes);
-  if (window.direct || window.groups != 1 || element_count(window.strides) != 1) {
-    return false;
+  if (window.direct || window.groups != 1) return false;
+  for (int axis = 0; axis < window.rank(); ++axis) {
+    if (window.strides[axis] > 1 && (window.dilations[axis] > 1 || axis + 2 < window.rank()))
+      return false;
   }
   const int64_t channels = step.inputs[0].shape.back(), filters = step.product.shape.back();
   double to_beat = 0;
@@ -28,6 +30,7 @@ bool suits_winograd(const Setting& setting, const Products& direct) {
                                             : 0.7 * columns);
   }
   const Tiling tiling(step);
+  if (tiling.planes() == 1) return false;
   const auto rows = static_cast<double>(tiling.folds() * channels);
   const auto columns = static_cast<double>(filters);
   // Folds multiply the size of the planes, which would take much memory and leave the cache.
@@ -44,7 +47,8 @@ bool suits_winograd(const Setting& setting, const Products& direct) {
       static_cast<double>(tiling.folds()) * elements(channels) + elements(filters);
   const double transforms =
       12 * tiling.planes() * (static_cast<double>(tiling.count()) * per_tile + 2 * rows * columns);
-  return static_cast<double>(tiling.points()) * rows * columns + transforms < to_beat;
+  return static_cast<double>(tiling.points()) * rows * columns + transforms <
+         to_beat / static_cast<double>(tiling.phases());
 }
 
 Winograd::Winograd(const Setting& setting)
@@ -67,7 +71,8 @@ void Winograd::find_pixels(const Frame& frame, int worker, const View& image, co
   const int64_t height = image.shape.size() > 3 ? image.shape.end()[-3] : 1,
                 width = image.shape.end()[-2];
   const int area = tiling_.area(side), line = tiling_.side(2, side);
-  const int64_t down = tiling_.axis(1).dilation, across = tiling_.axis(2).dilation;
+  const int64_t down = tiling_.axis(1).dilation * stride_in(image, 1);
+  const int64_t across = tiling_.axis(2).dilation * stride_in(image, 2);
   const auto inside = [](Span span, int64_t step, int64_t size) {
     const AxisSweep taps{
         .source_size = size, .dilation = step, .origin = span.first, .taps = span.count};
@@ -111,8 +116,9 @@ void Winograd::transform_image(const Frame& frame, int worker, const Tile& tile,
     const bool is_inside = depth >= 0 && depth < slices.source_size;
     // What only the taps beyond the window would see is left out, lest a NaN there spread.
     const auto seen = [](const AxisSweep& axis, Span span, int64_t tap) {
-      return Span{axis.source(span.first, tap),
-                  span.count + std::min<int64_t>(axis.taps - tap, 3) - 1};
+      const int64_t taps =
+          axis.stride == 1 ? axis.taps - tap : ceil_div(axis.taps - tap, axis.stride);
+      return Span{axis.source(span.first, tap), span.count + std::min<int64_t>(taps, 3) - 1};
     };
     find_pixels(frame, worker, step_.inputs[0],
                 {is_inside ? sample * slices.source_size + depth : -1,
@@ -145,14 +151,17 @@ void Winograd::transform_gradient(const Frame& frame, int worker, Range tiles, T
 Range Winograd::elements_under(const View& image, Range tiles) const {
   if (tiles.count == 0 || tiling_.axis(1).dilation > 1 || image.shape.size() > 4) return {0, 0};
   const Tile first = tiling_.tile(tiles.first), last = tiling_.tile(tiles.end() - 1);
-  if (tiling_.side(1, 4) == 1) {
-    const int64_t start = tiling_.pixel_of(first), end = tiling_.pixel_of(last) + 5;
-    return {start * image.shape.back(), std::max<int64_t>(end - start, 0) * image.shape.back()};
-  }
-  const int64_t height = image.shape[1], line = image.shape[2] * image.shape[3];
-  const int64_t top = first.slice * height + first.down.first + (first.continues ? 4 : 0);
-  const int64_t bottom = last.slice * height + std::min(last.down.first + 5, height);
-  return {top * line, std::max<int64_t>(bottom - top, 0) * line};
+  const int64_t height = image.shape.size() > 3 ? image.shape[1] : 1, width = image.shape.end()[-2];
+  const int64_t down = stride_in(image, 1), across = stride_in(image, 2);
+  const auto line_of = [&](const Tile& tile, int64_t row) {
+    return (tile.slice * height + std::min((tile.down.first + row) * down, height)) * width;
+  };
+  const bool takes_lines = tiling_.side(1, 4) > 1;
+  const int64_t start = takes_lines ? line_of(first, first.continues ? 4 : 0)
+                                    : line_of(first, 0) + first.across.first * across;
+  const int64_t end =
+      takes_lines ? line_of(last, 5) : line_of(last, 0) + (last.across.first + 5) * across;
+  return {start * image.shape.back(), std::max<int64_t>(end - start, 0) * image.shape.back()};
 }
 
 void Winograd::announce(const Frame& frame, const View& image, Range elements, int plane,

@@ -58,6 +58,10 @@ class Winograd : public Kernel {
   int64_t depth_;               // The channels of all folds.
 
  private:
+  /// Between the pixels of an operand that neighbouring results see, along axis 1 or 2.
+  int64_t stride_in(const ir::View& image, size_t axis) const {
+    return &image == step_.inputs.data() ? tiling_.axis(axis).stride : 1;
+  }
   /// Points `pixels`, `side` along each transformed axis, at those of `place` in `image`, as floats
   /// in whole vectors, and the others at zeros. A slice of -1 lies outside it.
   void find_pixels(const Frame& frame, int worker, const ir::View& image, const Tile& place,

@@ -12,6 +12,16 @@ constexpr int64_t kRunPixels = 64;   // Of neighbouring tiles, which are written
 
 /// Both ways to cut up the work end with a block of tiles in `sums_`.
 class WinogradImage : public Winograd {
+ public:
+  void run(const Frame& frame) final {
+    sink_.begin(frame);
+    for (int64_t phase = 0; phase < tiling_.phases(); ++phase) {
+      tiling_.choose_phase(phase);
+      run_phase(frame);
+    }
+    sink_.finish(frame);
+  }
+
  protected:
   WinogradImage(const Setting& setting, int64_t block_tiles)
       : Winograd(setting),
@@ -22,6 +32,8 @@ class WinogradImage : public Winograd {
         sink_(setting, *this, parts_),
         taps_(worker_bytes, fold_taps_ * kWeightRows * width_),
         pixels_(worker_bytes, kRunPixels * simd_.padded(filters_) + kMostLanes) {}
+
+  virtual void run_phase(const Frame& frame) const = 0;
 
   /// The weights of one of a fold's taps, as [channels, filters], for as much of `depth` as the
   /// fold has. Their data is null beyond the window.
@@ -71,7 +83,6 @@ class WinogradImage : public Winograd {
     const int64_t pitch = simd_.padded(filters.count),
                   line = kRunPixels / tiling_.side(1, 4) * pitch;
     const int run_tiles = kRunPixels / tiling_.area(4);
-    const int64_t down = tiling_.axis(1).dilation * tiling_.sweep.result[2];
     std::array<float*, 16> pixels;
     for (int64_t index = tiles.first; index < tiles.end();) {
       const Tile first = tiling_.tile(index);
@@ -87,10 +98,13 @@ class WinogradImage : public Winograd {
                               pixels.data());
         width += tile.across.count;
       }
-      for (int64_t row = 0; row < first.down.count; ++row) {
+      // A later phase may have one position less.
+      width = std::min(width, tiling_.axis(2).count - first.across.first);
+      const int64_t height = std::min(first.down.count, tiling_.axis(1).count - first.down.first);
+      for (int64_t row = 0; row < height && width > 0; ++row) {
         sink_.take(frame, worker, part,
-                   {(tiling_.pixel_of(first) + row * down) * filters_ + filters.first,
-                    filters.count, width, tiling_.axis(2).dilation * filters_},
+                   {tiling_.pixel_of(first, row) * filters_ + filters.first, filters.count, width,
+                    tiling_.spacing() * filters_},
                    buffer + row * line, pitch);
       }
     }
@@ -115,8 +129,8 @@ class ByTiles : public WinogradImage {
              planes_ + 1};
   }
 
-  void run(const Frame& frame) override {
-    sink_.begin(frame);
+ private:
+  void run_phase(const Frame& frame) const override {
     const int64_t blocks = ceil_div(depth_, kWeightRows);
     parallel_for(ceil_div(filters_, width_) * blocks, workers_, [&](int64_t task, int worker) {
       const Range depth = Range{0, depth_}.piece(task % blocks, kWeightRows);
@@ -137,19 +151,18 @@ class ByTiles : public WinogradImage {
         write_tiles(frame, worker, part, tiles, rows, {0, filters_});
       }
     });
-    sink_.finish(frame);
   }
 
- private:
   /// What the expression needs for some of `tiles`, if it is the turn of any.
   void announce_result(const Frame& frame, Range tiles, int plane, Ahead& ahead) const {
     const int64_t index = plane - std::max<int64_t>(planes_ - tiles.count, 0);
-    if (index < 0 || tiling_.axis(2).dilation > 1) return;
+    if (index < 0 || tiling_.spacing() > 1) return;
     const Range some = tiles.piece(index, std::max<int64_t>(tiles.count / planes_, 1));
     const Tile tile = tiling_.tile(some.first);
+    const int64_t first = tiling_.pixel_of(tile, 0);
     sink_.announce(frame,
-                   {tiling_.pixel_of(tile) * filters_, some.count * tile.across.count * filters_,
-                    tile.down.count, tiling_.axis(1).dilation * tiling_.sweep.result[2] * filters_},
+                   {first * filters_, some.count * tile.across.count * filters_, tile.down.count,
+                    (tiling_.pixel_of(tile, 1) - first) * filters_},
                    ahead);
   }
 
@@ -164,9 +177,9 @@ class ByTiles : public WinogradImage {
         Ahead ahead;
         if (column == 0) announce(frame, step_.inputs[0], next, plane, ahead);
         if (column + width_ >= filters_) announce_result(frame, tiles, plane, ahead);
-        weights_.announce(weights + column * depth_, (plane + 1) % planes_, depth_, width_, ahead);
-        simd_.multiply({used.count, std::min(filters_ - column, width_), depth_,
-                        results + sums_.stride, sums_.pitch, 1,
+        weights_.announce(weights + column * depth_, tiling_.after(plane), depth_, width_, ahead);
+        simd_.multiply({used.count, std::min(filters_ - column, width_),
+                        tiling_.is_used(plane) ? depth_ : 0, results + sums_.stride, sums_.pitch, 1,
                         weights + plane * weights_.stride + column * depth_, width_,
                         results + column, sums_.pitch, false, &ahead});
       }
@@ -186,8 +199,8 @@ class ByFilters : public WinogradImage {
     sums_ = {worker_bytes, block_tiles_, task_filters_, planes_};
   }
 
-  void run(const Frame& frame) override {
-    sink_.begin(frame);
+ private:
+  void run_phase(const Frame& frame) const override {
     transform_whole_image(frame, rows_, image_);
     parallel_for(ceil_div(filters_, task_filters_) * parts_, workers_,
                  [&](int64_t task, int worker) {
@@ -201,11 +214,7 @@ class ByFilters : public WinogradImage {
                      write_tiles(frame, worker, task % parts_, tiles, rows, filters);
                    }
                  });
-    sink_.finish(frame);
   }
-
- private:
-  static constexpr int64_t kDepth = 128;
 
   void multiply(const Frame& frame, int worker, Range tiles, const TileRows& rows, int64_t slab,
                 Range filters) const {
@@ -221,8 +230,8 @@ class ByFilters : public WinogradImage {
     }
     for (int plane = 0; plane < planes_; ++plane) {
       Ahead ahead;
-      if (plane + 1 < planes_)
-        image_.announce(image, plane + 1, tiles.count, channels.count, ahead);
+      if (const int coming = tiling_.after(plane); coming > 0)
+        image_.announce(image, coming, tiles.count, channels.count, ahead);
       const int turns = planes_ / fold_taps_;
       if (const Range some = next.piece(plane % turns, kDepth / turns); some.count > 0) {
         const Matrix coming = weights_at(frame, plane / turns, some, filters);
@@ -230,7 +239,8 @@ class ByFilters : public WinogradImage {
       }
       const Range used = rows.of_plane(plane);
       for (int64_t column = 0; column < filters.count; column += width_) {
-        simd_.multiply({used.count, std::min(filters.count - column, width_), channels.count,
+        simd_.multiply({used.count, std::min(filters.count - column, width_),
+                        tiling_.is_used(plane) ? channels.count : 0,
                         image + plane * image_.stride + used.first * image_.pitch, image_.pitch, 1,
                         weights + plane * weights_.stride + column * kDepth, width_,
                         sums + plane * sums_.stride + used.first * sums_.pitch + column,
@@ -239,6 +249,7 @@ class ByFilters : public WinogradImage {
     }
   }
 
+  static constexpr int64_t kDepth = 128;
   int64_t task_filters_;
   std::vector<int64_t> rows_;
   Planes image_;

@@ -21,15 +21,45 @@ std::vector<Span> spans_along(const AxisSweep& axis, int64_t longest) {
   return spans;
 }
 
+int64_t most_taps(const std::vector<AxisSweep>& phases) {
+  return std::ranges::max(phases, {}, &AxisSweep::taps).taps;
+}
+
 }  // namespace
 
 Tiling::Tiling(const ir::Step& step)
-    : sweep(std::get<ir::Window>(step.attributes), step.inputs[0].shape, swept_by(step).shape,
-            step.op == ir::Op::ConvDataGrad),
-      slices_(swept_by(step).shape[0] * sweep.result[0]),
-      down_(spans_along(axis(1), side(1, 4))),
-      across_(spans_along(axis(2), side(2, 4))) {
+    : sweep_(std::get<ir::Window>(step.attributes), step.inputs[0].shape, swept_by(step).shape,
+             step.op == ir::Op::ConvDataGrad),
+      slices_(swept_by(step).shape[0] * sweep_.result[0]) {
+  choose_phase(0);  // No other has more positions.
+  std::array<std::vector<int64_t>, 3> firsts;
+  for (size_t index = 0; index < firsts.size(); ++index) {
+    const int64_t taps = most_taps(sweep_.phases[index]), stride = axis(index).stride;
+    taps_[index] = index == 0 ? 1 : std::min<int64_t>(ceil_div(taps, stride), 3);
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      if (tap / stride % taps_[index] == 0) firsts[index].push_back(tap);
+    }
+  }
+  for (const int64_t depth : firsts[0]) {
+    for (const int64_t top : firsts[1]) {
+      for (const int64_t left : firsts[2]) folds_.push_back({depth, top, left});
+    }
+  }
+  down_ = spans_along(axis(1), side(1, 4));
+  across_ = spans_along(axis(2), side(2, 4));
   std::ranges::sort(down_, {}, &Span::first);
+}
+
+int Tiling::after(int plane) const {
+  do {
+    plane = plane + 1 < planes() ? plane + 1 : 0;
+  } while (!is_used(plane));
+  return plane;
+}
+
+void Tiling::choose_phase(int64_t phase) {
+  const auto [down, across] = divide(phase, std::ssize(sweep_.phases[2]));
+  axes_ = {sweep_.phases[0][0], sweep_.phases[1][down], sweep_.phases[2][across]};
 }
 
 Tile Tiling::tile(int64_t index) const {
@@ -41,23 +71,25 @@ Tile Tiling::tile(int64_t index) const {
 
 int64_t Tiling::points() const {
   const auto along = [&](size_t index, const std::vector<Span>& spans) {
-    return side(index, 5) * std::ssize(spans) + std::ranges::count(spans, false, &Span::is_short);
+    return side(index, 5) * std::ssize(spans) +
+           (taps_[index] == 3 ? std::ranges::count(spans, false, &Span::is_short) : 0);
   };
   return slices_ * along(1, down_) * along(2, across_);
 }
 
-Fold Tiling::fold(int64_t index) const {
-  if (index == 0) return {};
-  const auto [line, across] = divide(index, folds_along(2));
-  const auto [deep, down] = divide(line, folds_along(1));
-  return {deep, 3 * down, 3 * across};
+int64_t Tiling::tap_number(const Fold& fold, int64_t tap) const {
+  const int64_t row = fold.top + tap / side(2, 3) * axis(1).stride;
+  const int64_t column = fold.left + tap % side(2, 3) * axis(2).stride;
+  if (row >= axis(1).taps || column >= axis(2).taps) return -1;
+  return sweep_.tap_number(axis(0).window_tap(fold.depth), axis(1).window_tap(row),
+                           axis(2).window_tap(column));
 }
 
-int64_t Tiling::tap_number(const Fold& fold, int64_t tap) const {
-  const int64_t row = fold.top + tap / side(2, 3), column = fold.left + tap % side(2, 3);
-  if (row >= sweep.kernel[1] || column >= sweep.kernel[2]) return -1;
-  return sweep.tap_number(axis(0).window_tap(fold.depth), axis(1).window_tap(row),
-                          axis(2).window_tap(column));
+int64_t Tiling::pixel_of(const Tile& tile, int64_t row) const {
+  const AxisSweep &down = axis(1), &across = axis(2);
+  const int64_t line = down.first + (tile.down.first + row * down.dilation) * down.step;
+  return (tile.slice * sweep_.result[1] + line) * sweep_.result[2] + across.first +
+         tile.across.first * across.step;
 }
 
 TileRows::TileRows(const Tiling& tiling, Range tiles) : points_across_(tiling.side(2, 6)) {

@@ -1,5 +1,5 @@
 // How Winograd's convolution cuts an image into tiles, and a window into pieces of 3x3. Along an
-// axis where the window has one tap, both have a size of one, and nothing is transformed.
+// axis where a piece has one tap, a tile has one result, and nothing is transformed.
 #pragma once
 
 #include "cpu/sweep.hpp"
@@ -22,44 +22,55 @@ struct Tile {
   bool continues;  // Its left neighbour is the tile before it.
 };
 
-/// One piece of a window. Each brings all channels once more into the depth of the products.
+/// One piece of a window, whose taps lie a stride apart. Each brings all channels once more into
+/// the depth of the products.
 struct Fold {
   int64_t depth, top, left;  // Its first tap.
 };
 
 class Tiling {
  public:
-  /// For any pass of a convolution with strides of 1. A data gradient's window is flipped.
+  /// For any pass of a convolution. A data gradient's window is flipped.
   explicit Tiling(const ir::Step& step);
 
   /// Along axis 1 or 2, of what has `size` where it is transformed: 6 points, 4 results or 3 taps.
-  int side(size_t index, int size) const { return sweep.kernel[index] > 1 ? size : 1; }
+  int side(size_t index, int size) const { return taps_[index] > 1 ? size : 1; }
   int area(int size) const { return side(1, size) * side(2, size); }
   int planes() const { return area(6); }
+  /// Only a third tap needs the last of the six points.
+  bool is_used(int plane) const {
+    return (taps_[1] == 3 || plane / side(2, 6) < 5) && (taps_[2] == 3 || plane % side(2, 6) < 5);
+  }
+  /// The next that is used, or the first after the last.
+  int after(int plane) const;
+
+  /// A data gradient with strides goes over the tiles once for each phase of its result.
+  int64_t phases() const { return std::ssize(sweep_.phases[1]) * std::ssize(sweep_.phases[2]); }
+  void choose_phase(int64_t phase);
+  const AxisSweep& axis(size_t index) const { return axes_[index]; }
 
   int64_t count() const { return slices_ * std::ssize(down_) * std::ssize(across_); }
   Tile tile(int64_t index) const;
   /// The rows of all planes that are multiplied.
   int64_t points() const;
 
-  int64_t folds() const { return sweep.kernel[0] * folds_along(1) * folds_along(2); }
-  Fold fold(int64_t index) const;
+  int64_t folds() const { return std::ssize(folds_); }
+  const Fold& fold(int64_t index) const { return folds_[index]; }
   /// The number in the weights of one of a fold's taps, or -1 beyond the window.
   int64_t tap_number(const Fold& fold, int64_t tap) const;
 
-  const AxisSweep& axis(size_t index) const { return sweep.phases[index][0]; }
-  /// Of the tile's first result.
-  int64_t pixel_of(const Tile& tile) const {
-    return (tile.slice * sweep.result[1] + tile.down.first) * sweep.result[2] + tile.across.first;
-  }
-
-  const Sweep sweep;
+  /// In the result, of the first in one of the tile's rows.
+  int64_t pixel_of(const Tile& tile, int64_t row) const;
+  /// Between neighbours in such a row.
+  int64_t spacing() const { return axes_[2].dilation * axes_[2].step; }
 
  private:
-  int64_t folds_along(size_t index) const { return ceil_div(sweep.kernel[index], 3); }
-
+  Sweep sweep_;
+  std::array<AxisSweep, 3> axes_;
+  Sizes taps_;  // The most that a fold has.
   int64_t slices_;
   std::vector<Span> down_, across_;
+  std::vector<Fold> folds_;
 };
 
 /// Which row of the planes each tile of a block takes. They are sorted, so that the planes of the

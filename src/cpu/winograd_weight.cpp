@@ -15,7 +15,7 @@ class WeightByTiles : public Winograd {
       : Winograd(setting),
         tap_size_(channels_ * filters_),
         tap_pitch_(round_up(tap_size_, kMostLanes)),
-        tap_count_(element_count(tiling_.sweep.kernel)),
+        tap_count_(step_.product.size() / tap_size_),
         block_tiles_(tap_size_ <= kSmallPlane ? 24 : 64),
         part_tiles_(ceil_div(tiles_.count, part_count())),
         parts_(ceil_div(tiles_.count, part_tiles_)),
@@ -69,11 +69,13 @@ class WeightByTiles : public Winograd {
     const std::array next{elements_under(step_.inputs[0], next_tiles),
                           elements_under(step_.inputs[1], next_tiles)};
     for (int plane = 0; plane < planes_; ++plane) {
+      if (!tiling_.is_used(plane)) continue;
+      const int coming = tiling_.after(plane);
       Ahead ahead;
       for (const size_t i : {0, 1}) announce(frame, step_.inputs[i], next[i], plane, ahead);
-      if (plane + 1 < planes_ && tap_size_ > kSmallPlane) {
-        image_.announce(image, plane + 1, tiles.count, channels_, ahead);
-        gradient_.announce(gradient, plane + 1, tiles.count, filters_, ahead);
+      if (coming > 0 && tap_size_ > kSmallPlane) {
+        image_.announce(image, coming, tiles.count, channels_, ahead);
+        gradient_.announce(gradient, coming, tiles.count, filters_, ahead);
       }
       const Range used = rows.of_plane(plane);
       simd_.multiply({channels_, filters_, used.count,
@@ -149,10 +151,12 @@ class WeightByFilters : public Winograd {
     const float* const image = image_.place.in(frame.shared_scratch) + channels.first;
     const float* const gradient = gradient_.place.in(scratch);
     for (int plane = 0; plane < planes_; ++plane) {
+      if (!tiling_.is_used(plane)) continue;
+      const int coming = tiling_.after(plane);
       Ahead ahead;
-      if (plane + 1 < planes_) {
-        image_.announce(image, plane + 1, tiles_.count, channels.count, ahead);
-        gradient_.announce(gradient, plane + 1, tiles_.count, filters.count, ahead);
+      if (coming > 0) {
+        image_.announce(image, coming, tiles_.count, channels.count, ahead);
+        gradient_.announce(gradient, coming, tiles_.count, filters.count, ahead);
       }
       const Range used = sorted_.of_plane(plane);
       simd_.multiply({channels.count, filters.count, used.count,

@@ -177,6 +177,10 @@ void add_windows(std::vector<Case>& cases) {
        {1, 4, 23},
        80,
        {{2, 1, 3}, {1, 1, 1}, {1, 3, 1}, {0, 0, 1}}},
+      // And with strides, where pieces of two taps leave planes out.
+      {"ManyHalved", {3, 33, 31, 40}, {16, 16}, 45, {{4, 4}, {2, 2}, {1, 1}, {1, 2}}},
+      {"FewHalved", {4, 23, 16, 64}, {12, 8}, 64, {{5, 4}, {2, 2}, {1, 1}, {2, 1}}},
+      {"ThirdsAlong", {2, 470, 52}, {156}, 56, {{10}, {3}, {1}, {3}}},
       // On AMX, a step of the data gradient's depth spans two taps.
       {"Seams", {3, 16, 18, 80}, {8, 9}, 75, {{3, 3}, {2, 2}, {1, 1}, {1, 1}}},
       // These see so much padding that they are cut into pieces that see none.
