@@ -237,26 +237,26 @@ void load_lanes(const Simd& simd, DType dtype, const void* source, const Block& 
   }
 }
 
-void store_lanes(const Simd& simd, const void* values, const Block& given, DType dtype,
+void store_lanes(const Simd& simd, const void* values, const Block& block, DType dtype,
                  void* target) {
-  const Block block = given.joined();
+  const Block joined = block.joined();
   const DType lane = lane_of(dtype);
   const size_t size = size_of(dtype);
-  if (dtype == DType::Float32 && block.column_stride == 1) {
-    return simd.load_block(dtype, values, {block.rows, block.columns, block.columns, 1},
-                           static_cast<float*>(target), block.row_stride);
+  if (dtype == DType::Float32 && joined.column_stride == 1) {
+    return simd.load_block(dtype, values, {joined.rows, joined.columns, joined.columns, 1},
+                           static_cast<float*>(target), joined.row_stride);
   }
-  for (int64_t row = 0; row < block.rows; ++row) {
-    void* start = advance(target, row * block.row_stride, size);
-    const int64_t first = row * block.columns;
+  for (int64_t row = 0; row < joined.rows; ++row) {
+    void* start = advance(target, row * joined.row_stride, size);
+    const int64_t first = row * joined.columns;
     const auto store = [&](const auto* all) {
-      store_elements(all + first, block.columns, dtype, start, block.column_stride);
+      store_elements(all + first, joined.columns, dtype, start, joined.column_stride);
     };
-    if (lane == DType::Float32 && block.column_stride == 1) {
-      simd.store_run(static_cast<const float*>(values) + first, block.columns, dtype, start);
+    if (lane == DType::Float32 && joined.column_stride == 1) {
+      simd.store_run(static_cast<const float*>(values) + first, joined.columns, dtype, start);
     } else if (is_narrow(dtype)) {
-      store_spaced(simd, static_cast<const float*>(values) + first, block.columns, dtype, start,
-                   block.column_stride);
+      store_spaced(simd, static_cast<const float*>(values) + first, joined.columns, dtype, start,
+                   joined.column_stride);
     } else if (lane == DType::Float32) {
       store(static_cast<const float*>(values));
     } else if (lane == DType::Float64) {
