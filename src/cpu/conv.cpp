@@ -130,8 +130,6 @@ class PatchProduct : public Operands {
   bool reads_lines_;
 };
 
-using Phases = std::array<std::vector<AxisSweep>, 3>;
-
 /// Roughly, in multiplications. Each product packs its operands anew.
 double cost_of(const ir::Step& step, const Phases& phases) {
   constexpr double kPacking = 32, kProduct = 5e5;
@@ -175,19 +173,16 @@ Phases cheapest_phases(const ir::Step& step, const Phases& whole) {
 
 }  // namespace
 
+std::unique_ptr<Operands> patch_product(const Setting& setting, const Sweep& sweep,
+                                        const std::array<AxisSweep, 3>& axes) {
+  return std::make_unique<PatchProduct>(setting, sweep, axes);
+}
+
 Products conv_products(const Setting& setting) {
-  const ir::Step& step = setting.step;
-  const Sweep sweep(std::get<ir::Window>(step.attributes), step.inputs[0].shape,
-                    swept_by(step).shape, step.op == Op::ConvDataGrad);
-  const Phases phases = cheapest_phases(step, sweep.phases);
+  const Sweep sweep = sweep_of(setting.step);
   Products products;
-  for (const AxisSweep& planes : phases[0]) {
-    for (const AxisSweep& lines : phases[1]) {
-      for (const AxisSweep& widths : phases[2])
-        products.push_back(
-            std::make_unique<PatchProduct>(setting, sweep, std::array{planes, lines, widths}));
-    }
-  }
+  for (const auto& axes : combinations(cheapest_phases(setting.step, sweep.phases)))
+    products.push_back(patch_product(setting, sweep, axes));
   return products;
 }
 

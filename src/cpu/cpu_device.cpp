@@ -3,12 +3,33 @@
 
 #include "core/fail.hpp"
 #include "cpu/kernels.hpp"
+#include "cpu/shifts.hpp"
 #include "cpu/winograd.hpp"
 #include "onnxgrad/threads.hpp"
 
 namespace onnxgrad::cpu {
 
 using ir::Op;
+
+namespace {
+
+std::unique_ptr<Kernel> convolution_kernel(const Setting& setting) {
+  if (has_small_groups(setting.step)) return channelwise_kernel(setting);
+  const bool is_weight = setting.step.op == Op::ConvWeightGrad;
+  Products direct = conv_products(setting);
+  const bool has_winograd = suits_winograd(setting, direct);
+  // Winograd's planes need float32, and there it is the faster.
+  std::vector<Shifts> phases;
+  if (!has_winograd || is_narrow_product(setting.step)) phases = shifts_for(setting, direct);
+  if (!phases.empty()) {
+    return is_weight ? shifted_weight_kernel(setting, std::move(phases[0]))
+                     : shifted_kernel(setting, std::move(phases));
+  }
+  if (!has_winograd) return gemm_kernel(setting, std::move(direct));
+  return is_weight ? winograd_weight_kernel(setting) : winograd_kernel(setting);
+}
+
+}  // namespace
 
 std::shared_ptr<void> CpuDevice::allocate(size_t bytes) const { return onnxgrad::allocate(bytes); }
 
@@ -35,12 +56,7 @@ std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) co
     case Op::MatMul: return matmul_kernel(setting);
     case Op::Conv:
     case Op::ConvDataGrad:
-    case Op::ConvWeightGrad:
-      if (has_small_groups(step)) return channelwise_kernel(setting);
-      if (Products direct = conv_products(setting); !suits_winograd(setting, direct))
-        return gemm_kernel(setting, std::move(direct));
-      return step.op == Op::ConvWeightGrad ? winograd_weight_kernel(setting)
-                                           : winograd_kernel(setting);
+    case Op::ConvWeightGrad: return convolution_kernel(setting);
     case Op::MaxPool:
     case Op::MaxPoolGrad:
     case Op::SumPool:

@@ -215,10 +215,8 @@ class Gemm : public Kernel {
               : share.operands.announce_left(share.frame, share.batch, rows, depth, ahead);
   }
 
-  /// The task's columns of the right operand at `depth`, as far as they are evenly spaced.
   static Matrix right_of(const Share& share, Range depth) {
-    const Matrix matrix = share.operands.right(share.frame, share.batch, depth.first);
-    return matrix.part({0, std::min(matrix.block.rows, depth.count)}, share.columns);
+    return share.operands.right_block(share.frame, share.batch, depth, share.columns);
   }
 
   struct Place {
@@ -262,46 +260,16 @@ class Gemm : public Kernel {
                    Multiplication& job) const {
     const Multiplier& multiplier = share.operands.multiplier;
     multiplier.set_right(packed, depth.count, job);
-    for (int64_t done = 0; done < depth.count;) {
-      const Matrix matrix = right_of(share, {depth.first + done, depth.count - done});
-      const Block& block = matrix.block;
-      if (multiplier.form() == Multiplier::Floats && matrix.dtype == DType::Float32 &&
-          matrix.rounding == DType::Undefined && block.rows == depth.count &&
-          !pays_to_pack(block, share.operands.rows)) {
-        job.b = static_cast<const float*>(matrix.data);
-        job.b_pitch = block.row_stride;
-        return;
-      }
-      if (is_packed) return;
-      const int64_t step = multiplier.depth_step(), left = depth.count - done;
-      const int64_t whole = block.rows == left ? left : block.rows & -step;
-      if (whole > 0) {
-        multiplier.pack_right(matrix.part({0, whole}, {0, block.columns}), done, depth.count,
-                              packed);
-      } else {
-        pack_seam(share, depth, {done, std::min(step, left)}, packed);
-      }
-      done += whole > 0 ? whole : step;
-    }
-  }
-
-  /// One step of `depth` whose rows are not evenly spaced.
-  void pack_seam(const Share& share, Range depth, Range seam, float* packed) const {
-    constexpr int64_t kWidth = 64;
-    const Multiplier& multiplier = share.operands.multiplier;
-    for (int64_t index = 0; index * kWidth < share.columns.count; ++index) {
-      const Range columns = Range{0, share.columns.count}.piece(index, kWidth);
-      alignas(kAlignment) float values[Amx::kDepth * kWidth];
-      Matrix joined = Matrix::of_floats(values, seam.count, columns.count, kWidth);
-      for (int64_t done = 0; done < seam.count;) {
-        Matrix part = right_of(share, {depth.first + seam.first + done, seam.count - done});
-        part = part.part({0, part.block.rows}, columns);
-        simd_.load_block(part.dtype, part.data, part.block, values + done * kWidth, kWidth);
-        joined.rounding = part.rounding;
-        done += part.block.rows;
-      }
-      multiplier.pack_right(joined, seam.first, depth.count,
-                            packed + multiplier.right_size(depth.count, columns.first));
+    if (depth.count == 0) return;
+    const Matrix matrix = right_of(share, depth);
+    if (multiplier.form() == Multiplier::Floats && matrix.dtype == DType::Float32 &&
+        matrix.rounding == DType::Undefined && matrix.block.rows == depth.count &&
+        !pays_to_pack(matrix.block, share.operands.rows)) {
+      job.b = static_cast<const float*>(matrix.data);
+      job.b_pitch = matrix.block.row_stride;
+    } else if (!is_packed) {
+      share.operands.pack_right(share.frame, share.batch, depth, share.columns, multiplier, 0,
+                                depth.count, packed);
     }
   }
 
@@ -329,6 +297,44 @@ class Gemm : public Kernel {
 };
 
 }  // namespace
+
+Matrix Operands::right_block(const Frame& frame, int64_t batch, Range lines,
+                             Range column_range) const {
+  const Matrix matrix = right(frame, batch, lines.first);
+  return matrix.part({0, std::min(matrix.block.rows, lines.count)}, column_range);
+}
+
+void Operands::pack_right(const Frame& frame, int64_t batch, Range lines, Range column_range,
+                          const Multiplier& form, int64_t first, int64_t packed_rows,
+                          float* packed) const {
+  constexpr int64_t kWidth = 64;
+  const int64_t step = form.depth_step();
+  for (int64_t done = 0, count = 0; done < lines.count; done += count) {
+    const Range rest{lines.first + done, lines.count - done};
+    const Matrix matrix = right_block(frame, batch, rest, column_range);
+    count = matrix.block.rows == rest.count ? rest.count : matrix.block.rows & -step;
+    if (count > 0) {
+      form.pack_right(matrix.part({0, count}, {0, column_range.count}), first + done, packed_rows,
+                      packed);
+      continue;
+    }
+    // The rows of this step are not evenly spaced.
+    count = std::min(step, rest.count);
+    for (int64_t index = 0; index * kWidth < column_range.count; ++index) {
+      const Range some = column_range.piece(index, kWidth);
+      alignas(kAlignment) float values[Amx::kDepth * kWidth];
+      Matrix joined = Matrix::of_floats(values, count, some.count, kWidth);
+      joined.rounding = matrix.rounding;
+      for (int64_t row = 0; row < count;) {
+        const Matrix part = right_block(frame, batch, {rest.first + row, count - row}, some);
+        form.simd().load_block(part.dtype, part.data, part.block, values + row * kWidth, kWidth);
+        row += part.block.rows;
+      }
+      form.pack_right(joined, first + done, packed_rows,
+                      packed + form.right_size(packed_rows, index * kWidth));
+    }
+  }
+}
 
 std::unique_ptr<Kernel> gemm_kernel(const Setting& setting, Products products) {
   return std::make_unique<Gemm>(setting, std::move(products));

@@ -33,6 +33,12 @@ class Operands {
   /// The rows of the result from `first` on, as far as they are evenly spaced.
   virtual Rows result(int64_t batch, int64_t first) const = 0;
 
+  /// Some of the right operand, as far as its rows are evenly spaced.
+  Matrix right_block(const Frame& frame, int64_t batch, Range lines, Range column_range) const;
+  /// Packs some of the right operand for `form`, as the rows from `first` on of `packed_rows`.
+  void pack_right(const Frame& frame, int64_t batch, Range lines, Range column_range,
+                  const Multiplier& form, int64_t first, int64_t packed_rows, float* packed) const;
+
   Multiplier multiplier;
   int64_t batches = 1, rows = 0, columns = 0, depth = 0;
 };

@@ -29,11 +29,6 @@ Blocking blocking_of(const Operands& x) {
 constexpr int64_t kTallestTask = 2048, kLowestBand = 256;
 constexpr int64_t kShortTaskCycles = 150000, kFewestShortTasks = 4;
 
-/// The length of the fewest equal pieces that are no longer than `most`.
-int64_t even_length(int64_t total, int64_t most, int64_t multiple) {
-  return round_up(ceil_div(total, std::max<int64_t>(ceil_div(total, most), 1)), multiple);
-}
-
 void plan_sums(const Operands& x, GemmPlan& plan) {
   // A small result of a deep product has too few tasks, each of which reads a whole operand.
   const int64_t results = x.batches * x.rows * x.columns;

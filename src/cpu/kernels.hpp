@@ -54,6 +54,11 @@ struct Range {
   }
 };
 
+/// The length of the fewest equal pieces that are no longer than `most`.
+inline int64_t even_length(int64_t total, int64_t most, int64_t multiple) {
+  return round_up(ceil_div(total, std::max<int64_t>(ceil_div(total, most), 1)), multiple);
+}
+
 /// Runs of `count` indices that start `pitch` apart.
 struct Runs {
   int64_t first, count, rows = 1, pitch = 0;

@@ -46,9 +46,9 @@ double Multiplier::cycles(const Extent& extent) const {
   const auto columns = static_cast<double>(simd_->padded(extent.columns));
   const auto depth = static_cast<double>(round_up(extent.depth, depth_step()));
   const double packed = static_cast<double>(extent.rows) + (extent.is_right_kept ? 0 : columns);
-  const double packing = form_ == SplitTiles ? 0.55 : 0.1, storing = has_tiles() ? 0.3 : 0.06;
-  return rows * columns * (depth / products_per_cycle() + storing) + packing * packed * depth +
-         (has_tiles() ? 1000 : 0);
+  const double storing = has_tiles() ? 0.3 : 0.06;
+  return rows * columns * (depth / products_per_cycle() + storing) +
+         packing_cycles() * packed * depth + (has_tiles() ? 1000 : 0);
 }
 
 int64_t Multiplier::packed_depth(int64_t depth) const {
@@ -81,6 +81,21 @@ Matrix Multiplier::load(const Matrix& matrix, float* values) const {
   return Matrix::of_floats(values, block.rows, block.columns, block.columns);
 }
 
+void Multiplier::pack_left(const Matrix& matrix, float* packed, int64_t pitch) const {
+  const int64_t rows = matrix.block.rows, depth = matrix.block.columns;
+  if (is_read_by_amx(matrix))
+    return simd_->amx.pack_left(matrix.dtype, matrix.data, matrix.block, terms(), packed, pitch);
+  for (int64_t i = 0; i * kStagedLines < rows; ++i) {
+    for (int64_t k = 0; k * kStagedDepth < depth; ++k) {
+      alignas(64) float values[kStagedLines * kStagedDepth];
+      const Range lines = Range{0, rows}.piece(i, kStagedLines);
+      const Matrix part = load(matrix.part(lines, Range{0, depth}.piece(k, kStagedDepth)), values);
+      simd_->amx.pack_left(part.dtype, values, part.block, terms(),
+                           packed + lines.first * pitch + packed_depth(k * kStagedDepth), pitch);
+    }
+  }
+}
+
 void Multiplier::set_left(const Matrix& matrix, float* scratch, Multiplication& job) const {
   const auto [rows, depth, row_stride, depth_stride] = matrix.block;
   const auto use = [&](const void* data, int64_t down, int64_t along) {
@@ -99,21 +114,8 @@ void Multiplier::set_left(const Matrix& matrix, float* scratch, Multiplication& 
     // Rows that lie a multiple of 2 KiB apart would crowd into few cache sets.
     if (is_paired && lies_on(64) && rows % Amx::kSide == 0 && row_stride % 1024 != 0)
       return use(matrix.data, row_stride / 2, 1);
-    const int64_t pitch = left_pitch(depth);
-    use(scratch, pitch, 1);
-    if (is_read_by_amx(matrix))
-      return simd_->amx.pack_left(matrix.dtype, matrix.data, matrix.block, terms(), scratch, pitch);
-    for (int64_t i = 0; i * kStagedLines < rows; ++i) {
-      for (int64_t k = 0; k * kStagedDepth < depth; ++k) {
-        alignas(64) float values[kStagedLines * kStagedDepth];
-        const Range lines = Range{0, rows}.piece(i, kStagedLines);
-        const Matrix part =
-            load(matrix.part(lines, Range{0, depth}.piece(k, kStagedDepth)), values);
-        simd_->amx.pack_left(part.dtype, values, part.block, terms(),
-                             scratch + lines.first * pitch + packed_depth(k * kStagedDepth), pitch);
-      }
-    }
-    return;
+    pack_left(matrix, scratch, left_pitch(depth));
+    return use(scratch, left_pitch(depth), 1);
   }
   constexpr int64_t kNear = 96;  // Steps this short still use most of each cache line.
   const bool is_plain = matrix.dtype == DType::Float32 && matrix.rounding == DType::Undefined;

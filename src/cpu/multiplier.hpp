@@ -53,6 +53,7 @@ class Multiplier {
   /// The fastest. `is_narrow` says that bfloat16 serves for both operands.
   static Multiplier best(const Simd& simd, const Extent& extent, bool is_narrow);
 
+  const Simd& simd() const { return *simd_; }
   Form form() const { return form_; }
   bool has_tiles() const { return form_ >= Tiles; }
   bool is_narrow() const { return form_ == Pairs || form_ == Tiles; }
@@ -64,6 +65,8 @@ class Multiplier {
   int64_t depth_step() const { return has_tiles() ? Amx::kDepth : form_ == Pairs ? 2 : 1; }
 
   double products_per_cycle() const;
+  /// For each element.
+  double packing_cycles() const { return form_ == SplitTiles ? 0.55 : 0.1; }
   /// Roughly, with the packing.
   double cycles(const Extent& extent) const;
 
@@ -72,8 +75,14 @@ class Multiplier {
   int64_t left_size(int64_t rows, int64_t depth) const;
   int64_t right_size(int64_t depth, int64_t columns) const;
 
+  /// The floats that one line of this depth takes, and a good distance between such lines.
+  int64_t packed_depth(int64_t depth) const;
+  int64_t left_pitch(int64_t depth) const;
+
   /// As floats without gaps.
   Matrix load(const Matrix& matrix, float* values) const;
+  /// Only for tiles.
+  void pack_left(const Matrix& matrix, float* packed, int64_t pitch) const;
   /// Makes `matrix` the left operand of `job`, and packs it into `scratch` if need be.
   void set_left(const Matrix& matrix, float* scratch, Multiplication& job) const;
   /// Writes `matrix` as the rows from `first` on, a multiple of their step, of a right operand of
@@ -85,9 +94,6 @@ class Multiplier {
 
  private:
   int terms() const { return form_ == SplitTiles ? 3 : 1; }
-  /// The floats that one line of this depth takes.
-  int64_t packed_depth(int64_t depth) const;
-  int64_t left_pitch(int64_t depth) const;
   bool is_read_by_amx(const Matrix& matrix) const;
 
   const Simd* simd_;

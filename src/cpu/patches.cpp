@@ -1,4 +1,4 @@
-// Two ways to fetch a block of patches.
+// Three ways to fetch a block of patches.
 #include "cpu/patches.hpp"
 
 #include <algorithm>
@@ -86,6 +86,48 @@ void Patches::gather_line(const void* line, Range widths, Range part, float* val
       simd_.load_block(dtype_, advance(line, offset, size_of(dtype_)),
                        {count, length, axis.stride * spacing_, 1}, target + column, pitch);
     }
+  }
+}
+
+void Patches::pack(const Frame& frame, int64_t group, Range rows, Range columns,
+                   const Multiplier& multiplier, float* packed, int64_t pitch) const {
+  constexpr int64_t kStaged = 128;
+  const AxisSweep& axis = axes[2];
+  const auto [line, first] = divide(columns.first, line_width());
+  const auto [first_tap, channel] = divide(first, channels);
+  const int64_t last_tap = divide(first + columns.count - 1, channels).quotient;
+  // The positions from which each of these taps falls inside the image.
+  const Range early = axis.exchanged().inside(first_tap), late = axis.exchanged().inside(last_tap);
+  const int64_t low = early.first, high = late.end(), size = multiplier.packed_depth(columns.count);
+  const void* data = advance(frame.at(image_), group * channels, size_of(dtype_));
+  for (int64_t row = rows.first; row < rows.end();) {
+    const Position at = position_of(row);
+    const void* source = at.sample < image_.shape[0] ? source_line(data, at, line) : nullptr;
+    const int64_t end = std::min(axis.count, at.width + rows.end() - row);
+    for (int64_t width = at.width; width < end;) {
+      int64_t count = 1;
+      if (source != nullptr && width >= low && width < high) {
+        count = std::min(high, end) - width;
+        const int64_t offset = axis.source(width, first_tap) * spacing_ + channel;
+        multiplier.pack_left({dtype_,
+                              advance(source, offset, size_of(dtype_)),
+                              {count, columns.count, axis.stride * spacing_, 1}},
+                             packed, pitch);
+      } else if (source == nullptr || first_tap == last_tap) {
+        std::fill_n(packed, size, 0.0F);
+      } else {
+        for (int64_t index = 0; index * kStaged < columns.count; ++index) {
+          alignas(kAlignment) float values[kStaged];
+          const Range part = Range{first, columns.count}.piece(index, kStaged);
+          gather_line(source, {width, 1}, part, values, kStaged);
+          multiplier.pack_left(Matrix::of_floats(values, 1, part.count, kStaged),
+                               packed + multiplier.packed_depth(index * kStaged), pitch);
+        }
+      }
+      width += count;
+      packed += count * pitch;
+    }
+    row += end - at.width;
   }
 }
 

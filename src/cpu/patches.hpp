@@ -29,6 +29,11 @@ class Patches {
   /// Writes a block of the matrix, without gaps.
   void gather(const Frame& frame, int64_t group, Range rows, Range columns, float* values) const;
 
+  /// Writes a block as a left operand for AMX. Its columns are of one tap, or of taps that adjoin.
+  /// Rows beyond the last are zero.
+  void pack(const Frame& frame, int64_t group, Range rows, Range columns,
+            const Multiplier& multiplier, float* packed, int64_t pitch) const;
+
   /// With few channels, a window's lines are too short to copy one by one.
   bool suits_lines() const { return !column_places_.empty(); }
   /// Writes only the padded stretches of the image's lines under a block, which its rows share.
@@ -54,5 +59,9 @@ class Patches {
   int64_t stretch_positions_, stretch_pitch_;
   std::vector<int32_t> column_places_;
 };
+
+/// The product for some of a convolution's positions and taps.
+std::unique_ptr<Operands> patch_product(const Setting& setting, const Sweep& sweep,
+                                        const std::array<AxisSweep, 3>& axes);
 
 }  // namespace onnxgrad::cpu

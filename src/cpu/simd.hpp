@@ -47,7 +47,7 @@ struct Multiplication {
   int64_t c_pitch;
   bool accumulate;
   Ahead* ahead = nullptr;  // It is spread over the whole product.
-  Places a_places{};       // In place of its strides, but only for floats.
+  Places a_places{};       // In place of its strides. On AMX, only one for each step of depth.
   int64_t b_depth = 0;     // Of those panels, if they are deeper than the product.
 };
 

@@ -118,6 +118,21 @@ Sweep::Sweep(const ir::Window& window, const Shape& source_shape, const Shape& r
   }
 }
 
+Sweep sweep_of(const ir::Step& step) {
+  return {std::get<ir::Window>(step.attributes), step.inputs[0].shape, swept_by(step).shape,
+          step.op == ir::Op::ConvDataGrad};
+}
+
+std::vector<std::array<AxisSweep, 3>> combinations(const Phases& phases) {
+  std::vector<std::array<AxisSweep, 3>> all;
+  for (const AxisSweep& planes : phases[0]) {
+    for (const AxisSweep& lines : phases[1]) {
+      for (const AxisSweep& widths : phases[2]) all.push_back({planes, lines, widths});
+    }
+  }
+  return all;
+}
+
 std::vector<Comb> Sweep::combs(int64_t channels) const {
   std::vector<Comb> all;
   for (const AxisSweep& axis : phases[2]) {

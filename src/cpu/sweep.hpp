@@ -33,6 +33,10 @@ inline const ir::View& swept_by(const ir::Step& step) {
   return step.op == ir::Op::ConvWeightGrad ? step.inputs[1] : step.product;
 }
 
+using Phases = std::array<std::vector<AxisSweep>, 3>;
+/// Each choice of one for each axis.
+std::vector<std::array<AxisSweep, 3>> combinations(const Phases& phases);
+
 using Sizes = std::array<int64_t, 3>;
 
 struct Sweep {
@@ -50,7 +54,10 @@ struct Sweep {
   std::vector<Comb> combs(int64_t channels) const;
 
   Sizes kernel, source, result;
-  std::array<std::vector<AxisSweep>, 3> phases;
+  Phases phases;
 };
+
+/// Of any pass of a convolution.
+Sweep sweep_of(const ir::Step& step);
 
 }  // namespace onnxgrad::cpu

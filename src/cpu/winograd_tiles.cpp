@@ -28,9 +28,7 @@ int64_t most_taps(const std::vector<AxisSweep>& phases) {
 }  // namespace
 
 Tiling::Tiling(const ir::Step& step)
-    : sweep_(std::get<ir::Window>(step.attributes), step.inputs[0].shape, swept_by(step).shape,
-             step.op == ir::Op::ConvDataGrad),
-      slices_(swept_by(step).shape[0] * sweep_.result[0]) {
+    : sweep_(sweep_of(step)), slices_(swept_by(step).shape[0] * sweep_.result[0]) {
   choose_phase(0);  // No other has more positions.
   std::array<std::vector<int64_t>, 3> firsts;
   for (size_t index = 0; index < firsts.size(); ++index) {

@@ -68,9 +68,12 @@ struct Corner {
   float* c;
   int64_t a_pitch, b_pitch, c_pitch;
 
-  [[gnu::always_inline]] void multiply(int64_t steps, bool accumulate, Ahead* ahead) {
+  [[gnu::always_inline]] void multiply(int64_t steps, const int32_t* places, bool accumulate,
+                                       Ahead* ahead) {
+    const float* const first = a;
     start<0>(accumulate), start<1>(accumulate), start<2>(accumulate), start<3>(accumulate);
     for (int64_t step = 0; step < steps; ++step, a += kTerms * kSide, b += kTerms * kTile) {
+      if (places != nullptr) a = first + places[step];
       left<0>(0), right<0>(kTerms - 1), add<0, 0>();
       right<1>(kTerms - 1), add<0, 1>();
       left<1>(0), add<1, 0>(), add<1, 1>();
@@ -129,11 +132,14 @@ template <int kTerms, int kDown>
   const int64_t steps = ceil_div(job.depth, Amx::kDepth);
   const int64_t a_pitch = job.a_row_stride, b_pitch = job.b_pitch;
   const bool accumulate = job.accumulate;
+  const int32_t* const places = job.a_places.depths;
   Ahead* const ahead = job.ahead;
   for (; columns > kSide; columns -= 2 * kSide, b += 2 * b_pitch, c += 2 * kSide)
-    Corner<kTerms, kDown, 2>{a, b, c, a_pitch, b_pitch, c_pitch}.multiply(steps, accumulate, ahead);
+    Corner<kTerms, kDown, 2>{a, b, c, a_pitch, b_pitch, c_pitch}.multiply(steps, places, accumulate,
+                                                                          ahead);
   if (columns > 0)
-    Corner<kTerms, kDown, 1>{a, b, c, a_pitch, b_pitch, c_pitch}.multiply(steps, accumulate, ahead);
+    Corner<kTerms, kDown, 1>{a, b, c, a_pitch, b_pitch, c_pitch}.multiply(steps, places, accumulate,
+                                                                          ahead);
 }
 
 template <int kTerms>

@@ -49,7 +49,9 @@ HWY_INLINE int64_t lanes_of(int64_t count) { return std::clamp<int64_t>(count, 0
 /// Neighbours in memory, as pairs.
 template <class Stored>
 HWY_INLINE Vector pairs_along(const Stored* source, int64_t count) {
-  if (sizeof(Stored) == 2 && count == kDepth) return as_vector(_mm512_loadu_si512(source));
+  if constexpr (sizeof(Stored) == 2)
+    return as_vector(
+        _mm512_maskz_loadu_epi16(_bzhi_u32(~0U, static_cast<unsigned>(count)), source));
   return as_vector(halves_of(source, lanes_of(count), source + kLanes, lanes_of(count - kLanes)));
 }
 
@@ -66,7 +68,8 @@ template <class Stored>
 void round_left(const Stored* source, const Block& block, float* packed, int64_t pitch) {
   const int64_t rows = block.rows, depth = block.columns;
   if (block.column_stride == 1) {
-    for (int64_t row = 0; row < rows; ++row, source += block.row_stride, packed += pitch) {
+    const int64_t stride = block.row_stride;
+    for (int64_t row = 0; row < rows; ++row, source += stride, packed += pitch) {
       each_vector<kDepth>(depth, [&](int64_t k, int64_t count) ONNXGRAD_LAMBDA {
         store(pairs_along(source + k, count), packed + k / 2);
       });
