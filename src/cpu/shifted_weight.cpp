@@ -180,10 +180,10 @@ double shifted_weight_cycles(const Shifts& shifts) {
       static_cast<double>(plan.block_rows * plan.size) / shifts.multiplier.products_per_cycle() +
       0.65 * static_cast<double>(laid) + 0.4 * static_cast<double>(plan.block_rows * plan.filters) +
       0.3 * static_cast<double>(plan.size);
-  return static_cast<double>(plan.down * plan.across *
-                             ceil_div(shifts.image.rows(), plan.block_rows)) *
-             block +
-         1000;
+  const int64_t blocks = plan.down * plan.across * ceil_div(shifts.image.rows(), plan.block_rows);
+  // The expression is slower on parts of rows.
+  const int64_t scattered = plan.across > 1 ? shifts.product->rows * shifts.product->columns : 0;
+  return static_cast<double>(blocks) * block + 0.5 * static_cast<double>(scattered) + 1000;
 }
 
 std::unique_ptr<Kernel> shifted_weight_kernel(const Setting& setting, Shifts shifts) {

@@ -55,7 +55,8 @@ double add_cheapest(const Setting& setting, const Sweep& sweep,
 /// With the gathering of patches, which a weight's gradient also transposes.
 double cycles_of(const ir::Step& step, const Operands& direct) {
   const double cycles = direct.multiplier.cycles({direct.rows, direct.columns, direct.depth});
-  if (!direct.multiplier.has_tiles()) return is_narrow_product(step) ? 1.3 * cycles : cycles;
+  // Float32 moves to AMX only for a clear gain, as in Multiplier::best.
+  if (!direct.multiplier.has_tiles()) return cycles * (is_narrow_product(step) ? 1.3 : 0.85);
   return cycles + static_cast<double>(direct.rows) * static_cast<double>(direct.depth) *
                       (step.op == ir::Op::ConvWeightGrad ? 1 : 0.25);
 }
