@@ -32,9 +32,9 @@ double add_cheapest(const Setting& setting, const Sweep& sweep,
   constexpr int64_t kMostTaps = 4096;
   const ir::Step& step = setting.step;
   double lowest = std::numeric_limits<double>::infinity();
-  const int64_t taps = axes[0].taps * axes[1].taps * axes[2].taps;
-  if (taps == 0 || taps > kMostTaps) return lowest;
+  if (axes[0].taps * axes[1].taps * axes[2].taps > kMostTaps) return lowest;
   const std::shared_ptr<const Operands> product = patch_product(setting, sweep, axes);
+  if (std::min({product->rows, product->columns, product->depth}) == 0) return lowest;
   Shifts::Ways best{};
   for (const Shifts::Way deep : Shifts::ways_along(step, axes, 0)) {
     for (const Shifts::Way down : Shifts::ways_along(step, axes, 1)) {
@@ -66,17 +66,19 @@ double cycles_of(const ir::Step& step, const Operands& direct) {
 std::vector<Shifts::Way> Shifts::ways_along(const ir::Step& step,
                                             const std::array<AxisSweep, 3>& axes, size_t number) {
   const AxisSweep& axis = axes[number];
+  const auto& window = std::get<ir::Window>(step.attributes);
   std::vector<Way> ways{Apart};
   if (axis.taps == 1) return ways;
-  if (number == 2 && axis.dilation == 1 && std::get<ir::Window>(step.attributes).groups == 1)
-    ways.push_back(Joined);
+  if (number == 2 && axis.dilation == 1 && window.groups == 1) ways.push_back(Joined);
   if ((axis.stride > 1 && axis.dilation > 1) || axis.dilation > axis.count ||
       place_of(axis, axis.taps - 1).shift > axis.count)
     return ways;
-  // Idle rows count in a weight's gradient, as zeros. They must not meet a NaN that no window sees.
+  // Idle rows count in a weight's gradient, as zeros, and so spread a NaN to more taps. They must
+  // not meet one that no window sees.
   const AxisSweep rows = laid(axis, Shifted);
   const int64_t last = std::min(rows.source(rows.count - 1, rows.taps - 1), axis.source_size - 1);
-  if (step.op != ir::Op::ConvWeightGrad || last <= axis.source(axis.count - 1, axis.taps - 1))
+  if (step.op != ir::Op::ConvWeightGrad ||
+      (!window.direct && last <= axis.source(axis.count - 1, axis.taps - 1)))
     ways.push_back(Shifted);
   return ways;
 }

@@ -22,7 +22,7 @@ class InAnyLayout : public cpu::CpuDevice {
 
   bool takes_prologue(const Step& /*step*/) const override { return false; }
   std::unique_ptr<Kernel> prepare(const Step& step, int workers) const override {
-    const bool is_weight = step.op == Op::ConvWeightGrad && cpu::is_narrow_product(step);
+    const bool is_weight = step.op == Op::ConvWeightGrad;
     if (!is_weight && step.op != Op::Conv && step.op != Op::ConvDataGrad)
       return CpuDevice::prepare(step, workers);
     const cpu::Setting setting{step, cpu::simd_for(cpu::Isa::Amx), workers};
@@ -31,7 +31,8 @@ class InAnyLayout : public cpu::CpuDevice {
     for (const auto& axes : cpu::combinations(sweep.phases)) {
       cpu::Shifts::Ways ways{};
       for (size_t axis = 0; axis < axes.size(); ++axis) {
-        if (axes[axis].taps == 0) return CpuDevice::prepare(step, workers);
+        if (axes[axis].taps == 0 || (is_weight && !cpu::is_narrow_product(step)))
+          return cpu::gemm_kernel(setting, cpu::conv_products(setting));
         const std::vector<cpu::Shifts::Way> all = cpu::Shifts::ways_along(step, axes, axis);
         ways[axis] = all[generator_() % all.size()];
       }
@@ -70,7 +71,7 @@ TEST_F(Shifted, AllPassesOfAnyWindowAreExact) {
     const int64_t rank = draw(1, 3), samples = draw(1, 4);
     // Either the image is large, or the weight.
     const bool is_long = round % 4 == 0, is_wide = round % 4 == 1;
-    Window window{{}, {}, {}, {}, draw(0, 3) == 0 ? draw(2, 3) : 1, true};
+    Window window{{}, {}, {}, {}, draw(0, 3) == 0 ? draw(2, 3) : 1};
     Shape sizes, positions;
     for (int axis = 0; axis < rank; ++axis) {
       window.kernel.push_back(draw(1, rank == 3 ? 3 : 5));
@@ -103,6 +104,7 @@ TEST_F(Shifted, AllPassesOfAnyWindowAreExact) {
     SCOPED_TRACE(round);
     set_threads(1 + round % 3 * 2);
     const std::vector<Tensor> found = run(build, inputs, device);
+    window.direct = true;
     const std::vector<Tensor> expected =
         run(build, inputs, cpu::CpuDevice(cpu::simd_for(cpu::Isa::Avx512)));
     for (size_t i = 0; i < found.size(); ++i) expect_close(found[i], expected[i], 0);
@@ -125,6 +127,20 @@ TEST_F(Shifted, ANaNThatNoWindowSeesReachesNothing) {
     const std::vector<Tensor> found =
         run(build, as_type(inputs, DType::BFloat16), InAnyLayout(generator));
     for (size_t i = 0; i < found.size(); ++i) expect_close(found[i], expected[i], 0);
+  }
+}
+
+TEST_F(Shifted, WithTheDirectAlgorithmANaNReachesOnlyTheTapsThatSeeIt) {
+  std::vector<Tensor> inputs{whole_numbers({2, 9, 9, 32}), whole_numbers({2, 9, 9, 32})};
+  inputs[0].data<float>()[0] = NAN;
+  const Build build = [&](X x) {
+    return Values{conv_weight_grad(x[0], x[1], {{3, 3}, {1, 1}, {1, 1}, {1, 1}, 1, true})};
+  };
+  for (int round = 0; round < 20; ++round) {
+    const Tensor found = run(build, as_type(inputs, DType::BFloat16), InAnyLayout(generator))[0];
+    EXPECT_EQ(
+        std::ranges::count_if(found.to_vector<float>(), [](float x) { return std::isnan(x); }),
+        4 * 32);
   }
 }
 
