@@ -180,7 +180,8 @@ double shifted_cycles(const Shifts& shifts) {
                        (rows + ceil_div(rows, plan.block_rows) * shifts.halo());
   // The image is packed, and no matrix of patches.
   return multiplier.cycles({rows, filters, plan.depth}) +
-         multiplier.packing_cycles() * static_cast<double>(3 * laid / 2 - rows * plan.depth);
+         multiplier.packing_cycles() *
+             (1.5 * static_cast<double>(laid) - static_cast<double>(rows * plan.depth));
 }
 
 std::unique_ptr<Kernel> shifted_kernel(const Setting& setting, std::vector<Shifts> phases) {

@@ -1,6 +1,7 @@
 // Laying out the rows of a padded image, and choosing how.
 #include "cpu/shifts.hpp"
 
+#include <cmath>
 #include <limits>
 
 namespace onnxgrad::cpu {
