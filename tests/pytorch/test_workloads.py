@@ -47,7 +47,9 @@ def take_our_sides(model, our_inputs):
             places = torch.nn.functional.max_pool2d(ours, *window, return_indices=True)[1]
             return x.flatten(2).gather(2, places.flatten(2)).view_as(places)
         top = getattr(module, "max_val", np.inf)
-        return torch.where((ours > 0) & (ours < top), x, x.detach().clamp(0, top))
+        # Right on a bound, Clip passes the gradient, as torch.clamp does, and Relu does not.
+        passes = ours > 0 if top == np.inf else (ours >= 0) & (ours <= top)
+        return torch.where(passes, x, x.detach().clamp(0, top))
 
     for module in model.modules():
         if isinstance(module, torch.nn.ReLU | torch.nn.ReLU6 | torch.nn.MaxPool2d):
