@@ -24,9 +24,7 @@ class Channelwise : public Kernel {
         step_(setting.step),
         source_(step_.inputs[0]),
         swept_(swept_by(step_)),
-        sweep_(std::get<ir::Window>(step_.attributes), source_.shape, swept_.shape,
-               step_.op == Op::ConvDataGrad || step_.op == Op::MaxPoolGrad ||
-                   step_.op == Op::SumPoolGrad),
+        sweep_(sweep_of(step_)),
         channels_(source_.shape.back()),
         line_size_(sweep_.result[2] * channels_),
         groups_{group_size(step_), element_count(sweep_.kernel)},

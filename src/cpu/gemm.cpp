@@ -41,22 +41,22 @@ class Gemm : public Kernel {
         left_view_(setting.step.inputs[0]),
         prologue_(Prologue::of(setting, *this)),
         products_(planned(setting, std::move(operands))),
-        sink_(setting, *this, largest([](const Product& p) { return p.plan.parts; })) {
-    gathered_ = {worker_bytes, largest([&](const Product& p) {
+        sink_(setting, *this, largest(products_, [](const Product& p) { return p.plan.parts; })) {
+    gathered_ = {worker_bytes, largest(products_, [&](const Product& p) {
                    return prologue_ ? p.plan.strip_rows * p.plan.depth_block
                                     : p.operands->left_size(p.plan.strip_rows, p.plan.depth_block);
                  })};
-    left_ = {worker_bytes, largest([](const Product& p) {
+    left_ = {worker_bytes, largest(products_, [](const Product& p) {
                return p.operands->multiplier.left_size(p.plan.strip_rows, p.plan.depth_block);
              })};
-    right_ = {worker_bytes, largest([](const Product& p) {
+    right_ = {worker_bytes, largest(products_, [](const Product& p) {
                 return ceil_div(p.plan.packed_depth, p.plan.depth_block) *
                        p.operands->multiplier.right_size(p.plan.depth_block, p.plan.columns);
               })};
-    sums_ = {worker_bytes, largest([](const Product& p) {
+    sums_ = {worker_bytes, largest(products_, [](const Product& p) {
                              return p.plan.row_block * p.plan.columns;
                            }) + kMostLanes};
-    partials_ = {shared_bytes, largest([&](const Product& p) {
+    partials_ = {shared_bytes, largest(products_, [&](const Product& p) {
                    return p.plan.splits > 1 ? p.plan.splits * partial_size(*p.operands) + kMostLanes
                                             : 0;
                  })};
@@ -70,13 +70,6 @@ class Gemm : public Kernel {
   }
 
  private:
-  template <class Measure>
-  int64_t largest(const Measure& measure) const {
-    int64_t result = 0;
-    for (const Product& product : products_) result = std::max(result, measure(product));
-    return result;
-  }
-
   int64_t partial_size(const Operands& operands) const {
     return operands.batches * operands.rows * simd_.padded(operands.columns);
   }

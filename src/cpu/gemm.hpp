@@ -45,6 +45,14 @@ class Operands {
 
 using Products = std::vector<std::unique_ptr<Operands>>;
 
+/// For sizing what products that run one after another share.
+template <class Each, class Measure>
+int64_t largest(const std::vector<Each>& all, const Measure& measure) {
+  int64_t result = 0;
+  for (const Each& each : all) result = std::max(result, measure(each));
+  return result;
+}
+
 /// Those of any pass of a convolution.
 Products conv_products(const Setting& setting);
 /// Runs products whose results together are the step's.

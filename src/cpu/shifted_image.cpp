@@ -62,13 +62,16 @@ class ShiftedImage : public Kernel {
             workers_for(static_cast<double>(phases[0].product->batches) * shifted_cycles(phases[0]),
                         setting.workers)),
         phases_(planned(std::move(phases), workers_)),
-        sink_(setting, *this, largest([](const Phase& p) { return p.parts; })),
-        rows_(worker_bytes, largest([](const Phase& p) { return p.shifts.planes * p.plane_size; })),
-        weights_(worker_bytes, largest([](const Phase& p) {
-                   return p.shifts.multiplier.right_size(p.depth, p.columns);
-                 })),
-        sums_(worker_bytes,
-              largest([](const Phase& p) { return p.strip_rows * p.columns; }) + kMostLanes) {}
+        sink_(setting, *this, largest(phases_, [](const Phase& p) { return p.parts; })),
+        rows_(worker_bytes,
+              largest(phases_, [](const Phase& p) { return p.shifts.planes * p.plane_size; })),
+        weights_(worker_bytes, largest(phases_,
+                                       [](const Phase& p) {
+                                         return p.shifts.multiplier.right_size(p.depth, p.columns);
+                                       })),
+        sums_(worker_bytes, largest(phases_, [](const Phase& p) {
+                              return p.strip_rows * p.columns;
+                            }) + kMostLanes) {}
 
   void run(const Frame& frame) override {
     sink_.begin(frame);
@@ -101,13 +104,6 @@ class ShiftedImage : public Kernel {
 
     std::byte* scratch() const { return frame.scratch_of(worker); }
   };
-
-  template <class Measure>
-  int64_t largest(const Measure& measure) const {
-    int64_t result = 0;
-    for (const Phase& phase : phases_) result = std::max(result, measure(phase));
-    return result;
-  }
 
   void pack_weights(const Task& task) const {
     const Shifts& shifts = task.phase.shifts;

@@ -57,16 +57,16 @@ class ShiftedWeight : public Kernel {
             static_cast<double>(shifts.product->batches) * shifted_weight_cycles(shifts),
             setting.workers)),
         shifts_(std::move(shifts)),
-        multiplier_(shifts_.multiplier),
         gradient_(simd_, setting.step.inputs[1], in_rows_of(shifts_.image, sweep_of(setting.step)),
                   shifts_.product->batches),
         plan_(shifts_, workers_),
-        pitch_(multiplier_.left_pitch(plan_.block_rows + shifts_.halo())),
+        pitch_(shifts_.multiplier.left_pitch(plan_.block_rows + shifts_.halo())),
         sink_(setting, *this, std::ssize(shifts_.taps) * ceil_div(shifts_.channels, kStep)),
-        laid_(worker_bytes, (plan_.block_rows + shifts_.halo()) *
-                                multiplier_.packed_depth(std::max(plan_.channels, plan_.filters))),
+        laid_(worker_bytes,
+              (plan_.block_rows + shifts_.halo()) *
+                  shifts_.multiplier.packed_depth(std::max(plan_.channels, plan_.filters))),
         left_(worker_bytes, shifts_.planes * plan_.channels * pitch_),
-        right_(worker_bytes, multiplier_.right_size(plan_.block_rows, plan_.filters)),
+        right_(worker_bytes, shifts_.multiplier.right_size(plan_.block_rows, plan_.filters)),
         sums_(plan_.splits > 1 ? shared_bytes : worker_bytes,
               plan_.size * (plan_.splits > 1 ? plan_.splits * plan_.shares : 1) + kMostLanes) {}
 
@@ -110,8 +110,8 @@ class ShiftedWeight : public Kernel {
 
   Matrix lay(const Share& share, const Patches& patches, Range rows, Range columns) const {
     float* const laid = laid_.in(share.frame.scratch_of(share.worker));
-    const int64_t pitch = multiplier_.packed_depth(columns.count);
-    patches.pack(share.frame, share.group, rows, columns, multiplier_, laid, pitch);
+    const int64_t pitch = shifts_.multiplier.packed_depth(columns.count);
+    patches.pack(share.frame, share.group, rows, columns, shifts_.multiplier, laid, pitch);
     return {DType::BFloat16, laid, {rows.count, columns.count, 2 * pitch, 1}};
   }
 
@@ -121,25 +121,25 @@ class ShiftedWeight : public Kernel {
     const Range reached{rows.first, round_up(rows.count, Amx::kDepth) + shifts_.halo()};
     for (int64_t plane = 0; plane < shifts_.planes; ++plane) {
       const Range columns{plane * shifts_.channels + share.channels.first, share.channels.count};
-      multiplier_.pack_left(lay(share, shifts_.image, reached, columns).transposed(),
-                            left_.in(scratch) + plane * plane_size, pitch_);
+      shifts_.multiplier.pack_left(lay(share, shifts_.image, reached, columns).transposed(),
+                                   left_.in(scratch) + plane * plane_size, pitch_);
     }
-    multiplier_.pack_right(lay(share, gradient_, rows, share.filters), 0, rows.count,
-                           right_.in(scratch));
+    shifts_.multiplier.pack_right(lay(share, gradient_, rows, share.filters), 0, rows.count,
+                                  right_.in(scratch));
     Multiplication job{};
     job.columns = share.filters.count;
     job.depth = rows.count;
     job.a_row_stride = pitch_;
     job.c_pitch = plan_.filters;
     job.accumulate = accumulate;
-    multiplier_.set_right(right_.in(scratch), rows.count, job);
+    shifts_.multiplier.set_right(right_.in(scratch), rows.count, job);
     for (int64_t first = 0; first < share.channels.count; first += kStep) {
       job.rows = round_up(std::min(share.channels.count - first, kStep), Amx::kSide);
       job.c = sums + first * plan_.filters;
       for (const Shifts::Tap& tap : shifts_.taps) {
         const float* const start = left_.in(scratch) + tap.plane * plane_size + first * pitch_;
         job.a = static_cast<const float*>(advance(start, tap.shift, size_of(DType::BFloat16)));
-        multiplier_.multiply(job);
+        shifts_.multiplier.multiply(job);
         job.c += plan_.channels * plan_.filters;
       }
     }
@@ -161,7 +161,6 @@ class ShiftedWeight : public Kernel {
   const Simd& simd_;
   int workers_;
   Shifts shifts_;
-  Multiplier multiplier_;
   Patches gradient_;
   Plan plan_;
   int64_t pitch_;  // Of the transposed block.

@@ -120,7 +120,8 @@ Sweep::Sweep(const ir::Window& window, const Shape& source_shape, const Shape& r
 
 Sweep sweep_of(const ir::Step& step) {
   return {std::get<ir::Window>(step.attributes), step.inputs[0].shape, swept_by(step).shape,
-          step.op == ir::Op::ConvDataGrad};
+          step.op == ir::Op::ConvDataGrad || step.op == ir::Op::MaxPoolGrad ||
+              step.op == ir::Op::SumPoolGrad};
 }
 
 std::vector<std::array<AxisSweep, 3>> combinations(const Phases& phases) {

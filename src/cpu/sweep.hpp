@@ -57,7 +57,7 @@ struct Sweep {
   Phases phases;
 };
 
-/// Of any pass of a convolution.
+/// Of any pass of convolution or pooling.
 Sweep sweep_of(const ir::Step& step);
 
 }  // namespace onnxgrad::cpu
