@@ -5,23 +5,35 @@
 
 #include "core/convert.hpp"
 #include "cpu/lanes.hpp"
-#include "cpu/multiplier.hpp"
+#include "cpu/shares.hpp"
 #include "cpu/thread_pool.hpp"
-#include "cpu/view_walk.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
 
 using ir::View;
 
-constexpr int64_t kMostQueries = 64;
-
-/// Shares are rounded to bfloat16 where the CPU multiplies that faster. Float32
-/// gains nothing on AMX, since each share would be split for a single use.
-Multiplier multiplier_for(const Setting& setting, const Extent& extent) {
+/// Shares are rounded to bfloat16 where the CPU multiplies that faster. In float32, each is split
+/// for a single use, which takes about half of what AMX would gain.
+Multiplier multiplier_for(const Setting& setting, int64_t queries, int64_t keys, int64_t widths) {
   const bool is_narrow = setting.step.inputs[ir::Query].dtype == DType::BFloat16;
-  const Multiplier best = Multiplier::best(setting.simd, extent, is_narrow);
-  return best.is_narrow() ? best : Multiplier(setting.simd);
+  return Multiplier::best(setting.simd, {queries, keys, is_narrow ? widths : widths / 2},
+                          is_narrow);
+}
+
+/// The gradients of a head's keys and values are sums over its queries. Those of a few long heads
+/// are made in parts, whatever the number of threads.
+int64_t backward_parts(int64_t heads, int64_t queries) {
+  constexpr int64_t kEnoughTasks = 8, kFewestQueries = 512;
+  return power_of_two_below(
+      std::max<int64_t>(std::min(ceil_div(kEnoughTasks, heads), queries / kFewestQueries), 1));
+}
+
+/// How many keys are multiplied at a time, so that the second-level cache keeps them for all rows.
+int64_t slab_of(const Multiplier& multiplier, int64_t keys, int64_t width) {
+  constexpr int64_t kMostFloats = 48 << 10, kStep = 64;
+  return even_length(
+      keys, std::max<int64_t>(kMostFloats / multiplier.right_size(kStep, width), 2) * kStep, kStep);
 }
 
 class Attention : public Kernel {
@@ -29,7 +41,6 @@ class Attention : public Kernel {
   explicit Attention(const Setting& setting)
       : simd_(setting.simd),
         step_(setting.step),
-        scoring_(std::get<ir::Scoring>(step_.attributes)),
         forward_(step_.op == ir::Op::Attention),
         axis_(step_.inputs[ir::Query].shape.size() - 2),
         queries_(step_.inputs[ir::Query].shape[axis_]),
@@ -37,96 +48,124 @@ class Attention : public Kernel {
         width_(step_.inputs[ir::Query].shape.back()),
         value_width_(step_.inputs[ir::Contents].shape.back()),
         heads_(step_.inputs[ir::Query].size() / (queries_ * width_)),
-        multiplier_(multiplier_for(setting, {std::min(queries_, kMostQueries), keys_, width_})),
-        rows_(round_up(ceil_div(queries_, ceil_div(queries_, kMostQueries)),
-                       multiplier_.has_tiles() ? Amx::kSide : 2)),
-        // The gradients of a head's keys and values are sums over its queries, kept on one thread.
-        task_rows_(forward_ ? 8 * rows_ : queries_),
-        pitch_(simd_.padded(keys_) + kMostLanes),
+        multiplier_(multiplier_for(setting, queries_, keys_, width_ + value_width_)),
+        rows_(multiplier_.has_tiles() ? even_length(queries_, 128, 2 * Amx::kSide)
+                                      : even_length(queries_, 64, 2)),
+        task_rows_(forward_
+                       ? even_length(queries_, 512, rows_)
+                       : round_up(ceil_div(queries_, backward_parts(heads_, queries_)), rows_)),
+        parts_(ceil_div(queries_, task_rows_)),
+        slab_(slab_of(multiplier_, keys_, std::max(width_, value_width_))),
+        shares_(setting, *this, rows_, multiplier_.is_narrow()),
         workers_(workers_for(static_cast<double>(heads_ * queries_ * keys_), setting.workers)) {
     const int64_t widest = simd_.padded(std::max(width_, value_width_));
     const auto right = [&](int64_t depth, int64_t columns) {
       return Scratch<float>(worker_bytes, multiplier_.right_size(depth, columns));
     };
+    const auto slabs = [&](int64_t columns) {
+      return Scratch<float>(
+          worker_bytes,
+          ceil_div(keys_, slab_) * multiplier_.right_size(std::min(slab_, keys_), columns));
+    };
     keys_across_ = right(width_, keys_);
-    values_ = forward_ ? right(keys_, value_width_) : right(value_width_, keys_);
+    values_ = forward_ ? slabs(value_width_) : right(value_width_, keys_);
     // Floats are multiplied where they are, if that is in scratch.
-    left_ = {
-        worker_bytes,
-        multiplier_.left_size(kMostQueries,
-                              multiplier_.is_narrow() ? std::max({keys_, widest, rows_}) : widest)};
-    shares_ = {worker_bytes, rows_ * pitch_};
-    result_ = spare_for(step_.outputs[0], rows_);
-    visible_ = {worker_bytes, keys_};
-    bias_ = {worker_bytes, keys_};
-    drawn_ = {worker_bytes, simd_.padded(keys_)};
+    const bool packs = multiplier_.form() != Multiplier::Floats;
+    left_ = {worker_bytes,
+             std::max(multiplier_.left_size(rows_, widest),
+                      packs ? multiplier_.left_size(kStrip, std::max(slab_, rows_)) : 0)};
+    result_ = {worker_bytes, spare_for(step_.outputs[0], rows_)};
     if (forward_) return;
-    keys_down_ = right(keys_, width_);
+    keys_down_ = slabs(width_);
     rows_down_ = right(rows_, widest);
-    slopes_ = {worker_bytes, rows_ * pitch_};
-    key_sums_ = spare_for(step_.outputs[ir::Key], keys_);
-    value_sums_ = spare_for(step_.outputs[ir::Contents], keys_);
+    for (const size_t operand : {ir::Key, ir::Contents}) {
+      sums_[operand] = parts_ > 1
+                           ? Scratch<float>(shared_bytes, heads_ * parts_ * part_size(operand))
+                           : Scratch<float>(worker_bytes, spare_for(step_.outputs[operand], keys_));
+    }
   }
 
   void run(const Frame& frame) override {
-    const int64_t pieces = ceil_div(queries_, task_rows_);
-    parallel_for(heads_ * pieces, workers_, [&](int64_t index, int worker) {
-      Task task{frame, frame.scratch_of(worker), index / pieces};
-      task.visible.first = row_of(task, step_.inputs[ir::Visible], 0);
-      task.bias.first = row_of(task, step_.inputs[ir::Bias], 0);
-      const Range queries = Range{0, queries_}.piece(index % pieces, task_rows_);
+    parallel_for(heads_ * parts_, workers_, [&](int64_t index, int worker) {
+      Task task{{frame, frame.scratch_of(worker), index / parts_}, index % parts_};
+      const Range queries = Range{0, queries_}.piece(task.part, task_rows_);
       const Matrix keys = rows_of(task, ir::Key, {0, keys_});
       const Matrix values = rows_of(task, ir::Contents, {0, keys_});
       pack(task, keys.transposed(), keys_across_);
-      pack(task, forward_ ? values : values.transposed(), values_);
-      if (!forward_) pack(task, keys, keys_down_);
-      for (int64_t block = 0; block * rows_ < queries.count; ++block) {
-        const Range rows = queries.piece(block, rows_);
-        forward_ ? run_forward(task, rows) : run_backward(task, rows);
+      if (!forward_) pack(task, values.transposed(), values_);
+      pack_slabs(task, forward_ ? values : keys, forward_ ? values_ : keys_down_);
+      for (int64_t block = 0; block * rows_ < queries.count; ++block)
+        run_block(task, queries.piece(block, rows_));
+      if (forward_ || parts_ > 1) return;
+      for (const size_t operand : {ir::Key, ir::Contents}) {
+        if (!takes_sums(step_.outputs[operand]))
+          write(task, step_.outputs[operand], {0, keys_}, sums_[operand].in(task.scratch));
       }
-      if (forward_) return;
-      write(task, step_.outputs[ir::Key], {0, keys_}, key_sums_);
-      write(task, step_.outputs[ir::Contents], {0, keys_}, value_sums_);
+    });
+    if (forward_ || parts_ == 1) return;
+    parallel_for(2 * heads_, workers_, [&](int64_t index, int /*worker*/) {
+      const Task task{{frame, nullptr, index / 2}, 0};
+      const size_t operand = index % 2 == 0 ? ir::Key : ir::Contents;
+      float* const total = sums_of(task, operand).c;
+      simd_.sum_floats(total, total + part_size(operand), {parts_ - 1, part_size(operand), 0, 1});
+      write(task, step_.outputs[operand], {0, keys_}, total);
     });
   }
 
  private:
-  struct MaskRow {
-    const void* first = nullptr;
-    const void* source = nullptr;  // Of the row that was read last.
-    const float* values = nullptr;
+  static constexpr int64_t kStrip = 64;  // Rows of a left operand that are packed at a time.
+
+  struct Task : Shares::Context {
+    int64_t part;
   };
 
-  struct Task {
-    const Frame& frame;
-    std::byte* scratch;
-    int64_t head;
-    MaskRow visible{}, bias{};
-  };
-
-  void* row_of(const Task& task, const View& view, int64_t row) const {
-    return advance(task.frame.at(view),
-                   offset_of(view, task.head, axis_) + row * view.strides[axis_],
-                   size_of(view.dtype));
+  static void* row_of(const Task& task, const View& output, int64_t row) {
+    return const_cast<void*>(rows_of_head(task.frame, output, task.head, {row, 1}).data);
   }
 
   Matrix rows_of(const Task& task, size_t operand, Range rows) const {
-    const View& view = step_.inputs[operand];
-    return {view.dtype,
-            row_of(task, view, rows.first),
-            {rows.count, view.shape.back(), view.strides[axis_], view.strides.back()}};
+    return rows_of_head(task.frame, step_.inputs[operand], task.head, rows);
   }
 
   void pack(const Task& task, const Matrix& matrix, const Scratch<float>& target) const {
     multiplier_.pack_right(matrix, 0, matrix.block.rows, target.in(task.scratch));
   }
 
-  /// `right` was packed with that depth. `job` says where the result goes.
-  void multiply(const Task& task, const Matrix& left, const Scratch<float>& right, int64_t depth,
-                Multiplication job) const {
+  float* slab_in(const Task& task, const Scratch<float>& slabs, int64_t index,
+                 int64_t columns) const {
+    return slabs.in(task.scratch) + index * multiplier_.right_size(slab_, columns);
+  }
+  void pack_slabs(const Task& task, const Matrix& matrix, const Scratch<float>& target) const {
+    for (int64_t index = 0; index * slab_ < keys_; ++index) {
+      const Range keys = Range{0, keys_}.piece(index, slab_);
+      multiplier_.pack_right(matrix.part(keys, {0, matrix.block.columns}), 0, keys.count,
+                             slab_in(task, target, index, matrix.block.columns));
+    }
+  }
+
+  /// The products of some rows of an operand with the first `keys` columns of `right`.
+  void score(const Task& task, const Matrix& left, const Scratch<float>& right, int64_t keys,
+             Lines<float> target) const {
+    Multiplication job = into(target.first, 0, target.pitch);
     multiplier_.set_left(left, left_.in(task.scratch), job);
-    multiplier_.set_right(right.in(task.scratch), depth, job);
-    multiplier_.multiply(job);
+    for (int64_t first = 0; first < keys; first += slab_, job.c += slab_) {
+      job.columns = std::min(slab_, keys - first);
+      multiplier_.set_right(right.in(task.scratch) + multiplier_.right_size(job.depth, first),
+                            job.depth, job);
+      multiplier_.multiply(job);
+    }
+  }
+
+  /// `right` was packed with that depth. `job` says where the result goes.
+  void multiply(const Task& task, const Matrix& left, const float* right, int64_t depth,
+                Multiplication job) const {
+    multiplier_.set_right(right, depth, job);
+    for (int64_t index = 0; index * kStrip < left.block.rows;
+         ++index, job.c += kStrip * job.c_pitch) {
+      const Range rows = Range{0, left.block.rows}.piece(index, kStrip);
+      multiplier_.set_left(left.part(rows, {0, left.block.columns}), left_.in(task.scratch), job);
+      multiplier_.multiply(job);
+    }
   }
   static Multiplication into(float* sums, int64_t columns, int64_t pitch) {
     Multiplication job{};
@@ -137,11 +176,11 @@ class Attention : public Kernel {
   }
 
   bool takes_sums(const View& output) const {
-    return output.dtype == DType::Float32 &&
+    return !multiplier_.is_narrow() && output.dtype == DType::Float32 &&
            output.shape.back() == simd_.padded(output.shape.back());
   }
-  Scratch<float> spare_for(const View& output, int64_t rows) {
-    return {worker_bytes, takes_sums(output) ? 0 : rows * simd_.padded(output.shape.back())};
+  int64_t spare_for(const View& output, int64_t rows) const {
+    return takes_sums(output) ? 0 : rows * simd_.padded(output.shape.back());
   }
   /// For the rows of an output from `first` on: the output itself, or else `spare`.
   Multiplication into(const Task& task, const View& output, int64_t first,
@@ -152,147 +191,103 @@ class Attention : public Kernel {
                               : into(spare.in(task.scratch), columns, simd_.padded(columns));
   }
 
-  /// Completes what `into` began.
-  void write(const Task& task, const View& view, Range rows, const Scratch<float>& source) const {
-    if (takes_sums(view)) return;
+  int64_t part_size(size_t operand) const {
+    return keys_ * simd_.padded(step_.outputs[operand].shape.back());
+  }
+  /// Where a task adds up the gradient of the keys or the values.
+  Multiplication sums_of(const Task& task, size_t operand) const {
+    const View& output = step_.outputs[operand];
+    if (parts_ == 1) return into(task, output, 0, sums_[operand]);
+    return into(sums_[operand].in(task.frame.shared_scratch) +
+                    (task.head * parts_ + task.part) * part_size(operand),
+                output.shape.back(), simd_.padded(output.shape.back()));
+  }
+
+  /// From rows that are padded to whole vectors.
+  void write(const Task& task, const View& view, Range rows, const float* source) const {
     const int64_t columns = view.shape.back();
     const int64_t together = columns == simd_.padded(columns) ? rows.count : 1;
     for (int64_t i = 0; i < rows.count; i += together) {
-      store_lanes(simd_, source.in(task.scratch) + i * simd_.padded(columns),
+      store_lanes(simd_, source + i * simd_.padded(columns),
                   {together, columns, view.strides[axis_], 1}, view.dtype,
                   row_of(task, view, rows.first + i));
     }
   }
 
-  /// One row of a mask. Null if all of it is `neutral`, as that of an absent one is.
-  const float* mask_row(Task& task, int operand, int64_t row) const {
-    const View& view = step_.inputs[operand];
-    const bool is_bias = operand == ir::Bias;
-    MaskRow& last = is_bias ? task.bias : task.visible;
-    const void* start = advance(last.first, row * view.strides[axis_], size_of(view.dtype));
-    if (std::exchange(last.source, start) == start) return last.values;
-    const int64_t stride = view.strides.back();
-    if (view.dtype == DType::Float32 && stride == 1)
-      return last.values = static_cast<const float*>(start);
-    float* const values = (is_bias ? bias_ : visible_).in(task.scratch);
-    simd_.load_block(view.dtype, start, {1, stride == 0 ? 1 : keys_, 0, stride}, values, 0);
-    if (stride == 0 && values[0] == (is_bias ? 0.0F : 1.0F)) return last.values = nullptr;
-    if (stride == 0) std::fill_n(values + 1, keys_ - 1, values[0]);
-    return last.values = values;
-  }
-
-  ScoreRow masks_of(Task& task, int64_t row, int64_t keys) const {
-    return {keys,
-            static_cast<float>(scoring_.scale),
-            static_cast<float>(scoring_.fill),
-            scoring_.zero_if_undefined,
-            mask_row(task, ir::Visible, row),
-            mask_row(task, ir::Bias, row),
-            nullptr,
-            *task.frame.at<float>(step_.inputs[ir::Ratio])};
-  }
-
-  /// How many keys `rows` need, in whole panels.
-  int64_t reach_of(Task& task, Range rows) const {
-    int64_t keys = 0;
-    for (int64_t row = rows.end(); row-- > rows.first && keys < keys_;) {
-      keys = std::max(keys, round_up(simd_.reach(masks_of(task, row, keys_)), simd_.panel_columns));
-    }
-    return std::min(keys, keys_);
-  }
-
-  ScoreRow score_row(Task& task, int64_t row, int64_t keys) const {
-    ScoreRow job = masks_of(task, row, keys);
-    if (job.ratio == 0) return job;
-    simd_.draw(*task.frame.at<uint64_t>(step_.inputs[ir::RandomKey]),
-               (task.head * queries_ + row) * keys_, {1, keys, 0, 1}, drawn_.in(task.scratch));
-    job.drawn = drawn_.in(task.scratch);
-    return job;
-  }
-
-  /// Of its operands, the rows that correspond to `rows`.
-  void announce_next_head(const Task& task, Range rows, Ahead& ahead) const {
-    const Task next{task.frame, task.scratch, task.head + 1};
+  /// Of the next head's operands, the rows that correspond to `rows`. Likewise of this one's
+  /// results, unless a product fetches those as it goes.
+  void announce(const Task& task, Range rows, Ahead& ahead) const {
+    const auto add = [&](int64_t head, const View& view) {
+      const int64_t length = view.shape[axis_], first = rows.first * length / queries_;
+      rows_of_head(task.frame, view, head, {first, rows.end() * length / queries_ - first})
+          .announce(ahead);
+    };
     for (const size_t operand : {ir::Key, ir::Contents, ir::Query, ir::Arriving}) {
-      if (operand >= step_.inputs.size() || next.head == heads_ || queries_ > task_rows_) break;
-      const int64_t length = step_.inputs[operand].shape[axis_],
-                    first = rows.first * length / queries_;
-      rows_of(next, operand, {first, rows.end() * length / queries_ - first}).announce(ahead);
+      if (operand < step_.inputs.size() && task.head + 1 < heads_ && parts_ == 1)
+        add(task.head + 1, step_.inputs[operand]);
     }
-  }
-
-  /// Returns the scores.
-  Matrix score(Task& task, Range rows) const {
-    const int64_t keys = reach_of(task, rows);
-    Multiplication job = into(shares_.in(task.scratch), keys, pitch_);
-    Ahead ahead;
-    announce_next_head(task, rows, ahead);
-    job.ahead = &ahead;
-    multiply(task, rows_of(task, ir::Query, rows), keys_across_, width_, job);
-    return Matrix::of_floats(job.c, rows.count, keys, pitch_);
+    for (const size_t result : {ir::Query, ir::Key, ir::Contents}) {
+      if (result < step_.outputs.size() && multiplier_.has_tiles() && (parts_ == 1 || result == 0))
+        add(task.head, step_.outputs[result]);
+    }
   }
 
   /// Writes `rows` of an output.
-  void weigh(const Task& task, const Matrix& shares, const Scratch<float>& right,
-             const View& output, Range rows) const {
-    multiply(task, shares, right, keys_, into(task, output, rows.first, result_));
-    write(task, output, rows, result_);
+  void weigh(const Task& task, Matrix shares, const Scratch<float>& right, const View& output,
+             Range rows) const {
+    if (multiplier_.is_narrow()) {
+      // Whole steps and tiles need no copy. The rows that are added go no further than scratch.
+      shares.block.columns = round_up(shares.block.columns, multiplier_.depth_step());
+      if (multiplier_.has_tiles()) shares.block.rows = round_up(rows.count, Amx::kSide);
+    }
+    Multiplication job = into(task, output, rows.first, result_);
+    for (int64_t index = 0; index * slab_ < shares.block.columns; ++index) {
+      job.accumulate = index > 0;
+      multiply(
+          task,
+          shares.part({0, shares.block.rows}, Range{0, shares.block.columns}.piece(index, slab_)),
+          slab_in(task, right, index, job.columns), Range{0, keys_}.piece(index, slab_).count, job);
+    }
+    if (!takes_sums(output)) write(task, output, rows, result_.in(task.scratch));
   }
 
   /// Adds what `rows` of an operand bring to each key.
   void add_up(const Task& task, const Matrix& shares, size_t operand, Range rows,
-              const Multiplication& sums) const {
-    const Range keys{0, shares.block.columns};
-    for (int64_t key = keys.count; rows.first == 0 && key < keys_; ++key)
+              Multiplication sums) const {
+    sums.accumulate = rows.first > task.part * task_rows_;
+    for (int64_t key = shares.block.columns; !sums.accumulate && key < keys_; ++key)
       std::fill_n(sums.c + key * sums.c_pitch, simd_.padded(sums.columns), 0.0F);
     pack(task, rows_of(task, operand, rows), rows_down_);
-    for (int64_t index = 0; index * kMostQueries < keys.count; ++index) {
-      const Range some = keys.piece(index, kMostQueries);
-      Multiplication job = sums;
-      job.c += some.first * job.c_pitch;
-      job.accumulate = rows.first > 0;
-      multiply(task, shares.transposed().part(some, {0, rows.count}), rows_down_, rows.count, job);
-    }
+    multiply(task, shares.transposed(), rows_down_.in(task.scratch), rows.count, sums);
   }
 
-  void run_forward(Task& task, Range rows) const {
-    const Matrix shares = score(task, rows);
-    for (int64_t i = 0; i < rows.count; ++i) {
-      simd_.attend(score_row(task, rows.first + i, shares.block.columns),
-                   shares_.in(task.scratch) + i * pitch_, nullptr);
-    }
-    weigh(task, shares, values_, step_.outputs[0], rows);
-  }
-
-  void run_backward(Task& task, Range rows) const {
-    const Matrix shares = score(task, rows);
-    const int64_t keys = shares.block.columns;
-    float* const products = slopes_.in(task.scratch);
-    multiply(task, rows_of(task, ir::Arriving, rows), values_, value_width_,
-             into(products, keys, pitch_));
-    for (int64_t i = 0; i < rows.count; ++i) {
-      simd_.attend(score_row(task, rows.first + i, keys), shares_.in(task.scratch) + i * pitch_,
-                   products + i * pitch_);
-    }
-    const Matrix slopes = Matrix::of_floats(products, rows.count, keys, pitch_);
+  void run_block(Task& task, Range rows) const {
+    const int64_t keys = shares_.reach(task, rows);
+    score(task, rows_of(task, ir::Query, rows), keys_across_, keys, shares_.products(task, false));
+    if (!forward_)
+      score(task, rows_of(task, ir::Arriving, rows), values_, keys, shares_.products(task, true));
+    Ahead ahead;
+    announce(task, rows, ahead);
+    shares_.compute(task, rows, keys, ahead);
+    const Matrix shares = shares_.result(task, false, rows, keys);
+    if (forward_) return weigh(task, shares, values_, step_.outputs[0], rows);
+    const Matrix slopes = shares_.result(task, true, rows, keys);
     weigh(task, slopes, keys_down_, step_.outputs[ir::Query], rows);
-    add_up(task, slopes, ir::Query, rows, into(task, step_.outputs[ir::Key], 0, key_sums_));
-    add_up(task, shares, ir::Arriving, rows,
-           into(task, step_.outputs[ir::Contents], 0, value_sums_));
+    add_up(task, slopes, ir::Query, rows, sums_of(task, ir::Key));
+    add_up(task, shares, ir::Arriving, rows, sums_of(task, ir::Contents));
   }
 
   const Simd& simd_;
   const ir::Step& step_;
-  ir::Scoring scoring_;
   bool forward_;
   size_t axis_;  // Of the positions.
   int64_t queries_, keys_, width_, value_width_, heads_;
   Multiplier multiplier_;
-  int64_t rows_, task_rows_, pitch_;
+  int64_t rows_, task_rows_, parts_, slab_;
+  Shares shares_;
   int workers_;
-  Scratch<float> keys_across_, keys_down_, values_, rows_down_, left_;
-  Scratch<float> shares_, slopes_, result_, key_sums_, value_sums_;
-  Scratch<float> visible_, bias_, drawn_;
+  Scratch<float> keys_across_, keys_down_, values_, rows_down_, left_, result_;
+  std::array<Scratch<float>, 3> sums_;  // For the keys and the values.
 };
 
 }  // namespace

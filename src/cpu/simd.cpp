@@ -40,8 +40,9 @@ const Simd& simd_for(Isa isa) {
       const auto index = static_cast<size_t>(available);
       filled[index].name = std::array{"portable", "neon", "avx2", "avx512"}[index];
       filled[index].runs_native_loops = available >= Isa::Avx2;
-      for (const Fillers* family : {&kMultiply, &kThin, &kBlocks, &kChains, &kTiles, &kRows,
-                                    &kMaxima, &kCombs, &kGroups, &kWinograd, &kAmxPacking}) {
+      for (const Fillers* family :
+           {&kMultiply, &kThin, &kBlocks, &kChains, &kTiles, &kRows, &kShares, &kMaxima, &kCombs,
+            &kGroups, &kWinograd, &kAmxPacking}) {
         (*family)[index](filled[index]);
       }
     }

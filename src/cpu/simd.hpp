@@ -134,13 +134,29 @@ struct LogSumExp {
   float largest, rest;
 };
 
-/// What turns one query's products with the keys into its shares of the values.
-struct ScoreRow {
-  int64_t keys;
+/// Rows that lie `pitch` apart. Absent ones are null, with a pitch of 0.
+template <class T>
+struct Lines {
+  T* first = nullptr;
+  int64_t pitch = 0;
+
+  T* operator[](int64_t row) const { return first + row * pitch; }
+};
+
+/// What turns some queries' products with the keys into their shares of the values.
+struct Scores {
+  static constexpr int64_t kMostRows = 16;
+  int64_t rows, keys;
   float scale, fill;
   bool zero_if_undefined;
-  const float *visible, *bias, *drawn;  // Each may be null.
-  float ratio;                          // A share is dropped if its drawn number is below this.
+  float ratio;  // A share is dropped if its drawn number is below this.
+  Lines<const float> visible, bias, drawn{};
+  // Both are padded to whole vectors. The first has the products, and gets the shares. The second
+  // has the gradient of the shares, and gets that of the products.
+  Lines<float> shares{}, slopes{};
+  bool narrows = false;     // They get bfloat16, padded with zeros to a multiple of 32.
+  Lines<float> for_bias{};  // It gets the gradient of the bias.
+  Ahead* ahead = nullptr;   // Its units are rows.
 };
 
 struct CellRow {
@@ -203,11 +219,9 @@ struct Simd {
 
   /// `result` may be `row`, or null. Only the logarithm returns anything.
   LogSumExp (*softmax)(const float* row, int64_t count, bool logarithm, float* result);
-  /// Both rows are padded to whole vectors. `slopes`, if not null, is the gradient of the shares,
-  /// and becomes that of the products.
-  void (*attend)(const ScoreRow&, float* row, float* slopes);
-  /// A number of keys after which the masks leave all others a share of exactly zero.
-  int64_t (*reach)(const ScoreRow&);
+  void (*attend)(const Scores&);
+  /// A number of keys after which the first row's masks leave all others a share of exactly zero.
+  int64_t (*reach)(const Scores&);
   std::array<CellFunctions, 2> cells;  // For each ir::CellKind.
 
   void (*weigh)(const Combing&, const Comb&, const float* weights, float* result);

@@ -38,12 +38,10 @@ struct Heads {
   View whole, joined;
 };
 
-/// A function of a row and a key.
-std::string mask_of(Source& source, const View& mask) {
-  const std::string array = source.array(mask);
-  const std::string row = source.offset(sliced(mask, mask.shape.size() - 1, 0, 1), "row");
-  return fmt::format("[&](Index row, Index key) {{ return float({}[{} + key * {}]); }}", array, row,
-                     source.number(mask.strides.back()));
+/// For a `row` and a `key`.
+std::string place_in(Source& source, const View& view) {
+  const std::string row = source.offset(sliced(view, view.shape.size() - 1, 0, 1), "row");
+  return fmt::format("{} + key * {}", row, source.number(view.strides.back()));
 }
 
 /// `matrices` are the scores and the shares, and backwards the gradients of the shares and scores.
@@ -53,8 +51,10 @@ void add_shares(Plan& plan, const ir::Step& step, int64_t first_head,
   Source source;
   std::vector arguments{
       scoring_of(source, step, source.number(first_head * shape[1]), shape[0] * shape[1])};
-  for (const int operand : {ir::Visible, ir::Bias})
-    arguments.push_back(mask_of(source, step.inputs[operand]));
+  arguments.push_back(masks_of(step, true, [&](const View& view) {
+    const std::string array = source.array(view);
+    return std::pair(array, place_in(source, view));
+  }));
   for (const View& view : matrices) arguments.push_back(source.array(view));
   source.line("attend<{}>({});", step.op == ir::Op::AttentionGrad, listed(arguments));
   plan.launch(source, grid_of_rows(shape[0] * shape[1], shape[2]));
@@ -75,6 +75,22 @@ std::string scoring_of(Source& source, const ir::Step& step, const std::string& 
   return fmt::format("Scoring{{{}}}", listed(job));
 }
 
+std::string masks_of(const ir::Step& step, bool gives_gradient, const Locate& locate) {
+  std::vector<std::string> functions;
+  for (const int operand : {ir::Visible, ir::Bias}) {
+    const auto [array, place] = locate(step.inputs[operand]);
+    functions.push_back(fmt::format(
+        "[&, mask = {}](Index row, Index key) {{ return float(mask[{}]); }}", array, place));
+  }
+  functions.emplace_back("[](Index, Index, float) {}");
+  if (gives_gradient && step.outputs.size() > ir::kBiasGradient) {
+    const auto [array, place] = locate(step.outputs[ir::kBiasGradient]);
+    functions.back() = fmt::format(
+        "[&, slopes = {}](Index row, Index key, float x) {{ slopes.set({}, x); }}", array, place);
+  }
+  return listed(functions);
+}
+
 void add_attention(Plan& plan, const ir::Step& step) {
   if (try_fused_attention(plan, step) || try_tiled_attention(plan, step)) return;
   const bool forward = step.op == ir::Op::Attention;
@@ -83,7 +99,8 @@ void add_attention(Plan& plan, const ir::Step& step) {
     if (index < step.inputs.size())
       add_copy(plan, step.inputs[index], operands.emplace_back(plan, step.inputs[index]).whole);
   }
-  for (const View& output : step.outputs) results.emplace_back(plan, output);
+  for (size_t i = 0; i < std::min(step.outputs.size(), ir::kBiasGradient); ++i)
+    results.emplace_back(plan, step.outputs[i]);
   const View& all = operands[ir::Query].joined;
   const int64_t heads = all.shape[0], queries = all.shape[1],
                 keys = operands[ir::Key].joined.shape[1];

@@ -109,6 +109,10 @@ bool try_tiled_attention(Plan& plan, const ir::Step& step);
 /// The kernels' Scoring.
 std::string scoring_of(Source& source, const ir::Step& step, const std::string& first_row,
                        int64_t rows);
+/// An array, and the place in it of a `row` and a `key`.
+using Locate = std::function<std::pair<std::string, std::string>(const View&)>;
+/// The kernels' functions that read the two masks, and the one that takes the bias's gradient.
+std::string masks_of(const ir::Step& step, bool gives_gradient, const Locate& locate);
 void add_recurrence(Plan& plan, const ir::Step& step);
 void add_indexing(Plan& plan, const ir::Step& step);
 

@@ -6,6 +6,7 @@ namespace onnxgrad::cuda {
 namespace {
 
 constexpr int64_t kTileRows = 64, kNarrowestTile = 32, kWidestTile = 128;
+constexpr std::string_view kForQueries = "backward<false>";
 
 class TiledAttention {
  public:
@@ -35,7 +36,7 @@ class TiledAttention {
     plan_.only_read(summaries);
     launch("backward<true>", results[ir::Key].shape.end()[-2], summaries,
            {results[ir::Key], results[ir::Contents]});
-    launch("backward<false>", queries_, summaries, {results[ir::Query], results[ir::Query]});
+    launch(kForQueries, queries_, summaries, {results[ir::Query], results[ir::Query]});
   }
 
  private:
@@ -68,14 +69,13 @@ class TiledAttention {
                        listed(fields));
   }
 
-  static std::string mask_in(Source& source, const View& mask) {
+  static std::pair<std::string, std::string> place_in(Source& source, const View& mask) {
     const std::string start = start_of(source, mask);
-    const std::string query =
-        source.offset({0, 0, {}, {mask.shape.end()[-2]}, {mask.strides.end()[-2]}}, "query");
+    const std::string row =
+        source.offset({0, 0, {}, {mask.shape.end()[-2]}, {mask.strides.end()[-2]}}, "row");
     const std::string key =
         source.offset({0, 0, {}, {mask.shape.back()}, {mask.strides.back()}}, "key");
-    return fmt::format("[&, mask = {}](Index query, Index key) {{ return float(mask[{} + {}]); }}",
-                       start, query, key);
+    return {start, row + " + " + key};
   }
 
   /// With a block for each tile of `rows`.
@@ -88,8 +88,8 @@ class TiledAttention {
     std::vector<std::string> settings{
         scoring_of(source, step_, "head * " + source.number(queries_), queries_), "first"},
         arguments;
-    for (const int operand : {ir::Visible, ir::Bias})
-      settings.push_back(mask_in(source, step_.inputs[operand]));
+    settings.push_back(masks_of(step_, function == kForQueries,
+                                [&](const View& view) { return place_in(source, view); }));
     for (const View& view : operands_) arguments.push_back(head_of(source, view));
     if (summaries) arguments.push_back(source.array(*summaries));
     for (const View& view : results) arguments.push_back(head_of(source, view));

@@ -46,13 +46,4 @@ Value attention(const AttentionInputs& inputs) {
   return graph.add(Op::Attention, operands, {{dtype, shape}}, scoring);
 }
 
-Value attention_bias_gradient(Value result, Value gradient) {
-  Values x;
-  for (int i = 0; i < Arriving; ++i) x.push_back(result.operand(i));
-  const Value shares = probabilities(x, result.node().get<Scoring>());
-  const Value arriving =
-      dropped(x, matmul(gradient, transpose_matrix(x[Contents]), shares.dtype()));
-  return (arriving - sum(arriving * shares, {shares.rank() - 1})) * shares;
-}
-
 }  // namespace onnxgrad::ir

@@ -16,8 +16,10 @@ struct AttentionInputs {
 /// The operands of Attention, which AttentionGrad follows with the arriving gradient.
 enum AttentionOperand : uint8_t { Query, Key, Contents, Visible, Bias, RandomKey, Ratio, Arriving };
 
+/// The result of AttentionGrad that follows those three, if it is asked for. It is float32, and as
+/// large as the scores.
+constexpr size_t kBiasGradient = 3;
+
 Value attention(const AttentionInputs& inputs);
-/// The gradient for the bias. It is as large as the scores, and so is not the kernel's.
-Value attention_bias_gradient(Value result, Value gradient);
 
 }  // namespace onnxgrad::ir

@@ -46,7 +46,7 @@ namespace onnxgrad::ir {
   X(Recurrence)     /* CellKind: (gate inputs, weight, h, c) -> (all h, last c, all c, gates) */  \
   X(RecurrenceGrad) /* (gates, weight, all c, c, d all h, d last c) -> (d gates, dh, dc) */       \
   X(Attention)      /* Scoring: see AttentionOperand */                                           \
-  X(AttentionGrad)  /* Scoring: the same and a gradient -> those of query, key and value */       \
+  X(AttentionGrad)  /* Scoring: the same and a gradient -> those of query, key, value, [bias] */  \
   X(HostCall)       /* HostFunction */                                                            \
   X(List)           /* bool, false if absent: a sequence while it is lowered, which never runs */ \
   X(Check)          /* Bounds: fails the run unless all elements are within them */               \

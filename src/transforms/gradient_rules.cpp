@@ -240,13 +240,12 @@ void attention_rule(const Backward& b, Value g) {
   Values operands;
   for (int i = 0; i < Arriving; ++i) operands.push_back(b.operand(i));
   operands.push_back(g);
-  const Value first =
-      g.graph().add(Op::AttentionGrad, operands,
-                    {operands[Query].type(), operands[Key].type(), operands[Contents].type()},
-                    b.result.node().attributes);
+  std::vector types{operands[Query].type(), operands[Key].type(), operands[Contents].type()};
+  if (b.wants(Bias)) types.push_back({DType::Float32, operands[Bias].shape()});
+  const Value first = g.graph().add(Op::AttentionGrad, operands, types, b.result.node().attributes);
   for (const int index : {Query, Key, Contents})
     b.give(index, [&] { return first.sibling(index); });
-  b.give(Bias, [&] { return attention_bias_gradient(b.result, g); });
+  b.give(Bias, [&] { return first.sibling(kBiasGradient); });
 }
 
 void host_rule(const Backward& b) {

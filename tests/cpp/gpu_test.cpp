@@ -221,7 +221,8 @@ TEST_F(Gpu, AttentionOfManyScoresIsMadeSomeHeadsAtATime) {
                                scalar(graph, DType::Int64, 5),
                                scalar(graph, DType::Float32, 0.25),
                                {0.05}});
-    return Values{y, differentiate({{y, y}}, {x[0]})[0]};
+    const Values slopes = differentiate({{y, y}}, x);
+    return Values{y, slopes[0], slopes[1]};
   };
   expect_as_on_cpu(
       build, {random_tensor(generator_, {2, 20, 5, 130}), random_tensor(generator_, {2, 1, 1, 20})},

@@ -8,7 +8,13 @@ from support import assert_close, model, node, normal
 import onnxgrad as og
 
 LOWEST = np.finfo(np.float32).min
-SHAPES = {"q": (2, 3, 21, 10), "k": (2, 3, 10, 19), "v": (2, 3, 19, 7), "bias": (3, 21, 19)}
+SHAPES = {
+    "q": (2, 3, 21, 10),
+    "k": (2, 3, 10, 19),
+    "v": (2, 3, 19, 7),
+    "bias": (3, 21, 19),
+    "heat": (3, 1, 1),
+}
 HIDDEN = np.triu(np.ones((21, 19), bool), 1)
 HIDDEN[4] = True
 CONSTANTS = {
@@ -22,9 +28,30 @@ CONSTANTS = {
     "zero": np.float64(0),
     "ratio": np.float32(0.25),
     "yes": np.bool_(True),
+    "joined": np.array([6, 21, -1]),
+    "joined_keys": np.array([6, -1, 19]),
+    "apart": np.array([2, 3, 21, 19]),
+    "windows": np.array([1, 2, 3, 21, 19]),
+    "slopes": normal(6, 1, 19).astype(np.float64),
 }
 SCORES = "MatMul q,k s; "
+BATCHED = "Reshape q,joined r; Reshape k,joined_keys t; MatMul r,t s; "
 FORMS = {
+    "batched products": BATCHED
+    + "Reshape s,apart a; Add a,padding b; Add b,bias c; Reshape c,joined d; Softmax d e;"
+    + "Dropout e,ratio,yes f; Reshape f,apart p",
+    "batched with slopes": BATCHED
+    + "Add slopes,s a; Reshape a,apart b; Add b,padding c; Softmax c d; Reshape d,joined e;"
+    + "Dropout e,ratio,yes f; Reshape f,apart p",
+    "selected apart": BATCHED
+    + "Reshape s,apart a; Where shown,a,three b; Reshape b,joined c; Softmax c d;"
+    + "Reshape d,apart p",
+    "shifted windows": SCORES
+    + "Add s,bias a; Reshape a,windows b; Add b,padding c; Reshape c,apart d; Softmax d p",
+    "learned temperature": SCORES + "Mul s,heat a; Add a,bias b; Softmax b p",
+    "divided by its temperature": BATCHED
+    + "Reshape s,apart a; Exp heat b; Div a,b c; Mul c,three d; Softmax d p",
+    "a factor for each key": SCORES + "Mul s,bias a; Softmax a p",
     "plain": SCORES + "Softmax s p",
     "scaled and padded": SCORES + "Div s,three a; Add a,padding b; Softmax b p",
     "scaled operands": "Mul q,three a; Div k,three b; MatMul a,b s; Softmax s p",
@@ -59,13 +86,13 @@ def test_results_and_gradients(name):
         assert_close(found, wanted[key])
 
 
-@pytest.mark.parametrize("name", [name for name in FORMS if name != "two fills"])
+@pytest.mark.parametrize("name", sorted(FORMS.keys() - {"two fills", "a factor for each key"}))
 def test_no_scores_are_kept(name):
-    source = spelled(FORMS[name], np.float32, ["q", "k", "bias"])
+    source = spelled(FORMS[name], np.float32, ["q", "k", "bias", "heat"])
     source.graph.initializer.append(numpy_helper.from_array(normal(2, 3, 19, 1), "v"))
     trainer = og.Trainer(og.load(source), loss="mse", trainable=["v"])
     inputs = {"q": normal(2, 3, 21, 1), "k": normal(2, 3, 1, 19), "bias": normal(1, 19)}
-    trainer.step({**inputs, "labels": normal(2, 3, 21, 1)})
+    trainer.step({**inputs, "heat": normal(3, 1, 1), "labels": normal(2, 3, 21, 1)})
     assert trainer.activation_bytes < 2 * 3 * 21 * 19 * 4
 
 
@@ -122,6 +149,33 @@ def test_spelled_with_einsum(scoring, weighing):
     trainer = og.Trainer(ours, loss="mse")
     trainer.step({**inputs, "labels": seed["y"]})
     assert trainer.activation_bytes < 500 * 400 * 4
+
+
+@pytest.mark.parametrize(("samples", "heads"), [(1, 1), (1, 3), (2, 3)])
+def test_heads_that_share_their_keys_and_values(samples, heads):
+    lines = ["Mul x,w v", "MatMul q,k s", "Softmax s p", "MatMul p,v y"]
+    ours, exact = (
+        og.load(
+            model(
+                [node(*line.split()) for line in lines],
+                {"w": normal(4).astype(dtype)},
+                inputs=dict.fromkeys("qkx", (dtype, None)),
+            )
+        )
+        for dtype in (np.float32, np.float64)
+    )
+    inputs = {
+        "q": normal(samples, heads, 200, 4),
+        "k": normal(samples, 1, 4, 300),
+        "x": normal(samples, 1, 300, 4),
+    }
+    seed = {"y": normal(samples, heads, 200, 4, seed=1)}
+    wanted = exact.vjp(inputs, seed, wrt=list(inputs))
+    for key, found in ours.vjp(inputs, seed, wrt=list(inputs)).items():
+        assert_close(found, wanted[key])
+    trainer = og.Trainer(ours, loss="mse", trainable=["w"])
+    trainer.step({**inputs, "labels": seed["y"]})
+    assert trainer.activation_bytes < 200 * 300 * 4
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "fp8"])

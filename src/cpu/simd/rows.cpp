@@ -1,4 +1,4 @@
-// Softmax over one row, one query's attention, and one sample's recurrent cell.
+// Softmax over one row, and one sample's recurrent cell.
 #include <cmath>
 
 #include "cpu/simd/targets.hpp"
@@ -48,74 +48,6 @@ LogSumExp softmax(const float* row, int64_t count, bool logarithm, float* result
     });
   }
   return {hn::GetLane(largest), log_total};
-}
-
-/// Returns the largest score. The padding becomes minus infinity.
-HWY_INLINE Vector finish_scores(const ScoreRow& job, float* row) {
-  Vector largest = splat(-kInfinity);
-  each_vector(job.keys, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-    Vector score = hn::Mul(load(row + i), splat(job.scale));
-    if (job.visible != nullptr)
-      score =
-          hn::IfThenElse(hn::Eq(load(job.visible + i, lanes), splat(0)), splat(job.fill), score);
-    if (job.bias != nullptr) score = hn::Add(score, load(job.bias + i, lanes));
-    if (lanes < kLanes)
-      score = hn::IfThenElse(hn::FirstN(kFloats, lanes), score, splat(-kInfinity));
-    store(score, row + i);
-    largest = hn::Max(largest, score);
-  });
-  return hn::MaxOfLanes(kFloats, largest);
-}
-
-int64_t reach(const ScoreRow& job) {
-  // Beside a key above the second, one below the first has no share, whatever their products are.
-  constexpr float kHidden = -1e30F, kSeen = -1e29F;
-  for (int64_t i = (job.keys - 1) / kLanes * kLanes; i >= 0; i -= kLanes) {
-    const int64_t lanes = std::min(job.keys - i, kLanes);
-    Vector mask = job.bias != nullptr ? load(job.bias + i, lanes) : splat(0);
-    if (job.visible != nullptr) {
-      mask = hn::IfThenElse(hn::Eq(load(job.visible + i, lanes), splat(0)),
-                            hn::Add(mask, splat(job.fill)), mask);
-    }
-    mask = hn::IfThenElse(hn::FirstN(kFloats, lanes), mask, splat(kHidden));
-    if (hn::AllTrue(kFloats, hn::Le(mask, splat(kHidden)))) continue;
-    return hn::AllFalse(kFloats, hn::Gt(mask, splat(kSeen))) ? job.keys : i + lanes;
-  }
-  return job.keys;
-}
-
-void attend(const ScoreRow& given, float* row, float* slopes) {
-  const ScoreRow job = given;
-  const Vector largest = finish_scores(job, row);
-  const Vector boost = splat(1 / (1 - job.ratio));
-  const auto dropped = [&](Vector x, int64_t i) ONNXGRAD_LAMBDA {
-    if (job.drawn == nullptr) return x;
-    return hn::IfThenElseZero(hn::Ge(load(job.drawn + i), splat(job.ratio)), hn::Mul(x, boost));
-  };
-  Vector total = splat(0), weighted = splat(0);
-  for (int64_t i = 0; i < job.keys; i += kLanes) {
-    const Vector power = decay(hn::Sub(load(row + i), largest));
-    store(power, row + i);
-    total = hn::Add(total, power);
-    if (slopes != nullptr) weighted = hn::MulAdd(power, dropped(load(slopes + i), i), weighted);
-  }
-  const Vector inverse = hn::Div(splat(1), hn::SumOfLanes(kFloats, total));
-  if (job.zero_if_undefined && std::isnan(hn::GetLane(inverse))) {
-    std::fill_n(row, job.keys, 0.0F);
-    if (slopes != nullptr) std::fill_n(slopes, job.keys, 0.0F);
-    return;
-  }
-  const Vector mean = hn::Mul(hn::SumOfLanes(kFloats, weighted), inverse);
-  each_vector(job.keys, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
-    const Vector share = hn::Mul(load(row + i), inverse);
-    store(dropped(share, i), row + i);
-    if (slopes == nullptr) return;
-    Vector slope =
-        hn::Mul(hn::Mul(hn::Sub(dropped(load(slopes + i), i), mean), share), splat(job.scale));
-    if (job.visible != nullptr)
-      slope = hn::IfThenZeroElse(hn::Eq(load(job.visible + i, lanes), splat(0)), slope);
-    store(slope, slopes + i);
-  });
 }
 
 using namespace ir::gate;
@@ -210,8 +142,6 @@ void gru_backward(const CellRow& job, const float* /*cell*/, const float* hidden
 
 void fill_rows(Simd& simd) {
   simd.softmax = softmax;
-  simd.attend = attend;
-  simd.reach = reach;
   simd.cells = {{{lstm_forward, lstm_backward}, {gru_forward, gru_backward}}};
 }
 

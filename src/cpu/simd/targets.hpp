@@ -16,7 +16,7 @@
 namespace onnxgrad::cpu {
 
 using Fillers = std::array<void (*)(Simd&), 4>;
-extern const Fillers kMultiply, kThin, kBlocks, kChains, kTiles, kRows, kMaxima, kCombs, kGroups,
-    kWinograd, kAmxPacking;
+extern const Fillers kMultiply, kThin, kBlocks, kChains, kTiles, kRows, kShares, kMaxima, kCombs,
+    kGroups, kWinograd, kAmxPacking;
 
 }  // namespace onnxgrad::cpu

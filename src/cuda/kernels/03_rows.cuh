@@ -76,10 +76,11 @@ struct Scoring {
 
 /// From the products of queries and keys in `scores`, which it overwrites, the shares after
 /// dropout. Backwards, from the shares' gradients in `arriving`, also those of the products. The
-/// results may lie where their sources do. `visible` and `bias` take a row and a key.
-template <bool kBackwards, class Visible, class Bias, class Wide, class Result>
-DEVICE void attend(Scoring job, Visible visible, Bias bias, Wide scores, Result shares,
-                   Wide arriving, Result slopes) {
+/// results may lie where their sources do. `visible` and `bias` take a row and a key, and
+/// `for_bias` also the gradient of the bias there.
+template <bool kBackwards, class Visible, class Bias, class ForBias, class Wide, class Result>
+DEVICE void attend(Scoring job, Visible visible, Bias bias, ForBias for_bias, Wide scores,
+                   Result shares, Wide arriving, Result slopes) {
   const Index own = row_number(), count = own < job.rows ? job.keys : 0;
   const Index row = job.first_row + own, start = own * count;
   const auto dropped = [&](float x, Index key) { return job.dropped(x, own, key); };
@@ -102,7 +103,8 @@ DEVICE void attend(Scoring job, Visible visible, Bias bias, Wide scores, Result 
     const float share = Exp(scores[start + i] - largest) * inverse;
     shares.set(start + i, is_zero ? 0 : dropped(share, i));
     if (!kBackwards) continue;
-    const float slope = (dropped(arriving[start + i], i) - mean) * share * job.scale;
-    slopes.set(start + i, is_zero || visible(row, i) == 0 ? 0 : slope);
+    const float slope = (dropped(arriving[start + i], i) - mean) * share;
+    for_bias(row, i, is_zero ? 0 : slope);
+    slopes.set(start + i, is_zero || visible(row, i) == 0 ? 0 : slope * job.scale);
   }
 }

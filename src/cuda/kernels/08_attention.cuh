@@ -61,14 +61,16 @@ DEVICE void store_sums(const float (&sums)[kGroups][4], const Head<Values, kIsPa
   }
 }
 
-/// `visible` and `bias` take a query and a key of this head.
-template <class T, int kWidth, class Visible, class Bias>
+/// `visible` and `bias` take a query and a key of this head, and `for_bias` also the gradient of
+/// the bias there.
+template <class T, int kWidth, class Visible, class Bias, class ForBias>
 struct Attention {
   using Rows = Tile<T, kWidth>;
   Scoring job;
   Index first;  // Of the block's own queries or keys.
   Visible visible;
   Bias bias;
+  ForBias for_bias;
 
   DEVICE bool shows(Index query, Index key) const {
     return visible(Min(query, job.rows - 1), Min(key, job.keys - 1)) != 0;
@@ -185,8 +187,9 @@ struct Attention {
         const float kept = job.dropped(1, row, column);
         const bool counts = row < job.rows && summary.at[1] != 0;
         x[n][i] = counts ? share * kept : 0;
-        y[n][i] =
-            counts && shows(row, column) ? (y[n][i] * kept - summary.at[2]) * share * job.scale : 0;
+        const float slope = counts ? (y[n][i] * kept - summary.at[2]) * share : 0;
+        if (!kForKeys && row < job.rows && column < job.keys) for_bias(row, column, slope);
+        y[n][i] = shows(row, column) ? slope * job.scale : 0;
       }
       add_mixed_rows<kWidth>(sums, y, tiles[0].at);
       if constexpr (kForKeys) add_mixed_rows<kWidth>(value_sums, x, tiles[1].at);
@@ -196,8 +199,7 @@ struct Attention {
   }
 };
 
-template <class T, int kWidth, class Visible, class Bias>
-DEVICE Attention<T, kWidth, Visible, Bias> attention(Scoring job, Index first, Visible visible,
-                                                     Bias bias) {
-  return {job, first, visible, bias};
+template <class T, int kWidth, class... Masks>
+DEVICE Attention<T, kWidth, Masks...> attention(Scoring job, Index first, Masks... masks) {
+  return {job, first, masks...};
 }
