@@ -19,8 +19,11 @@ class Matrices : public Operands {
     columns = c_.shape.back();
     depth = a_.shape.back();
     batches = c_.size() / (rows * columns);
-    multiplier =
-        Multiplier::best(setting.simd, {rows, columns, depth}, is_narrow_product(setting.step));
+    // A small product in float32 gains less from AMX than waking it costs.
+    constexpr double kFewestProducts = 1 << 24;
+    const bool is_narrow = is_narrow_product(setting.step);
+    if (is_narrow || static_cast<double>(c_.size()) * static_cast<double>(depth) >= kFewestProducts)
+      multiplier = Multiplier::best(setting.simd, {rows, columns, depth}, is_narrow);
   }
 
   Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
