@@ -1,4 +1,5 @@
 // Operators that read, write or list elements by index.
+#include "graph/boxes.hpp"
 #include "onnx/node.hpp"
 
 namespace onnxgrad::onnx {
@@ -6,12 +7,16 @@ namespace {
 
 using namespace ir;
 
+size_t reduction_of(Node& node) {
+  return node.choice("reduction", {"none", "add", "mul", "max", "min", "mean"});
+}
+
 /// `places` are in input 0.
 Value scattered(Node& node, const Table& places) {
   const auto [table, positions] = places;
   constexpr std::array kCombiners{Combiner::Replace, Combiner::Sum, Combiner::Product,
                                   Combiner::Max,     Combiner::Min, Combiner::Sum};
-  const size_t reduction = node.choice("reduction", {"none", "add", "mul", "max", "min", "mean"});
+  const size_t reduction = reduction_of(node);
   const Value updates = node.input(2);
   Value result = scatter(table, positions, updates, 0, kCombiners[reduction]);
   if (reduction + 1 == kCombiners.size()) {
@@ -29,24 +34,6 @@ Value gather_slices(Node& node) {
   return gather(data, checked_indices(node.input(1), data.size(axis)), axis);
 }
 
-/// An exporter may have folded the Expand that repeats each index along the last axes.
-Value with_known_repeats(Value indices) {
-  if (indices.node().op != Op::Constant || indices.size() == 0 || indices.dtype() != DType::Int64)
-    return indices;
-  const Tensor all = indices.graph().known(indices);
-  const auto* const elements = all.data<int64_t>();
-  Value distinct = indices;
-  int64_t run = 1;
-  for (int axis = indices.rank(); axis-- > 0;) {
-    run *= indices.size(axis);
-    for (const int64_t* row = elements; row != elements + all.size(); row += run) {
-      if (!std::equal(row + 1, row + run, row)) return broadcast_to(distinct, indices.shape());
-    }
-    distinct = slice(distinct, axis, 0, 1);
-  }
-  return broadcast_to(distinct, indices.shape());
-}
-
 Table indexed_elements(Node& node) {
   const Value data = node.input(0);
   const int axis = node.axis("axis", 0, data.rank());
@@ -61,35 +48,87 @@ Value gather_elements(Node& node) {
 
 Value scatter_elements(Node& node) { return scattered(node, indexed_elements(node)); }
 
-Table joined_indices(Value data, Value indices, int64_t batch_axes) {
+/// One of the numbers that the last axis holds. Where it was joined in, it may show its repeats.
+Value coordinate_of(Value indices, int64_t number) {
+  const int last = indices.rank() - 1;
+  if (indices.node().op == Op::Assemble) {
+    int index = 0;
+    for (const Region& region : indices.node().get<Regions>()) {
+      const Value piece = indices.operand(++index);
+      if (region.starts[last] == number && piece.size(last) == 1 &&
+          piece.size() * indices.size(last) == indices.size() &&
+          std::ranges::count(region.steps, 1) == indices.rank())
+        return with_known_repeats(squeeze(piece, last));
+    }
+  }
+  return with_known_repeats(pick(indices, last, number));
+}
+
+/// A zero for each tuple of input 1.
+Value no_positions(Node& node) {
+  const Shape& shape = node.input(1).shape();
+  return full(node.graph(), {DType::Int64, {shape.begin(), shape.end() - 1}}, 0);
+}
+
+/// Of what input 1 picks, along each of the first axes of input 0.
+Values coordinates_of(Node& node, int64_t batch_axes) {
+  const Value data = node.input(0), indices = node.input(1);
   if (indices.rank() < 1 || batch_axes < 0 || batch_axes >= indices.rank() ||
       batch_axes + indices.size(-1) > data.rank() ||
       !std::equal(data.shape().begin(), data.shape().begin() + batch_axes,
                   indices.shape().begin())) {
     fail("the indices {} do not fit the data {}", indices.shape(), data.shape());
   }
-  const auto joined = static_cast<int>(batch_axes + indices.size(-1));
-  Value positions =
-      full(data.graph(), {DType::Int64, {indices.shape().begin(), indices.shape().end() - 1}}, 0);
-  for (int axis = 0; axis < joined; ++axis) {
-    const Value own = axis < batch_axes
-                          ? iota_along(positions, axis)
-                          : checked_indices(pick(indices, -1, axis - batch_axes), data.size(axis));
-    positions = positions * static_cast<double>(data.size(axis)) + own;
+  const Value none = no_positions(node);
+  Values coordinates;
+  for (int axis = 0; axis < batch_axes + indices.size(-1); ++axis) {
+    coordinates.push_back(
+        axis < batch_axes
+            ? broadcast_to(iota_along(none, axis), none.shape())
+            : checked_indices(coordinate_of(indices, axis - batch_axes), data.size(axis)));
   }
+  return coordinates;
+}
+
+Table table_of(Node& node, const Values& coordinates) {
+  const Value data = node.input(0);
+  const auto joined = static_cast<int>(coordinates.size());
+  Value positions = no_positions(node);
+  for (int axis = 0; axis < joined; ++axis)
+    positions = positions * static_cast<double>(data.size(axis)) + coordinates[axis];
   Shape shape(data.shape().begin() + joined, data.shape().end());
   shape.insert(shape.begin(), element_count(std::span(data.shape()).first(joined)));
   return {reshape(data, shape), positions};
 }
 
+/// Of what the coordinates pick.
+Shape picked_shape(Value data, const Values& coordinates) {
+  Shape shape = coordinates[0].shape();
+  shape.insert(shape.end(), data.shape().begin() + std::ssize(coordinates), data.shape().end());
+  return shape;
+}
+
 Value gather_nd(Node& node) {
-  const auto [data, positions] =
-      joined_indices(node.input(0), node.input(1), node.integer("batch_dims", 0));
-  return gather(data, positions, 0);
+  const Value data = node.input(0);
+  const Values coordinates = coordinates_of(node, node.integer("batch_dims", 0));
+  if (const std::optional<ir::Box> box = box_of(data, coordinates))
+    return reshape(slice(data, box->region, box->shape), picked_shape(data, coordinates));
+  const auto [rows, positions] = table_of(node, coordinates);
+  return gather(rows, positions, 0);
 }
 
 Value scatter_nd(Node& node) {
-  return scattered(node, joined_indices(node.input(0), node.input(1), 0));
+  // A scatter works in place, and a box takes a copy of all. An index costs as much as copying
+  // this.
+  constexpr int64_t kElements = 16;
+  const Value data = node.input(0), updates = node.input(2);
+  const Values coordinates = coordinates_of(node, 0);
+  const std::optional<ir::Box> box = box_of(data, coordinates);
+  if (box && reduction_of(node) == 0 && coordinates[0].size() * kElements >= data.size() &&
+      updates.type() == Type{data.dtype(), picked_shape(data, coordinates)}) {
+    if (const Value result = with_box(data, *box, reshape(updates, box->shape))) return result;
+  }
+  return scattered(node, table_of(node, coordinates));
 }
 
 Value non_zero(Node& node) {
