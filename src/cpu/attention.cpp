@@ -143,15 +143,20 @@ class Attention : public Kernel {
     }
   }
 
-  /// The products of some rows of an operand with the first `keys` columns of `right`.
-  void score(const Task& task, const Matrix& left, const Scratch<float>& right, int64_t keys,
-             Lines<float> target) const {
+  /// The products of some queries with the first `keys` keys, or of their gradients with the
+  /// values.
+  void score(const Task& task, bool of_gradient, Range rows, int64_t keys) const {
+    const Lines<float> target = shares_.products(task, of_gradient);
+    const float* const right = (of_gradient ? values_ : keys_across_).in(task.scratch);
     Multiplication job = into(target.first, 0, target.pitch);
-    multiplier_.set_left(left, left_.in(task.scratch), job);
+    Ahead ahead;
+    shares_.announce(task, of_gradient, rows, ahead);
+    job.ahead = &ahead;
+    multiplier_.set_left(rows_of(task, of_gradient ? ir::Arriving : ir::Query, rows),
+                         left_.in(task.scratch), job);
     for (int64_t first = 0; first < keys; first += slab_, job.c += slab_) {
       job.columns = std::min(slab_, keys - first);
-      multiplier_.set_right(right.in(task.scratch) + multiplier_.right_size(job.depth, first),
-                            job.depth, job);
+      multiplier_.set_right(right + multiplier_.right_size(job.depth, first), job.depth, job);
       multiplier_.multiply(job);
     }
   }
@@ -263,9 +268,8 @@ class Attention : public Kernel {
 
   void run_block(Task& task, Range rows) const {
     const int64_t keys = shares_.reach(task, rows);
-    score(task, rows_of(task, ir::Query, rows), keys_across_, keys, shares_.products(task, false));
-    if (!forward_)
-      score(task, rows_of(task, ir::Arriving, rows), values_, keys, shares_.products(task, true));
+    score(task, false, rows, keys);
+    if (!forward_) score(task, true, rows, keys);
     Ahead ahead;
     announce(task, rows, ahead);
     shares_.compute(task, rows, keys, ahead);

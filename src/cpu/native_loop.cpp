@@ -69,7 +69,17 @@ std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& 
   std::ranges::for_each(setting.step.expression.loads, fit);
   for (const ir::Store& store : setting.step.expression.stores) fit(store.view);
   if (width != 0 && width < kNarrowest) return nullptr;
-  const bool has_tails = width % kNarrowest != 0;
+  if (width != 0) return compile(setting, owner, width, width % kNarrowest != 0);
+  // A product's rows arrive in runs, whose ends would otherwise send them to the interpreter.
+  if (ir::is_product(setting.step.op) &&
+      setting.step.product.shape.back() % setting.simd.lanes != 0) {
+    if (std::unique_ptr<NativeLoop> loop = compile(setting, owner, 0, true)) return loop;
+  }
+  return compile(setting, owner, 0, false);
+}
+
+std::unique_ptr<NativeLoop> NativeLoop::compile(const Setting& setting, Kernel& owner,
+                                                int64_t width, bool has_tails) {
   const int64_t lanes = has_tails ? setting.simd.lanes : std::gcd(width, setting.simd.lanes);
   std::optional<VectorCode> code = to_vector_code(setting, lanes);
   if (!code) return nullptr;

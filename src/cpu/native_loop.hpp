@@ -24,6 +24,8 @@ class NativeLoop {
 
  private:
   explicit NativeLoop(const Simd& simd) : simd_(simd) {}
+  static std::unique_ptr<NativeLoop> compile(const Setting& setting, Kernel& owner, int64_t width,
+                                             bool has_tails);
   /// Runs that lie within rows, with their first index and their pitch divided by the width.
   struct Piece : Runs {
     Division start, spacing;

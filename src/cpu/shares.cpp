@@ -75,6 +75,14 @@ Lines<float> Shares::products(const Context& context, bool of_gradient) const {
   return {products_[of_gradient ? 1 : 0].in(context.scratch), pitch_};
 }
 
+void Shares::announce(const Context& context, bool of_gradient, Range rows, Ahead& ahead) const {
+  constexpr int64_t kFewestElements = 1 << 17;
+  if (of_gradient && step_.outputs.size() <= ir::kBiasGradient) return;
+  const ir::View& view = of_gradient ? step_.outputs[ir::kBiasGradient] : step_.inputs[ir::Bias];
+  if (view.strides.end()[-2] != 0 && view.distinct_size() >= kFewestElements)
+    rows_of_head(context.frame, view, context.head, rows).announce(ahead);
+}
+
 void Shares::compute(Context& context, Range rows, int64_t keys, Ahead& ahead) const {
   ahead.spread_over(rows.count);
   for (int64_t done = 0; done < rows.count; done += together_) {

@@ -28,7 +28,9 @@ class Shares {
   int64_t reach(Context& context, Range rows) const;
   /// Where the products go: of queries and keys, or of the arriving gradient and values.
   Lines<float> products(const Context& context, bool of_gradient) const;
-  /// From those to the shares, and backwards to the gradients of the scores and of the bias.
+  /// Adds the rows of a large bias, or of its gradient, that `compute` will need.
+  void announce(const Context& context, bool of_gradient, Range rows, Ahead& ahead) const;
+  /// From the products to the shares, and backwards to the gradients of the scores and of the bias.
   void compute(Context& context, Range rows, int64_t keys, Ahead& ahead) const;
   /// What that has left in place of the products. Narrow rows are padded with zeros to whole steps.
   Matrix result(const Context& context, bool of_gradient, Range rows, int64_t keys) const;

@@ -10,6 +10,14 @@
 namespace onnxgrad::ir {
 namespace {
 
+/// By a known float32 number, it multiplies. A second division is a quarter of GELU's gradient.
+Value divided(Value g, Value divisor) {
+  const double inverse = 1 / uniform_value(divisor).value_or(NAN);
+  const bool multiplies =
+      g.dtype() == DType::Float32 && std::abs(inverse) > 1e-30 && std::abs(inverse) < 1e30;
+  return multiplies ? g * inverse : g / divisor;
+}
+
 /// The gradient for operand `index` of the elementwise result `y`. Absent if it is zero.
 Value scalar_gradient(Value y, int index, Value g) {
   const Value x = y.operand(index);
@@ -37,7 +45,7 @@ Value scalar_gradient(Value y, int index, Value g) {
     case ScalarOp::Acosh: return g / sqrt((x - 1) * (x + 1));
     case ScalarOp::Sub: return index == 0 ? g : -g;
     case ScalarOp::Mul: return g * other();
-    case ScalarOp::Div: return index == 0 ? g / other() : -(g / x * y);
+    case ScalarOp::Div: return index == 0 ? divided(g, other()) : -(g / x * y);
     case ScalarOp::Remainder: return index == 0 ? g : g * round((y - other()) / x);
     case ScalarOp::Pow:
       if (index == 0) return select(equal(other(), 0), 0, g * other() * pow(x, other() - 1));

@@ -1,6 +1,7 @@
 // Wishes for an order flow backwards from readers, and then orders are settled forwards.
 #include "transforms/layout.hpp"
 
+#include "graph/attention.hpp"
 #include "transforms/simplify.hpp"
 
 namespace onnxgrad::ir {
@@ -340,6 +341,13 @@ class Layout {
 
   /// The kernel takes operands of any strides, and writes rows that may lie anywhere.
   void place_attention() {
+    // A table of relative positions gives a bias whose heads lie innermost.
+    if (View& bias = views_[node_->inputs[Bias]]; bias.shape.back() > 1 &&
+                                                  std::abs(bias.strides.back()) > 1 &&
+                                                  kind_of(bias) != Buffer::State) {
+      const Axes order = all_axes(bias.shape);
+      bias = repeated_to(copy_of(without_repeats(bias, order, order.size())), bias.shape);
+    }
     Step& step = add_step(node_->op);
     for (size_t i = 0; i < node_->inputs.size(); ++i) step.inputs.push_back(operand(i));
     for (int i = 0; i < std::ssize(node_->types); ++i) {

@@ -179,6 +179,9 @@ Value raise_attention(Value shares, Value value) {
                           [](int64_t own, int64_t all) { return own == all || own == 1; })) {
     return {};
   }
+  // Attention among channels has far fewer scores than values, so there is nothing to save.
+  if (value.size(-1) >= std::max<int64_t>({160, 4 * shares.size(-2), 4 * shares.size(-1)}))
+    return {};
   AttentionInputs found{};
   const Value plain = peel_nan_guard(peel_dropout(peel_moves(shares), found), found);
   if (plain.node().op != Op::Softmax || !match_scores(plain.operand(0), heads_of(plain), found))
