@@ -10,7 +10,7 @@
 namespace onnxgrad::ir {
 namespace {
 
-constexpr int64_t kLargestRadix = 32, kLargestPrime = 8192;
+constexpr int64_t kLargestRadix = 32, kLongestDirect = 128, kLargestPrime = 8192;
 
 /// Element [j, k] is the `j * k`th power of the `n`th root of unity.
 Complex roots(Value like, int64_t rows, int64_t columns, int64_t n, bool inverse) {
@@ -41,10 +41,12 @@ Complex viewed(const Complex& x, const View& view) {
   return {view(x.real), x.imaginary ? view(x.imaginary) : Value()};
 }
 
-/// The largest factor that is small, or else the smallest.
+/// The largest factor that is small, or else the smallest. Products by tiny matrices are slow, so
+/// the rest is never the smaller.
 int64_t radix_of(int64_t n) {
+  if (n <= kLongestDirect) return n;
   for (int64_t factor = kLargestRadix; factor > 1; --factor) {
-    if (n % factor == 0) return factor;
+    if (n % factor == 0 && factor * factor <= n) return factor;
   }
   for (int64_t factor = kLargestRadix; factor * factor <= n; ++factor) {
     if (n % factor == 0) return factor;

@@ -78,26 +78,27 @@ Table table_along(Value data, Value indices, int axis) {
       fail("the indices {} are larger than the data {}", indices.shape(), data.shape());
   }
   const Value distinct = unbroadcast(indices);
-  int joined = data.rank();
-  while (joined > axis + 1 && distinct.size(joined - 1) == 1 &&
-         indices.size(joined - 1) == data.size(joined - 1))
-    --joined;
-  const auto leading = [&](Value x) {
-    return Shape(x.shape().begin(), x.shape().begin() + joined);
+  const auto only_repeat = [&](int along) {
+    return distinct.size(along) == 1 && indices.size(along) == data.size(along);
   };
-  indices = broadcast_to(reshape(distinct, leading(distinct)), leading(indices));
-  const Strides strides = row_major(leading(data));
-  Value positions = indices * static_cast<double>(strides[axis]);
-  for (int other = joined; other-- > 0;) {
-    if (other != axis)
+  int first = 0, end = data.rank();
+  while (first < axis && only_repeat(first)) ++first;
+  while (end > axis + 1 && only_repeat(end - 1)) --end;
+  const auto joined = [&](Value x) {
+    return Shape(x.shape().begin() + first, x.shape().begin() + end);
+  };
+  indices = broadcast_to(reshape(distinct, joined(distinct)), joined(indices));
+  const Strides strides = row_major(joined(data));
+  Value positions = indices * static_cast<double>(strides[axis - first]);
+  for (int other = end - first; other-- > 0;) {
+    if (other != axis - first)
       positions = positions + iota_along(indices, other) * static_cast<double>(strides[other]);
   }
-  return {join_axes(data, 0, joined), positions};
+  return {join_axes(data, first, end - first), positions, first};
 }
 
 Value gather_along(Value data, Value indices, int axis) {
-  const auto [rows, positions] = table_along(data, indices, axis);
-  return gather(rows, positions, 0);
+  return table_along(data, indices, axis).picked();
 }
 
 }  // namespace onnxgrad::ir

@@ -17,13 +17,20 @@ Value gather(Value data, Value indices, int axis);
 /// The opposite of gather: `base`, with `updates` combined into it.
 Value scatter(Value base, Value indices, Value updates, int axis, Combiner combiner);
 
-/// Data with some leading axes joined into one, and positions along that.
+/// Data with some axes joined into one, and positions along that.
 struct Table {
   Value rows, positions;
+  int axis = 0;
+
+  Value picked() const { return gather(rows, positions, axis); }
+  Value with(Value base, Value updates, Combiner combiner) const {
+    return scatter(base, positions, updates, axis, combiner);
+  }
 };
 
 /// For the elements whose `axis` coordinate is `indices`, and whose other coordinates are their
-/// own. The last axes stay apart for as long as the indices only repeat along the whole of them.
+/// own. The first and last axes stay apart for as long as the indices only repeat along the whole
+/// of them.
 Table table_along(Value data, Value indices, int axis);
 /// Picks one element of `data` for each element of `indices`, which has the same rank.
 Value gather_along(Value data, Value indices, int axis);

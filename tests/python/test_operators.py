@@ -107,7 +107,7 @@ def test_einsum(equation):
     assert_gradients(source, given, list(given))
 
 
-@pytest.mark.parametrize("length", [1, 37, 400, 2 * 37 * 41])
+@pytest.mark.parametrize("length", [1, 37, 128, 134, 400, 2048, 2 * 37 * 41])
 def test_fourier_transforms_of_any_length(length):
     x = normal(9, length, 2)
     source, given = single("DFT", [x])

@@ -88,6 +88,19 @@ def test_constant_indices_that_repeat(distinct):
     assert_close(run(nodes, {"places": places}, x), wanted)
 
 
+@pytest.mark.parametrize("distinct", [(1, 1, 6, 1), (1, 3, 6, 4), (2, 1, 6, 1), (1, 1, 1, 1)])
+@pytest.mark.parametrize("heads", [3, 4])
+def test_indices_that_samples_and_heads_share(heads, distinct):
+    x, seed = normal(2, heads, 5, 4), normal(2, 3, 6, 4)
+    places = np.broadcast_to(np.random.default_rng(0).integers(-5, 5, distinct), seed.shape)
+    loaded = og.load(model([node("GatherElements", "x,places", axis=2)], {"places": places}))
+    where, wanted = list(np.indices(seed.shape)), np.zeros_like(x)
+    where[2] = places
+    np.add.at(wanted, tuple(where), seed)
+    np.testing.assert_array_equal(loaded.run({"x": x})["y"], x[tuple(where)])
+    assert_close(loaded.vjp({"x": x}, {"y": seed}, wrt=["x"])["x"], wanted)
+
+
 def test_a_product_whose_parts_would_overflow():
     x = np.tile(np.float32([128, 1 / 128]), (2, 64, 3, 8))
     assert (run([node("ReduceProd", "x,axes")], {"axes": ints(1, 3)}, x) == 1).all()

@@ -66,9 +66,10 @@ def test_even_indices_that_are_no_slice(where):
     check(normal(4, 3), [], {"places": np.stack(np.broadcast_arrays(*where), -1)}, where)
 
 
-@pytest.mark.parametrize("is_folded", [False, True])
-def test_a_large_slice_needs_no_indices(is_folded, tmp_path):
-    nodes, constants = grid([np.arange(2), np.arange(1, 200), np.arange(0, 400, 2)], is_folded)
+def test_a_large_slice_needs_no_indices(tmp_path):
+    lines = [np.arange(2), np.arange(1, 200), np.arange(0, 400, 2)]
+    check(normal(2, 200, 400), *grid(lines, is_folded=True), np.s_[:, 1:, ::2])
+    nodes, constants = grid(lines, is_folded=False)
     check(normal(2, 200, 400), nodes, constants, np.s_[:, 1:, ::2])
     nodes += [node("Tanh", "w", "u"), node("ScatterND", "x,places,u")]
     source = model(nodes, {**constants, "w": normal(2, 199, 200)}, inputs={"x": [2, 200, 400]})

@@ -13,15 +13,14 @@ size_t reduction_of(Node& node) {
 
 /// `places` are in input 0.
 Value scattered(Node& node, const Table& places) {
-  const auto [table, positions] = places;
+  const Value table = places.rows;
   constexpr std::array kCombiners{Combiner::Replace, Combiner::Sum, Combiner::Product,
                                   Combiner::Max,     Combiner::Min, Combiner::Sum};
   const size_t reduction = reduction_of(node);
   const Value updates = node.input(2);
-  Value result = scatter(table, positions, updates, 0, kCombiners[reduction]);
+  Value result = places.with(table, updates, kCombiners[reduction]);
   if (reduction + 1 == kCombiners.size()) {
-    const Value count =
-        scatter(full_like(table, 1), positions, full_like(updates, 1), 0, Combiner::Sum);
+    const Value count = places.with(full_like(table, 1), full_like(updates, 1), Combiner::Sum);
     // Integers round down.
     result = (is_float(table.dtype()) ? result : result - (result % count + count) % count) / count;
   }
@@ -41,10 +40,7 @@ Table indexed_elements(Node& node) {
                      axis);
 }
 
-Value gather_elements(Node& node) {
-  const auto [rows, positions] = indexed_elements(node);
-  return gather(rows, positions, 0);
-}
+Value gather_elements(Node& node) { return indexed_elements(node).picked(); }
 
 Value scatter_elements(Node& node) { return scattered(node, indexed_elements(node)); }
 
@@ -113,8 +109,7 @@ Value gather_nd(Node& node) {
   const Values coordinates = coordinates_of(node, node.integer("batch_dims", 0));
   if (const std::optional<ir::Box> box = box_of(data, coordinates))
     return reshape(slice(data, box->region, box->shape), picked_shape(data, coordinates));
-  const auto [rows, positions] = table_of(node, coordinates);
-  return gather(rows, positions, 0);
+  return table_of(node, coordinates).picked();
 }
 
 Value scatter_nd(Node& node) {
@@ -207,8 +202,8 @@ Value write_to_cache(Node& node) {
                  "the write index {} is out of range");
     place = (place + gather(starts, iota_along(update, 0), 0)) % room;
   }
-  const auto [rows, positions] = table_along(cache, broadcast_to(place, shape), axis);
-  return reshape(scatter(rows, positions, update, 0, Combiner::Replace), cache.shape());
+  const Table table = table_along(cache, broadcast_to(place, shape), axis);
+  return reshape(table.with(table.rows, update, Combiner::Replace), cache.shape());
 }
 
 }  // namespace
