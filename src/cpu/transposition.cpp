@@ -2,6 +2,7 @@
 // whole cache lines of both.
 #include "core/convert.hpp"
 #include "cpu/lanes.hpp"
+#include "cpu/multiplier.hpp"
 #include "cpu/offset_table.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cpu/view_walk.hpp"
@@ -9,7 +10,7 @@
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kTaskSize = 8192, kWidest = 256;
+constexpr int64_t kTaskSize = 8192, kWidest = 256, kLargestCached = 1 << 17;
 
 class Transposition : public Kernel {
  public:
@@ -52,6 +53,14 @@ class Transposition : public Kernel {
     const void* source = advance(frame.at(source_), offset_of(source_, index, source_.shape.size()),
                                  size_of(source_.dtype));
     void* const target = advance(frame.at(target_), index, size_of(target_.dtype));
+    if (source_.size() > kLargestCached) {
+      // Stores that miss the cache wait for one another, while fetches do not.
+      Ahead ahead;
+      Matrix{source_.dtype, source, block}.announce(ahead);
+      Matrix{target_.dtype, target, {block.rows, block.columns, pitch, 1}}.announce(ahead);
+      ahead.spread_over(1);
+      ahead.advance(1);
+    }
     if (target_.dtype == DType::Float32)
       return simd_.load_block(source_.dtype, source, block, static_cast<float*>(target), pitch);
     float* const floats = floats_.in(frame.scratch_of(worker));
