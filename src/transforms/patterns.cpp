@@ -119,7 +119,8 @@ bool match_product(Value scores, const Shape& heads, AttentionInputs& found) {
     if (factor.size(-1) != 1 || !match_product(peel_moves(scores.operand(1 - side)), heads, found))
       continue;
     const Value own = regrouped(broadcast_to(factor, matrices(heads_of(scores), factor)), heads);
-    if (own.dtype() != found.query.dtype()) return false;
+    // In float16, the query could overflow where the scores do not.
+    if (own.dtype() != found.query.dtype() || own.dtype() == DType::Float16) return false;
     found.query = divides ? found.query / own : found.query * own;
     return true;
   }

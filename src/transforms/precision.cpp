@@ -147,7 +147,8 @@ class Rewriter {
     if (is_product(node.op) && (learned || node.phase == Phase::Backward) &&
         std::ranges::all_of(node.inputs, fits))
       return rebuild_product();
-    if (changed) rebuild();
+    const bool attends = node.op == Op::Attention || node.op == Op::AttentionGrad;
+    if (changed || (attends && learned && fits(node.inputs[Query]))) rebuild();
   }
 
   /// Adds the node again, on `operands_`. Results that `narrowed` lists are narrow as well.

@@ -109,6 +109,31 @@ def test_in_a_float16_file(name):
         assert_close(found, exact[key], 4e-3)
 
 
+def test_a_float16_query_does_not_take_a_factor_that_would_overflow_it():
+    lines = ["MatMul q,k s", "Mul s,heat a", "Softmax a p", "MatMul p,v y"]
+    inputs = {"q": [[700]], "k": [[1e-3, 2e-3]], "v": [[1], [2]], "heat": [[100]]}
+    source = model(
+        [node(*line.split()) for line in lines], inputs=dict.fromkeys(inputs, (np.float16, None))
+    )
+    assert og.load(source).run({k: np.float16(v) for k, v in inputs.items()})["y"] == 2
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
+def test_a_model_with_no_other_product_trains_in_any_precision(precision):
+    source = spelled(FORMS["learned temperature"], np.float32, ["q", "k", "bias"])
+    for key in ("v", "heat"):
+        source.graph.initializer.append(numpy_helper.from_array(normal(*SHAPES[key]), key))
+    batch = {key: normal(*SHAPES[key]) for key in ("q", "k", "bias")}
+    losses = []
+    for each in ("fp32", precision):
+        trainer = og.Trainer(
+            og.load(source), loss="mse", optimizer=og.SGD(30), trainable=["v"], precision=each
+        )
+        losses.append([trainer.step({**batch, "labels": normal(2, 3, 21, 7)}) for _ in range(4)])
+    assert losses[0][-1] < 0.9 * losses[0][0]
+    np.testing.assert_allclose(losses[1], losses[0], rtol=0.01)
+
+
 def test_a_query_that_sees_nothing_gives_zeros_behind_the_exporters_guard():
     form = SCORES + "Add s,causal a; Softmax a b; IsNaN b c; Where c,zero,b p"
     inputs = {key: normal(*shape) for key, shape in SHAPES.items()}
