@@ -58,20 +58,22 @@ Strides row_major(const Shape& shape) {
 }
 
 Strides dense_strides(const Shape& shape, const Axes& order) {
-  return permuted(row_major(permuted(shape, order)), inverse(order));
+  Strides strides(order.size());
+  int64_t stride = 1;
+  for (size_t i = order.size(); i-- > 0;)
+    strides[order[i]] = std::exchange(stride, stride * shape[order[i]]);
+  return strides;
 }
 
 Axes memory_order(const Shape& shape, const Strides& strides) {
   Axes order = axis_range(0, static_cast<int>(shape.size()));
-  Axes places;
-  for (const int axis : order) {
-    if (shape[axis] > 1 && strides[axis] != 0) places.push_back(axis);
+  const auto moves = [&](int axis) { return shape[axis] > 1 && strides[axis] != 0; };
+  const auto rank_of = [&](int axis) { return std::pair(-std::abs(strides[axis]), axis); };
+  for (auto place = order.begin(); place != order.end(); ++place) {
+    for (auto later = place + 1; moves(*place) && later != order.end(); ++later) {
+      if (moves(*later) && rank_of(*later) < rank_of(*place)) std::iter_swap(place, later);
+    }
   }
-  Axes sorted = places;
-  std::sort(sorted.begin(), sorted.end(), [&](int a, int b) {
-    return std::pair(-std::abs(strides[a]), a) < std::pair(-std::abs(strides[b]), b);
-  });
-  for (size_t i = 0; i < places.size(); ++i) order[places[i]] = sorted[i];
   return order;
 }
 

@@ -1,6 +1,8 @@
 // Inlining and merging of expressions.
 #include "transforms/fuse.hpp"
 
+#include <map>
+
 #include "transforms/order.hpp"
 #include "transforms/recompute.hpp"
 
@@ -74,10 +76,10 @@ void attach_tallies(Schedule& schedule) {
 void inline_gathers(Schedule& schedule) {
   constexpr int64_t kShortestRow = 32;
   const std::vector<Usage> usage = find_usage(schedule);
-  std::vector<View> picked(schedule.buffers.size());
+  std::map<int, View> picked;  // By the buffer of the copy.
   for (Step& step : schedule.steps) {
     for (View& load : step.expression.loads) {
-      if (picked[load.buffer].buffer >= 0) load = picked[load.buffer];
+      if (const auto found = picked.find(load.buffer); found != picked.end()) load = found->second;
     }
     if (step.op != Op::Gather || std::get<Along>(step.attributes).axis != 0) continue;
     const View &table = step.inputs[0], &indices = step.inputs[1];
@@ -88,7 +90,7 @@ void inline_gathers(Schedule& schedule) {
         {width, 1},   DType::Undefined, {indices},   table.shape[0]};
   }
   std::erase_if(schedule.steps, [&](const Step& step) {
-    return step.op == Op::Gather && picked[step.outputs[0].buffer].buffer >= 0;
+    return step.op == Op::Gather && picked.contains(step.outputs[0].buffer);
   });
 }
 
@@ -129,16 +131,21 @@ bool should_inline(const Schedule& schedule, const Expression& expression,
 void inline_values(Schedule& schedule) {
   const std::vector<Usage> usage = find_usage(schedule);
   std::vector<Expression> inlined(schedule.buffers.size());
+  std::vector<int> uses(inlined.size());
   std::vector<Step> kept;
   for (Step& step : schedule.steps) {
     if (step.op == Op::Elementwise) {
       Expression whole{step.expression.size, {}, {}, {}, {}};
-      whole.append(step.expression, [&](const View& view) {
-        Expression& definition = inlined[view.buffer];
-        if (definition.stores.empty()) return whole.load(view);
-        const std::vector<int> numbers = whole.append_code(definition);
-        whole.append_tallies(std::exchange(definition.tallies, {}), numbers);
-        return numbers[definition.stores[0].value];
+      whole.append(std::move(step.expression), [&](View view) {
+        Expression& maker = inlined[view.buffer];
+        if (maker.stores.empty()) return whole.load(std::move(view));
+        const bool is_last = ++uses[view.buffer] == usage[view.buffer].readers;
+        const std::vector<int> numbers =
+            whole.append_code(maker.code, is_last ? std::move(maker.loads) : maker.loads);
+        whole.append_tallies(std::exchange(maker.tallies, {}), numbers);
+        const int value = numbers[maker.stores[0].value];
+        if (is_last) maker = {};
+        return value;
       });
       if (should_inline(schedule, whole, usage)) {
         const int buffer = whole.stores[0].view.buffer;
@@ -213,6 +220,7 @@ int find_host(const std::vector<Step>& steps, const Hazards& hazards, const Step
 void merge_steps(Schedule& schedule) {
   Hazards hazards(schedule);
   std::vector<Step> kept;
+  kept.reserve(schedule.steps.size());
   for (Step& step : schedule.steps) {
     const int position = find_host(kept, hazards, step);
     hazards.record(step, position < 0 ? static_cast<int>(kept.size()) : position);
@@ -221,9 +229,9 @@ void merge_steps(Schedule& schedule) {
       continue;
     }
     Expression& host = kept[position].expression;
-    host.append(step.expression, [&](const View& view) {
+    host.append(std::move(step.expression), [&](View view) {
       const auto stored = std::ranges::find(host.stores, view, &Store::view);
-      return stored == host.stores.end() ? host.load(view) : stored->value;
+      return stored == host.stores.end() ? host.load(std::move(view)) : stored->value;
     });
   }
   schedule.steps = std::move(kept);

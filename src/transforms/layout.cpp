@@ -43,12 +43,14 @@ Wish wish_for_operand(const Graph& graph, const Node& node, size_t index, const 
 
 std::vector<Wish> find_wishes(const Graph& graph, const std::vector<bool>& live) {
   std::vector<Wish> wishes(graph.value_count());
+  const Wish none;
   for (size_t index = live.size(); index-- > 0;) {
     const Node& node = graph.nodes()[index];
     if (!live[index]) continue;
-    const Wish own = node.types.empty() ? Wish() : wishes[node.first_result];
+    const Wish& own = node.types.empty() ? none : wishes[node.first_result];
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if (Wish wish = wish_for_operand(graph, node, i, own)) wishes[node.inputs[i]] = wish;
+      if (Wish wish = wish_for_operand(graph, node, i, own))
+        wishes[node.inputs[i]] = std::move(wish);
     }
   }
   return wishes;
@@ -85,10 +87,9 @@ View swap_last_axes(View view) {
 
 /// The first of the innermost axes, if a view repeats along them in short runs, and again far
 /// outside. Such are the statistics of groups of channels. Kernels are faster with whole rows of
-/// them.
-std::optional<size_t> short_repeats_from(const View& view, const Axes& order) {
+/// them. `walked` is the view as coalesced for `order`.
+std::optional<size_t> short_repeats_from(const View& view, const View& walked, const Axes& order) {
   constexpr int64_t kLongestRun = 32, kFewestRows = 16;
-  const View walked = coalesced(view, order);
   if (walked.shape.size() < 3 || walked.strides.back() != 0 || walked.shape.back() > kLongestRun ||
       walked.strides.end()[-3] != 0 || walked.shape.end()[-3] < kFewestRows ||
       view.buffer == kIotaBuffer)
@@ -121,6 +122,8 @@ class Layout {
     const std::vector<bool> live = find_live(graph);
     wishes_ = find_wishes(graph, live);
     needed_whole_ = find_needed_whole(graph, live);
+    schedule_.steps.reserve(live.size());
+    schedule_.buffers.reserve(live.size());
     for (size_t index = 0; index < live.size(); ++index) {
       node_ = &graph.nodes()[index];
       if (live[index]) place();
@@ -205,11 +208,24 @@ class Layout {
       const View& view = operand(i);
       if (view.repeats() || view.buffer == kIotaBuffer) continue;
       Axes order = memory_order(view.shape, view.strides);
-      const Strides strides = dense_strides(view.shape, order);
-      if (same_strides(view.shape, strides, dense_strides(view.shape, wished))) return wished;
+      if (order == wished || same_strides(view.shape, dense_strides(view.shape, order),
+                                          dense_strides(view.shape, wished)))
+        return wished;
       if (!chosen) chosen = std::move(order);
     }
     return chosen.value_or(wished);
+  }
+
+  /// As an expression loads it. As in dense_operand, a copy serves later readers too.
+  View walked_operand(size_t index, const Axes& order) {
+    View& view = views_[node_->inputs[index]];
+    View walked = coalesced(view, order);
+    if (kind_of(view) != Buffer::State && walked.is_scattered())
+      walked = coalesced(view = copy_of(view, order), order);
+    const std::optional<size_t> inner = short_repeats_from(view, walked, order);
+    if (!inner) return walked;
+    view = repeated_to(copy_of(without_repeats(view, order, *inner), order), view.shape);
+    return coalesced(view, order);
   }
 
   void place_elementwise() {
@@ -221,22 +237,15 @@ class Layout {
       return;
     }
     const Axes order = inherited_order(0);
-    for (const ValueId input : node_->inputs) {
-      // As in dense_operand, the copy serves later readers too.
-      View& view = views_[input];
-      if (kind_of(view) != Buffer::State && coalesced(view, order).is_scattered())
-        view = copy_of(view, order);
-      if (const std::optional<size_t> inner = short_repeats_from(view, order))
-        view = repeated_to(copy_of(without_repeats(view, order, *inner), order), view.shape);
-    }
-    result() = temporary(type(), order);
-    Expression& expression = add_step(Op::Elementwise).expression;
-    expression.size = result().size();
     Instruction instruction{Instruction::Apply, type().dtype, node_->get<ScalarOp>()};
-    for (size_t i = 0; i < node_->inputs.size(); ++i) {
-      instruction.operands[i] = expression.load(coalesced(operand(i), order));
-    }
+    Expression expression{element_count(type().shape), {}, {}, {}, {}};
+    expression.loads.reserve(node_->inputs.size());
+    expression.code.reserve(node_->inputs.size() + 1);
+    for (size_t i = 0; i < node_->inputs.size(); ++i)
+      instruction.operands[i] = expression.load(walked_operand(i, order));
+    result() = temporary(type(), order);
     expression.stores.push_back({expression.add(instruction), coalesced(result(), order)});
+    add_step(Op::Elementwise).expression = std::move(expression);
   }
 
   void place_reduce() {
@@ -247,7 +256,8 @@ class Layout {
       source = target;
     };
     const View totals = repeated_to(result() = temporary(type(), order), source.shape);
-    if (const std::optional<size_t> inner = short_repeats_from(totals, order);
+    if (const std::optional<size_t> inner =
+            short_repeats_from(totals, coalesced(totals, order), order);
         inner && node_->get<Combiner>() != Combiner::Product)
       reduce_into(
           temporary({wide(type().dtype), without_repeats(totals, order, *inner).shape}, order));

@@ -26,6 +26,7 @@ Hazards::Hazards(const Schedule& schedule)
 
 std::vector<int> Hazards::before(const Step& step) const {
   std::vector<int> positions;
+  positions.reserve(32);
   step.each_read([&](const View& view) { positions.push_back(writers_[view.buffer]); });
   step.each_write([&](const View& view) {
     positions.push_back(writers_[view.buffer]);

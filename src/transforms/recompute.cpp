@@ -10,14 +10,16 @@ constexpr size_t kSmallest = 256 << 10;  // In bytes. Less is not worth a second
 bool is_backward(const Step& step) { return step.phase >= Phase::Backward; }
 
 /// For each buffer, the step that can make it again, if any.
-std::vector<std::optional<Step>> find_makers(const Schedule& schedule) {
+using Makers = std::vector<std::unique_ptr<Step>>;
+
+Makers find_makers(const Schedule& schedule) {
   std::vector<int> writers(schedule.buffers.size());
   std::vector<bool> kept(writers.size());
   for (const Step& step : schedule.steps) {
     step.each_write([&](const View& view) { ++writers[view.buffer]; });
     if (is_backward(step)) step.each_read([&](const View& view) { kept[view.buffer] = true; });
   }
-  std::vector<std::optional<Step>> makers(writers.size());
+  Makers makers(writers.size());
   for (const Step& step : schedule.steps) {
     const Expression& code = step.expression;
     if (step.op != Op::Elementwise || is_backward(step) || code.stores.size() != 1 ||
@@ -33,29 +35,31 @@ std::vector<std::optional<Step>> find_makers(const Schedule& schedule) {
     if (kept[buffer] && writers[buffer] == 1 && !code.stores[0].reduces() &&
         schedule.buffers[buffer].bytes >= kSmallest &&
         std::ranges::all_of(code.loads, is_at_hand)) {
-      makers[buffer] = step;
+      makers[buffer] = std::make_unique<Step>(step);
     }
   }
   return makers;
 }
 
-Expression with_makers_inlined(const Expression& source,
-                               const std::vector<std::optional<Step>>& makers) {
-  Expression whole{source.size, {}, {}, {}, {}};
-  whole.append(source, [&](const View& view) {
-    const std::optional<Step>& maker = makers[view.buffer];
-    if (!maker || maker->expression.stores[0].view != view) return whole.load(view);
-    return whole.append_code(maker->expression)[maker->expression.stores[0].value];
+void inline_makers(Expression& expression, const Makers& makers) {
+  const auto is_made = [&](const View& view) {
+    return makers[view.buffer] && makers[view.buffer]->expression.stores[0].view == view;
+  };
+  if (std::ranges::none_of(expression.loads, is_made)) return;
+  expression.append(std::exchange(expression, {expression.size, {}, {}, {}, {}}), [&](View view) {
+    if (!is_made(view)) return expression.load(std::move(view));
+    const Expression& maker = makers[view.buffer]->expression;
+    return expression.append_code(maker.code, maker.loads)[maker.stores[0].value];
   });
-  return whole;
 }
 
 }  // namespace
 
 void recompute_activations(Schedule& schedule) {
-  std::vector<std::optional<Step>> makers = find_makers(schedule);
+  const Makers makers = find_makers(schedule);
   std::vector<int> replacements(makers.size(), -1);
   std::vector<Step> steps;
+  steps.reserve(schedule.steps.size());
   for (Step& step : schedule.steps) {
     const auto redirect = [&](View& view) {
       if (!is_backward(step) || !makers[view.buffer]) return;
@@ -69,7 +73,7 @@ void recompute_activations(Schedule& schedule) {
       }
       view.buffer = replacement;
     };
-    if (is_backward(step)) step.expression = with_makers_inlined(step.expression, makers);
+    if (is_backward(step)) inline_makers(step.expression, makers);
     std::ranges::for_each(step.inputs, redirect);
     std::ranges::for_each(step.expression.loads, redirect);
     steps.push_back(std::move(step));

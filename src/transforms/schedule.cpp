@@ -7,9 +7,9 @@ namespace onnxgrad::ir {
 namespace {
 
 template <class T>
-int find_or_add(std::vector<T>& items, const T& item) {
+int find_or_add(std::vector<T>& items, T item) {
   const auto index = static_cast<int>(std::ranges::find(items, item) - items.begin());
-  if (index == std::ssize(items)) items.push_back(item);
+  if (index == std::ssize(items)) items.push_back(std::move(item));
   return index;
 }
 
@@ -38,18 +38,24 @@ View coalesced(const View& view, const Axes& order) {
   return result;
 }
 
-int Expression::load(const View& view) {
-  return add({Instruction::Load, view.dtype, ScalarOp::Cast, {find_or_add(loads, view), -1, -1}});
+int Expression::load(View view) {
+  const DType dtype = view.dtype;
+  const int index = find_or_add(loads, std::move(view));
+  return add({Instruction::Load, dtype, ScalarOp::Cast, {index, -1, -1}});
 }
 
 int Expression::add(const Instruction& instruction) { return find_or_add(code, instruction); }
 
-std::vector<int> Expression::append_code(const Expression& source, const Loader& loader) {
+std::vector<int> Expression::append_code(std::span<const Instruction> source,
+                                         std::vector<View> views, const Loader& loader) {
   std::vector<int> numbers;
-  for (Instruction instruction : source.code) {
+  numbers.reserve(source.size());
+  code.reserve(std::bit_ceil(code.size() + source.size()));
+  loads.reserve(std::bit_ceil(loads.size() + views.size()));
+  for (Instruction instruction : source) {
     if (instruction.kind == Instruction::Load) {
-      const View& view = source.loads[instruction.operands[0]];
-      numbers.push_back(loader ? loader(view) : load(view));
+      View view = std::move(views[instruction.operands[0]]);  // No other instruction loads it.
+      numbers.push_back(loader ? loader(std::move(view)) : load(std::move(view)));
       continue;
     }
     for (int& operand : instruction.operands) operand = operand < 0 ? -1 : numbers[operand];
@@ -65,13 +71,13 @@ void Expression::append_tallies(std::vector<Tally> more, const std::vector<int>&
   }
 }
 
-void Expression::append(const Expression& source, const Loader& loader) {
-  const std::vector<int> numbers = append_code(source, loader);
-  for (Store store : source.stores) {
+void Expression::append(Expression source, const Loader& loader) {
+  const std::vector<int> numbers = append_code(source.code, std::move(source.loads), loader);
+  for (Store& store : source.stores) {
     store.value = numbers[store.value];
     stores.push_back(std::move(store));
   }
-  append_tallies(source.tallies, numbers);
+  append_tallies(std::move(source.tallies), numbers);
 }
 
 bool Expression::only_stores_product() const {

@@ -87,15 +87,16 @@ struct Expression {
   std::vector<Tally> tallies;
 
   /// These return an instruction's number, which is an earlier one's if that is equal.
-  int load(const View& view);
+  int load(View view);
   int add(const Instruction& instruction);
   /// Gives the instruction that stands for a view. By default, it is loaded.
-  using Loader = std::function<int(const View&)>;
-  /// Adds the code of `source`, and returns each of its instructions' new numbers.
-  std::vector<int> append_code(const Expression& source, const Loader& loader = nullptr);
+  using Loader = std::function<int(View)>;
+  /// Adds the code and loads of another, and returns each of its instructions' new numbers.
+  std::vector<int> append_code(std::span<const Instruction> source, std::vector<View> views,
+                               const Loader& loader = nullptr);
   void append_tallies(std::vector<Tally> more, const std::vector<int>& numbers);
   /// With its stores and tallies.
-  void append(const Expression& source, const Loader& loader);
+  void append(Expression source, const Loader& loader);
   /// Whether all it does is to store the product.
   bool only_stores_product() const;
   bool operator==(const Expression&) const = default;

@@ -71,20 +71,20 @@ std::vector<bool> find_live(const Graph& graph, const Values& roots) {
 
 void simplify(const Graph& source, Graph& target) {
   const std::vector<bool> live = find_live(source);
-  Values copies(source.value_count());
+  Values copies(source.value_count()), operands;
   for (size_t index = 0; index < live.size(); ++index) {
     if (!live[index]) continue;
     const Node& node = source.nodes()[index];
     target.phase = node.phase;
     target.origin = node.origin;
-    Values operands;
+    operands.clear();
     for (const ValueId input : node.inputs) operands.push_back(copies[input]);
-    Values results = definition_of(node, operands);
-    if (results.empty()) {
-      const Value first = target.add(node.op, operands, node.types, node.attributes);
-      for (int i = 0; i < std::ssize(node.types); ++i) results.push_back(first.sibling(i));
-    }
+    const Values results = definition_of(node, operands);
     std::ranges::copy(results, copies.begin() + node.first_result);
+    if (!results.empty()) continue;
+    const Value first = target.add(node.op, operands, node.types, node.attributes);
+    for (int i = 0; i < std::ssize(node.types); ++i)
+      copies[node.first_result + i] = first.sibling(i);
   }
 }
 
