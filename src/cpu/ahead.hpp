@@ -12,14 +12,21 @@ namespace onnxgrad::cpu {
 
 class Ahead {
  public:
+  enum Use : uint8_t { Read, Write };
+  /// Where a line is fetched to: the second-level cache, the first, or the first and no other
+  /// core's.
+  enum Hint : uint8_t { Far, Near, Alone };
+  /// What suits this CPU, for each use.
+  static const std::array<Hint, 2> kHints;
+
   /// `rows` runs of `bytes`, which start `pitch` bytes apart. Nothing is read, so any address is
   /// safe.
-  void add(const void* data, int64_t bytes, int64_t rows = 1, int64_t pitch = 0) {
+  void add(const void* data, int64_t bytes, int64_t rows = 1, int64_t pitch = 0, Use use = Read) {
     if (count_ == regions_.size() || bytes <= 0 || rows <= 0) return;
     if (pitch == bytes) bytes *= std::exchange(rows, 1);
     const auto start = reinterpret_cast<uintptr_t>(data);
     const int64_t lines = (static_cast<int64_t>(start % kLine) + bytes + kLine - 1) / kLine;
-    regions_[count_++] = {start, lines, rows, pitch};
+    regions_[count_++] = {start, lines, rows, pitch, kHints[use]};
     lines_ += lines * rows;
   }
 
@@ -31,13 +38,27 @@ class Ahead {
     pace_ = static_cast<int64_t>(share) + 1;
   }
 
-  static void fetch(uintptr_t line) {
-    __builtin_prefetch(reinterpret_cast<void*>(line), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+  [[gnu::always_inline]] static void fetch(uintptr_t address, Hint hint) {
+    const auto* line = reinterpret_cast<const char*>(address);  // NOLINT(performance-no-int-to-ptr)
+    if (hint == Far) {
+      __builtin_prefetch(line, 0, 2);
+    } else if (hint == Near) {
+      __builtin_prefetch(line);
+    } else {
+#if defined(__x86_64__)
+      // The compiler would not choose this, though CPUs that lack it ignore it.
+      asm volatile("prefetchw (%0)" : : "r"(line));
+#else
+      __builtin_prefetch(line, 1);
+#endif
+    }
     asm volatile("");  // Or GCC takes a loop of these for one without effect, and drops it.
   }
+  /// One of those that `take` lists, whose lowest bits are its hint.
+  [[gnu::always_inline]] static void fetch(uintptr_t line) { fetch(line, hint_of(line)); }
   [[gnu::always_inline]] void advance(int64_t units) {
     each_due(units, std::numeric_limits<int64_t>::max(), [](uintptr_t start, int64_t count) {
-      for (int64_t i = 0; i < count; ++i) fetch(start + i * kLine);
+      for (int64_t i = 0; i < count; ++i) fetch(start + i * kLine, hint_of(start));
     });
   }
   /// Lists the lines that have become due, in place of fetching them, and returns how many. Those
@@ -61,7 +82,12 @@ class Ahead {
   struct Region {
     uintptr_t start;
     int64_t lines, rows, pitch;
+    Hint hint;
+
+    uintptr_t line(int64_t index) const { return ((start + index * kLine) & -kLine) | hint; }
   };
+
+  static Hint hint_of(uintptr_t line) { return static_cast<Hint>(line & 3); }
 
   template <class Visit>
   [[gnu::always_inline]] void each_due(int64_t units, int64_t most, const Visit& visit) {
@@ -72,12 +98,12 @@ class Ahead {
       Region region = regions_[next_];  // A copy, which no store to a list can change.
       int64_t line = line_;
       for (; region.rows > 0 && line + lines >= region.lines; --region.rows) {
-        visit(region.start + line * kLine, region.lines - line);
+        visit(region.line(line), region.lines - line);
         lines -= region.lines - std::exchange(line, 0);
         region.start += region.pitch;
       }
       if (region.rows > 0) {
-        visit(region.start + line * kLine, lines);
+        visit(region.line(line), lines);
         line += std::exchange(lines, 0);
       }
       line_ = line;

@@ -222,18 +222,18 @@ class Attention : public Kernel {
   /// Of the next head's operands, the rows that correspond to `rows`. Likewise of this one's
   /// results, unless a product fetches those as it goes.
   void announce(const Task& task, Range rows, Ahead& ahead) const {
-    const auto add = [&](int64_t head, const View& view) {
+    const auto add = [&](int64_t head, const View& view, Ahead::Use use) {
       const int64_t length = view.shape[axis_], first = rows.first * length / queries_;
       rows_of_head(task.frame, view, head, {first, rows.end() * length / queries_ - first})
-          .announce(ahead);
+          .announce(ahead, use);
     };
     for (const size_t operand : {ir::Key, ir::Contents, ir::Query, ir::Arriving}) {
       if (operand < step_.inputs.size() && task.head + 1 < heads_ && parts_ == 1)
-        add(task.head + 1, step_.inputs[operand]);
+        add(task.head + 1, step_.inputs[operand], Ahead::Read);
     }
     for (const size_t result : {ir::Query, ir::Key, ir::Contents}) {
       if (result < step_.outputs.size() && multiplier_.has_tiles() && (parts_ == 1 || result == 0))
-        add(task.head, step_.outputs[result]);
+        add(task.head, step_.outputs[result], Ahead::Write);
     }
   }
 

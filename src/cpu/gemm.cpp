@@ -2,6 +2,7 @@
 #include "cpu/gemm.hpp"
 
 #include "cpu/gemm_plan.hpp"
+#include "cpu/handover.hpp"
 #include "cpu/prologue.hpp"
 #include "cpu/thread_pool.hpp"
 
@@ -41,7 +42,8 @@ class Gemm : public Kernel {
         left_view_(setting.step.inputs[0]),
         prologue_(Prologue::of(setting, *this)),
         products_(planned(setting, std::move(operands))),
-        sink_(setting, *this, largest(products_, [](const Product& p) { return p.plan.parts; })) {
+        sink_(setting, *this, largest(products_, [](const Product& p) { return p.plan.parts; })),
+        handover_(setting.workers) {
     gathered_ = {worker_bytes, largest(products_, [&](const Product& p) {
                    return prologue_ ? p.plan.strip_rows * p.plan.depth_block
                                     : p.operands->left_size(p.plan.strip_rows, p.plan.depth_block);
@@ -80,7 +82,7 @@ class Gemm : public Kernel {
            share.columns.first;
   }
 
-  void run(const Frame& frame, const Operands& operands, const GemmPlan& plan) const {
+  void run(const Frame& frame, const Operands& operands, const GemmPlan& plan) {
     const int64_t row_tasks = ceil_div(operands.rows, plan.rows);
     const int64_t column_tasks = ceil_div(operands.columns, plan.columns);
     const int64_t right_shares = operands.batches * plan.splits * column_tasks;
@@ -99,8 +101,17 @@ class Gemm : public Kernel {
       return {frame, operands, plan, worker, task, rows, columns, depth, split, right_number};
     };
     for (int worker = 0; worker < plan.workers; ++worker) *held_.in(frame.scratch_of(worker)) = -1;
+    std::atomic<int64_t> begun = 0;
     parallel_for(tasks, plan.workers, [&](int64_t task, int worker) {
-      compute(share_of(task, worker), share_of(std::min(task + 1, tasks - 1), worker));
+      if (plan.hands_over) ++begun;
+      const Share next = share_of(std::min(task + 1, tasks - 1), worker);
+      compute(task, share_of(task, worker), task + 1 < tasks ? &next : nullptr);
+      // What is handed over stays in its first worker's scratch, which no new task may then use.
+      while (plan.hands_over && begun == tasks) {
+        const std::optional<Stint> stint = handover_.take(plan.part_rows, plan.taking_rows);
+        if (!stint) break;
+        walk(share_of(stint->task, worker), *stint, false, {});
+      }
     });
     if (plan.splits == 1) return;
     parallel_for(operands.batches * plan.parts, plan.workers, [&](int64_t task, int worker) {
@@ -115,66 +126,71 @@ class Gemm : public Kernel {
     });
   }
 
+  /// The block of rows that a worker will most likely come to next.
+  struct Coming {
+    const Share* share = nullptr;
+    Range rows{};
+    bool packs = false;  // Its right operand.
+  };
+
   /// `next` is the task that this worker will most likely take after it.
-  void compute(const Share& share, const Share& next) const {
+  void compute(int64_t task, const Share& share, const Share* next) {
     std::byte* const scratch = share.frame.scratch_of(share.worker);
     const GemmPlan& plan = share.plan;
-    const Multiplier& multiplier = share.operands.multiplier;
     const int64_t width = simd_.padded(share.columns.count);
-    Multiplication job{};
-    job.columns = share.columns.count;
-
-    float* target = nullptr;  // Where the task's first row goes, unless through the expression.
-    job.c_pitch = width;
+    Lines<float> target;  // Where the task's rows go, unless through the expression.
     if (plan.splits > 1) {
-      target = partial(share, share.split);
-      job.c_pitch = simd_.padded(share.operands.columns);
+      target = {partial(share, share.split), simd_.padded(share.operands.columns)};
     } else if (float* direct = sink_.direct_target(share.frame); direct != nullptr) {
       const Rows rows = share.operands.result(share.batch, share.rows.first);
-      if (rows.count >= share.rows.count && width == job.columns) {
-        target = direct + rows.index + share.columns.first;
-        job.c_pitch = rows.pitch;
-      }
+      if (rows.count >= share.rows.count && width == share.columns.count)
+        target = {direct + rows.index + share.columns.first, rows.pitch};
     }
-
-    const bool is_direct = target != nullptr && plan.splits == 1;
-    const bool resident = plan.packed_depth >= share.depth.count;
+    const bool emits = target.first == nullptr, is_resident = plan.is_resident();
     const bool is_held =
         std::exchange(*held_.in(scratch), share.right_number) == share.right_number;
-    const int64_t depth_blocks =
-        std::max<int64_t>(ceil_div(share.depth.count, plan.depth_block), 1);
+    const int64_t slabs = std::max<int64_t>(ceil_div(share.depth.count, plan.depth_block), 1);
     for (int64_t block = 0; block * plan.row_block < share.rows.count; ++block) {
-      const Range rows = share.rows.piece(block, plan.row_block);
-      float* const sums =
-          target != nullptr ? target + block * plan.row_block * job.c_pitch : sums_.in(scratch);
-      for (int64_t slab = 0; slab < depth_blocks; ++slab) {
-        const Range depth = share.depth.piece(slab, plan.depth_block);
-        float* packed = right_.in(scratch) +
-                        (resident ? slab * multiplier.right_size(plan.depth_block, width) : 0);
-        job.accumulate = slab > 0;
-        fetch_right(share, depth, packed, resident && (block > 0 || is_held), job);
-        for (int64_t index = 0; index * plan.strip_rows < rows.count; ++index) {
-          const Range strip = rows.piece(index, plan.strip_rows);
-          fetch_left(share, strip, depth, job);
-          job.c = sums + index * plan.strip_rows * job.c_pitch;
-          const bool emits = target == nullptr && slab + 1 == depth_blocks;
-          Ahead ahead;
-          job.ahead = &ahead;
-          // After tiles, the expression fetches for itself.
-          const bool is_needed = multiplier.fetches_ahead() &&
-                                 (multiplier.has_tiles() ? is_direct && slab == 0 : emits);
-          if (const Rows place = share.operands.result(share.batch, strip.first);
-              is_needed && place.count >= strip.count) {
-            sink_.announce(
-                share.frame,
-                {place.index + share.columns.first, job.columns, strip.count, place.pitch}, ahead);
-          }
-          if (multiplier.fetches_ahead())
-            announce_next(share, next, is_held, {block, slab, index}, ahead);
-          multiplier.multiply(job);
-          if (emits) emit(share, strip, job.c, width);
-        }
+      Coming coming{&share, share.rows.piece(block + 1, plan.row_block), !is_resident};
+      if (coming.rows.count == 0 && next != nullptr) {
+        coming = {next, next->rows.piece(0, plan.row_block),
+                  !is_resident || next->right_number != share.right_number};
       }
+      const Lines<float> sums = emits ? Lines<float>{sums_.in(scratch), width}
+                                      : Lines<float>{target[block * plan.row_block], target.pitch};
+      walk(share, {task, share.rows.piece(block, plan.row_block), 0, slabs, sums, emits},
+           is_resident && (block > 0 || is_held), coming);
+    }
+  }
+
+  void walk(const Share& share, Stint stint, bool is_packed, const Coming& coming) {
+    const GemmPlan& plan = share.plan;
+    const Multiplier& multiplier = share.operands.multiplier;
+    // A later block of the task would need the sums' place, and go on with the same parts.
+    const bool offers = plan.hands_over && (coming.share != &share || coming.rows.count == 0);
+    if (offers) handover_.offer(share.worker, stint);
+    Multiplication job{};
+    job.columns = share.columns.count;
+    job.c_pitch = stint.sums.pitch;
+    for (int64_t slab = -1; offers ? handover_.advance(share.worker, plan.strip_rows, stint)
+                                   : stint.advance(plan.strip_rows);) {
+      const Range strip = stint.strip, depth = share.depth.piece(stint.slab, plan.depth_block);
+      if (std::exchange(slab, stint.slab) != stint.slab) {
+        const int64_t size = multiplier.right_size(plan.depth_block, share.columns.count);
+        float* const packed = right_.in(share.frame.scratch_of(share.worker));
+        fetch_right(share, depth, packed + (plan.is_resident() ? slab * size : 0), is_packed, job);
+      }
+      fetch_left(share, strip, depth, job);
+      job.accumulate = slab > 0;
+      job.c = stint.sums[strip.first - stint.rows.first];
+      Ahead ahead;
+      job.ahead = &ahead;
+      if (multiplier.fetches_ahead()) {
+        announce_result(share, stint, ahead);
+        announce_next(share, stint, is_packed, coming, ahead);
+      }
+      multiplier.multiply(job);
+      if (stint.emits && slab + 1 == stint.slabs) emit(share, strip, job.c, job.c_pitch);
     }
   }
 
@@ -212,33 +228,42 @@ class Gemm : public Kernel {
     return share.operands.right_block(share.frame, share.batch, depth, share.columns);
   }
 
-  struct Place {
-    int64_t block, slab, strip;
-  };
+  void announce_result(const Share& share, const Stint& stint, Ahead& ahead) const {
+    // After tiles, the expression fetches for itself.
+    const bool is_needed = share.operands.multiplier.has_tiles()
+                               ? !stint.emits && share.plan.splits == 1 && stint.slab == 0
+                               : stint.emits && stint.slab + 1 == stint.slabs;
+    if (!is_needed) return;
+    const Rows place = share.operands.result(share.batch, stint.strip.first);
+    if (place.count < stint.strip.count) return;
+    sink_.announce(
+        share.frame,
+        {place.index + share.columns.first, share.columns.count, stint.strip.count, place.pitch},
+        ahead);
+  }
 
   /// The next strip of the left operand, and one strip's share of the next block to pack.
-  void announce_next(const Share& share, const Share& next_task, bool is_held, Place at,
+  void announce_next(const Share& share, const Stint& stint, bool is_packed, const Coming& coming,
                      Ahead& ahead) const {
     const GemmPlan& plan = share.plan;
-    const Range rows = share.rows.piece(at.block, plan.row_block);
-    const int64_t strips = ceil_div(rows.count, plan.strip_rows);
-    const bool is_last_slab = (at.slab + 1) * plan.depth_block >= share.depth.count;
-    const bool is_last = is_last_slab && rows.end() == share.rows.end();
-    const Share& next = is_last ? next_task : share;
-    const int64_t next_block = is_last ? 0 : at.block + (is_last_slab ? 1 : 0);
-    const Range next_depth = next.depth.piece(is_last_slab ? 0 : at.slab + 1, plan.depth_block);
-    if (at.strip + 1 < strips) {
-      announce_left(share, rows.piece(at.strip + 1, plan.strip_rows),
-                    share.depth.piece(at.slab, plan.depth_block), ahead);
-    } else {
-      announce_left(next, next.rows.piece(next_block, plan.row_block).piece(0, plan.strip_rows),
-                    next_depth, ahead);
+    const bool is_last_slab = stint.slab + 1 == stint.slabs;
+    const Coming next = is_last_slab ? coming : Coming{&share, stint.rows, !is_packed};
+    const Range rest{stint.strip.end(), stint.rows.end() - stint.strip.end()};
+    if (rest.count > 0) {
+      announce_left(share, rest.piece(0, plan.strip_rows),
+                    share.depth.piece(stint.slab, plan.depth_block), ahead);
     }
-    const bool packs =
-        plan.packed_depth < share.depth.count ||
-        (is_last ? next.right_number != share.right_number : next_block == 0 && !is_held);
-    const Range part = next_depth.piece(at.strip, ceil_div(next_depth.count, strips));
-    if (packs && part.count > 0) right_of(next, part).announce(ahead);
+    if (next.rows.count == 0) return;
+    const Range depth =
+        next.share->depth.piece(is_last_slab ? 0 : stint.slab + 1, plan.depth_block);
+    if (rest.count == 0)
+      announce_left(*next.share, next.rows.piece(0, plan.strip_rows), depth, ahead);
+    if (!next.packs) return;
+    const auto line_at = [&](int64_t row) {
+      return depth.first + depth.count * (row - stint.rows.first) / stint.rows.count;
+    };
+    const int64_t first = line_at(stint.strip.first), end = line_at(stint.strip.end());
+    if (end > first) right_of(*next.share, {first, end - first}).announce(ahead);
   }
 
   /// Not if the rows are packed already, or are used only a few times and share few cache sets.
@@ -285,6 +310,7 @@ class Gemm : public Kernel {
   std::unique_ptr<Prologue> prologue_;
   std::vector<Product> products_;
   Interpreter sink_;
+  Handover handover_;
   Scratch<float> gathered_, left_, right_, sums_, partials_;
   Scratch<int64_t> held_{worker_bytes, 1};  // Which share of the right operand is in `right_`.
 };

@@ -50,8 +50,7 @@ void plan_blocks(const Operands& x, GemmPlan& plan) {
   const bool resident =
       x.multiplier.right_size(plan.split_depth, plan.columns) <= blocking_of(x).most_resident;
   plan.packed_depth = resident ? plan.split_depth : plan.depth_block;
-  const bool needs_one_pass = plan.packed_depth >= plan.split_depth;
-  plan.row_block = needs_one_pass
+  plan.row_block = plan.is_resident()
                        ? plan.strip_rows
                        : even_length(plan.rows, blocking_of(x).tallest, x.multiplier.row_step());
 }
@@ -60,8 +59,7 @@ void plan_blocks(const Operands& x, GemmPlan& plan) {
 double cost_of(const Operands& x, const GemmPlan& plan) {
   const int64_t tasks =
       x.batches * plan.splits * ceil_div(x.rows, plan.rows) * ceil_div(x.columns, plan.columns);
-  const int64_t packings =
-      plan.packed_depth >= plan.split_depth ? 1 : ceil_div(plan.rows, plan.row_block);
+  const int64_t packings = plan.is_resident() ? 1 : ceil_div(plan.rows, plan.row_block);
   const auto rows = static_cast<double>(plan.rows);
   const auto columns = static_cast<double>(plan.columns);
   const double per_depth =
@@ -105,7 +103,7 @@ GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
   }
   // A worker keeps a resident operand packed from one task to the next. So tasks can be short, and
   // even out threads of unequal speed. Only a few would give the threads unequal shares.
-  if (best.packed_depth >= best.split_depth && best.workers > 1) {
+  if (best.is_resident() && best.workers > 1) {
     const int64_t rows =
         ceil_div(kShortTaskCycles * 2 * simd.lanes, best.columns * (best.split_depth + 32));
     const int64_t shorter = round_up(rows, std::lcm(best.part_rows, x.multiplier.row_step()));
@@ -114,6 +112,9 @@ GemmPlan plan_gemm(const Operands& x, const Simd& simd, int workers) {
     // Each block of rows packs the right operand anew, so it may as well be a task.
     best.rows = round_up(best.row_block, best.part_rows);
     plan_blocks(x, best);
+    // The taker packs for itself, from memory.
+    best.taking_rows = static_cast<int64_t>(x.multiplier.products_per_cycle() / 2);
+    best.hands_over = best.rows > std::max(best.part_rows, best.taking_rows);
   }
   // The kernels before and after share out the same rows, which then stay in one core's caches.
   // For that, each worker packs all of the right operand.

@@ -67,11 +67,10 @@ Interpreter::Interpreter(const Setting& setting, Kernel& owner, int64_t parts, i
                        direct});
   }
   for (const Source& source : program_.sources) {
-    if (source.kind == Source::Load && source.view->is_plain()) walked_.push_back(source.view);
+    if (source.kind == Source::Load && source.view->is_plain()) read_.push_back(source.view);
   }
   for (const auto& [place, view] : program_.stores) {
-    if (view->is_plain() && view->buffer != ir::kIotaBuffer && !contains(expression_.loads, *view))
-      walked_.push_back(view);
+    if (view->is_plain() && view->buffer != ir::kIotaBuffer) written_.push_back(view);
   }
   const auto add_table = [&](const View& view) {
     if (std::optional<OffsetTable> table = OffsetTable::of(view)) tables_.push_back(*table);
@@ -128,11 +127,17 @@ void Interpreter::begin(const Frame& frame) {
 }
 
 void Interpreter::announce(const Frame& frame, const Runs& indices, Ahead& ahead) const {
-  for (const View* view : walked_) {
-    if (native_ && native_->streams(*view)) continue;
-    const auto size = static_cast<int64_t>(size_of(view->dtype));
-    ahead.add(frame.at(*view) + indices.first * size, indices.count * size, indices.rows,
-              indices.pitch * size);
+  const auto add = [&](const View& view, Ahead::Use use) {
+    const auto size = static_cast<int64_t>(size_of(view.dtype));
+    ahead.add(frame.at(view) + indices.first * size, indices.count * size, indices.rows,
+              indices.pitch * size, use);
+  };
+  for (const View* view : read_) {
+    const auto replaces = [&](const View* target) { return frame.at(*target) == frame.at(*view); };
+    if (std::ranges::none_of(written_, replaces)) add(*view, Ahead::Read);
+  }
+  for (const View* view : written_) {
+    if (!(native_ && native_->streams(*view))) add(*view, Ahead::Write);
   }
 }
 

@@ -60,7 +60,7 @@ class Interpreter {
   Scratch<Argument> bases_;
   Scratch<void*> own_totals_;
   std::vector<Totals> totals_;
-  std::vector<const ir::View*> walked_;
+  std::vector<const ir::View*> read_, written_;  // Those that are walked in order.
   std::vector<OffsetTable> tables_;
 };
 

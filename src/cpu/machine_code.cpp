@@ -355,10 +355,16 @@ class Assembler : public Xbyak::CodeGenerator {
       const bool is_tensor = array.kind == Array::Source || array.kind == Array::Target;
       if (!is_tensor || array.streamed || !array.view->is_plain()) continue;
       const auto size = static_cast<int>(size_of(array.dtype));
+      const Ahead::Hint hint =
+          Ahead::kHints[array.kind == Array::Target ? Ahead::Write : Ahead::Read];
       mov(rax, pointer(i));
       add(rax, cursor(i, offsetof(Cursor, lead)));
-      for (int at = 0; at < copies * lanes_ * size; at += 64)
-        prefetcht1(ptr[rax + column_ * size + at]);
+      for (int at = 0; at < copies * lanes_ * size; at += 64) {
+        const Address line = ptr[rax + column_ * size + at];
+        hint == Ahead::Alone  ? prefetchw(line)
+        : hint == Ahead::Near ? prefetcht0(line)
+                              : prefetcht1(line);
+      }
     }
   }
 

@@ -14,12 +14,12 @@ constexpr int64_t kStagedLines = 16, kStagedDepth = 128;
 
 }  // namespace
 
-void Matrix::announce(Ahead& ahead) const {
+void Matrix::announce(Ahead& ahead, Ahead::Use use) const {
   const auto size = static_cast<int64_t>(size_of(dtype));
   if (block.column_stride == 1) {
-    ahead.add(data, block.columns * size, block.rows, block.row_stride * size);
+    ahead.add(data, block.columns * size, block.rows, block.row_stride * size, use);
   } else if (block.row_stride == 1) {
-    ahead.add(data, block.rows * size, block.columns, block.column_stride * size);
+    ahead.add(data, block.rows * size, block.columns, block.column_stride * size, use);
   }
 }
 

@@ -32,7 +32,7 @@ struct Matrix {
             is_cached};
   }
   /// Adds its elements, unless they lie scattered.
-  void announce(Ahead& ahead) const;
+  void announce(Ahead& ahead, Ahead::Use use = Ahead::Read) const;
 };
 
 struct Extent {

@@ -86,8 +86,9 @@ class Recurrence : public Kernel {
     Ahead ahead;
     for (const ir::View* view : views) {
       const auto bytes = static_cast<int64_t>(view->shape.back() * size_of(view->dtype));
-      if (time >= 0)
-        ahead.add(frame.at(*view) + (time * batch_ + samples.first) * bytes, samples.count * bytes);
+      if (time < 0) continue;
+      ahead.add(frame.at(*view) + (time * batch_ + samples.first) * bytes, samples.count * bytes, 1,
+                0, contains(step_.outputs, *view) ? Ahead::Write : Ahead::Read);
     }
     return ahead;
   }

@@ -80,7 +80,8 @@ void Shares::announce(const Context& context, bool of_gradient, Range rows, Ahea
   if (of_gradient && step_.outputs.size() <= ir::kBiasGradient) return;
   const ir::View& view = of_gradient ? step_.outputs[ir::kBiasGradient] : step_.inputs[ir::Bias];
   if (view.strides.end()[-2] != 0 && view.distinct_size() >= kFewestElements)
-    rows_of_head(context.frame, view, context.head, rows).announce(ahead);
+    rows_of_head(context.frame, view, context.head, rows)
+        .announce(ahead, of_gradient ? Ahead::Write : Ahead::Read);
 }
 
 void Shares::compute(Context& context, Range rows, int64_t keys, Ahead& ahead) const {

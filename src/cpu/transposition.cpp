@@ -57,7 +57,8 @@ class Transposition : public Kernel {
       // Stores that miss the cache wait for one another, while fetches do not.
       Ahead ahead;
       Matrix{source_.dtype, source, block}.announce(ahead);
-      Matrix{target_.dtype, target, {block.rows, block.columns, pitch, 1}}.announce(ahead);
+      Matrix{target_.dtype, target, {block.rows, block.columns, pitch, 1}}.announce(ahead,
+                                                                                    Ahead::Write);
       ahead.spread_over(1);
       ahead.advance(1);
     }

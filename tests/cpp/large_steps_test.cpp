@@ -78,6 +78,25 @@ TEST_F(LargeSteps, APrologueGivesWhatAStoredValueWould) {
   }
 }
 
+TEST_F(LargeSteps, RowsThatAreHandedOverKeepTheirBits) {
+  // Through the expression with its sums, straight to the result, and in splits of the depth.
+  const Build sums = [](X x) {
+    const Value y = relu(matmul(x[0], x[1]));
+    return Values{y, reduce(Combiner::Sum, y, {0})};
+  };
+  const Build plain = [](X x) { return Values{matmul(x[0], x[1])}; };
+  for (const auto& [build, rows, depth, columns] :
+       {std::tuple{sums, 700, 1400, 250}, {plain, 700, 1400, 256}, {sums, 330, 5000, 200}}) {
+    const std::vector<Tensor> inputs = draw({{rows, depth}, {depth, columns}});
+    set_threads(1);
+    const std::vector<Tensor> alone = run(build, inputs);
+    for (const int threads : {2, 3, 5, 7}) {
+      set_threads(threads);
+      EXPECT_TRUE(std::ranges::equal(run(build, inputs), alone, identical)) << threads;
+    }
+  }
+}
+
 TEST_F(LargeSteps, SmallGroupsTakeAPrologueAndAddUpTheirParts) {
   for (const int64_t size : {2, 8, 16}) {
     const Build build = [&](X x) {

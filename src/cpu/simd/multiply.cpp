@@ -64,7 +64,7 @@ HWY_NOINLINE void multiply_tile(const Multiplication& job, int64_t first_row, co
   };
   each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA {
     sum = splat(0);
-    __builtin_prefetch(target, 1);
+    Ahead::fetch(reinterpret_cast<uintptr_t>(target), Ahead::Alone);
   });
   const auto step = [&]() ONNXGRAD_LAMBDA {
     const int64_t at = kPlaced ? depths[along_a] : along_a;
@@ -134,7 +134,7 @@ void multiply(const Multiplication& job) {
   const bool is_gapless = job.a_places.rows == nullptr && job.a_depth_stride == 1 &&
                           (job.b_pitch == 0 || job.b_pitch == kPanel);
   Requests requests;
-  requests.lines[0] = reinterpret_cast<uintptr_t>(job.b);
+  requests.lines[0] = reinterpret_cast<uintptr_t>(&requests);
   requests.place = requests.pace = 0;
   for (int64_t row = 0, rows = 0; row < job.rows; row += rows) {
     // Two tiles of 4 rows keep the FMA units busier than 6 and 2.

@@ -32,7 +32,7 @@ struct Reader {
 
 template <class Stored>
 HWY_INLINE void ask_for(const Stored* line, int64_t distance) {
-  Ahead::fetch(reinterpret_cast<uintptr_t>(line) + distance * sizeof(Stored));
+  Ahead::fetch(reinterpret_cast<uintptr_t>(line) + distance * sizeof(Stored), Ahead::Far);
 }
 
 /// Keeps some vectors of `kLines` rows of `b` in registers, while all rows of `a` pass.
