@@ -232,7 +232,8 @@ class Attention : public Kernel {
         add(task.head + 1, step_.inputs[operand], Ahead::Read);
     }
     for (const size_t result : {ir::Query, ir::Key, ir::Contents}) {
-      if (result < step_.outputs.size() && multiplier_.has_tiles() && (parts_ == 1 || result == 0))
+      if (result >= step_.outputs.size() || (parts_ > 1 && result > 0)) continue;
+      if (multiplier_.has_tiles() || !takes_sums(step_.outputs[result]))
         add(task.head, step_.outputs[result], Ahead::Write);
     }
   }
