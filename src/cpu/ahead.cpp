@@ -5,7 +5,7 @@ namespace onnxgrad::cpu {
 
 // AMD's second-level cache soon drops a line that was fetched no further. And a line that is only
 // fetched may stay shared with a core on another die, for which a store then waits longer than for
-// memory. On Intel's, a fetch to the first level holds one of the few buffers that loads need too.
+// memory.
 const std::array<Ahead::Hint, 2> Ahead::kHints = []() -> std::array<Hint, 2> {
 #if defined(__x86_64__)
   __builtin_cpu_init();

@@ -176,11 +176,11 @@ class Channelwise : public Kernel {
                 count * static_cast<int64_t>(size_of(view.dtype)));
     };
     step_.op == Op::ConvWeightGrad ? add(swept_, start + line_size_, line_size_)
-                                   : sink_.announce(frame, {start, line_size_}, ahead);
+                                   : sink_.announce({start, line_size_}, ahead);
     const int64_t size = sweep_.source[2] * channels_;
     if (!sources.empty()) {
       const Runs next{sources.back().offset + size, size * sweep_.phases[1][0].stride};
-      prologue_ ? prologue_->announce(frame, next, ahead) : add(source_, next.first, next.count);
+      prologue_ ? prologue_->announce(next, ahead) : add(source_, next.first, next.count);
     }
     ahead.spread_over(std::max(line_size_, combed_size_));
   }

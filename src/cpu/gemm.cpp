@@ -110,7 +110,7 @@ class Gemm : public Kernel {
       while (plan.hands_over && begun == tasks) {
         const std::optional<Stint> stint = handover_.take(plan.part_rows, plan.taking_rows);
         if (!stint) break;
-        walk(share_of(stint->task, worker), *stint, false, {});
+        walk(share_of(stint->task, worker), *stint, false, true, {});
       }
     });
     if (plan.splits == 1) return;
@@ -152,22 +152,23 @@ class Gemm : public Kernel {
     const int64_t slabs = std::max<int64_t>(ceil_div(share.depth.count, plan.depth_block), 1);
     for (int64_t block = 0; block * plan.row_block < share.rows.count; ++block) {
       Coming coming{&share, share.rows.piece(block + 1, plan.row_block), !is_resident};
-      if (coming.rows.count == 0 && next != nullptr) {
+      const bool is_last = coming.rows.count == 0;
+      if (is_last && next != nullptr) {
         coming = {next, next->rows.piece(0, plan.row_block),
                   !is_resident || next->right_number != share.right_number};
       }
       const Lines<float> sums = emits ? Lines<float>{sums_.in(scratch), width}
                                       : Lines<float>{target[block * plan.row_block], target.pitch};
+      // A later block of the task would need the sums' place, and go on with the same parts.
+      const bool offers = plan.hands_over && is_last;
       walk(share, {task, share.rows.piece(block, plan.row_block), 0, slabs, sums, emits},
-           is_resident && (block > 0 || is_held), coming);
+           is_resident && (block > 0 || is_held), offers, coming);
     }
   }
 
-  void walk(const Share& share, Stint stint, bool is_packed, const Coming& coming) {
+  void walk(const Share& share, Stint stint, bool is_packed, bool offers, const Coming& coming) {
     const GemmPlan& plan = share.plan;
     const Multiplier& multiplier = share.operands.multiplier;
-    // A later block of the task would need the sums' place, and go on with the same parts.
-    const bool offers = plan.hands_over && (coming.share != &share || coming.rows.count == 0);
     if (offers) handover_.offer(share.worker, stint);
     Multiplication job{};
     job.columns = share.columns.count;
@@ -220,7 +221,7 @@ class Gemm : public Kernel {
   }
 
   void announce_left(const Share& share, Range rows, Range depth, Ahead& ahead) const {
-    prologue_ ? prologue_->announce(share.frame, elements_of_left(rows, depth), ahead)
+    prologue_ ? prologue_->announce(elements_of_left(rows, depth), ahead)
               : share.operands.announce_left(share.frame, share.batch, rows, depth, ahead);
   }
 
@@ -237,7 +238,6 @@ class Gemm : public Kernel {
     const Rows place = share.operands.result(share.batch, stint.strip.first);
     if (place.count < stint.strip.count) return;
     sink_.announce(
-        share.frame,
         {place.index + share.columns.first, share.columns.count, stint.strip.count, place.pitch},
         ahead);
   }

@@ -66,12 +66,7 @@ Interpreter::Interpreter(const Setting& setting, Kernel& owner, int64_t parts, i
                        apart ? 0 : results,
                        direct});
   }
-  for (const Source& source : program_.sources) {
-    if (source.kind == Source::Load && source.view->is_plain()) read_.push_back(source.view);
-  }
-  for (const auto& [place, view] : program_.stores) {
-    if (view->is_plain() && view->buffer != ir::kIotaBuffer) written_.push_back(view);
-  }
+  walks_.reserve(program_.sources.size() + program_.stores.size());
   const auto add_table = [&](const View& view) {
     if (std::optional<OffsetTable> table = OffsetTable::of(view)) tables_.push_back(*table);
   };
@@ -117,6 +112,7 @@ void Interpreter::begin(const Frame& frame) {
       return frame.buffers[buffer] == frame.buffers[target.view->buffer];
     });
   }
+  list_walks(frame);
   for (const auto& [base, view] : program_.tallies) *frame.at<int64_t>(*view) = 0;
   for (size_t i = 0; i < totals_.size(); ++i) {
     const ir::Store& store = *program_.reductions[i].store;
@@ -126,18 +122,31 @@ void Interpreter::begin(const Frame& frame) {
   }
 }
 
-void Interpreter::announce(const Frame& frame, const Runs& indices, Ahead& ahead) const {
+void Interpreter::list_walks(const Frame& frame) {
+  walks_.clear();
   const auto add = [&](const View& view, Ahead::Use use) {
-    const auto size = static_cast<int64_t>(size_of(view.dtype));
-    ahead.add(frame.at(view) + indices.first * size, indices.count * size, indices.rows,
-              indices.pitch * size, use);
+    walks_.push_back({frame.at(view), static_cast<int64_t>(size_of(view.dtype)), use});
   };
-  for (const View* view : read_) {
-    const auto replaces = [&](const View* target) { return frame.at(*target) == frame.at(*view); };
-    if (std::ranges::none_of(written_, replaces)) add(*view, Ahead::Read);
+  const auto is_walked = [](const View& view) {
+    return view.is_plain() && view.buffer != ir::kIotaBuffer;
+  };
+  for (const Source& source : program_.sources) {
+    if (source.kind != Source::Load || !is_walked(*source.view)) continue;
+    const bool is_replaced = std::ranges::any_of(program_.stores, [&](const auto& store) {
+      const auto& [place, target] = store;
+      return is_walked(*target) && frame.at(*target) == frame.at(*source.view);
+    });
+    if (!is_replaced) add(*source.view, Ahead::Read);
   }
-  for (const View* view : written_) {
-    if (!(native_ && native_->streams(*view))) add(*view, Ahead::Write);
+  for (const auto& [place, view] : program_.stores) {
+    if (is_walked(*view) && !(native_ && native_->streams(*view))) add(*view, Ahead::Write);
+  }
+}
+
+void Interpreter::announce(const Runs& indices, Ahead& ahead) const {
+  for (const auto& [start, size, use] : walks_) {
+    ahead.add(start + indices.first * size, indices.count * size, indices.rows,
+              indices.pitch * size, use);
   }
 }
 

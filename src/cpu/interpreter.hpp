@@ -28,7 +28,7 @@ class Interpreter {
   /// Where a kernel can put its product itself, if storing it as float32 is all there is to do.
   float* direct_target(const Frame& frame) const;
   /// Adds what it will read and write of the large arrays that it walks index by index.
-  void announce(const Frame& frame, const Runs& indices, Ahead& ahead) const;
+  void announce(const Runs& indices, Ahead& ahead) const;
 
   /// How many consecutive indices lead to results that no others do.
   static int64_t reduction_span(const ir::View& target);
@@ -41,6 +41,14 @@ class Interpreter {
     bool direct;
   };
 
+  /// An array that is read or written in order.
+  struct Walk {
+    const std::byte* start;
+    int64_t element_size;
+    Ahead::Use use;
+  };
+
+  void list_walks(const Frame& frame);
   Argument find(const Frame& frame, const TileProgram::Source& source, const Runs& tile,
                 std::byte* scratch) const;
   void* in_memory(const Frame& frame, const ir::View& view, const Runs& tile) const;
@@ -60,7 +68,7 @@ class Interpreter {
   Scratch<Argument> bases_;
   Scratch<void*> own_totals_;
   std::vector<Totals> totals_;
-  std::vector<const ir::View*> read_, written_;  // Those that are walked in order.
+  std::vector<Walk> walks_;  // Of the current run.
   std::vector<OffsetTable> tables_;
 };
 

@@ -22,8 +22,8 @@ class Prologue {
   void make(const Frame& frame, int worker, const Runs& elements, float* values) const {
     interpreter_.run(frame, worker, 0, elements, values);
   }
-  void announce(const Frame& frame, const Runs& elements, Ahead& ahead) const {
-    interpreter_.announce(frame, elements, ahead);
+  void announce(const Runs& elements, Ahead& ahead) const {
+    interpreter_.announce(elements, ahead);
   }
 
  private:

@@ -80,17 +80,12 @@ class Recurrence : public Kernel {
             (width == size_ ? hidden_ : gates_).in(scratch)};
   }
 
-  /// The samples' rows of `views` at one time, if there is such a time.
-  Ahead rows_ahead(const Frame& frame, std::initializer_list<const ir::View*> views, int64_t time,
-                   Range samples) const {
-    Ahead ahead;
-    for (const ir::View* view : views) {
-      const auto bytes = static_cast<int64_t>(view->shape.back() * size_of(view->dtype));
-      if (time < 0) continue;
-      ahead.add(frame.at(*view) + (time * batch_ + samples.first) * bytes, samples.count * bytes, 1,
-                0, contains(step_.outputs, *view) ? Ahead::Write : Ahead::Read);
-    }
-    return ahead;
+  /// Adds the samples' rows of `view` at one time.
+  void announce(const Frame& frame, const ir::View& view, Ahead::Use use, int64_t time,
+                Range samples, Ahead& ahead) const {
+    const auto bytes = static_cast<int64_t>(view.shape.back() * size_of(view.dtype));
+    ahead.add(frame.at(view) + (time * batch_ + samples.first) * bytes, samples.count * bytes, 1, 0,
+              use);
   }
 
   void multiply(const Frame& frame, Range samples, const float* rows, std::byte* scratch,
@@ -135,9 +130,11 @@ class Recurrence : public Kernel {
     const float* previous_hidden = input(frame, 2) + first;
     const float* previous_cell = input(frame, 3) + first;
     for (int64_t time = 0; time < steps_; ++time) {
-      multiply(frame, samples, previous_hidden, scratch, time,
-               rows_ahead(frame, {&step_.inputs[0], &step_.outputs[0], &step_.outputs[2]}, time,
-                          samples));
+      Ahead ahead;
+      announce(frame, step_.inputs[0], Ahead::Read, time, samples, ahead);
+      for (const int index : {0, 2})
+        announce(frame, step_.outputs[index], Ahead::Write, time, samples, ahead);
+      multiply(frame, samples, previous_hidden, scratch, time, ahead);
       const float* given = rows_of(frame, step_.inputs[0], time, samples, scratch).read();
       const FloatRun gates = rows_of(frame, step_.outputs[3], time, samples, scratch);
       const FloatRun hidden = rows_of(frame, step_.outputs[0], time, samples, scratch);
@@ -173,10 +170,12 @@ class Recurrence : public Kernel {
                        cell + at, arriving + at, cell_gradient + at);
       }
       result.write();
+      Ahead ahead;
+      for (const int index : {0, 2, 4}) {
+        if (time > 0) announce(frame, step_.inputs[index], Ahead::Read, time - 1, samples, ahead);
+      }
       multiply(frame, samples, multiplier_.is_narrow() ? result.target() : result.read(), scratch,
-               time,
-               rows_ahead(frame, {&step_.inputs[0], &step_.inputs[2], &step_.inputs[4]}, time - 1,
-                          samples));
+               time, ahead);
     }
     simd_.load_block(DType::Float32, recurrent, {samples.count, size_, pitch_, 1},
                      output(frame, 1) + first, size_);

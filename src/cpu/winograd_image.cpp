@@ -154,14 +154,13 @@ class ByTiles : public WinogradImage {
   }
 
   /// What the expression needs for some of `tiles`, if it is the turn of any.
-  void announce_result(const Frame& frame, Range tiles, int plane, Ahead& ahead) const {
+  void announce_result(Range tiles, int plane, Ahead& ahead) const {
     const int64_t index = plane - std::max<int64_t>(planes_ - tiles.count, 0);
     if (index < 0 || tiling_.spacing() > 1) return;
     const Range some = tiles.piece(index, std::max<int64_t>(tiles.count / planes_, 1));
     const Tile tile = tiling_.tile(some.first);
     const int64_t first = tiling_.pixel_of(tile, 0);
-    sink_.announce(frame,
-                   {first * filters_, some.count * tile.across.count * filters_, tile.down.count,
+    sink_.announce({first * filters_, some.count * tile.across.count * filters_, tile.down.count,
                     (tiling_.pixel_of(tile, 1) - first) * filters_},
                    ahead);
   }
@@ -176,7 +175,7 @@ class ByTiles : public WinogradImage {
       for (int64_t column = 0; column < filters_; column += width_) {
         Ahead ahead;
         if (column == 0) announce(frame, step_.inputs[0], next, plane, ahead);
-        if (column + width_ >= filters_) announce_result(frame, tiles, plane, ahead);
+        if (column + width_ >= filters_) announce_result(tiles, plane, ahead);
         weights_.announce(weights + column * depth_, tiling_.after(plane), depth_, width_, ahead);
         simd_.multiply({used.count, std::min(filters_ - column, width_),
                         tiling_.is_used(plane) ? depth_ : 0, results + sums_.stride, sums_.pitch, 1,
