@@ -38,17 +38,18 @@ int normalize_axis(int64_t axis, int rank) {
   return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
 
-Shape broadcast_shapes(const Shape& a, const Shape& b) {
-  Shape result(std::max(a.size(), b.size()));
-  for (size_t i = 1; i <= result.size(); ++i) {
-    const int64_t left = i <= a.size() ? a[a.size() - i] : 1;
-    const int64_t right = i <= b.size() ? b[b.size() - i] : 1;
-    if (left != right && left != 1 && right != 1) {
-      fail("the shapes {} and {} do not broadcast together", a, b);
-    }
-    result[result.size() - i] = left == 1 ? right : left;
+Shape broadcast_shapes(Shape a, const Shape& b) {
+  const auto fit = [](int64_t left, int64_t right) {
+    return left == right || left == 1 || right == 1;
+  };
+  const auto shared = static_cast<int64_t>(std::min(a.size(), b.size()));
+  if (!std::equal(a.end() - shared, a.end(), b.end() - shared, fit)) {
+    fail("the shapes {} and {} do not broadcast together", a, b);
   }
-  return result;
+  std::transform(a.end() - shared, a.end(), b.end() - shared, a.end() - shared,
+                 [](int64_t left, int64_t right) { return left == 1 ? right : left; });
+  a.insert(a.begin(), b.begin(), b.end() - shared);
+  return a;
 }
 
 Strides row_major(const Shape& shape) {

@@ -62,8 +62,8 @@ Axes axis_range(int first, int last);
 Axes inverse(const Axes& order);
 /// Counts a negative axis from the end, and refuses one that is out of range.
 int normalize_axis(int64_t axis, int rank);
-/// NumPy's broadcasting.
-Shape broadcast_shapes(const Shape& a, const Shape& b);
+/// NumPy's broadcasting. The result is built in `a`, so a caller that moves it allocates nothing.
+Shape broadcast_shapes(Shape a, const Shape& b);
 
 Strides row_major(const Shape& shape);
 /// Gapless strides under which `order` lists the axes from the outermost in memory.

@@ -30,14 +30,14 @@ Value identity_of(ScalarOp op, const Values& x) {
 
 /// Computes on the smallest shape that holds every distinct result, and broadcasts afterwards.
 Value apply(ScalarOp op, Values operands, DType dtype) {
-  const auto widen_to_fit = [](Shape& shape, Value x) {
-    if (x.rank() > 0 && x.shape() != shape) shape = broadcast_shapes(shape, x.shape());
-  };
   Shape shape;
-  for (const Value x : operands) widen_to_fit(shape, x);
+  for (const Value x : operands) shape = broadcast_shapes(std::move(shape), x.shape());
   if (const Value same = identity_of(op, operands)) return broadcast_to(same, shape);
   Shape distinct(shape.size(), 1);
-  for (Value& x : operands) widen_to_fit(distinct, x = unbroadcast(x));
+  for (Value& x : operands) {
+    x = unbroadcast(x);
+    distinct = broadcast_shapes(std::move(distinct), x.shape());
+  }
   for (Value& x : operands) x = broadcast_to(x, distinct);
   return broadcast_to(operands[0].graph().add(Op::Elementwise, operands, {{dtype, distinct}}, op),
                       shape);
