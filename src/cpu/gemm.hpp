@@ -41,6 +41,7 @@ class Operands {
 
   Multiplier multiplier;
   int64_t batches = 1, rows = 0, columns = 0, depth = 0;
+  int64_t row_grain = 1;  // The left operand is read best from multiples of this many rows.
 };
 
 using Products = std::vector<std::unique_ptr<Operands>>;

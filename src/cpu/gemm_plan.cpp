@@ -41,8 +41,8 @@ void plan_sums(const Operands& x, GemmPlan& plan) {
   plan.depth_block = even_length(plan.split_depth, blocking_of(x).deepest,
                                  std::max<int64_t>(x.multiplier.depth_step(), 16));
   plan.part_rows = ceil_div(x.rows, power_of_two_below(std::min<int64_t>(x.rows / 24, 64)));
-  // Whole tiles of AMX, or whole pairs of a left operand that lies transposed.
-  plan.part_rows = round_up(plan.part_rows, x.multiplier.depth_step());
+  // Whole tiles of AMX, or whole vectors of a left operand that lies transposed.
+  plan.part_rows = round_up(plan.part_rows, std::lcm(x.row_grain, x.multiplier.depth_step()));
   plan.parts = ceil_div(x.rows, plan.part_rows);
 }
 

@@ -19,6 +19,7 @@ class Matrices : public Operands {
     columns = c_.shape.back();
     depth = a_.shape.back();
     batches = c_.size() / (rows * columns);
+    if (a_.strides[row_axis_] == 1) row_grain = kMostLanes;
     // A small product in float32 gains less from AMX than waking it costs.
     constexpr double kFewestProducts = 1 << 24;
     const bool is_narrow = is_narrow_product(setting.step);
