@@ -111,7 +111,8 @@ class WeightByTiles : public Winograd {
   Scratch<float> taps_, results_;
 };
 
-/// A task finishes its filters a few channels at a time, and hands them to the expression.
+/// A task finishes a few channels of a panel of filters, and hands them to the expression. A worker
+/// keeps the panel's gradient from one task to the next.
 class WeightByFilters : public Winograd {
  public:
   explicit WeightByFilters(const Setting& setting)
@@ -128,17 +129,19 @@ class WeightByFilters : public Winograd {
   void run(const Frame& frame) override {
     sink_.begin(frame);
     transform_whole_image(frame, rows_, image_);
-    parallel_for(ceil_div(filters_, width_), workers_, [&](int64_t task, int worker) {
-      const Range filters = Range{0, filters_}.piece(task, width_);
-      transform_gradient(frame, worker, tiles_, sorted_, filters, gradient_,
-                         gradient_.place.in(frame.scratch_of(worker)));
-      for (int64_t fold = 0; fold < tiling_.folds(); ++fold) {
-        for (int64_t block = 0; block * kRows < channels_; ++block) {
-          const Range channels = Range{0, channels_}.piece(block, kRows);
-          multiply(frame, worker, {fold * channels_ + channels.first, channels.count}, filters);
-          write_taps(frame, worker, tiling_.fold(fold), channels, filters);
-        }
+    for (int worker = 0; worker < workers_; ++worker) *held_.in(frame.scratch_of(worker)) = -1;
+    const int64_t blocks = ceil_div(channels_, kRows), per_panel = tiling_.folds() * blocks;
+    parallel_for(ceil_div(filters_, width_) * per_panel, workers_, [&](int64_t task, int worker) {
+      std::byte* const scratch = frame.scratch_of(worker);
+      const int64_t panel = task / per_panel, fold = task % per_panel / blocks;
+      const Range filters = Range{0, filters_}.piece(panel, width_);
+      const Range channels = Range{0, channels_}.piece(task % blocks, kRows);
+      if (std::exchange(*held_.in(scratch), panel) != panel) {
+        transform_gradient(frame, worker, tiles_, sorted_, filters, gradient_,
+                           gradient_.place.in(scratch));
       }
+      multiply(frame, worker, {fold * channels_ + channels.first, channels.count}, filters);
+      write_taps(frame, worker, tiling_.fold(fold), channels, filters);
     });
     sink_.finish(frame);
   }
@@ -190,6 +193,7 @@ class WeightByFilters : public Winograd {
   std::vector<int64_t> rows_;
   Planes image_, gradient_, sums_;
   Scratch<float> taps_;
+  Scratch<int64_t> held_{worker_bytes, 1};  // Which panel of filters is in `gradient_`.
 };
 
 }  // namespace
