@@ -7,11 +7,13 @@ median ratio of neighbouring runs.
 """
 
 import contextlib
+import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -29,17 +31,47 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def turn(work: Callable[[], object]) -> float:
+    """Its time, as the median of a tenth of a second at least."""
+    time.sleep(0.05)  # The other's threads stop spinning.
+    times = [seconds_of(work)]
+    while sum(times) < 0.1:
+        times.append(seconds_of(work))
+    return statistics.median(times)
+
+
 def ratio(first: Callable[[], object], second: Callable[[], object]) -> float:
     """The time of the first over that of the second."""
-
-    def turn(work: Callable[[], object]) -> float:
-        time.sleep(0.05)  # The other's threads stop spinning.
-        times = [seconds_of(work)]
-        while sum(times) < 0.1:
-            times.append(seconds_of(work))
-        return statistics.median(times)
-
     return statistics.median([turn(first) / turn(second) for _ in range(6)][1:])
+
+
+def second_thread(
+    trainers: list[og.Trainer], batch: dict[str, np.ndarray], rounds: int = 21
+) -> tuple[float, float]:
+    """What two cores gain over one: on one step, and on two steps that share nothing.
+
+    Cores differ in speed, so that of one is the mean of both.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+
+    def rate_alone(index: int) -> float:
+        os.sched_setaffinity(0, [cores[index % len(cores)]])  # Of the calling thread.
+        return 1 / turn(partial(trainers[index].step, batch))
+
+    shared, apart = [], []
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(1 + rounds):
+            og.set_threads(1)
+            before = pool.submit(rate_alone, 0).result()
+            both = sum(pool.map(rate_alone, (0, 1)))
+            og.set_threads(2)
+            together = 1 / turn(partial(trainers[0].step, batch))
+            og.set_threads(1)
+            one = (before + pool.submit(rate_alone, 1).result()) / 2
+            shared.append(together / one)
+            apart.append(both / one)
+    og.set_threads(0)
+    return statistics.median(shared[1:]), statistics.median(apart[1:])
 
 
 def inference_ratio(trainer: og.Trainer, x: np.ndarray) -> float:
@@ -93,30 +125,22 @@ def ten_times_the_batch(trainer: og.Trainer, batch: dict[str, np.ndarray]) -> tu
     larger = {key: np.concatenate([value] * 10) for key, value in batch.items()}
     trainer.step(larger)
     memory = trainer.activation_bytes
-    rounds = [
-        seconds_of(lambda: trainer.step(larger))
-        / statistics.median(seconds_of(lambda: trainer.step(batch)) for _ in range(3))
-        for _ in range(2)
-    ]
-    return statistics.mean(rounds), memory / trainer.activation_bytes
+    tenfold = ratio(lambda: trainer.step(larger), lambda: [trainer.step(batch) for _ in range(10)])
+    return 10 * tenfold, memory / trainer.activation_bytes
 
 
 def measure(folder: Path, name: str) -> float:
     batch = dict(np.load(folder / f"{name}.npz"))
-    trainer = og.Trainer(og.load(folder / f"{name}.onnx"), optimizer=og.AdamW(1e-4))
-
-    def step_on(threads: int) -> None:
-        og.set_threads(threads)
-        trainer.step(batch)
-        og.set_threads(0)
-
+    trainer, other = (
+        og.Trainer(og.load(folder / f"{name}.onnx"), optimizer=og.AdamW(1e-4)) for _ in range(2)
+    )
     inference = inference_ratio(trainer, batch["x"])
-    threads = ratio(lambda: step_on(1), lambda: step_on(2))
+    threads = (f"{each:.2f}" for each in second_thread([trainer, other], batch))
     compiling = f"{1e3 * compile_seconds(trainer, of_other_sizes(batch)):.0f}"
     if batch["x"].dtype == np.int64:
         compiling += f" / {1e3 * seconds_for_new_length(folder / f'{name}.onnx', batch):.0f}"
     tenfold = (f"{each:.1f}" for each in ten_times_the_batch(trainer, batch))
-    print_row(name, f"{inference:.2f}", f"{threads:.2f}", compiling, *tenfold)
+    print_row(name, f"{inference:.2f}", *threads, compiling, *tenfold)
     return inference
 
 
@@ -126,13 +150,14 @@ def main(folder: Path, names: list[str]) -> None:
         "workload",
         "inference, x ONNX Runtime",
         "two threads, x one",
+        "two trainers, x one",
         "compiling for a new batch / length, ms",
         "10 x batch: time",
         "activations",
     )
-    print_row(*["---"] * 6)
+    print_row(*["---"] * 7)
     mean = statistics.geometric_mean([measure(folder, name) for name in names])
-    print_row("geometric mean", f"{mean:.2f}", *[""] * 4)
+    print_row("geometric mean", f"{mean:.2f}", *[""] * 5)
 
 
 if __name__ == "__main__":
