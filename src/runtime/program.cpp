@@ -21,6 +21,25 @@ constexpr int kMostTries = 200;
 // cache.
 constexpr size_t kMostKeptScratch = 2 << 20;
 
+ir::Schedule laid_out(std::unique_ptr<ir::Graph> graph) {
+  ir::Graph simple;
+  ir::simplify(*graph, simple);
+#ifndef NDEBUG
+  ir::verify(*graph);
+  ir::verify(simple);
+#endif
+  graph.reset();
+  return ir::lay_out(simple);
+}
+
+/// The result is a copy, made once the graphs are freed. The original lies strewn over the heap
+/// that they took, and a few dozen cached programs like that would halve the speed of compiling.
+ir::Schedule schedule_of(std::unique_ptr<ir::Graph> graph, const Device& device, bool fuses) {
+  ir::Schedule schedule = laid_out(std::move(graph));
+  if (fuses) ir::fuse(schedule, [&](const ir::Step& step) { return device.takes_prologue(step); });
+  return std::as_const(schedule);
+}
+
 }  // namespace
 
 std::byte* Arena::reserve(size_t bytes) {
@@ -33,17 +52,10 @@ std::byte* Arena::reserve(size_t bytes) {
   return static_cast<std::byte*>(memory_.get());
 }
 
-Program::Program(const ir::Graph& graph, const Device& device, const CompileOptions& options)
+Program::Program(std::unique_ptr<ir::Graph> graph, const Device& device,
+                 const CompileOptions& options)
     : workers_(device.workers()) {
-  ir::Graph simple;
-  ir::simplify(graph, simple);
-#ifndef NDEBUG
-  ir::verify(graph);
-  ir::verify(simple);
-#endif
-  schedule_ = ir::lay_out(simple);
-  if (options.fuse)
-    ir::fuse(schedule_, [&](const ir::Step& step) { return device.takes_prologue(step); });
+  schedule_ = schedule_of(std::move(graph), device, options.fuse);
   prepare(device, options.in_place, options.memory_limit ? 0 : device.slack());
   if (options.memory_limit) fit_into(*options.memory_limit, device, options.in_place);
   for (const ir::Step& step : schedule_.steps) {
@@ -133,12 +145,12 @@ std::optional<Miss> Program::run(std::span<const Tensor> inputs, std::span<const
 
 ir::Evaluator evaluator_on(const Device& device) {
   return [&device](const ir::Node& node, std::span<const Tensor> operands) {
-    ir::Graph graph;
+    auto graph = std::make_unique<ir::Graph>();
     ir::Values inputs;
-    for (const Tensor& operand : operands) inputs.push_back(graph.constant(operand));
-    const ir::Value first = graph.add(node.op, inputs, node.types, node.attributes);
-    for (int i = 0; i < std::ssize(node.types); ++i) graph.output(first.sibling(i));
-    Program program(graph, device);
+    for (const Tensor& operand : operands) inputs.push_back(graph->constant(operand));
+    const ir::Value first = graph->add(node.op, inputs, node.types, node.attributes);
+    for (int i = 0; i < std::ssize(node.types); ++i) graph->output(first.sibling(i));
+    Program program(std::move(graph), device);
     Arena arena(device);
     std::vector<Tensor> results;
     program.prepare_outputs(results);

@@ -28,7 +28,8 @@ struct CompileOptions {
 
 class Program {
  public:
-  Program(const ir::Graph& graph, const Device& device, const CompileOptions& options = {});
+  Program(std::unique_ptr<ir::Graph> graph, const Device& device,
+          const CompileOptions& options = {});
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 

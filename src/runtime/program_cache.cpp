@@ -22,15 +22,15 @@ bool ProgramCache::fits(const Entry& entry, std::string_view kind,
 
 void ProgramCache::compile(std::string_view kind, std::span<const Tensor> inputs,
                            const Build& build, const CompileOptions& options) {
-  ir::Graph graph(evaluator_on(options.fuse ? device_.host() : device_));
+  auto graph = std::make_unique<ir::Graph>(evaluator_on(options.fuse ? device_.host() : device_));
   Entry entry{std::string(kind), {}, nullptr};
   ir::Values values;
   for (const Tensor& input : inputs) {
-    values.push_back(graph.input(input));
+    values.push_back(graph->input(input));
     entry.inputs.push_back(values.back().type());
   }
-  build(graph, values);
-  entry.program = std::make_unique<Program>(graph, device_, options);
+  build(*graph, values);
+  entry.program = std::make_unique<Program>(std::move(graph), device_, options);
   entries_.push_front(std::move(entry));
 
   size_t steps = 0;

@@ -35,11 +35,11 @@ inline std::vector<Tensor> as_type(std::vector<Tensor> tensors, DType dtype) {
 inline std::unique_ptr<Program> compile(const Build& build, const std::vector<Tensor>& inputs,
                                         const Device& device = cpu::device(),
                                         const CompileOptions& options = {}) {
-  ir::Graph graph(evaluator_on(device.host()));
+  auto graph = std::make_unique<ir::Graph>(evaluator_on(device.host()));
   ir::Values values;
-  for (const Tensor& input : inputs) values.push_back(graph.input(input));
-  for (const ir::Value output : build(values)) graph.output(output);
-  return std::make_unique<Program>(graph, device, options);
+  for (const Tensor& input : inputs) values.push_back(graph->input(input));
+  for (const ir::Value output : build(values)) graph->output(output);
+  return std::make_unique<Program>(std::move(graph), device, options);
 }
 
 /// The arena starts full of NaN, so that reading what was never written shows.
