@@ -72,6 +72,13 @@ TEST(Builder, RefusesWhatCannotBeOneGraph) {
   EXPECT_ERROR(first.build(), "no graph with outputs");
 }
 
+TEST(Shapes, BroadcastAsInNumPy) {
+  EXPECT_EQ(broadcast_shapes({3, 1}, {2, 1, 4}), (Shape{2, 3, 4}));
+  EXPECT_EQ(broadcast_shapes({2, 1, 4}, {0, 1}), (Shape{2, 0, 4}));
+  EXPECT_EQ(broadcast_shapes({}, {1, 5}), (Shape{1, 5}));
+  EXPECT_ERROR(broadcast_shapes({1, 2, 1}, {7, 4, 3, 5}), "[1, 2, 1] and [7, 4, 3, 5] do not");
+}
+
 TEST(CustomOperators, AKernelAndItsGradient) {
   register_op("test", "Power", power_kernel(), {.dtypes = {DType::Float32}});
   Model model = weighted([](const Symbol& x) { return call("test.Power", {x}, {{"n", 3}}); });

@@ -78,6 +78,15 @@ TEST_F(LargeSteps, APrologueGivesWhatAStoredValueWould) {
   }
 }
 
+TEST_F(LargeSteps, APrologueMakesAWideTransposedOperandInShortTasks) {
+  const Build build = [](X x) { return Values{matmul(transpose(centered(x[0]), {1, 0}), x[1])}; };
+  for (const int64_t width : {576, 250}) {
+    const std::vector<Tensor> inputs = draw({{1100, width}, {1100, 96}});
+    EXPECT_EQ(count_prologues(*compile(build, inputs)), 1);
+    expect_results(build, inputs, run(build, inputs, cpu::device(), {.fuse = false}), 1e-5);
+  }
+}
+
 TEST_F(LargeSteps, RowsThatAreHandedOverKeepTheirBits) {
   // Through the expression with its sums, straight to the result, and in splits of the depth.
   const Build sums = [](X x) {
