@@ -118,7 +118,9 @@ class WeightByFilters : public Winograd {
   explicit WeightByFilters(const Setting& setting)
       : Winograd(setting),
         width_(std::max<int64_t>(simd_.panel_columns, 32)),
-        sink_(setting, *this, 1),
+        blocks_(ceil_div(channels_, kRows)),
+        parts_(tiling_.folds() * blocks_),
+        sink_(setting, *this, parts_),
         sorted_(tiling_, tiles_),
         rows_(rows_in_blocks(tiles_.count)),
         image_(shared_bytes, tiles_.count, simd_.padded(depth_) + kMostLanes, planes_),
@@ -130,18 +132,17 @@ class WeightByFilters : public Winograd {
     sink_.begin(frame);
     transform_whole_image(frame, rows_, image_);
     for (int worker = 0; worker < workers_; ++worker) *held_.in(frame.scratch_of(worker)) = -1;
-    const int64_t blocks = ceil_div(channels_, kRows), per_panel = tiling_.folds() * blocks;
-    parallel_for(ceil_div(filters_, width_) * per_panel, workers_, [&](int64_t task, int worker) {
+    parallel_for(ceil_div(filters_, width_) * parts_, workers_, [&](int64_t task, int worker) {
       std::byte* const scratch = frame.scratch_of(worker);
-      const int64_t panel = task / per_panel, fold = task % per_panel / blocks;
+      const int64_t panel = task / parts_, part = task % parts_, fold = part / blocks_;
       const Range filters = Range{0, filters_}.piece(panel, width_);
-      const Range channels = Range{0, channels_}.piece(task % blocks, kRows);
+      const Range channels = Range{0, channels_}.piece(part % blocks_, kRows);
       if (std::exchange(*held_.in(scratch), panel) != panel) {
         transform_gradient(frame, worker, tiles_, sorted_, filters, gradient_,
                            gradient_.place.in(scratch));
       }
       multiply(frame, worker, {fold * channels_ + channels.first, channels.count}, filters);
-      write_taps(frame, worker, tiling_.fold(fold), channels, filters);
+      write_taps(frame, worker, part, tiling_.fold(fold), channels, filters);
     });
     sink_.finish(frame);
   }
@@ -170,7 +171,7 @@ class WeightByFilters : public Winograd {
     }
   }
 
-  void write_taps(const Frame& frame, int worker, const Fold& fold, Range channels,
+  void write_taps(const Frame& frame, int worker, int64_t part, const Fold& fold, Range channels,
                   Range filters) const {
     std::byte* const scratch = frame.scratch_of(worker);
     std::array<float*, 9> taps;
@@ -182,12 +183,14 @@ class WeightByFilters : public Winograd {
       const int64_t number = tiling_.tap_number(fold, tap);
       if (number < 0) continue;
       const int64_t first = (number * channels_ + channels.first) * filters_ + filters.first;
-      sink_.take(frame, worker, 0, {first, filters.count, channels.count, filters_}, taps[tap],
+      sink_.take(frame, worker, part, {first, filters.count, channels.count, filters_}, taps[tap],
                  width_);
     }
   }
 
   int64_t width_;
+  int64_t blocks_;  // Of channels.
+  int64_t parts_;   // The tasks of a panel, which add to the same filters' sums.
   Interpreter sink_;
   TileRows sorted_;
   std::vector<int64_t> rows_;

@@ -175,6 +175,36 @@ TEST_F(LargeSteps, WinogradInSeveralBlocksOfTilesChannelsAndFilters) {
   }
 }
 
+TEST_F(LargeSteps, SumsThatJoinAConvolutionKeepTheirBits) {
+  struct Case {
+    int64_t batch, size, channels, filters, side, stride, groups;
+  };
+  for (const Case& c : {Case{8, 8, 256, 64, 3, 1, 1},
+                        {2, 32, 48, 32, 3, 1, 1},
+                        {4, 8, 100, 70, 5, 1, 1},
+                        {4, 16, 100, 70, 3, 2, 1},
+                        {4, 16, 200, 96, 1, 1, 1},
+                        {4, 16, 128, 128, 3, 1, 4},
+                        {4, 32, 96, 96, 3, 1, 96}}) {
+    SCOPED_TRACE(::testing::Message() << c.channels << " " << c.side << " " << c.groups);
+    const int64_t result = c.size / c.stride, pad = c.side / 2;
+    const Build build = [&](X x) {
+      const Window window{{c.side, c.side}, {c.stride, c.stride}, {1, 1}, {pad, pad}, c.groups};
+      Values products{conv(x[0], x[1], window, {result, result})};
+      std::ranges::copy(differentiate({{products[0], x[2]}}, {x[0], x[1]}),
+                        std::back_inserter(products));
+      for (Value& product : products) product = sum(product * product, {0, 1, 2});
+      return products;
+    };
+    const std::vector<Tensor> inputs = draw({{c.batch, c.size, c.size, c.channels},
+                                             {c.side, c.side, c.channels / c.groups, c.filters},
+                                             {c.batch, result, result, c.filters}});
+    const std::vector<Tensor> apart = run(build, inputs, cpu::device(), {.fuse = false});
+    // Threads that share totals do not collide each time.
+    for (int round = 0; round < 5; ++round) expect_results(build, inputs, apart, 2e-5);
+  }
+}
+
 TEST_F(LargeSteps, AVeryLargeWindowTakesNoHugeScratch) {
   const Build build = [](X x) {
     return Values{conv(x[0], x[1], {{13, 13}, {1, 1}, {1, 1}, {6, 6}}, {32, 32})};
