@@ -190,7 +190,7 @@ class WeightByFilters : public Winograd {
 
   int64_t width_;
   int64_t blocks_;  // Of channels.
-  int64_t parts_;   // The tasks of a panel, which add to the same filters' sums.
+  int64_t parts_;   // The tasks of a panel. Each has totals of its own for its filters.
   Interpreter sink_;
   TileRows sorted_;
   std::vector<int64_t> rows_;
