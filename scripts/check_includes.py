@@ -27,7 +27,7 @@ PUBLIC = {
     "operators.hpp": "onnx",
     "symbol.hpp": "onnx",
     "value_info.hpp": "core",
-    "threads.hpp": "cpu",
+    "threads.hpp": "core",
     "data.hpp": "data",
 }
 

@@ -4,9 +4,9 @@
 #include "graph/attention.hpp"
 
 #include "core/convert.hpp"
+#include "core/thread_pool.hpp"
 #include "cpu/lanes.hpp"
 #include "cpu/shares.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

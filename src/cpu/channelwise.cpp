@@ -1,10 +1,10 @@
 // Pooling, and convolution within small groups of channels, one line of the result at a time.
 #include <algorithm>
 
+#include "core/thread_pool.hpp"
 #include "cpu/floats.hpp"
 #include "cpu/prologue.hpp"
 #include "cpu/sweep.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

@@ -1,8 +1,8 @@
 // A step that is an expression alone.
 #include <numeric>
 
+#include "core/thread_pool.hpp"
 #include "cpu/interpreter.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

@@ -1,10 +1,10 @@
 // A task packs blocks of the right operand into its second-level cache, and streams the left past.
 #include "cpu/gemm.hpp"
 
+#include "core/thread_pool.hpp"
 #include "cpu/gemm_plan.hpp"
 #include "cpu/handover.hpp"
 #include "cpu/prologue.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

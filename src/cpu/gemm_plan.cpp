@@ -4,7 +4,7 @@
 #include <limits>
 #include <numeric>
 
-#include "cpu/thread_pool.hpp"
+#include "core/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

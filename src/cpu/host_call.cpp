@@ -2,8 +2,8 @@
 #include <atomic>
 
 #include "core/convert.hpp"
+#include "core/thread_pool.hpp"
 #include "cpu/kernels.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

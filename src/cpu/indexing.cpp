@@ -2,9 +2,9 @@
 #include <cstring>
 
 #include "core/convert.hpp"
+#include "core/thread_pool.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/lanes.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

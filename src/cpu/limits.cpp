@@ -1,8 +1,8 @@
 // Measuring what the CPU can do at best.
 #include <chrono>
 
+#include "core/thread_pool.hpp"
 #include "cpu/kernels.hpp"
-#include "cpu/thread_pool.hpp"
 #include "onnxgrad/threads.hpp"
 
 namespace onnxgrad {
@@ -15,8 +15,8 @@ double rate_of(int64_t tasks, const Work& work) {
   std::vector<double> amounts(tasks);
   for (double& rate : rates) {
     const auto start = std::chrono::steady_clock::now();
-    cpu::parallel_for(tasks, get_threads(),
-                      [&](int64_t task, int /*worker*/) { amounts[task] = work(task); });
+    parallel_for(tasks, get_threads(),
+                 [&](int64_t task, int /*worker*/) { amounts[task] = work(task); });
     rate =
         amounts[0] * static_cast<double>(tasks) /
         std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start).count();

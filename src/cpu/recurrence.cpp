@@ -1,8 +1,8 @@
 // A recurrence in both directions. Threads take samples through all steps, and never meet.
 // Only where large weights serve few samples do they share the product of each step instead.
+#include "core/thread_pool.hpp"
 #include "cpu/floats.hpp"
 #include "cpu/multiplier.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // A task keeps the weights of some filters packed, and takes blocks of rows past them.
+#include "core/thread_pool.hpp"
 #include "cpu/interpreter.hpp"
 #include "cpu/shifts.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

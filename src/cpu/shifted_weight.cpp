@@ -1,9 +1,9 @@
 // A task keeps the sums of all taps for some channels and filters, and takes blocks of rows past
 // them. The image's block is transposed once, and each tap reads it from another column on.
 #include "core/convert.hpp"
+#include "core/thread_pool.hpp"
 #include "cpu/interpreter.hpp"
 #include "cpu/shifts.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

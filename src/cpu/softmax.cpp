@@ -1,6 +1,6 @@
 // Softmax, its logarithm and cross-entropy, row by row.
+#include "core/thread_pool.hpp"
 #include "cpu/floats.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

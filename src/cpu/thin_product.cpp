@@ -1,8 +1,8 @@
 // With few rows, packing the right operand would take longer than multiplying by it.
 #include "cpu/thin_product.hpp"
 
+#include "core/thread_pool.hpp"
 #include "cpu/interpreter.hpp"
-#include "cpu/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 namespace {

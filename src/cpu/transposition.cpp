@@ -1,10 +1,10 @@
 // A copy whose source has no gaps along another axis than its target. It goes in blocks that take
 // whole cache lines of both.
 #include "core/convert.hpp"
+#include "core/thread_pool.hpp"
 #include "cpu/lanes.hpp"
 #include "cpu/multiplier.hpp"
 #include "cpu/offset_table.hpp"
-#include "cpu/thread_pool.hpp"
 #include "cpu/view_walk.hpp"
 
 namespace onnxgrad::cpu {

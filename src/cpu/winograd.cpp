@@ -2,7 +2,7 @@
 #include "cpu/winograd.hpp"
 
 #include "core/convert.hpp"
-#include "cpu/thread_pool.hpp"
+#include "core/thread_pool.hpp"
 
 namespace onnxgrad::cpu {
 

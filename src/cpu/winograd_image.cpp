@@ -1,7 +1,7 @@
 // Winograd's forward pass. With the weights flipped and transposed, it is the data gradient too.
 #include "core/convert.hpp"
+#include "core/thread_pool.hpp"
 #include "cpu/multiplier.hpp"
-#include "cpu/thread_pool.hpp"
 #include "cpu/winograd.hpp"
 
 namespace onnxgrad::cpu {

@@ -1,5 +1,5 @@
 // Winograd's weight gradient: in each plane, the image's tiles transposed times the gradient's.
-#include "cpu/thread_pool.hpp"
+#include "core/thread_pool.hpp"
 #include "cpu/winograd.hpp"
 
 namespace onnxgrad::cpu {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <optional>
 
 #include "onnxgrad/tensor.hpp"
@@ -85,9 +84,8 @@ struct ModelProto {
   std::vector<FunctionProto> functions{};  // They are in `rest` too.
 };
 
-/// External data is looked for in `folder`, and refused if there is none.
-ModelProto parse_model(std::string_view bytes, const std::optional<std::filesystem::path>& folder,
-                       const std::function<void()>& after_large_tensor = nullptr);
+/// Refuses external data, which is looked for beside a file.
+ModelProto parse_model(std::string_view bytes);
 ModelProto read_model(const std::filesystem::path& path);
 
 std::string serialize_model(const ModelProto& model);

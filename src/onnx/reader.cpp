@@ -54,14 +54,8 @@ void add_opset(std::string_view bytes, Opsets& opsets) {
 }
 
 struct Reader {
-  const std::optional<std::filesystem::path>& folder;
-  const std::function<void()>& after_large_tensor;
-
-  std::shared_ptr<TensorProto> tensor(std::string_view bytes) const {
-    auto proto = parse_tensor(bytes, folder);
-    if (after_large_tensor && bytes.size() > 1 << 20) after_large_tensor();
-    return proto;
-  }
+  const Provenance& provenance;
+  Copies& copies;
 
   Attribute attribute(std::string_view bytes, int depth) const {
     using Number = field::Attribute;
@@ -76,7 +70,9 @@ struct Reader {
         case Number::Text:
         case Number::Texts: result.texts.push_back(field.text()); break;
         case Number::Reference: result.reference = field.text(); break;
-        case Number::Tensor: result.tensor = tensor(field.bytes()); return Keep::No;
+        case Number::Tensor:
+          result.tensor = parse_tensor(field.bytes(), provenance, copies);
+          return Keep::No;
         case Number::Graph:
           result.graph = std::make_shared<GraphProto>(graph(field.bytes(), depth + 1));
           return Keep::No;
@@ -142,7 +138,7 @@ struct Reader {
       switch (field.number()) {
         case Number::Node: result.nodes.push_back(node(field.bytes(), depth)); return Keep::No;
         case Number::Initializer:
-          result.initializers.push_back(tensor(field.bytes()));
+          result.initializers.push_back(parse_tensor(field.bytes(), provenance, copies));
           return Keep::No;
         case Number::Input: result.inputs.push_back(parse_value_info(field.bytes())); break;
         case Number::Output: result.outputs.push_back(parse_value_info(field.bytes())); break;
@@ -155,21 +151,20 @@ struct Reader {
   }
 };
 
-}  // namespace
-
-ModelProto parse_model(std::string_view bytes, const std::optional<std::filesystem::path>& folder,
-                       const std::function<void()>& after_large_tensor) {
+ModelProto model_from(std::string_view bytes, const Provenance& provenance) {
   refuse_other_kinds(bytes, kOnnxFile);
   ModelProto model;
+  Copies copies;
+  const Reader reader{provenance, copies};
   try {
     model.rest = each_field(bytes, [&](const Field& field) {
       if (field.number() == field::Model::Graph) {
-        model.graph = Reader{folder, after_large_tensor}.graph(field.bytes(), 0);
+        model.graph = reader.graph(field.bytes(), 0);
         return Keep::No;
       }
       if (field.number() == field::Model::Opset) add_opset(field.bytes(), model.opsets);
       if (field.number() == field::Model::Function) {
-        model.functions.push_back(Reader{folder, after_large_tensor}.function(field.bytes()));
+        model.functions.push_back(reader.function(field.bytes()));
       }
       return Keep::Yes;
     });
@@ -187,13 +182,17 @@ ModelProto parse_model(std::string_view bytes, const std::optional<std::filesyst
     const auto found = model.opsets.find(node.is_standard() ? "" : node.domain);
     if (found != model.opsets.end()) node.opset = found->second;
   });
+  copies.finish();
   return model;
 }
 
+}  // namespace
+
+ModelProto parse_model(std::string_view bytes) { return model_from(bytes, {}); }
+
 ModelProto read_model(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  return parse_model(file.bytes(), std::filesystem::absolute(path).parent_path(),
-                     [&] { file.release_pages(); });
+  const auto file = std::make_shared<const MappedFile>(path);
+  return model_from(file->bytes(), {file, std::filesystem::absolute(path).parent_path()});
 }
 
 }  // namespace onnxgrad::onnx

@@ -19,7 +19,9 @@ static_assert(std::endian::native == std::endian::little, "ONNX stores elements 
 namespace fs = std::filesystem;
 using Entries = std::map<std::string, std::string>;
 
-Tensor from_bytes(DType dtype, const Shape& shape, std::string_view bytes) {
+/// With `copies`, the bytes must outlast them or lie in `file`.
+Tensor from_bytes(DType dtype, const Shape& shape, std::string_view bytes, Copies* copies = nullptr,
+                  std::shared_ptr<const MappedFile> file = nullptr) {
   check_shape(shape);
   const size_t needed = file_bytes(dtype, element_count(shape));
   if (bytes.size() != needed) {
@@ -32,6 +34,9 @@ Tensor from_bytes(DType dtype, const Shape& shape, std::string_view bytes) {
       tensor.data<uint8_t>()[i] =
           ((byte(at / 8) | byte(at / 8 + 1) << 8) >> at % 8) & ((1 << bits) - 1);
     }
+    if (file && needed > 1 << 20) file->release_pages();
+  } else if (copies != nullptr) {
+    copies->add(tensor, bytes, std::move(file));
   } else if (needed != 0) {
     std::memcpy(tensor.data(), bytes.data(), needed);
   }
@@ -70,7 +75,7 @@ size_t number_in(const Entries& entries, const std::string& key, size_t fallback
 }
 
 Tensor from_external(DType dtype, const Shape& shape, Entries entries,
-                     const std::optional<fs::path>& folder) {
+                     const std::optional<fs::path>& folder, Copies& copies) {
   const std::string location = entries["location"];
   return within(fmt::format("external data \"{}\"", location), [&] {
     if (!folder) fail("a model with external data must be loaded from its path");
@@ -84,22 +89,22 @@ Tensor from_external(DType dtype, const Shape& shape, Entries entries,
     if (std::ranges::mismatch(root, real).in1 != root.end()) {
       fail("the path is a link that leaves the model's folder");
     }
-    const MappedFile file(real);
+    const auto file = std::make_shared<const MappedFile>(real);
     check_shape(shape);
     const size_t offset = number_in(entries, "offset", 0);
     const size_t length = number_in(entries, "length", file_bytes(dtype, element_count(shape)));
-    const size_t size = file.bytes().size();
+    const size_t size = file->bytes().size();
     if (offset > size || length > size - offset) {
       fail("{} bytes at offset {} lie beyond the file's {}", length, offset, size);
     }
-    return from_bytes(dtype, shape, file.bytes().substr(offset, length));
+    return from_bytes(dtype, shape, file->bytes().substr(offset, length), &copies, file);
   });
 }
 
 }  // namespace
 
-std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes,
-                                          const std::optional<fs::path>& folder) {
+std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, const Provenance& provenance,
+                                          Copies& copies) {
   using Number = field::Tensor;
   auto proto = std::make_shared<TensorProto>();
   if (const auto type = find_field(bytes, Number::Type)) proto->type_number = type->integer();
@@ -145,7 +150,9 @@ std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes,
         fail("its element type, number {}, is not supported", proto->type_number);
     } else if (proto->external) {
       proto->data_field = Number::Raw;
-      proto->tensor = from_external(dtype, shape, entries, folder);
+      proto->tensor = from_external(dtype, shape, entries, provenance.folder, copies);
+    } else if (proto->data_field == Number::Raw) {
+      proto->tensor = from_bytes(dtype, shape, raw, &copies, provenance.file);
     } else if (proto->data_field == 0 && dtype != DType::Float32 && dtype != DType::Float64) {
       proto->tensor = from_integers(dtype, shape, integers);
     } else {

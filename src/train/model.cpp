@@ -57,10 +57,12 @@ std::vector<Tensor> run_as_written(
     std::vector<std::string> outputs, const Tensors& extra,
     const std::function<void(onnx::Lowering&, std::span<const ir::Value>)>& finish) {
   for (std::string& name : outputs) name = owner_of(model, name);
-  std::vector<const ValueInfo*> declared = model.inputs_for(outputs);
+  Model::State::Needs& needs = model.latest_needs;
+  if (needs.outputs != outputs || needs.revision != model.revision())
+    needs = {outputs, model.revision(), model.inputs_for(outputs)};
   Feed feed;
   feed.start(purpose);
-  feed.add_model_inputs(model, declared, inputs);
+  feed.add_model_inputs(model, needs.inputs, inputs);
   std::vector<std::string> names;
   for (const ValueInfo& input : model.inputs) names.push_back(input.name);
   for (const auto& [name, given] : inputs) {
@@ -148,8 +150,7 @@ Model load(const std::filesystem::path& path, const LoadOptions& options) {
 
 Model load_bytes(std::string_view bytes, const LoadOptions& options) {
   return within("the model", [&] {
-    return Model(
-        std::make_shared<Model::State>("", onnx::parse_model(bytes, std::nullopt), options));
+    return Model(std::make_shared<Model::State>("", onnx::parse_model(bytes), options));
   });
 }
 

@@ -43,6 +43,12 @@ struct Model::State {
   uint64_t heads = 0;             // How often it was replaced.
   uint64_t edits = 0;             // To the graph, or to which of its constants are weights.
   uint64_t runs = 0;              // Keys the random values of `run`.
+  /// What `inputs_for` gave the latest run, as a walk over all nodes can take as long as that run.
+  struct Needs {
+    std::vector<std::string> outputs;
+    uint64_t revision = 0;
+    std::vector<const ValueInfo*> inputs;
+  } latest_needs;
   std::mutex mutex;
 };
 

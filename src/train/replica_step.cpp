@@ -2,7 +2,7 @@
 // which is the same on all, makes the update from them.
 #include <algorithm>
 
-#include "cpu/thread_pool.hpp"
+#include "core/thread_pool.hpp"
 #include "train/agreement.hpp"
 #include "train/trainer_state.hpp"
 
@@ -33,8 +33,8 @@ void set_statistics(const Model::State& model, const double* values) {
 
 void Trainer::State::join_replicas() {
   agree_on(*replicas, clauses_of(model, options, trained));
-  const std::string cores = cpu::name_of_cores();
-  cpu::share_cores(
+  const std::string cores = name_of_cores();
+  share_cores(
       static_cast<int>(std::ranges::count(replicas->gather("sharing cores", cores), cores)));
   replication.emplace(*replicas, model.device.link(*replicas), model.proto.graph, trained, options);
   for (size_t term = 0; term < objective.factors().size(); ++term) {

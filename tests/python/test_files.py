@@ -63,6 +63,18 @@ def test_external_data_trains_saves_and_reloads(external, tmp_path):
         assert_close(og.load(target).parameters["w"], loaded.parameters["w"], 0)
 
 
+@pytest.mark.parametrize("form", ["bytes", "file", "external"])
+def test_threads_copy_many_and_large_weights_whole(form, tmp_path):
+    sizes = [0, 1, 524_288, 524_289, 8_500_001, *range(2, 1100), 1_300_003]
+    weights = {f"w{index}": normal(size) for index, size in enumerate(sizes)}
+    source = model([node("Concat", ",".join(["x", *weights]), axis=0)], weights)
+    path = tmp_path / "model.onnx"
+    onnx.save(source, path, save_as_external_data=form == "external", size_threshold=0)
+    loaded = og.load(path.read_bytes() if form == "bytes" else path)
+    x = normal(1)
+    assert np.array_equal(loaded.run({"x": x})["y"], np.concatenate([x, *weights.values()]))
+
+
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [

@@ -38,6 +38,19 @@ def test_any_tensor_can_be_an_output():
     assert_close(found["y"], reference(small_cnn(), inputs)[0])
 
 
+def test_each_run_needs_only_the_inputs_of_its_outputs():
+    nodes = [node("Neg", "a", "p"), node("Gemm", "b,w", "y")]
+    inputs = {"w": [3, 4], "a": [2], "b": ["batch", 3]}
+    source = model(nodes, {"w": normal(3, 4)}, inputs=inputs, outputs={"y": ["batch", 4]})
+    loaded, a, b = og.load(source), normal(2), normal(5, 3)
+    assert_close(loaded.run({"a": a}, outputs=["p"])["p"], -a)
+    with pytest.raises(og.Error, match=r'"b".* is missing'):
+        loaded.run({"a": a})
+    assert loaded.run({"b": b})["y"].shape == (5, 4)
+    loaded.replace_head(7)
+    assert loaded.run({"b": b})["y"].shape == (5, 7)
+
+
 def test_arrays_of_any_kind():
     loaded, x = og.load(linear()), np.arange(12, dtype=np.float32).reshape(4, 3)
     expected = loaded.run({"x": x})["y"]

@@ -1,5 +1,5 @@
 // Workers spin briefly for the next job, and then sleep.
-#include "cpu/thread_pool.hpp"
+#include "core/thread_pool.hpp"
 
 #include <pthread.h>
 #include <sched.h>
@@ -21,7 +21,7 @@
 #include "core/shape.hpp"
 #include "onnxgrad/threads.hpp"
 
-namespace onnxgrad::cpu {
+namespace onnxgrad {
 namespace {
 
 constexpr int kMostThreads = 1024;
@@ -201,17 +201,20 @@ class Pool {
   std::array<Queue, kMostThreads> queues_{};
 };
 
+std::atomic<int> chosen_threads = 0, counted_cores = 0, sharers = 1;
+
 /// Never destroyed, since its threads run until the process ends. They do not survive a fork, so
-/// the child starts over.
+/// the child starts over, with the cores that it is then given.
 Pool& pool() {
   static Pool* const instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
+    pthread_atfork(nullptr, nullptr, [] {
+      new (&pool()) Pool;
+      counted_cores = 0;
+    });
     return new Pool;
   }();
   return *instance;
 }
-
-std::atomic<int> chosen_threads = 0, sharers = 1;
 
 }  // namespace
 
@@ -235,17 +238,18 @@ void run_tasks(int64_t tasks, int workers, TaskFunction function, const void* co
 #endif
 }
 
-}  // namespace onnxgrad::cpu
-
-void onnxgrad::set_threads(int count) {
-  if (count < 0 || count > cpu::kMostThreads) {
-    fail("the number of threads must be from 0 to {}, but is {}", cpu::kMostThreads, count);
+void set_threads(int count) {
+  if (count < 0 || count > kMostThreads) {
+    fail("the number of threads must be from 0 to {}, but is {}", kMostThreads, count);
   }
-  cpu::chosen_threads = count;
+  chosen_threads = count;
 }
 
-int onnxgrad::get_threads() {
-  static const int cores = cpu::usable_cores();
-  const int chosen = cpu::chosen_threads;
-  return chosen > 0 ? chosen : std::max(cores / cpu::sharers, 1);
+int get_threads() {
+  int cores = counted_cores;
+  if (cores == 0) counted_cores = cores = usable_cores();
+  const int chosen = chosen_threads;
+  return chosen > 0 ? chosen : std::max(cores / sharers, 1);
 }
+
+}  // namespace onnxgrad

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-namespace onnxgrad::cpu {
+namespace onnxgrad {
 
 using TaskFunction = void (*)(const void* context, int64_t task, int worker);
 void run_tasks(int64_t tasks, int workers, TaskFunction function, const void* context);
@@ -27,4 +27,4 @@ void share_cores(int processes);
 /// One worker for work that is over before another could join in.
 inline int workers_for(double cycles, int workers) { return cycles < 12000 ? 1 : workers; }
 
-}  // namespace onnxgrad::cpu
+}  // namespace onnxgrad

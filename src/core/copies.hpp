@@ -1,0 +1,31 @@
+// Copies into new tensors, which wait until there are enough for all threads.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "core/files.hpp"
+#include "onnxgrad/tensor.hpp"
+
+namespace onnxgrad {
+
+/// Most of the time goes to the first touch of each page, which threads can wait for together.
+class Copies {
+ public:
+  /// `source` must last until `finish`, or lie in `file`, whose pages are then released.
+  void add(Tensor target, std::string_view source, std::shared_ptr<const MappedFile> file);
+  /// Only after this do the tensors hold their values.
+  void finish();
+
+ private:
+  struct Copy {
+    Tensor target;
+    std::string_view source;
+    std::shared_ptr<const MappedFile> file;
+  };
+
+  std::vector<Copy> waiting_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace onnxgrad
