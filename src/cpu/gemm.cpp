@@ -266,23 +266,13 @@ class Gemm : public Kernel {
     if (end > first) right_of(*next.share, {first, end - first}).announce(ahead);
   }
 
-  /// Not if the rows are packed already, or are used only a few times and share few cache sets.
-  bool pays_to_pack(const Block& block, int64_t uses) const {
-    const int64_t stride = block.row_stride;
-    if (block.column_stride != 1 || block.columns % simd_.lanes != 0 || stride <= 0) return true;
-    const bool spreads = stride <= 256 || (stride < 1024 && stride % 256 != 0);
-    return stride > simd_.panel_columns && uses > (spreads ? 96 : 6);
-  }
-
   void fetch_right(const Share& share, Range depth, float* packed, bool is_packed,
                    Multiplication& job) const {
     const Multiplier& multiplier = share.operands.multiplier;
     multiplier.set_right(packed, depth.count, job);
     if (depth.count == 0) return;
     const Matrix matrix = right_of(share, depth);
-    if (multiplier.form() == Multiplier::Floats && matrix.dtype == DType::Float32 &&
-        matrix.rounding == DType::Undefined && matrix.block.rows == depth.count &&
-        !pays_to_pack(matrix.block, share.operands.rows)) {
+    if (matrix.block.rows == depth.count && share.operands.reads_in_place(matrix)) {
       job.b = static_cast<const float*>(matrix.data);
       job.b_pitch = matrix.block.row_stride;
     } else if (!is_packed) {
@@ -316,6 +306,17 @@ class Gemm : public Kernel {
 };
 
 }  // namespace
+
+bool Operands::reads_in_place(const Matrix& matrix) const {
+  const Simd& simd = multiplier.simd();
+  const int64_t stride = matrix.block.row_stride;
+  if (multiplier.form() != Multiplier::Floats || matrix.dtype != DType::Float32 ||
+      matrix.rounding != DType::Undefined || matrix.block.column_stride != 1 ||
+      matrix.block.columns % simd.lanes != 0 || stride <= 0)
+    return false;
+  const bool spreads = stride <= 256 || (stride < 1024 && stride % 256 != 0);
+  return stride <= simd.panel_columns || rows <= (spreads ? 96 : 6);
+}
 
 Matrix Operands::right_block(const Frame& frame, int64_t batch, Range lines,
                              Range column_range) const {

@@ -35,6 +35,9 @@ class Operands {
 
   /// Some of the right operand, as far as its rows are evenly spaced.
   Matrix right_block(const Frame& frame, int64_t batch, Range lines, Range column_range) const;
+  /// Whether some of the right operand needs no packing: its rows are packed already, or are used
+  /// only a few times and share few cache sets.
+  bool reads_in_place(const Matrix& matrix) const;
   /// Packs some of the right operand for `form`, as the rows from `first` on of `packed_rows`.
   void pack_right(const Frame& frame, int64_t batch, Range lines, Range column_range,
                   const Multiplier& form, int64_t first, int64_t packed_rows, float* packed) const;

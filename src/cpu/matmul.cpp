@@ -64,7 +64,7 @@ class Matrices : public Operands {
 std::unique_ptr<Kernel> matmul_kernel(const Setting& setting) {
   Products products;
   products.push_back(std::make_unique<Matrices>(setting));
-  if (is_thin(setting, *products[0])) return thin_kernel(setting, std::move(products[0]));
+  if (is_thin(setting.step, *products[0])) return thin_kernel(setting, std::move(products[0]));
   return gemm_kernel(setting, std::move(products));
 }
 

@@ -7,7 +7,7 @@
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kDeepest = 1536, kWidest = 2048;
+constexpr int64_t kDeepest = 1536, kWidest = 2048, kMostCached = 1 << 18;
 
 bool has_gapless_rows(const ir::View& view) { return view.strides.back() == 1; }
 
@@ -102,18 +102,23 @@ class Thin : public Kernel {
 
 }  // namespace
 
-bool is_thin(const Setting& setting, const Operands& operands) {
-  const ir::Step& step = setting.step;
+bool is_thin(const ir::Step& step, const Operands& operands) {
   const ir::View& right = step.inputs[1];
-  const int64_t most_rows = operands.multiplier.form() == Multiplier::Pairs ? 4
-                            : setting.simd.lanes == kMostLanes              ? 8
-                                                                            : 16;
+  const Multiplier& multiplier = operands.multiplier;
+  const int64_t most_rows = multiplier.form() == Multiplier::Pairs ? 4
+                            : multiplier.has_tiles()               ? 8
+                                                                   : 16;
   const bool is_readable = right.dtype == DType::Float32 ||
                            (!is_float8(right.dtype) && right.rounding == DType::Undefined);
   if (step.prologue.size > 0 || !is_readable || operands.rows > most_rows) return false;
-  if (has_gapless_rows(right)) return operands.columns >= 64;
+  const int64_t row_stride = right.strides[right.strides.size() - 2];
   // Each result ends in a sum over a vector's lanes.
-  return right.strides[right.strides.size() - 2] == 1 && 32 * operands.rows <= operands.depth;
+  if (!has_gapless_rows(right)) return row_stride == 1 && 32 * operands.rows <= operands.depth;
+  // The blocked product keeps its sums in registers, but reads memory in a worse order.
+  const Block block{operands.depth, operands.columns, row_stride, 1};
+  const bool is_blocked = operands.rows > (block.rows * block.columns <= kMostCached ? 2 : 8) &&
+                          operands.reads_in_place({right.dtype, nullptr, block, right.rounding});
+  return operands.columns >= 64 && !is_blocked;
 }
 
 std::unique_ptr<Kernel> thin_kernel(const Setting& setting, std::unique_ptr<Operands> operands) {

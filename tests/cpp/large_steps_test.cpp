@@ -22,7 +22,8 @@ class LargeSteps : public ::testing::Test {
 
   /// On each instruction set with vectors, with the same bits on any number of threads.
   static void expect_results(const Build& build, const std::vector<Tensor>& inputs,
-                             const std::vector<Tensor>& expected, double tolerance) {
+                             const std::vector<Tensor>& expected, double tolerance,
+                             int rounds = 1) {
     for (const cpu::Isa isa : cpu::available_isas()) {
       if (isa == cpu::Isa::Portable) continue;
       SCOPED_TRACE(cpu::simd_for(isa).name);
@@ -31,7 +32,8 @@ class LargeSteps : public ::testing::Test {
       const std::vector<Tensor> found = run(build, inputs, device);
       for (size_t i = 0; i < found.size(); ++i) expect_close(found[i], expected[i], tolerance);
       set_threads(3);
-      EXPECT_TRUE(std::ranges::equal(run(build, inputs, device), found, identical));
+      for (int round = 0; round < rounds; ++round)
+        EXPECT_TRUE(std::ranges::equal(run(build, inputs, device), found, identical));
     }
   }
 
@@ -201,7 +203,7 @@ TEST_F(LargeSteps, SumsThatJoinAConvolutionKeepTheirBits) {
                                              {c.batch, result, result, c.filters}});
     const std::vector<Tensor> apart = run(build, inputs, cpu::device(), {.fuse = false});
     // Threads that share totals do not collide each time.
-    for (int round = 0; round < 5; ++round) expect_results(build, inputs, apart, 2e-5);
+    expect_results(build, inputs, apart, 2e-5, 5);
   }
 }
 
@@ -240,6 +242,7 @@ TEST_F(LargeSteps, ProductsOfFewRowsInPiecesOfColumnsAndDepth) {
     check({m, k}, {k, n}, false);
     check({m, k}, {n, k}, true);
   }
+  for (int64_t rows = 1; rows <= 17; ++rows) check({rows, 565}, {23, 565}, true);
   check({2, 5, 170}, {2, 170, 330}, false);
   check({2, 5, 170}, {2, 330, 170}, true);
 }

@@ -66,7 +66,8 @@ void route_to_winners(const Stretch& stretch, float* result) {
   each_few(job, [&]<int kFew>(Few<kFew>, int64_t position, int64_t channel,
                               int64_t lanes) ONNXGRAD_LAMBDA {
     Vector totals[kFew];
-    for (Vector& total : totals) total = splat(0);
+#pragma GCC unroll 4
+    for (int i = 0; i < kFew; ++i) totals[i] = splat(0);
     for (const Tap* tap = job.taps; tap != job.taps + job.tap_count; ++tap) {
 #pragma GCC unroll 4
       for (int i = 0; i < kFew; ++i) {

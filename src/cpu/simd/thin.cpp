@@ -110,7 +110,7 @@ HWY_INLINE void add_totals(D d, const hn::Vec<D> (&vectors)[4], float* totals) {
 #endif
 }
 
-constexpr int kDotRows = 3, kDotColumns = 4;
+constexpr int kDotRows = kHasManyRegisters ? 6 : 3, kDotColumns = 4;
 
 /// `distances` lead from the columns to memory that is needed later.
 template <class Read, int kRows>
@@ -124,17 +124,17 @@ HWY_NOINLINE void add_dots(const ThinProduct& job, int64_t first_row, int64_t fi
   for (int i = 0; i < kDotColumns; ++i) {
     columns[i] = static_cast<const typename Read::Stored*>(job.b) +
                  std::min(first_column + i, job.columns - 1) * job.b_pitch;
-#pragma GCC unroll 3
+#pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) sums[row][i] = splat(0);
   }
   const auto step = [&](int64_t at, int64_t count) ONNXGRAD_LAMBDA {
     Vector rows[kRows];
-#pragma GCC unroll 3
+#pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) rows[row] = load(a + row * depth + at, count);
 #pragma GCC unroll 4
     for (int i = 0; i < kDotColumns; ++i) {
       const Vector column = Read::read(columns[i] + at, count);
-#pragma GCC unroll 3
+#pragma GCC unroll 6
       for (int row = 0; row < kRows; ++row) multiply_add(rows[row], column, sums[row][i]);
     }
   };
@@ -146,15 +146,19 @@ HWY_NOINLINE void add_dots(const ThinProduct& job, int64_t first_row, int64_t fi
     for (int64_t part = 0; part < kStride; part += kLanes) step(at + part, kLanes);
   }
   for (; at < depth; at += kLanes) step(at, std::min(depth - at, kLanes));
-#pragma GCC unroll 3
+#pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row)
     add_totals(kFloats, sums[row], job.c + (first_row + row) * job.c_pitch + first_column);
 }
 
 template <class Read>
 void add_columns(const ThinProduct& job) {
-  constexpr std::array kTiles{add_dots<Read, 1>, add_dots<Read, 2>, add_dots<Read, kDotRows>};
+  constexpr auto kTiles = []<int... kLess>(std::integer_sequence<int, kLess...>) {
+    return std::array{add_dots<Read, kLess + 1>...};
+  }
+  (std::make_integer_sequence<int, kDotRows>());
   const int64_t passes = (job.rows + kDotRows - 1) / kDotRows;
+  const int64_t fewest = job.rows / passes, longer = job.rows % passes;
   for (int64_t column = 0; column < job.columns; column += kDotColumns) {
     for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
       // Each pass over these columns asks for its share of the next ones.
@@ -163,8 +167,7 @@ void add_columns(const ThinProduct& job) {
         const bool is_due = i * passes / kDotColumns == pass;
         distances[i] = is_due ? kDotColumns * job.b_pitch : 0;
       }
-      const int64_t left = job.rows - row;
-      const int64_t rows = left == 4 ? 2 : std::min<int64_t>(left, kDotRows);
+      const int64_t rows = fewest + (pass < longer ? 1 : 0);
       kTiles[rows - 1](job, row, column, distances);
       row += rows;
     }

@@ -36,11 +36,13 @@ template <bool kPairs = false>
 HWY_INLINE void multiply_add(Vector a, Vector b, Vector& sum) {
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
   // Highway lacks the first. With its own form of the second, sums move between registers.
+  auto raw = sum.raw;  // An element of an array as the operand can keep the array in memory.
   if constexpr (kPairs) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
   } else {
-    asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    asm("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
   }
+  sum.raw = raw;
 #else
   sum = hn::MulAdd(a, b, sum);
 #endif
