@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "core/thread_pool.hpp"
-#include "onnxgrad/threads.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -31,11 +30,10 @@ void Copies::finish() {
       pieces.emplace_back(target, copy.source.substr(done, room));
     }
   }
-  parallel_for(std::ssize(pieces), bytes_ > kHugePage ? get_threads() : 1,
-               [&](int64_t task, int /*worker*/) {
-                 const auto& [target, source] = pieces[task];
-                 std::memcpy(target, source.data(), source.size());
-               });
+  run_without_pool(std::ssize(pieces), static_cast<int64_t>(bytes_ / kHugePage), [&](int64_t task) {
+    const auto& [target, source] = pieces[task];
+    std::memcpy(target, source.data(), source.size());
+  });
   const MappedFile* released = nullptr;
   for (const Copy& copy : waiting_) {
     if (copy.file && std::exchange(released, copy.file.get()) != copy.file.get())

@@ -12,6 +12,7 @@
 #include <fstream>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -119,6 +120,20 @@ void move_away([[maybe_unused]] int core, [[maybe_unused]] int distance) {
 #endif
 }
 
+template <class Start>
+void start_threads(const Start& start) {
+  sigset_t all;
+  sigset_t previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);  // Signals are for the program's own threads.
+  try {
+    start();
+  } catch (const std::system_error&) {
+    // The threads that exist do all the work.
+  }
+  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+}
+
 class Pool {
  public:
   /// Does nothing and returns false if another thread is using the pool.
@@ -155,16 +170,9 @@ class Pool {
 
   void grow(int workers) {
     if (threads_ >= workers) return;
-    sigset_t all;
-    sigset_t previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);  // Signals are for the program's own threads.
-    try {
+    start_threads([&] {
       for (; threads_ < workers; ++threads_) std::thread(&Pool::serve, this, threads_).detach();
-    } catch (const std::system_error&) {
-      // The threads that exist do all the work.
-    }
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+    });
   }
 
   void work(int worker) {
@@ -201,19 +209,21 @@ class Pool {
   std::array<Queue, kMostThreads> queues_{};
 };
 
-std::atomic<int> chosen_threads = 0, counted_cores = 0, sharers = 1;
-
 /// Never destroyed, since its threads run until the process ends. They do not survive a fork, so
-/// the child starts over, with the cores that it is then given.
+/// the child starts over.
 Pool& pool() {
   static Pool* const instance = [] {
-    pthread_atfork(nullptr, nullptr, [] {
-      new (&pool()) Pool;
-      counted_cores = 0;
-    });
+    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
     return new Pool;
   }();
   return *instance;
+}
+
+std::atomic<int> chosen_threads = 0, sharers = 1;
+
+int threads_for(int cores) {
+  const int chosen = chosen_threads;
+  return chosen > 0 ? chosen : std::max(cores / sharers, 1);
 }
 
 }  // namespace
@@ -238,6 +248,23 @@ void run_tasks(int64_t tasks, int workers, TaskFunction function, const void* co
 #endif
 }
 
+void run_without_pool(int64_t tasks, int64_t most_threads,
+                      const std::function<void(int64_t)>& work) {
+  const int64_t count =
+      most_threads > 1 ? std::min<int64_t>(most_threads, threads_for(usable_cores())) : 1;
+  std::atomic<int64_t> next = 0;
+  const auto serve = [&, core = current_core()](int worker) {
+    if (worker > 0) move_away(core, worker);
+    for (int64_t task = next++; task < tasks; task = next++) work(task);
+  };
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  start_threads([&] {
+    for (int worker = 1; worker < count; ++worker) threads.emplace_back(serve, worker);
+  });
+  serve(0);
+}
+
 void set_threads(int count) {
   if (count < 0 || count > kMostThreads) {
     fail("the number of threads must be from 0 to {}, but is {}", kMostThreads, count);
@@ -246,10 +273,8 @@ void set_threads(int count) {
 }
 
 int get_threads() {
-  int cores = counted_cores;
-  if (cores == 0) counted_cores = cores = usable_cores();
-  const int chosen = chosen_threads;
-  return chosen > 0 ? chosen : std::max(cores / sharers, 1);
+  static const int cores = usable_cores();
+  return threads_for(cores);
 }
 
 }  // namespace onnxgrad

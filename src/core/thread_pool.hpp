@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 namespace onnxgrad {
@@ -18,6 +19,10 @@ void parallel_for(int64_t tasks, int workers, const Work& work) {
   };
   run_tasks(tasks, workers, call, &work);
 }
+
+/// On threads that end with it. The pool would settle on cores that the program may yet give up.
+void run_without_pool(int64_t tasks, int64_t most_threads,
+                      const std::function<void(int64_t)>& work);
 
 /// Is equal for processes that run on the same cores of the same machine.
 std::string name_of_cores();

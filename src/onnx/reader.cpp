@@ -54,8 +54,7 @@ void add_opset(std::string_view bytes, Opsets& opsets) {
 }
 
 struct Reader {
-  const Provenance& provenance;
-  Copies& copies;
+  Loading& loading;
 
   Attribute attribute(std::string_view bytes, int depth) const {
     using Number = field::Attribute;
@@ -70,9 +69,7 @@ struct Reader {
         case Number::Text:
         case Number::Texts: result.texts.push_back(field.text()); break;
         case Number::Reference: result.reference = field.text(); break;
-        case Number::Tensor:
-          result.tensor = parse_tensor(field.bytes(), provenance, copies);
-          return Keep::No;
+        case Number::Tensor: result.tensor = parse_tensor(field.bytes(), loading); return Keep::No;
         case Number::Graph:
           result.graph = std::make_shared<GraphProto>(graph(field.bytes(), depth + 1));
           return Keep::No;
@@ -138,7 +135,7 @@ struct Reader {
       switch (field.number()) {
         case Number::Node: result.nodes.push_back(node(field.bytes(), depth)); return Keep::No;
         case Number::Initializer:
-          result.initializers.push_back(parse_tensor(field.bytes(), provenance, copies));
+          result.initializers.push_back(parse_tensor(field.bytes(), loading));
           return Keep::No;
         case Number::Input: result.inputs.push_back(parse_value_info(field.bytes())); break;
         case Number::Output: result.outputs.push_back(parse_value_info(field.bytes())); break;
@@ -151,11 +148,10 @@ struct Reader {
   }
 };
 
-ModelProto model_from(std::string_view bytes, const Provenance& provenance) {
+ModelProto model_from(std::string_view bytes, Loading loading) {
   refuse_other_kinds(bytes, kOnnxFile);
   ModelProto model;
-  Copies copies;
-  const Reader reader{provenance, copies};
+  const Reader reader{loading};
   try {
     model.rest = each_field(bytes, [&](const Field& field) {
       if (field.number() == field::Model::Graph) {
@@ -182,7 +178,7 @@ ModelProto model_from(std::string_view bytes, const Provenance& provenance) {
     const auto found = model.opsets.find(node.is_standard() ? "" : node.domain);
     if (found != model.opsets.end()) node.opset = found->second;
   });
-  copies.finish();
+  loading.copies.finish();
   return model;
 }
 

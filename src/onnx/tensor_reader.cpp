@@ -34,7 +34,6 @@ Tensor from_bytes(DType dtype, const Shape& shape, std::string_view bytes, Copie
       tensor.data<uint8_t>()[i] =
           ((byte(at / 8) | byte(at / 8 + 1) << 8) >> at % 8) & ((1 << bits) - 1);
     }
-    if (file && needed > 1 << 20) file->release_pages();
   } else if (copies != nullptr) {
     copies->add(tensor, bytes, std::move(file));
   } else if (needed != 0) {
@@ -74,8 +73,8 @@ size_t number_in(const Entries& entries, const std::string& key, size_t fallback
   return value;
 }
 
-Tensor from_external(DType dtype, const Shape& shape, Entries entries,
-                     const std::optional<fs::path>& folder, Copies& copies) {
+Tensor from_external(DType dtype, const Shape& shape, Entries entries, Loading& loading) {
+  const std::optional<fs::path>& folder = loading.folder;
   const std::string location = entries["location"];
   return within(fmt::format("external data \"{}\"", location), [&] {
     if (!folder) fail("a model with external data must be loaded from its path");
@@ -89,7 +88,8 @@ Tensor from_external(DType dtype, const Shape& shape, Entries entries,
     if (std::ranges::mismatch(root, real).in1 != root.end()) {
       fail("the path is a link that leaves the model's folder");
     }
-    const auto file = std::make_shared<const MappedFile>(real);
+    std::shared_ptr<const MappedFile> file = loading.external_files[real].lock();
+    if (!file) loading.external_files[real] = file = std::make_shared<const MappedFile>(real);
     check_shape(shape);
     const size_t offset = number_in(entries, "offset", 0);
     const size_t length = number_in(entries, "length", file_bytes(dtype, element_count(shape)));
@@ -97,14 +97,16 @@ Tensor from_external(DType dtype, const Shape& shape, Entries entries,
     if (offset > size || length > size - offset) {
       fail("{} bytes at offset {} lie beyond the file's {}", length, offset, size);
     }
-    return from_bytes(dtype, shape, file->bytes().substr(offset, length), &copies, file);
+    Tensor tensor =
+        from_bytes(dtype, shape, file->bytes().substr(offset, length), &loading.copies, file);
+    file->release_pages();
+    return tensor;
   });
 }
 
 }  // namespace
 
-std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, const Provenance& provenance,
-                                          Copies& copies) {
+std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, Loading& loading) {
   using Number = field::Tensor;
   auto proto = std::make_shared<TensorProto>();
   if (const auto type = find_field(bytes, Number::Type)) proto->type_number = type->integer();
@@ -150,9 +152,9 @@ std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, const Provenan
         fail("its element type, number {}, is not supported", proto->type_number);
     } else if (proto->external) {
       proto->data_field = Number::Raw;
-      proto->tensor = from_external(dtype, shape, entries, provenance.folder, copies);
+      proto->tensor = from_external(dtype, shape, entries, loading);
     } else if (proto->data_field == Number::Raw) {
-      proto->tensor = from_bytes(dtype, shape, raw, &copies, provenance.file);
+      proto->tensor = from_bytes(dtype, shape, raw, &loading.copies, loading.file);
     } else if (proto->data_field == 0 && dtype != DType::Float32 && dtype != DType::Float64) {
       proto->tensor = from_integers(dtype, shape, integers);
     } else {
@@ -161,6 +163,7 @@ std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, const Provenan
       proto->tensor = from_bytes(dtype, shape, raw);
     }
   });
+  if (loading.file && bytes.size() > 1 << 20) loading.file->release_pages();
   pack_nibbles(*proto);
   return proto;
 }

@@ -6,14 +6,15 @@
 
 namespace onnxgrad::onnx {
 
-/// Where a model's bytes come from.
-struct Provenance {
-  std::shared_ptr<const MappedFile> file;       // Null if they are the caller's.
+/// What the tensors of one model share while they are read.
+struct Loading {
+  std::shared_ptr<const MappedFile> file;       // Null if the bytes are the caller's.
   std::optional<std::filesystem::path> folder;  // Without one, external data is refused.
+  std::map<std::filesystem::path, std::weak_ptr<const MappedFile>> external_files{};
+  Copies copies{};
 };
 
-/// Its elements may arrive only when `copies` finish.
-std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, const Provenance& provenance,
-                                          Copies& copies);
+/// Its elements may arrive only when the copies finish.
+std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, Loading& loading);
 
 }  // namespace onnxgrad::onnx

@@ -1,5 +1,8 @@
 """Reading and writing ONNX files."""
 
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -73,6 +76,49 @@ def test_threads_copy_many_and_large_weights_whole(form, tmp_path):
     loaded = og.load(path.read_bytes() if form == "bytes" else path)
     x = normal(1)
     assert np.array_equal(loaded.run({"x": x})["y"], np.concatenate([x, *weights.values()]))
+
+
+def after_loading(path, code):
+    """The number that `code` prints in a new process, where `grown` is a rise in MiB."""
+    script = f"""
+import os, re, onnxgrad as og
+def figures():
+    return dict(re.findall(r"(Vm\\w+):\\s+(\\d+)", open("/proc/self/status").read()))
+before = figures()
+loaded = og.load({str(path)!r}, device="cpu")
+def grown(key):
+    return (int(figures()[key]) - int(before[key])) >> 10
+{code}"""
+    return int(subprocess.check_output([sys.executable, "-c", script]))
+
+
+def many_weights(count, size):
+    weights = {f"w{index}": ones(size) for index in range(count)}
+    return model([node("Concat", ",".join(["x", *weights]), axis=0)], weights)
+
+
+def test_loading_leaves_the_cores_to_be_chosen(tmp_path):
+    onnx.save(many_weights(2, 2 << 20), tmp_path / "model.onnx")
+    code = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(og.get_threads())"
+    assert after_loading(tmp_path / "model.onnx", code) == 1
+
+
+def test_a_file_of_external_data_is_mapped_once(tmp_path):
+    onnx.save(many_weights(1000, 8192), tmp_path / "model.onnx", save_as_external_data=True)
+    # Once for each tensor would be 31 GiB.
+    assert after_loading(tmp_path / "model.onnx", 'print(grown("VmPeak"))') < 4096
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_file_does_not_stay_resident_beside_its_weights(is_listed, tmp_path):
+    source = many_weights(64, 1 << 19)
+    for tensor in source.graph.initializer if is_listed else []:
+        # Packed floats are encoded as raw data is, but for the number of their field.
+        field = onnx.TensorProto(raw_data=tensor.raw_data).SerializeToString()
+        tensor.ClearField("raw_data")
+        tensor.MergeFromString(b"\x22" + field[1:])
+    onnx.save(source, tmp_path / "model.onnx")
+    assert after_loading(tmp_path / "model.onnx", 'print(grown("VmHWM"))') < 128 * 1.5
 
 
 @pytest.mark.parametrize(

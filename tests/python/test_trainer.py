@@ -198,12 +198,3 @@ def test_a_forked_child_can_train():
     if (child := os.fork()) == 0:
         os._exit(int(not trainer.step(images(700)) > 0))
     assert os.waitpid(child, 0)[1] == 0
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_forked_child_counts_its_own_cores():
-    og.load(linear(1000, 1000), device="cpu")
-    if (child := os.fork()) == 0:
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        os._exit(og.get_threads())
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
