@@ -1,6 +1,7 @@
 // Trainers.
 #include <cmath>
 
+#include "core/interrupt.hpp"
 #include "handles.hpp"
 
 using namespace onnxgrad;
@@ -79,6 +80,7 @@ onnxgrad_error* onnxgrad_trainer_fit(onnxgrad_trainer* trainer, const onnxgrad_d
     if (validation != nullptr && chosen.validation) fail("the validation data is given twice");
     if (validation != nullptr) chosen.validation = validation->data;
     chosen.between_steps = stop_if_cancelled(trainer);
+    const InterruptScope interrupts(chosen.between_steps);
     chosen.on_epoch = [&](const Metrics& metrics) {
       const onnxgrad_tensors scalars{as_scalars(metrics)};
       if (on_epoch != nullptr) on_epoch(&scalars, context);
@@ -92,7 +94,9 @@ onnxgrad_error* onnxgrad_trainer_evaluate(onnxgrad_trainer* trainer, const onnxg
                                           const onnxgrad_options* options,
                                           onnxgrad_tensors** metrics) {
   return made(metrics, [&] {
-    const int64_t size = settings_for(options, "evaluate", {Topic::BatchSize}).fit.batch_size;
+    const InterruptScope interrupts(stop_if_cancelled(trainer));
+    const std::optional<int64_t> size =
+        settings_for(options, "evaluate", {Topic::BatchSize}).fit.batch_size;
     return as_scalars(
         trainer_in(trainer).evaluate(needed(data, "data")->data, size, stop_if_cancelled(trainer)));
   });
@@ -135,14 +139,15 @@ onnxgrad_error* onnxgrad_trainer_get(const onnxgrad_trainer* trainer, const char
     const Trainer owner = trainer_in(trainer);
     const Metrics all{{"steps", owner.steps()},
                       {"skipped_steps", owner.skipped_steps()},
+                      {"nonfinite_steps", owner.nonfinite_steps()},
                       {"loss_scale", owner.loss_scale()},
                       {"arena_bytes", owner.arena_bytes()},
                       {"rank", owner.rank()},
                       {"replicas", owner.replicas()}};
     if (needed(key, "key") != std::string_view("lr") && !all.contains(key)) {
       fail("a trainer has no \"{}\": it has {}", key,
-           choices_for(key, {"steps", "skipped_steps", "loss_scale", "lr", "arena_bytes", "rank",
-                             "replicas"}));
+           choices_for(key, {"steps", "skipped_steps", "nonfinite_steps", "loss_scale", "lr",
+                             "arena_bytes", "rank", "replicas"}));
     }
     *needed(value, "value") = all.contains(key) ? all.at(key) : owner.lr();
   });

@@ -79,11 +79,14 @@ void bench(const Arguments& arguments) {
   TrainerOptions options = usable(settings::trainer_options, arguments);
   options.optimizer = AdamW{.lr = 1e-4};
   const Model model = load_for_training(arguments, options.loss);
+  options.choose_lr = false;
+  keep_off_inputs(arguments, model, arguments.profile);
   Trainer trainer(model, options);
   const Dataset& data = arguments.dataset;
-  const Tensors batch = holds_arrays(data.path)
-                            ? read_arrays(data.path)
-                            : *model.read(data, arguments.fit.batch_size, arguments.labels)();
+  const Tensors batch =
+      holds_arrays(data.path)
+          ? read_arrays(data.path)
+          : *model.read(data, arguments.fit.batch_size.value_or(64), arguments.labels)();
   const auto timed_step = [&] {
     arguments.fit.between_steps();
     const Clock::time_point before = Clock::now();

@@ -21,9 +21,7 @@ struct UsageError : std::runtime_error {
 };
 
 /// Ctrl-C or SIGTERM.
-struct Interrupted {
-  std::string checkpoint;  // That was saved, if any.
-};
+struct Interrupted {};
 
 /// A failure that rank 0 tells of.
 struct Reported {
@@ -37,6 +35,11 @@ Options usable(Options (*make)(const settings::Settings&), const Arguments& argu
 } catch (const Error& error) {
   throw UsageError(error.what());
 }
+
+/// The file that a run which has ended early was saved to, for `main` to name after the cause.
+extern std::string rescued;
+/// Refuses an output that leads to the model, its external data, or the data.
+void keep_off_inputs(const Arguments& arguments, const Model& model, const std::string& output);
 
 /// With its ties, and a head that fits the classes.
 Model load_for_training(const Arguments& arguments, const Loss& loss,

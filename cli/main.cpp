@@ -5,6 +5,7 @@
 
 #include "commands.hpp"
 #include "core/fail.hpp"
+#include "core/interrupt.hpp"
 #include "core/text.hpp"
 
 namespace onnxgrad::cli {
@@ -14,7 +15,8 @@ enum Status : uint8_t { Done = 0, Failed = 1, BadUsage = 2, Stopped = 130 };
 
 volatile std::sig_atomic_t interrupted = 0;
 
-/// The first signal ends the run between steps, so that no temporary file is left. A second kills.
+/// The first signal ends the run between steps or within a compile, so that no temporary file is
+/// left. A second kills.
 void catch_interrupts(Arguments& arguments) {
   for (const int kind : {SIGINT, SIGTERM}) {
     std::signal(kind, [](int number) {
@@ -119,6 +121,12 @@ bool is_under_mpirun() {
                              [](const char* name) { return std::getenv(name) != nullptr; });
 }
 
+void say_how_to_go_on() {
+  if (!rescued.empty())
+    std::fprintf(stderr, "saved %s, from which the same command with --resume goes on\n",
+                 rescued.c_str());
+}
+
 int run_program(int argc, char** argv) {
   using settings::Topic;
   CLI::App app("Trains ONNX models.", "onnxgrad");
@@ -186,6 +194,7 @@ int run_program(int argc, char** argv) {
     return app.exit(error) == 0 ? Done : BadUsage;
   }
   catch_interrupts(arguments);
+  const InterruptScope interrupts(arguments.fit.between_steps);
   set_threads(arguments.threads);
   chosen(arguments);
   if (std::fflush(stdout) != 0) throw Error("cannot write to standard output");
@@ -201,17 +210,14 @@ int main(int argc, char** argv) {
     return run_program(argc, argv);
   } catch (const Reported& end) {
     return end.is_interrupted ? Stopped : Failed;
-  } catch (const Interrupted& stop) {
-    if (stop.checkpoint.empty()) {
-      std::fputs("interrupted: nothing was written\n", stderr);
-    } else {
-      std::fprintf(stderr, "interrupted: saved %s, from which --resume goes on\n",
-                   stop.checkpoint.c_str());
-    }
+  } catch (const Interrupted&) {
+    std::fputs(rescued.empty() ? "interrupted: nothing was written\n" : "interrupted: ", stderr);
+    say_how_to_go_on();
     return Stopped;
   } catch (const std::exception& error) {
     const bool exhausted = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
     std::fprintf(stderr, "error: %s\n", exhausted ? "out of memory" : error.what());
+    say_how_to_go_on();
     return dynamic_cast<const UsageError*>(&error) != nullptr ? BadUsage : Failed;
   }
 }

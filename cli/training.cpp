@@ -2,6 +2,8 @@
 #include "commands.hpp"
 #include "core/fail.hpp"
 #include "core/files.hpp"
+#include "core/interrupt.hpp"
+#include "core/shape.hpp"
 #include "core/text.hpp"
 #include "json.hpp"
 
@@ -25,44 +27,39 @@ void print_metrics(const Arguments& arguments, const Metrics& metrics) {
     fmt::print("{}: {:.{}g}\n", name, value, name == "loss_scale" ? 13 : 6);
 }
 
-void check_paths_differ(const Arguments& arguments) {
-  const auto is_same = [](const std::string& a, const std::string& b) {
-    std::error_code ignored;
-    return !a.empty() && !b.empty() &&
-           (std::filesystem::equivalent(a, b, ignored) ||
-            std::filesystem::absolute(a, ignored).lexically_normal() ==
-                std::filesystem::absolute(b, ignored).lexically_normal());
-  };
-  const std::string data = arguments.dataset.path;
-  for (const std::string& input : {data, arguments.validation}) {
-    if (is_same(input, arguments.output))
-      fail("{}: the output would replace the data", arguments.output);
-  }
-  std::vector<std::string> others{data, arguments.validation, arguments.model, arguments.output};
-  for (const auto& [what, path] : {std::pair("checkpoint", arguments.fit.checkpoint.string()),
-                                   {"report", arguments.fit.report.string()}}) {
-    for (const std::string& other : others) {
-      if (is_same(other, path)) fail("{}: the {} needs a file of its own", path, what);
-    }
-    others.push_back(path);
+void keep_off_data(const Arguments& arguments, const std::string& output) {
+  for (const std::string& input : {arguments.dataset.path.string(), arguments.validation}) {
+    if (is_same_file(input, output)) fail("{}: the output would replace the data", output);
   }
 }
 
-/// A path that cannot be written should not take a whole run to show.
-void check_writable(const std::string& path) { const AtomicFile trial(path); }
+/// The bytes of an .npz file must not pass for another kind of file, nor replace one.
+void check_npz_path(const std::filesystem::path& path) {
+  const std::string extension = lowercase(path.extension().string());
+  std::error_code ignored;
+  if (!is_directory(path, ignored) &&
+      (!holds_arrays(path) ||
+       contains(std::array{".onnx", ".safetensors", ".json", ".jsonl", ".npy", ".xlsx"},
+                extension)))
+    fail("{}: run writes an .npz file, so that name would mislead", path.string());
+  if (extension != ".npz" && is_regular_file(path, ignored) && file_size(path, ignored) > 0 &&
+      !MappedFile(path).bytes().starts_with("PK"))
+    fail("{}: the output would replace a file of another kind", path.string());
+  const AtomicFile trial(
+      path);  // A path that cannot be written should not take a whole run to show.
+}
 
-void announce(const Trainer& trainer, const FitOptions& options, int64_t new_classes) {
+void announce(const FitOptions& options, int64_t new_classes) {
   if (new_classes > 0)
     fmt::print(stderr, "the model has a new last layer, for the data's {} classes\n", new_classes);
-  fmt::print(stderr, "training {} tensors on {}{} threads ({})\n", trainer.trainable().size(),
-             trainer.replicas() > 1 ? fmt::format("{} replicas of ", trainer.replicas()) : "",
-             get_threads(), instruction_set());
+  const std::filesystem::path& path =
+      options.checkpoint.empty() ? options.rescue : options.checkpoint;
   if (std::error_code ignored; options.resume) {
     fmt::print(stderr,
-               std::filesystem::exists(options.checkpoint, ignored)
+               exists(path, ignored)
                    ? fmt::runtime("resuming from {}\n")
                    : fmt::runtime("there is no {} yet: starting from the beginning\n"),
-               options.checkpoint.string());
+               path.string());
   }
 }
 
@@ -101,8 +98,8 @@ Tensors run_in_batches(const Arguments& arguments, Model& model) {
   const auto& shape = model.inputs().empty() ? std::nullopt : model.inputs()[0].shape;
   const auto* fixed = shape && !shape->empty() ? std::get_if<int64_t>(shape->data()) : nullptr;
   std::map<std::string, std::vector<Tensor>> parts;
-  for (const NextBatch next =
-           model.read(arguments.dataset, fixed != nullptr ? *fixed : arguments.fit.batch_size);
+  for (const NextBatch next = model.read(
+           arguments.dataset, fixed != nullptr ? *fixed : arguments.fit.batch_size.value_or(64));
        const std::optional<Tensors> batch = next();) {
     arguments.fit.between_steps();
     for (const auto& [name, part] : model.run(*batch, arguments.tensors))
@@ -116,14 +113,24 @@ Tensors run_in_batches(const Arguments& arguments, Model& model) {
 
 }  // namespace
 
+std::string rescued;
+
+void keep_off_inputs(const Arguments& arguments, const Model& model, const std::string& output) {
+  keep_off_data(arguments, output);
+  for (const std::filesystem::path& file : model.files()) {
+    if (is_same_file(file, output)) fail("{}: the output would replace the model", output);
+  }
+}
+
 Model load_for_training(const Arguments& arguments, const Loss& loss, int64_t* new_classes) {
   Model model = load(arguments.model, arguments.load);
   for (const auto& [kept, copy] : arguments.ties) model.tie(kept, copy);
   const uint64_t seed = arguments.trainer.seed;
   if (arguments.classes) {
     model.replace_head(*arguments.classes, seed);
-  } else if (arguments.loss_output.empty() && (std::holds_alternative<AutomaticLoss>(loss) ||
-                                               std::holds_alternative<CrossEntropy>(loss))) {
+  } else if (arguments.loss_output.empty() && arguments.labels == "labels" &&
+             (std::holds_alternative<AutomaticLoss>(loss) ||
+              std::holds_alternative<CrossEntropy>(loss))) {
     const int64_t classes = model.fit_head(arguments.dataset, seed);
     if (new_classes != nullptr) *new_classes = classes;
   }
@@ -134,34 +141,56 @@ void train(const Arguments& arguments) {
   TrainerOptions chosen = usable(settings::trainer_options, arguments);
   // The same line also works in one process.
   chosen.shard_optimizer = chosen.shard_optimizer && chosen.distributed;
-  FitOptions options = usable(settings::fit_options, arguments);
-  check_paths_differ(arguments);
+  Arguments with_rescue = arguments;
+  with_rescue.fit.rescue =
+      std::filesystem::path(arguments.output).replace_extension(".checkpoint.safetensors");
+  FitOptions options = usable(settings::fit_options, with_rescue);
+  if (std::error_code ignored;
+      options.resume && options.checkpoint.empty() && !exists(options.rescue, ignored))
+    throw UsageError(fmt::format("--resume needs --checkpoint, since no run has left {}",
+                                 printable(options.rescue.string())));
+  keep_off_data(arguments, arguments.output);
+  for (const auto& [what, path] :
+       {std::pair("checkpoint", options.checkpoint), {"report", options.report}}) {
+    if (is_same_file(path, arguments.output) || is_same_file(path, arguments.model))
+      fail("{}: the {} needs a file of its own", path.string(), what);
+  }
   int64_t classes = 0;
   Trainer trainer(load_for_training(arguments, chosen.loss, &classes), chosen);
   const bool leads = trainer.rank() == 0;
-  if (leads) check_writable(arguments.output);
-  if (leads && !arguments.quiet) announce(trainer, options, classes);
+  trainer.check_export(arguments.output);
+  if (leads && !arguments.quiet) announce(options, classes);
   const std::function<void()> report = loss_reporter(arguments, trainer);
-  options.between_steps = std::ref(report);
+  options.between_steps = [&, said = !leads || arguments.quiet]() mutable {
+    report();
+    if (std::exchange(said, true)) return;
+    fmt::print(stderr, "training {} tensors on {}{} threads ({})\n", trainer.trainable().size(),
+               trainer.replicas() > 1 ? fmt::format("{} replicas of ", trainer.replicas()) : "",
+               get_threads(), instruction_set());
+  };
   options.on_epoch = [&](const Metrics& /*metrics*/) { report(); };
+  options.on_rescue = [](const std::filesystem::path& path) { rescued = printable(path.string()); };
+  options.on_end = [&] {
+    const InterruptScope uninterrupted([] {});  // The work is done, and is best kept as the model.
+    trainer.export_model(arguments.output);
+  };
   std::vector<Metrics> history;
   try {
     history = trainer.fit(arguments.dataset, options);
-  } catch (Interrupted& stop) {
+  } catch (const Interrupted&) {
     if (!leads) throw Reported{true};
-    stop.checkpoint = options.checkpoint;
     throw;
   } catch (const Error&) {
     if (!leads) throw Reported{false};
     throw;
   }
   if (!leads) return;
-  trainer.export_model(arguments.output);
   const auto watched = [&](const Metrics& metrics) {
     return metrics.at(metrics.contains("val_loss") ? "val_loss" : "loss");
   };
-  print_metrics(arguments,
-                options.keep_best ? std::ranges::min(history, {}, watched) : history.back());
+  print_metrics(arguments, options.keep_best || options.patience
+                               ? std::ranges::min(history, {}, watched)
+                               : history.back());
   if (!arguments.quiet) fmt::print(stderr, "wrote {}\n", arguments.output);
 }
 
@@ -176,9 +205,9 @@ void evaluate(const Arguments& arguments) {
 }
 
 void run(const Arguments& arguments) {
-  check_paths_differ(arguments);
-  check_writable(arguments.output);
   Model model = load(arguments.model, arguments.load);
+  keep_off_inputs(arguments, model, arguments.output);
+  check_npz_path(arguments.output);
   const Tensors outputs = holds_arrays(arguments.dataset.path) ? run_on_arrays(arguments, model)
                                                                : run_in_batches(arguments, model);
   arguments.fit.between_steps();

@@ -24,6 +24,7 @@ struct CrossEntropy {
   std::vector<double> weight{};  // For each class.
   std::optional<int> axis{};     // Of the classes. By default, the one that fits the labels.
   int64_t shift = 0;             // Each position predicts the label this many places later.
+  bool finds_shift = false;      // Predicts the next token where the automatic loss would.
 };
 
 /// Takes logits, or trains on what feeds a final Sigmoid.
@@ -53,8 +54,8 @@ struct Output {
   std::string name;
 };
 
-/// Chosen at the first batch: binary cross-entropy for a final Sigmoid, or for one output value
-/// with integer labels; cross-entropy for a final Softmax or other integer labels; else MSE.
+/// Chosen from the model's last activation and from the labels. A language model whose labels are
+/// absent, or are its input ids, predicts the next token.
 struct AutomaticLoss {
   std::string output{};
   std::string labels = "labels";

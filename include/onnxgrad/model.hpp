@@ -14,6 +14,8 @@ struct LoadOptions {
   std::string device = "cpu";  // Or "cuda", or such as "cuda:1".
   ConvOptions conv{};
   bool tf32 = false;  // Lets a GPU round the float32 operands of products to 11 bits.
+  /// The class of each output, where the file does not say.
+  std::vector<std::string> class_names{};
 };
 
 /// What `onnxgrad inspect` shows.
@@ -57,14 +59,14 @@ class Model {
   /// from `kept`.
   void tie(const std::string& kept, const std::string& copy);
 
-  /// Gives the last layer before the first float output new weights, for that many classes. Earlier
-  /// trainers of the model then refuse to run.
+  /// Gives the last layer before the first float output new weights, for that many classes, or
+  /// puts a pooled head on a backbone. Earlier trainers of the model then refuse to run.
   void replace_head(int64_t classes, uint64_t seed = 0);
 
-  /// In the order of its outputs, if it was trained on named classes.
+  /// In the order of its outputs, if the file names them or it was trained on named classes.
   std::vector<std::string> class_names() const;
-  /// Calls `replace_head` if the data has named classes, and the head is not for that many.
-  /// Returns their number if so, and else 0.
+  /// Gives it a new head if it is a backbone, or if the data names classes that the head is not
+  /// for. Classes that stay keep their weights. Returns the number of outputs if so, and else 0.
   int64_t fit_head(const Dataset& data, uint64_t seed = 0);
   /// One pass over the data in its own order, as this model takes it. With a key for them, the
   /// batches have labels too.
@@ -73,6 +75,8 @@ class Model {
   /// The same graph, with today's weights.
   void save(const std::filesystem::path& path) const;
   std::string to_bytes() const;
+  /// What it was loaded from: the file itself, and then those of its external data.
+  std::vector<std::filesystem::path> files() const;
 
   Inspection inspect() const;
   /// The graph in Graphviz's language.

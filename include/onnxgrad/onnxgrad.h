@@ -107,7 +107,7 @@ void onnxgrad_data_release(onnxgrad_data* data);
 
 /* ---- Models */
 
-/* Both take "device", "tf32" and "conv". */
+/* Both take "device", "tf32", "conv" and "class_names". */
 onnxgrad_error* onnxgrad_model_load(const char* path, const onnxgrad_options* options,
                                     onnxgrad_model** model);
 onnxgrad_error* onnxgrad_model_load_bytes(const void* bytes, size_t size,
@@ -142,7 +142,7 @@ onnxgrad_error* onnxgrad_model_vjp(onnxgrad_model* model, const onnxgrad_tensors
                                    onnxgrad_tensors** gradients);
 
 onnxgrad_error* onnxgrad_model_replace_head(onnxgrad_model* model, int64_t classes, uint64_t seed);
-/* Replaces the head if it is not for as many classes as the data names. */
+/* Gives it the head that the data's classes need, if it lacks that. `fit` does so too. */
 onnxgrad_error* onnxgrad_model_fit_head(onnxgrad_model* model, const onnxgrad_data* data,
                                         uint64_t seed);
 onnxgrad_error* onnxgrad_model_tie(onnxgrad_model* model, const char* kept, const char* copy);
@@ -192,7 +192,8 @@ onnxgrad_error* onnxgrad_trainer_export(const onnxgrad_trainer* trainer, const c
 onnxgrad_error* onnxgrad_trainer_export_bytes(const onnxgrad_trainer* trainer,
                                               onnxgrad_bytes** bytes);
 
-/* `key` is "steps", "skipped_steps", "loss_scale", "lr", "arena_bytes", "rank" or "replicas". */
+/* `key` is "steps", "skipped_steps", "nonfinite_steps", "loss_scale", "lr", "arena_bytes", "rank"
+ * or "replicas". */
 onnxgrad_error* onnxgrad_trainer_get(const onnxgrad_trainer* trainer, const char* key,
                                      double* value);
 /* Ends any schedule. */

@@ -61,7 +61,7 @@ class Tensor {
   /// The one element of a tensor of size 1.
   double item() const;
   template <class T>
-  std::vector<T> to_vector() const {
+  [[gnu::visibility("hidden")]] std::vector<T> to_vector() const {
     std::vector<T> values(static_cast<size_t>(size()));
     copy_elements(dtype_of<T>(), values.data());
     return values;

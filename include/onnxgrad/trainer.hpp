@@ -21,7 +21,8 @@ struct LoRA {
 
 struct TrainerOptions {
   Loss loss{};
-  Optimizer optimizer{};
+  /// Without one, it is AdamW, at rates and on a schedule that suit the weights and the run.
+  std::optional<Optimizer> optimizer{};
   /// Glob patterns over the names of parameters, and of the nodes that read them. With no
   /// `trainable`, all parameters are. An exact name there can also make a constant trainable. A
   /// replaced head is trained unless it is frozen.
@@ -43,15 +44,19 @@ struct TrainerOptions {
   bool distributed = false;
   /// Splits the optimizer's state, and its work, among the replicas.
   bool shard_optimizer = false;
+  /// Replaces the rate of the AdamW that is given by the chosen one, and keeps its other options.
+  bool choose_lr = false;
 };
 
 using Metrics = std::map<std::string, double>;
 
 struct FitOptions {
   int64_t epochs = 1;
-  int64_t batch_size = 64;
+  /// By default, it suits the amount of data and the size of a sample.
+  std::optional<int64_t> batch_size{};
   std::optional<Data> validation{};
   /// Stops after this many epochs without a lower loss, on the validation data if there is any.
+  /// It implies `keep_best`.
   std::optional<int64_t> patience{};
   /// Ends with the weights of the epoch that had the lowest such loss.
   bool keep_best = false;
@@ -60,8 +65,8 @@ struct FitOptions {
   std::function<void(const Metrics&)> on_epoch{};
   /// Called before each batch. It can end the run by throwing.
   std::function<void()> between_steps{};
-  /// Is saved after each epoch, after every `checkpoint_every` updates, and when a callback ends
-  /// the run by throwing anything but an Error.
+  /// Is saved after each epoch, after every `checkpoint_every` updates, and when the run ends
+  /// early. A file of that name from another run is kept, under a name such as "run.1.safetensors".
   std::filesystem::path checkpoint{};
   std::optional<int64_t> checkpoint_every{};
   /// First restores `checkpoint`, if there is such a file.
@@ -72,6 +77,15 @@ struct FitOptions {
   std::optional<double> validation_share{};
   /// An HTML page about the run, which is kept up to date after each epoch.
   std::filesystem::path report{};
+  /// Lets the model standardise a table's columns and a regression's target, where that helps.
+  bool standardize = true;
+  /// Stands in for `checkpoint` if there is none, but is saved only when the run ends early.
+  std::filesystem::path rescue{};
+  /// Is told of the file from which a run that has ended early can be resumed.
+  std::function<void(const std::filesystem::path&)> on_rescue{};
+  /// Is called with the final weights in place. If it throws, the run is saved as one that ended
+  /// early.
+  std::function<void()> on_end{};
 };
 
 struct KernelTime {
@@ -95,10 +109,11 @@ class Trainer {
   Tensors gradients(const Tensors& batch, const Tensors& output_gradients = {});
 
   /// For each epoch: "epoch", "loss", and with validation "val_loss" and perhaps "val_accuracy".
-  /// Under a loss scale, also "loss_scale" and "skipped_steps".
+  /// Under a loss scale, also "loss_scale" and "skipped_steps", and "nonfinite_steps" if there were
+  /// any. It first gives the model the head that the data needs, as `Model::fit_head` does.
   std::vector<Metrics> fit(const Data& data, const FitOptions& options = {});
   /// "loss", and "accuracy" if there are classes, with the model in inference form.
-  Metrics evaluate(const Data& data, int64_t batch_size = 64,
+  Metrics evaluate(const Data& data, std::optional<int64_t> batch_size = {},
                    const std::function<void()>& between_steps = {});
 
   /// Writes a checkpoint: all that the next steps depend on, as a safetensors file.
@@ -112,6 +127,8 @@ class Trainer {
   /// A checkpoint in memory.
   std::string save_bytes() const;
   void restore_bytes(std::string_view bytes);
+  /// Refuses a path that `export_model` must not or cannot write, without writing it.
+  void check_export(const std::filesystem::path& path) const;
   /// Forgets the optimizer's state.
   void reset();
 
@@ -126,6 +143,8 @@ class Trainer {
   int64_t steps() const;
   /// Under a loss scale, a step with a gradient that is not finite changes no weight.
   int64_t skipped_steps() const;
+  /// The updates in which some elements kept their old values, as the new ones were not finite.
+  int64_t nonfinite_steps() const;
   /// That of the next step. It is 1 if nothing is scaled.
   double loss_scale() const;
   /// That of the next update.

@@ -61,6 +61,12 @@ class Mpi : public Transport {
     return true;
   }
 
+  bool allows_this_thread() const override {
+    int level = 0, is_main = 0;
+    MPI_Query_thread(&level);
+    MPI_Is_thread_main(&is_main);
+    return level >= MPI_THREAD_SERIALIZED || (level == MPI_THREAD_FUNNELED && is_main != 0);
+  }
   bool is_open() const override { return is_usable(); }
   void close() override {
     if (owns_mpi_) MPI_Finalize();

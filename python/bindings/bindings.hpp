@@ -10,6 +10,7 @@
 
 #include <algorithm>
 
+#include "core/interrupt.hpp"
 #include "onnxgrad/onnxgrad.hpp"
 
 namespace onnxgrad::python {
@@ -23,7 +24,8 @@ void bind_optimizers(nb::module_& module);
 void bind_options(nb::module_& module);
 void bind_trainer(nb::module_& module);
 
-Model load_any(nb::handle source, const std::string& device, nb::handle conv, bool tf32);
+Model load_any(nb::handle source, const std::string& device, nb::handle conv, bool tf32,
+               nb::handle class_names = nb::none());
 
 /// Shares the array's memory, and keeps it alive.
 Tensor to_tensor(nb::handle array, const std::string& name);
@@ -43,8 +45,12 @@ Dataset to_dataset(nb::handle object);
 std::vector<std::string> to_names(nb::handle object, const char* what);
 std::string kind_of(nb::handle object);
 
+/// Raises what Python's handlers of pending signals raise. The caller does not hold the GIL.
+void raise_signals();
+
 template <class Work>
 auto without_gil(const Work& work) {
+  const InterruptScope interrupts(raise_signals);
   const nb::gil_scoped_release released;
   return work();
 }

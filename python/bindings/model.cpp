@@ -144,8 +144,9 @@ nb::object read(const Model& model, nb::handle data, int64_t batch_size,
 
 }  // namespace
 
-Model load_any(nb::handle source, const std::string& device, nb::handle conv, bool tf32) {
-  LoadOptions options{device, {}, tf32};
+Model load_any(nb::handle source, const std::string& device, nb::handle conv, bool tf32,
+               nb::handle class_names) {
+  LoadOptions options{device, {}, tf32, to_names(class_names, "class_names")};
   if (!conv.is_none()) {
     if (!nb::hasattr(conv, "items"))
       fail("conv must map options to values, but is of type {}", kind_of(conv));
@@ -211,9 +212,9 @@ void bind_model(nb::module_& module) {
             return without_gil([&] { return self.fit_head(dataset, seed); });
           },
           "data"_a.none(), nb::kw_only(), "seed"_a = 0,
-          "Replaces the head if it is not for as many classes as the data names. Returns their "
-          "number if so, and else 0.")
-      .def("read", read, "data"_a.none(), nb::kw_only(), "batch_size"_a = FitOptions().batch_size,
+          "Gives it the head that the data needs, if it lacks that. Returns the number of outputs "
+          "if so, and else 0.")
+      .def("read", read, "data"_a.none(), nb::kw_only(), "batch_size"_a = 64,
            "labels"_a = nb::none(),
            "One pass over the data in its own order, as this model takes it. With a key for them, "
            "the batches have labels too.")
@@ -240,7 +241,8 @@ void bind_model(nb::module_& module) {
       },
       "Each operator that can be lowered, and whether a gradient passes through it.");
   module.def("load", load_any, "model"_a.none(), nb::kw_only(), "device"_a = "cpu",
-             "conv"_a = nb::none(), "tf32"_a = false, "Loads a path, bytes or an onnx.ModelProto.");
+             "conv"_a = nb::none(), "tf32"_a = false, "class_names"_a = nb::none(),
+             "Loads a path, bytes or an onnx.ModelProto.");
 }
 
 }  // namespace onnxgrad::python

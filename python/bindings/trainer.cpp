@@ -62,7 +62,9 @@ void construct_trainer(Trainer* self, nb::handle model, nb::handle loss, nb::han
   if (!nb::isinstance<Model>(model))
     fail("a trainer needs a model from onnxgrad.load, but got one of type {}", kind_of(model));
   TrainerOptions options{to_loss(loss),
-                         to_choice(optimizer, "optimizers", optimizer_named),
+                         optimizer.is_none()
+                             ? std::nullopt
+                             : std::optional(to_choice(optimizer, "optimizers", optimizer_named)),
                          to_names(trainable, "trainable"),
                          to_names(frozen, "frozen"),
                          static_cast<uint64_t>(seed),
@@ -110,11 +112,6 @@ Data to_data(nb::handle data) {
   });
 }
 
-void raise_signals() {
-  const nb::gil_scoped_acquire held;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
 /// While it lives, a SIGTERM that nothing else handles raises SystemExit, so that `fit` can save.
 class Termination {
  public:
@@ -147,17 +144,18 @@ class Termination {
 nb::dict to_python(const Metrics& metrics) {
   nb::dict result;
   for (const auto& [name, value] : metrics) {
-    result[name.c_str()] = name == "epoch" || name == "skipped_steps"
+    result[name.c_str()] = name == "epoch" || name.ends_with("_steps")
                                ? nb::cast(static_cast<int64_t>(value))
                                : nb::cast(value);
   }
   return result;
 }
 
-nb::list fit(Trainer& trainer, nb::handle data, int64_t epochs, int64_t batch_size,
+nb::list fit(Trainer& trainer, nb::handle data, int64_t epochs, std::optional<int64_t> batch_size,
              nb::handle validation, std::optional<int64_t> patience, bool keep_best,
              nb::handle on_epoch, bool progress, nb::handle checkpoint,
-             std::optional<int64_t> checkpoint_every, bool resume, nb::handle report) {
+             std::optional<int64_t> checkpoint_every, bool resume, nb::handle report,
+             bool standardize) {
   FitOptions options{epochs,
                      batch_size,
                      {},
@@ -169,6 +167,7 @@ nb::list fit(Trainer& trainer, nb::handle data, int64_t epochs, int64_t batch_si
                      checkpoint.is_none() ? "" : to_path(checkpoint),
                      checkpoint_every,
                      resume};
+  options.standardize = standardize;
   if (!report.is_none()) options.report = to_path(report);
   if (nb::isinstance<nb::float_>(validation)) {
     options.validation_share = nb::cast<double>(validation);
@@ -195,7 +194,7 @@ nb::list fit(Trainer& trainer, nb::handle data, int64_t epochs, int64_t batch_si
   return history;
 }
 
-nb::dict evaluate(Trainer& trainer, nb::handle data, int64_t batch_size) {
+nb::dict evaluate(Trainer& trainer, nb::handle data, std::optional<int64_t> batch_size) {
   const Data source = to_data(data);
   return to_python(
       without_gil([&] { return trainer.evaluate(source, batch_size, raise_signals); }));
@@ -218,12 +217,17 @@ void on_path(Trainer& trainer, nb::handle path) {
 
 }  // namespace
 
+void raise_signals() {
+  const nb::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 void bind_trainer(nb::module_& module) {
   const FitOptions defaults;
   const nb::call_guard<nb::gil_scoped_release> released;
   nb::class_<Trainer>(module, "Trainer", "Trains a model. A step that raises has changed nothing.")
       .def("__init__", construct_trainer, "model"_a.none(), nb::kw_only(), "loss"_a.none() = "auto",
-           "optimizer"_a.none() = "adamw", "trainable"_a = nb::none(), "frozen"_a = nb::none(),
+           "optimizer"_a = nb::none(), "trainable"_a = nb::none(), "frozen"_a = nb::none(),
            "seed"_a = 0, "precision"_a.none() = "fp32", "loss_scale"_a = nb::none(),
            "accumulate"_a = 1, "clip_norm"_a = nb::none(), "lora"_a = nb::none(),
            "memory_limit"_a = nb::none(), "distributed"_a = false, "shard_optimizer"_a = false)
@@ -242,13 +246,13 @@ void bind_trainer(nb::module_& module) {
           "batch"_a.none(), nb::kw_only(), "output_gradients"_a = nb::none(),
           "The gradients that `step` would use. Nothing changes.")
       .def("fit", fit, "data"_a.none(), nb::kw_only(), "epochs"_a = defaults.epochs,
-           "batch_size"_a = defaults.batch_size, "validation"_a = nb::none(),
-           "patience"_a = nb::none(), "keep_best"_a = defaults.keep_best, "on_epoch"_a = nb::none(),
+           "batch_size"_a = nb::none(), "validation"_a = nb::none(), "patience"_a = nb::none(),
+           "keep_best"_a = defaults.keep_best, "on_epoch"_a = nb::none(),
            "progress"_a = defaults.progress, "checkpoint"_a = nb::none(),
            "checkpoint_every"_a = nb::none(), "resume"_a = false, "report"_a = nb::none(),
+           "standardize"_a = defaults.standardize,
            "Shuffles and trains. Returns one dict of metrics for each epoch.")
-      .def("evaluate", evaluate, "data"_a.none(), nb::kw_only(),
-           "batch_size"_a = defaults.batch_size,
+      .def("evaluate", evaluate, "data"_a.none(), nb::kw_only(), "batch_size"_a = nb::none(),
            "The loss, and the accuracy if there are classes, in inference form.")
       .def("export", on_path<&Trainer::export_model>, "path"_a.none(),
            "Writes standard ONNX, ready for inference.")
@@ -263,6 +267,9 @@ void bind_trainer(nb::module_& module) {
       .def_prop_ro("steps", &Trainer::steps, released, "The number of updates so far.")
       .def_prop_ro("skipped_steps", &Trainer::skipped_steps, released,
                    "The steps that changed no weight, since a gradient was not finite.")
+      .def_prop_ro(
+          "nonfinite_steps", &Trainer::nonfinite_steps, released,
+          "The updates in which some elements kept their values, as the new ones were not finite.")
       .def_prop_ro("loss_scale", &Trainer::loss_scale, released,
                    "That of the next step. It is 1 if nothing is scaled.")
       .def_prop_ro("activation_bytes", &Trainer::activation_bytes, released,

@@ -36,6 +36,7 @@ def load(
     device: str = "cpu",
     conv: Mapping[str, str] | None = None,
     tf32: bool = False,
+    class_names: Sequence[str] | None = None,
 ) -> Model: ...
 def register_op(
     domain: str,
@@ -324,7 +325,7 @@ class Trainer:
         model: Model,
         *,
         loss: str | _Loss | Sequence[tuple[float, str | _Loss]] | None = "auto",
-        optimizer: str | _Optimizer = "adamw",
+        optimizer: str | _Optimizer | None = None,
         trainable: Sequence[str] | None = None,
         frozen: Sequence[str] | None = None,
         seed: int = 0,
@@ -344,7 +345,7 @@ class Trainer:
         data: _Data,
         *,
         epochs: int = 1,
-        batch_size: int = 64,
+        batch_size: int | None = None,
         validation: _Data | float | None = None,
         patience: int | None = None,
         keep_best: bool = False,
@@ -354,8 +355,9 @@ class Trainer:
         checkpoint_every: int | None = None,
         resume: bool = False,
         report: _Path | None = None,
+        standardize: bool = True,
     ) -> list[dict[str, float]]: ...
-    def evaluate(self, data: _Data, *, batch_size: int = 64) -> dict[str, float]: ...
+    def evaluate(self, data: _Data, *, batch_size: int | None = None) -> dict[str, float]: ...
     def export(self, path: _Path) -> None: ...
     def save(self, path: _Path) -> None: ...
     def restore(self, path: _Path) -> None: ...
@@ -370,6 +372,8 @@ class Trainer:
     def trainable(self) -> list[str]: ...
     @property
     def steps(self) -> int: ...
+    @property
+    def nonfinite_steps(self) -> int: ...
     @property
     def skipped_steps(self) -> int: ...
     @property

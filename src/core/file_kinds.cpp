@@ -41,8 +41,7 @@ void refuse_other_kinds(std::string_view bytes, std::string_view wanted) {
   refuse(has("TFL3", 4), "a TensorFlow Lite file");
   refuse(has("ORTM", 4), "in ONNX Runtime's own format");
   refuse(has("GGUF"), "a GGUF file");
-  refuse(has("\xff\xd8\xff") || has("\x89PNG"), kImageFile);
-  refuse(has("RIFF") && has("WEBP", 8), "a WebP image");
+  refuse(has("\xff\xd8\xff") || has("\x89PNG") || (has("RIFF") && has("WEBP", 8)), kImageFile);
 }
 
 }  // namespace onnxgrad

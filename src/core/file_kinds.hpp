@@ -10,6 +10,6 @@ namespace onnxgrad {
 void refuse_other_kinds(std::string_view bytes, std::string_view wanted);
 
 constexpr std::string_view kNpzFile = "an .npz file", kSafetensorsFile = "a safetensors file",
-                           kImageFile = "a JPEG or PNG image", kOnnxFile = "an ONNX model";
+                           kImageFile = "an image", kOnnxFile = "an ONNX model";
 
 }  // namespace onnxgrad

@@ -20,21 +20,75 @@ std::filesystem::path folder_of(const std::filesystem::path& file) {
   return file.has_parent_path() ? file.parent_path() : ".";
 }
 
+[[noreturn]] void fail_as_changed() { fail("the file was changed while it was in use"); }
+
 }  // namespace
 
-MappedFile::MappedFile(const std::filesystem::path& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) fail("cannot open the file: {}", std::strerror(errno));
+bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  return !a.empty() && !b.empty() &&
+         (fs::equivalent(a, b, ignored) ||
+          fs::weakly_canonical(fs::absolute(a, ignored), ignored) ==
+              fs::weakly_canonical(fs::absolute(b, ignored), ignored));
+}
+
+std::filesystem::path free_name_like(const std::filesystem::path& path) {
+  std::filesystem::path name = path;
+  std::error_code ignored;
+  for (int number = 1; exists(symlink_status(name, ignored)); ++number) {
+    name.replace_filename(
+        fmt::format("{}.{}{}", path.stem().string(), number, path.extension().string()));
+  }
+  return name;
+}
+
+InputFile::InputFile(const std::filesystem::path& path)
+    : name_(path.string()), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) fail("cannot open the file: {}", std::strerror(errno));
   struct stat status {};
-  const bool regular = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode);
-  const auto size = static_cast<size_t>(status.st_size);
-  void* start =
-      regular && size > 0 ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0) : nullptr;
-  const int cause = errno;
-  close(descriptor);
-  if (!regular) fail("it is {}", S_ISDIR(status.st_mode) ? "a folder, not a file" : "not a file");
-  if (start == MAP_FAILED) fail("cannot read the file: {}", std::strerror(cause));
-  bytes_ = {static_cast<const char*>(start), size};
+  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
+    close(descriptor_);
+    fail("it is {}", S_ISDIR(status.st_mode) ? "a folder, not a file" : "not a file");
+  }
+  size_ = status.st_size;
+  written_ = status.st_mtim;
+}
+
+InputFile::~InputFile() { close(descriptor_); }
+
+void InputFile::read(size_t offset, std::span<char> target) const {
+  while (!target.empty()) {
+    const ssize_t count =
+        pread(descriptor_, target.data(), target.size(), static_cast<off_t>(offset));
+    if (count == 0) fail_as_changed();
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail("cannot read the file: {}", std::strerror(errno));
+    offset += count;
+    target = target.subspan(count);
+  }
+}
+
+std::string InputFile::read_all() const {
+  std::string bytes(size_, '\0');
+  read(0, bytes);
+  check_unchanged();
+  return bytes;
+}
+
+void InputFile::check_unchanged() const {
+  struct stat status {};
+  if (fstat(descriptor_, &status) != 0 || static_cast<size_t>(status.st_size) != size_ ||
+      status.st_mtim.tv_sec != written_.tv_sec || status.st_mtim.tv_nsec != written_.tv_nsec)
+    fail_as_changed();
+}
+
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  const InputFile file(path);
+  if (file.size() == 0) return;
+  const void* start = mmap(nullptr, file.size(), PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
+  if (start == MAP_FAILED) fail("cannot read the file: {}", std::strerror(errno));
+  bytes_ = {static_cast<const char*>(start), file.size()};
 }
 
 MappedFile::MappedFile(size_t bytes) {
@@ -68,7 +122,7 @@ void MappedFile::release_pages() const {
   if (!bytes_.empty()) madvise(const_cast<char*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
 }
 
-AtomicFile::AtomicFile(std::filesystem::path target) : target_(std::move(target)) {
+AtomicFile::AtomicFile(std::filesystem::path target, Link link) : target_(std::move(target)) {
   namespace fs = std::filesystem;
   std::error_code ignored;
   const fs::file_status existing = fs::status(target_, ignored);
@@ -77,7 +131,8 @@ AtomicFile::AtomicFile(std::filesystem::path target) : target_(std::move(target)
       fail("{}: cannot write the file: something that is not a file has that name",
            target_.string());
     }
-    if (fs::is_symlink(target_, ignored)) target_ = fs::canonical(target_, ignored);
+    if (link == Link::ItsTarget && fs::is_symlink(target_, ignored))
+      target_ = fs::canonical(target_, ignored);
   }
   static std::atomic<int> counter = 0;
   temporary_ = fmt::format("{}.{}-{}.tmp", target_.string(), getpid(), counter++);
@@ -98,7 +153,9 @@ void AtomicFile::write(std::string_view bytes) {
 }
 
 void AtomicFile::sync() {
-  if (std::fflush(file_) != 0 || fsync(fileno(file_)) != 0) fail_with_errno();
+  if (std::fflush(file_) != 0) fail_with_errno();
+  // By its name, since a writer that opened it so may have put another file in its place.
+  if (const InputFile written(temporary_); fsync(written.descriptor()) != 0) fail_with_errno();
 }
 
 void AtomicFile::commit() {

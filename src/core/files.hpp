@@ -3,9 +3,40 @@
 
 #include <cstdio>
 #include <filesystem>
+#include <span>
+#include <string>
 #include <string_view>
 
 namespace onnxgrad {
+
+/// Whether two paths lead to one file, or would if it existed.
+bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b);
+/// `path` if nothing has that name, and else the first such as "run.1.safetensors" that is free.
+std::filesystem::path free_name_like(const std::filesystem::path& path);
+
+/// A file that is read by position, for data that stays open during a run. If another program
+/// shortens it, that is an error here, where a mapping would raise SIGBUS.
+class InputFile {
+ public:
+  explicit InputFile(const std::filesystem::path& path);
+  ~InputFile();
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+
+  const std::string& name() const { return name_; }
+  int descriptor() const { return descriptor_; }
+  size_t size() const { return size_; }
+  void read(size_t offset, std::span<char> target) const;
+  std::string read_all() const;
+  /// Refuses a file that has been written to since it was opened.
+  void check_unchanged() const;
+
+ private:
+  std::string name_;
+  int descriptor_;
+  size_t size_ = 0;
+  timespec written_{};
+};
 
 /// A file mapped for reading.
 class MappedFile {
@@ -29,7 +60,9 @@ class MappedFile {
 /// Is written beside its target, which it replaces only in `commit`.
 class AtomicFile {
  public:
-  explicit AtomicFile(std::filesystem::path target);
+  /// What to replace if the target is a symbolic link.
+  enum class Link : uint8_t { ItsTarget, Itself };
+  explicit AtomicFile(std::filesystem::path target, Link link = Link::ItsTarget);
   ~AtomicFile();
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <span>
 
 namespace onnxgrad {
 float decode_narrow(DType dtype, uint16_t bits) {
@@ -55,6 +56,16 @@ double largest_finite(DType dtype) {
   if (is_narrow(dtype)) return decode_narrow(dtype, format_of(dtype).largest);
   return dtype == DType::Float32 ? std::numeric_limits<float>::max()
                                  : std::numeric_limits<double>::max();
+}
+
+Tensor saturated(const Tensor& tensor, DType dtype) {
+  if (!is_narrow(dtype)) return tensor.astype(dtype);
+  const auto largest = static_cast<float>(largest_finite(dtype));
+  const Tensor wide = tensor.astype(DType::Float32);
+  for (float& value : std::span(wide.data<float>(), wide.size())) {
+    if (!std::isinf(value) || is_float8(dtype)) value = std::clamp(value, -largest, largest);
+  }
+  return wide.astype(dtype);
 }
 
 }  // namespace onnxgrad

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "onnxgrad/dtype.hpp"
+#include "onnxgrad/tensor.hpp"
 
 namespace onnxgrad {
 
@@ -40,5 +40,9 @@ uint16_t encode_narrow(DType dtype, double value);
 
 /// The largest finite value of any float type.
 double largest_finite(DType dtype);
+
+/// A contiguous copy in a float type, in which finite values that are too large become the largest
+/// that it has.
+Tensor saturated(const Tensor& tensor, DType dtype);
 
 }  // namespace onnxgrad

@@ -18,6 +18,7 @@
 #include <xmmintrin.h>
 #endif
 
+#include "core/cgroup.hpp"
 #include "core/fail.hpp"
 #include "core/shape.hpp"
 #include "onnxgrad/threads.hpp"
@@ -73,25 +74,15 @@ bool spin_until(const Done& done, std::chrono::microseconds limit) {
   return true;
 }
 
-/// The cores that a container's CPU quota pays for.
-int quota_cores() {
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (!(std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)) {
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota;
-    std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period;
-  }
-  if (quota <= 0 || period <= 0) return kMostThreads;
-  return static_cast<int>(std::min<int64_t>(ceil_div(quota, period), kMostThreads));
-}
-
 int usable_cores() {
   auto cores = static_cast<int>(std::thread::hardware_concurrency());
 #ifdef __linux__
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
 #endif
-  return std::clamp(cores, 1, quota_cores());
+  return std::clamp(
+      cores, 1,
+      static_cast<int>(std::min<int64_t>(quota_cores().value_or(kMostThreads), kMostThreads)));
 }
 
 int current_core() {

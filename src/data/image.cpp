@@ -27,25 +27,8 @@ constexpr int64_t kMostPixels = int64_t{1} << 28;
 constexpr int kMostScans = 500;  // Of a progressive JPEG, each of which costs a whole pass.
 
 void check_pixels(int64_t height, int64_t width) {
-  if (height * width > kMostPixels)
+  if (height > kMostPixels || width > kMostPixels || height * width > kMostPixels)
     fail("its {} by {} pixels are over the limit of 2^28", width, height);
-}
-
-/// From EXIF's first directory. Damage there does not make the pixels wrong, so it is no error.
-int orientation_in(std::string_view tiff) {
-  const auto number = [&](size_t at, size_t bytes) {
-    size_t value = 0;
-    for (size_t i = 0; i < bytes && at + bytes <= tiff.size(); ++i)
-      value = value << 8 | static_cast<uint8_t>(tiff[tiff[0] == 'I' ? at + bytes - 1 - i : at + i]);
-    return value;
-  };
-  const size_t directory = number(4, 4);
-  for (size_t entry = 0; entry < number(directory, 2); ++entry) {
-    const size_t at = directory + 2 + 12 * entry;
-    if (number(at, 2) == 0x112 && number(at + 8, 2) - 1 < 8)
-      return static_cast<int>(number(at + 8, 2));
-  }
-  return 1;
 }
 
 class JpegDecoder {
@@ -88,11 +71,9 @@ class JpegDecoder {
            std::min(info_.image_height, info_.image_width) >= 2 * info_.scale_denom * least)
       info_.scale_denom *= 2;
     jpeg_start_decompress(&info_);
-    image.height = info_.output_height;
-    image.width = info_.output_width;
-    image.pixels.resize(image.height * image.width * Image::kPixelBytes);
+    image.allocate(info_.output_height, info_.output_width);
     while (info_.output_scanline < info_.output_height) {
-      JSAMPROW row = &image.pixels[info_.output_scanline * image.width * Image::kPixelBytes];
+      JSAMPROW row = &image.pixels[info_.output_scanline * image.width * Image::kChannels];
       jpeg_read_scanlines(&info_, &row, 1);
     }
     // Adobe stores inks as what they leave of the light, and so does all that writes such files.
@@ -146,19 +127,18 @@ class PngDecoder {
       rest.remove_prefix(rest.copy(reinterpret_cast<char*>(target), count));
     });
     png_read_info(png_, info_);
-    image.height = png_get_image_height(png_, info_);
-    image.width = png_get_image_width(png_, info_);
-    check_pixels(image.height, image.width);
+    const bool is_deep = png_get_bit_depth(png_, info_) == 16;
+    image.allocate(png_get_image_height(png_, info_), png_get_image_width(png_, info_), is_deep);
     png_set_expand(png_);
-    png_set_scale_16(png_);
+    png_set_swap(png_);  // PNG is big-endian.
     png_set_gray_to_rgb(png_);
     png_set_add_alpha(png_, 0xFF, PNG_FILLER_AFTER);
     const int passes = png_set_interlace_handling(png_);
     png_read_update_info(png_, info_);
-    image.pixels.resize(image.height * image.width * Image::kPixelBytes);
+    uint8_t* const pixels =
+        is_deep ? reinterpret_cast<uint8_t*>(image.deep_pixels.data()) : image.pixels.data();
     for (int64_t row = 0; row < passes * image.height; ++row)
-      png_read_row(png_, &image.pixels[row % image.height * image.width * Image::kPixelBytes],
-                   nullptr);
+      png_read_row(png_, pixels + row % image.height * png_get_rowbytes(png_, info_), nullptr);
     png_read_end(png_, info_);
     uint8_t* exif = nullptr;
     if (uint32_t size = 0; png_get_eXIf_1(png_, info_, &size, &exif) != 0)
@@ -180,6 +160,29 @@ class PngDecoder {
 
 }  // namespace
 
+int orientation_in(std::string_view exif) {
+  const auto number = [&](size_t at, size_t bytes) {
+    size_t value = 0;
+    for (size_t i = 0; i < bytes && at + bytes <= exif.size(); ++i)
+      value = value << 8 | static_cast<uint8_t>(exif[exif[0] == 'I' ? at + bytes - 1 - i : at + i]);
+    return value;
+  };
+  const size_t directory = number(4, 4);
+  for (size_t entry = 0; entry < number(directory, 2); ++entry) {
+    const size_t at = directory + 2 + 12 * entry;
+    if (number(at, 2) == 0x112 && number(at + 8, 2) - 1 < 8)
+      return static_cast<int>(number(at + 8, 2));
+  }
+  return 1;
+}
+
+void Image::allocate(int64_t rows, int64_t columns, bool has_16_bits) {
+  if (rows < 1 || columns < 1) fail("it has no pixels");
+  check_pixels(height = rows, width = columns);
+  has_16_bits ? deep_pixels.resize(rows * columns * kChannels)
+              : pixels.resize(rows * columns * kChannels);
+}
+
 Image decode_image(std::string_view bytes, int64_t least) {
   refuse_other_kinds(bytes, kImageFile);
   Image image;
@@ -188,8 +191,14 @@ Image decode_image(std::string_view bytes, int64_t least) {
   } else if (bytes.starts_with("\x89PNG")) {
     check_chunks(bytes);
     PngDecoder().decode(bytes, image);
+  } else if (bytes.starts_with("RIFF")) {
+    image = decode_webp(bytes);
+  } else if (bytes.starts_with("II") || bytes.starts_with("MM")) {
+    image = decode_tiff(bytes);
+  } else if (bytes.starts_with("BM")) {
+    image = decode_bmp(bytes);
   } else {
-    fail("it is not {}", kImageFile);
+    fail("it is not a JPEG, PNG, WebP, TIFF or BMP image");
   }
   return image;
 }

@@ -15,6 +15,7 @@ class ImageInput {
   /// With a key, it is flipped and cropped at random, as far as the dataset asks.
   void decode_into(const Tensor& batch, int64_t sample, std::string_view file,
                    std::optional<uint64_t> key) const;
+  bool takes_bytes() const { return takes_bytes_; }
   std::string summary() const;
 
  private:

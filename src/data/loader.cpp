@@ -1,6 +1,8 @@
 // Shuffling, splitting, and reading ahead.
 #include "data/loader.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <future>
@@ -9,6 +11,8 @@
 #include "core/fail.hpp"
 #include "core/random.hpp"
 #include "core/shape.hpp"
+#include "data/arrays.hpp"
+#include "data/classes.hpp"
 
 namespace onnxgrad::data {
 namespace {
@@ -16,41 +20,84 @@ namespace {
 constexpr uint64_t kSplitKey = 0;
 constexpr int64_t kMostSamples = int64_t{1} << 32;
 
+constexpr int64_t kMostSurveyed = int64_t{1} << 22;  // Elements of one array.
+
+/// The batch with that number, or nothing past the end.
+using BatchAt = std::function<std::optional<Tensors>(int64_t)>;
+
 /// Makes each batch while the one before it is used.
-NextBatch read_ahead(const NextBatch& next) {
-  struct Ahead {
-    NextBatch next;
-    std::future<std::optional<Tensors>> coming{};
-  };
-  return [ahead = std::make_shared<Ahead>(Ahead{next})] {
-    std::optional<Tensors> batch = ahead->coming.valid() ? ahead->coming.get() : ahead->next();
+class ReadAhead {
+ public:
+  ReadAhead(BatchAt batch_at, int64_t first) : batch_at_(std::move(batch_at)), next_(first) {}
+  ~ReadAhead() { forget_if_forked(); }
+  ReadAhead(const ReadAhead&) = delete;
+  ReadAhead& operator=(const ReadAhead&) = delete;
+
+  std::optional<Tensors> next() {
+    forget_if_forked();
+    std::optional<Tensors> batch = coming_.valid() ? coming_.get() : batch_at_(next_);
     // It falls back on waiting if the system gives no thread.
     if (batch)
-      ahead->coming = std::async(std::launch::async | std::launch::deferred, std::ref(ahead->next));
+      coming_ =
+          std::async(std::launch::async | std::launch::deferred, std::ref(batch_at_), ++next_);
     return batch;
-  };
-}
+  }
+
+ private:
+  /// A forked child lacks the thread that was reading. Even to destroy its future would wait for
+  /// it.
+  void forget_if_forked() {
+    if (std::exchange(process_, getpid()) != getpid()) std::construct_at(&coming_);
+  }
+
+  BatchAt batch_at_;
+  int64_t next_;
+  pid_t process_ = getpid();
+  std::future<std::optional<Tensors>> coming_;
+};
 
 }  // namespace
 
-Loader::Loader(const Data& data, const Wanted& wanted, int64_t batch_size, std::string purpose)
-    : name_(std::move(purpose)), batch_size_(std::min(batch_size, kMaxElements)) {
-  if (batch_size < 1) fail("the batch size must be at least 1, but is {}", batch_size);
+std::optional<Dataset> dataset_of(const Data& data) {
+  if (const auto* path = std::get_if<std::filesystem::path>(&data)) return Dataset{*path};
+  const auto* dataset = std::get_if<Dataset>(&data);
+  return dataset != nullptr ? std::optional(*dataset) : std::nullopt;
+}
+
+Loader::Loader(const Data& data, const Wanted& wanted, std::string purpose)
+    : name_(std::move(purpose)) {
   if (const auto* arrays = std::get_if<Tensors>(&data)) {
     samples_ = within(name_, [&] { return samples_of({*arrays}, wanted); });
-  } else if (const auto* batches = std::get_if<Batches>(&data)) {
-    batches_ = *batches;
-    samples_.conventions = wanted.conventions;
+  } else if (const std::optional<Dataset> dataset = dataset_of(data)) {
+    name_ = dataset->path.string();
+    samples_ = open_samples(*dataset, wanted);
   } else {
-    const auto* path = std::get_if<std::filesystem::path>(&data);
-    const Dataset dataset = path != nullptr ? Dataset{*path} : std::get<Dataset>(data);
-    name_ = dataset.path.string();
-    samples_ = open_samples(dataset, wanted);
+    batches_ = std::get<Batches>(data);
+    samples_.conventions = wanted.conventions;
   }
   if (samples_.count > kMostSamples)
     fail("{}: {} samples are over the limit of 2^32", name_, samples_.count);
   rows_.resize(samples_.count);
   std::iota(rows_.begin(), rows_.end(), 0);
+  if (!wanted.takes_classes || !samples_.conventions.classes.empty()) return;
+  if (const Tensor labels = array(wanted.labels[0]); labels.defined())
+    samples_.conventions.classes = renumbered_classes(labels, wanted);
+}
+
+void Loader::set_batch_size(int64_t size) {
+  if (size < 1) fail("the batch size must be at least 1, but is {}", size);
+  batch_size_ = std::min(size, kMaxElements);
+}
+
+Tensors Loader::sample(int64_t count) const {
+  return samples_.gather(some(count).rows_, std::nullopt);
+}
+
+Tensor Loader::array(const std::string& name) const {
+  const Tensor first = samples_.array ? samples_.array(name, std::span(rows_).first(1)) : Tensor();
+  if (!first.defined()) return {};
+  const int64_t most = std::max<int64_t>(kMostSurveyed / std::max<int64_t>(first.size(), 1), 16);
+  return most >= size() ? samples_.array(name, rows_) : samples_.array(name, some(most).rows_);
 }
 
 std::vector<int64_t> Loader::shuffled(std::optional<uint64_t> key) const {
@@ -98,18 +145,21 @@ NextBatch Loader::start(std::optional<uint64_t> shuffle_key, int64_t skipped) co
     }
     return next;
   }
-  NextBatch next = [gather = samples_.gather, order = shuffled(shuffle_key), shuffle_key,
-                    part = part_, size = static_cast<size_t>(batch_size_),
-                    done = std::min<size_t>(skipped * batch_size_,
-                                            rows_.size())]() mutable -> std::optional<Tensors> {
-    const auto rows = std::span(order).subspan(done, std::min(size, order.size() - done));
-    done += rows.size();
-    if (rows.empty()) return std::nullopt;
+  BatchAt batch_at = [gather = samples_.gather, order = shuffled(shuffle_key), shuffle_key,
+                      part = part_, size = batch_size_,
+                      count = batch_count().value_or(0)](int64_t index) -> std::optional<Tensors> {
+    if (index >= count) return std::nullopt;
+    const auto rows =
+        std::span(order).subspan(index * size, std::min(size, std::ssize(order) - index * size));
     const int64_t first = ceil_div(std::ssize(rows) * part.first, part.second),
                   end = ceil_div(std::ssize(rows) * (part.first + 1), part.second);
     return first == end ? Tensors() : gather(rows.subspan(first, end - first), shuffle_key);
   };
-  return samples_.is_slow ? read_ahead(next) : next;
+  if (samples_.kind == Samples::OfImages)
+    return [ahead = std::make_shared<ReadAhead>(std::move(batch_at), skipped)] {
+      return ahead->next();
+    };
+  return [batch_at = std::move(batch_at), index = skipped]() mutable { return batch_at(index++); };
 }
 
 }  // namespace onnxgrad::data

@@ -1,7 +1,6 @@
 // .npz files: zip archives of .npy arrays.
 #include "data/npz.hpp"
 
-#include <unzip.h>
 #include <zip.h>
 
 #include <algorithm>
@@ -11,50 +10,45 @@
 
 #include "core/fail.hpp"
 #include "core/file_kinds.hpp"
+#include "core/interrupt.hpp"
 #include "core/shape.hpp"
 #include "data/npy.hpp"
 
 namespace onnxgrad {
 namespace {
 
-constexpr size_t kChunk = size_t{32} << 20;
-constexpr size_t kLargestInMemory = size_t{128} << 20;
+constexpr size_t kChunk = size_t{8} << 20;
 constexpr uint64_t kLargestUnpacked = uint64_t{256} << 30;
 constexpr uint64_t kBestRatio = 1032;  // That deflate can reach.
 
-void read_exactly(unzFile archive, void* target, size_t bytes) {
-  for (size_t done = 0; done < bytes;) {
-    const int count = unzReadCurrentFile(archive, static_cast<char*>(target) + done,
-                                         static_cast<unsigned>(std::min(bytes - done, kChunk)));
-    if (count <= 0) fail("it is cut short or damaged");
-    done += count;
-  }
-}
+using Archive = std::unique_ptr<zip_t, decltype(&zip_discard)>;
 
-/// Arrays stay in the file if they are stored as they are used. Others are unpacked once.
+/// Large arrays stay in the file if they are stored as they are used. Others are unpacked once.
 class NpzReader {
  public:
   explicit NpzReader(const std::filesystem::path& path)
-      : file_(std::make_shared<const MappedFile>(path)), arrays_{{}, {file_}} {
-    refuse_other_kinds(file_->bytes(), kNpzFile);
-    archive_.reset(unzOpen64(path.c_str()));
+      : arrays_{{}, std::make_shared<const InputFile>(path)} {
+    std::string head(std::min<size_t>(arrays_.file->size(), 512), '\0');
+    arrays_.file->read(0, head);
+    refuse_other_kinds(head, kNpzFile);
+    stream_ = std::fopen(path.c_str(), "rbe");
+    if (stream_ == nullptr) fail("cannot open the file: {}", std::strerror(errno));
+    // The source closes the stream, and the archive frees the source.
+    zip_source_t* const source = zip_source_filep_create(stream_, 0, -1, nullptr);
+    archive_.reset(zip_open_from_source(source, ZIP_RDONLY, nullptr));
     if (archive_) return;
-    if (!file_->bytes().starts_with("PK"))
+    zip_source_free(source);
+    if (!head.starts_with("PK"))
       fail("it is not an .npz file. Other data must end in .safetensors or .csv, or be a folder");
     fail("it is cut short, as by a download that did not finish, or damaged");
   }
 
-  data::MappedArrays read(const std::vector<std::string>& needed, bool only_needed) {
-    for (int status = unzGoToFirstFile(archive_.get()); status != UNZ_END_OF_LIST_OF_FILE;
-         status = unzGoToNextFile(archive_.get())) {
-      unz_file_info64 info{};
-      std::array<char, 4096> entry{};
-      if (status != UNZ_OK ||
-          unzGetCurrentFileInfo64(archive_.get(), &info, entry.data(), entry.size() - 1, nullptr, 0,
-                                  nullptr, 0) != UNZ_OK) {
+  data::Arrays read(const std::vector<std::string>& needed, bool only_needed) {
+    for (int64_t index = 0; index < zip_get_num_entries(archive_.get(), 0); ++index) {
+      zip_stat_t info{};
+      if (zip_stat_index(archive_.get(), index, 0, &info) != 0)
         fail("its list of arrays is damaged");
-      }
-      std::string name = entry.data();
+      std::string name = info.name;
       // Archivers add folders and files of their own.
       if (!name.ends_with(".npy") || name.starts_with("__MACOSX/")) continue;
       name.resize(name.size() - 4);
@@ -62,82 +56,92 @@ class NpzReader {
         arrays_.tensors[name] = {};
         continue;
       }
-      const Tensor array = within(fmt::format("array \"{}\"", name),
-                                  [&] { return read_entry(info, contains(needed, name)); });
-      if (array.defined()) arrays_.tensors[name] = array;
+      within(fmt::format("array \"{}\"", name),
+             [&] { read_entry(name, info, contains(needed, name)); });
     }
     if (arrays_.tensors.empty()) fail("it holds no arrays of numbers");
     return std::move(arrays_);
   }
 
  private:
-  void check_sizes(const unz_file_info64& info) {
-    if ((info.flag & 1) != 0) fail("it is encrypted");
-    if (info.compression_method != 0 && info.compression_method != Z_DEFLATED)
+  void check_sizes(const zip_stat_t& info) {
+    if (info.encryption_method != ZIP_EM_NONE) fail("it is encrypted");
+    const bool is_stored = info.comp_method == ZIP_CM_STORE;
+    if (!is_stored && info.comp_method != ZIP_CM_DEFLATE)
       fail("it is compressed in a way that is not supported");
-    const bool is_stored = info.compression_method == 0;
-    if (info.compressed_size > file_->bytes().size() ||
-        info.uncompressed_size > info.compressed_size * (is_stored ? 1 : kBestRatio)) {
+    const uint64_t available = arrays_.file->size();
+    if (info.comp_size > available || info.size > info.comp_size * (is_stored ? 1 : kBestRatio)) {
       fail("it is damaged: {} bytes cannot hold the {} that it claims",
-           std::min<uint64_t>(info.compressed_size, file_->bytes().size()), info.uncompressed_size);
+           std::min(info.comp_size, available), info.size);
     }
-    unpacked_ += is_stored ? 0 : info.uncompressed_size;
+    unpacked_ += is_stored ? 0 : info.size;
     if (unpacked_ > kLargestUnpacked) {
       fail("the file unpacks to more than the limit of {} GiB: write it with numpy.savez",
            kLargestUnpacked >> 30);
     }
   }
 
+  void read_exactly(void* target, size_t bytes) {
+    poll_interrupt();
+    if (zip_fread(entry_.get(), target, bytes) != static_cast<int64_t>(bytes))
+      fail("it is cut short or damaged");
+  }
+
+  /// libzip compares the checksum when it reaches the end.
+  void finish_entry() {
+    if (char more = 0; zip_fread(entry_.get(), &more, 1) != 0)
+      fail("it is damaged: its checksum is wrong");
+  }
+
   /// Leaves in `size` what follows the header.
   data::NpyHeader read_header(uint64_t& size) {
     std::array<char, 8> start{};
-    read_exactly(archive_.get(), start.data(), start.size());
+    read_exactly(start.data(), start.size());
     if (!std::string_view(start.data(), start.size()).starts_with(data::kNpyMagic))
       fail("it is not a NumPy array");
     uint32_t length = 0;
     const size_t length_bytes = start[6] == 1 ? 2 : 4;
-    read_exactly(archive_.get(), &length, length_bytes);
+    read_exactly(&length, length_bytes);
     const uint64_t ahead = start.size() + length_bytes + length;
     if (ahead > size || length > 1 << 20) fail("its header is damaged");
     std::string text(length, ' ');
-    read_exactly(archive_.get(), text.data(), length);
+    read_exactly(text.data(), length);
     size -= ahead;
     return data::parse_npy_header(text);
   }
 
-  /// Undefined if its type is not supported.
-  Tensor read_entry(const unz_file_info64& info, bool needed) {
+  /// An array whose type is not supported is left out.
+  void read_entry(const std::string& name, const zip_stat_t& info, bool needed) {
     check_sizes(info);
-    if (unzOpenCurrentFile(archive_.get()) != UNZ_OK) fail("it is damaged");
-    const uint64_t start = unzGetCurrentFileZStreamPos64(archive_.get());
-    uint64_t size = info.uncompressed_size;
+    entry_.reset(zip_fopen_index(archive_.get(), info.index, 0));
+    if (!entry_) fail("it is damaged");
+    uint64_t size = info.size;
     const data::NpyHeader header = read_header(size);
     if (header.dtype == DType::Undefined) {
       if (needed) fail("its type is \"{}\", but it must hold numbers or booleans", header.type);
-      return {};
+      return;
     }
     const size_t bytes = element_count(header.shape) * size_of(header.dtype);
     if (bytes != size)
       fail("{} {} takes {} bytes, but there are {}", header.dtype, header.shape, bytes, size);
-    const Tensor array = info.compression_method == 0 && !header.big_endian
-                             ? in_place(header, start, info, bytes)
-                             : unpack(header);
-    return header.column_major && array.rank() > 1 && bytes > 0 ? by_rows(array) : array;
+    const bool is_transposed = header.column_major && header.shape.size() > 1 && bytes > 0;
+    if (info.comp_method == ZIP_CM_STORE && !header.big_endian && !is_transposed &&
+        bytes > data::kLargestInMemory)
+      return leave_in_file(name, header, bytes);
+    const Tensor array = unpack(header);
+    arrays_.offsets.erase(name);  // Of an earlier entry with that name.
+    arrays_.tensors[name] = is_transposed ? by_rows(array) : array;
   }
 
-  Tensor in_place(const data::NpyHeader& header, uint64_t start, const unz_file_info64& info,
-                  size_t bytes) const {
-    if (start > file_->bytes().size() - info.uncompressed_size) fail("it is cut short or damaged");
-    const std::string_view entry = file_->bytes().substr(start, info.uncompressed_size);
-    uLong checksum = 0;
-    for (size_t done = 0; done < entry.size(); done += kChunk) {
-      const std::string_view part = entry.substr(done, kChunk);
-      checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(part.data()), part.size());
-      if (done > 0) file_->release_pages();
-    }
-    if (checksum != info.crc) fail("it is damaged: its checksum is wrong");
-    return {header.dtype, header.shape, row_major(header.shape),
-            entry.data() + entry.size() - bytes, file_};
+  /// It is read once, for its checksum. libzip tells no offsets, but its stream's position does.
+  void leave_in_file(const std::string& name, const data::NpyHeader& header, size_t bytes) {
+    const auto offset = static_cast<size_t>(ftello(stream_));
+    std::string chunk(size_t{1} << 20, '\0');
+    for (size_t done = 0; done < bytes; done += chunk.size())
+      read_exactly(chunk.data(), std::min(chunk.size(), bytes - done));
+    if (static_cast<size_t>(ftello(stream_)) != offset + bytes) fail("its place cannot be found");
+    finish_entry();
+    arrays_.add_stored(name, header.dtype, header.shape, offset);
   }
 
   Tensor unpack(const data::NpyHeader& header) {
@@ -145,12 +149,12 @@ class NpzReader {
     const size_t element = size_of(header.dtype);
     for (size_t done = 0; done < array.bytes(); done += kChunk) {
       const std::span part(array.data<char>() + done, std::min(kChunk, array.bytes() - done));
-      read_exactly(archive_.get(), part.data(), part.size());
+      read_exactly(part.data(), part.size());
       for (size_t at = 0; header.big_endian && at < part.size(); at += element)
         std::ranges::reverse(part.subspan(at, element));
-      if (done > 0) release_pages();
+      arrays_.release_pages();
     }
-    if (unzCloseCurrentFile(archive_.get()) != UNZ_OK) fail("it is damaged: its checksum is wrong");
+    finish_entry();
     return array;
   }
 
@@ -170,61 +174,59 @@ class NpzReader {
       part.copy_from(stored.view(shape, strides, row));
       if (written += part.bytes(); written < kChunk) continue;
       written = 0;
-      release_pages();
+      arrays_.release_pages();
     }
     return array;
   }
 
   Tensor room_for(DType dtype, const Shape& shape) {
     const size_t bytes = element_count(shape) * size_of(dtype);
-    if (bytes <= kLargestInMemory) return {dtype, shape};
-    const auto& file = arrays_.files.emplace_back(std::make_shared<const MappedFile>(bytes));
+    if (bytes <= data::kLargestInMemory) return {dtype, shape};
+    const auto& file = arrays_.unpacked.emplace_back(std::make_shared<const MappedFile>(bytes));
     return {dtype, shape, row_major(shape), file->bytes().data(), file};
   }
 
-  void release_pages() const {
-    for (const auto& file : arrays_.files) file->release_pages();
-  }
-
-  std::shared_ptr<const MappedFile> file_;
-  data::MappedArrays arrays_;
-  std::unique_ptr<void, int (*)(unzFile)> archive_{nullptr, unzClose};
+  data::Arrays arrays_;
+  std::FILE* stream_ = nullptr;
+  Archive archive_{nullptr, zip_discard};
+  std::unique_ptr<zip_file_t, decltype(&zip_fclose)> entry_{nullptr, zip_fclose};
   uint64_t unpacked_ = 0;
 };
 
-bool write_entry(zipFile archive, const std::string& name, const Tensor& given) {
-  const bool has_type = given.dtype() < DType::BFloat16;
-  const Tensor array = has_type
-                           ? given.contiguous()
-                           : given.astype(is_float(given.dtype()) ? DType::Float32 : DType::Int8);
-  const std::string preamble = data::npy_preamble(array.dtype(), array.shape());
-  zip_fileinfo info{};
-  info.tmz_date.tm_mday = 1;
-  bool written = zipOpenNewFileInZip64(archive, (name + ".npy").c_str(), &info, nullptr, 0, nullptr,
-                                       0, nullptr, 0, 0, array.bytes() > 1 << 30 ? 1 : 0) == ZIP_OK;
-  for (std::string_view bytes : {std::string_view(preamble), {array.data<char>(), array.bytes()}}) {
-    while (written && !bytes.empty()) {
-      const size_t count = std::min(bytes.size(), kChunk);
-      written = zipWriteInFileInZip(archive, bytes.data(), static_cast<unsigned>(count)) == ZIP_OK;
-      bytes.remove_prefix(count);
-    }
-  }
-  return written && zipCloseFileInZip(archive) == ZIP_OK;
+/// What libzip reads when the archive is closed.
+struct NpyEntry {
+  std::string preamble;
+  Tensor array;
+};
+
+/// libzip marks a name outside ASCII as UTF-8, and turns to zip64 where sizes need it.
+bool add_entry(zip_t* archive, const std::string& name, const NpyEntry& entry) {
+  const std::array<zip_buffer_fragment_t, 2> parts{
+      {{reinterpret_cast<uint8_t*>(const_cast<char*>(entry.preamble.data())),
+        entry.preamble.size()},
+       {entry.array.data<uint8_t>(), entry.array.bytes()}}};
+  zip_source_t* const source =
+      zip_source_buffer_fragment(archive, parts.data(), entry.array.size() > 0 ? 2 : 1, 0);
+  const int64_t index = zip_file_add(archive, (name + ".npy").c_str(), source, 0);
+  if (index < 0) zip_source_free(source);
+  // With a fixed date, the first that zip has, equal arrays give equal files.
+  return index >= 0 && zip_set_file_compression(archive, index, ZIP_CM_STORE, 0) == 0 &&
+         zip_file_set_dostime(archive, index, 0, 0x21, 0) == 0;
 }
 
 }  // namespace
 
-data::MappedArrays data::map_npz(const std::filesystem::path& path,
-                                 const std::vector<std::string>& needed, bool only_needed) {
+data::Arrays data::open_npz(const std::filesystem::path& path,
+                            const std::vector<std::string>& needed, bool only_needed) {
   return NpzReader(path).read(needed, only_needed);
 }
 
 Tensors read_npz(const std::filesystem::path& path, const std::vector<std::string>& needed) {
   return within(path.string(), [&] {
-    data::MappedArrays arrays = data::map_npz(path, needed, false);
+    data::Arrays arrays = data::open_npz(path, needed, false);
     for (auto& [name, array] : arrays.tensors) {
-      array = array.clone();
-      for (const auto& file : arrays.files) file->release_pages();
+      if (array.bytes() > data::kLargestInMemory) array = arrays.whole(name);
+      arrays.release_pages();
     }
     return std::move(arrays.tensors);
   });
@@ -232,15 +234,22 @@ Tensors read_npz(const std::filesystem::path& path, const std::vector<std::strin
 
 void write_npz(const std::filesystem::path& path, const Tensors& arrays) {
   AtomicFile file(path);
-  const auto close = [](zipFile archive) { return zipClose(archive, nullptr); };
-  std::unique_ptr<void, decltype(close)> archive(
-      zipOpen64(file.temporary_path().c_str(), APPEND_STATUS_CREATE));
-  const auto write = [&](const auto& entry) {
-    return write_entry(archive.get(), entry.first, entry.second);
+  Archive archive(zip_open(file.temporary_path().c_str(), ZIP_CREATE | ZIP_TRUNCATE, nullptr),
+                  zip_discard);
+  if (!archive) fail("{}: cannot write the file: {}", path.string(), std::strerror(errno));
+  std::deque<NpyEntry> entries;
+  const auto add = [&](const Tensors::value_type& named) {
+    const Tensor& given = named.second;
+    const Tensor array = given.dtype() < DType::BFloat16
+                             ? given.contiguous()
+                             : given.astype(is_float(given.dtype()) ? DType::Float32 : DType::Int8);
+    entries.push_back({data::npy_preamble(array.dtype(), array.shape()), array});
+    return add_entry(archive.get(), named.first, entries.back());
   };
-  if (!archive || !std::ranges::all_of(arrays, write) || close(archive.release()) != ZIP_OK) {
-    fail("{}: cannot write the file: {}", path.string(), std::strerror(errno));
-  }
+  if (!std::ranges::all_of(arrays, add) || zip_close(archive.get()) != 0)
+    fail("{}: cannot write the file: {}", path.string(), zip_strerror(archive.get()));
+  std::ignore = archive.release();  // Closing has freed it.
+  if (arrays.empty()) fail("{}: there are no arrays to write", path.string());
   file.commit();
 }
 

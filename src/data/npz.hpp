@@ -1,12 +1,12 @@
-// NumPy's archives, mapped.
+// NumPy's archives.
 #pragma once
 
-#include "data/samples.hpp"
+#include "data/arrays.hpp"
 
 namespace onnxgrad::data {
 
 /// With `only_needed`, the other arrays are undefined tensors. An error does not name the file.
-MappedArrays map_npz(const std::filesystem::path& path, const std::vector<std::string>& needed,
-                     bool only_needed);
+Arrays open_npz(const std::filesystem::path& path, const std::vector<std::string>& needed,
+                bool only_needed);
 
 }  // namespace onnxgrad::data

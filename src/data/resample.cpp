@@ -52,6 +52,11 @@ struct StoredAxis {
   }
 };
 
+template <class T>
+void add_scaled(const T* __restrict source, float weight, int64_t count, float* __restrict sums) {
+  for (int64_t i = 0; i < count; ++i) sums[i] += weight * static_cast<float>(source[i]);
+}
+
 }  // namespace
 
 std::vector<float> resample(const Image& image, Extent rows, Extent columns, int64_t height,
@@ -66,16 +71,16 @@ std::vector<float> resample(const Image& image, Extent rows, Extent columns, int
   const Filter vertical(down.part, image.height, down.size),
       horizontal(across.part, image.width, across.size);
   const int64_t left = horizontal.firsts.front();
-  const int64_t count = (horizontal.firsts.back() + horizontal.taps - left) * Image::kPixelBytes;
+  const int64_t count = (horizontal.firsts.back() + horizontal.taps - left) * Image::kChannels;
   std::vector<float> result(height * width * 4), line(count);
   for (int64_t y = 0; y < down.size; ++y) {
-    float* __restrict const sums = line.data();
+    float* const sums = line.data();
     std::fill_n(sums, count, 0.0F);
     for (int64_t tap = 0; tap < vertical.taps; ++tap) {
       const float weight = vertical.weights[y * vertical.taps + tap];
-      const uint8_t* __restrict const source =
-          &image.pixels[((vertical.firsts[y] + tap) * image.width + left) * Image::kPixelBytes];
-      for (int64_t i = 0; i < count; ++i) sums[i] += weight * static_cast<float>(source[i]);
+      const int64_t start = ((vertical.firsts[y] + tap) * image.width + left) * Image::kChannels;
+      image.pixels.empty() ? add_scaled(&image.deep_pixels[start], weight / 257, count, sums)
+                           : add_scaled(&image.pixels[start], weight, count, sums);
     }
     auto* const target =
         reinterpret_cast<Pixel*>(result.data()) + down.start + y * down.stride + across.start;

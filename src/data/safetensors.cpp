@@ -42,11 +42,28 @@ std::vector<int64_t> counts_in(const Json& list) {
   return list.get<std::vector<int64_t>>();
 }
 
+/// The parser's own way to limit the depth, a callback, takes quadratic time in an object's keys.
+void check_depth(std::string_view json) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < json.size(); ++at) {
+    if (json[at] == '\\') {
+      ++at;
+    } else if (json[at] == '"') {
+      in_string = !in_string;
+    } else if (!in_string) {
+      depth += json[at] == '[' || json[at] == '{' ? 1 : json[at] == ']' || json[at] == '}' ? -1 : 0;
+      if (depth > kDeepestHeader) fail("its header is nested more than {} deep", kDeepestHeader);
+    }
+  }
+}
+
+/// Undefined if its type is not supported.
 Tensor tensor_in(const Json& entry, std::string_view elements,
                  const std::shared_ptr<const void>& owner) {
   const auto name = entry.at("dtype").get<std::string>();
   const auto* const type = std::ranges::find(kTypes, name, &decltype(kTypes)::value_type::second);
-  if (type == kTypes.end()) fail("its type, {}, is not supported", name);
+  if (type == kTypes.end()) return {};
   const Shape shape = counts_in(entry.at("shape"));
   const std::vector<int64_t> ends = counts_in(entry.at("data_offsets"));
   check_shape(shape);
@@ -106,8 +123,8 @@ void write_out(const Layout& layout, const std::function<void(std::string_view)>
 
 }  // namespace
 
-Safetensors parse_safetensors(std::string_view bytes,
-                              const std::shared_ptr<const void>& owner) try {
+Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner,
+                              const std::vector<std::string>& needed) try {
   refuse_other_kinds(bytes, kSafetensorsFile);
   uint64_t length = 0;
   if (bytes.size() > sizeof(length)) std::memcpy(&length, bytes.data(), sizeof(length));
@@ -115,18 +132,18 @@ Safetensors parse_safetensors(std::string_view bytes,
     fail("it is not a safetensors file");
   if (length > bytes.size() - sizeof(length))
     fail("the file ends within its header, so it has been cut short");
-  const Json header =
-      Json::parse(bytes.substr(sizeof(length), length),
-                  [](int depth, Json::parse_event_t /*event*/, Json& /*parsed*/) {
-                    if (depth > kDeepestHeader)
-                      fail("its header is nested more than {} deep", kDeepestHeader);
-                    return true;
-                  });
+  check_depth(bytes.substr(sizeof(length), length));
+  const Json header = Json::parse(bytes.substr(sizeof(length), length));
   Safetensors contents;
   for (const auto& item : header.items()) {
     if (item.key() != "__metadata__") {
-      contents.tensors[item.key()] = within(fmt::format("\"{}\"", item.key()), [&] {
-        return tensor_in(item.value(), bytes.substr(sizeof(length) + length), owner);
+      within(fmt::format("\"{}\"", item.key()), [&] {
+        const Tensor tensor = tensor_in(item.value(), bytes.substr(sizeof(length) + length), owner);
+        if (tensor.defined()) {
+          contents.tensors[item.key()] = tensor;
+        } else if (contains(needed, item.key())) {
+          fail("its type, {}, is not supported", item.value().at("dtype").get<std::string>());
+        }
       });
     } else if (!item.value().is_null()) {
       item.value().get_to(contents.metadata);
@@ -137,10 +154,11 @@ Safetensors parse_safetensors(std::string_view bytes,
   fail("its header is damaged");
 }
 
-Safetensors read_safetensors(const std::filesystem::path& path) {
+Safetensors read_safetensors(const std::filesystem::path& path,
+                             const std::vector<std::string>& needed) {
   return within(path.string(), [&] {
     const auto file = std::make_shared<const MappedFile>(path);
-    return aligned(parse_safetensors(file->bytes(), file));
+    return aligned(parse_safetensors(file->bytes(), file, needed));
   });
 }
 

@@ -12,10 +12,15 @@ struct Safetensors {
   std::map<std::string, std::string> metadata;
 };
 
+// Tensors of a type that is not supported are left out, unless they are `needed`, which is an
+// error.
+
 /// The tensors lie in the mapped file, and must not be written.
-Safetensors read_safetensors(const std::filesystem::path& path);
+Safetensors read_safetensors(const std::filesystem::path& path,
+                             const std::vector<std::string>& needed);
 /// The tensors lie in `bytes`, at any address, and keep `owner`.
-Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner);
+Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner,
+                              const std::vector<std::string>& needed = {});
 /// Copies the tensors that do not lie at a multiple of their elements' size.
 Safetensors aligned(Safetensors contents);
 

@@ -3,7 +3,6 @@
 
 #include <span>
 
-#include "core/files.hpp"
 #include "onnxgrad/data.hpp"
 #include "onnxgrad/value_info.hpp"
 
@@ -23,6 +22,9 @@ struct Wanted {
   std::optional<int64_t> outputs{};   // For each sample, if the file declares it.
   Conventions conventions{};
   bool is_training = false;  // Only then may the data bring new classes and columns.
+  /// Whether the loss can take the labels for classes, and the label that it skips.
+  bool takes_classes = false;
+  int64_t ignore_index = -100;
 
   std::vector<std::string> keys() const;
 };
@@ -31,22 +33,20 @@ struct Samples {
   int64_t count = 0;
   /// With a key, the samples may be varied at random, each by its row and that key.
   std::function<Tensors(std::span<const int64_t> rows, std::optional<uint64_t> key)> gather{};
-  bool is_slow = false;
+  /// One array of such a batch, without the cost of images. Undefined if there is none.
+  std::function<Tensor(const std::string& name, std::span<const int64_t> rows)> array{};
+  /// Tells these samples from others, when a run is resumed.
+  std::function<uint32_t()> checksum{};
+  /// Only for images whose scale nothing has settled: the same with another mean and deviation.
+  std::function<Samples(const std::vector<double>& mean, const std::vector<double>& std)>
+      rescaled{};
+  enum Kind : uint8_t { OfArrays, OfTable, OfImages } kind = OfArrays;
+  bool has_named_labels = false;
   Conventions conventions{};
-  std::string summary{};  // Of the choices that were made in reading.
+  std::string summary{};               // Of the choices that were made in reading.
+  std::vector<std::string> skipped{};  // Each damaged file that is left out, and the cause.
 };
 
-/// Arrays that may lie in files, and at any address. They must not be written.
-struct MappedArrays {
-  Tensors tensors;
-  std::vector<std::shared_ptr<const MappedFile>> files{};
-};
-
-/// Only the arrays that are wanted are used.
-Samples samples_of(MappedArrays arrays, const Wanted& wanted);
 Samples open_samples(const Dataset& dataset, const Wanted& wanted);
-
-/// The model's classes, in the order of its outputs, given the distinct names that data has.
-std::vector<std::string> classes_for(std::vector<std::string> names, const Wanted& wanted);
 
 }  // namespace onnxgrad::data

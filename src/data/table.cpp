@@ -9,6 +9,8 @@
 #include "core/file_kinds.hpp"
 #include "core/shape.hpp"
 #include "core/text.hpp"
+#include "data/arrays.hpp"
+#include "data/classes.hpp"
 #include "data/sheet.hpp"
 
 namespace onnxgrad::data {
@@ -198,8 +200,8 @@ Tensor named_labels(const Sheet& sheet, size_t column, const Wanted& wanted,
   }
   conventions.classes = classes_for(names, wanted);
   std::map<std::string_view, int64_t> numbers;
-  for (const std::string& name : conventions.classes)
-    numbers.emplace(name, &name - conventions.classes.data());
+  const std::vector<int64_t> values = labels_of(conventions.classes);
+  for (size_t i = 0; i < values.size(); ++i) numbers.emplace(conventions.classes[i], values[i]);
   std::vector<int64_t> labels;
   sheet.each_row([&](const Sheet::Row& row) {
     labels.push_back(numbers.at(composed(row[column])));
@@ -239,23 +241,29 @@ Tensor numeric_labels(const Sheet& sheet, const Columns& columns, int64_t rows,
   Tensor labels = read_block(
       sheet, {"", columns, is_single ? Shape() : Shape{std::ssize(columns)}, DType::Float64}, rows);
   const std::span values(labels.data<double>(), labels.size());
-  const bool is_quantity = wanted.outputs.value_or(2) == 1;
-  const auto is_class = [&](double x) {
-    return is_quantity ? x == 0 || x == 1 : x == std::floor(x) && std::abs(x) < 0x1p31;
-  };
-  if (!is_single || !std::ranges::all_of(values, is_class)) return labels;
-  const double* value = values.data();
+  const auto is_whole = [](double x) { return x == std::floor(x) && std::abs(x) < 0x1p31; };
+  if (!is_single || !std::ranges::all_of(values, is_whole)) return labels;
+  Tensor whole = labels.astype(DType::Int64);
+  if (!renumbered_classes(whole, wanted).empty()) return whole;
+  const std::vector<int64_t> own = class_values(wanted.conventions.classes);
+  if (own.empty() && wanted.outputs == 1)
+    return std::ranges::all_of(values, [](double x) { return x == 0 || x == 1; }) ? whole : labels;
+  const int64_t* label = whole.data<int64_t>();
   sheet.each_row([&](const Sheet::Row& row) {
-    if (!is_quantity && wanted.outputs && *value >= static_cast<double>(*wanted.outputs)) {
+    if (!own.empty() && !contains(own, *label) && *label != wanted.ignore_index) {
+      fail("{}: the label is {}, but the model's classes are {}", sheet.place(row.line, columns[0]),
+           *label, quoted_list(wanted.conventions.classes));
+    }
+    if (own.empty() && wanted.outputs && *label >= *wanted.outputs) {
       fail(
           "{}: the label is {}, but the model's classes are 0 to {}. For more, give it a new head, "
           "with --classes",
-          sheet.place(row.line, columns[0]), *value, *wanted.outputs - 1);
+          sheet.place(row.line, columns[0]), *label, *wanted.outputs - 1);
     }
-    ++value;
+    ++label;
     return true;
   });
-  return labels.astype(DType::Int64);
+  return whole;
 }
 
 }  // namespace
@@ -263,14 +271,14 @@ Tensor numeric_labels(const Sheet& sheet, const Columns& columns, int64_t rows,
 Samples open_table(const Dataset& dataset, const Wanted& wanted) {
   if (wanted.labels.size() > 1)
     fail("a CSV file gives one array of labels, but {} are needed", quoted_list(wanted.labels));
-  const MappedFile file(dataset.path);
-  refuse_other_kinds(file.bytes(), "a CSV file");
+  const std::string bytes = InputFile(dataset.path).read_all();
+  refuse_other_kinds(bytes, "a CSV file");
   std::vector<std::string> expected = dataset.label;
   if (expected.empty()) expected = {"label", "labels"};
   expected.insert(expected.end(), wanted.conventions.columns.begin(),
                   wanted.conventions.columns.end());
   std::string storage;
-  Sheet sheet(decoded_text(file.bytes(), storage), dataset, expected);
+  Sheet sheet(decoded_text(bytes, storage), dataset, expected);
 
   Conventions conventions = wanted.conventions;
   const Columns labels = label_columns(sheet, dataset, wanted);
@@ -289,7 +297,7 @@ Samples open_table(const Dataset& dataset, const Wanted& wanted) {
   if (blocks.empty())
     return {.count = rows, .conventions = named.defined() ? conventions : Conventions()};
   // Each number takes a byte or more, so empty cells cannot ask for more memory than the file has.
-  if (static_cast<size_t>(rows) * (numeric.size() - labels.size()) > file.bytes().size()) {
+  if (static_cast<size_t>(rows) * (numeric.size() - labels.size()) > bytes.size()) {
     sheet.each_row([&](const Sheet::Row& row) {
       if (row.cells.size() < sheet.names().size()) sheet.number(row, row.cells.size());
       return true;
@@ -301,6 +309,8 @@ Samples open_table(const Dataset& dataset, const Wanted& wanted) {
     arrays[key] = named.defined() ? named : numeric_labels(sheet, labels, rows, wanted);
   Samples samples = samples_of({arrays}, wanted);
   samples.conventions = conventions;
+  samples.kind = Samples::OfTable;
+  samples.has_named_labels = named.defined();
   samples.summary = fmt::format("{} rows of {} columns", rows, numeric.size() - labels.size());
   if (named.defined()) samples.summary += ", in the classes " + quoted_list(conventions.classes);
   return samples;

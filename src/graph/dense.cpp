@@ -28,6 +28,16 @@ Value as_matrix(Value x) {
   return reshape(x, {element_count(std::span(x.shape()).first(x.rank() - 1)), x.size(-1)});
 }
 
+/// W + A B with a thin A, as LoRA adapts a weight. x W + (x A) B then spares the sum and its
+/// gradient.
+bool is_low_rank_update(Value x) {
+  if (x.rank() != 2 || !x.node().is(ScalarOp::Add) || x.operand(0).type() != x.type()) return false;
+  const Value update = x.operand(1);
+  return update.node().op == Op::MatMul && update.type() == x.type() &&
+         update.operand(0).dtype() == x.dtype() &&
+         4 * update.operand(0).size(1) <= std::min(x.size(0), x.size(1));
+}
+
 /// A convolution that is a plain matrix product.
 bool is_pointwise(const Window& window, const Shape& from, const Shape& to) {
   const auto all = [](const std::vector<int64_t>& numbers, int64_t value) {
@@ -71,6 +81,11 @@ Value matmul(Value a, Value b, DType result) {
   }
   if (b.rank() == 1) return squeeze(matmul(a, unsqueeze(b, 1), dtype), -1);
   if (a.rank() == 1) return squeeze(matmul(unsqueeze(a, 0), b, dtype), -2);
+  if (is_low_rank_update(b)) {
+    const Value update = b.operand(1);
+    return matmul(a, b.operand(0), dtype) +
+           matmul(matmul(a, update.operand(0)), update.operand(1), dtype);
+  }
   const Shape batch = broadcast_shapes(batch_of(a), batch_of(b));
   const Shape shape = with_matrix(batch, a.size(-2), b.size(-1));
   if (a.size() == 0 || b.size() == 0) return full(a.graph(), {dtype, shape}, 0);

@@ -2,6 +2,7 @@
 #include "graph/graph.hpp"
 
 #include "core/fail.hpp"
+#include "core/interrupt.hpp"
 #include "core/mirror.hpp"
 #include "core/random.hpp"
 #include "graph/elementwise.hpp"
@@ -58,6 +59,9 @@ Value Graph::add(Op op, const Values& inputs, std::vector<Type> types, Attribute
   Node node{op, {}, std::move(attributes), std::move(types), 0, phase, origin};
   for (const Type& type : node.types) check_shape(type.shape);
   bool fixed = op != Op::Input && op != Op::State && op != Op::Proxy && op != Op::List;
+  // The gradient of a loop that fills an array is a chain of scatters. Folded, each would keep a
+  // copy of the whole array, where a program runs them in place.
+  fixed = fixed && !(op == Op::Scatter && phase == Phase::Backward);
   node.inputs.reserve(inputs.size());
   for (const Value input : inputs) {
     node.inputs.push_back(input.id());
@@ -82,6 +86,7 @@ Value Graph::add(Op op, const Values& inputs, std::vector<Type> types, Attribute
 }
 
 Value Graph::append(Node node, bool fixed) {
+  if (nodes_.size() % 64 == 0) poll_interrupt();
   node.first_result = value_count();
   producers_.insert(producers_.end(), node.types.size(), static_cast<int>(nodes_.size()));
   fixed_.push_back(fixed);

@@ -5,12 +5,13 @@
 #include <cmath>
 
 #include "core/fail.hpp"
+#include "core/narrow.hpp"
 #include "core/random.hpp"
 #include "graph/builders.hpp"
 #include "onnx/editing.hpp"
 #include "onnx/fields.hpp"
 #include "onnx/making.hpp"
-#include "onnx/modules.hpp"
+#include "onnx/parameter_rules.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -90,6 +91,109 @@ Adapter add_branch(ModelProto& model, Weights& weights, Wiring& wiring, const La
                 : add_node("MatMul", {x, adapter.up}, name("up"));
   add_node("Add", {adapter.base, x}, adapter.result);
   return adapter;
+}
+
+/// Renames what nodes read, in subgraphs too.
+void redirect(GraphProto& graph, const std::string& from, const std::string& to) {
+  for (NodeProto& node : graph.nodes) {
+    std::ranges::replace(node.inputs, from, to);
+    for (Attribute& attribute : node.attributes) {
+      if (!attribute.graph) continue;
+      attribute.graph = std::make_shared<GraphProto>(*attribute.graph);  // Copies may share it.
+      redirect(*attribute.graph, from, to);
+    }
+  }
+}
+
+/// Moves an initializer of a subgraph to the main graph.
+void hoist(GraphProto& graph, const std::shared_ptr<TensorProto>& tensor) {
+  if (contains(graph.initializers, tensor)) return;
+  each_node(graph, [&](const NodeProto& node) {
+    for (const Attribute& attribute : node.attributes) {
+      if (attribute.graph) std::erase(attribute.graph->initializers, tensor);
+    }
+  });
+  graph.initializers.push_back(tensor);
+}
+
+/// All readers of W read W + (scale A) B instead.
+Adapter add_to_weight(ModelProto& model, Weights& weights, Wiring& wiring, const Layer& layer,
+                      const AdapterOptions& options, uint64_t key) {
+  const auto name = [&](const char* suffix) {
+    return wiring.new_name(layer.result + ".lora_" + suffix);
+  };
+  Adapter adapter{layer.result, name("sum"),  name("A"), name("B"), name("scale"),
+                  {},           options.rank, 0,         true};
+  const auto& [dtype, shape] = layer.weight;
+  GraphProto& graph = model.graph;
+  const auto add_tensor = [&](const std::string& own, const Tensor& value) {
+    return graph.initializers.emplace_back(make_tensor(own, value));
+  };
+  weights.insert(
+      add_tensor(adapter.down, random_weight({dtype, {shape[0], options.rank}}, shape[0], key)),
+      Weight::Adapter, layer.node);
+  weights.insert(add_tensor(adapter.up, Tensor::zeros(dtype, {options.rank, shape[1]})),
+                 Weight::Adapter, layer.node);
+  const auto rank = static_cast<double>(options.rank);
+  adapter.alpha =
+      rank * add_tensor(adapter.scale, Tensor::scalar(dtype, options.alpha / rank))->tensor.item();
+  redirect(graph, adapter.base, adapter.result);
+  hoist(graph, weights.find(adapter.base)->proto);
+  adapter.made = {name("scaled"), name("up"), adapter.result};
+  append_node(model, "Mul", {adapter.down, adapter.scale}, adapter.made[0]);
+  append_node(model, "MatMul", {adapter.made[0], adapter.up}, adapter.made[1]);
+  append_node(model, "Add", {adapter.base, adapter.made[1]}, adapter.result);
+  return adapter;
+}
+
+/// The reverse of adding it, without a change to any weight.
+void take_out(GraphProto& graph, const Adapter& adapter) {
+  std::erase_if(graph.initializers, [&](const auto& tensor) {
+    return contains(std::array{adapter.down, adapter.up, adapter.scale}, tensor->name);
+  });
+  std::erase_if(graph.nodes, [&](const NodeProto& each) {
+    return !each.outputs.empty() && contains(adapter.made, each.outputs[0]);
+  });
+  if (adapter.adapts_weight) return redirect(graph, adapter.result, adapter.base);
+  for (NodeProto& each : graph.nodes)
+    std::ranges::replace(each.outputs, adapter.base, adapter.result);
+}
+
+/// Adds the float matrices that products within subgraphs, and fused attention,
+/// multiply by.
+void find_inner_layers(const GraphProto& graph, const Weights& weights,
+                       std::vector<Layer>& layers) {
+  std::map<std::string, std::string> sources;  // For a transposed or adapted weight.
+  std::map<std::string, int> counts;           // Branches may use one name for different tensors.
+  for (const Candidate& each : list_constants(graph))
+    counts[each.name] += each.is_initializer ? 1 : 2;
+  std::set<std::string> taken;
+  for (const Layer& layer : layers) taken.insert(layer.names[0]);
+  each_node(graph, [&](const NodeProto& node) {
+    const bool is_inner = &node < graph.nodes.data() || &node > &graph.nodes.back();
+    if (node.inputs.empty() || node.outputs.empty()) return;
+    if (node.is("Transpose") || node.is("Identity")) sources[node.outputs[0]] = node.inputs[0];
+    if (node.inputs.size() < 2 || !(node.full_type() == "com.microsoft.Attention" ||
+                                    (is_inner && (node.is("MatMul") || node.is("Gemm")))))
+      return;
+    std::string name =
+        sources.contains(node.inputs[1]) ? sources.at(node.inputs[1]) : node.inputs[1];
+    name = name.substr(0, name.find(".lora_sum"));
+    const Weight* weight = weights.find(name);
+    if (weight == nullptr || weight->kind != Weight::Parameter || weight->storage().rank() != 2 ||
+        is_compact(weight->proto->dtype) || counts[name] != 1 || !taken.insert(name).second)
+      return;
+    Layer layer{names_as_read(node, 1),
+                node,
+                "",
+                name,
+                {weight->proto->dtype, weight->storage().shape()},
+                1,
+                weight->is_table,
+                true};
+    layer.names.insert(layer.names.begin(), name);
+    layers.push_back(std::move(layer));
+  });
 }
 
 /// Whether the stored weight is the transpose of [inputs, outputs]. Nothing if it cannot take a
@@ -178,13 +282,15 @@ std::vector<Layer> find_layers(const ModelProto& model, const Weights& weights,
     if (integer_of(node, "transB") != 0) std::swap(shape[0], shape[1]);
     layers.push_back(std::move(layer));
   }
+  find_inner_layers(model.graph, weights, layers);
   return layers;
 }
 
 std::vector<Adapter> find_adapters(const GraphProto& graph, Weights& weights) {
   const auto is_sum = [](const NodeProto& node) {
     return node.is("Add") && node.inputs.size() == 2 && node.outputs.size() == 1 &&
-           node.inputs[0].find(".lora_base") != std::string::npos;
+           (node.inputs[0].find(".lora_base") != std::string::npos ||
+            node.outputs[0].find(".lora_sum") != std::string::npos);
   };
   if (std::ranges::none_of(graph.nodes, is_sum)) return {};
   const Wiring wiring(graph);
@@ -196,9 +302,12 @@ std::vector<Adapter> find_adapters(const GraphProto& graph, Weights& weights) {
          node != nullptr && node->inputs.size() == 2 && chain.size() < 3;
          node = wiring.maker(node->inputs[0]))
       chain.push_back(node);
-    const NodeProto* base = wiring.maker(sum.inputs[0]);
-    if (chain.size() < 3 || base == nullptr || base->inputs.size() < 2) continue;
-    const Weight *up = weights.find(chain[0]->inputs[1]), *down = weights.find(chain[2]->inputs[1]);
+    const bool adapts_weight = weights.find(sum.inputs[0]) != nullptr;
+    const NodeProto* base = adapts_weight ? &sum : wiring.maker(sum.inputs[0]);
+    if (chain.size() != (adapts_weight ? 2 : 3) || base == nullptr || base->inputs.size() < 2)
+      continue;
+    const Weight *up = weights.find(chain[0]->inputs[1]),
+                 *down = weights.find(chain.back()->inputs[adapts_weight ? 0 : 1]);
     const auto scale =
         std::ranges::find(graph.initializers, chain[1]->inputs[1], &TensorProto::name);
     if (up == nullptr || down == nullptr || up->storage().rank() < 2 ||
@@ -206,9 +315,9 @@ std::vector<Adapter> find_adapters(const GraphProto& graph, Weights& weights) {
         (*scale)->tensor.rank() != 0)
       continue;
     const int64_t rank = up->storage().shape()[chain[0]->is("Conv") ? 1 : 0];
-    Adapter& adapter = adapters.emplace_back(Adapter{sum.inputs[0], sum.outputs[0], down->name,
-                                                     up->name, (*scale)->name, sum.outputs, rank,
-                                                     alpha_of((*scale)->tensor, rank, *base)});
+    Adapter& adapter = adapters.emplace_back(
+        Adapter{sum.inputs[0], sum.outputs[0], down->name, up->name, (*scale)->name, sum.outputs,
+                rank, alpha_of((*scale)->tensor, rank, *base), adapts_weight});
     for (const NodeProto* node : chain) adapter.made.push_back(node->outputs[0]);
     if (integer_of(*base, "transA") != 0) adapter.made.push_back(chain[2]->inputs[0]);
     for (const std::string& name : {adapter.down, adapter.up}) weights.mark_as_adapter(name);
@@ -229,10 +338,16 @@ void add_adapters(ModelProto& model, Weights& weights, std::vector<Adapter>& ada
   Wiring wiring(model.graph);
   for (const Layer& layer : layers) {
     if (std::ranges::count(adapters, layer.result, &Adapter::base) != 0) continue;
-    adapters.push_back(add_branch(model, weights, wiring, layer, options,
-                                  random_bits(options.seed ^ 0x10BA, adapters.size())));
+    adapters.push_back((layer.adapts_weight ? add_to_weight : add_branch)(
+        model, weights, wiring, layer, options,
+        random_bits(options.seed ^ 0x10BA, adapters.size())));
   }
   sort_nodes(model.graph);
+}
+
+void remove_adapter(ModelProto& model, Weights& weights, const Adapter& adapter) {
+  take_out(model.graph, adapter);
+  for (const std::string& name : {adapter.down, adapter.up}) weights.erase(name);
 }
 
 ModelProto merge_adapters(const ModelProto& model, const Weights& weights,
@@ -241,26 +356,22 @@ ModelProto merge_adapters(const ModelProto& model, const Weights& weights,
   GraphProto& graph = copy.graph;
   const Wiring wiring(model.graph);
   for (const Adapter& adapter : adapters) {
-    const NodeProto& node = *wiring.maker(adapter.base);
-    const std::optional<bool> transposed = is_stored_transposed(wiring, node);
+    const NodeProto& node = *wiring.maker(adapter.adapts_weight ? adapter.result : adapter.base);
+    const std::optional<bool> transposed =
+        adapter.adapts_weight ? false : is_stored_transposed(wiring, node);
     std::shared_ptr<TensorProto>* stored =
-        transposed ? stored_tensor(graph, wiring.ancestry(node.inputs[1]).back()) : nullptr;
+        transposed ? stored_tensor(
+                         graph, wiring.ancestry(node.inputs[adapter.adapts_weight ? 0 : 1]).back())
+                   : nullptr;
     if (stored == nullptr || !is_float((*stored)->dtype) || is_compact((*stored)->dtype)) continue;
     const std::shared_ptr<TensorProto> old = *stored;
     const Tensor sum = merged(old->tensor, weights.find(adapter.down)->storage(),
                               weights.find(adapter.up)->storage(),
                               adapter.alpha / static_cast<double>(adapter.rank), node,
                               transposed.value_or(false), evaluator);
-    *stored = make_tensor(old->name, sum.astype(old->dtype));
+    *stored = make_tensor(old->name, saturated(sum, old->dtype));
     (*stored)->external = old->external;
-    std::erase_if(graph.initializers, [&](const auto& tensor) {
-      return contains(std::array{adapter.down, adapter.up, adapter.scale}, tensor->name);
-    });
-    std::erase_if(graph.nodes, [&](const NodeProto& each) {
-      return !each.outputs.empty() && contains(adapter.made, each.outputs[0]);
-    });
-    for (NodeProto& each : graph.nodes)
-      std::ranges::replace(each.outputs, adapter.base, adapter.result);
+    take_out(graph, adapter);
   }
   return copy;
 }

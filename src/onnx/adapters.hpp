@@ -6,7 +6,7 @@
 
 namespace onnxgrad::onnx {
 
-/// A product or convolution of the main graph with a constant weight, which may be quantized.
+/// A product or convolution with a constant weight, which may be quantized.
 struct Layer {
   std::vector<std::string>
       names;  // Of the stored weight first, of what is made of it, and of the node.
@@ -15,6 +15,9 @@ struct Layer {
   ir::Type weight;            // For a product, [inputs, outputs].
   int64_t groups = 1;
   bool is_shared = false;
+  /// Within a subgraph or fused attention, there is no place for a branch. The adapter is then
+  /// added to the float weight itself, whose name is `result`.
+  bool adapts_weight = false;
 
   bool convolves() const { return node.op_type.starts_with("Conv"); }
 };
@@ -25,6 +28,7 @@ struct Adapter {
   std::vector<std::string> made;  // By the branch's nodes.
   int64_t rank;
   double alpha;  // As the type of `scale` has rounded it.
+  bool adapts_weight = false;
 };
 
 struct AdapterOptions {
@@ -42,6 +46,9 @@ std::vector<Adapter> find_adapters(const GraphProto& graph, Weights& weights);
 /// Each starts out adding nothing. A layer that has one keeps it.
 void add_adapters(ModelProto& model, Weights& weights, std::vector<Adapter>& adapters,
                   const std::vector<Layer>& layers, const AdapterOptions& options);
+
+/// Takes one out again, with what it has learned.
+void remove_adapter(ModelProto& model, Weights& weights, const Adapter& adapter);
 
 /// A copy. A branch stays where the weight is quantized, computed, or used elsewhere too.
 ModelProto merge_adapters(const ModelProto& model, const Weights& weights,

@@ -75,12 +75,14 @@ bool is_repeated_row(const Tensor& tensor) {
 }
 
 bool is_position_table(const Tensor& tensor) {
-  const double tolerance = is_narrow(tensor.dtype()) ? 2e-2 : 1e-4;
+  // A float32 table may have passed through a narrow type, as Whisper's has.
+  constexpr double kTolerance = 2e-2;
   const auto longer = std::ranges::find_if(tensor.shape(), [](int64_t size) { return size > 1; });
   if (longer == tensor.shape().end() || *longer < 3) return false;
   const int64_t rows = std::min<int64_t>(*longer, 8);
   const int64_t columns = tensor.size() / *longer;
-  if (columns == 1) return *longer > 3 && is_frequencies(tensor, tolerance);
+  if (columns == 1)
+    return *longer > 3 && is_frequencies(tensor, is_narrow(tensor.dtype()) ? kTolerance : 1e-4);
   // Down each column, a wave starts at 0 or 1, and x[p]^2 - x[p - 1] * x[p + 1] stays sin(step)^2.
   bool moves = false;
   const bool waves = all_below(columns, [&](int64_t column) {
@@ -88,11 +90,12 @@ bool is_position_table(const Tensor& tensor) {
     const double first = at(0);
     const double sine_squared = first == 0 ? at(1) * at(1) : 1 - at(1) * at(1);
     moves = moves || (sine_squared > 0.01 && sine_squared < 0.999);
-    const bool unit = first == 1 || std::abs(at(2) * at(2) -
-                                             4 * sine_squared * (1 - sine_squared)) < 4 * tolerance;
+    const bool unit =
+        first == 1 ||
+        std::abs(at(2) * at(2) - 4 * sine_squared * (1 - sine_squared)) < 4 * kTolerance;
     return (first == 0 || first == 1) && unit && all_below(rows - 2, [&](int64_t row) {
              return std::abs(at(row + 1) * at(row + 1) - at(row) * at(row + 2) - sine_squared) <
-                    tolerance;
+                    kTolerance;
            });
   });
   return waves && moves;
@@ -115,6 +118,31 @@ bool is_fourier_basis(const Tensor& tensor) {
     }
     return swing > 1e-6;
   });
+}
+
+bool is_narrowband(const Tensor& tensor) {
+  const auto holds = [](int64_t filters, int64_t taps, const auto& at) {
+    // For a wave of frequency w, x[t - 1] + x[t + 1] = 2 cos(w) x[t]. Least squares fit that
+    // factor.
+    double missed = 0, energy = 0;
+    for (int64_t filter = 0; filter < filters; filter += ceil_div(filters, 32)) {
+      double own = 0, across = 0, around = 0;
+      for (int64_t tap = 1; tap + 1 < taps; ++tap) {
+        const double x = at(filter, tap), neighbours = at(filter, tap - 1) + at(filter, tap + 1);
+        own += x * x;
+        across += x * neighbours;
+        around += neighbours * neighbours;
+      }
+      missed += own > 0 ? around - across * across / own : 0;
+      energy += own;
+    }
+    return taps >= 16 && missed < 0.25 * energy;  // Noise misses by twice its energy.
+  };
+  const bool is_one_filter = tensor.size() == tensor.shape().back();
+  return !is_uniform(tensor) &&
+         (is_one_filter
+              ? holds(1, tensor.size(), [&](int64_t, int64_t tap) { return element(tensor, tap); })
+              : holds_either_way(tensor, holds));
 }
 
 bool is_filter_bank(const Tensor& tensor) {

@@ -16,6 +16,8 @@ bool is_repeated_row(const Tensor& tensor);
 bool is_position_table(const Tensor& tensor);
 /// Sines or cosines under any window, as a convolution or a product takes them for a spectrum.
 bool is_fourier_basis(const Tensor& tensor);
+/// Filters that each pass a narrow band, as the kernels of a constant-Q transform do.
+bool is_narrowband(const Tensor& tensor);
 /// A matrix that shares each frequency between two neighbouring bands at most, as a mel scale does.
 bool is_filter_bank(const Tensor& tensor);
 /// 0, 1, 2 and so on.

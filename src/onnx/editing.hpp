@@ -4,6 +4,7 @@
 #include <set>
 
 #include "onnx/lowering.hpp"
+#include "onnx/making.hpp"
 
 namespace onnxgrad::onnx {
 
@@ -39,6 +40,24 @@ class Constants {
   ir::Graph graph_;
   Lowering lowering_;
 };
+
+/// What the outputs depend on.
+std::set<std::string> names_in_use(const GraphProto& graph);
+/// Removes those of `candidates` that nothing reads any more, and returns them. Inner values in
+/// `reshaped` lose their declarations.
+std::vector<std::string> drop_unused(GraphProto& graph, std::set<std::string> candidates,
+                                     const std::set<std::string>& reshaped);
+/// The outputs' shapes for a batch of one, with `length` for other open sizes.
+std::map<std::string, Shape> output_shapes(const ModelProto& model, const Weights& weights,
+                                           const ir::Evaluator& evaluator, int64_t length);
+/// What is tried for open sizes, in turn.
+constexpr std::array<int64_t, 3> kExampleLengths{32, 224, 1};
+/// An output's shape for one sample. Empty if the model cannot be lowered on made-up inputs.
+Shape example_shape(const ModelProto& model, const Weights& weights, const std::string& output,
+                    const ir::Evaluator& evaluator);
+/// Appends a standard node at the model's opset, with the name of its one output.
+std::string append_node(ModelProto& model, std::string_view type, std::vector<std::string> inputs,
+                        const std::string& output, const NodeAttributes& attributes = {});
 
 /// Uniform within 1 / sqrt(fan_in), as PyTorch starts its layers.
 Tensor random_weight(const ir::Type& type, int64_t fan_in, uint64_t key);

@@ -71,6 +71,7 @@ struct Tensor {
     Type = 2,
     Floats = 4,
     Int32s = 5,
+    Strings = 6,
     Int64s = 7,
     Name = 8,
     Raw = 9,

@@ -128,6 +128,17 @@ struct Inliner {
   }
 };
 
+bool has_external_data(const GraphProto& graph) {
+  bool found = std::ranges::any_of(graph.initializers, &TensorProto::external);
+  for (const NodeProto& node : graph.nodes) {
+    for (const Attribute& each : node.attributes) {
+      found = found || (each.tensor && each.tensor->external) ||
+              (each.graph && has_external_data(*each.graph));
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 void inline_functions(ModelProto& model) {
@@ -135,6 +146,10 @@ void inline_functions(ModelProto& model) {
   Inliner inliner{model.functions, model.opsets};
   inliner.expand(model.graph, model.opsets, 0);
   if (inliner.opsets != model.opsets) set_opsets(model, inliner.opsets);
+  // The definitions are written back as they came, so they would point into the old data file.
+  if (std::ranges::any_of(model.functions, has_external_data, &FunctionProto::body))
+    std::erase_if(model.rest,
+                  [](const auto& kept) { return kept.first == field::Model::Function; });
   model.functions.clear();
 }
 

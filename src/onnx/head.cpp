@@ -26,51 +26,19 @@ bool resize(std::vector<Size>& sizes, int64_t before, int64_t after, bool is_ima
   return false;
 }
 
-/// What the outputs depend on.
-std::set<std::string> names_in_use(const GraphProto& graph) {
-  Names names;
-  for (const ValueInfo& output : graph.outputs) names.insert(output.name);
-  nodes_needed(graph, names);
-  std::set<std::string> copies;
-  for (const std::string_view name : names) copies.emplace(name);
-  return copies;
-}
-
-/// The outputs' shapes for a batch of one, with `length` for other open sizes.
-std::map<std::string, Shape> output_shapes(const ModelProto& model, const Weights& weights,
-                                           const ir::Evaluator& evaluator, int64_t length) {
-  ir::Graph graph(evaluator);
-  NamedValues inputs;
-  std::vector<Tensor> samples;
-  for (const ValueInfo& input : model.graph.inputs) {
-    if (std::ranges::count(model.graph.initializers, input.name, &TensorProto::name) != 0) continue;
-    if (!input.shape || input.dtype == DType::Undefined) fail("an input is not declared");
-    Shape shape;
-    for (const Dimension& size : input.shape.value_or(std::vector<Dimension>()))
-      shape.push_back(std::holds_alternative<int64_t>(size) ? std::get<int64_t>(size)
-                      : shape.empty()                       ? 1
-                                                            : length);
-    inputs.emplace_back(input.name,
-                        graph.input(samples.emplace_back(Tensor::zeros(input.dtype, shape))));
-  }
-  std::vector<std::string> names;
-  for (const ValueInfo& output : model.graph.outputs) names.push_back(output.name);
-  Lowering lowering(model, weights, graph,
-                    {Mode::Inference, ir::scalar(graph, DType::Int64, 0), nullptr});
-  lowering.lower(inputs, samples, names);
-  std::map<std::string, Shape> shapes;
-  for (const std::string& name : names) shapes[name] = lowering.value(name).shape();
-  return shapes;
-}
-
 class Replacement {
  public:
-  Replacement(const ModelProto& original, const Weights& weights, int64_t classes, uint64_t seed,
+  Replacement(const ModelProto& original, const Weights& weights, const NewHead& head,
               const ir::Evaluator& evaluator)
-      : model(original), weights_(weights), evaluator_(evaluator), after_(classes), key_(~seed) {
+      : model(original),
+        weights_(weights),
+        evaluator_(evaluator),
+        kept_(head.kept),
+        after_(head.classes),
+        key_(~head.seed) {
     const std::vector<Layer> layers = find_layers(original, weights, evaluator);
     replace_weights(find_head(layers));
-    drop_unused(names_in_use(original.graph));
+    dropped = drop_unused(model.graph, names_in_use(original.graph), later_);
     Wiring wiring(model.graph);
     for (Change& change : changes) {
       change.tensor->name = wiring.new_name(change.tensor->name);
@@ -158,7 +126,11 @@ class Replacement {
     const Wiring wiring(model.graph);
     const ModelProto unchanged = model;
     Constants constants(unchanged, weights_, evaluator_);
-    change(head, 1, weight_name_, random_weight(weight_, fan_in_, key_));
+    const Tensor weight = random_weight(weight_, fan_in_, key_);
+    if (!head.inputs[1].empty())
+      keep_rows(constants[head.inputs[1]], weight,
+                head.is("Conv") || integer_of(head, "transB") != 0 ? 0 : 1);
+    change(head, 1, weight_name_, weight);
     later_ = {head.outputs[0]};
     for (NodeProto& node : model.graph.nodes) {
       if (&node != &head && std::ranges::none_of(node.inputs, [&](const std::string& name) {
@@ -179,6 +151,19 @@ class Replacement {
               {{"axis", int64_t{is_image_ || path_[0]->opset < 11 ? 1 : -1}}});
   }
 
+  /// Copies what the old head has learned of the classes that stay. They lie along `axis`.
+  void keep_rows(ir::Value old, const Tensor& fresh, int axis) const {
+    if (kept_.empty() || old.size(axis) != before_ || before_ < 2) return;
+    const Tensor learned = old.graph().known(old);
+    Shape row = fresh.shape();
+    row[axis] = 1;
+    for (int64_t i = 0; i < std::ssize(kept_); ++i) {
+      if (kept_[i] < 0 || kept_[i] >= before_) continue;
+      fresh.view(row, fresh.strides(), i * fresh.strides()[axis])
+          .copy_from(learned.view(row, learned.strides(), kept_[i] * learned.strides()[axis]));
+    }
+  }
+
   void change(NodeProto& node, size_t input, const std::string& name, const Tensor& value) {
     changes.push_back({node.outputs[0], input, make_tensor(name, value)});
     node.inputs[input].clear();
@@ -191,8 +176,10 @@ class Replacement {
       if (resize(shape, before_, after_, is_image_))
         change(node, input, node.inputs[input], Tensor::from({std::ssize(shape)}, shape));
     } else if (is_bias && resize(shape, before_, after_, is_image_ && shape.size() > 3)) {
-      change(node, input, node.inputs[input],
-             random_weight({value.dtype(), shape}, fan_in_, random_bits(~key_, changes.size())));
+      const Tensor bias =
+          random_weight({value.dtype(), shape}, fan_in_, random_bits(~key_, changes.size()));
+      keep_rows(value, bias, static_cast<int>(std::ranges::find(shape, after_) - shape.begin()));
+      change(node, input, node.inputs[input], bias);
     } else if (before_ > 1 && contains(shape, before_) &&
                (node.is("Gather")
                     ? input == 0
@@ -201,35 +188,10 @@ class Replacement {
     }
   }
 
-  void drop_unused(std::set<std::string> gone) {
-    GraphProto& graph = model.graph;
-    for (const std::string& name : names_in_use(graph)) gone.erase(name);
-    // What leads to no output is kept as it came, with all that it reads.
-    for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-      if (std::ranges::all_of(node->outputs,
-                              [&](const std::string& name) { return gone.contains(name); }))
-        continue;
-      for (const std::string_view name : names_read(*node)) gone.erase(std::string(name));
-      for (const std::string& name : node->outputs) gone.erase(name);
-    }
-    std::erase_if(graph.nodes, [&](const NodeProto& node) {
-      return !node.outputs.empty() && gone.contains(node.outputs[0]);
-    });
-    std::erase_if(graph.initializers,
-                  [&](const auto& tensor) { return gone.contains(tensor->name); });
-    rename_declarations(graph, [&](const std::string& name) {
-      const bool is_stale =
-          later_.contains(name) && std::ranges::count(graph.outputs, name, &ValueInfo::name) == 0;
-      return is_stale || gone.contains(name) ? "" : name;
-    });
-    std::erase_if(graph.inputs, [](const ValueInfo& input) { return input.name.empty(); });
-    dropped.assign(gone.begin(), gone.end());
-  }
-
   /// Where the model can be lowered on made-up inputs, that shows which sizes change.
   void redeclare(const ModelProto& original) {
     std::map<std::string, Shape> old_shapes, new_shapes;
-    for (const int64_t length : {32, 224, 1}) {
+    for (const int64_t length : kExampleLengths) {
       try {
         old_shapes = output_shapes(original, weights_, evaluator_, length);
       } catch (const Error&) {
@@ -254,6 +216,7 @@ class Replacement {
 
   const Weights& weights_;
   const ir::Evaluator& evaluator_;
+  std::vector<int64_t> kept_;
   std::vector<NodeProto*> path_;  // From the output back to the head.
   std::set<std::string> later_;   // The values that the head leads to.
   ir::Type weight_;
@@ -265,11 +228,12 @@ class Replacement {
 
 }  // namespace
 
-std::vector<std::string> replace_head(ModelProto& model, Weights& weights, int64_t classes,
-                                      uint64_t seed, const ir::Evaluator& evaluator) {
-  if (classes < 1) fail("classes must be at least 1, but is {}", classes);
+std::vector<std::string> replace_head(ModelProto& model, Weights& weights, const NewHead& head,
+                                      const ir::Evaluator& evaluator) {
+  if (head.classes < 1) fail("classes must be at least 1, but is {}", head.classes);
+  if (head.is_pooled) return add_pooled_head(model, weights, head, evaluator);
   Replacement done = within("its head cannot be replaced",
-                            [&] { return Replacement(model, weights, classes, seed, evaluator); });
+                            [&] { return Replacement(model, weights, head, evaluator); });
   for (const std::string& name : done.dropped) weights.erase(name);
   std::vector<std::string> added;
   for (const Replacement::Change& change : done.changes) {

@@ -12,6 +12,14 @@ Lowering::Lowering(const ModelProto& model, const Weights& weights, ir::Graph& g
                    LoweringOptions options)
     : model_(model), weights_(weights), graph_(graph), options_(std::move(options)) {
   enter(model.graph);
+  if (options_.mode == Mode::Inference) expected_masks_ = expected_masks(model.graph);
+}
+
+double Lowering::momentum_for(double written) const {
+  if (options_.mode != Mode::Training) return written;
+  // Old exporters write 1 for a norm in inference mode, under which the statistics would never
+  // move.
+  return std::min(written < 1 ? written : 0.9F, options_.most_momentum);
 }
 
 void Lowering::enter(const GraphProto& graph) {
@@ -78,7 +86,14 @@ void Lowering::plan_rebatching(const NamedValues& inputs, std::span<const Tensor
 }
 
 void Lowering::lower_nodes(const GraphProto& graph, Names wanted) {
-  for (const NodeProto* node : nodes_needed(graph, wanted)) lower_node(*node);
+  for (const NodeProto* node : nodes_needed(graph, wanted)) {
+    const auto mask = expected_masks_.find(node->outputs[0]);
+    if (mask == expected_masks_.end() || scopes_.size() > 1) {
+      lower_node(*node);
+    } else {
+      for (const NodeProto& each : mask->second) lower_node(each);
+    }
+  }
 }
 
 void Lowering::lower_node(const NodeProto& proto) {
@@ -209,6 +224,10 @@ ir::Value Lowering::value_of(const TensorProto& tensor) {
 }
 
 ir::Value Lowering::state_of(const Weight& weight) {
+  if (weight.leader != nullptr) {
+    const ir::Value shared = state_of(*weight.leader);
+    return weight.is_transposed ? ir::transpose_matrix(shared) : shared;
+  }
   ir::Value& state = states_[weight.proto.get()];
   if (!state) state = graph_.state(weight.storage());
   return state;

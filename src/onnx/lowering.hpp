@@ -3,6 +3,7 @@
 
 #include "onnx/rebatching.hpp"
 #include "onnx/registry.hpp"
+#include "onnx/stochastic_depth.hpp"
 #include "onnx/structure.hpp"
 #include "onnx/weights.hpp"
 #include "onnxgrad/conv_options.hpp"
@@ -22,6 +23,8 @@ struct LoweringOptions {
   std::optional<std::vector<std::string>> proxies{};
   /// Is shown each input and weight, and each node's results, with the graph's origin set to them.
   std::function<void(ir::Value)> watch{};
+  /// In training, the most of its old value that a running statistic keeps in a step.
+  double most_momentum = 1;
 };
 
 using NamedValues = std::vector<std::pair<std::string, ir::Value>>;
@@ -36,7 +39,8 @@ class Lowering {
   void lower(const NamedValues& inputs, std::span<const Tensor> samples,
              const std::vector<std::string>& outputs);
   ir::Value value(const std::string& name);
-  /// The state that holds a weight, in the type that it is kept in.
+  /// The state that holds a weight, in the type that it is kept in, or a view of the one that it
+  /// follows.
   ir::Value state_of(const Weight& weight);
   /// The state of each running statistic that a node has updated, and its new value.
   std::vector<std::pair<ir::Value, ir::Value>> statistic_updates();
@@ -47,6 +51,9 @@ class Lowering {
   ir::Value lower_again(const std::string& result, const NamedValues& given);
   /// `x` behind a Proxy, if those mean anything.
   ir::Value tracked(ir::Value x, const std::string& name) const;
+  Mode mode() const { return options_.mode; }
+  /// What a BatchNormalization uses in place of the momentum in the file.
+  double momentum_for(double written) const;
   const ConvOptions& conv_options() const { return options_.conv; }
 
  private:
@@ -76,6 +83,7 @@ class Lowering {
   std::unordered_map<const TensorProto*, ir::Value> states_;
   std::map<std::string, ir::Value> statistics_;  // As updated so far.
   std::unordered_map<std::string, uint64_t> draws_;
+  Replacements expected_masks_;  // For inference.
   int definitions_entered_ = 0;
   std::optional<Rebatching> rebatching_;
 };

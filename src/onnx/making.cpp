@@ -207,9 +207,13 @@ void set_metadata(ModelProto& model, const std::string& key, const std::string& 
   if (!value.empty()) add(model.rest, field::Model::Metadata, entry);
 }
 
-void set_text(RawFields& fields, uint32_t number, const std::string& text) {
+void set_texts(RawFields& fields, uint32_t number, const std::vector<std::string>& texts) {
   std::erase_if(fields, [&](const auto& kept) { return kept.first == number; });
-  add(fields, number, text);
+  for (const std::string& text : texts) add(fields, number, text);
+}
+
+void set_text(RawFields& fields, uint32_t number, const std::string& text) {
+  set_texts(fields, number, {text});
 }
 
 void rename_declarations(GraphProto& graph,
@@ -246,6 +250,13 @@ void copy_declarations(GraphProto& graph,
   }
 } catch (const protozero::exception&) {
   fail("the declaration of a value is damaged");
+}
+
+void prepend_output(GraphProto& graph, const ValueInfo& info) {
+  RawFields one;
+  add(one, field::Graph::Output, encoded(info));
+  graph.rest.insert(graph.rest.begin(), one[0]);
+  graph.outputs.insert(graph.outputs.begin(), info);
 }
 
 void redeclare_outputs(GraphProto& graph, const std::function<bool(ValueInfo&)>& change) {

@@ -24,7 +24,8 @@ std::string_view metadata_of(const RawFields& fields, uint32_t number, std::stri
 std::string metadata_of(const ModelProto& model, std::string_view key);
 /// An empty value removes the entry.
 void set_metadata(ModelProto& model, const std::string& key, const std::string& value);
-/// Replaces all fields of that number by one text.
+/// Replaces all fields of that number by these texts, or by one.
+void set_texts(RawFields& fields, uint32_t number, const std::vector<std::string>& texts);
 void set_text(RawFields& fields, uint32_t number, const std::string& text);
 /// Renames the graph's declarations of inputs, outputs and values, or for an empty name removes
 /// them.
@@ -33,6 +34,8 @@ void rename_declarations(GraphProto& graph,
 /// Declares each second name as the first is declared, if that is an inner value.
 void copy_declarations(GraphProto& graph, const std::multimap<std::string, std::string>& copies);
 
+/// Makes it the graph's first output.
+void prepend_output(GraphProto& graph, const ValueInfo& info);
 /// Declares anew each output for which `change` returns true. It must then have a shape.
 void redeclare_outputs(GraphProto& graph, const std::function<bool(ValueInfo&)>& change);
 

@@ -1,12 +1,16 @@
 // PyTorch's older exporter leaves an Identity for each copy. Its newer one lets the readers share
-// the tensor, but notes which module each came from.
+// the tensor, but notes which module each came from. A simplifier leaves no trace, so there the
+// graph must show which readers are different layers.
 #include "onnx/merged.hpp"
 
 #include <algorithm>
 #include <set>
 
 #include "core/fail.hpp"
+#include "core/random.hpp"
+#include "core/shape.hpp"
 #include "onnx/constant_kinds.hpp"
+#include "onnx/editing.hpp"
 #include "onnx/making.hpp"
 #include "onnx/modules.hpp"
 
@@ -76,9 +80,85 @@ void part_shared(GraphProto& graph, Initializers& uniform) {
   if (!copies.empty()) copy_declarations(graph, copies);  // With what the exporter noted on them.
 }
 
+/// Whether a tensor that holds only `value` is a bias, a scale or a statistic of the node's own.
+bool is_own_state(const NodeProto& node, size_t input, const Tensor& tensor) {
+  const double value = tensor.view({}, {}).item();
+  if (node.is("Add") || node.is("Mul"))
+    return tensor.size() > 1 && contains(tensor.shape(), tensor.size()) &&
+           value == (node.is("Mul") ? 1 : 0);
+  const std::shared_ptr<const Operator> entry = registry().find(node);
+  const Role role = entry ? entry->role(input) : Role::Data;
+  return role == Role::Affine || role == Role::Statistic || (input > 0 && node.is("PRelu")) ||
+         (input > 1 && role == Role::Weight) || (input == 2 && node.is("Gemm"));
+}
+
+/// For each node, a hash of the nearest weight before it and of the operators since. Nodes with
+/// equal hashes are one layer that is applied twice, as in an unrolled loop or a Siamese network.
+std::vector<uint64_t> layer_keys(const GraphProto& graph, const Initializers& uniform) {
+  const Wiring wiring(graph);
+  const auto hash = std::hash<std::string>();
+  std::map<std::string, size_t> makers;
+  std::vector<uint64_t> keys;
+  for (const NodeProto& node : graph.nodes) {
+    std::optional<size_t> latest;
+    std::string weight;
+    const std::shared_ptr<const Operator> entry = registry().find(node);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const std::string& name = node.inputs[i];
+      if (!wiring.is_constant(name)) {
+        if (makers.contains(name)) latest = std::max(latest.value_or(0), makers.at(name));
+      } else if (i < 2 && entry && entry->role(i) == Role::Weight && !uniform.contains(name)) {
+        weight = wiring.ancestry(name).back();
+      }
+    }
+    const uint64_t before = !weight.empty() ? hash(weight) : latest ? keys[*latest] : 0;
+    for (const std::string& name : node.outputs) makers[name] = keys.size();
+    keys.push_back(random_bits(before, hash(node.op_type)));
+  }
+  return keys;
+}
+
+std::map<std::string, std::string> part_by_layer(GraphProto& graph, Initializers& uniform) {
+  struct Place {
+    size_t node, input;
+  };
+  std::map<std::string, std::vector<Place>> places;
+  for (size_t index = 0; index < graph.nodes.size(); ++index) {
+    const NodeProto& node = graph.nodes[index];
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const auto found = uniform.find(node.inputs[i]);
+      if (found != uniform.end() && is_own_state(node, i, found->second->tensor) &&
+          !module_of(node))
+        places[found->first].push_back({index, i});
+    }
+  }
+  std::erase_if(places, [](const auto& entry) { return entry.second.size() < 2; });
+  std::map<std::string, std::string> sources;
+  if (places.empty()) return sources;
+  const std::vector<uint64_t> keys = layer_keys(graph, uniform);
+  Wiring wiring(graph);
+  for (auto& [source, readers] : places) {
+    // A statistic keeps the name, as that is what a checkpoint of the merged tensor holds.
+    std::ranges::stable_partition(readers, [&](const Place& place) {
+      return graph.nodes[place.node].is("BatchNormalization") && place.input > 2;
+    });
+    std::map<std::pair<uint64_t, size_t>, std::string> names;
+    for (const auto [node, input] : readers) {
+      std::string& name = names[{keys[node], input}];
+      if (name.empty() && names.size() == 1) name = source;
+      if (name.empty()) {
+        add_copy(graph, uniform, *uniform.at(source), name = wiring.new_name(source));
+        sources[name] = source;
+      }
+      graph.nodes[node].inputs[input] = name;
+    }
+  }
+  return sources;
+}
+
 }  // namespace
 
-void part_merged_tensors(GraphProto& graph) {
+std::map<std::string, std::string> part_merged_tensors(GraphProto& graph) {
   Initializers uniform;
   for (const auto& each : graph.initializers) {
     const Tensor& tensor = each->tensor;
@@ -87,6 +167,7 @@ void part_merged_tensors(GraphProto& graph) {
   }
   part_identities(graph, uniform);
   part_shared(graph, uniform);
+  return part_by_layer(graph, uniform);
 }
 
 }  // namespace onnxgrad::onnx

@@ -81,7 +81,7 @@ std::optional<std::string> module_of(const NodeProto& node) {
   return std::string(modules.substr(modules.rfind('\'') + 1));
 }
 
-std::set<std::string> noted_as_constant(const GraphProto& graph) try {
+Declarations declarations_of(const GraphProto& graph) try {
   const auto signature = metadata_of(graph.rest, field::Graph::Metadata,
                                      "pkg.torch.export.ExportedProgram.graph_signature");
   const auto parameters = quoted_after(signature, ": PARAMETER target='");
@@ -92,15 +92,21 @@ std::set<std::string> noted_as_constant(const GraphProto& graph) try {
     // One with a dot that is not listed is from another module, whose graph was joined to this.
     return parameters.contains(name) || (name.find('.') != name.npos && !listed.contains(name));
   };
-  std::set<std::string> constants;
+  Declarations found;
   std::set<std::string_view> unseen = parameters;
   for (const auto& [name, origin] : noted_origins(graph)) {
-    if (!origin.is_parameter && std::ranges::none_of(origin.sources, may_be_learned))
-      constants.emplace(name);
-    for (const std::string_view source : origin.sources) unseen.erase(source);
+    if (origin.is_parameter) {
+      found.parameters.emplace(name);
+    } else if (std::ranges::none_of(origin.sources, may_be_learned)) {
+      found.constants.emplace(name);
+    }
+    for (const std::string_view source : origin.sources) {
+      unseen.erase(source);
+      if (parameters.contains(source)) found.sources[std::string(name)].emplace(source);
+    }
   }
-  doubt_merged(graph, unseen, constants);
-  return constants;
+  doubt_merged(graph, unseen, found.constants);
+  return found;
 } catch (const protozero::exception&) {
   return {};
 }

@@ -163,6 +163,7 @@ ir::Value Node::random_uniform(const Shape& shape) const {
 void Node::update_statistic(size_t index, const std::function<ir::Value(ir::Value)>& update) const {
   const Weight* weight = lowering_.weights_.find(proto_.inputs[index]);
   if (lowering_.options_.mode != Mode::Training || weight == nullptr) return;
+  if (weight->leader != nullptr) weight = weight->leader;
   ir::Value& current = lowering_.statistics_[weight->name];
   current = update(current ? current : lowering_.state_of(*weight));
 }

@@ -82,6 +82,8 @@ struct ModelProto {
   Opsets opsets;
   RawFields rest;                          // All but the graph.
   std::vector<FunctionProto> functions{};  // They are in `rest` too.
+  /// What it was read from: the file itself, and then those of its external data.
+  std::vector<std::filesystem::path> files{};
 };
 
 /// Refuses external data, which is looked for beside a file.
@@ -90,8 +92,13 @@ ModelProto read_model(const std::filesystem::path& path);
 
 std::string serialize_model(const ModelProto& model);
 /// Tensors that came as external data, or all large ones if the file would pass 2 GB, go to a
-/// second file, whose name is that of the first with ".data" added.
+/// second file, whose name is that of the first with ".data" added, or a free one like it if that
+/// belongs to another model. At every moment, `path` is a whole model: the old one or the new.
 void write_model(const ModelProto& model, const std::filesystem::path& path);
+/// Refuses a path that leads to one of the model's files. `what` is as in "the checkpoint".
+void keep_off_files(const ModelProto& model, const std::filesystem::path& path, const char* what);
+/// Refuses a path that `write_model` must not, or cannot, write.
+void check_model_path(const ModelProto& model, const std::filesystem::path& path);
 
 /// Calls `visit` for each node, and for those of subgraphs before their owner.
 template <class Graph, class Visit>

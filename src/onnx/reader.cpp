@@ -71,7 +71,8 @@ struct Reader {
         case Number::Reference: result.reference = field.text(); break;
         case Number::Tensor: result.tensor = parse_tensor(field.bytes(), loading); return Keep::No;
         case Number::Graph:
-          result.graph = std::make_shared<GraphProto>(graph(field.bytes(), depth + 1));
+          if (!result.graph) result.graph = std::make_shared<GraphProto>();
+          merge_graph(field.bytes(), depth + 1, *result.graph);
           return Keep::No;
         default: break;
       }
@@ -127,11 +128,11 @@ struct Reader {
     return result;
   }
 
-  GraphProto graph(std::string_view bytes, int depth) const {
+  /// Protobuf lets a message come in several parts, which add up.
+  void merge_graph(std::string_view bytes, int depth, GraphProto& result) const {
     using Number = field::Graph;
     if (depth > kDeepestSubgraph) fail("subgraphs nest more than {} deep", kDeepestSubgraph);
-    GraphProto result;
-    result.rest = each_field(bytes, [&](const Field& field) {
+    RawFields rest = each_field(bytes, [&](const Field& field) {
       switch (field.number()) {
         case Number::Node: result.nodes.push_back(node(field.bytes(), depth)); return Keep::No;
         case Number::Initializer:
@@ -144,7 +145,7 @@ struct Reader {
       }
       return Keep::Yes;
     });
-    return result;
+    std::ranges::move(rest, std::back_inserter(result.rest));
   }
 };
 
@@ -155,7 +156,7 @@ ModelProto model_from(std::string_view bytes, Loading loading) {
   try {
     model.rest = each_field(bytes, [&](const Field& field) {
       if (field.number() == field::Model::Graph) {
-        model.graph = reader.graph(field.bytes(), 0);
+        reader.merge_graph(field.bytes(), 0, model.graph);
         return Keep::No;
       }
       if (field.number() == field::Model::Opset) add_opset(field.bytes(), model.opsets);
@@ -179,6 +180,8 @@ ModelProto model_from(std::string_view bytes, Loading loading) {
     if (found != model.opsets.end()) node.opset = found->second;
   });
   loading.copies.finish();
+  if (loading.path) model.files = {*loading.path};
+  for (const auto& entry : loading.external_files) model.files.push_back(entry.first);
   return model;
 }
 
@@ -188,7 +191,7 @@ ModelProto parse_model(std::string_view bytes) { return model_from(bytes, {}); }
 
 ModelProto read_model(const std::filesystem::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
-  return model_from(file->bytes(), {file, std::filesystem::absolute(path).parent_path()});
+  return model_from(file->bytes(), {file, std::filesystem::absolute(path)});
 }
 
 }  // namespace onnxgrad::onnx

@@ -7,6 +7,7 @@
 #include "core/fail.hpp"
 #include "core/shape.hpp"
 #include "onnx/making.hpp"
+#include "onnx/stochastic_depth.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -143,6 +144,7 @@ std::optional<std::pair<std::string, size_t>> element_named(const GraphProto& gr
 
 ModelProto inference_form(const ModelProto& model) {
   ModelProto copy = model;
+  remove_stochastic_depth(copy.graph);
   if (model.opsets.contains("")) rewrite_for_inference(copy.graph, model.opsets.at(""));
   return copy;
 }

@@ -73,26 +73,34 @@ size_t number_in(const Entries& entries, const std::string& key, size_t fallback
   return value;
 }
 
+/// A downloaded model must not read other files. So links may lead only within the model's folder,
+/// or into the folder that the model file itself resolves to, as in the Hugging Face cache.
+fs::path resolve_external(const fs::path& model, const std::string& location) {
+  const fs::path relative = fs::path(location).lexically_normal();
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
+    fail("the path leaves the model's folder");
+  }
+  std::error_code ignored;
+  const fs::path beside = fs::weakly_canonical(model.parent_path(), ignored),
+                 resolved = fs::weakly_canonical(model, ignored).parent_path();
+  fs::path real = fs::weakly_canonical(beside / relative, ignored);
+  if (std::ranges::mismatch(beside, real).in1 != beside.end() && real.parent_path() != resolved)
+    fail("the path is a link that leaves the model's folder");
+  return real;
+}
+
 Tensor from_external(DType dtype, const Shape& shape, Entries entries, Loading& loading) {
-  const std::optional<fs::path>& folder = loading.folder;
   const std::string location = entries["location"];
   return within(fmt::format("external data \"{}\"", location), [&] {
-    if (!folder) fail("a model with external data must be loaded from its path");
-    const fs::path relative = fs::path(location).lexically_normal();
-    if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
-      fail("the path leaves the model's folder");
-    }
-    std::error_code ignored;
-    const fs::path root = fs::weakly_canonical(*folder, ignored);
-    const fs::path real = fs::weakly_canonical(root / relative, ignored);
-    if (std::ranges::mismatch(root, real).in1 != root.end()) {
-      fail("the path is a link that leaves the model's folder");
-    }
+    if (!loading.path) fail("a model with external data must be loaded from its path");
+    const fs::path real = resolve_external(*loading.path, location);
     std::shared_ptr<const MappedFile> file = loading.external_files[real].lock();
     if (!file) loading.external_files[real] = file = std::make_shared<const MappedFile>(real);
     check_shape(shape);
     const size_t offset = number_in(entries, "offset", 0);
-    const size_t length = number_in(entries, "length", file_bytes(dtype, element_count(shape)));
+    // As in ONNX Runtime, a length of 0 stands for none given.
+    size_t length = number_in(entries, "length", 0);
+    if (length == 0) length = file_bytes(dtype, element_count(shape));
     const size_t size = file->bytes().size();
     if (offset > size || length > size - offset) {
       fail("{} bytes at offset {} lie beyond the file's {}", length, offset, size);

@@ -8,8 +8,8 @@ namespace onnxgrad::onnx {
 
 /// What the tensors of one model share while they are read.
 struct Loading {
-  std::shared_ptr<const MappedFile> file;       // Null if the bytes are the caller's.
-  std::optional<std::filesystem::path> folder;  // Without one, external data is refused.
+  std::shared_ptr<const MappedFile> file;     // Null if the bytes are the caller's.
+  std::optional<std::filesystem::path> path;  // The model's. Without it, external data is refused.
   std::map<std::filesystem::path, std::weak_ptr<const MappedFile>> external_files{};
   Copies copies{};
 };

@@ -7,15 +7,12 @@
 #include "core/convert.hpp"
 #include "core/fail.hpp"
 #include "core/shape.hpp"
+#include "onnx/constant_kinds.hpp"
 #include "onnx/making.hpp"
 #include "onnx/structure.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
-
-Tensor reversed(const Tensor& x) {
-  return x.view({x.shape().rbegin(), x.shape().rend()}, {x.strides().rbegin(), x.strides().rend()});
-}
 
 Tensor row_of(const Tensor& x, int64_t row) {
   return x.view({x.shape().begin() + 1, x.shape().end()},
@@ -48,7 +45,7 @@ std::vector<std::pair<std::string, std::string>> find_copies(const Weights& weig
     const auto [first, last] = by_corner.equal_range(corner);
     const auto same = std::find_if(first, last, [&](const auto& entry) {
       return are_equal(entry.second->storage(), own) ||
-             are_equal(reversed(entry.second->storage()), own);
+             are_equal(transposed(entry.second->storage()), own);
     });
     same != last ? void(pairs.emplace_back(same->second->name, weight.name))
                  : void(by_corner.emplace(corner, &weight));
@@ -56,9 +53,34 @@ std::vector<std::pair<std::string, std::string>> find_copies(const Weights& weig
   return pairs;
 }
 
+std::vector<SharedEmbedding> find_shared_embeddings(const Weights& weights) {
+  std::vector<SharedEmbedding> found;
+  for (const Weight& table : weights.all()) {
+    const Tensor& rows = table.storage();
+    if (table.kind != Weight::Parameter || !table.is_table || rows.rank() != 2 || is_uniform(rows))
+      continue;
+    for (const Weight& copy : weights.all()) {
+      const bool are_declared_apart = !table.declared_as.empty() && !copy.declared_as.empty() &&
+                                      table.declared_as != copy.declared_as;
+      if (copy.kind != Weight::Parameter || !copy.is_matrix || copy.is_table ||
+          are_declared_apart || copy.proto->dtype != table.proto->dtype ||
+          std::ranges::count(found, &copy, &SharedEmbedding::copy) != 0)
+        continue;
+      if (copy.leader != nullptr) {
+        if (copy.leader == &table) found.push_back({&table, &copy, copy.is_transposed});
+      } else if (const bool is_same = are_equal(rows, copy.storage());
+                 is_same || are_equal(transposed(rows), copy.storage())) {
+        found.push_back({&table, &copy, !is_same});
+      }
+    }
+  }
+  return found;
+}
+
 void tie(GraphProto& graph, Weights& weights, const std::string& kept, const std::string& copy) {
   if (kept == copy) fail("\"{}\" cannot be tied to itself", kept);
   const Weight &first = *weights.find(kept), &second = *weights.find(copy);
+  if (first.leader == &second) return;  // A trainer has made them one already.
   const auto makes = [](const Weight& weight) {
     return [&weight](const NodeProto& node) {
       return node.is("Constant") && contains(node.outputs, weight.name);
@@ -72,7 +94,7 @@ void tie(GraphProto& graph, Weights& weights, const std::string& kept, const std
   }
   const bool is_same = are_equal(first.storage(), second.storage());
   if (first.proto->dtype != second.proto->dtype ||
-      (!is_same && !are_equal(reversed(first.storage()), second.storage()))) {
+      (!is_same && !are_equal(transposed(first.storage()), second.storage()))) {
     fail("\"{}\" ({} {}) and \"{}\" ({} {}) are neither equal nor each other's transpose", kept,
          first.proto->dtype, first.storage().shape(), copy, second.proto->dtype,
          second.storage().shape());

@@ -1,8 +1,10 @@
 // One pass forwards finds where values come from, and one backwards what they are for.
 #include "onnx/uses.hpp"
 
+#include "core/shape.hpp"
 #include "onnx/modules.hpp"
 #include "onnx/registry.hpp"
+#include "onnx/structure.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -21,6 +23,15 @@ enum class Source : uint8_t {
 bool is_arithmetic(const NodeProto& node) {
   return node.inputs.size() == 2 &&
          (node.is("Add") || node.is("Sub") || node.is("Mul") || node.is("Div"));
+}
+
+bool is_product(const NodeProto& node) {
+  return node.is("MatMul") || node.is("Gemm") || node.is("Conv") || node.is("ConvTranspose");
+}
+
+bool is_square(const NodeProto& node) {
+  return node.inputs.size() == 2 &&
+         (node.is("Pow") || (node.is("Mul") && node.inputs[0] == node.inputs[1]));
 }
 
 Role role_of(const NodeProto& node, size_t input) {
@@ -62,10 +73,42 @@ class Analysis {
                                                                        : Source::Other;
   }
 
+  /// Whether it only moves its data, or multiplies it by constants.
+  bool is_linear(const NodeProto& node) {
+    if (node.inputs.empty()) return false;
+    const auto variables = std::ranges::count_if(
+        node.inputs, [&](const std::string& name) { return sources_[name] != Source::Constant; });
+    return role_of(node, 0) == Role::Moved || node.is("Pad") || node.is("Neg") ||
+           node.is("Gather") ||
+           (variables == 1 && (is_product(node) || node.is("Mul") || node.is("Div")));
+  }
+
+  /// Follows the integers of quantization, and the scale that a quantizer finds for them.
+  void trace_quantized(const NodeProto& node) {
+    if (node.outputs.empty() || node.inputs.empty()) return;
+    const bool passes = role_of(node, 0) == Role::Moved || node.is("Gather") || node.is("Sub");
+    if (node.is("DynamicQuantizeLinear")) {
+      quantized_.insert(node.outputs.begin(), node.outputs.end());
+    } else if (node.is("MatMulInteger") || node.is("ConvInteger") ||
+               (passes && quantized_.contains(node.inputs[0]))) {
+      quantized_.insert(node.outputs[0]);
+    }
+  }
+
   void trace_sources(const GraphProto& graph, Source of_inputs) {
-    for (const ValueInfo& input : graph.inputs) sources_[input.name] = of_inputs;
-    for (const auto& tensor : graph.initializers) sources_[tensor->name] = Source::Constant;
+    for (const ValueInfo& input : graph.inputs) {
+      sources_[input.name] = of_inputs;
+      if (of_inputs == Source::Input) linear_.insert(input.name);
+    }
+    for (const auto& tensor : graph.initializers) {
+      sources_[tensor->name] = Source::Constant;
+      if (is_quantized_type(tensor->dtype)) quantized_.insert(tensor->name);
+    }
     for (const NodeProto& node : graph.nodes) {
+      trace_quantized(node);
+      const auto is_fed = [&](const std::string& name) { return linear_.contains(name); };
+      if (is_linear(node) && std::ranges::any_of(node.inputs, is_fed))
+        linear_.insert(node.outputs.begin(), node.outputs.end());
       Source source = Source::Constant;
       for (size_t i = 0; i < node.inputs.size(); ++i) {
         const Source own = sources_[node.inputs[i]];
@@ -74,7 +117,7 @@ class Analysis {
         const bool keeps = role == Role::Moved || (is_arithmetic(node) && own == Source::Input);
         source = keeps && source == Source::Constant ? own : Source::Other;
       }
-      if (node.is("MatMul") || node.is("Gemm") || node.is("Conv") || node.is("ConvTranspose")) {
+      if (is_product(node)) {
         const auto is_constant = [&](const std::string& name) {
           return sources_[name] == Source::Constant;
         };
@@ -95,7 +138,7 @@ class Analysis {
   void trace_uses(const GraphProto& graph, bool has_gradient) {
     for (const ValueInfo& output : graph.outputs) {
       Use& use = uses[output.name];
-      use.is_read = use.after_input = true;
+      use.is_read = use.after_input = use.bypasses_magnitude = use.bypasses_sum = true;
       use.has_gradient |= has_gradient;
     }
     for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
@@ -124,10 +167,25 @@ class Analysis {
     for (bool Use::*flag :
          {&Use::is_read, &Use::has_gradient, &Use::as_weight, &Use::as_affine, &Use::as_bias,
           &Use::in_spelled_norm, &Use::as_canvas, &Use::weighs_shares, &Use::as_divisor_or_offset,
-          &Use::as_placeholder, &Use::feeds_layer, &Use::after_input}) {
+          &Use::as_placeholder, &Use::feeds_layer, &Use::after_input, &Use::as_quantization_scale,
+          &Use::as_table, &Use::as_matrix, &Use::in_front_end, &Use::bypasses_magnitude,
+          &Use::bypasses_sum}) {
       use.*flag |= from.*flag;
     }
     use.readers.insert(use.readers.end(), from.readers.begin(), from.readers.end());
+  }
+
+  /// A magnitude is sqrt(re^2 + im^2), with or without the root.
+  void trace_magnitude(const NodeProto& node, Use& use, const Use& result) {
+    const bool sums = (node.is("Add") || node.is("ReduceSum")) && result.feeds_layer;
+    use.bypasses_sum |= !sums && (role_of(node, 0) != Role::Moved || result.bypasses_sum);
+    if (is_square(node)) {
+      use.bypasses_magnitude |= result.bypasses_sum;
+    } else if (node.is("ReduceL2") || node.is("ReduceSumSquare")) {
+      use.bypasses_magnitude |= !result.feeds_layer;
+    } else {
+      use.bypasses_magnitude |= !is_linear(node) || result.bypasses_magnitude;
+    }
   }
 
   void trace_use(const NodeProto& node, size_t index, const Use& result) {
@@ -139,7 +197,7 @@ class Analysis {
     if (role == Role::Setting || role == Role::Statistic) return;
     use.has_gradient |= result.has_gradient;
     use.feeds_layer |= result.feeds_layer;
-    if (!is_constant) return;
+    if (!is_constant) return trace_magnitude(node, use, result);
     for (std::string& name : names_as_read(node, index)) use.readers.push_back(std::move(name));
     if (role == Role::Moved) {
       inherit(use, result);
@@ -150,6 +208,12 @@ class Analysis {
     const Source other = is_arithmetic(node) ? sources_[node.inputs[1 - index]] : Source::Other;
     use.as_weight |= role == Role::Weight;
     use.as_affine |= role == Role::Affine;
+    use.as_quantization_scale |=
+        is_arithmetic(node) && !node.is("Add") && quantized_.contains(node.inputs[1 - index]);
+    use.as_table |= index == 0 && node.is("Gather");
+    use.as_matrix |= index == 1 && (node.is("MatMul") || node.is("Gemm"));
+    use.in_front_end |=
+        is_product(node) && !result.bypasses_magnitude && linear_.contains(node.outputs[0]);
     use.as_bias |= node.is("Add") && other == Source::Product;
     use.in_spelled_norm |= (node.is("Mul") || node.is("Add")) && other == Source::Normalized;
     use.weighs_shares |= role == Role::Weight && sources_[node.inputs[0]] == Source::Shares;
@@ -164,6 +228,8 @@ class Analysis {
   }
 
   std::unordered_map<std::string_view, Source> sources_;
+  Names linear_;  // What is a linear function of a graph input.
+  Names quantized_;
 };
 
 }  // namespace

@@ -1,107 +1,16 @@
-// Telling parameters from the other constants of a file.
+// Keeping a file's weights, in the layout that their kernels like.
 #include "onnx/weights.hpp"
 
 #include "core/fail.hpp"
 #include "core/shape.hpp"
-#include "onnx/constant_kinds.hpp"
 #include "onnx/fields.hpp"
 #include "onnx/making.hpp"
 #include "onnx/merged.hpp"
-#include "onnx/modules.hpp"
+#include "onnx/parameter_rules.hpp"
 #include "onnx/registry.hpp"
-#include "onnx/structure.hpp"
-#include "onnx/uses.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
-
-struct Candidate {
-  std::string name;
-  std::shared_ptr<TensorProto> proto;
-  bool is_initializer;
-};
-
-void list_constants(const GraphProto& graph, std::vector<Candidate>& found) {
-  for (const auto& tensor : graph.initializers) found.push_back({tensor->name, tensor, true});
-  for (const NodeProto& node : graph.nodes) {
-    for (const Attribute& attribute : node.attributes) {
-      if (attribute.graph) list_constants(*attribute.graph, found);
-      if (attribute.tensor && node.is("Constant") && node.outputs.size() == 1) {
-        found.push_back({node.outputs[0], attribute.tensor, false});
-      }
-    }
-  }
-}
-
-/// Detection models spell out batch norms that they keep frozen. Only their names tell.
-bool is_in_frozen_norm(const std::string& name, const Uses& uses) {
-  const auto variance = uses.find(name.substr(0, name.rfind('.') + 1) + "running_var");
-  return variance != uses.end() && variance->second.has_gradient && !variance->second.as_statistic;
-}
-
-/// The newer exporter notes them. The older one keeps all parameters in initializers, unless it
-/// knew of none, and has a name of its own for a Constant node.
-std::set<std::string> constant_in_pytorch(const GraphProto& graph,
-                                          const std::vector<Candidate>& candidates, Uses& uses) {
-  std::set<std::string> names = noted_as_constant(graph);
-  int64_t lead = 0;  // Of initializers in weights' places. A new head alone gives them none.
-  for (const auto& [name, proto, is_initializer] : candidates) {
-    if (is_float(proto->dtype) && uses[name].as_weight) lead += is_initializer ? 1 : -1;
-  }
-  for (const auto& [name, proto, is_initializer] : candidates) {
-    if (lead > 0 && !is_initializer && name.find("/Constant_") != name.npos &&
-        name.ends_with("_output_0"))
-      names.insert(name);
-  }
-  return names;
-}
-
-/// PaddlePaddle's exporter keeps all tensors in Constant nodes, and parameters keep their names.
-bool is_named_as_parameter(std::string_view name) {
-  const std::string_view stem = name.substr(0, name.find_last_not_of("0123456789") + 1);
-  return stem.ends_with(".w_") || stem.ends_with(".b_");
-}
-
-/// By the exporters of TensorFlow and PaddlePaddle, which give a scalar axes of size 1.
-bool is_named_as_helper(std::string_view name) {
-  return std::ranges::any_of(
-      std::array{"const_fold_opt_", "helper.constant.", "auto.cast.", "pd_op.full."},
-      [&](const char* part) { return name.find(part) != name.npos; });
-}
-
-/// Empty for a parameter.
-std::string_view why_not_trained(const Candidate& candidate, const Use& use, bool is_noted) {
-  const Tensor& tensor = candidate.proto->tensor;
-  const bool is_stored = candidate.is_initializer || is_named_as_parameter(candidate.name);
-  const bool is_vector = std::ranges::count(tensor.shape(), 1) + 1 >= tensor.rank();
-  if (!use.is_read) return "unused";
-  if (!use.has_gradient) return "no gradient reaches it";
-  if (is_compact(tensor.dtype()) && !(is_float8(tensor.dtype()) && use.as_weight))
-    return "quantized";
-  if (!use.as_affine && is_position_table(tensor)) return "a table of positions or frequencies";
-  const bool stands_in = use.as_placeholder ? is_made_up(candidate.name) || !is_stored
-                                            : use.as_canvas && candidate.name.starts_with("const_");
-  if (stands_in && is_uniform(tensor)) return "the exporter's placeholder";
-  if (is_noted) return "no parameter in PyTorch";
-  if (use.as_weight && is_fourier_basis(tensor)) return "the basis of a Fourier transform";
-  if (use.as_weight && is_filter_bank(tensor)) return "a bank of triangular filters";
-  if (use.weighs_shares && is_count(tensor)) return "the values of a softmax's bins";
-  if (use.as_weight) return {};
-  if (!is_stored) {
-    // Exporters give a norm that has no scale and bias constant ones and zeros.
-    const bool learned = use.as_bias || (use.as_affine && !is_uniform(tensor)) ||
-                         (use.in_spelled_norm && is_vector && tensor.size() > 1);
-    if (!learned) return "a Constant node outside a weight's place";
-  }
-  if (use.as_affine) return {};
-  if (is_mask(tensor)) return "a mask";
-  if (is_repeated_row(tensor)) return "one row, which the exporter repeated for each position";
-  if (use.as_bias) return {};
-  if (!use.after_input && (is_vector || use.as_divisor_or_offset)) return "it normalises an input";
-  return tensor.size() == 1 && (use.as_divisor_or_offset || is_named_as_helper(candidate.name))
-             ? "a scalar"
-             : "";
-}
 
 size_t hash_of(const Tensor& tensor) {
   return std::hash<std::string_view>()({tensor.data<char>(), tensor.bytes()});
@@ -109,39 +18,75 @@ size_t hash_of(const Tensor& tensor) {
 
 }  // namespace
 
+Tensor transposed(const Tensor& x) {
+  return x.view({x.shape().rbegin(), x.shape().rend()}, {x.strides().rbegin(), x.strides().rend()});
+}
+
 bool Weight::is_as_in_file() const { return hash_in_file == hash_of(storage()); }
 
-Weights::Weights(GraphProto& graph) {
-  part_merged_tensors(graph);
-  std::vector<Candidate> candidates;
-  list_constants(graph, candidates);
-  Uses uses = find_uses(graph);
-  const std::set<std::string> noted = constant_in_pytorch(graph, candidates, uses);
+Weights::Weights(ModelProto& model) {
+  const std::map<std::string, std::string> parted = part_merged_tensors(model.graph);
+  const std::vector<Candidate> candidates = list_constants(model.graph);
+  ParameterRules rules(model, candidates);
   for (const Candidate& candidate : candidates) {
     const Tensor& tensor = candidate.proto->tensor;
     if (!is_float(tensor.dtype()) || !constants_.emplace(candidate.name, candidate.proto).second ||
         tensor.rank() == 0 || tensor.size() == 0) {
       continue;
     }
-    const Use& use = uses[candidate.name];
-    const std::string_view reason =
-        use.as_statistic ? ""
-        : is_in_frozen_norm(candidate.name, uses)
-            ? "part of a frozen batch norm"
-            : why_not_trained(candidate, use, noted.contains(candidate.name));
-    if (reason.empty()) {
-      Weight& added = add(candidate.name, use.as_statistic ? Weight::Statistic : Weight::Parameter,
-                          use.readers, use.convolves);
-      if (!candidate.is_initializer && !use.as_weight && !use.as_statistic)
-        added.hash_in_file = hash_of(added.storage());
-    } else {
-      exclusions_.push_back({candidate.name, std::string(reason), use.readers,
-                             use.has_gradient && !is_compact(tensor.dtype())});
+    const Use& use = rules.uses[candidate.name];
+    const Verdict verdict = use.as_statistic ? Verdict() : rules.decide(candidate);
+    if (!verdict.reason.empty()) {
+      exclusions_.push_back({candidate.name, std::string(verdict.reason), use.readers,
+                             use.has_gradient && !is_compact(tensor.dtype()), use.convolves});
+      continue;
     }
+    Weight& added = add(candidate.name, use.as_statistic ? Weight::Statistic : Weight::Parameter,
+                        use.readers, use.convolves);
+    added.is_table = use.as_table;
+    added.is_matrix = use.as_matrix;
+    added.declared_as = rules.declared.sources[candidate.name];
+    if (parted.contains(candidate.name)) added.parted_from = parted.at(candidate.name);
+    if (verdict.overrules || (!candidate.is_initializer && !use.as_weight && !use.as_statistic))
+      added.hash_in_file = hash_of(added.storage());
   }
-  for (NodeProto& node : graph.nodes) {
-    if (!node.outputs.empty() && uses[node.outputs.back()].has_gradient) add_attributes(node);
+  for (NodeProto& node : model.graph.nodes) {
+    if (!node.outputs.empty() && rules.uses[node.outputs.back()].has_gradient) add_attributes(node);
   }
+}
+
+void Weights::follow(const Weight& follower, const Weight* leader, bool is_transposed) {
+  Weight& own = *by_name_.at(follower.name);
+  Tensor& storage = own.proto->tensor;
+  if (leader == nullptr) {
+    if (own.leader != nullptr) storage = storage.clone();
+  } else {
+    storage = is_transposed ? transposed(leader->storage()) : leader->storage();
+  }
+  own.leader = leader;
+  own.is_transposed = is_transposed;
+}
+
+void Weights::mark_as_trained(const Weight& weight) {
+  by_name_.at(weight.name)->was_trained = true;
+}
+
+std::function<void()> Weights::snapshot() {
+  std::vector<Tensor> storages;
+  for (const Weight& weight : weights_) storages.push_back(weight.storage());
+  return [this, storages, before = *this] {
+    // Trainers point to the weights, so each stays where it is.
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      Weight& weight = weights_[i];
+      const Weight old =
+          i < storages.size() ? before.weights_[i] : Weight{"", Weight::Other, {}, {}};
+      std::tie(weight.kind, weight.was_trained, weight.leader, weight.is_transposed) =
+          std::tie(old.kind, old.was_trained, old.leader, old.is_transposed);
+      if (i < storages.size()) weight.proto->tensor = storages[i];
+    }
+    std::tie(constants_, by_name_, by_tensor_, exclusions_) =
+        std::tie(before.constants_, before.by_name_, before.by_tensor_, before.exclusions_);
+  };
 }
 
 void Weights::add_attributes(NodeProto& node) {
@@ -185,7 +130,12 @@ void Weights::erase(const std::string& name) {
   std::erase_if(exclusions_, [&](const Exclusion& each) { return each.name == name; });
   const auto found = by_name_.find(name);
   if (found == by_name_.end()) return;
+  for (const Weight& other : weights_) {
+    if (other.leader != nullptr && (&other == found->second || other.leader == found->second))
+      follow(other, nullptr);
+  }
   // A trainer may still point to it.
+  found->second->was_trained = false;
   found->second->kind = Weight::Other;
   by_tensor_.erase(found->second->proto.get());
   by_name_.erase(found);
@@ -231,9 +181,10 @@ const Weight& Weights::promote(const std::string& name, const std::vector<std::s
   if (is_compact(constants_.at(name)->dtype) && !is_float8(constants_.at(name)->dtype))
     fail("\"{}\" is {}, which cannot be trained", name, constants_.at(name)->dtype);
   if (find(name) != nullptr) return *find(name);
-  Weight& added = add(name, Weight::Other, readers, false);
-  if (std::ranges::count(exclusions_, name, &Exclusion::name) > 0)
-    added.hash_in_file = hash_of(added.storage());
+  const auto excluded = std::ranges::find(exclusions_, name, &Exclusion::name);
+  const bool was_excluded = excluded != exclusions_.end();
+  Weight& added = add(name, Weight::Other, readers, was_excluded && excluded->convolves);
+  if (was_excluded) added.hash_in_file = hash_of(added.storage());
   return added;
 }
 

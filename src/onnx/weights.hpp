@@ -2,6 +2,8 @@
 #pragma once
 
 #include <deque>
+#include <functional>
+#include <set>
 
 #include "onnx/proto.hpp"
 
@@ -17,23 +19,35 @@ struct Weight {
   std::vector<std::string> readers;  // The names of the nodes that use it, and of their modules.
   /// For a constant that one release may take for a parameter, and another not.
   std::optional<size_t> hash_in_file{};
+  bool was_trained = false;                  // Matters only for Other.
+  bool is_table = false, is_matrix = false;  // Whether it is looked up, and multiplied by.
+  std::set<std::string> declared_as{};       // The parameters in PyTorch that it came from.
+  std::string parted_from{};                 // If a simplifier had merged it with that tensor.
+  /// If set, this is only another name for that weight, or for its transpose, and shares its
+  /// memory.
+  const Weight* leader = nullptr;
+  bool is_transposed = false;
 
   /// Of the file's shape, but in the order that its kernels like, and never narrower than float32.
   const Tensor& storage() const { return proto->tensor; }
   bool is_as_in_file() const;
 };
 
+/// A view with its axes in reverse order.
+Tensor transposed(const Tensor& x);
+
 /// A float tensor of rank 1 or more that is not trained, and why.
 struct Exclusion {
   std::string name, reason;
   std::vector<std::string> readers;
   bool can_be_trained;
+  bool convolves = false;
 };
 
 class Weights {
  public:
   /// Also parts tensors that the exporter merged only because they start out equal.
-  explicit Weights(GraphProto& graph);
+  explicit Weights(ModelProto& model);
 
   const std::deque<Weight>& all() const { return weights_; }
   const std::vector<Exclusion>& exclusions() const { return exclusions_; }
@@ -49,6 +63,12 @@ class Weights {
               const NodeProto& reader);
   void erase(const std::string& name);
   void mark_as_adapter(const std::string& name);
+  void mark_as_trained(const Weight& weight);
+  /// Sets a weight's leader. Without one, it gets memory of its own again.
+  void follow(const Weight& follower, const Weight* leader, bool is_transposed = false);
+
+  /// Returns what undoes all later changes to which tensors are weights.
+  std::function<void()> snapshot();
 
  private:
   void add_attributes(NodeProto& node);

@@ -23,15 +23,9 @@ size_t bytes_of(const TensorProto& proto) {
 }
 
 void write_elements(const TensorProto& proto, const Sink& sink) {
-  Tensor held = unpacked(proto);
-  if (is_float8(proto.dtype) && held.dtype() != proto.dtype) {
-    // A trained weight may have left the type's range. It saturates, as it does in a step.
-    const auto largest = static_cast<float>(largest_finite(proto.dtype));
-    held = held.clone();
-    for (float& value : std::span(held.data<float>(), held.size()))
-      value = std::clamp(value, -largest, largest);
-  }
-  const Tensor plain = held.dtype() == proto.dtype ? held.contiguous() : held.astype(proto.dtype);
+  const Tensor held = unpacked(proto);
+  const Tensor plain =
+      held.dtype() == proto.dtype ? held.contiguous() : saturated(held, proto.dtype);
   const int bits = bits_of(proto.dtype);
   if (bits >= 8) return sink({plain.data<char>(), plain.bytes()});
   std::vector<uint8_t> packed(bytes_of(proto) + 1);
@@ -180,6 +174,37 @@ class Encoder {
   size_t external_bytes_ = 0;
 };
 
+namespace fs = std::filesystem;
+
+bool is_the_input(const ModelProto& model, const fs::path& path) {
+  return !model.files.empty() && is_same_file(model.files[0], path);
+}
+
+/// A link to the input, as in the Hugging Face cache, is never written through.
+AtomicFile::Link link_rule(const ModelProto& model, const fs::path& path) {
+  return is_the_input(model, path) ? AtomicFile::Link::Itself : AtomicFile::Link::ItsTarget;
+}
+
+/// "NAME.data", or else "NAME.1.data" and so on: the first that is free, or that serves only the
+/// model that is being replaced.
+fs::path data_path_for(const ModelProto& model, const fs::path& path) {
+  std::error_code ignored;
+  const std::optional<MappedFile> old =
+      is_regular_file(path, ignored) ? std::optional<MappedFile>(path) : std::nullopt;
+  const bool replaces_input = is_the_input(model, path) && !is_symlink(path, ignored) &&
+                              hard_link_count(path, ignored) == 1;
+  for (int number = 0;; ++number) {
+    const std::string name =
+        path.filename().string() + (number == 0 ? "" : fmt::format(".{}", number)) + ".data";
+    fs::path candidate = path.parent_path() / name;
+    if (!exists(symlink_status(candidate, ignored))) return candidate;
+    const bool is_input = std::ranges::any_of(
+        model.files, [&](const fs::path& file) { return is_same_file(file, candidate); });
+    if (old && old->bytes().find(name) != std::string_view::npos && (replaces_input || !is_input))
+      return candidate;
+  }
+}
+
 }  // namespace
 
 std::string serialize_model(const ModelProto& model) {
@@ -193,18 +218,53 @@ std::string serialize_model(const ModelProto& model) {
   return bytes;
 }
 
-void write_model(const ModelProto& model, const std::filesystem::path& path) {
-  const std::string location = path.filename().string() + ".data";
-  Encoder encoder(location, Encoder(location, false).model(model).size() > kLargestMessage);
-  AtomicFile file(path);
-  encoder.model(model).write([&](std::string_view piece) { file.write(piece); });
-  if (encoder.has_external()) {
-    AtomicFile data(path.parent_path() / location);
-    encoder.write_external([&](std::string_view piece) { data.write(piece); });
-    file.sync();  // Once one of the two is replaced, nothing may stop the other.
-    data.commit();
+void keep_off_files(const ModelProto& model, const fs::path& path, const char* what) {
+  for (const fs::path& file : model.files) {
+    if (is_same_file(file, path))
+      fail("{}: {} would replace the model{}", path.string(), what,
+           &file == model.files.data() ? "" : "'s external data");
   }
+}
+
+void check_model_path(const ModelProto& model, const fs::path& path) {
+  if (!is_the_input(model, path)) keep_off_files(model, path, "the output");
+  const AtomicFile trial(path, link_rule(model, path));
+}
+
+void write_model(const ModelProto& model, const fs::path& path) {
+  check_model_path(model, path);
+  Encoder plan("data", false);
+  const bool all_external = plan.model(model).size() > kLargestMessage - (size_t{16} << 20);
+  const auto write_graph = [&](AtomicFile& file, const fs::path& data) {
+    Encoder encoder(data.filename().string(), all_external);
+    encoder.model(model).write([&](std::string_view piece) { file.write(piece); });
+    file.sync();
+    return encoder;
+  };
+  AtomicFile file(path, link_rule(model, path));
+  if (!all_external && !plan.has_external()) {
+    write_graph(file, "");
+    return file.commit();
+  }
+  const fs::path target = data_path_for(model, path), spare = free_name_like(target);
+  AtomicFile data(spare);
+  write_graph(file, target).write_external([&](std::string_view piece) { data.write(piece); });
+  if (spare == target) {
+    data.commit();
+    return file.commit();
+  }
+  // Two files cannot be replaced at once. So the new data first gets a spare name, and a graph that
+  // reads it there stands in while the usual name changes hands.
+  AtomicFile stand_in(path, link_rule(model, path));
+  write_graph(stand_in, spare);
+  data.commit();
+  stand_in.commit();
+  std::error_code error;
+  fs::remove(target, error);
+  fs::create_hard_link(spare, target, error);
+  if (error) return;  // On a file system without links, the spare name stays.
   file.commit();
+  fs::remove(spare, error);
 }
 
 }  // namespace onnxgrad::onnx

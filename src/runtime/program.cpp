@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/fail.hpp"
+#include "core/interrupt.hpp"
 #include "core/memory.hpp"
 #include "graph/verify.hpp"
 #include "transforms/fuse.hpp"
@@ -69,6 +70,7 @@ void Program::prepare(const Device& device, bool in_place, size_t slack) {
   worker_bytes_ = 0;
   std::vector<size_t> scratch_bytes;
   for (ir::Step& step : schedule_.steps) {
+    poll_interrupt();
     step.commits = schedule_.writes_state(step);
     const Call& call = calls_.emplace_back(
         ir::is_effect(step.op) ? Call() : kernels_.prepare(step, device, workers_));

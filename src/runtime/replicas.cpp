@@ -143,6 +143,11 @@ void Replicas::tell(Status status, std::string_view cause) {
 }
 
 void Replicas::together(std::string_view purpose, const std::function<void()>& work) {
+  if (transport_.is_open() && !transport_.allows_this_thread()) {
+    fail(
+        "MPI's thread level does not allow this: start it with MPI_Init_thread and "
+        "MPI_THREAD_SERIALIZED, or with MPI_THREAD_FUNNELED and train on the main thread");
+  }
   if (getpid() != process_) fail("a forked child is not one of the replicas");
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) fail("another thread is using the replicas");

@@ -30,6 +30,8 @@ class Transport {
   /// Also moves things along.
   virtual bool is_done(Lane lane) = 0;
 
+  /// Whether MPI's thread level lets the calling thread use it, beside threads that do not.
+  virtual bool allows_this_thread() const = 0;
   /// Whether MPI has not been finalized.
   virtual bool is_open() const = 0;
   virtual void close() = 0;

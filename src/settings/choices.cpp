@@ -32,6 +32,7 @@ Loss one_loss(std::string text, const Settings& given) {
   Loss loss = loss_named(name);
   if (name == "cross_entropy" || (name == "auto" && has_cross_entropy_options(given.cross_entropy)))
     loss = given.cross_entropy;
+  if (auto* entropy = std::get_if<CrossEntropy>(&loss)) entropy->finds_shift = name == "auto";
   if (name == "huber") loss = Huber{.delta = given.delta.value_or(Huber().delta)};
   if (name == "contrastive")
     loss = Contrastive{.temperature = given.temperature.value_or(Contrastive().temperature),
@@ -86,7 +87,8 @@ LrSchedule chosen_schedule(const Settings& given, double peak) {
     return Linear{peak, given.schedule_steps, warmup, given.final_lr.value_or(0)};
   if (given.schedule_steps || given.final_lr)
     fail("--schedule-steps and --final-lr need --schedule cosine or linear");
-  if (name != "step") return given.warmup ? StepDecay{peak, 1, 1, warmup} : LrSchedule();
+  if (name != "step")
+    return given.warmup || !name.empty() ? StepDecay{peak, 1, 1, warmup} : LrSchedule();
   if (!given.step_every) fail("--schedule step needs --step-every");
   return StepDecay{peak, *given.step_every, given.step_factor.value_or(0.1), warmup};
 }
@@ -107,7 +109,7 @@ std::map<std::string, std::string> settings_in(std::string text) {
 }
 
 Optimizer chosen_optimizer(const Settings& given) {
-  Optimizer optimizer = optimizer_named(given.optimizer);
+  Optimizer optimizer = optimizer_named(given.optimizer.empty() ? "adamw" : given.optimizer);
   if (given.lr) set_option(optimizer, "lr", *given.lr);
   if (given.weight_decay) set_option(optimizer, "weight_decay", *given.weight_decay);
   if (given.momentum)
@@ -190,6 +192,10 @@ TrainerOptions trainer_options(const Settings& given) {
   TrainerOptions options = given.trainer;
   options.loss = chosen_loss(given);
   options.optimizer = chosen_optimizer(given);
+  options.choose_lr = given.optimizer.empty() && !given.lr &&
+                      std::ranges::none_of(given.optimizer_options, [](const std::string& text) {
+                        return settings_in(text).contains("lr");
+                      });
   options.precision = precision_named(given.precision);
   options.loss_scale = chosen_scale(given);
   validate(options.loss_scale);
@@ -203,8 +209,9 @@ TrainerOptions trainer_options(const Settings& given) {
 FitOptions fit_options(const Settings& given) {
   FitOptions options = given.fit;
   options.progress = !given.quiet;
-  if (options.checkpoint.empty() && (options.resume || options.checkpoint_every))
-    fail("{} needs --checkpoint", options.resume ? "--resume" : "--checkpoint-every");
+  if (options.checkpoint.empty() &&
+      (options.checkpoint_every || (options.resume && options.rescue.empty())))
+    fail("{} needs --checkpoint", options.checkpoint_every ? "--checkpoint-every" : "--resume");
   if (given.validation.empty()) return options;
   std::error_code ignored;
   if (!std::filesystem::exists(given.validation, ignored)) {

@@ -95,6 +95,11 @@ void add_loading(Table& table, LoadOptions& load) {
               const std::string key = take_until(text, '=');
               load.conv.set(key, text);
             });
+  table.add("class-names", Takes::OneEachTime, "A,B,C",
+            "The class of each output, where the file does not say", [&load](std::string text) {
+              do load.class_names.push_back(take_until(text, ','));
+              while (!text.empty());
+            });
 }
 
 void add_reading(Table& table, Dataset& data) {
@@ -108,7 +113,7 @@ void add_reading(Table& table, Dataset& data) {
       "Images: height and width, or one number, if the model leaves them open. By default, 224");
   table.add("mean", data.mean,
             "Images: pixels from 0 to 1 become (pixel - mean) / std. One number, or one for each "
-            "channel. A trained model remembers both");
+            "channel. By default, both are what the model expects");
   table.add("std", data.std, "Images: see --mean");
   table.topic = Topic::Varying;
   table.add("flip", data.flip, "Images: mirror half of them while training");
@@ -118,17 +123,22 @@ void add_reading(Table& table, Dataset& data) {
 void add_fitting(Table& table, Settings& given) {
   FitOptions& fit = given.fit;
   table.topic = Topic::BatchSize;
-  table.add("batch-size", fit.batch_size, "Samples in a batch. By default, 64", kCount);
+  table.add("batch-size", fit.batch_size,
+            "Samples in a batch. By default, up to 64, as suits the data", kCount);
   table.topic = Topic::Fitting;
   table.add("epochs", fit.epochs, "Passes over the data. By default, 1", kCount);
   table.add("validation", given.validation,
             "Data to evaluate on after each epoch, or a share to hold out, such as 0.1");
-  table.add("patience", fit.patience, "Stop after this many epochs without a lower loss", kCount);
+  table.add("patience", fit.patience,
+            "Stop after this many epochs without a lower loss, and end with the best", kCount);
   table.add("keep-best", fit.keep_best, "End with the epoch that had the lowest loss");
   table.add("checkpoint", fit.checkpoint,
-            "A .safetensors file, saved after each epoch and on Ctrl-C or SIGTERM");
+            "A .safetensors file, saved after each epoch and when the run ends early");
   table.add("checkpoint-every", fit.checkpoint_every, "Also save after this many updates", kCount);
-  table.add("resume", fit.resume, "Go on from the checkpoint, if it exists");
+  table.add("resume", fit.resume,
+            "Go on from the checkpoint, or from where an earlier run ended early");
+  table.add("standardize", fit.standardize,
+            "On by default. With =false, a table's columns and target stay raw");
   table.add("report", fit.report, "Write an HTML page about the run");
   table.add("quiet", given.quiet, "Show no progress");
 }
@@ -138,7 +148,8 @@ void add_optimizer(Table& table, Settings& given) {
   table.add("optimizer", given.optimizer,
             "adamw (the default), adam, sgd, rmsprop, adagrad, adadelta, lamb or muon");
   table.add("lr", given.lr,
-            "The learning rate, or its peak. By default, PyTorch's: 0.001 for adamw");
+            "The learning rate, or its peak. By default, it is chosen, or with --optimizer it is "
+            "PyTorch's");
   table.add("weight-decay", given.weight_decay, "By default, PyTorch's: 0.01 for adamw");
   table.add("momentum", given.momentum, "For sgd, rmsprop and muon");
   table.add("optimizer-option", given.optimizer_options, Takes::OneEachTime, "KEY=VALUE",

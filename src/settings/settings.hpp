@@ -31,7 +31,7 @@ struct Settings {
   std::optional<double> delta, temperature;
   std::optional<std::string> pooling;
 
-  std::string optimizer = "adamw", schedule;
+  std::string optimizer, schedule;
   std::optional<double> lr, weight_decay, momentum, final_lr, step_factor;
   std::optional<int64_t> schedule_steps, warmup, step_every;
   std::vector<std::string> optimizer_options, groups;

@@ -77,6 +77,7 @@ std::string as_text(const T& value) {
     ONNXGRAD_FIELD(weight);
     ONNXGRAD_FIELD(axis);
     ONNXGRAD_FIELD(shift);
+    ONNXGRAD_FIELD(finds_shift);
     ONNXGRAD_FIELD(delta);
     ONNXGRAD_FIELD(temperature);
     ONNXGRAD_FIELD(pooling);
@@ -126,15 +127,16 @@ Clauses clauses_of(const Model::State& model, const TrainerOptions& options,
                   {"the model", digest_of(model)},
                   {"the trained weights", fmt::format("{} ({})", trained.size(), names.text())},
                   {"the loss", fmt::format("{} {}", name_of(options.loss), as_text(options.loss))},
-                  {"the optimizer", std::string(name_of(options.optimizer))},
+                  {"the optimizer", std::string(name_of(*options.optimizer))},
                   {"the optimizer's schedule or groups", as_text(options.optimizer)},
+                  {"choosing the learning rate", as_text(options.choose_lr)},
                   {"seed", as_text(options.seed)},
                   {"precision", std::string(name_of(options.precision))},
                   {"loss_scale", as_text(options.loss_scale)},
                   {"accumulate", as_text(options.accumulate)},
                   {"clip_norm", as_text(options.clip_norm)},
                   {"shard_optimizer", as_text(options.shard_optimizer)}};
-  for (const auto& [name, value] : options_of(options.optimizer))
+  for (const auto& [name, value] : options_of(*options.optimizer))
     clauses.emplace_back(name, as_text(value));
   return clauses;
 }
@@ -142,6 +144,7 @@ Clauses clauses_of(const Model::State& model, const TrainerOptions& options,
 Clauses clauses_of(const FitOptions& options) {
   return {{"epochs", as_text(options.epochs)},
           {"batch_size", as_text(options.batch_size)},
+          {"standardize", as_text(options.standardize)},
           {"patience", as_text(options.patience)},
           {"keep_best", as_text(options.keep_best)},
           {"having a checkpoint", as_text(!options.checkpoint.empty())},

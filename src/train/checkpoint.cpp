@@ -1,13 +1,15 @@
 // Checkpoints. docs/checkpoints.md describes the format, which later releases must go on reading.
-#include <zlib.h>
-
 #include <algorithm>
 #include <cstring>
 
+#include "core/checksum.hpp"
+#include "core/files.hpp"
 #include "core/text.hpp"
 #include "data/safetensors.hpp"
+#include "onnx/file_classes.hpp"
 #include "onnx/making.hpp"
 #include "onnx/nibbles.hpp"
+#include "onnx/uses.hpp"
 #include "train/conventions.hpp"
 #include "train/migration.hpp"
 #include "train/pooled.hpp"
@@ -22,11 +24,7 @@ using data::Safetensors;
 
 constexpr const char* kFormat = "1";
 
-uint32_t crc_of(std::string_view bytes, uint32_t before = 0) {
-  return bytes.empty()
-             ? before
-             : crc32_z(before, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
-}
+using onnxgrad::crc_of;
 
 uint32_t crc_of(const Tensor& given, uint32_t before = 0) {
   const Tensor tensor = given.contiguous();
@@ -49,12 +47,12 @@ std::string checksum_of(const Safetensors& contents) {
 std::string fingerprint_of(const onnx::GraphProto& graph) {
   uint32_t total = 0;
   onnx::each_node(graph, [&](const onnx::NodeProto& node) {
-    if (!node.is("Constant") && !node.is("Identity") && !node.is("Dropout"))
+    if (!node.is("Constant") && !node.is("Identity") && !node.is("Dropout") &&
+        !onnx::is_scaling_node(node))
       total += crc_of(node.full_type());
   });
   for (const auto& tensor : graph.initializers) {
-    if (contains(std::array{DType::Int8, DType::UInt8, DType::Int4, DType::UInt4}, tensor->dtype))
-      total += crc_of(onnx::unpacked(*tensor));
+    if (onnx::is_quantized_type(tensor->dtype)) total += crc_of(onnx::unpacked(*tensor));
   }
   return fmt::format("{:08x}", total);
 }
@@ -67,7 +65,7 @@ std::map<std::string, std::string> metadata_of(const State& state) {
           {"lora_alpha", adapters.empty() ? "" : fmt::format("{:.3g}", adapters[0].alpha)},
           {"model", fingerprint_of(state.model.proto.graph)},
           {"trained", fmt::format("{:08x}", trained)},
-          {"optimizer", std::string(name_of(state.options.optimizer))},
+          {"optimizer", std::string(name_of(*state.options.optimizer))},
           {"accumulate", std::to_string(state.options.accumulate)}};
 }
 
@@ -103,6 +101,15 @@ void each_number(Place& place, const Visit& visit) {
   visit("fit/best_epoch", place.best_epoch);
 }
 
+template <class OwnRecipe, class Visit>
+void each_recipe_number(OwnRecipe& recipe, const Visit& visit) {
+  visit("recipe/base_lr", recipe.base_lr);
+  visit("recipe/peak_lr", recipe.peak_lr);
+  visit("recipe/warmup", recipe.warmup);
+  visit("recipe/decays", recipe.decays);
+  visit("recipe/pretrained", recipe.is_pretrained);
+}
+
 std::string own(std::string_view name) { return fmt::format("onnxgrad/{}", name); }
 
 Safetensors contents_of(const State& state, const Pooled& pooled) {
@@ -132,9 +139,17 @@ Safetensors contents_of(const State& state, const Pooled& pooled) {
           state.lr.chosen,
           state.scaler.is_automatic() ? state.scaler.scale() : NAN}
       .each(add_number);
+  if (state.nonfinite_steps > 0) add_number("nonfinite_steps", state.nonfinite_steps);
+  if (state.recipe) {
+    each_recipe_number(*state.recipe, add_number);
+    for (const auto& [name, factor] : state.recipe->factors)
+      add_number("recipe/factor/" + name, factor);
+  }
+  describe_edits(state, contents.metadata);
   if (state.place) {
     const FitPlace& place = *state.place;
     each_number(place, add_number);
+    if (place.data_checksum) add_number("fit/data", *place.data_checksum);
     tensors[own("fit/terms")] = Tensor::from({std::ssize(place.epoch.terms)}, place.epoch.terms);
     add_all("best/", place.best);
     for (size_t epoch = 0; epoch < place.history.size(); ++epoch) {
@@ -150,11 +165,21 @@ Safetensors contents_of(const State& state, const Pooled& pooled) {
   return contents;
 }
 
+void check_whole(const Safetensors& contents) {
+  const std::map<std::string, std::string>& found = contents.metadata;
+  const auto format = found.find("onnxgrad_checkpoint");
+  if (format == found.end()) fail("it is a safetensors file, but not a checkpoint of onnxgrad");
+  if (format->second != kFormat)
+    fail("its format is version {}, and this release reads only version {}", format->second,
+         kFormat);
+  if (!found.contains("checksum") || found.at("checksum") != checksum_of(contents))
+    fail("it is damaged: its checksum does not match");
+}
+
 /// Checks a whole checkpoint, and allocates all that it needs, before `apply` changes anything.
 class Restoration {
  public:
   Restoration(State& state, Safetensors contents) : state_(state), contents_(std::move(contents)) {
-    check_metadata();
     for (const onnx::Weight* weight : stored_weights(state))
       copies_.emplace_back(weight->storage(), take(weight->name, weight->storage()));
     for (const auto& [name, tensor] : contents_.tensors) {
@@ -170,10 +195,20 @@ class Restoration {
     };
     numbers_.each(read);
     check_settings();
+    if (contents_.tensors.contains(own("nonfinite_steps")))
+      read("nonfinite_steps", nonfinite_steps_);
+    if (contents_.tensors.contains(own("recipe/base_lr"))) {
+      Recipe& recipe = recipe_.emplace();
+      each_recipe_number(recipe, read);
+      for (const std::string& name : names_under("recipe/factor/"))
+        read("recipe/factor/" + name, recipe.factors[name]);
+    }
     take_memories();
     if (contents_.tensors.contains(own("fit/terms"))) {
       FitPlace& place = place_.emplace();
       each_number(place, read);
+      if (contents_.tensors.contains(own("fit/data")))
+        read("fit/data", place.data_checksum.emplace());
       take_place(place);
     }
     if (!contents_.tensors.empty())
@@ -190,6 +225,14 @@ class Restoration {
       if (contents_.metadata.contains(key))
         onnx::set_metadata(state_.model.proto, key, contents_.metadata.at(key));
     }
+    const std::vector<std::string> classes = conventions_of(state_.model.proto).classes;
+    if (!classes.empty()) onnx::update_file_classes(state_.model.proto, classes);
+    state_.set_classes(classes);
+    // Without a recipe, the run goes on at its optimizer's own rate.
+    state_.recipe = state_.options.choose_lr ? std::move(recipe_) : std::nullopt;
+    state_.follow_recipe();
+    state_.nonfinite_steps = nonfinite_steps_;
+    state_.nonfinite_in_a_row = 0;
     state_.steps = numbers_.steps;
     state_.steps_remembered = numbers_.steps_remembered;
     state_.pending = numbers_.pending;
@@ -206,17 +249,6 @@ class Restoration {
   }
 
  private:
-  void check_metadata() {
-    const std::map<std::string, std::string>& found = contents_.metadata;
-    const auto format = found.find("onnxgrad_checkpoint");
-    if (format == found.end()) fail("it is a safetensors file, but not a checkpoint of onnxgrad");
-    if (format->second != kFormat)
-      fail("its format is version {}, and this release reads only version {}", format->second,
-           kFormat);
-    if (!found.contains("checksum") || found.at("checksum") != checksum_of(contents_))
-      fail("it is damaged: its checksum does not match");
-  }
-
   void check_settings() {
     std::map<std::string, std::string> wanted = metadata_of(state_);
     std::map<std::string, std::string>& found = contents_.metadata;
@@ -301,7 +333,7 @@ class Restoration {
       // The replicas' sums will be added, so only one of them takes these.
       if (!state_.is_leader()) continue;
       put_into(sums_[name], found, like);
-      for (size_t i = 0; i < reached_.size(); ++i)
+      for (size_t i = 0; state_.replication && i < reached_.size(); ++i)
         reached_[i] += state_.trained[i] == weight ? 1 : 0;
     }
   }
@@ -327,6 +359,8 @@ class Restoration {
   Safetensors contents_;  // What has not been taken yet.
   std::vector<std::pair<Tensor, Tensor>> copies_;
   Numbers numbers_{};
+  int64_t nonfinite_steps_ = 0;
+  std::optional<Recipe> recipe_;
   std::vector<Tensors> memories_;
   Tensors sums_;
   std::vector<double> reached_;
@@ -346,11 +380,12 @@ void restore_from(State& state, std::string_view bytes) {
   const std::lock_guard lock(state.model.mutex);
   state.check_current();
   if (state.is_fitting) fail("a checkpoint cannot be restored while fit is running");
-  Migration migration(state, contents.tensors);
+  check_whole(contents);
+  Migration migration(state, contents);
   Restoration restoration(state, std::move(contents));
   if (state.replicas != nullptr) state.replicas->meet("applying a checkpoint");
-  restoration.apply();
   migration.keep();
+  restoration.apply();
 }
 
 /// Where rank 0 has all of the state, the others need not take part.
@@ -367,8 +402,11 @@ void with_pooled(State& state, const std::string& name, bool for_all, const Work
 }  // namespace
 
 void Trainer::save(const std::filesystem::path& path) const {
-  with_pooled(*state_, path.string(), false,
-              [&](const Safetensors& contents) { data::write_safetensors(path, contents); });
+  with_pooled(*state_, path.string(), false, [&](const Safetensors& contents) {
+    onnx::keep_off_files(state_->model.proto, path, "the checkpoint");
+    data::write_safetensors(path, contents);
+  });
+  state_->model.use([&] { state_->checkpoint_file = std::filesystem::absolute(path); });
 }
 
 std::string Trainer::save_bytes() const {
@@ -384,6 +422,7 @@ void Trainer::restore(const std::filesystem::path& path) {
       state_->is_leader() ? restore_from(*state_, MappedFile(path).bytes())
                           : restore_from(*state_, "");
     });
+    state_->model.use([&] { state_->checkpoint_file = std::filesystem::absolute(path); });
   });
 }
 

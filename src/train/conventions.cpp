@@ -6,8 +6,9 @@
 
 #include "core/text.hpp"
 #include "data/loader.hpp"
-#include "onnx/making.hpp"
-#include "train/model_state.hpp"
+#include "onnx/editing.hpp"
+#include "onnx/file_classes.hpp"
+#include "train/defaults/pixels.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -19,19 +20,10 @@ void each_convention(Conventions& all, const Visit& visit) {
              std::tie(all.classes, all.columns, all.image_size, all.mean, all.std));
 }
 
-/// As scikit-learn's exporter writes them.
-std::vector<std::string> class_attribute(const onnx::GraphProto& graph) {
-  for (const onnx::NodeProto& node : graph.nodes) {
-    const onnx::Attribute* names = node.find("classlabels_strings");
-    if (names != nullptr && std::ranges::all_of(names->texts, is_utf8)) return names->texts;
-  }
-  return {};
-}
-
 }  // namespace
 
 data::Conventions conventions_of(const onnx::ModelProto& model) {
-  data::Conventions conventions{.classes = class_attribute(model.graph)};
+  data::Conventions conventions{.classes = onnx::file_classes(model)};
   each_convention(conventions, [&]<class T>(const char* key, std::vector<T>& values) {
     const auto list = nlohmann::json::parse(onnx::metadata_of(model, key), nullptr, false);
     const auto fits = [](const nlohmann::json& each) {
@@ -52,48 +44,66 @@ void remember(onnx::ModelProto& model, const data::Conventions& conventions) {
         model, key,
         nlohmann::json(values).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   });
+  if (!conventions.classes.empty()) onnx::update_file_classes(model, conventions.classes);
 }
 
-std::optional<int64_t> outputs_per_sample(const onnx::GraphProto& graph,
-                                          const std::string& output) {
-  const auto found = std::ranges::find_if(graph.outputs, [&](const ValueInfo& info) {
+void name_classes(Model::State& model, const std::vector<std::string>& names) {
+  data::Conventions conventions;
+  std::set<std::string> seen;
+  for (const std::string& name : names) {
+    const std::string& own = conventions.classes.emplace_back(composed(trimmed(name)));
+    if (own.empty() || !is_utf8(own) || !seen.insert(own).second)
+      fail("the class names must differ, and be text, but one is \"{}\"", name);
+  }
+  const int64_t outputs = outputs_per_sample(model, "").value_or(std::ssize(names));
+  if (std::ssize(names) != std::max<int64_t>(outputs, 2))
+    fail("it has {} outputs, but {} class names are given", outputs, names.size());
+  remember(model.proto, conventions);
+}
+
+std::optional<int64_t> outputs_per_sample(const Model::State& model, const std::string& output) {
+  const std::vector<ValueInfo>& outputs = model.proto.graph.outputs;
+  const auto found = std::ranges::find_if(outputs, [&](const ValueInfo& info) {
     return output.empty() ? is_float(info.dtype) : info.name == output;
   });
-  if (found == graph.outputs.end() || !found->shape) return std::nullopt;
-  int64_t count = 1;
-  for (size_t axis = 1; axis < found->shape->size(); ++axis) {
-    const auto* size = std::get_if<int64_t>(&(*found->shape)[axis]);
-    if (size == nullptr || *size < 1 || *size > kMaxElements / count) return std::nullopt;
-    count *= *size;
-  }
-  return count;
+  if (found == outputs.end()) return std::nullopt;
+  const auto fixed_count = [](const ValueInfo& info) -> std::optional<int64_t> {
+    if (!info.shape) return std::nullopt;
+    int64_t count = 1;
+    for (size_t axis = 1; axis < info.shape->size(); ++axis) {
+      const auto* size = std::get_if<int64_t>(&(*info.shape)[axis]);
+      if (size == nullptr || *size < 1 || *size > kMaxElements / count) return std::nullopt;
+      count *= *size;
+    }
+    return count;
+  };
+  if (const std::optional<int64_t> declared = fixed_count(*found)) return declared;
+  if (found->shape && found->shape->size() != 2) return std::nullopt;
+  // Exporters often leave the number of classes undeclared.
+  const Shape shape = onnx::example_shape(model.proto, model.weights, found->name,
+                                          evaluator_on(model.device.host()));
+  const bool is_sure =
+      shape.size() == 2 && (!contains(onnx::kExampleLengths, shape[1]) ||
+                            std::ranges::all_of(model.inputs, [&](const ValueInfo& input) {
+                              return fixed_count(input).has_value();
+                            }));
+  return is_sure ? std::optional(shape[1]) : std::nullopt;
 }
 
 std::vector<std::string> Model::class_names() const {
   return state_->use([&] { return conventions_of(state_->proto).classes; });
 }
 
-int64_t Model::fit_head(const Dataset& data, uint64_t seed) {
-  if (holds_arrays(data.path)) return 0;
-  data::Wanted wanted{.labels = {"labels"}, .is_training = true};
-  const std::optional<int64_t> outputs = state_->use([&] {
-    wanted.conventions = conventions_of(state_->proto);
-    return outputs_per_sample(state_->proto.graph, "");
-  });
-  const std::vector<std::string> classes = data::open_samples(data, wanted).conventions.classes;
-  const int64_t count = std::ssize(classes), room = std::max<int64_t>(outputs.value_or(count), 2);
-  if (count < 2 || count == room || classes == wanted.conventions.classes) return 0;
-  replace_head(count, seed);
-  return count;
-}
-
 NextBatch Model::read(const Dataset& data, int64_t batch_size, const std::string& labels) const {
   data::Wanted wanted = state_->use([&] {
-    return data::Wanted{
-        inputs(), {}, outputs_per_sample(state_->proto.graph, ""), conventions_of(state_->proto)};
+    data::Wanted own{inputs(), {}, outputs_per_sample(*state_, ""), conventions_of(state_->proto)};
+    find_pixel_scale(*state_, data, own);
+    return own;
   });
   if (!labels.empty()) wanted.labels = {labels};
-  return data::Loader(data, wanted, batch_size, "").start({});
+  data::Loader loader(data, wanted, "");
+  loader.set_batch_size(batch_size);
+  return loader.start({});
 }
 
 }  // namespace onnxgrad

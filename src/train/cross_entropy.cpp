@@ -32,6 +32,51 @@ std::optional<int> softmax_axis(Value y) {
   return std::nullopt;
 }
 
+/// Absent unless `terms / total` is exp(x) / sum(exp(x)) along one axis, or 1 / (1 + exp(x)).
+Value activation_of_quotient(Value terms, Value total) {
+  total = unbroadcast(total);
+  if (uniform_value(terms) == 1 && total.node().is(ScalarOp::Add)) {
+    for (const int one : {0, 1}) {
+      if (uniform_value(total.operand(one)) == 1 && total.operand(1 - one).node().is(ScalarOp::Exp))
+        return sigmoid(-total.operand(1 - one).operand(0));
+    }
+  }
+  const Shape shape = total.shape();
+  while (total.node().op == Op::Reshape) total = total.operand(0);
+  if (!terms.node().is(ScalarOp::Exp) || total.node().op != Op::Reduce ||
+      total.node().get<Combiner>() != Combiner::Sum || total.operand(0).id() != terms.id() ||
+      total.shape() != shape)
+    return {};
+  const Axes axes = reduced_axes(terms.shape(), shape);
+  return axes.size() == 1 ? softmax(terms.operand(0), axes[0]) : Value();
+}
+
+/// Absent unless `y` is such an activation.
+Value raised_activation(Value y) {
+  const Node& node = y.node();
+  if (node.is(ScalarOp::Div)) return activation_of_quotient(y.operand(0), y.operand(1));
+  for (int side = 0; node.is(ScalarOp::Mul) && side < 2; ++side) {
+    const Value inverse = unbroadcast(y.operand(side));
+    if (inverse.node().is(ScalarOp::Div) && uniform_value(inverse.operand(0)) == 1)
+      return activation_of_quotient(y.operand(1 - side), inverse.operand(1));
+  }
+  if (node.is(ScalarOp::Exp) &&
+      before_final(y.operand(0), [](const Node& each) { return each.op == Op::LogSoftmax; }))
+    return softmax(y.operand(0), softmax_axis(y.operand(0)).value_or(-1));
+  // Keras keeps probabilities a little away from 0 and 1.
+  if (node.is(ScalarOp::Clamp) && uniform_value(y.operand(1)).value_or(1) <= 1e-3 &&
+      uniform_value(y.operand(2)).value_or(0) >= 1 - 1e-3) {
+    const Value inner = with_final_activation(y.operand(0));
+    const auto gives_probabilities = [](const Node& each) {
+      return each.op == Op::Softmax || each.is(ScalarOp::Sigmoid);
+    };
+    return before_final(inner, gives_probabilities) ? inner : Value();
+  }
+  const Value inner = passes_through(node) ? raised_activation(y.operand(0)) : Value();
+  if (!inner || keeps_places(node)) return inner;
+  return node.op == Op::Reshape ? reshape(inner, y.shape()) : transpose(inner, node.get<Axes>());
+}
+
 /// Whether `labels` are one class index for each position, perhaps with a class axis of size 1.
 bool fits_indices(Shape shape, int axis, const Shape& labels) {
   shape[axis] = 1;
@@ -142,6 +187,11 @@ Value before_final(Value y, const std::function<bool(const Node&)>& matches) {
   const Value inner = passes_through(node) ? before_final(y.operand(0), matches) : Value();
   if (!inner || keeps_places(node)) return inner;
   return node.op == Op::Reshape ? reshape(inner, y.shape()) : transpose(inner, node.get<Axes>());
+}
+
+Value with_final_activation(Value y) {
+  const Value raised = raised_activation(y);
+  return raised ? raised : y;
 }
 
 std::optional<Logits> final_softmax(Value y) {

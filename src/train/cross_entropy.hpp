@@ -8,6 +8,9 @@ namespace onnxgrad {
 /// If `y` is a node that `matches`, seen through views and casts: its operand, through the same.
 ir::Value before_final(ir::Value y, const std::function<bool(const ir::Node&)>& matches);
 
+/// `y`, with a final softmax or sigmoid that is spelled out in arithmetic as the primitive.
+ir::Value with_final_activation(ir::Value y);
+
 struct Logits {
   ir::Value value;
   int axis;

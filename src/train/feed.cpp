@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "core/batch_axis.hpp"
 #include "graph/builders.hpp"
 
 namespace onnxgrad {
@@ -78,6 +79,7 @@ size_t Feed::add(std::string_view name, const Tensor& tensor) {
 
 void Feed::add_model_inputs(const Model::State& model, std::span<const ValueInfo* const> declared,
                             const Tensors& batch) {
+  batch_name_ = model.batch_name;
   for (const ValueInfo* info : declared) {
     const auto take = [&](const std::string& key) {
       const auto found = batch.find(key);
@@ -112,7 +114,14 @@ void Feed::add_model_inputs(const Model::State& model, std::span<const ValueInfo
 }
 
 int64_t Feed::samples() const {
-  return model_inputs_.empty() || tensors_[0].rank() == 0 ? 1 : tensors_[0].shape()[0];
+  for (size_t i = 0; i < model_inputs_.size(); ++i) {
+    const std::optional<int> axis = axis_named(*model_inputs_[i], batch_name_);
+    if (axis && *axis < tensors_[i].rank()) return tensors_[i].shape()[*axis];
+  }
+  for (size_t i = 0; i < model_inputs_.size(); ++i) {
+    if (tensors_[i].rank() > 0) return tensors_[i].shape()[0];
+  }
+  return 1;
 }
 
 void Feed::lower(onnx::Lowering& lowering, const ir::Values& values,

@@ -26,7 +26,7 @@ class Feed {
 
   std::string_view kind() const { return kind_; }
   std::span<const Tensor> tensors() const { return std::span(tensors_).first(count_); }
-  /// The first model input's first size, or 1.
+  /// Along the axis that is named for the batch, or else the first input's first size, or 1.
   int64_t samples() const;
 
   /// Lowers `outputs`. `values` are the graph's inputs, one for each tensor.
@@ -34,7 +34,7 @@ class Feed {
              const std::vector<std::string>& outputs) const;
 
  private:
-  std::string kind_;
+  std::string kind_, batch_name_;
   std::vector<Tensor> tensors_;
   size_t count_ = 0;
   std::vector<const ValueInfo*> model_inputs_;

@@ -2,28 +2,21 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/files.hpp"
+#include "core/checksum.hpp"
 #include "core/random.hpp"
-#include "core/text.hpp"
 #include "train/agreement.hpp"
 #include "train/conventions.hpp"
+#include "train/defaults/preparation.hpp"
+#include "train/gradient_watch.hpp"
 #include "train/passes.hpp"
 #include "train/progress.hpp"
 #include "train/report.hpp"
+#include "train/run_saver.hpp"
 
 namespace onnxgrad {
 namespace {
 
 using State = Trainer::State;
-
-/// Of a weight's storage, which has no gaps.
-bool has_nan(const Tensor& storage) {
-  const auto scan = [&](const auto* values) {
-    return std::any_of(values, values + storage.size(), [](auto x) { return std::isnan(x); });
-  };
-  return storage.dtype() == DType::Float64 ? scan(storage.data<double>())
-                                           : scan(storage.data<float>());
-}
 
 /// As this replica is to follow them.
 FitOptions checked(FitOptions options, const State& state) {
@@ -32,30 +25,12 @@ FitOptions checked(FitOptions options, const State& state) {
        {std::pair("patience", options.patience), {"checkpoint_every", options.checkpoint_every}}) {
     if (value.value_or(1) < 1) fail("{} must be at least 1, but is {}", name, value.value_or(1));
   }
-  if (options.checkpoint.empty() && (options.resume || options.checkpoint_every))
-    fail("{} needs a checkpoint's path", options.resume ? "resume" : "checkpoint_every");
   if (options.validation && options.validation_share)
     fail("there is both validation data and a share to hold out");
-  // A path that cannot be written should not take an epoch to show.
-  for (const std::filesystem::path& path : {options.checkpoint, options.report}) {
-    if (!path.empty() && state.is_leader()) const AtomicFile trial(path);
-  }
+  if (state.is_fitting) fail("fit is already running on this trainer");
   if (state.replicas != nullptr) agree_on(*state.replicas, clauses_of(options));
   options.progress = options.progress && state.is_leader();
   return options;
-}
-
-/// A path of the same kind as the training data's is read with its options.
-Data read_like(const Data& data, const Data& training) {
-  const auto* path = std::get_if<std::filesystem::path>(&data);
-  const auto* dataset = std::get_if<Dataset>(&training);
-  std::error_code ignored;
-  if (path == nullptr || dataset == nullptr || holds_arrays(*path) ||
-      is_directory(*path, ignored) != is_directory(dataset->path, ignored))
-    return data;
-  Dataset alike = *dataset;
-  alike.path = *path;
-  return alike;
 }
 
 class Fit {
@@ -64,54 +39,50 @@ class Fit {
       : trainer_(trainer),
         state_(state),
         options_(checked(options, state)),
-        wanted_(resume()),
-        loader_(open_loader(state, data, wanted_, options.batch_size, "the data")) {
-    wanted_.is_training = false;
-    wanted_.conventions = loader_.samples().conventions;
-    if (options.validation_share) validation_ = loader_.split_off(*options.validation_share);
-    if (options.validation) {
-      validation_ = open_loader(state, read_like(*options.validation, data), wanted_,
-                                options.batch_size, "the validation data");
-    }
-    // Validation data that does not fit should not take an epoch to show.
-    if (validation_ && validation_->batch_count())
-      evaluated(state, validation_->some(options.batch_size), nullptr);
-    if (const std::string& summary = loader_.samples().summary;
-        options_.progress && !summary.empty())
-      fmt::print(stderr, "{}\n", printable(fmt::format("{}: {}", loader_.name(), summary)));
+        saver_(trainer, state, data, options_),
+        // A checkpoint says how the data was read, so it comes first.
+        data_((saver_.resume(), prepare_run(state, data, options_))),
+        labels_(state, loader_),
+        watch_(state) {
     if (!options.report.empty() && state.is_leader()) report_.emplace(state, options_, loader_);
     // Only Batches differ in number, and a replica whose own have run out goes on with empty ones.
     std::optional<int64_t> batches =
         loader_.batch_count() ? loader_.batch_count() : options.batches;
     if (const int64_t most = largest(batches.value_or(-1)); most >= 0) batches = most;
-    state.model.use([&] { take_place(batches); });
+    std::optional<uint32_t> checksum;
+    if (loader_.batch_count())
+      checksum = crc_of(std::to_string(loader_.size()), loader_.samples().checksum());
+    state.model.use([&] {
+      const bool resumes = take_place(checksum);
+      plan_rates(batches, resumes);
+    });
   }
-  ~Fit() {
+  ~Fit() {  // NOLINT(bugprone-exception-escape): only if memory has run out.
     const std::lock_guard lock(state_.model.mutex);
     state_.is_fitting = false;
+    state_.follow_recipe();
   }
   Fit(const Fit&) = delete;
   Fit& operator=(const Fit&) = delete;
 
   std::vector<Metrics> run() {
-    Replicas* const replicas = state_.replicas;
     try {
-      together(replicas, "fit", [&] {
-        while (epochs_done() < options_.epochs &&
-               !(options_.patience && epochs_done() - place_->best_epoch >= *options_.patience))
-          run_epoch();
+      together(state_.replicas, "fit", [&] {
+        while (epochs_done() < options_.epochs && !is_out_of_patience()) run_epoch();
       });
-    } catch (const Error&) {
-      if (replicas != nullptr && replicas->were_interrupted()) save();
+      if (keeps_best()) state_.owner.set(place_->best);
+      together(state_.replicas, "the end of fit", [&] {
+        if (options_.on_end) options_.on_end();
+        if (report_) report_->write(place_->history);
+      });
+    } catch (const Error& error) {
+      save_after(error);
       throw;
     } catch (...) {
-      if (replicas == nullptr || replicas->were_interrupted()) save();
+      saver_.save_early(false);
       throw;
     }
-    if (options_.keep_best) state_.owner.set(place_->best);
-    together(replicas, "the report", [&] {
-      if (report_) report_->write(place_->history);
-    });
+    saver_.finish();
     return state_.model.use([&] {
       std::vector<Metrics> history = std::move(place_->history);
       state_.place.reset();
@@ -121,32 +92,24 @@ class Fit {
 
  private:
   int64_t epochs_done() const { return std::ssize(place_->history); }
-  void save() const {
-    if (options_.checkpoint.empty()) return;
-    state_.model.use([&] {
-      for (const onnx::Weight* weight : state_.trained) {
-        if (!has_nan(weight->storage())) continue;
-        fail(
-            "weight \"{}\" has become NaN, from a gradient that was not finite, so {} is left as "
-            "it was",
-            weight->name, options_.checkpoint.string());
-      }
-    });
-    together(state_.replicas, "a checkpoint", [&] { trainer_.save(options_.checkpoint); });
+  bool keeps_best() const { return options_.keep_best || options_.patience; }
+  bool is_out_of_patience() const {
+    return options_.patience && epochs_done() - place_->best_epoch >= *options_.patience;
   }
 
-  /// It comes before the data is opened, since a checkpoint says how that was read.
-  data::Wanted resume() {
-    std::error_code ignored;
-    if (options_.resume &&
-        largest(state_.is_leader() && exists(options_.checkpoint, ignored) ? 1 : 0) > 0)
-      trainer_.restore(options_.checkpoint);
-    return state_.model.use([&] {
-      data::Wanted wanted = state_.wanted_data(true);
-      const data::Conventions& known = wanted.conventions;
-      wanted.is_training = !state_.resumes || (known.classes.empty() && known.columns.empty());
-      return wanted;
-    });
+  /// A failure to save must not hide the first one.
+  void save_after(const Error& error) try {
+    const std::string_view cause = error.what();
+    const auto says = [&](std::string_view words) { return cause.find(words) != cause.npos; };
+    const bool is_in_data = says(": input \"") || says(": the batch's \"");
+    const bool has_diverged = says(kUpdatesNotFinite) || (says(kLossNotFinite) && !is_in_data);
+    // A run that diverges at once has learned nothing.
+    if (trainer_.steps() > (has_diverged ? 2 : 0) ||
+        (state_.replicas != nullptr && state_.replicas->were_interrupted()))
+      saver_.save_early(has_diverged);
+  } catch (const Error& second) {
+    if (second.what() != std::string_view(error.what()))
+      tell(state_, fmt::format("the run could not be saved: {}", second.what()));
   }
 
   /// Over the replicas.
@@ -157,46 +120,93 @@ class Fit {
     return own;
   }
 
-  void take_place(std::optional<int64_t> batches) {
-    if (state_.is_fitting) fail("fit is already running on this trainer");
-    if (state_.lr.is_open() && !batches)
-      fail("the schedule needs `steps`, since the number of batches is not known");
+  /// Returns whether the run goes on from a checkpoint's place.
+  bool take_place(std::optional<uint32_t> checksum) {
     const int64_t count = loader_.batch_count().value_or(0),
-                  size = count > 0 ? options_.batch_size : 0;
-    if (!state_.resumes || !state_.place) {
-      place_ = &state_.place.emplace();
-      place_->epoch = no_totals(state_);
-      state_.lr.origin = state_.steps;
-    } else if (place_ = &*state_.place;
-               place_->epoch.batches > 0 &&
-               (place_->batch_size != size || place_->batch_count != count)) {
+                  size = count > 0 ? loader_.batch_size() : 0;
+    bool resumes = state_.resumes && state_.place;
+    // No sample of other data may be skipped, as if it had been seen.
+    const bool is_other_data =
+        resumes && state_.place->data_checksum && state_.place->data_checksum != checksum;
+    if (is_other_data) {
+      resumes = std::ssize(state_.place->history) < options_.epochs;
+      tell(state_,
+           fmt::format("the checkpoint was trained on other data than {}, so {}", loader_.name(),
+                       resumes ? "its epoch starts again" : "a new run starts from its weights"));
+    }
+    place_ = resumes ? &*state_.place : &state_.place.emplace();
+    if (!resumes || is_other_data) place_->epoch = no_totals(state_);
+    if (place_->epoch.batches > 0 && (place_->batch_size != size || place_->batch_count != count)) {
       fail("the checkpoint is part way through {} batches of {}, but {} has {} batches of {}",
            place_->batch_count, place_->batch_size, loader_.name(), count, size);
     }
     // What was lowest counts only if it is the same metric, and its weights are there.
-    if ((epochs_done() > 0 &&
-         place_->history.back().contains("val_loss") != validation_.has_value()) ||
+    if (is_other_data ||
+        (epochs_done() > 0 &&
+         place_->history.back().contains("val_loss") != data_.validation.has_value()) ||
         (options_.keep_best && place_->best.empty() && std::isfinite(place_->lowest))) {
       place_->lowest = INFINITY;
       place_->best_epoch = epochs_done();
       place_->best.clear();
     }
     if (options_.progress && epochs_done() > 0 && epochs_done() >= options_.epochs)
-      fmt::print(stderr, "the checkpoint has had {} epochs already, so none is left to train\n",
-                 epochs_done());
+      tell(state_, fmt::format("the checkpoint has had {} epochs already, so none is left to train",
+                               epochs_done()));
     place_->batch_size = size;
     place_->batch_count = count;
-    if (state_.lr.is_open())
-      state_.lr.length =
-          std::min(options_.epochs, int64_t{1} << 30) *
-          ceil_div(batches.value_or(0), std::min(state_.options.accumulate, kMaxElements));
+    place_->data_checksum = checksum;
+    // The schedule is where those epochs of this data would have left it.
+    if (!resumes || is_other_data)
+      state_.lr.origin = std::max<int64_t>(state_.steps - epochs_done() * updates_in(count), 0);
+    return resumes;
+  }
+
+  int64_t updates_in(int64_t batches) const {
+    return ceil_div(batches, std::min(state_.options.accumulate, kMaxElements));
+  }
+
+  void plan_rates(std::optional<int64_t> batches, bool resumes) {
+    if (state_.lr.is_open() && !batches)
+      fail("the schedule needs `steps`, since the number of batches is not known");
+    std::optional<int64_t> updates;
+    if (batches) updates = std::min(options_.epochs, int64_t{1} << 30) * updates_in(*batches);
+    std::optional<Recipe>& recipe = state_.recipe;
+    if (recipe && (!resumes || (recipe->decays && !updates)))
+      recipe->plan(updates,
+                   place_->batch_size * std::min<int64_t>(state_.options.accumulate, 1 << 20));
+    // Running statistics must forget their start within the run, or the export would use stale
+    // ones.
+    const double momentum =
+        std::max(1 - 10 / static_cast<double>(std::max<int64_t>(updates.value_or(1), 1)),
+                 recipe ? 0.5 : 0.9F);
+    state_.model.edits +=
+        std::exchange(state_.most_momentum, momentum) != momentum && has_statistics() ? 1 : 0;
     state_.resumes = false;
     state_.is_fitting = true;
+    state_.follow_recipe();
+    if (state_.lr.is_open()) state_.lr.length = updates.value_or(0);
+    if (!options_.progress || !recipe || !std::isnan(state_.lr.chosen)) return;
+    tell(state_,
+         fmt::format(
+             "recipe for {} weights: AdamW at about {:.2g}{}{} (--lr and --batch-size give others)",
+             recipe->is_pretrained ? "trained" : "untrained", recipe->peak_lr,
+             state_.lr.is_planned() && recipe->decays
+                 ? fmt::format(", which rises for {} of {} updates and then falls to 0",
+                               recipe->warmup, state_.lr.length)
+                 : "",
+             place_->batch_size > 0 ? fmt::format(", in batches of {}", place_->batch_size) : ""));
+  }
+
+  bool has_statistics() const {
+    return std::ranges::count(state_.model.weights.all(), onnx::Weight::Statistic,
+                              &onnx::Weight::kind) != 0;
   }
 
   Metrics training_metrics() const {
     return state_.model.use([&] {
       Metrics metrics = metrics_of(state_, place_->epoch);
+      if (state_.nonfinite_steps > 0)
+        metrics["nonfinite_steps"] = static_cast<double>(state_.nonfinite_steps);
       if (!state_.scaler.is_active()) return metrics;
       metrics["loss_scale"] = state_.scaler.scale();
       metrics["skipped_steps"] = static_cast<double>(state_.scaler.skipped);
@@ -209,6 +219,7 @@ class Fit {
     Totals& totals = place_->epoch;
     int64_t samples = 0;
     on_next_batch(state_, loader_, totals, [&] {
+      watch_.before_step(batch);
       const Timing timing(state_.programs, report_ && report_->wants_times());
       const double lr = state_.lr.after(state_.steps), scale = state_.scaler.scale();
       const std::vector<Tensor>& results = state_.run(State::Task::Step, batch, {});
@@ -216,7 +227,12 @@ class Fit {
       if (std::isfinite(loss)) add_results(results, totals);
       totals.had_no_loss = totals.had_no_loss || !std::isfinite(loss);
       ++totals.batches;
-      if (!std::exchange(has_stepped_, true)) remember(state_.model.proto, wanted_.conventions);
+      watch_.after_step(batch);
+      if (!std::exchange(has_stepped_, true)) {
+        remember(state_.model.proto, loader_.samples().conventions);
+        if (options_.progress && state_.predicts_next_token)
+          tell(state_, "each position learns to predict the next token");
+      }
       if (report_) report_->add_step(loss, lr, scale);
       samples = state_.samples_fed();
     });
@@ -236,10 +252,14 @@ class Fit {
       progress.update(totals.batches, samples, training_metrics());
       if (const int64_t steps = trainer_.steps();
           options_.checkpoint_every && steps != before && steps % *options_.checkpoint_every == 0)
-        save();
+        saver_.save();
     }
     require_batches(loader_, totals);
-    state_.model.use([&] { state_.apply_pending(); });
+    require_labels(state_, loader_, totals);
+    state_.model.use([&] {
+      state_.apply_pending();
+      watch_.after_epoch(epochs_done() + 1 == options_.epochs);
+    });
   }
 
   void run_epoch() {
@@ -250,21 +270,21 @@ class Fit {
     Metrics metrics = training_metrics();
     Confusion confusion;
     const bool reports = !options_.report.empty();
-    if (validation_) {
-      metrics.merge(metrics_of(
-          state_,
-          evaluated(state_, *validation_, options_.between_steps, reports ? &confusion : nullptr),
-          "val_"));
-    } else if (reports && loader_.batch_count() && state_.objective.judged_output() != nullptr) {
+    if (data_.validation) {
+      const Totals totals = evaluated(state_, *data_.validation, options_.between_steps,
+                                      reports ? &confusion : nullptr);
+      require_labels(state_, *data_.validation, totals);
+      metrics.merge(metrics_of(state_, totals, "val_"));
+    } else if (reports && loader_.batch_count() && state_.objective.judged() != nullptr) {
       evaluated(state_, loader_.some(Report::kSamples), options_.between_steps, &confusion);
     }
     progress.finish(metrics);
     metrics["epoch"] = static_cast<double>(epoch);
     state_.model.use([&] { record(metrics); });
-    save();
+    saver_.save();
     if (report_) {
       report_->add_epoch(place_->history, std::move(confusion),
-                         !options_.keep_best || place_->best_epoch == epoch);
+                         !keeps_best() || place_->best_epoch == epoch);
     }
     if (options_.on_epoch) options_.on_epoch(metrics);
   }
@@ -273,13 +293,13 @@ class Fit {
     place_->history.push_back(metrics);
     place_->epoch = no_totals(state_);
     ++state_.epochs;
-    const double watched = metrics.at(validation_ ? "val_loss" : "loss");
+    const double watched = metrics.at(data_.validation ? "val_loss" : "loss");
     if (!(watched < place_->lowest)) return;
     place_->lowest = watched;
     place_->best_epoch = epochs_done();
     place_->best.clear();
     for (const onnx::Weight& weight : state_.model.weights.all()) {
-      if (options_.keep_best &&
+      if (keeps_best() && weight.leader == nullptr &&
           (weight.kind == onnx::Weight::Statistic || contains(state_.trained, &weight)))
         place_->best[weight.name] = weight.storage().clone();
     }
@@ -288,9 +308,11 @@ class Fit {
   Trainer& trainer_;
   State& state_;
   const FitOptions options_;
-  data::Wanted wanted_;
-  data::Loader loader_;
-  std::optional<data::Loader> validation_;
+  RunSaver saver_;
+  RunData data_;
+  const data::Loader& loader_ = data_.training;
+  UsingLabels labels_;
+  GradientWatch watch_;
   std::optional<Report> report_;
   FitPlace* place_ = nullptr;  // The state's.
   bool has_stepped_ = false;

@@ -20,7 +20,8 @@ using Confusion = std::map<std::pair<int64_t, int64_t>, int64_t>;
 
 struct FitPlace {
   int64_t batch_size = 0, batch_count = 0;  // Both are 0 unless the data is whole arrays.
-  Totals epoch;                             // The one under way.
+  std::optional<uint32_t> data_checksum;
+  Totals epoch;  // The one under way.
   std::vector<Metrics> history;
   double lowest = INFINITY;
   int64_t best_epoch = 0;

@@ -66,7 +66,17 @@ Inspection Model::inspect() const {
   }
   result.unsupported = onnx::unsupported_operators(graph);
   result.obstacles = obstacles_in(graph, result);
+  const std::vector<onnx::SharedEmbedding> shared = onnx::find_shared_embeddings(state_->weights);
+  for (const onnx::SharedEmbedding& each : shared) {
+    result.notes.push_back(
+        fmt::format("\"{}\" is a copy of \"{}\", an embedding. They are trained as one.",
+                    each.copy->name, each.table->name));
+  }
   for (const auto& [kept, copy] : onnx::find_copies(state_->weights)) {
+    const auto is_shared = [&, &kept = kept, &copy = copy](const onnx::SharedEmbedding& each) {
+      return each.copy->name == kept || each.copy->name == copy;
+    };
+    if (std::ranges::any_of(shared, is_shared)) continue;
     result.notes.push_back(
         fmt::format("\"{1}\" is a copy of \"{0}\", perhaps transposed. They are trained apart, "
                     "unless tie(\"{0}\", \"{1}\") or --tie joins them.",

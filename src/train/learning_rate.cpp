@@ -38,13 +38,19 @@ void validate(const LrSchedule& schedule) {
 }
 
 LearningRate::LearningRate(const Optimizer& optimizer)
-    : schedule_(std::visit([](const auto& options) { return options.schedule; }, optimizer)),
+    : given_(std::visit([](const auto& options) { return options.schedule; }, optimizer)),
+      schedule_(given_),
       peak_(std::visit([](const auto& options) { return options.lr; }, optimizer)) {
   std::visit(
       [&](const auto& options) {
         if constexpr (requires { options.peak; }) peak_ = options.peak;
       },
       schedule_);
+}
+
+void LearningRate::plan(double peak, const LrSchedule& schedule) {
+  peak_ = peak;
+  schedule_ = std::holds_alternative<std::monostate>(given_) ? schedule : given_;
 }
 
 bool LearningRate::is_open() const {

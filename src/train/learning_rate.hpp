@@ -11,8 +11,14 @@ class LearningRate {
  public:
   explicit LearningRate(const Optimizer& optimizer);
 
+  /// Replaces the optimizer's rate. `schedule` serves unless the optimizer has one of its own.
+  void plan(double peak, const LrSchedule& schedule);
+
   /// For the update that follows `steps` others.
   double after(int64_t steps) const;
+  /// Whether the schedule is the one from `plan`.
+  bool is_planned() const { return std::holds_alternative<std::monostate>(given_); }
+  double peak() const { return peak_; }
   /// That over the peak, which is what a group's own rate is multiplied by.
   double share_after(int64_t steps) const { return peak_ > 0 ? after(steps) / peak_ : 1; }
   /// Whether the schedule takes its length from `fit`, and whether none of that is left.
@@ -23,7 +29,7 @@ class LearningRate {
   int64_t origin = 0, length = 0;  // Of an open schedule.
 
  private:
-  LrSchedule schedule_;
+  LrSchedule given_, schedule_;
   double peak_;
 };
 

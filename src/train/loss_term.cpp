@@ -6,10 +6,11 @@
 
 #include "core/fail.hpp"
 #include "graph/builders.hpp"
-#include "onnx/lowering.hpp"
+#include "onnx/editing.hpp"
 #include "train/contrastive.hpp"
 #include "train/cross_entropy.hpp"
 #include "train/feed.hpp"
+#include "train/labels.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -80,14 +81,52 @@ Value as_softmax(Value output, bool has_opposite_logits) {
   return logit && complements ? softmax(pad_axis(logit, 1, 1, 0), 1) : output;
 }
 
-Loss choose_loss(Value output, Value labels) {
+/// `all` are the labels that are at hand.
+Loss choose_loss(Value output, Value labels, const Tensor& all, bool has_class_values) {
   if (sigmoid_operand(output)) return BinaryCrossEntropy{};
   if (final_softmax(output)) return CrossEntropy{};
-  if (is_float(labels.dtype())) return MSE{};
-  return output.size() == labels.size() &&
-                 (output.rank() < 2 || contains(std::span(output.shape()).subspan(1), 1))
-             ? Loss(BinaryCrossEntropy{})
-             : Loss(CrossEntropy{});
+  const LabelSurvey survey(all);
+  if (output.size() != labels.size()) return survey.are_whole ? Loss(CrossEntropy{}) : Loss(MSE{});
+  if (has_class_values && output.rank() > 0 && output.size() == output.size(0))
+    return BinaryCrossEntropy{};
+  // Floats for a single output are a quantity, whatever their values.
+  const bool is_single = output.rank() < 2 || contains(std::span(output.shape()).subspan(1), 1);
+  if (!survey.are_binary || (is_float(labels.dtype()) && (is_single || !survey.vary))) return MSE{};
+  if (survey.one_hot_axis && output.shape() == labels.shape())
+    return CrossEntropy{.axis = survey.one_hot_axis};
+  return BinaryCrossEntropy{};
+}
+
+/// The position of each label among `values`.
+Value class_positions(Value labels, const std::vector<int64_t>& values, int64_t ignore_index) {
+  constexpr double kKnown = 0x1p60;  // No label is this, so the check below names any other.
+  const Value given = cast(labels, DType::Float64);
+  const Value classes =
+      labels.graph().constant(Tensor::from({std::ssize(values)}, values).astype(DType::Float64));
+  const Value matches = select(equal(unsqueeze(given, -1), classes), iota_along(classes, 0), -1);
+  const Value found = squeeze(reduce(Combiner::Max, matches, {labels.rank()}), -1);
+  const Value is_ignored = logical_and(found < 0, equal(given, ignore_index));
+  check_within(
+      select(logical_or(found >= 0, is_ignored), kKnown, given), kKnown, kKnown,
+      fmt::format("the label {{}} is not one of the model's classes, {}",
+                  fmt::join(std::span(values).first(std::min<size_t>(values.size(), 20)), ", ")));
+  return select(is_ignored, ignore_index, found);
+}
+
+/// Probabilities that are quantized on their way out are read before that.
+std::string before_quantizing(const onnx::GraphProto& graph, const std::string& output) {
+  const auto requantizes = [](const onnx::NodeProto& node) {
+    return node.op_type == "QuantizeLinear" || node.op_type == "DequantizeLinear";
+  };
+  if (std::ranges::none_of(graph.nodes, requantizes)) return output;
+  const onnx::Wiring wiring(graph);
+  const onnx::NodeProto* node = wiring.maker(output);
+  while (node != nullptr && !node->inputs.empty() &&
+         (requantizes(*node) || node->is("Identity") || node->is("Cast")))
+    node = wiring.maker(node->inputs[0]);
+  const bool activates =
+      node != nullptr && (node->is("Softmax") || node->is("LogSoftmax") || node->is("Sigmoid"));
+  return activates ? node->outputs[0] : output;
 }
 
 void check_options(const Loss& loss) {
@@ -156,10 +195,24 @@ LossTerm::LossTerm(Loss loss, const onnx::GraphProto& graph) : loss_(std::move(l
       },
       loss_);
   find_output(graph);
-  reads_ = {output_.name};
+  reads_ = {takes_classes() ? before_quantizing(graph, output_.name) : output_.name};
+  const auto* entropy = std::get_if<CrossEntropy>(&loss_);
+  finds_shift_ = std::holds_alternative<AutomaticLoss>(loss_) ||
+                 (entropy != nullptr && entropy->finds_shift && entropy->shift == 0);
   if (std::holds_alternative<Contrastive>(loss_) &&
       std::ranges::count(graph.inputs, "attention_mask", &ValueInfo::name) != 0)
     reads_.emplace_back("attention_mask");
+}
+
+bool LossTerm::takes_classes() const {
+  return std::holds_alternative<AutomaticLoss>(loss_) ||
+         std::holds_alternative<CrossEntropy>(loss_) ||
+         std::holds_alternative<BinaryCrossEntropy>(loss_);
+}
+
+int64_t LossTerm::ignore_index() const {
+  const auto* options = std::get_if<CrossEntropy>(&loss_);
+  return options != nullptr ? options->ignore_index : CrossEntropy().ignore_index;
 }
 
 void LossTerm::find_output(const onnx::GraphProto& graph) {
@@ -223,7 +276,8 @@ Score LossTerm::score_of(Loss& loss, Value output, const Values& read, Value lab
   return mean_of(std::holds_alternative<L1>(loss) ? abs(error) : square(error));
 }
 
-Score LossTerm::build(const Values& read, const Values& given, int64_t samples, Value random_key) {
+Score LossTerm::build(const Values& read, const Values& given, int64_t samples, Value random_key,
+                      const LabelEvidence& evidence) {
   if (const auto* options = std::get_if<LossGraph>(&loss_)) {
     random_key.graph().set_origin("the loss graph");
     return within("the loss graph", [&] {
@@ -231,18 +285,28 @@ Score LossTerm::build(const Values& read, const Values& given, int64_t samples, 
     });
   }
   Value output = read[0];
-  const Value labels = given.empty() ? Value() : given[0];
+  Value labels = given.empty() ? Value() : given[0];
   if (!is_float(output.dtype()))
     fail("the loss reads \"{}\", which is {}", output_.name, output.dtype());
+  if (takes_classes()) output = with_final_activation(output);
   if (labels && labels.size() != output.size() &&
       (std::holds_alternative<AutomaticLoss>(loss_) ||
        std::holds_alternative<CrossEntropy>(loss_))) {
     output = as_softmax(output, is_linear_classifier_);
   }
   // A choice holds only once a batch has fitted it.
-  Loss loss = std::holds_alternative<AutomaticLoss>(loss_) ? choose_loss(output, labels) : loss_;
+  Loss loss =
+      std::holds_alternative<AutomaticLoss>(loss_)
+          ? choose_loss(output, labels, evidence.labels(keys_[0]), !evidence.class_values.empty())
+          : loss_;
   const std::string place = fmt::format("the {} loss on \"{}\"", name_of(loss), output_.name);
   output.graph().set_origin(place);
+  const bool are_classes =
+      std::holds_alternative<CrossEntropy>(loss)
+          ? labels.size() != output.size()
+          : std::holds_alternative<BinaryCrossEntropy>(loss) && labels.size() == samples;
+  if (are_classes && !evidence.class_values.empty())
+    labels = class_positions(labels, evidence.class_values, ignore_index());
   const Score score = within(place, [&] { return score_of(loss, output, read, labels, samples); });
   loss_ = std::move(loss);
   return score;

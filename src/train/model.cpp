@@ -1,14 +1,18 @@
 // Loading, running and saving a model.
 #include "onnxgrad/model.hpp"
 
+#include "core/batch_axis.hpp"
 #include "core/random.hpp"
 #include "cpu/cpu_device.hpp"
 #include "cuda/cuda_device.hpp"
 #include "graph/builders.hpp"
+#include "onnx/file_classes.hpp"
 #include "onnx/functions.hpp"
 #include "onnx/head.hpp"
 #include "onnx/making.hpp"
 #include "onnx/ties.hpp"
+#include "onnx/unfuse.hpp"
+#include "train/conventions.hpp"
 #include "train/feed.hpp"
 
 namespace onnxgrad {
@@ -22,6 +26,7 @@ std::shared_ptr<const Device> gpu_for(const LoadOptions& options) {
 
 onnx::ModelProto sorted(onnx::ModelProto model) {
   onnx::inline_functions(model);
+  onnx::unfuse_layers(model);
   onnx::sort_nodes(model.graph);
   return model;
 }
@@ -29,7 +34,7 @@ onnx::ModelProto sorted(onnx::ModelProto model) {
 std::vector<std::string> weight_names(const Model::State& model, bool only_parameters) {
   std::vector<std::string> names;
   for (const onnx::Weight& weight : model.weights.all()) {
-    if (weight.kind == onnx::Weight::Other) continue;
+    if (weight.kind == onnx::Weight::Other && !weight.was_trained) continue;
     if (!only_parameters || weight.kind == onnx::Weight::Parameter) names.push_back(weight.name);
   }
   return names;
@@ -102,7 +107,7 @@ Model::State::State(std::string name, onnx::ModelProto parsed, const LoadOptions
       gpu(gpu_for(options)),
       device(gpu ? *gpu : cpu::device()),
       proto(sorted(std::move(parsed))),
-      weights(proto.graph),
+      weights(proto),
       arena(device),
       programs(device),
       adapters(onnx::find_adapters(proto.graph, weights)) {
@@ -111,6 +116,8 @@ Model::State::State(std::string name, onnx::ModelProto parsed, const LoadOptions
   for (const ValueInfo& input : proto.graph.inputs) {
     if (!initializers.contains(input.name)) inputs.push_back(input);
   }
+  batch_name = batch_axis_name(inputs);
+  if (!options.class_names.empty()) name_classes(*this, options.class_names);
 }
 
 std::vector<const ValueInfo*> Model::State::inputs_for(
@@ -138,6 +145,33 @@ const onnx::Weight& Model::State::weight_named(const std::string& name,
                                                const std::vector<std::string>& readers) {
   if (weights.find(name) == nullptr) ++edits;
   return weights.promote(name, readers);
+}
+
+void Model::State::replace_head(const onnx::NewHead& wanted) {
+  if (!adapters.empty()) fail("it has LoRA adapters: replace the head before they are added");
+  head = onnx::replace_head(proto, weights, wanted, evaluator_on(device.host()));
+  new_head = wanted;
+  onnx::set_metadata(proto, "class_names", "");
+  onnx::forget_file_classes(proto, wanted.classes);
+  ++edits;
+  ++heads;
+}
+
+void Model::State::remove_adapters(const std::function<bool(const onnx::Adapter&)>& is_unwanted) {
+  edits += std::erase_if(adapters, [&](const onnx::Adapter& adapter) {
+    if (!is_unwanted(adapter)) return false;
+    onnx::remove_adapter(proto, weights, adapter);
+    return true;
+  });
+}
+
+std::function<void()> Model::State::snapshot() {
+  return [this, restore_weights = weights.snapshot(),
+          before = std::tuple(proto, adapters, head, new_head, heads)] {
+    restore_weights();
+    std::tie(proto, adapters, head, new_head, heads) = before;
+    ++edits;
+  };
 }
 
 uint64_t Model::State::revision() const { return edits + onnx::registry().revision(); }
@@ -278,14 +312,19 @@ void Model::tie(const std::string& kept, const std::string& copy) {
 
 void Model::replace_head(int64_t classes, uint64_t seed) {
   state_->use([&] {
-    if (!state_->adapters.empty())
-      fail("it has LoRA adapters: replace the head before they are added");
-    state_->head = onnx::replace_head(state_->proto, state_->weights, classes, seed,
-                                      evaluator_on(state_->device.host()));
-    onnx::set_metadata(state_->proto, "class_names", "");
-    ++state_->edits;
-    ++state_->heads;
+    try {
+      state_->replace_head({classes, seed});
+    } catch (const Error&) {
+      if (!onnx::is_backbone(state_->proto, state_->weights, classes,
+                             evaluator_on(state_->device.host())))
+        throw;
+      state_->replace_head({classes, seed, true});
+    }
   });
+}
+
+std::vector<std::filesystem::path> Model::files() const {
+  return state_->use([&] { return state_->proto.files; });
 }
 
 void Model::save(const std::filesystem::path& path) const {

@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "onnx/adapters.hpp"
+#include "onnx/head.hpp"
 #include "onnxgrad/model.hpp"
 #include "runtime/program_cache.hpp"
 
@@ -26,6 +27,12 @@ struct Model::State {
   const onnx::Weight& weight_named(const std::string& name,
                                    const std::vector<std::string>& readers = {});
 
+  void replace_head(const onnx::NewHead& wanted);
+  /// Removes those that `is_unwanted` holds for.
+  void remove_adapters(const std::function<bool(const onnx::Adapter&)>& is_unwanted);
+  /// Returns what undoes all later edits of the graph.
+  std::function<void()> snapshot();
+
   /// Changes when compiled programs are no longer right.
   uint64_t revision() const;
 
@@ -36,13 +43,15 @@ struct Model::State {
   onnx::ModelProto proto;
   onnx::Weights weights;
   std::vector<ValueInfo> inputs;
+  std::string batch_name;  // Of the inputs' axis that holds the samples, if one is named so.
   Arena arena;
   ProgramCache programs;
   std::vector<onnx::Adapter> adapters;
   std::vector<std::string> head;  // The weights of a replaced one.
-  uint64_t heads = 0;             // How often it was replaced.
-  uint64_t edits = 0;             // To the graph, or to which of its constants are weights.
-  uint64_t runs = 0;              // Keys the random values of `run`.
+  std::optional<onnx::NewHead> new_head;
+  uint64_t heads = 0;  // How often it was replaced.
+  uint64_t edits = 0;  // To the graph, or to which of its constants are weights.
+  uint64_t runs = 0;   // Keys the random values of `run`.
   /// What `inputs_for` gave the latest run, as a walk over all nodes can take as long as that run.
   struct Needs {
     std::vector<std::string> outputs;

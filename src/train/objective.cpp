@@ -38,24 +38,28 @@ Loss Objective::loss() const {
   return sum;
 }
 
-const std::string* Objective::judged_output() const {
+const LossTerm* Objective::judged() const {
   for (const LossTerm& term : terms_) {
     if (!term.keys().empty() && !std::holds_alternative<Contrastive>(term.loss()) &&
         !std::holds_alternative<LossGraph>(term.loss()))
-      return term.reads().data();
+      return &term;
   }
   return nullptr;
 }
 
 std::vector<Score> Objective::build(onnx::Lowering& lowering, std::span<const ir::Value> given,
-                                    int64_t samples, ir::Value random_key) {
+                                    int64_t samples, ir::Value random_key,
+                                    const LabelEvidence& evidence) {
   std::vector<Score> scores;
   for (LossTerm& term : terms_) {
     ir::Values read, own;
     for (const std::string& name : term.reads()) read.push_back(lowering.value(name));
     for (const std::string& key : term.keys())
       own.push_back(given[std::ranges::find(keys_, key) - keys_.begin()]);
-    scores.push_back(term.build(read, own, samples, random_key));
+    // The model's classes are those of one output.
+    const bool has_them = judged() != nullptr && term.reads() == judged()->reads();
+    scores.push_back(term.build(read, own, samples, random_key,
+                                has_them ? evidence : LabelEvidence{evidence.labels, {}}));
   }
   return scores;
 }

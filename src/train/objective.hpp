@@ -18,12 +18,12 @@ class Objective {
   const std::vector<std::string>& reads() const { return reads_; }
   const std::vector<std::string>& keys() const { return keys_; }
 
-  /// The output that the first loss on labels holds them against, if there is such.
-  const std::string* judged_output() const;
+  /// The first term that holds labels against an output, if there is such.
+  const LossTerm* judged() const;
 
   /// One for each term. `given` has a value for each key.
   std::vector<Score> build(onnx::Lowering& lowering, std::span<const ir::Value> given,
-                           int64_t samples, ir::Value random_key);
+                           int64_t samples, ir::Value random_key, const LabelEvidence& evidence);
 
  private:
   void add(const Loss& loss, double factor, const onnx::GraphProto& graph);

@@ -143,15 +143,34 @@ Value Update::remember(const std::string& name, const std::function<Value(Value)
   Tensor& kept = memory[name];
   if (!kept.defined()) kept = zeros_like(weight.node().get<ir::Stored>().tensor);
   const Value state = weight.graph().state(kept);
-  const Value value = next(state);
-  weight.graph().assign(state, value);
-  return value;
+  return changes.emplace_back(state, next(state)).second;
 }
 
 Value Update::narrowed(Value scalar) const { return cast(scalar, weight.dtype()); }
 
-Value updated_weight(const Optimizer& optimizer, const Update& update) {
-  return std::visit([&](const auto& options) { return apply(options, update); }, optimizer);
+Value is_finite(Value x) { return abs(x) < INFINITY; }
+
+bool needs_whole_tensors(const Optimizer& optimizer) {
+  return std::holds_alternative<LAMB>(optimizer) || std::holds_alternative<Muon>(optimizer);
+}
+
+Value assign_update(const Optimizer& optimizer, const Update& update) {
+  // One bad element must not reach the others through a norm or a product.
+  const bool is_whole = needs_whole_tensors(optimizer);
+  Update own = update;
+  if (is_whole) own.gradient = select(is_finite(update.gradient), update.gradient, 0);
+  const Value weight =
+      std::visit([&](const auto& options) { return apply(options, own); }, optimizer);
+  // NaN and infinity survive a sum, so one comparison serves all of an element's results. Where the
+  // weight waits for a norm, the state does not wait for the weight.
+  Value probe = is_whole ? update.gradient : weight;
+  for (const auto& [state, value] : own.changes) probe = probe + value;
+  Graph& graph = weight.graph();
+  for (const auto& [state, value] : own.changes)
+    graph.assign(state, select(is_finite(probe), value, state));
+  if (is_whole) probe = probe + weight;
+  graph.assign(update.weight, select(is_finite(probe), weight, update.weight));
+  return probe;
 }
 
 Tensor zeros_like(const Tensor& dense) {
@@ -163,7 +182,9 @@ Values clipped(Graph& graph, Values gradients, double limit,
   Value squares = scalar(graph, DType::Float64, 0);
   for (const Value gradient : gradients) {
     // In float32, the squares of a gradient that most needs clipping would overflow.
-    if (gradient) squares = squares + sum_all(square(cast(gradient, DType::Float64)));
+    if (gradient)
+      squares =
+          squares + sum_all(square(cast(select(is_finite(gradient), gradient, 0), DType::Float64)));
   }
   const Value factor = minimum(limit / (finish(squares) + 1e-6), 1);
   for (Value& gradient : gradients) {

@@ -4,7 +4,11 @@
 #include <cmath>
 #include <sstream>
 
+#include "core/text.hpp"
 #include "train/agreement.hpp"
+#include "train/conventions.hpp"
+#include "train/defaults/batch_size.hpp"
+#include "train/defaults/class_order.hpp"
 
 namespace onnxgrad {
 
@@ -34,14 +38,35 @@ void pool_totals(Replicas& replicas, Totals& totals, Confusion* confusion) {
 
 }  // namespace
 
+void tell(const State& state, const std::string& line) {
+  if (state.is_leader()) fmt::print(stderr, "{}\n", printable(line));
+}
+
+UsingLabels::UsingLabels(State& state, const data::Loader& loader) : state_(state) {
+  Tensors labels;
+  for (const std::string& key : state.objective.keys()) {
+    if (const Tensor all = loader.array(key); all.defined()) labels[key] = all;
+  }
+  state.model.use([&] {
+    state.all_labels = std::move(labels);
+    state.set_classes(loader.samples().conventions.classes);
+  });
+}
+
+UsingLabels::~UsingLabels() {  // NOLINT(bugprone-exception-escape): only if memory has run out.
+  const std::lock_guard lock(state_.model.mutex);
+  state_.all_labels.clear();
+  state_.set_classes(conventions_of(state_.model.proto).classes);
+}
+
 data::Loader open_loader(const State& state, const Data& data, const data::Wanted& wanted,
-                         int64_t batch_size, const char* purpose) {
-  data::Loader loader(data, wanted, batch_size, purpose);
+                         const char* purpose) {
+  data::Loader loader(data, wanted, purpose);
+  for (const std::string& cause : loader.samples().skipped) tell(state, "skipping " + cause);
   if (state.replicas == nullptr) return loader;
-  const std::string contents =
-      loader.batch_count() ? fmt::format("{} samples in batches of {} ({})", loader.samples().count,
-                                         batch_size, digest_of(*loader.some(64).start({})()))
-                           : "batches of its own";
+  const std::string contents = loader.batch_count() ? fmt::format("{} samples ({})", loader.size(),
+                                                                  digest_of(loader.sample(64)))
+                                                    : "batches of its own";
   agree_on(*state.replicas, {{fmt::format("{}, which each must have all of", purpose), contents}});
   loader.take_part(state.replicas->rank(), state.replicas->size());
   return loader;
@@ -94,6 +119,16 @@ void require_batches(const data::Loader& loader, const Totals& totals) {
          loader.name());
 }
 
+void require_labels(const State& state, const data::Loader& loader, const Totals& totals) {
+  if (state.objective.keys().empty() || totals.had_no_loss ||
+      std::ranges::any_of(totals.terms, [](double sum) { return sum != 0; }))
+    return;
+  fail(
+      "{}: no label counts: each is ignored, has no weight, or under the contrastive loss has no "
+      "partner in its batch",
+      loader.name());
+}
+
 Totals evaluated(State& state, const data::Loader& loader,
                  const std::function<void()>& between_steps, Confusion* confusion) {
   Totals totals = no_totals(state);
@@ -109,13 +144,24 @@ Totals evaluated(State& state, const data::Loader& loader,
   return totals;
 }
 
-Metrics Trainer::evaluate(const Data& data, int64_t batch_size,
+Metrics Trainer::evaluate(const Data& data, std::optional<int64_t> batch_size,
                           const std::function<void()>& between_steps) {
+  State& state = *state_;
   Metrics metrics;
-  together(state_->replicas, "evaluating", [&] {
-    const data::Wanted wanted = state_->model.use([&] { return state_->wanted_data(false); });
-    const data::Loader loader = open_loader(*state_, data, wanted, batch_size, "the data");
-    metrics = metrics_of(*state_, evaluated(*state_, loader, between_steps));
+  together(state.replicas, "evaluating", [&] {
+    const data::Wanted wanted = state.model.use([&] { return state.wanted_data(data, false); });
+    data::Loader loader = open_loader(state, data, wanted, "the data");
+    loader.set_batch_size(batch_size ? *batch_size : choose_batch_size(state, loader, false));
+    if (state.replicas != nullptr)
+      agree_on(*state.replicas, {{"batch_size", std::to_string(loader.batch_size())}});
+    const UsingLabels labels(state, loader);
+    const bool is_guessed = is_order_guessed(state, loader, wanted);
+    Confusion confusion;
+    const Totals totals =
+        evaluated(state, loader, between_steps, is_guessed ? &confusion : nullptr);
+    require_labels(state, loader, totals);
+    metrics = metrics_of(state, totals);
+    if (is_guessed) check_class_order(loader, confusion);
   });
   return metrics;
 }

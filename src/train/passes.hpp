@@ -18,9 +18,28 @@ void on_next_batch(Trainer::State& state, const data::Loader& loader, const Tota
                    const std::function<void()>& work);
 void require_batches(const data::Loader& loader, const Totals& totals);
 
-/// Among replicas, it meets, and refuses data that is not the same on all.
+/// Refuses a pass in which the loss had nothing to be a mean over.
+void require_labels(const Trainer::State& state, const data::Loader& loader, const Totals& totals);
+
+/// Names the damaged files that it skips. Among replicas, it meets, and refuses data that is not
+/// the same on all.
 data::Loader open_loader(const Trainer::State& state, const Data& data, const data::Wanted& wanted,
-                         int64_t batch_size, const char* purpose);
+                         const char* purpose);
+/// Prints a line on standard error, on rank 0.
+void tell(const Trainer::State& state, const std::string& line);
+
+/// While it lives, the trainer takes labels as the loader's classes say, and an automatic loss goes
+/// by all of the loader's labels.
+class UsingLabels {
+ public:
+  UsingLabels(Trainer::State& state, const data::Loader& loader);
+  ~UsingLabels();
+  UsingLabels(const UsingLabels&) = delete;
+  UsingLabels& operator=(const UsingLabels&) = delete;
+
+ private:
+  Trainer::State& state_;
+};
 
 /// Of all replicas.
 Totals evaluated(Trainer::State& state, const data::Loader& loader,

@@ -13,7 +13,7 @@ namespace {
 std::string describe(const Metrics& metrics) {
   std::string text;
   for (const auto& [name, value] : metrics) {
-    const bool is_exact = name == "loss_scale" || name == "skipped_steps";
+    const bool is_exact = name == "loss_scale" || name.ends_with("_steps");
     text += is_exact ? fmt::format("  {} {:.8g}", name, value)
                      : fmt::format("  {} {:.4f}", name, value);
   }

@@ -32,6 +32,7 @@ void set_statistics(const Model::State& model, const double* values) {
 }  // namespace
 
 void Trainer::State::join_replicas() {
+  if (replicas == nullptr || replication) return;
   agree_on(*replicas, clauses_of(model, options, trained));
   const std::string cores = name_of_cores();
   share_cores(
@@ -45,8 +46,9 @@ void Trainer::State::join_replicas() {
     if (scaler.is_active()) sums[name] = Tensor::scalar(DType::Float64, 0);
   }
   std::vector<std::span<char>> weights;
-  for (const onnx::Weight& weight : model.weights.all())
-    weights.push_back(bytes_of(weight.storage()));
+  for (const onnx::Weight& weight : model.weights.all()) {
+    if (weight.leader == nullptr) weights.push_back(bytes_of(weight.storage()));
+  }
   replicas->broadcast("copying the weights", weights);
 }
 
@@ -185,15 +187,16 @@ void Trainer::State::update_among_replicas(bool is_exchanged) try {
   }
   run_update();
   std::ranges::fill(replication->reached, 0);
-  const bool is_applied = !scaler.is_active() || update_results_[0].item() != 0;
+  std::vector<double> outcome{update_results_[0].item()};
+  const bool is_applied = outcome[0] >= 0;
   if (replication->is_sharded() && is_applied) {
-    replicas->meet("joining the weights");
+    sum_over(*replicas, "joining the weights", outcome);
     for (size_t i = 0; i < trained.size(); ++i) {
       if (numbers[i] > 0) replication->start_joining(i, trained[i]->storage());
     }
     replication->exchange.wait_for_gathering();
   }
-  record_update(is_applied);
+  record_update(static_cast<int64_t>(outcome[0]));
 } catch (...) {
   forget_pending();
   throw;

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "train/update.hpp"
+
 namespace onnxgrad {
 namespace {
 
@@ -21,8 +23,7 @@ Replication::Replication(Replicas& all, std::unique_ptr<Links> links, const onnx
       is_sharded_(options.shard_optimizer),
       edges_(trained.size()) {
   fill_buckets(graph);
-  choose_owners(is_sharded_ && (std::holds_alternative<LAMB>(options.optimizer) ||
-                                std::holds_alternative<Muon>(options.optimizer)));
+  choose_owners(is_sharded_ && needs_whole_tensors(*options.optimizer));
 }
 
 void Replication::fill_buckets(const onnx::GraphProto& graph) {
@@ -48,11 +49,11 @@ void Replication::fill_buckets(const onnx::GraphProto& graph) {
   }
 }
 
-void Replication::choose_owners(bool needs_whole_tensors) {
+void Replication::choose_owners(bool by_whole_tensors) {
   std::vector<int64_t> loads(replicas.size());
   for (Bucket& bucket : buckets_) {
     bucket.edges = even_edges(bucket.size, replicas.size());
-    if (needs_whole_tensors) {
+    if (by_whole_tensors) {
       const auto owner = std::ranges::min_element(loads) - loads.begin();
       loads[owner] += bucket.size;
       for (int replica = 0; replica <= replicas.size(); ++replica)

@@ -41,7 +41,7 @@ class Replication {
   };
 
   void fill_buckets(const onnx::GraphProto& graph);
-  void choose_owners(bool needs_whole_tensors);
+  void choose_owners(bool by_whole_tensors);
 
   const std::vector<const onnx::Weight*>& trained_;
   bool is_sharded_;

@@ -106,7 +106,7 @@ std::string Report::facts(const std::vector<Metrics>& history) const {
       {},
       {{"Data", loader_.name() + (summary.empty() ? "" : ": " + summary)},
        {"Trained", fmt::format("{} tensors of {} numbers", state_.trained.size(), numbers)},
-       {"Method", fmt::format("{} on {}, in {}", name_of(state_.options.optimizer),
+       {"Method", fmt::format("{} on {}, in {}", name_of(*state_.options.optimizer),
                               name_of(state_.objective.loss()), name_of(state_.options.precision))},
        {"Run",
         fmt::format("{} of {} epochs and {} updates, in {:.1f} s", history.size(), options_.epochs,

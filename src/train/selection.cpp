@@ -7,6 +7,8 @@
 #include <cmath>
 
 #include "onnx/merged.hpp"
+#include "onnx/parameter_rules.hpp"
+#include "onnx/ties.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -93,7 +95,39 @@ std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lo
   return layers;
 }
 
+/// They stay apart if only one of the two is trained, or if `trainable` names the copy exactly.
+void tie_embeddings(Model::State& model, const TrainerOptions& options,
+                    std::vector<const onnx::Weight*>& trained) {
+  for (const auto& [table, copy, is_transposed] : onnx::find_shared_embeddings(model.weights)) {
+    if (!contains(trained, table) && !contains(trained, copy)) continue;
+    const bool are_one = contains(trained, table) && contains(trained, copy) &&
+                         !contains(options.trainable, copy->name);
+    model.weights.follow(*copy, are_one ? table : nullptr, is_transposed);
+    ++model.edits;
+  }
+  std::erase_if(trained, [](const onnx::Weight* weight) { return weight->leader != nullptr; });
+}
+
 }  // namespace
+
+bool is_mostly_quantized(const Model::State& model) {
+  int64_t quantized = 0, floats = 0;
+  for (const onnx::Candidate& each : onnx::list_constants(model.proto.graph)) {
+    if (each.proto->tensor.rank() >= 2 && onnx::is_quantized_type(each.proto->dtype))
+      quantized += each.proto->tensor.size();
+  }
+  for (const onnx::Weight& weight : model.weights.all()) {
+    if (weight.kind == onnx::Weight::Parameter && weight.storage().rank() >= 2 &&
+        !weight.is_table && !contains(model.head, weight.name))
+      floats += weight.storage().size();
+  }
+  if (quantized <= 20 * floats) return false;
+  const auto layers =
+      onnx::find_layers(model.proto, model.weights, evaluator_on(model.device.host()));
+  return std::ranges::any_of(layers, [&](const onnx::Layer& layer) {
+    return !layer.is_shared && layer.groups == 1 && model.weights.find(layer.names[0]) == nullptr;
+  });
+}
 
 bool is_selected(const std::vector<std::string>& names, const Patterns& trainable,
                  const Patterns& frozen) {
@@ -140,14 +174,15 @@ std::vector<const onnx::Weight*> select_weights(Model::State& model,
   std::erase_if(candidates,
                 [&](const onnx::Weight* weight) { return !is_trained(*weight, model, options); });
   if (candidates.empty()) fail("it has nothing to train: every parameter is frozen");
+  tie_embeddings(model, options, candidates);
   return candidates;
 }
 
 std::vector<Grouped> group_weights(const Optimizer& optimizer, const Model::State& model,
                                    const std::vector<const onnx::Weight*>& trained) {
-  std::vector<const onnx::Weight*> known = trained;
+  std::vector<const onnx::Weight*> known;
   for (const onnx::Weight& weight : model.weights.all()) {
-    if (weight.kind == onnx::Weight::Parameter && !contains(trained, &weight))
+    if (weight.kind == onnx::Weight::Parameter || contains(trained, &weight))
       known.push_back(&weight);
   }
   std::vector<Grouped> grouped(trained.size(), {optimizer, std::nullopt});

@@ -5,7 +5,9 @@
 #include "graph/builders.hpp"
 #include "train/trainer_state.hpp"
 #include "train/update.hpp"
+#include "transforms/loss_scaling.hpp"
 #include "transforms/precision.hpp"
+#include "transforms/simplify.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -65,6 +67,8 @@ void report(const ir::Values& losses, const ir::Values& weights) {
 
 bool Trainer::State::is_frozen(const onnx::NodeProto& node) const {
   if (!node.is("BatchNormalization")) return false;
+  // One sample normalised by its own statistics is not what the export will compute.
+  if (is_fitting && feed_.samples() == 1) return true;
   bool has_parameters = false;
   for (const std::string& name : node.inputs) {
     const onnx::Weight* weight = model.weights.find(name);
@@ -77,12 +81,13 @@ bool Trainer::State::is_frozen(const onnx::NodeProto& node) const {
 }
 
 void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
-                           const std::function<void(ir::Value)>& watch) {
+                           const std::function<void(ir::Value)>& watch, bool watches_gradients) {
   const auto mode = task_ == Task::Evaluate ? onnx::Mode::Inference : onnx::Mode::Training;
   onnx::Lowering lowering(
       model.proto, model.weights, graph,
       {mode, inputs[key_slot_], [this](const onnx::NodeProto& node) { return is_frozen(node); },
-       model.conv, scaler.proxies(), watch});
+       model.conv, scaler.proxies(), watches_gradients ? nullptr : watch,
+       is_fitting ? most_momentum : 1});
   feed_.lower(lowering, inputs, outputs_read());
 
   size_t slot = key_slot_ + 2;
@@ -93,8 +98,12 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
       graph.set_origin(fmt::format("the batch's \"{}\"", objective.keys()[i]));
       watch(inputs[slot + i]);
     }
+    const auto labels = [&](const std::string& key) {
+      const auto place = std::ranges::find(objective.keys(), key) - objective.keys().begin();
+      return all_labels.contains(key) ? all_labels.at(key) : feed_.tensors()[slot + place];
+    };
     scores = objective.build(lowering, std::span(inputs).subspan(slot), feed_.samples(),
-                             inputs[key_slot_]);
+                             inputs[key_slot_], {labels, class_values_});
     slot += objective.keys().size();
   }
   ir::Values losses{ir::scalar(graph, DType::Float64, 0)}, weights;
@@ -110,6 +119,7 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
                      weights.emplace_back(scores[i].weight),
                      divisor_for(scores[i].weight)});
   }
+  if (watches_gradients) return watch_gradients(lowering, parts, watch);
   if (watch) return narrow_all(options.precision, {losses.data()});
   if (task_ == Task::Evaluate) {
     report(losses, weights);
@@ -127,6 +137,34 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
     if (task_ == Task::Step) check_finite(seed.gradient, "an element");
   }
   build_backward(lowering, losses, weights, std::move(parts), inputs[key_slot_ + 1]);
+}
+
+void Trainer::State::watch_gradients(onnx::Lowering& lowering, const std::vector<Part>& parts,
+                                     const std::function<void(ir::Value)>& watch) {
+  std::vector<ir::Seed> seeds;
+  for (const Part& part : parts) seeds.insert(seeds.end(), part.seeds.begin(), part.seeds.end());
+  ir::Values weights;
+  for (const onnx::Weight* weight : trained) weights.push_back(lowering.state_of(*weight));
+  ir::Values gradients = ir::differentiate(seeds, weights);
+  std::erase_if(gradients, [](ir::Value gradient) { return !gradient; });
+  ir::Graph& graph = weights[0].graph();
+  // Only what one node of the file hands to the next counts. Within a gradient's formula, an
+  // infinity may yet be masked.
+  std::set<ir::ValueId> handed;
+  for (const ir::Value gradient : gradients) handed.insert(gradient.id());
+  const std::vector<bool> live = ir::find_live(graph, gradients);
+  for (size_t index = 0; index < live.size(); ++index) {
+    const ir::Node& node = graph.nodes()[index];
+    for (const ir::ValueId id : node.inputs) {
+      const ir::Node& maker = graph.producer(id);
+      if (live[index] && maker.phase == ir::Phase::Backward && maker.origin != node.origin)
+        handed.insert(id);
+    }
+  }
+  for (const ir::ValueId id : handed) {
+    graph.origin = graph.producer(id).origin;
+    if (!graph.is_fixed({graph, id})) watch({graph, id});
+  }
 }
 
 void Trainer::State::build_backward(onnx::Lowering& lowering, ir::Values losses,
@@ -182,11 +220,13 @@ void Trainer::State::build_backward(onnx::Lowering& lowering, ir::Values losses,
     build_sums(parts, weights, counts);
     if (scaler.is_active()) graph.commit_if = ir::equal(counts.not_finite, 0);
   } else {
-    if (scaler.is_active())
-      graph.output(graph.commit_if = scaler.finish(counts, scaler.counts_after(steps)));
-    build_update(weights, gradients, schedule);
+    if (scaler.is_active()) graph.commit_if = scaler.finish(counts, scaler.counts_after(steps));
+    ir::Values probes;
+    for (const auto& [state, updated] : statistics) probes.push_back(updated);
+    build_update(weights, gradients, schedule, probes);
   }
-  for (const auto& [state, updated] : statistics) graph.assign(state, updated);
+  for (const auto& [state, updated] : statistics)
+    graph.assign(state, ir::select(is_finite(updated), updated, state));
 }
 
 ir::Value Trainer::State::Part::sum_for(size_t index) const {
@@ -290,13 +330,13 @@ void Trainer::State::build_pending_update(ir::Graph& graph, ir::Value schedule) 
     for (const auto& [member, name] : kCounts)
       counts.*member = taken[name] ? taken[name] : ir::scalar(graph, DType::Float64, 0);
     scaler.begin(graph);
-    graph.output(graph.commit_if = scaler.finish(counts, scaler.counts_after(steps)));
+    graph.commit_if = scaler.finish(counts, scaler.counts_after(steps));
   }
   build_update(weights, gradients, schedule);
 }
 
 void Trainer::State::build_update(const ir::Values& weights, ir::Values gradients,
-                                  ir::Value schedule) {
+                                  ir::Value schedule, ir::Values probes) {
   ir::Graph& graph = schedule.graph();
   if (options.clip_norm) {
     graph.set_origin("clipping");
@@ -318,12 +358,15 @@ void Trainer::State::build_update(const ir::Values& weights, ir::Values gradient
     // No part of an update starts before it is known to hold, or its results would have to be kept.
     const ir::Value gradient =
         graph.commit_if ? ir::select(graph.commit_if, gradients[i], 0) : gradients[i];
-    const auto& [optimizer, own_lr] = optimizers_[i];
-    const ir::Value rate = own_lr ? ir::pick(schedule, 0, 1) * *own_lr : ir::pick(schedule, 0, 0);
-    graph.assign(weights[i],
-                 updated_weight(optimizer, {weights[i], gradient, rate, ir::pick(schedule, 0, 2),
-                                            optimizer_memory[i]}));
+    const auto& [optimizer, own_lr, factor] = optimizers_[i];
+    const ir::Value rate =
+        own_lr ? ir::pick(schedule, 0, 1) * *own_lr : ir::pick(schedule, 0, 0) * factor;
+    probes.push_back(assign_update(
+        optimizer, {weights[i], gradient, rate, ir::pick(schedule, 0, 2), optimizer_memory[i]}));
   }
+  graph.set_origin("counting what is not finite");
+  const ir::Value count = ir::count_large(graph, probes, INFINITY);
+  graph.output(graph.commit_if ? ir::select(graph.commit_if, count, -1) : count);
 }
 
 }  // namespace onnxgrad

@@ -1,4 +1,5 @@
 // A trainer's single steps and settings.
+#include "onnx/parameter_rules.hpp"
 #include "onnx/standard_form.hpp"
 #include "train/trainer_state.hpp"
 
@@ -9,26 +10,26 @@ namespace {
 /// A trainer that is refused leaves no adapters behind.
 std::shared_ptr<Trainer::State> make_state(const Model& handle, const TrainerOptions& options,
                                            Replicas* replicas) {
-  if (!options.lora) return std::make_shared<Trainer::State>(handle, options, replicas);
-  Model::State& model = handle.state();
-  onnx::GraphProto before = model.proto.graph;
-  const size_t adapters = model.adapters.size();
+  const std::function<void()> undo = options.lora ? handle.state().snapshot() : [] {};
   try {
     return std::make_shared<Trainer::State>(handle, options, replicas);
   } catch (...) {
-    model.proto.graph.nodes = std::move(before.nodes);
-    model.proto.graph.initializers = std::move(before.initializers);
-    for (; model.adapters.size() > adapters; model.adapters.pop_back()) {
-      model.weights.erase(model.adapters.back().down);
-      model.weights.erase(model.adapters.back().up);
-    }
+    undo();
     throw;
   }
 }
 
-onnx::ModelProto exported(Model::State& model) {
-  return onnx::standard_form(onnx::inference_form(onnx::merge_adapters(
+onnx::ModelProto exported(Trainer::State& state) {
+  Model::State& model = state.model;
+  onnx::ModelProto result = onnx::standard_form(onnx::inference_form(onnx::merge_adapters(
       model.proto, model.weights, model.adapters, evaluator_on(model.device.host()))));
+  // Constants that were trained by name are parameters from now on.
+  std::vector<std::string> names;
+  for (const onnx::Weight* weight : state.trained) {
+    if (weight->kind == onnx::Weight::Other && weight->was_trained) names.push_back(weight->name);
+  }
+  onnx::store_decision(result, onnx::kTrainedKey, names);
+  return result;
 }
 
 }  // namespace
@@ -63,11 +64,16 @@ Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients
 void Trainer::export_model(const std::filesystem::path& path) const {
   if (!state_->is_leader()) return;
   const std::lock_guard lock(state_->model.mutex);
-  onnx::write_model(within(path.string(), [&] { return exported(state_->model); }), path);
+  onnx::write_model(within(path.string(), [&] { return exported(*state_); }), path);
+}
+
+void Trainer::check_export(const std::filesystem::path& path) const {
+  const std::lock_guard lock(state_->model.mutex);
+  if (state_->is_leader()) onnx::check_model_path(state_->model.proto, path);
 }
 
 std::string Trainer::export_bytes() const {
-  return state_->model.use([&] { return onnx::serialize_model(exported(state_->model)); });
+  return state_->model.use([&] { return onnx::serialize_model(exported(*state_)); });
 }
 
 void Trainer::reset() {
@@ -79,9 +85,9 @@ void Trainer::reset() {
 
 Model Trainer::model() const { return state_->owner; }
 
-int Trainer::rank() const { return state_->replication ? state_->replicas->rank() : 0; }
+int Trainer::rank() const { return state_->replicas != nullptr ? state_->replicas->rank() : 0; }
 
-int Trainer::replicas() const { return state_->replication ? state_->replicas->size() : 1; }
+int Trainer::replicas() const { return state_->replicas != nullptr ? state_->replicas->size() : 1; }
 
 Loss Trainer::loss() const {
   return state_->model.use([&] { return state_->objective.loss(); });
@@ -101,6 +107,10 @@ int64_t Trainer::skipped_steps() const {
   return state_->model.use([&] { return state_->scaler.skipped; });
 }
 
+int64_t Trainer::nonfinite_steps() const {
+  return state_->model.use([&] { return state_->nonfinite_steps; });
+}
+
 double Trainer::loss_scale() const {
   return state_->model.use([&] { return state_->scaler.scale(); });
 }
@@ -111,7 +121,13 @@ double Trainer::lr() const {
 
 void Trainer::set_lr(double lr) {
   validate(SGD{lr});
-  state_->model.use([&] { state_->lr.chosen = lr; });
+  state_->model.use([&] {
+    state_->lr.chosen = lr;
+    if (state_->steps > 0) return;
+    // Before the first update, it is as if the optimizer had been given that rate.
+    state_->recipe.reset();
+    state_->follow_recipe();
+  });
 }
 
 std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {

@@ -7,12 +7,18 @@
 
 #include "core/narrow.hpp"
 #include "core/random.hpp"
+#include "data/classes.hpp"
 #include "graph/builders.hpp"
 #include "train/conventions.hpp"
+#include "train/defaults/pixels.hpp"
+#include "train/labels.hpp"
+#include "transforms/simplify.hpp"
 #include "transforms/work.hpp"
 
 namespace onnxgrad {
 namespace {
+
+constexpr int64_t kMostNonfiniteInARow = 20;
 
 bool has_half_gradients(Precision precision, const std::vector<const onnx::Weight*>& trained) {
   const auto is_half = [](const onnx::Weight* weight) {
@@ -22,8 +28,12 @@ bool has_half_gradients(Precision precision, const std::vector<const onnx::Weigh
          (precision == Precision::Fp32 && std::ranges::any_of(trained, is_half));
 }
 
-const TrainerOptions& validated(const TrainerOptions& options) {
-  validate(options.optimizer);
+TrainerOptions completed(TrainerOptions options) {
+  options.choose_lr = options.choose_lr || !options.optimizer;
+  if (!options.optimizer) options.optimizer = AdamW();
+  if (options.choose_lr && !std::holds_alternative<AdamW>(*options.optimizer))
+    fail("a learning rate can be chosen only for AdamW");
+  validate(*options.optimizer);
   validate(options.loss_scale);
   if (options.accumulate < 1) fail("accumulate must be at least 1, but is {}", options.accumulate);
   if (options.clip_norm && !(*options.clip_norm > 0))
@@ -32,25 +42,108 @@ const TrainerOptions& validated(const TrainerOptions& options) {
   return options;
 }
 
+/// The input that holds token ids, if the output can have logits for each position.
+const ValueInfo* token_input_of(const std::vector<ValueInfo>& inputs, const ValueInfo& output) {
+  if (output.shape && output.shape->size() != 3) return nullptr;
+  for (const char* name : {"decoder_input_ids", "input_ids", ""}) {
+    for (const ValueInfo& input : inputs) {
+      const bool is_other = input.name.ends_with("mask") || input.name.starts_with("position") ||
+                            input.name.starts_with("token_type");
+      if (is_integer(input.dtype) && input.name.starts_with(name) && !is_other) return &input;
+    }
+  }
+  return nullptr;
+}
+
+/// A quantized file without any float weight gets LoRA, where it would else be refused.
+bool needs_lora_at_once(const Model::State& model, const TrainerOptions& options) {
+  return options.choose_lr && !options.lora && options.trainable.empty() &&
+         std::ranges::count(model.weights.all(), onnx::Weight::Parameter, &onnx::Weight::kind) ==
+             0 &&
+         model.adapters.empty() && is_mostly_quantized(model);
+}
+
 }  // namespace
 
 Trainer::State::State(const Model& handle, const TrainerOptions& given, Replicas* all)
     : owner(handle),
       model(handle.state()),
-      options(validated(given)),
+      options(completed(given)),
+      has_own_lora(needs_lora_at_once(model, options)),
       objective(given.loss, model.proto.graph),
-      trained(select_weights(model, given)),
+      trained([&] {
+        if (has_own_lora) options.lora.emplace();
+        return select_weights(model, options);
+      }()),
       scaler(given.loss_scale, has_half_gradients(given.precision, trained), model.proto.graph),
-      lr(given.optimizer),
+      lr(*options.optimizer),
       optimizer_memory(trained.size()),
       programs(model.device, {.memory_limit = given.memory_limit}),
       replicas(all),
-      optimizers_(group_weights(given.optimizer, model, trained)),
-      heads_(model.heads),
-      loss_inputs_(model.inputs_for(objective.reads())),
+      optimizers_(group_weights(*options.optimizer, model, trained)),
       updates_(model.device),
       evaluations_(model.device) {
-  if (replicas != nullptr) join_replicas();
+  follow_model();
+  join_replicas();  // The recipe then sees the same weights on all.
+  if (options.choose_lr) recipe = choose_recipe(model, trained);
+  follow_recipe();
+}
+
+void Trainer::State::follow_model() {
+  objective = Objective(options.loss, model.proto.graph);
+  heads_ = model.heads;
+  declared_inputs_.clear();
+  loss_inputs_.clear();
+  for (const ValueInfo* input : model.inputs_for(objective.reads()))
+    declared_inputs_.push_back(*input);
+  for (const ValueInfo& input : declared_inputs_) loss_inputs_.push_back(&input);
+  const LossTerm* judged = objective.judged();
+  token_input_ = judged != nullptr && judged->finds_shift()
+                     ? token_input_of(declared_inputs_, judged->output())
+                     : nullptr;
+  is_loss_settled_ = false;
+  set_classes(conventions_of(model.proto).classes);
+}
+
+void Trainer::State::reselect() {
+  Choice choice = choice_of(select_weights(model, options), is_stored);
+  exchange(choice);
+  follow_model();
+  join_replicas();
+  if (recipe) recipe = choose_recipe(model, trained);
+  follow_recipe();
+}
+
+void Trainer::State::replace_head(const onnx::NewHead& head) {
+  const std::function<void()> undo = model.snapshot();
+  try {
+    const auto is_untrained = [&](const onnx::Adapter& adapter) {
+      const std::vector<float> up = model.weights.find(adapter.up)->storage().to_vector<float>();
+      return options.lora && std::ranges::count(up, 0.0F) == std::ssize(up);
+    };
+    model.remove_adapters(is_untrained);
+    model.replace_head(head);
+    reselect();
+  } catch (const Error&) {
+    undo();
+    throw;
+  }
+}
+
+void Trainer::State::follow_recipe() {
+  bool has_changed = false;
+  for (size_t i = 0; i < trained.size(); ++i) {
+    const double factor = recipe ? recipe->factor_of(trained[i]->name) : 1;
+    has_changed = std::exchange(optimizers_[i].factor, factor) != factor || has_changed;
+  }
+  model.edits += has_changed ? 1 : 0;
+  if (!recipe) return lr.plan(LearningRate(*options.optimizer).peak(), {});
+  is_fitting ? lr.plan(recipe->peak_lr, recipe->schedule()) : lr.plan(recipe->step_lr(), {});
+}
+
+void Trainer::State::set_classes(const std::vector<std::string>& names) {
+  const std::vector<int64_t> values = data::class_values(names);
+  model.edits += std::exchange(class_values_, values) != values ? 1 : 0;
 }
 
 void Trainer::State::check_current() const {
@@ -60,33 +153,73 @@ void Trainer::State::check_current() const {
 
 Trainer::State::Choice Trainer::State::choice_of(std::vector<const onnx::Weight*> weights,
                                                  std::map<const onnx::Weight*, bool> stored) const {
+  std::map<const onnx::Weight*, size_t> places;
+  for (const onnx::Weight* weight : trained) places.emplace(weight, places.size());
   std::vector<Tensors> memory;
   for (const onnx::Weight* weight : weights) {
-    const auto found = std::ranges::find(trained, weight);
-    memory.push_back(found != trained.end() ? optimizer_memory[found - trained.begin()]
-                                            : Tensors());
+    const auto found = places.find(weight);
+    // A replica's piece of the state follows from all the weights that are trained.
+    memory.push_back(found != places.end() && !options.shard_optimizer
+                         ? optimizer_memory[found->second]
+                         : Tensors());
   }
-  std::vector<Grouped> grouped = group_weights(options.optimizer, model, weights);
-  return {std::move(weights), std::move(stored), std::move(grouped), std::move(memory)};
+  std::vector<Grouped> grouped = group_weights(*options.optimizer, model, weights);
+  return {std::move(weights), std::move(stored), std::move(grouped), std::move(memory),
+          options.lora};
 }
 
-void Trainer::State::exchange(Choice& choice) noexcept {
+void Trainer::State::exchange(Choice& choice) {
   trained.swap(choice.trained);
   is_stored.swap(choice.is_stored);
   optimizers_.swap(choice.optimizers);
   optimizer_memory.swap(choice.optimizer_memory);
+  options.lora.swap(choice.lora);
   ++model.edits;
+  if (!replication) return;
+  replication.reset();
+  sums.clear();
+  pending = 0;
 }
 
-data::Wanted Trainer::State::wanted_data(bool is_training) const {
-  data::Wanted wanted{{}, objective.keys(), {}, conventions_of(model.proto), is_training};
-  for (const ValueInfo* input : loss_inputs_) wanted.inputs.push_back(*input);
-  if (const std::string* output = objective.judged_output()) {
-    wanted.outputs = outputs_per_sample(model.proto.graph, *output);
+data::Wanted Trainer::State::wanted_data(const Data& data, bool is_training) const {
+  data::Wanted wanted{
+      declared_inputs_, objective.keys(), {}, conventions_of(model.proto), is_training};
+  if (const LossTerm* judged = objective.judged()) {
+    wanted.outputs = outputs_per_sample(model, judged->output().name);
+    wanted.takes_classes = judged->takes_classes() && judged->keys()[0] == wanted.labels[0];
+    wanted.ignore_index = judged->ignore_index();
   } else {
     wanted.conventions.classes.clear();
   }
+  find_pixel_scale(model, data, wanted);
   return wanted;
+}
+
+int64_t Trainer::State::bytes_per_sample(const Tensors& batch) {
+  Feed own;
+  own.add_model_inputs(model, loss_inputs_, batch);
+  ir::Graph graph(evaluator_on(model.device.host()));
+  ir::Values inputs, results;
+  for (const Tensor& tensor : own.tensors()) inputs.push_back(graph.input(tensor));
+  onnx::Lowering lowering(model.proto, model.weights, graph,
+                          {onnx::Mode::Training, ir::scalar(graph, DType::Int64, 0), nullptr});
+  own.lower(lowering, inputs, objective.reads());
+  for (const std::string& name : objective.reads()) results.push_back(lowering.value(name));
+  const std::vector<bool> live = ir::find_live(graph, results);
+  // Views take no memory, and fusion stores few elementwise results.
+  std::vector<bool> varies(graph.value_count());
+  int64_t bytes = 0;
+  for (size_t index = 0; index < live.size(); ++index) {
+    const ir::Node& node = graph.nodes()[index];
+    if (node.op != ir::Op::Input &&
+        std::ranges::none_of(node.inputs, [&](ir::ValueId id) { return varies[id]; }))
+      continue;
+    std::fill_n(varies.begin() + node.first_result, node.types.size(), true);
+    if (live[index] && !node.types.empty() && !ir::is_view(node.op) &&
+        node.op != ir::Op::Elementwise)
+      bytes += element_count(node.types[0].shape) * static_cast<int64_t>(sizeof(float));
+  }
+  return bytes / std::max<int64_t>(own.samples(), 1);
 }
 
 std::vector<KernelTime> Trainer::State::kernel_times() {
@@ -117,6 +250,32 @@ void Trainer::State::set_schedule() {
   numbers[2] = static_cast<double>(steps_remembered + 1);
 }
 
+const Tensor& Trainer::State::labels_in(const Tensors& batch, const std::string& key) {
+  const auto array = [&](std::string_view name) {
+    const auto found = batch.find(name);
+    return found != batch.end() ? found->second : Tensor();
+  };
+  if (const LossTerm* judged = objective.judged();
+      token_input_ != nullptr && key == judged->keys()[0]) {
+    const Tensor ids = array(token_input_->name);
+    const bool decodes = token_input_->name.starts_with("decoder");
+    const Tensor& next = next_tokens_ = next_token_labels(
+        ids, array(key), array(decodes ? "decoder_attention_mask" : "attention_mask"),
+        judged->ignore_index());
+    const auto& shape = judged->output().shape;
+    const auto* tokens = shape ? std::get_if<int64_t>(&shape->back()) : nullptr;
+    // An encoder's features, or a tagger's classes, are fewer than the tokens.
+    predicts_next_token =
+        next.size() > 0 && next.defined() &&
+        (tokens == nullptr || std::ranges::max(ids.to_vector<int64_t>()) < *tokens);
+    has_made_labels_ = predicts_next_token && !batch.contains(key);
+    if (predicts_next_token) return next;
+  }
+  if (!batch.contains(key))
+    fail("the labels, \"{}\", are missing: the data has {}", key, names_in(batch, key));
+  return batch.at(key);
+}
+
 void Trainer::State::feed(const Tensors& batch) {
   const bool has_gradients = !output_gradients_->empty();
   has_loss_ = !objective.factors().empty() &&
@@ -128,7 +287,7 @@ void Trainer::State::feed(const Tensors& batch) {
   // Among replicas, the first micro-batch sets the sums that later ones add to.
   const std::array kind{static_cast<char>(task_),
                         task_ == Task::Step && scaler.counts_after(steps) ? 'c' : ' ',
-                        replication && pending > 0 ? '+' : '='};
+                        replication && pending > 0 ? '+' : '=', is_fitting ? 'f' : ' '};
   feed_.start({kind.data(), kind.size()});
   if (has_gradients) {
     feed_.add_model_inputs(model, model.inputs_for(outputs_read()), batch);
@@ -141,13 +300,8 @@ void Trainer::State::feed(const Tensors& batch) {
   set_schedule();
   key_slot_ = feed_.add("", random_key_);
   feed_.add("", schedule_);
-  for (size_t i = 0; has_loss_ && i < objective.keys().size(); ++i) {
-    const std::string& key = objective.keys()[i];
-    const auto found = batch.find(key);
-    if (found == batch.end())
-      fail("the labels, \"{}\", are missing: the data has {}", key, names_in(batch, key));
-    feed_.add(key, found->second);
-  }
+  for (size_t i = 0; has_loss_ && i < objective.keys().size(); ++i)
+    feed_.add(objective.keys()[i], labels_in(batch, objective.keys()[i]));
   for (const auto& [name, gradient] : *output_gradients_) feed_.add(name, gradient);
 }
 
@@ -161,6 +315,8 @@ void Trainer::State::run_fed() {
   } catch (const Error& error) {
     if (std::string_view(error.what()).find(kLossNotFinite) != std::string_view::npos)
       find_first_fault(error);
+    if (has_made_labels_)
+      fail("the labels are missing, and the input ids do not serve: {}", error.what());
     throw;
   }
 }
@@ -170,6 +326,10 @@ std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
   check_current();
   if (task == Task::Step && !is_fitting && lr.lacks_steps(steps))
     fail("the schedule has no `steps`, and only `fit` can fill that in. Give it some, or set `lr`");
+  join_replicas();
+  if (task == Task::Step && nonfinite_in_a_row >= kMostNonfiniteInARow)
+    fail_on_gradients(batch,
+                      fmt::format("{} steps in a row", std::exchange(nonfinite_in_a_row, 0)));
   task_ = task;
   output_gradients_ = &output_gradients;
   if (replication && task != Task::Evaluate) {
@@ -182,27 +342,46 @@ std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
   if (task != Task::Step) return results_;
   if (!is_fitting) place.reset();
   if (options.accumulate == 1) {
-    record_update(!scaler.is_active() || results_[Applied].item() != 0);
+    record_update(*results_[Outcome].data<int64_t>());
   } else if (++pending == options.accumulate) {
     apply_pending();
   }
   return results_;
 }
 
+void Trainer::State::run_watched(bool only_nan, bool watches_gradients) {
+  const auto watch = [=](ir::Value x) {
+    if (!is_float(x.dtype()) || is_compact(x.dtype())) return;
+    const double largest = only_nan ? INFINITY : largest_finite(x.dtype());
+    ir::check_within(
+        x, -largest, largest,
+        watches_gradients ? "its gradient is the first to hold {}" : "it is the first to hold {}");
+  };
+  std::vector<Tensor> unused;
+  ProgramCache(model.device)
+      .run("", feed_.tensors(), unused, model.arena,
+           [&](ir::Graph& graph, const ir::Values& inputs) {
+             build(graph, inputs, watch, watches_gradients);
+           });
+}
+
 void Trainer::State::find_first_fault(const Error& error) {
-  for (const bool only_nan : {true, false}) {
-    const auto watch = [only_nan](ir::Value x) {
-      if (!is_float(x.dtype()) || is_compact(x.dtype())) return;
-      const double largest = only_nan ? INFINITY : largest_finite(x.dtype());
-      ir::check_within(x, -largest, largest, "it is the first to hold {}");
-    };
-    within(error.what(), [&] {
-      std::vector<Tensor> unused;
-      ProgramCache(model.device)
-          .run("", feed_.tensors(), unused, model.arena,
-               [&](ir::Graph& graph, const ir::Values& inputs) { build(graph, inputs, watch); });
-    });
-  }
+  for (const bool only_nan : {true, false})
+    within(error.what(), [&] { run_watched(only_nan, false); });
+}
+
+void Trainer::State::fail_on_gradients(const Tensors& batch, const std::string& how_often) {
+  static const Tensors kNone;
+  const std::string cause = fmt::format("{} in {}", kUpdatesNotFinite, how_often);
+  within(cause, [&] {
+    task_ = Task::Gradients;
+    output_gradients_ = &kNone;
+    if (!batch.empty() && !objective.factors().empty()) {
+      feed(batch);
+      run_watched(false, true);
+    }
+  });
+  fail("{}: the gradients or the learning rate are too large", cause);
 }
 
 void Trainer::State::apply_pending() {
@@ -214,7 +393,7 @@ void Trainer::State::apply_pending() {
     forget_pending();  // Or they would spoil every later update.
     throw;
   }
-  record_update(!scaler.is_active() || update_results_[0].item() != 0);
+  record_update(*update_results_[0].data<int64_t>());
 }
 
 void Trainer::State::run_update() {
@@ -244,7 +423,14 @@ void Trainer::State::forget_optimizer() {
   }
 }
 
-void Trainer::State::record_update(bool applied) {
+void Trainer::State::record_update(int64_t outcome) {
+  const bool applied = outcome >= 0;
+  nonfinite_steps += outcome > 0 ? 1 : 0;
+  nonfinite_in_a_row = outcome > 0 ? nonfinite_in_a_row + 1 : 0;
+  for (size_t i = 0; steps_remembered == 0 && i < trained.size(); ++i) {
+    if (model.weights.find(trained[i]->name) == trained[i])
+      model.weights.mark_as_trained(*trained[i]);
+  }
   steps += applied ? 1 : 0;
   steps_remembered += applied ? 1 : 0;
   scaler.record(applied);

@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "core/interrupt.hpp"
 #include "transforms/order.hpp"
 #include "transforms/recompute.hpp"
 
@@ -222,6 +223,7 @@ void merge_steps(Schedule& schedule) {
   std::vector<Step> kept;
   kept.reserve(schedule.steps.size());
   for (Step& step : schedule.steps) {
+    poll_interrupt();
     const int position = find_host(kept, hazards, step);
     hazards.record(step, position < 0 ? static_cast<int>(kept.size()) : position);
     if (position < 0) {

@@ -18,6 +18,31 @@ Value divided(Value g, Value divisor) {
   return multiplies ? g * inverse : g / divisor;
 }
 
+/// Whether a square, a power or an absolute value is among the few nodes that lead to `x`, since
+/// the last layer.
+bool comes_from_squares(Value x) {
+  constexpr size_t kMostVisited = 48;
+  Values found{x};
+  for (size_t next = 0; next < std::min(found.size(), kMostVisited); ++next) {
+    const Node& node = found[next].node();
+    if (node.is(ScalarOp::Pow) || node.is(ScalarOp::Abs) ||
+        (node.is(ScalarOp::Mul) && node.inputs[0] == node.inputs[1]))
+      return true;
+    const auto is_weight = [&](ValueId id) { return x.graph().producer(id).op == Op::State; };
+    if (node.op == Op::Conv || node.op == Op::Norm ||
+        (node.op == Op::MatMul && std::ranges::any_of(node.inputs, is_weight)))
+      continue;
+    for (const ValueId id : node.inputs) found.emplace_back(x.graph(), id);
+  }
+  return false;
+}
+
+/// Exporters spell std, norms, distances and magnitudes as a root of summed powers. At zero,
+/// PyTorch gives those the gradient 0, where the root alone has an infinite one.
+Value root_gradient(Value root, Value gradient) {
+  return comes_from_squares(root.operand(0)) ? select(equal(root, 0), 0, gradient) : gradient;
+}
+
 /// The gradient for operand `index` of the elementwise result `y`. Absent if it is zero.
 Value scalar_gradient(Value y, int index, Value g) {
   const Value x = y.operand(index);
@@ -28,7 +53,7 @@ Value scalar_gradient(Value y, int index, Value g) {
     case ScalarOp::Neg: return -g;
     case ScalarOp::Abs: return g * sign(x);
     case ScalarOp::Relu: return select(y <= 0, 0, g);
-    case ScalarOp::Sqrt: return g * 0.5 / y;
+    case ScalarOp::Sqrt: return root_gradient(y, g * 0.5 / y);
     case ScalarOp::Exp: return g * y;
     case ScalarOp::Expm1: return g * (y + 1);
     case ScalarOp::Log: return g / x;
@@ -48,7 +73,10 @@ Value scalar_gradient(Value y, int index, Value g) {
     case ScalarOp::Div: return index == 0 ? divided(g, other()) : -(g / x * y);
     case ScalarOp::Remainder: return index == 0 ? g : g * round((y - other()) / x);
     case ScalarOp::Pow:
-      if (index == 0) return select(equal(other(), 0), 0, g * other() * pow(x, other() - 1));
+      if (index == 0) {
+        const Value slope = select(equal(other(), 0), 0, g * other() * pow(x, other() - 1));
+        return uniform_value(other()).value_or(1) < 1 ? root_gradient(y, slope) : slope;
+      }
       return select(logical_and(equal(other(), 0), x >= 0), 0, g * y * log(other()));
     case ScalarOp::Max: return select(x < other(), 0, select(equal(x, other()), g * 0.5, g));
     case ScalarOp::Min: return select(x > other(), 0, select(equal(x, other()), g * 0.5, g));
@@ -101,9 +129,15 @@ void scatter_rule(const Backward& b, Value g) {
   } else if (along.combiner == Combiner::Replace) {
     b.give(0, [&] { return write(g, full_like(updates, 0), Combiner::Replace); });
     b.give(2, [&] {
-      const Value own = iota(g.graph(), updates.shape());
-      const Value last = write(full(g.graph(), {DType::Int64, g.shape()}, 0), own, along.combiner);
-      return select(equal(read(last), own), read(g), 0);
+      // Of the updates that go to one place, only the last counts.
+      const Value indices = b.operand(1);
+      if (indices.size() == 1) return read(g);
+      const Value own = iota(g.graph(), indices.shape());
+      const Value last = scatter(full(g.graph(), {DType::Int64, {g.size(along.axis)}}, 0), indices,
+                                 own, 0, Combiner::Replace);
+      Shape shape(updates.rank(), 1);
+      std::ranges::copy(indices.shape(), shape.begin() + along.axis);
+      return select(reshape(equal(gather(last, indices, 0), own), shape), read(g), 0);
     });
   } else if (along.combiner == Combiner::Product) {
     const Value zeros = write(is_zero(base), is_zero(updates), Combiner::Sum);

@@ -141,6 +141,9 @@ def pictures():
         yield written(picture.convert(mode).save, "JPEG", exif=exif, progressive=mode == "L")
     for mode in "RGB", "LA", "P", "1", "I;16":
         yield written(picture.convert("L").convert(mode).save, "PNG", exif=exif)
+    for kind in "WEBP", "TIFF", "BMP":
+        yield written(picture.save, kind, exif=exif)
+    yield written(picture.convert("L").convert("I;16").save, "TIFF")
 
 
 if __name__ == "__main__":

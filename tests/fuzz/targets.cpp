@@ -63,7 +63,7 @@ void fuzz_lowering(std::string_view bytes) {
 void fuzz_npz(std::string_view bytes) {
   const std::filesystem::path path = as_file(bytes);
   attempt([&] { read_npz(path); });
-  read_ends(samples_of(data::map_npz(path, {"x", "labels"}, true), wanted(3, true)));
+  read_ends(samples_of(data::open_npz(path, {"x", "labels"}, true), wanted(3, true)));
 }
 
 void fuzz_safetensors(std::string_view bytes) {

@@ -5,6 +5,11 @@ import onnxgrad as og
 
 
 @pytest.fixture
+def in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def two_threads():
     """An arena holds each thread's scratch, so its size would depend on the machine."""
     og.set_threads(2)

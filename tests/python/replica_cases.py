@@ -60,6 +60,18 @@ SETTINGS = {
 }
 
 
+def defaults():
+    """Raw columns, a backbone, and a first checkpoint that has to bring both edits along."""
+    nodes = [node("MatMul", "x,w", "a"), node("Tanh", "a")]
+    source = model(nodes, {"w": normal(3, 16) / 4}, inputs={"x": ["n", 3]})
+    data = {"x": 100 + 30 * normal(90, 3), "labels": normal(90, 3).argmax(1)}
+    first, second = (trainer_for(og.load(source), shard=True) for _ in range(2))
+    first.fit(data, epochs=3, progress=False, checkpoint="defaults.safetensors")
+    second.restore("defaults.safetensors")
+    second.step({"x": data["x"][RANK:12:SIZE], "labels": data["labels"][RANK:12:SIZE]})
+    return dict(second.model.state)
+
+
 def fits():
     found = {}
     for name, options in SETTINGS.items():

@@ -1,5 +1,7 @@
 """Making small models, and the oracles that they are checked against."""
 
+import itertools
+import json
 import os
 import re
 import shutil
@@ -11,6 +13,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from PIL import Image
 
 import onnxgrad as og
 
@@ -145,6 +148,128 @@ def images(count, seed=0):
         "x": normal(count, 2, 6, 6, seed=seed) + normal(3, 2, 6, 6, seed=9)[labels],
         "labels": labels,
     }
+
+
+def by_colour(w, before=(), **constants):
+    """A classifier of an image's mean colour. `before` leads from "x" to "s"."""
+    nodes = [
+        *before,
+        node("GlobalAveragePool", "s" if before else "x", "p"),
+        node("Flatten", "p", "f"),
+        node("Gemm", "f,w,b"),
+    ]
+    weights = {"w": np.float32(w), "b": np.zeros(len(w[0]), np.float32), **constants}
+    return model(nodes, weights, inputs={"x": ["n", 3, 8, 8]}, outputs={"y": ["n", len(w[0])]})
+
+
+RGB = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
+
+
+def pictures(colours=RGB, each=4, suffix="png", root="pictures"):
+    for name, colour in colours.items():
+        Path(root, name).mkdir(parents=True)
+        for i in range(each):
+            Image.new("RGB", (8, 8), colour).save(Path(root, name, f"{i}.{suffix}"))
+    return root
+
+
+def table(x, labels, path="table.csv"):
+    header = ",".join([*(f"c{i}" for i in range(len(x[0]))), "label"])
+    rows = (",".join(map(str, [*row, label])) for row, label in zip(x, labels, strict=True))
+    Path(path).write_text("\n".join([header, *rows]))
+    return path
+
+
+def fresh_mlp(*widths):
+    """Initialised as PyTorch does it."""
+    generator, nodes, weights = np.random.default_rng(0), [], {}
+    for i, (before, after) in enumerate(itertools.pairwise(widths)):
+        weights[f"w{i}"] = np.float32(generator.uniform(-1, 1, (before, after)) / before**0.5)
+        weights[f"b{i}"] = np.zeros(after, np.float32)
+        nodes.append(node("Gemm", f"{f'h{i}' if i else 'x'},w{i},b{i}", f"z{i}"))
+        nodes.append(node("Relu", f"z{i}", f"h{i + 1}"))
+    nodes[-2].output[0] = "y"
+    return model(
+        nodes[:-1], weights, inputs={"x": ["n", widths[0]]}, outputs={"y": ["n", widths[-1]]}
+    )
+
+
+def shared_embedding(rows):
+    """The output layer is a transposed copy of the embedding."""
+    nodes = [node("Gather", "table,x", "h"), node("MatMul", "h,copy")]
+    weights = {"table": rows, "copy": rows.T.copy()}
+    outputs = {"y": ["n", "length", len(rows)]}
+    return model(nodes, weights, inputs={"x": (np.int64, ["n", "length"])}, outputs=outputs)
+
+
+def dynamically_quantized():
+    """With a scale for each channel."""
+    nodes = [
+        node("DynamicQuantizeLinear", "x", "q,s,z"),
+        node("MatMulInteger", "q,w,z", "i"),
+        node("Cast", "i", "f", to=1),
+        node("Mul", "s,steps", "both"),
+        node("Mul", "f,both", "h"),
+        node("Add", "h,bias", "a"),
+        node("MatMul", "a,head"),
+    ]
+    weights = {"w": np.int8(40 * normal(3, 6)), "steps": 0.003 + np.abs(normal(6)) / 999}
+    return model(nodes, weights | {"bias": normal(6), "head": normal(6, 2)})
+
+
+def merged_norms():
+    """A simplifier has left one tensor of ones, and one of zeros."""
+    nodes = [
+        node("BatchNormalization", "x,one,zero,zero,one", "a"),
+        node("Gemm", "a,w,zero", "h"),
+        node("BatchNormalization", "h,one,zero,zero,one"),
+    ]
+    return model(nodes, {"one": ones(4), "zero": 0 * ones(4), "w": normal(4, 4)})
+
+
+def constant_q(kernels=None):
+    """The magnitude of 12 complex filters, and a classifier."""
+    moments, pitch = np.arange(64) - 32, 0.08 * 2 ** (np.arange(12)[:, None] / 6)
+    window = np.cos(np.pi * (moments * pitch / 4.8).clip(-0.5, 0.5)) ** 2 * pitch
+    waves = np.exp(2j * np.pi * pitch * moments) * window if kernels is None else kernels
+    nodes = [
+        *(node("Conv", f"x,{part}", f"{part}_out", strides=[32]) for part in ("re", "im")),
+        *(node("Mul", f"{part}_out,{part}_out", f"{part}_square") for part in ("re", "im")),
+        node("Add", "re_square,im_square", "power"),
+        node("Sqrt", "power", "size"),
+        node("Flatten", "size", "f"),
+        node("MatMul", "f,w"),
+    ]
+    parts = {"re": np.float32(waves.real)[:, None], "im": np.float32(waves.imag)[:, None]}
+    return model(nodes, parts | {"w": normal(36, 2)})
+
+
+def behind_if():
+    """Both branches multiply by one weight, and one of them by a weight of its own too."""
+    then = [node("MatMul", "h,inner", "t"), node("MatMul", "t,own", "u")]
+    branches = {
+        "then_branch": graph(then, {}, {"u": ["n", 8]}, {"own": normal(8, 8, seed=2) / 3}),
+        "else_branch": graph([node("MatMul", "h,inner", "e")], {}, {"e": ["n", 8]}),
+    }
+    nodes = [node("MatMul", "x,outer", "h"), node("If", "yes", **branches)]
+    weights = {"outer": normal(8, 8) / 3, "inner": normal(8, 8, seed=1) / 3, "yes": np.True_}
+    return model(nodes, weights, inputs={"x": ["n", 8]}, outputs={"y": ["n", 8]})
+
+
+def saved(source, path="model.onnx", data_file=None, **metadata):
+    helper.set_model_props(source, metadata)
+    onnx.save(
+        source, path, save_as_external_data=bool(data_file), location=data_file, size_threshold=0
+    )
+    return path
+
+
+def metadata_of(path):
+    return {entry.key: entry.value for entry in onnx.load(path).metadata_props}
+
+
+def accuracy(line):
+    return json.loads(call(f"eval {line} --json").stdout)["accuracy"]
 
 
 def reference(source, inputs):

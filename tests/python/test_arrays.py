@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import pickle
 import struct
 import zipfile
@@ -11,7 +12,20 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-from support import assert_same_state, call, images, linear, small_cnn
+from support import (
+    assert_close,
+    assert_same_state,
+    call,
+    images,
+    ints,
+    linear,
+    model,
+    node,
+    normal,
+    reference,
+    saved,
+    small_cnn,
+)
 
 import onnxgrad as og
 
@@ -110,3 +124,77 @@ def test_a_size_that_is_only_claimed_is_refused_before_it_is_allocated(shape, me
     np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
     Path("train.npz").write_bytes(zipped("x.npy", file.getvalue()))
     assert message in call("eval model.onnx --data train.npz", 1).stderr
+
+
+def test_an_npz_over_two_gib():
+    """The labels lie past 2 GiB, and each row's label shows in its first element."""
+    x = np.zeros((530_000, 1024), np.float32)
+    x[:, 0] = 2 * (labels := np.arange(len(x)) % 3 % 2) - 1
+    np.savez("large.npz", x=x, labels=labels)
+    w = np.float32(np.eye(1024, 1) * [-1, 1])
+    source = model([node("MatMul", "x,w")], {"w": w}, inputs={"x": ["n", 1024]})
+    try:
+        assert (
+            json.loads(call(f"eval {saved(source)} --data large.npz --json").stdout)["accuracy"]
+            == 1
+        )
+    finally:
+        Path("large.npz").unlink()
+
+
+def test_names_outside_ascii():
+    saved(model([node("Neg", "größe", "出力")], inputs={"größe": None}, outputs={"出力": None}))
+    np.savez("in.npz", größe=np.float32([1]))
+    call("run model.onnx --data in.npz -o out.npz")
+    assert dict(np.load("out.npz")) == {"出力": -1}
+
+
+def test_arrays_of_unknown_types_matter_only_if_they_are_used():
+    for name in "extra", "x":
+        safetensors.numpy.save_file(
+            DATA | {name: np.zeros(50, np.complex64)}, f"{name}.safetensors"
+        )
+    assert (
+        call("eval model.onnx --data extra.safetensors").stdout
+        == call("eval model.onnx --data train.npz").stdout
+    )
+    assert '"x": its type, C64' in call("eval model.onnx --data x.safetensors", 1).stderr
+
+
+@pytest.mark.parametrize("rows", [50, 2**19])
+@pytest.mark.parametrize("name", ["d.npz", "d.safetensors"])
+def test_data_that_is_rewritten_during_a_run_is_an_error(name, rows):
+    data = {"x": np.ones((rows, 72), np.float32), "labels": np.arange(rows) % 4}
+    np.savez(name, **data) if "npz" in name else safetensors.numpy.save_file(data, name)
+    with pytest.raises(og.Error, match=f"{name}: the file was changed"):
+        og.Trainer(og.load(linear(72))).fit(
+            name,
+            epochs=2,
+            batch_size=4096,
+            progress=False,
+            on_epoch=lambda _: Path(name).write_text("x"),
+        )
+
+
+@pytest.mark.parametrize(("batch", "samples"), [("n", 5), ("batch_size", 2)])
+def test_inputs_whose_samples_lie_on_another_axis_or_on_none(batch, samples):
+    nodes = [
+        node("ReduceSum", "state,first", "s", keepdims=0),
+        node("Add", "x,s", "h"),
+        node("Mul", "h,gain", "g"),
+        node("Add", "g,shift", "a"),
+        node("MatMul", "a,w"),
+    ]
+    inputs = {"state": [2, batch, 3], "x": [batch, 3], "gain": [], "shift": [3]}
+    source = model(nodes, {"w": normal(3, 2), "first": ints(0)}, inputs=inputs)
+    data = {
+        "state": normal(2, samples, 3),
+        "x": normal(samples, 3),
+        "gain": np.array(2, "f"),
+        "shift": normal(3),
+    }
+    labels = normal(samples, 2)
+    np.savez("d.npz", **data, labels=labels)
+    for given in "d.npz", data | {"labels": labels}:
+        found = og.Trainer(og.load(source)).evaluate(given, batch_size=samples - 1)["loss"]
+        assert_close(found, np.mean((reference(source, data)[0] - labels) ** 2))

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import released_runs
 import safetensors.numpy
 from support import (
     assert_close,
@@ -133,15 +134,49 @@ def test_validation_that_is_new_at_a_resume_is_not_compared_with_training():
     trainer = new_trainer()
     history = trainer.fit(images(30), epochs=4, validation=unlike, keep_best=True, **options)
     assert len(history) == 4
-    assert trainer.evaluate(unlike)["loss"] == min(each["val_loss"] for each in history[2:])
+    assert trainer.evaluate(unlike, batch_size=3)["loss"] == min(
+        each["val_loss"] for each in history[2:]
+    )
 
 
-def test_weights_that_turn_nan_do_not_replace_a_checkpoint():
-    source = model([node("MatMul", "x,w", "a"), node("Sqrt", "a")], {"w": abs(normal(2, 2))})
-    data = [{"x": np.full((1, 2), x, np.float32), "labels": [[5.0, 5.0]]} for x in (1, 0)]
-    with pytest.raises(og.Error, match='"w" has become NaN'):
-        og.Trainer(og.load(source)).fit(data, checkpoint=PATH, checkpoint_every=1, progress=False)
-    assert np.isfinite(safetensors.numpy.load_file(PATH)["w"]).all()
+def test_a_run_that_diverges_does_not_replace_a_checkpoint():
+    source = model([node("MatMul", "x,w", "a"), node("Exp", "a")], {"w": abs(normal(2, 2))})
+    data = [
+        {"x": np.full((1, 2), x, np.float32), "labels": [[5.0, 5.0]]} for x in (1, 1, 1, 1, 1e4)
+    ]
+    with pytest.raises(og.Error, match="loss is not finite"):
+        og.Trainer(og.load(source)).fit(data, checkpoint=PATH, checkpoint_every=3, progress=False)
+    assert safetensors.numpy.load_file(PATH)["onnxgrad/steps"] == 3
+
+
+@pytest.mark.parametrize("name", released_runs.RUNS)
+def test_a_released_checkpoint_goes_on_as_it_would_have(name):
+    shutil.copy(RELEASED / f"{name}.safetensors", PATH)
+    expected = safetensors.numpy.load_file(RELEASED / "outputs.safetensors")[name]
+    # The second time, it is a checkpoint that this release has saved from the old one.
+    released_runs.fit(name, checkpoint=PATH, resume=True, on_epoch=released_runs.stop)
+    trainer, found = released_runs.fit(name, checkpoint=PATH, resume=True)
+    assert (trainer.steps, trainer.lr) == (24, 1e-3)
+    assert_close(found, expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("stop_at", "epochs", "new_steps"), [(3, 2, 10), (7, 2, 5), (10, 2, 10), (10, 3, 5)]
+)
+def test_resuming_with_other_data_skips_none_of_it(stop_at, epochs, new_steps):
+    data = images(30)
+    order = np.arange(30)
+    options = {"batch_size": 6, "checkpoint": PATH, "progress": False}
+    first, second = (og.Trainer(og.load(small_cnn())) for _ in range(2))
+    # A label that is out of range ends the first run, wherever the shuffle puts it.
+    first.fit(data, epochs=stop_at // 5, **options) if stop_at >= 5 else None
+    if stop_at % 5:
+        with pytest.raises(og.Error, match="out of range"):
+            bad = {**data, "labels": np.where(order == 20, 9, data["labels"])}
+            first.fit(bad, epochs=2, resume=True, **options)
+    second.fit(images(30, seed=1), epochs=epochs, resume=True, **options)
+    assert first.steps > 0
+    assert second.steps - first.steps == new_steps
 
 
 def test_each_released_format_opens_whole():

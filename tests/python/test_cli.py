@@ -161,11 +161,11 @@ def test_damaged_files_never_crash(name, tmp_path):
 def test_ctrl_c(tmp_path):
     line = "onnxgrad train model.onnx --data train.npz --epochs 100000000 -o t.onnx"
     with subprocess.Popen(line.split(), stderr=subprocess.PIPE) as process:
-        process.stderr.readline()
+        next(each for each in process.stderr if each.startswith(b"epoch"))
         process.send_signal(signal.SIGINT)
         process.communicate()
     assert process.returncode == 130
-    assert len(list(tmp_path.iterdir())) == 3
+    assert [path.name for path in tmp_path.glob("t.*")] == ["t.checkpoint.safetensors"]
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
@@ -178,7 +178,9 @@ def test_precisions(precision):
 
 def test_loss_scale_flags():
     def scale(flags):
-        return json.loads(call(f"{TRAIN} --precision fp16 --json {flags}").stdout)["loss_scale"]
+        return json.loads(call(f"{TRAIN} --batch-size 64 --precision fp16 --json {flags}").stdout)[
+            "loss_scale"
+        ]
 
     assert scale("--loss-scale 64") == 64
     assert scale("--loss-scale-initial 3 --loss-scale-period 2 --loss-scale-track a f") == 12

@@ -2,12 +2,26 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
-from support import assert_close, images, linear, model, node, normal, ones, reference, small_cnn
+from support import (
+    assert_close,
+    constant,
+    images,
+    linear,
+    model,
+    node,
+    normal,
+    ones,
+    reference,
+    saved,
+    small_cnn,
+)
 
 import onnxgrad as og
 
@@ -206,3 +220,113 @@ def test_a_narrow_file_trains_on_float32_and_keeps_its_type(dtype):
     )
     assert saved.dtype == dtype
     assert_close(saved.astype(float), 0.99 * ones(3, 2), 2e-3)
+
+
+ROWS = {"x": normal(2, 3)}
+
+
+@pytest.mark.usefixtures("in_tmp")
+def test_a_model_in_the_hugging_face_cache():
+    saved(linear(), data_file="model.onnx_data")
+    for folder in "blobs", "snapshots/main/onnx":
+        Path(folder).mkdir(parents=True)
+    for name, blob in ("model.onnx", "aa"), ("model.onnx_data", "bb"):
+        Path(name).rename(f"blobs/{blob}")
+        Path("snapshots/main/onnx", name).symlink_to(f"../../../blobs/{blob}")
+    assert_close(
+        og.load("snapshots/main/onnx/model.onnx").run(ROWS)["y"], reference(linear(), ROWS)[0]
+    )
+    Path("blobs/bb").rename("secret")
+    Path("blobs/bb").symlink_to("../secret")
+    with pytest.raises(og.Error, match="leaves the model's folder"):
+        og.load("snapshots/main/onnx/model.onnx")
+
+
+@pytest.mark.usefixtures("in_tmp")
+def test_external_data_of_length_zero():
+    source = onnx.load(saved(linear(), data_file="data"), load_external_data=False)
+    for tensor in source.graph.initializer:
+        next(entry for entry in tensor.external_data if entry.key == "length").value = "0"
+    Path("model.onnx").write_bytes(source.SerializeToString())
+    assert_close(og.load("model.onnx").run(ROWS)["y"], reference(linear(), ROWS)[0])
+
+
+def test_a_graph_in_two_parts():
+    first, second = linear(), onnx.ModelProto()
+    second.graph.initializer.append(first.graph.initializer.pop())
+    loaded = og.load(first.SerializeToString() + second.SerializeToString())
+    assert onnx.load_from_string(loaded.to_bytes()) == linear()
+
+
+@pytest.mark.usefixtures("in_tmp")
+def test_external_tensors_in_local_functions():
+    source = model(
+        [node("Layer", "x", domain="own")], inputs={"x": ["n", 3]}, outputs={"y": ["n", 4]}
+    )
+    body = [constant("w", normal(3, 4)), node("MatMul", "x,w")]
+    source.functions.append(
+        onnx.helper.make_function("own", "Layer", ["x"], ["y"], body, source.opset_import[:1])
+    )
+    onnx.save(
+        source,
+        "model.onnx",
+        save_as_external_data=True,
+        location="old",
+        size_threshold=0,
+        convert_attribute=True,
+    )
+    trainer = og.Trainer(og.load("model.onnx"))
+    trainer.step({**ROWS, "labels": [0, 1]})
+    trainer.export("t.onnx")
+    Path("old").unlink()
+    assert_close(reference(onnx.load("t.onnx"), ROWS)[0], trainer.model.run(ROWS)["y"])
+
+
+@pytest.mark.usefixtures("in_tmp")
+@pytest.mark.parametrize("level", ["EXTENDED", "ALL"])
+@pytest.mark.parametrize(
+    ("op", "more", "attributes"),
+    [
+        ("Relu", "", {}),
+        ("Clip", ",low,high", {}),
+        ("LeakyRelu", "", {"alpha": 0.3}),
+        ("HardSigmoid", "", {"alpha": 0.3, "beta": 0.4}),
+    ],
+)
+def test_a_file_that_onnx_runtime_optimized(op, more, attributes, level):
+    nodes = [
+        node("Conv", "x,k,c", "a"),
+        node(op, f"a{more}", "b", **attributes),
+        node("Flatten", "b", "f"),
+        node("Gemm", "f,w", "g"),
+        node(op, f"g{more}", "h", **attributes),
+        node("Gemm", "h,v"),
+    ]
+    weights = {
+        "k": normal(3, 2, 3, 3) / 4,
+        "c": normal(3),
+        "w": normal(48, 5) / 7,
+        "v": normal(5, 3),
+        "low": np.float32(0),
+        "high": np.float32(1),
+    }
+    source = model(nodes, weights, inputs={"x": ["n", 2, 6, 6]}, outputs={"y": ["n", 3]})
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = getattr(
+        onnxruntime.GraphOptimizationLevel, f"ORT_ENABLE_{level}"
+    )
+    options.optimized_model_filepath = "fused.onnx"
+    onnxruntime.InferenceSession(source.SerializeToString(), options)
+    written = onnx.load("fused.onnx").graph.node
+    if any("nchwc" in each.domain for each in written):
+        with pytest.raises(og.Error, match="ORT_ENABLE_EXTENDED"):
+            og.load("fused.onnx")
+        return
+    assert any(each.op_type.startswith("Fused") for each in written)
+    answers = []
+    for each in source, "fused.onnx":
+        trainer = og.Trainer(og.load(each), optimizer=og.SGD(0.1))
+        trainer.step(images(6))
+        trainer.export("t.onnx")
+        answers.append(reference("t.onnx", {"x": images(6)["x"]})[0])
+    assert_close(*answers)

@@ -7,6 +7,7 @@ import pytest
 from support import (
     assert_close,
     assert_same_state,
+    behind_if,
     constant,
     images,
     ints,
@@ -304,3 +305,33 @@ def test_patterns_find_the_modules_that_pytorch_notes():
         "val_1.lora_A",
         "val_1.lora_B",
     ]
+
+
+def fused_attention():
+    nodes = [
+        node("Reshape", "x,tokens", "t"),
+        node("Attention", "t,inner,b", "a", domain="com.microsoft", num_heads=2),
+        node("Flatten", "a"),
+    ]
+    weights = {"tokens": ints(0, 1, 8), "inner": normal(8, 24) / 3, "b": normal(24)}
+    return model(nodes, weights, inputs={"x": ["n", 8]}, outputs={"y": ["n", 8]})
+
+
+@pytest.mark.parametrize(
+    ("source", "adapted"),
+    [(behind_if(), {"outer", "inner", "own"}), (fused_attention(), {"inner"})],
+)
+def test_lora_reaches_into_if_and_fused_attention(source, adapted, tmp_path):
+    batch = {"x": normal(16, 8), "labels": normal(16, 8, seed=1)}
+    trainer = og.Trainer(og.load(source), lora=og.LoRA(2), optimizer=og.AdamW(0.02))
+    assert {name.split(".")[0] for name in trainer.trainable} == adapted
+    losses = [trainer.step(batch) for _ in range(30)]
+    assert losses[-1] < 0.7 * losses[0]
+    assert all(trainer.model.state[name].any() for name in trainer.trainable)
+    again = og.Trainer(og.load(trainer.model.to_bytes()), lora=og.LoRA(2))
+    assert sorted(again.trainable) == sorted(trainer.trainable)
+    trainer.export(tmp_path / "t.onnx")
+    assert b"lora" not in (tmp_path / "t.onnx").read_bytes()
+    assert_close(
+        reference(tmp_path / "t.onnx", {"x": batch["x"]})[0], trainer.model.run(batch)["y"]
+    )

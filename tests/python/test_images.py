@@ -1,13 +1,15 @@
 """Folders of images, against Pillow."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from PIL import Image, ImageOps
-from support import call, model, node, normal, reference
+from support import by_colour, call, model, node, normal, pictures, reference, saved
 
 import onnxgrad as og
 
@@ -38,6 +40,10 @@ def expected(path, size=(20, 16)):
     [
         *(("x.png", mode, {}) for mode in ("RGB", "RGBA", "L", "LA", "P", "1")),
         *(("x.JPG", mode, {}) for mode in ("RGB", "L", "CMYK")),
+        *((f"x.{kind}", mode, {}) for kind in ("bmp", "tiff") for mode in ("RGB", "L", "P", "1")),
+        ("x.tif", "RGB", {"compression": "tiff_lzw"}),
+        ("x.webp", "RGB", {}),
+        ("x.webp", "RGBA", {"lossless": True}),
         ("x.jpeg", "RGB", {"progressive": True}),
         ("really_a_png.jpg", "RGB", {"format": "PNG"}),
     ],
@@ -167,8 +173,10 @@ def test_variations_follow_the_seed_and_leave_validation_alone():
 
 def test_a_resumed_run_reads_as_the_first_part_did():
     save_classes()
-    line = "train m.onnx --data data --checkpoint run.safetensors --resume"
-    call("train m.onnx --data data --mean 0.5 --std 0.2 --epochs 2 -o whole.onnx")
+    line = "train m.onnx --data data --schedule constant --checkpoint run.safetensors --resume"
+    call(
+        "train m.onnx --data data --schedule constant --mean 0.5 --std 0.2 --epochs 2 -o whole.onnx"
+    )
     call(f"{line} --mean 0.5 --std 0.2 -o t.onnx")
     call(f"{line} --epochs 2 -o t.onnx")
     assert Path("t.onnx").read_bytes() == Path("whole.onnx").read_bytes()
@@ -182,3 +190,54 @@ def test_a_folder_of_splits_is_not_one_of_classes():
         picture().save(f"data/{split}/cat/x.png")
     with pytest.raises(og.Error, match="give data/Training as the data"):
         read()
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.tiff"])
+def test_sixteen_bits_keep_their_depth(name):
+    """A sensor of 10 bits fills only the lowest of them."""
+    levels = np.random.default_rng(0).integers(0, 1024, (16, 20), np.uint16)
+    Image.fromarray(levels).save(f"data/a/{name}")
+    np.testing.assert_allclose(read()[0, 1] * 65535, levels, atol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["webp", "tiff", "bmp"])
+def test_other_formats_are_turned_upright_and_refused_if_cut_short(kind):
+    (exif := Image.Exif())[274] = 6
+    picture().save(path := Path(f"data/a/x.{kind}"), exif=exif)
+    np.testing.assert_allclose(read()[0], expected(path), atol=0.01)
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(og.Error, match="cut short"):
+        read()
+
+
+def test_a_few_damaged_images_are_skipped_and_many_are_refused():
+    pictures(each=40, suffix="jpg")
+    line = f"train {saved(by_colour(np.eye(3)[:, ::-1]))} --data pictures -o t.onnx"
+    for number in range(7):
+        path = Path(f"pictures/red/{number}.jpg")
+        path.write_bytes(path.read_bytes()[:200])
+        if number == 1:
+            said = call(line).stderr
+            assert ("skipping pictures/red/1.jpg" in said, "118 images" in said) == (True, True)
+    said = call(line, 1).stderr
+    assert ("7 of its 120 images cannot be read" in said, "epoch" in said) == (True, False)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("reads_on", [False, True])
+def test_a_forked_child_can_use_or_drop_an_open_reader(reads_on):
+    for number in range(6):
+        picture(1500, 1500, number).save(f"data/a/{number}.jpg")
+    loaded = og.load(by_colour(np.eye(3)))
+    whole = next(loaded.read("data"))["x"]
+    batches = loaded.read("data", batch_size=2)
+    next(batches)
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        is_right = (
+            not reads_on or (np.concatenate([each["x"] for each in batches]) == whole[2:]).all()
+        )
+        del batches
+        os._exit(0 if is_right else 1)
+    assert os.waitpid(child, 0)[1] == 0

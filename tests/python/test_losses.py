@@ -137,3 +137,60 @@ def test_a_loss_in_the_graph_equals_ours():
     inside = og.Trainer(og.load(source), loss=og.Output("y")).gradients(batch)
     for name, gradient in og.Trainer(og.load(linear())).gradients(batch).items():
         assert_close(inside[name], gradient)
+
+
+SOFTMAXES = {
+    "spelled out": "ReduceMax x m, Sub x,m d, Exp d e, ReduceSum e,axes s, Div e,s y",
+    "with a reciprocal": "Exp x e, ReduceSum e,axes s, Reciprocal s r, Mul e,r y",
+    "through its logarithm": "LogSoftmax x l, Exp l y",
+    "quantized": "Softmax x p, QuantizeLinear p,step q, DequantizeLinear q,step y",
+    "clipped": "Softmax x p, Clip p,low,high y",
+}
+
+
+@pytest.mark.parametrize("lines", SOFTMAXES.values(), ids=SOFTMAXES)
+def test_a_softmax_in_other_forms(lines):
+    nodes = [node("Add", "z,b", "x"), *(node(*line.split()) for line in lines.split(", "))]
+    constants = {"step": 1 / 255, "low": 1e-7, "high": 1 - 1e-7, "b": [0]}
+    weights = {name: np.float32(value) for name, value in constants.items()} | {"axes": ints(1)}
+    z, labels = 5 * normal(8, 4), np.arange(8) % 4
+    loss = og.Trainer(og.load(model(nodes, weights, inputs={"z": None}))).step(
+        {"z": z, "labels": labels}
+    )
+    assert loss == pytest.approx(-log_softmax(z)[np.arange(8), labels].mean(), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, bool, np.float32])
+def test_several_labels_for_a_sample_and_one_hot_labels(dtype):
+    x, several, one = normal(8, 4), normal(8, 4, seed=1) > 0, np.eye(4)[np.arange(8) % 4]
+    assert loss_of(passing(), x, several.astype(dtype)) == pytest.approx(
+        np.mean(np.log1p(np.exp(x)) - x * several)
+    )
+    assert loss_of(passing(), x, one.astype(dtype)) == pytest.approx(
+        -(one * log_softmax(x)).sum(1).mean()
+    )
+
+
+def test_the_loss_goes_by_all_labels_and_not_by_the_first_batch():
+    x, hot = normal(8, 4), np.eye(4, dtype=int)[np.arange(8) % 4]
+    hot[-1] = 1
+    found = og.Trainer(passing()).evaluate({"x": x, "labels": hot}, batch_size=2)["loss"]
+    assert found == pytest.approx(np.mean(np.log1p(np.exp(x)) - x * hot))
+    counts = {"x": x[:, :1], "labels": np.arange(8)}
+    found = og.Trainer(passing()).evaluate(counts, batch_size=2)["loss"]
+    assert found == pytest.approx(np.mean((x[:, 0] - np.arange(8)) ** 2))
+
+
+def test_a_language_model_predicts_the_next_token_unless_its_labels_are_others():
+    ids, e, w = np.arange(20).reshape(4, 5), normal(50, 8), normal(8, 50)
+    nodes = [node("Gather", "e,input_ids", "h"), node("MatMul", "h,w")]
+    source = model(nodes, {"e": e, "w": w}, inputs={"input_ids": (np.int64, ["n", "length"])})
+    trainer = og.Trainer(og.load(source))
+
+    def loss(**labels):
+        return trainer.evaluate({"input_ids": ids, **labels})["loss"]
+
+    losses = -np.take_along_axis(log_softmax(e[ids] @ w), ids[..., None] + 1, -1)[..., 0]
+    assert loss() == loss(labels=ids) == pytest.approx(losses[:, :-1].mean())
+    assert loss(labels=np.where(ids % 5 < 3, -100, ids)) == pytest.approx(losses[:, 2:-1].mean())
+    assert loss(labels=ids + 1) == pytest.approx(losses.mean())

@@ -6,13 +6,18 @@ import pytest
 from support import (
     assert_close,
     constant,
+    constant_q,
     declare,
+    dynamically_quantized,
     gradients_of_sum,
     images,
+    merged_norms,
     model,
     node,
     normal,
     ones,
+    reference,
+    shared_embedding,
     small_cnn,
 )
 
@@ -254,3 +259,85 @@ def test_a_frozen_norm_keeps_its_statistics():
 def test_bad_patterns(choice, message):
     with pytest.raises(og.Error, match=message):
         og.Trainer(og.load(small_cnn()), **choice)
+
+
+def test_a_table_of_positions_that_has_passed_through_float16_is_not_trained():
+    angles = np.outer(np.arange(50), 1e4 ** -np.linspace(0, 1, 16))
+    positions = np.float32(np.float16(np.hstack([np.sin(angles), np.cos(angles)])))
+    nodes = [node("MatMul", "x,w", "a"), node("Add", "a,embed_positions.weight")]
+    source = model(nodes, {"w": normal(3, 32), "embed_positions.weight": positions})
+    assert list(og.load(source).parameters) == ["w"]
+
+
+def test_a_constant_q_front_end_is_not_trained_but_a_learned_one_is():
+    assert list(og.load(constant_q()).parameters) == ["w"]
+    learned = constant_q(normal(12, 64) + 1j * normal(12, 64, seed=1))
+    assert list(og.load(learned).parameters) == ["re", "im", "w"]
+
+
+def test_quantization_scales_are_not_trained():
+    assert list(og.load(dynamically_quantized()).parameters) == ["bias", "head"]
+    nodes = [
+        node("Gather", "q,x", "r"),
+        node("Cast", "r", "f", to=1),
+        node("Mul", "f,steps", "e"),
+        node("MatMul", "e,w"),
+    ]
+    source = model(
+        nodes, {"q": np.int8(9 * W), "steps": normal(3), "w": W}, inputs={"x": (np.int64, None)}
+    )
+    assert list(og.load(source).parameters) == ["w"]
+
+
+def test_tensors_that_a_simplifier_merged_are_parted(tmp_path):
+    trainer = og.Trainer(og.load(merged_norms()), optimizer=og.SGD(0.05))
+    assert (len(trainer.model.parameters), len(trainer.model.state)) == (6, 10)
+    batch = {"x": 3 + 2 * normal(16, 4), "labels": np.arange(16) % 4}
+    losses = [trainer.step(batch) for _ in range(150)]
+    assert trainer.evaluate(batch)["loss"] == pytest.approx(losses[-1], 0.02)
+
+
+def test_a_layer_that_is_applied_twice_keeps_its_one_bias():
+    nodes = [node("Gemm", "x,w,b", "a"), node("Gemm", "a,w,b", "c"), node("Gemm", "c,other,b")]
+    loaded = og.load(model(nodes, {"w": W, "other": -W, "b": 0 * ones(3)}))
+    biases = [each.input[2] for each in onnx.load_from_string(loaded.to_bytes()).graph.node]
+    assert biases == ["b", "b", "b_2"]
+
+
+IDS = {"x": np.arange(6).reshape(2, 3), "labels": np.arange(6).reshape(2, 3) + 1}
+
+
+def test_two_copies_of_an_embedding_are_trained_as_one(tmp_path):
+    automatic, tied = (og.load(shared_embedding(normal(8, 4))) for _ in range(2))
+    tied.tie("table", "copy")
+    for loaded in tied, automatic:
+        trainer = og.Trainer(loaded, optimizer=og.SGD(1))
+        trainer.step(IDS)
+    np.testing.assert_array_equal(automatic.state["copy"].T, tied.state["table"])
+    trainer.export(tmp_path / "t.onnx")
+    assert_close(reference(tmp_path / "t.onnx", {"x": IDS["x"]})[0], tied.run(IDS)["y"])
+    automatic.tie("table", "copy")
+    assert trainer.step(IDS) == og.Trainer(tied).step(IDS)
+
+
+@pytest.mark.parametrize("choice", [{"frozen": ["table"]}, {"trainable": ["*", "copy"]}])
+def test_the_copies_stay_apart_if_the_user_treats_them_so(choice):
+    loaded = og.load(shared_embedding(normal(8, 4)))
+    og.Trainer(loaded, **choice).step(IDS)
+    assert (loaded.state["table"] != loaded.state["copy"].T).any()
+
+
+def test_layers_that_only_start_out_equal_stay_apart():
+    loaded = og.load(model([node("MatMul", "x,a", "h"), node("MatMul", "h,b")], {"a": W, "b": W}))
+    assert og.Trainer(loaded).trainable == ["a", "b"]
+
+
+def test_a_constant_that_is_trained_is_in_the_state_and_stays_trained(tmp_path):
+    nodes = [node("Sub", "x,mean", "h"), node("MatMul", "h,w")]
+    trainer = og.Trainer(
+        og.load(model(nodes, {"mean": normal(3), "w": W})), trainable=["mean", "w"]
+    )
+    trainer.step({"x": normal(2, 3), "labels": [0, 1]})
+    assert set(trainer.model.state) == {"mean", "w"}
+    trainer.export(tmp_path / "t.onnx")
+    assert set(og.load(tmp_path / "t.onnx").parameters) == {"mean", "w"}

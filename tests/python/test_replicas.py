@@ -64,6 +64,21 @@ def test_replicas_end_where_one_process_does(count):
         assert (counts[1] > 0) == (key[0] == "fp16")
 
 
+def test_all_make_the_choices_that_one_process_does():
+    (found,) = on_replicas(2, "defaults")
+    assert "head.weight" in found[0]
+    assert_alike(found, cases.defaults(), 1e-4)
+
+
+def test_a_thread_level_that_is_too_low_is_refused():
+    Path("single.py").write_text(
+        "import ctypes, onnxgrad as og\n"
+        "ctypes.CDLL('libmpi.so', ctypes.RTLD_GLOBAL).MPI_Init(None, None)\n"
+        "og.Trainer(og.load('model.onnx'), distributed=True)"
+    )
+    assert "MPI_THREAD_SERIALIZED" in mpirun(f"-n 2 {sys.executable} single.py", fails=True).stderr
+
+
 def test_batches_of_their_own():
     steps, branches, others = on_replicas(3, "steps", "branches", "statistics_and_dropout")
     assert_alike(steps, cases.steps())

@@ -1,9 +1,11 @@
 """ScatterND and GatherND with a grid of indices, as `x[a:b, c] = y` is exported, against NumPy."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
-from support import call, ints, model, node, normal
+from support import assert_close, call, gradients_of_sum, graph, ints, model, node, normal, saved
 
 import onnxgrad as og
 
@@ -78,3 +80,38 @@ def test_a_large_slice_needs_no_indices(tmp_path):
     kernels = call(f"bench {tmp_path}/m.onnx --data {tmp_path}/d.npz").stdout
     assert "Tanh" in kernels
     assert "Scatter [" not in kernels
+
+
+def test_a_loop_that_fills_an_array_compiles_in_linear_memory(in_tmp):
+    """Each of 1,000 trips does `out[t] = h`. Quadratic memory would be 4 GB."""
+    flag = (bool, [])
+    nodes = [
+        node("Identity", "go", "on"),
+        node("Add", "h,w", "next"),
+        node("Reshape", "t,single", "place"),
+        node("Unsqueeze", "next,first", "row"),
+        node("ScatterND", "out,place,row", "filled"),
+    ]
+    body = graph(
+        nodes,
+        {"t": (np.int64, []), "go": flag, "h": None, "out": None},
+        {"on": flag, "next": None, "filled": None},
+    )
+    weights = {
+        "w": normal(64),
+        "trips": np.int64(1000),
+        "single": ints(1, 1),
+        "first": ints(0),
+        "sizes": ints(1000, 4, 64),
+    }
+    outer = [
+        node("ConstantOfShape", "sizes", "zeros"),
+        node("Loop", "trips,,x,zeros", "last,y", body=body),
+    ]
+    source = model(outer, weights)
+    np.savez("d.npz", x=normal(4, 64))
+    found = json.loads(call(f"bench {saved(source)} --data d.npz --loss output:y --json").stdout)
+    assert found["peak_mib"] < 200
+    assert_close(
+        gradients_of_sum(source, {"x": normal(4, 64)})["w"], np.full(64, 4 * sum(range(1001)))
+    )

@@ -11,6 +11,7 @@ from support import (
     assert_close,
     assert_same_state,
     images,
+    ints,
     linear,
     model,
     node,
@@ -198,3 +199,85 @@ def test_a_forked_child_can_train():
     if (child := os.fork()) == 0:
         os._exit(int(not trainer.step(images(700)) > 0))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_patience_ends_with_the_best_epoch():
+    x = normal(64, 3)
+    data = {"x": x, "labels": np.int64(x[:, 0] > 0)}
+    held_out = {**data, "labels": 1 - data["labels"]}
+    trainer = og.Trainer(og.load(linear(3, 2)), optimizer=og.SGD(0.5))
+    history = trainer.fit(data, epochs=200, validation=held_out, patience=5, progress=False)
+    assert trainer.evaluate(held_out)["loss"] == history[-6]["val_loss"] < history[-1]["val_loss"]
+
+
+def normed(**attributes):
+    nodes = [
+        node("MatMul", "x,w", "h"),
+        node("BatchNormalization", "h,g,b,mean,var", "n", **attributes),
+        node("MatMul", "n,v"),
+    ]
+    weights = {
+        "w": normal(4, 6),
+        "g": ones(6),
+        "b": 0 * ones(6),
+        "mean": 0 * ones(6),
+        "var": 4 * ones(6),
+        "v": normal(6, 2),
+    }
+    return model(nodes, weights, inputs={"x": ["n", 4]})
+
+
+@pytest.mark.parametrize("optimizer", [None, og.AdamW(0.02)])
+@pytest.mark.parametrize("momentum", [1.0, 0.9997, 0.99])
+def test_running_statistics_catch_up_within_a_run(momentum, optimizer, tmp_path):
+    x = normal(256, 4) + 5
+    labels = np.int64(x[:, 0] > 5)
+    trainer = og.Trainer(og.load(normed(momentum=momentum)), optimizer=optimizer)
+    trainer.fit({"x": x, "labels": labels}, epochs=30, progress=False)
+    trainer.export(tmp_path / "t.onnx")
+    assert np.mean(reference(tmp_path / "t.onnx", {"x": x})[0].argmax(1) == labels) > 0.9
+
+
+def test_a_batch_of_one_sample_uses_the_running_statistics():
+    x, trainer = normal(9, 4), og.Trainer(og.load(normed()), optimizer=og.SGD(0))
+    trainer.fit({"x": x, "labels": np.arange(9) % 2}, epochs=40, batch_size=8, progress=False)
+    assert 0.8 < np.mean(trainer.model.state["var"] / (x @ normal(4, 6)).var(0)) < 1.2
+    one = {"x": x[:1], "labels": [0]}
+    assert trainer.step(one) == pytest.approx(trainer.evaluate(one)["loss"])
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "RandomUniformLike like u, Add keep,u s, Floor s mask",
+        "RandomUniformLike like u, Less u,keep s, Cast s mask",
+        "RandomUniformLike like u, GreaterOrEqual u,drop s, Cast s mask",
+        "Expand keep,sizes p, Bernoulli p mask",
+    ],
+)
+def test_stochastic_depth_is_off_in_evaluation_and_the_export(lines, tmp_path):
+    nodes = [
+        node("Shape", "x", "count", end=1),
+        node("Concat", "count,single", "sizes", axis=0),
+        node("ConstantOfShape", "sizes", "like"),
+        *(node(*line.split(), **{"to": 1} if "Cast" in line else {}) for line in lines.split(", ")),
+        node("MatMul", "x,w", "h"),
+        node("Div", "mask,keep", "scaled"),
+        node("Mul", "h,scaled", "branch"),
+        node("Add", "x,branch"),
+    ]
+    weights = {
+        "w": normal(4, 4),
+        "keep": np.float32(0.75),
+        "drop": np.float32(0.25),
+        "single": ints(1),
+    }
+    trainer = og.Trainer(
+        og.load(model(nodes, weights, inputs={"x": ["n", 4]}, outputs={"y": ["n", 4]}))
+    )
+    x = normal(64, 4)
+    batch = {"x": x, "labels": x + x @ weights["w"]}
+    trainer.export(tmp_path / "t.onnx")
+    onnx.checker.check_model(tmp_path / "t.onnx", full_check=True)
+    assert_close(reference(tmp_path / "t.onnx", {"x": x})[0], batch["labels"])
+    assert trainer.evaluate(batch)["loss"] < 1e-10 < 0.1 < trainer.step(batch)

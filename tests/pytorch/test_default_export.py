@@ -120,3 +120,67 @@ def test_a_module_that_the_exporter_took_for_constants_still_trains(dynamo, tmp_
     assert sorted(w.size for w in loaded.parameters.values()) == [8, 8, 64, 64]
     loaded.replace_head(5)
     assert sorted(w.size for w in og.load(loaded.to_bytes()).parameters.values()) == [5, 8, 40, 64]
+
+
+def exported_by_default(network, x, folder):
+    torch.onnx.export(network.eval(), (x,), folder / "net.onnx", input_names=["x"], verbose=False)
+    return og.load(folder / "net.onnx")
+
+
+def test_a_declared_parameter_is_trained_whatever_its_values(tmp_path):
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            angles = torch.arange(32)[:, None] * 1e4 ** -(torch.arange(0, 16, 2) / 16)
+            self.positions = nn.Parameter(torch.stack([angles.sin(), angles.cos()], -1).flatten(1))
+            self.first = nn.Linear(4, 16)
+
+        def forward(self, x):
+            return (self.first(x) + self.positions).tanh()
+
+    trainer = og.Trainer(exported_by_default(Positions(), torch.randn(2, 32, 4), tmp_path))
+    assert "positions" in trainer.trainable
+    before = trainer.model.state["positions"]
+    trainer.step({"x": torch.randn(2, 32, 4), "labels": torch.randn(2, 32, 16)})
+    assert (trainer.model.state["positions"] != before).any()
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_an_embedding_is_one_weight_just_where_pytorch_had_one(is_shared, tmp_path):
+    network = nn.Sequential(nn.Embedding(20, 4), nn.Tanh(), nn.Linear(4, 20, bias=False))
+    network[2].weight = (
+        network[0].weight if is_shared else nn.Parameter(network[0].weight.clone() + 0)
+    )
+    trainer = og.Trainer(exported_by_default(network, torch.arange(6).reshape(2, 3), tmp_path))
+    assert len(trainer.trainable) == len(list(network.parameters()))
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda h: h.std(2),
+        lambda h: h.norm(dim=2),
+        lambda h: h.norm(3, dim=2),
+        lambda h: torch.dist(h[1], torch.zeros(4, 7)) + h[..., 0],
+        lambda h: torch.fft.rfft(h).abs().mean(2),
+    ],
+)
+def test_gradients_over_a_silent_sample(pool, tmp_path):
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(2, 4, 3, bias=False)
+
+        def forward(self, x):
+            return pool(self.conv(x).tanh())
+
+    torch.manual_seed(0)
+    network, x, labels = Pooled(), torch.randn(4, 2, 9), torch.arange(4)
+    x[1] = 0
+    found = og.Trainer(exported_by_default(network, x, tmp_path)).gradients(
+        {"x": x, "labels": labels}
+    )
+    nn.functional.cross_entropy(network(x), labels).backward()
+    np.testing.assert_allclose(
+        found["conv.weight"], network.conv.weight.grad, atol=1e-5, equal_nan=False
+    )

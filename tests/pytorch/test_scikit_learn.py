@@ -73,3 +73,19 @@ def test_trees_are_refused_by_name():
     loaded = og.load(to_onnx(RandomForestClassifier(2).fit(X, labels_of(2)), X[:1]))
     with pytest.raises(og.Error, match="TreeEnsembleClassifier"):
         og.Trainer(loaded)
+
+
+@pytest.mark.parametrize("classes", [[3, 5, 9], ["c", "d", "e"]])
+@pytest.mark.parametrize("estimator", [LogisticRegression(), MLPClassifier(8, random_state=0)])
+def test_its_own_classes_are_used(estimator, classes, tmp_path):
+    labels = np.array(classes)[labels_of(3)]
+    estimator.fit(X, labels)
+    rows = [f"{a},{b},{c},{d},{label}\n" for (a, b, c, d), label in zip(X, labels, strict=True)]
+    (tmp_path / "t.csv").write_text("a,b,c,d,label\n" + "".join(rows))
+    trainer = og.Trainer(og.load(to_onnx(estimator, X[:1], options={"zipmap": False})))
+    assert trainer.model.class_names == list(map(str, classes))
+    assert trainer.evaluate(tmp_path / "t.csv")["accuracy"] == estimator.score(X, labels)
+    trainer.fit(tmp_path / "t.csv", epochs=5, progress=False)
+    trainer.export(tmp_path / "t.onnx")
+    predicted = onnxruntime.InferenceSession(tmp_path / "t.onnx").run(None, {"X": X})[0]
+    assert np.mean(predicted == labels) >= estimator.score(X, labels) - 0.03

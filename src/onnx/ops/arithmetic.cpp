@@ -72,6 +72,19 @@ Value gemm(Node& node) {
   return product + broadcast_to(node.input(2) * beta, product.shape());
 }
 
+/// Exporters spell atan2(y, x) as Atan(y / x). Through the quotient, its gradient would be NaN
+/// where x is 0, so it passes through the tangent plane instead.
+Value arctangent(Value slope) {
+  const Value angle = elementwise(ScalarOp::Atan, {slope});
+  if (!slope.node().is(ScalarOp::Div)) return angle;
+  const Value y = widen(slope.operand(0)), x = widen(slope.operand(1));
+  const Value squares = square(x) + square(y);
+  const auto share = [&](Value part) {
+    return stop_gradient(select(equal(squares, 0), 0, part / squares));
+  };
+  return pass_gradient(angle, cast(y * share(x) - x * share(y), angle.dtype()));
+}
+
 Value fold(const Values& values, Value (*combine)(Operand, Operand)) {
   Value total = values[0];
   for (const Value value : std::span(values).subspan(1)) total = combine(total, value);
@@ -89,11 +102,11 @@ void add_unary(Registry& registry) {
   add("Log", "d", raise_log);
   add("Expm1", "d", ir::expm1);
   add("Log1p", "d", ir::log1p);
-  for (const ScalarOp op :
-       {ScalarOp::Asin, ScalarOp::Acos, ScalarOp::Atan, ScalarOp::Asinh, ScalarOp::Acosh}) {
+  for (const ScalarOp op : {ScalarOp::Asin, ScalarOp::Acos, ScalarOp::Asinh, ScalarOp::Acosh}) {
     registry.add(std::string(info(op).name), "d",
                  [op](Node& node) { return elementwise(op, {node.input(0)}); });
   }
+  add("Atan", "d", arctangent);
   add("Erf", "d", ir::erf);
   add("Sin", "d", ir::sin);
   add("Cos", "d", ir::cos);

@@ -31,11 +31,13 @@ Values batch_normalization(Node& node) {
   const auto channel = [&](size_t index) { return per_channel(node, index, x); };
   const auto restored = [&](Value y) { return reshape(y, node.input(0).shape()); };
   const double epsilon = epsilon_of(node);
-  const double momentum = node.number("momentum", 0.9F);
+  const double momentum = node.lowering().momentum_for(node.number("momentum", 0.9F));
   const bool as_written =
       node.flag("training_mode", node.opset() < 14 && node.wants(1)) && !node.flag("is_test");
   node.attribute("is_test");
-  if (!node.is_training([&] { return as_written; })) {
+  // A single value has no variance, and would be normalised to zero.
+  const bool is_degenerate = node.lowering().mode() == Mode::Training && x.size() == x.size(1);
+  if (!node.is_training([&] { return as_written; }) || is_degenerate) {
     const Value factor = channel(1) * inverse_deviation(channel(4), epsilon);
     const Value y = cast((widen(x) - channel(3)) * factor + channel(2), x.dtype());
     return {restored(y), node.input(3), node.input(4), node.input(3), node.input(4)};

@@ -1,0 +1,150 @@
+// The choices in their order. Each of them can change what the next one sees.
+#include "train/defaults/preparation.hpp"
+
+#include "train/conventions.hpp"
+#include "train/defaults/batch_size.hpp"
+#include "train/defaults/class_order.hpp"
+#include "train/defaults/heads.hpp"
+#include "train/defaults/learned.hpp"
+#include "train/defaults/pixels.hpp"
+#include "train/defaults/standardize.hpp"
+#include "train/passes.hpp"
+
+namespace onnxgrad {
+namespace {
+
+/// A path of the same kind as the training data's is read with its options.
+Data read_like(const Data& data, const Data& training) {
+  const auto* path = std::get_if<std::filesystem::path>(&data);
+  const auto* dataset = std::get_if<Dataset>(&training);
+  std::error_code ignored;
+  if (path == nullptr || dataset == nullptr || holds_arrays(*path) ||
+      is_directory(*path, ignored) != is_directory(dataset->path, ignored))
+    return data;
+  Dataset alike = *dataset;
+  alike.path = *path;
+  return alike;
+}
+
+class Preparation {
+ public:
+  Preparation(Trainer::State& state, const FitOptions& options)
+      : state_(state), options_(options), is_new_(state.steps == 0 && !state.resumes) {}
+
+  RunData run(const Data& data) {
+    if (!state_.resumes) fit_head(data);
+    if (is_new_) consider_lora();
+    data::Wanted wanted = state_.model.use([&] {
+      state_.check_current();
+      data::Wanted own = state_.wanted_data(data, true);
+      const data::Conventions& known = own.conventions;
+      own.is_training = !state_.resumes || (known.classes.empty() && known.columns.empty());
+      return own;
+    });
+    RunData run{open_loader(state_, data, wanted, "the data"), {}};
+    data::Loader& training = run.training;
+    if (options_.validation_share) run.validation = training.split_off(*options_.validation_share);
+    training.set_batch_size(batch_size(training));
+    const UsingLabels labels(state_, training);
+    const bool has_tried = is_new_ && try_pixel_scales(state_, training);
+    const data::Conventions& conventions = training.samples().conventions;
+    if (has_tried && run.validation) run.validation->rescale(conventions.mean, conventions.std);
+    if (!training.samples().summary.empty())
+      say(fmt::format(
+          "{}: {}{}", training.name(), training.samples().summary,
+          has_tried ? ". That scale did best in a trial: --mean and --std give another" : ""));
+    if (is_order_guessed(state_, training, wanted)) check_order(training);
+    // Arrays under an optimizer of the caller's train exactly as they would in PyTorch.
+    if (is_new_ && options_.standardize && training.batch_count() &&
+        (state_.recipe || training.samples().kind == data::Samples::OfTable)) {
+      if (const std::string what = standardize(state_, training, wanted); !what.empty())
+        say(fmt::format(
+            "standardising {} within the model, which still takes and gives raw numbers", what));
+    }
+    wanted.is_training = false;
+    wanted.conventions = conventions;
+    if (options_.validation)
+      run.validation =
+          open_loader(state_, read_like(*options_.validation, data), wanted, "the validation data");
+    if (run.validation) run.validation->set_batch_size(training.batch_size());
+    // Validation data that does not fit should not take an epoch to show.
+    if (run.validation && run.validation->batch_count())
+      evaluated(state_, run.validation->some(training.batch_size()), nullptr);
+    return run;
+  }
+
+ private:
+  void say(const std::string& line) const {
+    if (options_.progress) tell(state_, line);
+  }
+
+  void fit_head(const Data& data) {
+    const auto* automatic = std::get_if<AutomaticLoss>(&state_.options.loss);
+    const auto* entropy = std::get_if<CrossEntropy>(&state_.options.loss);
+    if (!(automatic != nullptr && automatic->output.empty()) &&
+        !(entropy != nullptr && entropy->output.empty()))
+      return;
+    // A head that the caller has just made is meant as it is.
+    if (state_.model.use([&] { return state_.model.new_head && state_.steps == 0; })) return;
+    const std::optional<HeadPlan> plan =
+        plan_head(state_.model, data, state_.objective.keys()[0], state_.options.seed);
+    if (!plan) return;
+    state_.model.use([&] {
+      state_.check_current();
+      state_.replace_head(plan->head);
+      state_.forget_optimizer();
+      remember(state_.model.proto, {.classes = plan->classes});
+    });
+    say(fmt::format("the model has a new last layer, for the data's {} classes",
+                    plan->head.classes));
+  }
+
+  void consider_lora() {
+    state_.model.use([&] {
+      const TrainerOptions& chosen = state_.options;
+      const bool is_left_open = !chosen.lora && chosen.trainable.empty() && chosen.frozen.empty();
+      if (is_left_open && state_.model.adapters.empty() && is_mostly_quantized(state_.model)) {
+        if (!state_.recipe)
+          return tell(state_,
+                      "the layers' weights are quantized, so almost nothing is trained: --lora "
+                      "trains them");
+        state_.options.lora.emplace();
+        state_.has_own_lora = true;
+        state_.reselect();
+      }
+      if (state_.has_own_lora)
+        say("the layers' weights are quantized, so LoRA is trained over them");
+    });
+  }
+
+  int64_t batch_size(const data::Loader& training) const {
+    if (options_.batch_size) return *options_.batch_size;
+    if (state_.resumes && state_.place && state_.place->batch_size > 0)
+      return state_.place->batch_size;
+    return choose_batch_size(state_, training, state_.recipe.has_value());
+  }
+
+  /// Weights that show no age may be random, and then a chance match would refuse a sound run. A
+  /// model that has learned another order is sure of itself, and so its loss is high.
+  void check_order(const data::Loader& training) const {
+    Confusion confusion;
+    const double loss =
+        metrics_of(state_, evaluated(state_, training.some(256), nullptr, &confusion)).at("loss");
+    const auto classes = static_cast<double>(training.samples().conventions.classes.size());
+    if (loss > 2 * std::log(classes) ||
+        state_.model.use([&] { return age_of(state_.model) == Age::Learned; }))
+      check_class_order(training, confusion);
+  }
+
+  Trainer::State& state_;
+  const FitOptions& options_;
+  bool is_new_;
+};
+
+}  // namespace
+
+RunData prepare_run(Trainer::State& state, const Data& data, const FitOptions& options) {
+  return Preparation(state, options).run(data);
+}
+
+}  // namespace onnxgrad

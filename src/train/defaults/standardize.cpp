@@ -1,0 +1,159 @@
+// The statistics are those of the training data alone.
+#include "train/defaults/standardize.hpp"
+
+#include <cmath>
+
+#include "onnx/editing.hpp"
+#include "onnx/scaling.hpp"
+#include "train/defaults/learned.hpp"
+#include "train/passes.hpp"
+
+namespace onnxgrad {
+namespace {
+
+/// So many columns are pixels, a spectrum or an embedding, whose ratios mean something.
+constexpr int64_t kFewestAlike = 256;
+
+/// The mean and deviation of each column of [samples, columns], unless they are fine as they are.
+std::optional<onnx::Scaling> scaling_for(onnx::Scaling::Side side, const std::string& name,
+                                         const Tensor& table) {
+  if (!table.defined() || table.rank() < 1 || table.size() == 0) return std::nullopt;
+  const int64_t width = table.size() / table.shape()[0], columns = width < kFewestAlike ? width : 1;
+  const std::vector<double> values = table.to_vector<double>();
+  const auto count = static_cast<double>(table.size()) / static_cast<double>(columns);
+  onnx::Scaling scaling{side, name, std::vector<double>(columns), std::vector<double>(columns)};
+  std::vector<double> farthest(columns);
+  for (size_t i = 0; i < values.size(); ++i) scaling.mean[i % columns] += values[i];
+  for (double& mean : scaling.mean) mean /= count;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double distance = std::abs(values[i] - scaling.mean[i % columns]);
+    scaling.deviation[i % columns] += distance * distance / count;
+    farthest[i % columns] = std::max(farthest[i % columns], distance);
+  }
+  bool helps = false;
+  for (int64_t column = 0; column < columns; ++column) {
+    const double mean = std::abs(scaling.mean[column]);
+    double& deviation = scaling.deviation[column];
+    // A rare value must not become a huge one.
+    deviation = std::max(std::sqrt(deviation), farthest[column] / 16);
+    if (!std::isfinite(deviation)) return std::nullopt;
+    const bool is_constant = deviation <= 1e-7 * mean;
+    helps = helps || std::hypot(mean, deviation) > 4 ||
+            (!is_constant && deviation < 0.1 && width < kFewestAlike);
+    if (is_constant) deviation = std::max(mean, 1.0);
+  }
+  return helps ? std::optional(scaling) : std::nullopt;
+}
+
+/// Whether the model clearly beats the best constant answer.
+bool works_as_it_is(const Metrics& metrics, const Confusion& confusion, const Tensor& labels) {
+  if (confusion.empty()) {
+    const std::vector<double> values =
+        labels.defined() ? labels.to_vector<double>() : std::vector<double>();
+    double sum = 0, squares = 0;
+    for (const double value : values) sum += value / static_cast<double>(values.size());
+    for (const double value : values)
+      squares += (value - sum) * (value - sum) / static_cast<double>(values.size());
+    return metrics.at("loss") < 0.8 * squares;
+  }
+  std::map<int64_t, double> counts;
+  double all = 0, commonest = 0;
+  for (const auto& [pair, count] : confusion) {
+    all += static_cast<double>(count);
+    commonest = std::max(commonest, counts[pair.first] += static_cast<double>(count));
+  }
+  return 1 - metrics.at("accuracy") < 0.6 * (1 - commonest / all);
+}
+
+/// Multiplies the weights that read the columns by what the columns will be divided by, which are
+/// powers of two, so that no result changes. Returns false if those are not all trained.
+bool move_into_weights(Trainer::State& state, onnx::Scaling& scaling) {
+  std::vector<Tensor> matrices;  // Each is [outputs, columns].
+  const auto columns = std::ssize(scaling.mean);
+  const onnx::Wiring wiring(state.model.proto.graph);
+  for (const onnx::NodeProto* layer :
+       onnx::layers_reading(state.model.proto.graph, scaling.tensor)) {
+    const onnx::Attribute* listed = layer->find("coefficients");
+    const onnx::Weight* weight =
+        listed != nullptr && listed->trained ? state.model.weights.find(*listed->trained)
+        : layer->inputs.size() > 1           ? state.model.weights.find(layer->inputs[1])
+                                             : nullptr;
+    if (!contains(state.trained, weight) || wiring.readers(weight->name) > 1 ||
+        is_narrow(weight->proto->dtype))
+      return false;
+    const Tensor& own = weight->storage();
+    if (listed == nullptr && own.rank() != 2) return false;
+    matrices.push_back(listed != nullptr ? own.view({own.size() / columns, columns}, {columns, 1})
+                       : onnx::integer_of(*layer, "transB") != 0 ? own
+                                                                 : onnx::transposed(own));
+  }
+  for (int64_t column = 0; column < columns; ++column) {
+    const double size =
+        std::hypot(std::exchange(scaling.mean[column], 0), scaling.deviation[column]);
+    scaling.deviation[column] = std::exp2(std::round(std::log2(size)));
+  }
+  for (const Tensor& matrix : matrices) {
+    std::vector<double> values = matrix.to_vector<double>();
+    for (size_t i = 0; i < values.size(); ++i) values[i] *= scaling.deviation[i % columns];
+    matrix.copy_from(Tensor::from(matrix.shape(), values));
+  }
+  return true;
+}
+
+bool is_regression(const Loss& loss) {
+  return std::holds_alternative<MSE>(loss) || std::holds_alternative<L1>(loss) ||
+         std::holds_alternative<Huber>(loss);
+}
+
+}  // namespace
+
+std::string standardize(Trainer::State& state, const data::Loader& loader,
+                        const data::Wanted& wanted) {
+  Model::State& model = state.model;
+  const LossTerm* judged = state.objective.judged();
+  if (judged == nullptr || wanted.inputs.empty()) return "";
+  const Tensor labels = loader.array(judged->keys()[0]);
+  const ValueInfo &input = wanted.inputs[0], &output = judged->output();
+  std::optional<onnx::Scaling> columns, target;
+  model.use([&] {
+    if (is_float(input.dtype) && !onnx::layers_reading(model.proto.graph, input.name).empty() &&
+        loader.samples().kind != data::Samples::OfImages) {
+      if (const Tensor table = loader.array(input.name); table.rank() == 2)
+        columns = scaling_for(onnx::Scaling::Input, input.name, table);
+    }
+    // Only Adam's steps are indifferent to the scale of the gradients.
+    const Optimizer& optimizer = *state.options.optimizer;
+    const bool is_adam =
+        std::holds_alternative<AdamW>(optimizer) || std::holds_alternative<Adam>(optimizer);
+    if (is_adam && labels.rank() > 0 && labels.rank() <= 2 &&
+        labels.size() / labels.shape()[0] == wanted.outputs &&
+        (!output.shape || output.shape->size() <= 2) && is_float(output.dtype) &&
+        onnx::ends_in_layer(model.proto.graph, output.name) &&
+        !onnx::scaling_of(model.proto.graph, onnx::Scaling::Output))
+      target = scaling_for(onnx::Scaling::Output, output.name, labels);
+  });
+  if (!columns && !target) return "";
+  Confusion confusion;
+  const data::Loader sample = loader.some(512);
+  const Metrics metrics = metrics_of(state, evaluated(state, sample, nullptr, &confusion));
+  const Tensor sampled = sample.array(judged->keys()[0]);
+  return model.use([&] {
+    const bool is_mse = std::holds_alternative<MSE>(judged->loss());
+    // L1 and Huber are about the size of an error, and not of its square.
+    const Metrics squared{{"loss", 1.5 * std::pow(metrics.at("loss"), 2)}};
+    const bool works =
+        works_as_it_is(is_mse || !confusion.empty() ? metrics : squared, confusion, sampled) &&
+        (confusion.empty() || age_of(model) != Age::Fresh);
+    if (works || !is_regression(judged->loss())) target.reset();
+    if (works && columns && !move_into_weights(state, *columns)) columns.reset();
+    for (const auto& scaling : {columns, target}) {
+      if (scaling) onnx::set_scaling(model.proto, model.weights, *scaling);
+    }
+    ++model.edits;
+    if (state.recipe && works) state.recipe = choose_recipe(model, state.trained);
+    return std::string(columns ? "the columns" : "") + (columns && target ? " and " : "") +
+           (target ? "the target" : "");
+  });
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,28 @@
+// Ends a call of `fit` that cannot learn: its gradients are always zero, or mostly not finite.
+#pragma once
+
+#include "train/trainer_state.hpp"
+
+namespace onnxgrad {
+
+/// The caller of each method holds the model's mutex.
+class GradientWatch {
+ public:
+  explicit GradientWatch(Trainer::State& state);
+
+  void before_step(const Tensors& batch);
+  void after_step(const Tensors& batch);
+  /// Among replicas, it meets.
+  void after_epoch(bool is_last);
+
+ private:
+  Trainer::State& state_;
+  /// If the optimizer's state starts as zeros and holds only gradients, it shows whether there were
+  /// any.
+  bool state_shows_gradients_;
+  bool has_seen_gradient_;
+  int64_t first_step_, first_nonfinite_, nonfinite_;
+  Tensors faulty_batch_;
+};
+
+}  // namespace onnxgrad
