@@ -26,6 +26,7 @@ demo: configure
 pretrained: build .venv/pretrained.done
 	scripts/install-packages dataset-fashion-mnist fortunes
 	for name in minilm resnet18 distilgpt2; do $(BIN)/python examples/finetune_$$name.py build/pretrained || exit; done
+	$(BIN)/python bench/defaults.py build/defaults
 
 test: build
 	ctest --preset release

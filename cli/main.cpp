@@ -18,7 +18,8 @@ volatile std::sig_atomic_t interrupted = 0;
 /// The first signal ends the run between steps or within a compile, so that no temporary file is
 /// left. A second kills.
 void catch_interrupts(Arguments& arguments) {
-  for (const int kind : {SIGINT, SIGTERM}) {
+  for (const int kind : {SIGINT, SIGTERM, SIGHUP}) {
+    if (kind == SIGHUP && std::signal(kind, SIG_IGN) == SIG_IGN) continue;  // Under nohup.
     std::signal(kind, [](int number) {
       interrupted = 1;
       std::signal(number, SIG_DFL);
@@ -194,6 +195,7 @@ int run_program(int argc, char** argv) {
     return app.exit(error) == 0 ? Done : BadUsage;
   }
   catch_interrupts(arguments);
+  if (chosen == train) std::signal(SIGPIPE, SIG_IGN);  // The run outlives `| head`.
   const InterruptScope interrupts(arguments.fit.between_steps);
   set_threads(arguments.threads);
   chosen(arguments);

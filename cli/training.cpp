@@ -10,13 +10,19 @@
 namespace onnxgrad::cli {
 namespace {
 
+/// A run goes on if nobody reads what it says any more.
+template <class... Values>
+void say(fmt::format_string<Values...> format, Values&&... values) {
+  std::fputs(fmt::format(format, std::forward<Values>(values)...).c_str(), stderr);
+}
+
 /// Says which loss was chosen, once the first batch has settled it.
 std::function<void()> loss_reporter(const Arguments& arguments, const Trainer& trainer) {
   return [&, said = !std::holds_alternative<AutomaticLoss>(trainer.loss()) || arguments.quiet ||
                     trainer.rank() > 0]() mutable {
     arguments.fit.between_steps();
     if (said || std::holds_alternative<AutomaticLoss>(trainer.loss())) return;
-    fmt::print(stderr, "loss: {} (choose another with --loss)\n", name_of(trainer.loss()));
+    say("loss: {} (choose another with --loss)\n", name_of(trainer.loss()));
     said = true;
   };
 }
@@ -51,15 +57,13 @@ void check_npz_path(const std::filesystem::path& path) {
 
 void announce(const FitOptions& options, int64_t new_classes) {
   if (new_classes > 0)
-    fmt::print(stderr, "the model has a new last layer, for the data's {} classes\n", new_classes);
+    say("the model has a new last layer, for the data's {}\n",
+        new_classes > 1 ? fmt::format("{} classes", new_classes) : "quantity");
   const std::filesystem::path& path =
       options.checkpoint.empty() ? options.rescue : options.checkpoint;
   if (std::error_code ignored; options.resume) {
-    fmt::print(stderr,
-               exists(path, ignored)
-                   ? fmt::runtime("resuming from {}\n")
-                   : fmt::runtime("there is no {} yet: starting from the beginning\n"),
-               path.string());
+    exists(path, ignored) ? say("resuming from {}\n", path.string())
+                          : say("there is no {} yet: starting from the beginning\n", path.string());
   }
 }
 
@@ -126,9 +130,14 @@ Model load_for_training(const Arguments& arguments, const Loss& loss, int64_t* n
   Model model = load(arguments.model, arguments.load);
   for (const auto& [kept, copy] : arguments.ties) model.tie(kept, copy);
   const uint64_t seed = arguments.trainer.seed;
+  // A checkpoint brings its own head, but patterns may name the head before that is read.
+  const TrainerOptions& chosen = arguments.trainer;
+  const bool is_left_to_fit = arguments.fit.resume && chosen.trainable.empty() &&
+                              chosen.frozen.empty() && arguments.lora_targets.empty() &&
+                              arguments.groups.empty();
   if (arguments.classes) {
     model.replace_head(*arguments.classes, seed);
-  } else if (arguments.loss_output.empty() && arguments.labels == "labels" &&
+  } else if (!is_left_to_fit && arguments.loss_output.empty() && arguments.labels == "labels" &&
              (std::holds_alternative<AutomaticLoss>(loss) ||
               std::holds_alternative<CrossEntropy>(loss))) {
     const int64_t classes = model.fit_head(arguments.dataset, seed);
@@ -164,9 +173,9 @@ void train(const Arguments& arguments) {
   options.between_steps = [&, said = !leads || arguments.quiet]() mutable {
     report();
     if (std::exchange(said, true)) return;
-    fmt::print(stderr, "training {} tensors on {}{} threads ({})\n", trainer.trainable().size(),
-               trainer.replicas() > 1 ? fmt::format("{} replicas of ", trainer.replicas()) : "",
-               get_threads(), instruction_set());
+    say("training {} tensors on {}{} threads ({})\n", trainer.trainable().size(),
+        trainer.replicas() > 1 ? fmt::format("{} replicas of ", trainer.replicas()) : "",
+        get_threads(), instruction_set());
   };
   options.on_epoch = [&](const Metrics& /*metrics*/) { report(); };
   options.on_rescue = [](const std::filesystem::path& path) { rescued = printable(path.string()); };
@@ -191,7 +200,7 @@ void train(const Arguments& arguments) {
   print_metrics(arguments, options.keep_best || options.patience
                                ? std::ranges::min(history, {}, watched)
                                : history.back());
-  if (!arguments.quiet) fmt::print(stderr, "wrote {}\n", arguments.output);
+  if (!arguments.quiet) say("wrote {}\n", arguments.output);
 }
 
 void evaluate(const Arguments& arguments) {

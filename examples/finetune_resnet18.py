@@ -49,7 +49,7 @@ def main(folder: Path) -> None:
     )  # fmt: skip
     command = (
         f"onnxgrad train resnet18.onnx --data clothes --mean {MEAN} --std {DEVIATION} --epochs 2 "
-        "--batch-size 32 --validation 0.1 --report resnet18.html -o resnet18_tuned.onnx"
+        "--validation 0.1 --report resnet18.html -o resnet18_tuned.onnx"
     )
     subprocess.run(command.split(), cwd=folder, check=True)
     accuracy = held_out_accuracy(folder / "resnet18_tuned.onnx", 1000)

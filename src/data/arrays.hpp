@@ -25,6 +25,6 @@ struct Arrays {
 };
 
 /// Only the arrays that are wanted are used.
-Samples samples_of(Arrays arrays, const Wanted& wanted);
+Samples samples_of(Arrays given, const Wanted& wanted);
 
 }  // namespace onnxgrad::data

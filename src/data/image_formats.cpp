@@ -111,6 +111,10 @@ Image decode_tiff(std::string_view bytes) {
     fail("this kind of TIFF is not supported: {}", cause.data());
   const auto height = tiff_field<uint32_t>(tiff, TIFFTAG_IMAGELENGTH),
              width = tiff_field<uint32_t>(tiff, TIFFTAG_IMAGEWIDTH);
+  // Told that the colours hold the alpha already, the library leaves them as they are.
+  uint16_t extras = 0, *kinds = nullptr, associated = EXTRASAMPLE_ASSOCALPHA;
+  if (TIFFGetField(tiff.get(), TIFFTAG_EXTRASAMPLES, &extras, &kinds) != 0 && extras == 1)
+    TIFFSetField(tiff.get(), TIFFTAG_EXTRASAMPLES, 1, &associated);
   Image image;
   image.allocate(height, width, is_deep);
   // Asked for the orientation that the file has, the library leaves the pixels as they are stored.

@@ -30,6 +30,7 @@ std::vector<double> per_channel(const char* name, std::vector<double> values, do
 ImageInput::ImageInput(const ValueInfo& input, const Dataset& dataset, Conventions& conventions)
     : takes_bytes_(input.dtype == DType::UInt8), flip_(dataset.flip), crop_(dataset.crop) {
   read_shape(input, dataset, conventions);
+  is_bgr_ = channels_ == 3 && conventions.channels == kBgr;
   if (!takes_bytes_ && input.dtype != DType::Undefined && !is_float(input.dtype))
     fail("input \"{}\" is {}, which holds no images", input.name, to_string(input));
   if (takes_bytes_ && !(dataset.mean.empty() && dataset.std.empty()))
@@ -112,10 +113,11 @@ void ImageInput::decode_into(const Tensor& batch, int64_t sample, std::string_vi
     pixels[i] = 0.299F * pixels[i] + 0.587F * pixels[i + 1] + 0.114F * pixels[i + 2];
   for (int64_t channel = 0; channel < channels_; ++channel) {
     const int64_t start = sample * channels_ * area + channel * (channels_last_ ? 1 : area);
+    const int64_t source = is_bgr_ ? 2 - channel : channel;
     const auto store = [&]<class T>(T* target, double factor, double offset) {
       for (int64_t i = 0; i < area; ++i) {
         target[start + i * stride] = static_cast<T>(
-            pixels[4 * i + channel] * static_cast<float>(factor) + static_cast<float>(offset));
+            pixels[4 * i + source] * static_cast<float>(factor) + static_cast<float>(offset));
       }
     };
     if (takes_bytes_) {
@@ -127,8 +129,10 @@ void ImageInput::decode_into(const Tensor& batch, int64_t sample, std::string_vi
 }
 
 std::string ImageInput::summary() const {
-  const std::string size =
-      fmt::format("{} by {}, {}", height_, width_, channels_ == 1 ? "grey" : "RGB");
+  const std::string size = fmt::format("{} by {}, {}", height_, width_,
+                                       channels_ == 1 ? "grey"
+                                       : is_bgr_      ? "BGR"
+                                                      : "RGB");
   return takes_bytes_ ? size + ", as bytes"
                       : fmt::format("{}, from 0 to 1 less the mean {:g} and over the std {:g}",
                                     size, fmt::join(mean_, ","), fmt::join(std_, ","));

@@ -23,7 +23,7 @@ class ImageInput {
 
   int64_t channels_ = 3, height_ = 0, width_ = 0;
   int rank_ = 4;
-  bool channels_last_ = false, takes_bytes_, flip_, crop_;
+  bool channels_last_ = false, is_bgr_ = false, takes_bytes_, flip_, crop_;
   std::vector<double> mean_, std_;
 };
 

@@ -13,7 +13,9 @@ struct Conventions {
   std::vector<std::string> classes{}, columns{};
   std::vector<int64_t> image_size{};
   std::vector<double> mean{}, std{};
+  std::vector<std::string> channels{};  // kBgr, unless they are red, green and blue.
 };
+inline const std::vector<std::string> kBgr{"blue", "green", "red"};
 
 /// What a model needs of its data.
 struct Wanted {

@@ -1,26 +1,9 @@
 // LoRA: a thin branch beside a layer, which an export folds into the layer's weight.
 #pragma once
 
-#include "graph/graph.hpp"
-#include "onnx/weights.hpp"
+#include "onnx/layers.hpp"
 
 namespace onnxgrad::onnx {
-
-/// A product or convolution with a constant weight, which may be quantized.
-struct Layer {
-  std::vector<std::string>
-      names;  // Of the stored weight first, of what is made of it, and of the node.
-  NodeProto node;
-  std::string input, result;  // In floats, so beyond any quantizing around the node.
-  ir::Type weight;            // For a product, [inputs, outputs].
-  int64_t groups = 1;
-  bool is_shared = false;
-  /// Within a subgraph or fused attention, there is no place for a branch. The adapter is then
-  /// added to the float weight itself, whose name is `result`.
-  bool adapts_weight = false;
-
-  bool convolves() const { return node.op_type.starts_with("Conv"); }
-};
 
 struct Adapter {
   std::string base, result;  // The layer's own result, and its sum with the branch.
@@ -36,9 +19,6 @@ struct AdapterOptions {
   double alpha;
   uint64_t seed;
 };
-
-std::vector<Layer> find_layers(const ModelProto& model, const Weights& weights,
-                               const ir::Evaluator& evaluator);
 
 /// Those that a saved file has, whose weights it marks as such.
 std::vector<Adapter> find_adapters(const GraphProto& graph, Weights& weights);

@@ -160,6 +160,18 @@ bool is_filter_bank(const Tensor& tensor) {
   });
 }
 
+std::optional<int64_t> only_zero_row(const Tensor& tensor) {
+  if (tensor.rank() != 2 || tensor.shape()[0] < 3) return std::nullopt;
+  const int64_t width = tensor.shape()[1];
+  std::optional<int64_t> found;
+  for (int64_t row = 0; row < tensor.shape()[0]; ++row) {
+    if (!all_below(width, [&](int64_t i) { return element(tensor, row * width + i) == 0; }))
+      continue;
+    if (std::exchange(found, row)) return std::nullopt;
+  }
+  return found;
+}
+
 bool is_count(const Tensor& tensor) {
   return tensor.size() > 2 && all_below(tensor.size(), [&](int64_t i) {
            return element(tensor, i) == static_cast<double>(i);

@@ -1,6 +1,8 @@
 // Recognising, by their elements, tensors that were computed and not learned.
 #pragma once
 
+#include <optional>
+
 #include "onnxgrad/tensor.hpp"
 
 namespace onnxgrad::onnx {
@@ -20,6 +22,8 @@ bool is_fourier_basis(const Tensor& tensor);
 bool is_narrowband(const Tensor& tensor);
 /// A matrix that shares each frequency between two neighbouring bands at most, as a mel scale does.
 bool is_filter_bank(const Tensor& tensor);
+/// In a matrix of several rows, the one that is all zeros, if there is just one.
+std::optional<int64_t> only_zero_row(const Tensor& tensor);
 /// 0, 1, 2 and so on.
 bool is_count(const Tensor& tensor);
 

@@ -6,8 +6,8 @@
 #include "core/fail.hpp"
 #include "core/random.hpp"
 #include "graph/builders.hpp"
-#include "onnx/adapters.hpp"
 #include "onnx/editing.hpp"
+#include "onnx/layers.hpp"
 #include "onnx/making.hpp"
 
 namespace onnxgrad::onnx {

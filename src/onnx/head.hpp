@@ -11,6 +11,7 @@ struct NewHead {
   uint64_t seed = 0;
   /// Whether it is added behind a backbone, and not put in the place of a last layer.
   bool is_pooled = false;
+  bool keeps_positions = false;  // Such a head is then for each position, as a tagger's.
   /// For each class, the output of the old head whose weights it takes, or -1.
   std::vector<int64_t> kept{};
 };
@@ -22,10 +23,22 @@ std::vector<std::string> replace_head(ModelProto& model, Weights& weights, const
 // In pooled_head.cpp.
 /// Whether an output is a layer's result, with no activation or norm after it.
 bool ends_in_layer(const GraphProto& graph, const std::string& output);
-/// Whether the first float output is features: it ends neither in a layer nor in a softmax or
-/// sigmoid, and it has positions or is far wider than `classes`.
-bool is_backbone(const ModelProto& model, const Weights& weights, int64_t classes,
-                 const ir::Evaluator& evaluator);
+/// Whether its last operator, such as a ReLU, gives nothing below zero.
+bool ends_in_rectifier(const GraphProto& graph, const std::string& output);
+
+struct Features {
+  std::string output;
+  int64_t width;
+  bool has_positions;
+
+  /// Whether they cannot be the scores of that many classes, as after SqueezeNet's final ReLU.
+  bool differ_from(int64_t classes) const;
+  /// For labels that are one for each sample.
+  bool need_head(int64_t classes) const { return has_positions || differ_from(classes); }
+};
+/// The first float output, unless it is a layer's result, or probabilities that are made from one.
+std::optional<Features> features_of(const ModelProto& model, const Weights& weights,
+                                    const ir::Evaluator& evaluator);
 /// The mean over positions, and a linear layer. Its result, "logits", becomes the first output.
 std::vector<std::string> add_pooled_head(ModelProto& model, Weights& weights, const NewHead& head,
                                          const ir::Evaluator& evaluator);

@@ -1,6 +1,7 @@
 // Scopes, and the walk over nodes.
 #include "onnx/lowering.hpp"
 
+#include "onnx/constant_kinds.hpp"
 #include "onnx/making.hpp"
 #include "onnx/nibbles.hpp"
 #include "onnx/node.hpp"
@@ -15,8 +16,17 @@ Lowering::Lowering(const ModelProto& model, const Weights& weights, ir::Graph& g
   if (options_.mode == Mode::Inference) expected_masks_ = expected_masks(model.graph);
 }
 
+std::optional<int64_t> Lowering::padding_row(const std::string& table) const {
+  const Weight* weight = weights_.find(table);
+  if (options_.mode != Mode::Training || weight == nullptr || !weight->padding_row)
+    return std::nullopt;
+  // A checkpoint, or the caller, may have given it other values since it was loaded.
+  return only_zero_row(weight->storage()) == weight->padding_row ? weight->padding_row
+                                                                 : std::nullopt;
+}
+
 double Lowering::momentum_for(double written) const {
-  if (options_.mode != Mode::Training) return written;
+  if (!mends_norms()) return written;
   // Old exporters write 1 for a norm in inference mode, under which the statistics would never
   // move.
   return std::min(written < 1 ? written : 0.9F, options_.most_momentum);

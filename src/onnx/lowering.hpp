@@ -25,6 +25,8 @@ struct LoweringOptions {
   std::function<void(ir::Value)> watch{};
   /// In training, the most of its old value that a running statistic keeps in a step.
   double most_momentum = 1;
+  /// In training, whether batch norms may differ from the file, to keep their statistics sound.
+  bool mends_norms = true;
 };
 
 using NamedValues = std::vector<std::pair<std::string, ir::Value>>;
@@ -51,9 +53,12 @@ class Lowering {
   ir::Value lower_again(const std::string& result, const NamedValues& given);
   /// `x` behind a Proxy, if those mean anything.
   ir::Value tracked(ir::Value x, const std::string& name) const;
+  /// In training, the row of that table that stays zero, as PyTorch's padding_idx does.
+  std::optional<int64_t> padding_row(const std::string& table) const;
   Mode mode() const { return options_.mode; }
   /// What a BatchNormalization uses in place of the momentum in the file.
   double momentum_for(double written) const;
+  bool mends_norms() const { return options_.mode == Mode::Training && options_.mends_norms; }
   const ConvOptions& conv_options() const { return options_.conv; }
 
  private:

@@ -139,7 +139,7 @@ std::map<std::string, std::string> part_by_layer(GraphProto& graph, Initializers
   Wiring wiring(graph);
   for (auto& [source, readers] : places) {
     // A statistic keeps the name, as that is what a checkpoint of the merged tensor holds.
-    std::ranges::stable_partition(readers, [&](const Place& place) {
+    std::stable_partition(readers.begin(), readers.end(), [&](const Place& place) {
       return graph.nodes[place.node].is("BatchNormalization") && place.input > 2;
     });
     std::map<std::pair<uint64_t, size_t>, std::string> names;

@@ -24,23 +24,57 @@ const NodeProto* reader_of(const GraphProto& graph, const std::string& constant)
 
 }  // namespace
 
-std::vector<const NodeProto*> layers_reading(const GraphProto& graph, const std::string& input) {
+FirstLayers layers_reading(const GraphProto& graph, const std::string& input) {
+  constexpr std::array kProducts{"Gemm", "LinearClassifier", "LinearRegressor", "MatMul"};
+  constexpr std::array kOtherLayers{"Conv", "GRU", "LSTM", "LayerNormalization", "RNN"};
+  constexpr std::array kMoves{"Concat", "Gather",  "Reshape",   "Slice",
+                              "Split",  "Squeeze", "Transpose", "Unsqueeze"};
+  const Wiring wiring(graph);
   Names same{input};
-  std::vector<const NodeProto*> layers;
+  FirstLayers layers;
+  bool is_transposed = false;
   for (const NodeProto& node : graph.nodes) {
-    if (std::ranges::none_of(names_read(node), [&](auto name) { return same.contains(name); }))
+    if (node.is("Shape") ||
+        std::ranges::none_of(names_read(node), [&](auto name) { return same.contains(name); }))
       continue;
-    if (node.is("Cast") || node.is("Identity") || node.is("Flatten")) {
+    const bool is_first = !node.inputs.empty() && same.contains(node.inputs[0]);
+    const bool keeps_columns =
+        node.is("Identity") || node.is("Flatten") || is_scaling_node(node) ||
+        (node.is("Cast") && is_float(static_cast<DType>(integer_of(node, "to"))));
+    const bool is_product = is_first && contains(kProducts, node.op_type);
+    const bool is_residual = node.is("Add") && std::ranges::none_of(node.inputs, [&](auto& name) {
+                               return wiring.is_constant(name);
+                             });
+    if (keeps_columns || (node.is_standard() && contains(kMoves, node.op_type))) {
       same.insert(node.outputs.begin(), node.outputs.end());
-    } else if (contains(std::array{"MatMul", "Gemm", "LinearClassifier", "LinearRegressor"},
-                        node.op_type) &&
-               same.contains(node.inputs[0])) {
-      layers.push_back(&node);
+    } else if (is_product || is_residual || (is_first && contains(kOtherLayers, node.op_type))) {
+      layers.nodes.push_back(&node);
     } else {
       return {};
     }
+    layers.are_direct = layers.are_direct && (keeps_columns || is_product);
+    is_transposed = is_transposed || node.is("Transpose");
+    layers.has_channels_first = layers.has_channels_first || (node.is("Conv") && !is_transposed);
   }
   return layers;
+}
+
+void remove_scaling(ModelProto& model, Weights& weights, Scaling::Side side) {
+  GraphProto& graph = model.graph;
+  for (const char* part : {"mean", "deviation"}) {
+    const std::string name = scaling_name(side, part);
+    if (const NodeProto* found = reader_of(graph, name)) {
+      std::string outer = found->inputs[0], inner = found->outputs[0];
+      if (side == Scaling::Output) std::swap(outer, inner);
+      graph.nodes.erase(graph.nodes.begin() + (found - graph.nodes.data()));
+      for (NodeProto& node : graph.nodes) {
+        std::ranges::replace(node.inputs, inner, outer);
+        std::ranges::replace(node.outputs, inner, outer);
+      }
+    }
+    std::erase_if(graph.initializers, [&](const auto& tensor) { return tensor->name == name; });
+    weights.erase(name);
+  }
 }
 
 void set_scaling(ModelProto& model, Weights& weights, const Scaling& scaling) {
@@ -54,18 +88,15 @@ void set_scaling(ModelProto& model, Weights& weights, const Scaling& scaling) {
                     deviation = scaling_name(scaling.side, "deviation"),
                     half_way = scaling_name(scaling.side, "centered"),
                     standard = scaling_name(scaling.side, "values");
-  const bool is_new = reader_of(graph, mean) == nullptr;
+  if (scaling.later_axes < 0 || scaling.later_axes > 1) fail("no such axis can be standardised");
+  remove_scaling(model, weights, scaling.side);
   for (const auto& [name, values] :
        {std::pair(mean, scaling.mean), {deviation, scaling.deviation}}) {
-    const Tensor numbers = Tensor::from({std::ssize(values)}, values).astype(info->dtype);
-    const auto old = std::ranges::find(graph.initializers, name, &TensorProto::name);
-    if (old == graph.initializers.end()) {
-      graph.initializers.push_back(make_tensor(name, numbers));
-    } else if ((*old)->tensor.shape() == numbers.shape()) {
-      (*old)->tensor.copy_from(numbers);
-    }
+    Shape shape(scaling.later_axes + 1, 1);
+    shape[0] = std::ssize(values);
+    graph.initializers.push_back(
+        make_tensor(name, Tensor::from(shape, values).astype(info->dtype)));
   }
-  if (!is_new) return;
   for (NodeProto& node : graph.nodes) {
     std::ranges::replace(node.inputs, scaling.tensor, standard);
     std::ranges::replace(node.outputs, scaling.tensor, standard);
@@ -75,7 +106,8 @@ void set_scaling(ModelProto& model, Weights& weights, const Scaling& scaling) {
                 {append_node(model, "Sub", {scaling.tensor, mean}, half_way), deviation}, standard);
   } else {
     append_node(model, "Add", {append_node(model, "Mul", {standard, deviation}, half_way), mean},
-                scaling.tensor);
+                scaling_name(scaling.side, "raw"));
+    graph.nodes.back().outputs = {scaling.tensor};  // Another node may have that as its name.
   }
   sort_nodes(graph);
   // The weights mean nothing without these, so they join the model's state.
@@ -89,17 +121,26 @@ void set_scaling(ModelProto& model, Weights& weights, const Scaling& scaling) {
 }
 
 std::optional<Scaling> scaling_of(const GraphProto& graph, Scaling::Side side) {
-  const auto values = [&](const char* part) {
-    const auto found =
-        std::ranges::find(graph.initializers, scaling_name(side, part), &TensorProto::name);
-    return found != graph.initializers.end() && is_float((*found)->dtype)
-               ? (*found)->tensor.to_vector<double>()
-               : std::vector<double>();
+  const auto constant = [&](const char* part) {
+    const std::string name = scaling_name(side, part);
+    const auto found = std::ranges::find(graph.initializers, name, &TensorProto::name);
+    return found != graph.initializers.end() && is_float((*found)->dtype) &&
+                   reader_of(graph, name) != nullptr
+               ? (*found)->tensor
+               : Tensor();
   };
+  const Tensor mean = constant("mean"), deviation = constant("deviation");
+  if (!mean.defined() || !deviation.defined()) return std::nullopt;
   const NodeProto* node = reader_of(graph, scaling_name(side, "mean"));
-  if (node == nullptr) return std::nullopt;
-  return Scaling{side, side == Scaling::Input ? node->inputs[0] : node->outputs[0], values("mean"),
-                 values("deviation")};
+  return Scaling{side, side == Scaling::Input ? node->inputs[0] : node->outputs[0],
+                 mean.to_vector<double>(), deviation.to_vector<double>(), mean.rank() > 1 ? 1 : 0};
+}
+
+std::string before_scaling(const GraphProto& graph, const std::string& output) {
+  const std::optional<Scaling> scaling = scaling_of(graph, Scaling::Output);
+  return scaling && scaling->tensor == output
+             ? reader_of(graph, scaling_name(Scaling::Output, "deviation"))->inputs[0]
+             : output;
 }
 
 bool is_scaling_node(const NodeProto& node) {

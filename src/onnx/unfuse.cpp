@@ -17,6 +17,13 @@ const std::map<std::string, std::string> kFusedLayers{
     {"com.microsoft.FusedMatMulActivation", "com.microsoft.FusedMatMul"},
     {"com.microsoft.GemmFastGelu", "MatMul"}};
 
+/// Dynamic quantization, with and without its DynamicQuantizeLinear.
+bool is_quantized_product(const NodeProto& node) {
+  return node.outputs.size() == 1 &&
+         ((node.full_type() == "com.microsoft.DynamicQuantizeMatMul" && node.inputs.size() >= 3) ||
+          (node.full_type() == "com.microsoft.MatMulIntegerToFloat" && node.inputs.size() >= 4));
+}
+
 bool is_about_activation(const Attribute& attribute) {
   return attribute.name.starts_with("activation");
 }
@@ -33,6 +40,8 @@ class Unfuser {
       if (kFusedLayers.contains(node.full_type()) && node.inputs.size() >= 2 &&
           node.outputs.size() == 1) {
         within(node.label(), [&] { spell_out(node, graph); });
+      } else if (is_quantized_product(node)) {
+        spell_out_quantized(node, graph);
       } else {
         graph.nodes.push_back(std::move(node));
       }
@@ -40,14 +49,42 @@ class Unfuser {
   }
 
  private:
-  void spell_out(const NodeProto& fused, GraphProto& graph) {
-    const auto add = [&](std::string_view type, std::vector<std::string> inputs,
-                         const NodeAttributes& attributes = {}) {
+  /// Returns what appends a node, and gives the name of its output.
+  auto adder(const NodeProto& fused, GraphProto& graph) {
+    return [&](std::string_view type, std::vector<std::string> inputs,
+               const NodeAttributes& attributes = {}) {
       NodeProto& node = graph.nodes.emplace_back(make_node(
           type, std::move(inputs), {wiring_.new_name(fused.outputs[0] + "_part")}, attributes));
       node.opset = opsets_[node.domain];
       return node.outputs[0];
     };
+  }
+
+  void spell_out_quantized(const NodeProto& fused, GraphProto& graph) {
+    const auto add = adder(fused, graph);
+    // The input and the weight, their scales, their zero points, and the bias.
+    std::vector<std::string> given = fused.inputs;
+    if (fused.op_type == "DynamicQuantizeMatMul") {
+      given.resize(5);
+      const std::string x = add("DynamicQuantizeLinear", {given[0]}),
+                        scale = wiring_.new_name(x + "_scale"),
+                        zero = wiring_.new_name(x + "_zero");
+      graph.nodes.back().outputs = {x, scale, zero};
+      given = {x, given[1], scale, given[2], zero, given[3], given[4]};
+    }
+    given.resize(7);
+    const std::string product = add("MatMulInteger", {given[0], given[1], given[4], given[5]});
+    NodeProto& layer = graph.nodes.back();
+    set_text(layer.rest, field::Node::Name, layer.name = fused.name);
+    const std::string scaled =
+        add("Mul", {add("Cast", {product}, {{"to", static_cast<int64_t>(DType::Float32)}}),
+                    add("Mul", {given[2], given[3]})});
+    if (!given[6].empty()) add("Add", {scaled, given[6]});
+    graph.nodes.back().outputs = fused.outputs;
+  }
+
+  void spell_out(const NodeProto& fused, GraphProto& graph) {
+    const auto add = adder(fused, graph);
     const std::string& layer = kFusedLayers.at(fused.full_type());
     const size_t own = std::min<size_t>(fused.inputs.size(), layer == "MatMul" ? 2 : 3);
     std::string x =
@@ -100,7 +137,8 @@ class Unfuser {
 void unfuse_layers(ModelProto& model) {
   bool has_fused = false;
   each_node(model.graph, [&](const NodeProto& node) {
-    has_fused = has_fused || (!node.is_standard() && kFusedLayers.contains(node.full_type()));
+    has_fused = has_fused || (!node.is_standard() && (kFusedLayers.contains(node.full_type()) ||
+                                                      is_quantized_product(node)));
     if (node.domain == "com.microsoft.nchwc") {
       fail(
           "ONNX Runtime has laid it out for one kind of CPU ({}). Use the original file, or save "

@@ -3,6 +3,8 @@
 
 #include "core/fail.hpp"
 #include "core/shape.hpp"
+#include "onnx/constant_kinds.hpp"
+#include "onnx/editing.hpp"
 #include "onnx/fields.hpp"
 #include "onnx/making.hpp"
 #include "onnx/merged.hpp"
@@ -28,14 +30,21 @@ Weights::Weights(ModelProto& model) {
   const std::map<std::string, std::string> parted = part_merged_tensors(model.graph);
   const std::vector<Candidate> candidates = list_constants(model.graph);
   ParameterRules rules(model, candidates);
+  const Wiring wiring(model.graph);
   for (const Candidate& candidate : candidates) {
     const Tensor& tensor = candidate.proto->tensor;
     if (!is_float(tensor.dtype()) || !constants_.emplace(candidate.name, candidate.proto).second ||
-        tensor.rank() == 0 || tensor.size() == 0) {
+        tensor.size() == 0) {
       continue;
     }
     const Use& use = rules.uses[candidate.name];
-    const Verdict verdict = use.as_statistic ? Verdict() : rules.decide(candidate);
+    // Most scalars are literals, and the exporter merges those with any parameter that is equal.
+    const bool is_scalar = tensor.rank() == 0;
+    if (is_scalar && !(use.has_gradient && !is_compact(tensor.dtype()) &&
+                       rules.declared.parameters.contains(candidate.name) &&
+                       wiring.readers(candidate.name) == 1))
+      continue;
+    const Verdict verdict = use.as_statistic || is_scalar ? Verdict() : rules.decide(candidate);
     if (!verdict.reason.empty()) {
       exclusions_.push_back({candidate.name, std::string(verdict.reason), use.readers,
                              use.has_gradient && !is_compact(tensor.dtype()), use.convolves});
@@ -44,10 +53,12 @@ Weights::Weights(ModelProto& model) {
     Weight& added = add(candidate.name, use.as_statistic ? Weight::Statistic : Weight::Parameter,
                         use.readers, use.convolves);
     added.is_table = use.as_table;
+    if (use.as_table) added.padding_row = only_zero_row(added.storage());
     added.is_matrix = use.as_matrix;
     added.declared_as = rules.declared.sources[candidate.name];
     if (parted.contains(candidate.name)) added.parted_from = parted.at(candidate.name);
-    if (verdict.overrules || (!candidate.is_initializer && !use.as_weight && !use.as_statistic))
+    if (verdict.overrules || is_scalar ||
+        (!candidate.is_initializer && !use.as_weight && !use.as_statistic))
       added.hash_in_file = hash_of(added.storage());
   }
   for (NodeProto& node : model.graph.nodes) {

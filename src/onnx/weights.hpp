@@ -21,6 +21,7 @@ struct Weight {
   std::optional<size_t> hash_in_file{};
   bool was_trained = false;                  // Matters only for Other.
   bool is_table = false, is_matrix = false;  // Whether it is looked up, and multiplied by.
+  std::optional<int64_t> padding_row{};      // Of a table: the one row of zeros that it came with.
   std::set<std::string> declared_as{};       // The parameters in PyTorch that it came from.
   std::string parted_from{};                 // If a simplifier had merged it with that tensor.
   /// If set, this is only another name for that weight, or for its transpose, and shares its

@@ -17,7 +17,7 @@ template <class Conventions, class Visit>
 void each_convention(Conventions& all, const Visit& visit) {
   const auto* key = kConventionKeys.begin();
   std::apply([&](auto&... each) { (visit(*key++, each), ...); },
-             std::tie(all.classes, all.columns, all.image_size, all.mean, all.std));
+             std::tie(all.classes, all.columns, all.image_size, all.mean, all.std, all.channels));
 }
 
 }  // namespace

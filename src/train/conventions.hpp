@@ -8,7 +8,7 @@ namespace onnxgrad {
 
 /// Each is JSON.
 inline constexpr std::array kConventionKeys{"class_names", "column_names", "image_size",
-                                            "image_mean", "image_std"};
+                                            "image_mean",  "image_std",    "image_channels"};
 
 /// What is there under those keys in another form is passed over.
 data::Conventions conventions_of(const onnx::ModelProto& model);

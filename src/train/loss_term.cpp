@@ -82,12 +82,13 @@ Value as_softmax(Value output, bool has_opposite_logits) {
 }
 
 /// `all` are the labels that are at hand.
-Loss choose_loss(Value output, Value labels, const Tensor& all, bool has_class_values) {
+Loss choose_loss(Value output, Value labels, const Tensor& all, const LabelEvidence& evidence) {
   if (sigmoid_operand(output)) return BinaryCrossEntropy{};
   if (final_softmax(output)) return CrossEntropy{};
+  if (evidence.goes_by_type && is_float(labels.dtype())) return MSE{};
   const LabelSurvey survey(all);
   if (output.size() != labels.size()) return survey.are_whole ? Loss(CrossEntropy{}) : Loss(MSE{});
-  if (has_class_values && output.rank() > 0 && output.size() == output.size(0))
+  if (!evidence.class_values.empty() && output.rank() > 0 && output.size() == output.size(0))
     return BinaryCrossEntropy{};
   // Floats for a single output are a quantity, whatever their values.
   const bool is_single = output.rank() < 2 || contains(std::span(output.shape()).subspan(1), 1);
@@ -295,10 +296,9 @@ Score LossTerm::build(const Values& read, const Values& given, int64_t samples, 
     output = as_softmax(output, is_linear_classifier_);
   }
   // A choice holds only once a batch has fitted it.
-  Loss loss =
-      std::holds_alternative<AutomaticLoss>(loss_)
-          ? choose_loss(output, labels, evidence.labels(keys_[0]), !evidence.class_values.empty())
-          : loss_;
+  Loss loss = std::holds_alternative<AutomaticLoss>(loss_)
+                  ? choose_loss(output, labels, evidence.labels(keys_[0]), evidence)
+                  : loss_;
   const std::string place = fmt::format("the {} loss on \"{}\"", name_of(loss), output_.name);
   output.graph().set_origin(place);
   const bool are_classes =

@@ -20,6 +20,7 @@ struct LabelEvidence {
   std::function<Tensor(const std::string& key)> labels;
   /// The label of each class, if those are not 0, 1, 2 and so on.
   std::vector<int64_t> class_values;
+  bool goes_by_type = false;  // Then labels in floats are a quantity, whatever their values.
 };
 
 class LossTerm {

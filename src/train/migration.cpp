@@ -4,6 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <unordered_set>
 
+#include "train/conventions.hpp"
+
 namespace onnxgrad {
 namespace {
 
@@ -31,14 +33,19 @@ std::vector<const onnx::Weight*> stored_weights(const Trainer::State& state) {
 
 void describe_edits(const Trainer::State& state, std::map<std::string, std::string>& metadata) {
   if (const std::optional<onnx::NewHead>& head = state.model.new_head) {
-    metadata["head"] = as_json(
-        {{"classes", head->classes}, {"pooled", head->is_pooled}, {"weights", state.model.head}});
+    metadata["head"] = as_json({{"classes", head->classes},
+                                {"pooled", head->is_pooled},
+                                {"positions", head->keeps_positions},
+                                {"weights", state.model.head}});
   }
+  if (!state.has_old_defaults) metadata["defaults"] = "2";
   if (state.has_own_lora) metadata["lora"] = "chosen";
   for (const auto side : {onnx::Scaling::Input, onnx::Scaling::Output}) {
     if (const auto found = onnx::scaling_of(state.model.proto.graph, side)) {
-      metadata[kScalingKeys[side]] = as_json(
-          {{"tensor", found->tensor}, {"mean", found->mean}, {"deviation", found->deviation}});
+      metadata[kScalingKeys[side]] = as_json({{"tensor", found->tensor},
+                                              {"mean", found->mean},
+                                              {"deviation", found->deviation},
+                                              {"later_axes", found->later_axes}});
     }
   }
 }
@@ -69,11 +76,18 @@ void Migration::repeat_edits(const data::Safetensors& stored) {
   for (const auto side : {onnx::Scaling::Input, onnx::Scaling::Output}) {
     if (metadata.contains(kScalingKeys[side])) {
       const auto given = nlohmann::json::parse(metadata.at(kScalingKeys[side]));
-      scalings_.push_back({side, given.at("tensor"), given.at("mean"), given.at("deviation")});
-    } else if (auto own = onnx::scaling_of(model.proto.graph, side)) {
-      std::ranges::fill(own->mean, 0);
-      std::ranges::fill(own->deviation, 1);
-      scalings_.push_back(*own);
+      scalings_.push_back({side, given.at("tensor"), given.at("mean"), given.at("deviation"),
+                           given.at("later_axes")});
+    }
+  }
+  has_old_defaults_ = !metadata.contains("defaults");
+  // An older checkpoint tells of a new head only by the names of its classes.
+  if (has_old_defaults_ && metadata.contains("class_names") && !model.new_head) {
+    const auto classes = std::ssize(nlohmann::json::parse(metadata.at("class_names")));
+    if (classes > 1 &&
+        classes != std::max<int64_t>(outputs_per_sample(model, "").value_or(classes), 2)) {
+      has_changed_ = true;
+      state_.replace_head({classes});
     }
   }
   if (metadata.contains("head") && !model.new_head) {
@@ -85,7 +99,7 @@ void Migration::repeat_edits(const data::Safetensors& stored) {
     };
     if (!std::ranges::all_of(head.at("weights").get<std::vector<std::string>>(), is_there)) {
       has_changed_ = true;
-      state_.replace_head({head.at("classes"), 0, head.at("pooled")});
+      state_.replace_head({head.at("classes"), 0, head.at("pooled"), head.at("positions")});
     }
   }
   if (metadata.contains("lora") && !state_.options.lora) {
@@ -142,9 +156,19 @@ void Migration::follow_weights(const Tensors& stored) {
 }
 
 void Migration::keep() {
+  Model::State& model = state_.model;
+  for (const auto side : {onnx::Scaling::Input, onnx::Scaling::Output}) {
+    if (!onnx::scaling_of(model.proto.graph, side)) continue;
+    onnx::remove_scaling(model.proto, model.weights, side);
+    ++model.edits;
+  }
   for (const onnx::Scaling& scaling : scalings_) {
-    onnx::set_scaling(state_.model.proto, state_.model.weights, scaling);
-    ++state_.model.edits;
+    onnx::set_scaling(model.proto, model.weights, scaling);
+    ++model.edits;
+  }
+  if (std::exchange(state_.has_old_defaults, has_old_defaults_) != has_old_defaults_) {
+    state_.follow_model();
+    ++model.edits;
   }
   has_changed_ = false;
   for (const onnx::Weight* weight : state_.trained) state_.model.weights.mark_as_trained(*weight);

@@ -34,6 +34,7 @@ class Migration {
   std::function<void()> undo_model_;
   Trainer::State::Choice before_;
   std::optional<Recipe> recipe_;
+  bool has_old_defaults_ = false;
   bool has_own_lora_, has_changed_ = false;
   std::vector<onnx::Scaling> scalings_;
 };

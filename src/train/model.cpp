@@ -10,6 +10,7 @@
 #include "onnx/functions.hpp"
 #include "onnx/head.hpp"
 #include "onnx/making.hpp"
+#include "onnx/scaling.hpp"
 #include "onnx/ties.hpp"
 #include "onnx/unfuse.hpp"
 #include "train/conventions.hpp"
@@ -149,8 +150,19 @@ const onnx::Weight& Model::State::weight_named(const std::string& name,
 
 void Model::State::replace_head(const onnx::NewHead& wanted) {
   if (!adapters.empty()) fail("it has LoRA adapters: replace the head before they are added");
-  head = onnx::replace_head(proto, weights, wanted, evaluator_on(device.host()));
-  new_head = wanted;
+  const ir::Evaluator& evaluator = evaluator_on(device.host());
+  onnx::NewHead made = wanted;
+  const std::function<void()> undo = snapshot();
+  try {
+    onnx::remove_scaling(proto, weights, onnx::Scaling::Output);  // It was the old target's.
+    head = onnx::replace_head(proto, weights, made, evaluator);
+  } catch (const Error&) {
+    undo();
+    // A backbone has no head to replace.
+    if (std::exchange(made.is_pooled, true) || !onnx::features_of(proto, weights, evaluator)) throw;
+    head = onnx::replace_head(proto, weights, made, evaluator);
+  }
+  new_head = made;
   onnx::set_metadata(proto, "class_names", "");
   onnx::forget_file_classes(proto, wanted.classes);
   ++edits;
@@ -311,16 +323,7 @@ void Model::tie(const std::string& kept, const std::string& copy) {
 }
 
 void Model::replace_head(int64_t classes, uint64_t seed) {
-  state_->use([&] {
-    try {
-      state_->replace_head({classes, seed});
-    } catch (const Error&) {
-      if (!onnx::is_backbone(state_->proto, state_->weights, classes,
-                             evaluator_on(state_->device.host())))
-        throw;
-      state_->replace_head({classes, seed, true});
-    }
-  });
+  state_->use([&] { state_->replace_head({classes, seed}); });
 }
 
 std::vector<std::filesystem::path> Model::files() const {

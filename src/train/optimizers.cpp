@@ -168,7 +168,7 @@ Value assign_update(const Optimizer& optimizer, const Update& update) {
   Graph& graph = weight.graph();
   for (const auto& [state, value] : own.changes)
     graph.assign(state, select(is_finite(probe), value, state));
-  if (is_whole) probe = probe + weight;
+  if (is_whole) probe = select(is_finite(probe), weight, NAN);
   graph.assign(update.weight, select(is_finite(probe), weight, update.weight));
   return probe;
 }

@@ -39,7 +39,7 @@ void pool_totals(Replicas& replicas, Totals& totals, Confusion* confusion) {
 }  // namespace
 
 void tell(const State& state, const std::string& line) {
-  if (state.is_leader()) fmt::print(stderr, "{}\n", printable(line));
+  if (state.is_leader()) std::fputs((printable(line) + "\n").c_str(), stderr);
 }
 
 UsingLabels::UsingLabels(State& state, const data::Loader& loader) : state_(state) {

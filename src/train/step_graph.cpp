@@ -7,7 +7,6 @@
 #include "train/update.hpp"
 #include "transforms/loss_scaling.hpp"
 #include "transforms/precision.hpp"
-#include "transforms/simplify.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -68,7 +67,7 @@ void report(const ir::Values& losses, const ir::Values& weights) {
 bool Trainer::State::is_frozen(const onnx::NodeProto& node) const {
   if (!node.is("BatchNormalization")) return false;
   // One sample normalised by its own statistics is not what the export will compute.
-  if (is_fitting && feed_.samples() == 1) return true;
+  if (is_fitting && !has_old_defaults && feed_.samples() == 1) return true;
   bool has_parameters = false;
   for (const std::string& name : node.inputs) {
     const onnx::Weight* weight = model.weights.find(name);
@@ -87,7 +86,7 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
       model.proto, model.weights, graph,
       {mode, inputs[key_slot_], [this](const onnx::NodeProto& node) { return is_frozen(node); },
        model.conv, scaler.proxies(), watches_gradients ? nullptr : watch,
-       is_fitting ? most_momentum : 1});
+       is_fitting ? most_momentum : 1, !has_old_defaults});
   feed_.lower(lowering, inputs, outputs_read());
 
   size_t slot = key_slot_ + 2;
@@ -103,7 +102,7 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
       return all_labels.contains(key) ? all_labels.at(key) : feed_.tensors()[slot + place];
     };
     scores = objective.build(lowering, std::span(inputs).subspan(slot), feed_.samples(),
-                             inputs[key_slot_], {labels, class_values_});
+                             inputs[key_slot_], {labels, class_values_, has_old_defaults});
     slot += objective.keys().size();
   }
   ir::Values losses{ir::scalar(graph, DType::Float64, 0)}, weights;
@@ -137,34 +136,6 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
     if (task_ == Task::Step) check_finite(seed.gradient, "an element");
   }
   build_backward(lowering, losses, weights, std::move(parts), inputs[key_slot_ + 1]);
-}
-
-void Trainer::State::watch_gradients(onnx::Lowering& lowering, const std::vector<Part>& parts,
-                                     const std::function<void(ir::Value)>& watch) {
-  std::vector<ir::Seed> seeds;
-  for (const Part& part : parts) seeds.insert(seeds.end(), part.seeds.begin(), part.seeds.end());
-  ir::Values weights;
-  for (const onnx::Weight* weight : trained) weights.push_back(lowering.state_of(*weight));
-  ir::Values gradients = ir::differentiate(seeds, weights);
-  std::erase_if(gradients, [](ir::Value gradient) { return !gradient; });
-  ir::Graph& graph = weights[0].graph();
-  // Only what one node of the file hands to the next counts. Within a gradient's formula, an
-  // infinity may yet be masked.
-  std::set<ir::ValueId> handed;
-  for (const ir::Value gradient : gradients) handed.insert(gradient.id());
-  const std::vector<bool> live = ir::find_live(graph, gradients);
-  for (size_t index = 0; index < live.size(); ++index) {
-    const ir::Node& node = graph.nodes()[index];
-    for (const ir::ValueId id : node.inputs) {
-      const ir::Node& maker = graph.producer(id);
-      if (live[index] && maker.phase == ir::Phase::Backward && maker.origin != node.origin)
-        handed.insert(id);
-    }
-  }
-  for (const ir::ValueId id : handed) {
-    graph.origin = graph.producer(id).origin;
-    if (!graph.is_fixed({graph, id})) watch({graph, id});
-  }
 }
 
 void Trainer::State::build_backward(onnx::Lowering& lowering, ir::Values losses,

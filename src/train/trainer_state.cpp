@@ -5,14 +5,11 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/narrow.hpp"
 #include "core/random.hpp"
-#include "data/classes.hpp"
 #include "graph/builders.hpp"
 #include "train/conventions.hpp"
 #include "train/defaults/pixels.hpp"
 #include "train/labels.hpp"
-#include "transforms/simplify.hpp"
 #include "transforms/work.hpp"
 
 namespace onnxgrad {
@@ -40,19 +37,6 @@ TrainerOptions completed(TrainerOptions options) {
     fail("clip_norm must be positive, but is {}", *options.clip_norm);
   if (options.shard_optimizer && !options.distributed) fail("shard_optimizer needs distributed");
   return options;
-}
-
-/// The input that holds token ids, if the output can have logits for each position.
-const ValueInfo* token_input_of(const std::vector<ValueInfo>& inputs, const ValueInfo& output) {
-  if (output.shape && output.shape->size() != 3) return nullptr;
-  for (const char* name : {"decoder_input_ids", "input_ids", ""}) {
-    for (const ValueInfo& input : inputs) {
-      const bool is_other = input.name.ends_with("mask") || input.name.starts_with("position") ||
-                            input.name.starts_with("token_type");
-      if (is_integer(input.dtype) && input.name.starts_with(name) && !is_other) return &input;
-    }
-  }
-  return nullptr;
 }
 
 /// A quantized file without any float weight gets LoRA, where it would else be refused.
@@ -89,96 +73,9 @@ Trainer::State::State(const Model& handle, const TrainerOptions& given, Replicas
   follow_recipe();
 }
 
-void Trainer::State::follow_model() {
-  objective = Objective(options.loss, model.proto.graph);
-  heads_ = model.heads;
-  declared_inputs_.clear();
-  loss_inputs_.clear();
-  for (const ValueInfo* input : model.inputs_for(objective.reads()))
-    declared_inputs_.push_back(*input);
-  for (const ValueInfo& input : declared_inputs_) loss_inputs_.push_back(&input);
-  const LossTerm* judged = objective.judged();
-  token_input_ = judged != nullptr && judged->finds_shift()
-                     ? token_input_of(declared_inputs_, judged->output())
-                     : nullptr;
-  is_loss_settled_ = false;
-  set_classes(conventions_of(model.proto).classes);
-}
-
-void Trainer::State::reselect() {
-  Choice choice = choice_of(select_weights(model, options), is_stored);
-  exchange(choice);
-  follow_model();
-  join_replicas();
-  if (recipe) recipe = choose_recipe(model, trained);
-  follow_recipe();
-}
-
-void Trainer::State::replace_head(const onnx::NewHead& head) {
-  const std::function<void()> undo = model.snapshot();
-  try {
-    const auto is_untrained = [&](const onnx::Adapter& adapter) {
-      const std::vector<float> up = model.weights.find(adapter.up)->storage().to_vector<float>();
-      return options.lora && std::ranges::count(up, 0.0F) == std::ssize(up);
-    };
-    model.remove_adapters(is_untrained);
-    model.replace_head(head);
-    reselect();
-  } catch (const Error&) {
-    undo();
-    throw;
-  }
-}
-
-void Trainer::State::follow_recipe() {
-  bool has_changed = false;
-  for (size_t i = 0; i < trained.size(); ++i) {
-    const double factor = recipe ? recipe->factor_of(trained[i]->name) : 1;
-    has_changed = std::exchange(optimizers_[i].factor, factor) != factor || has_changed;
-  }
-  model.edits += has_changed ? 1 : 0;
-  if (!recipe) return lr.plan(LearningRate(*options.optimizer).peak(), {});
-  is_fitting ? lr.plan(recipe->peak_lr, recipe->schedule()) : lr.plan(recipe->step_lr(), {});
-}
-
-void Trainer::State::set_classes(const std::vector<std::string>& names) {
-  const std::vector<int64_t> values = data::class_values(names);
-  model.edits += std::exchange(class_values_, values) != values ? 1 : 0;
-}
-
 void Trainer::State::check_current() const {
   if (heads_ != model.heads)
     fail("its head was replaced after this trainer was made: make a new trainer");
-}
-
-Trainer::State::Choice Trainer::State::choice_of(std::vector<const onnx::Weight*> weights,
-                                                 std::map<const onnx::Weight*, bool> stored) const {
-  std::map<const onnx::Weight*, size_t> places;
-  for (const onnx::Weight* weight : trained) places.emplace(weight, places.size());
-  std::vector<Tensors> memory;
-  for (const onnx::Weight* weight : weights) {
-    const auto found = places.find(weight);
-    // A replica's piece of the state follows from all the weights that are trained.
-    memory.push_back(found != places.end() && !options.shard_optimizer
-                         ? optimizer_memory[found->second]
-                         : Tensors());
-  }
-  std::vector<Grouped> grouped = group_weights(*options.optimizer, model, weights);
-  return {std::move(weights), std::move(stored), std::move(grouped), std::move(memory),
-          options.lora};
-}
-
-void Trainer::State::exchange(Choice& choice) {
-  trained.swap(choice.trained);
-  is_stored.swap(choice.is_stored);
-  optimizers_.swap(choice.optimizers);
-  optimizer_memory.swap(choice.optimizer_memory);
-  options.lora.swap(choice.lora);
-  ++model.edits;
-  if (!replication) return;
-  replication.reset();
-  sums.clear();
-  pending = 0;
 }
 
 data::Wanted Trainer::State::wanted_data(const Data& data, bool is_training) const {
@@ -193,33 +90,6 @@ data::Wanted Trainer::State::wanted_data(const Data& data, bool is_training) con
   }
   find_pixel_scale(model, data, wanted);
   return wanted;
-}
-
-int64_t Trainer::State::bytes_per_sample(const Tensors& batch) {
-  Feed own;
-  own.add_model_inputs(model, loss_inputs_, batch);
-  ir::Graph graph(evaluator_on(model.device.host()));
-  ir::Values inputs, results;
-  for (const Tensor& tensor : own.tensors()) inputs.push_back(graph.input(tensor));
-  onnx::Lowering lowering(model.proto, model.weights, graph,
-                          {onnx::Mode::Training, ir::scalar(graph, DType::Int64, 0), nullptr});
-  own.lower(lowering, inputs, objective.reads());
-  for (const std::string& name : objective.reads()) results.push_back(lowering.value(name));
-  const std::vector<bool> live = ir::find_live(graph, results);
-  // Views take no memory, and fusion stores few elementwise results.
-  std::vector<bool> varies(graph.value_count());
-  int64_t bytes = 0;
-  for (size_t index = 0; index < live.size(); ++index) {
-    const ir::Node& node = graph.nodes()[index];
-    if (node.op != ir::Op::Input &&
-        std::ranges::none_of(node.inputs, [&](ir::ValueId id) { return varies[id]; }))
-      continue;
-    std::fill_n(varies.begin() + node.first_result, node.types.size(), true);
-    if (live[index] && !node.types.empty() && !ir::is_view(node.op) &&
-        node.op != ir::Op::Elementwise)
-      bytes += element_count(node.types[0].shape) * static_cast<int64_t>(sizeof(float));
-  }
-  return bytes / std::max<int64_t>(own.samples(), 1);
 }
 
 std::vector<KernelTime> Trainer::State::kernel_times() {
@@ -263,11 +133,14 @@ const Tensor& Trainer::State::labels_in(const Tensors& batch, const std::string&
         ids, array(key), array(decodes ? "decoder_attention_mask" : "attention_mask"),
         judged->ignore_index());
     const auto& shape = judged->output().shape;
-    const auto* tokens = shape ? std::get_if<int64_t>(&shape->back()) : nullptr;
     // An encoder's features, or a tagger's classes, are fewer than the tokens.
-    predicts_next_token =
-        next.size() > 0 && next.defined() &&
-        (tokens == nullptr || std::ranges::max(ids.to_vector<int64_t>()) < *tokens);
+    const auto holds_tokens = [&](int axis) {
+      const auto* size = shape ? std::get_if<int64_t>(&(*shape)[axis]) : nullptr;
+      return size == nullptr ? axis == 2
+                             : std::ranges::max(ids.to_vector<int64_t>()) < *size &&
+                                   (axis == 2 || *size != ids.shape()[1]);
+    };
+    predicts_next_token = next.size() > 0 && next.defined() && (holds_tokens(2) || holds_tokens(1));
     has_made_labels_ = predicts_next_token && !batch.contains(key);
     if (predicts_next_token) return next;
   }
@@ -347,41 +220,6 @@ std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
     apply_pending();
   }
   return results_;
-}
-
-void Trainer::State::run_watched(bool only_nan, bool watches_gradients) {
-  const auto watch = [=](ir::Value x) {
-    if (!is_float(x.dtype()) || is_compact(x.dtype())) return;
-    const double largest = only_nan ? INFINITY : largest_finite(x.dtype());
-    ir::check_within(
-        x, -largest, largest,
-        watches_gradients ? "its gradient is the first to hold {}" : "it is the first to hold {}");
-  };
-  std::vector<Tensor> unused;
-  ProgramCache(model.device)
-      .run("", feed_.tensors(), unused, model.arena,
-           [&](ir::Graph& graph, const ir::Values& inputs) {
-             build(graph, inputs, watch, watches_gradients);
-           });
-}
-
-void Trainer::State::find_first_fault(const Error& error) {
-  for (const bool only_nan : {true, false})
-    within(error.what(), [&] { run_watched(only_nan, false); });
-}
-
-void Trainer::State::fail_on_gradients(const Tensors& batch, const std::string& how_often) {
-  static const Tensors kNone;
-  const std::string cause = fmt::format("{} in {}", kUpdatesNotFinite, how_often);
-  within(cause, [&] {
-    task_ = Task::Gradients;
-    output_gradients_ = &kNone;
-    if (!batch.empty() && !objective.factors().empty()) {
-      feed(batch);
-      run_watched(false, true);
-    }
-  });
-  fail("{}: the gradients or the learning rate are too large", cause);
 }
 
 void Trainer::State::apply_pending() {

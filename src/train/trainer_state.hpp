@@ -73,8 +73,6 @@ struct Trainer::State {
   void set_classes(const std::vector<std::string>& names);
   /// Meets, unless the replicas have joined since the trained weights last changed.
   void join_replicas();
-  /// What a step keeps for each sample of the batch, by its shapes alone.
-  int64_t bytes_per_sample(const Tensors& batch);
   /// Ends a run whose gradients are persistently not finite, and names the node that the batch
   /// shows.
   [[noreturn]] void fail_on_gradients(const Tensors& batch, const std::string& how_often);
@@ -107,8 +105,11 @@ struct Trainer::State {
   int64_t nonfinite_steps = 0, nonfinite_in_a_row = 0;
   /// Within `fit` and `evaluate`: the labels of all the data, for an automatic loss to go by.
   Tensors all_labels;
-  double most_momentum = 1;               // Of running statistics, within `fit`.
-  bool predicts_next_token = false;       // In the last batch.
+  double most_momentum = 1;          // Of running statistics, within `fit`.
+  bool predicts_next_token = false;  // In the last batch.
+  /// It goes on from a checkpoint of the first release: labels are neither shifted nor surveyed for
+  /// the loss, and batch norms run as they are written.
+  bool has_old_defaults = false;
   std::filesystem::path checkpoint_file;  // That it last saved or restored.
   std::optional<FitPlace> place;
   bool is_fitting = false, resumes = false;  // The latter says that the next fit keeps `place`.

@@ -14,11 +14,13 @@ from support import (
     constant_q,
     dynamically_quantized,
     fresh_mlp,
+    images,
     model,
     node,
     normal,
     ones,
     shared_embedding,
+    small_cnn,
 )
 
 import onnxgrad as og
@@ -45,6 +47,14 @@ RUNS = {
         {},
     ),
     "constant_q": (constant_q(), normal(150, 1, 128), LABELS, {}),
+    "one_hot": (fresh_mlp(3, 4, 2), normal(150, 3), np.eye(2, dtype="f")[LABELS], {}),
+    "copies_its_input": (
+        model([node("Gather", "table,x")], {"table": normal(7, 7)}, inputs={"x": (np.int64, None)}),
+        IDS.repeat(3, 1),
+        IDS.repeat(3, 1),
+        {},
+    ),
+    "last_batch_of_one": (small_cnn(), images(129)["x"], images(129)["labels"], {}),
     "lora_beside_if": (behind_if(), normal(150, 8), LABELS, {"lora": og.LoRA(2)}),
 }
 

@@ -208,3 +208,79 @@ def test_an_encoder_is_pooled_under_its_mask():
     onnx.checker.check_model("t.onnx", full_check=True)
     logits, _ = reference("t.onnx", {"input_ids": ids[:, :1], "attention_mask": ids[:, :1] * 0 + 1})
     np.testing.assert_array_equal(logits.argmax(1), data["labels"])
+
+
+ROWS = normal(200, 6)
+KINDS = ROWS[:, :3].argmax(1)
+
+
+def features(*tail, width=32):
+    nodes = [node("MatMul", "x,w", "z"), *(tail or [node("Relu", "z")])]
+    weights = {"w": normal(6, width) / 3, "cap": np.float32(30), "one": ints(1)}
+    return model(nodes, weights, inputs={"x": ["n", 6]}, outputs={"y": ["n", width]})
+
+
+@pytest.mark.parametrize(
+    ("labels", "outputs"),
+    [
+        (KINDS, 3),
+        (np.arange(200) % 20, 20),
+        (ints(0, 4, 9)[KINDS], 10),
+        (np.eye(3, dtype="f")[KINDS], 3),
+        (ROWS[:, :4] > 0, 4),
+        (ROWS[:, :2], 2),
+        (ROWS[:, 0], 1),
+        (np.round(3 * ROWS[:, 0] + 15), 1),
+    ],
+)
+def test_a_backbones_head_suits_labels_that_are_numbers(labels, outputs):
+    np.savez("d.npz", x=ROWS, labels=labels)
+    for data in ["d.npz", table(ROWS, labels)] if labels.ndim == 1 else ["d.npz"]:
+        call(f"train {saved(features())} --data {data} -o t.onnx")
+        assert reference("t.onnx", {"x": ROWS})[0].shape == (200, outputs)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        [node("Exp", "z", "e"), node("ReduceSum", "e,one", "s"), node("Div", "e,s")],
+        [node("ReduceLogSumExp", "z", "s", axes=[1]), node("Sub", "z,s")],
+        [node("Softmax", "z", "p"), node("Log", "p")],
+        [node("Div", "z,cap", "d"), node("Tanh", "d", "t"), node("Mul", "t,cap")],
+    ],
+)
+def test_a_classifier_is_no_backbone_though_the_data_lacks_most_classes(tail):
+    trainer = og.Trainer(og.load(features(*tail)))
+    trainer.fit({"x": ROWS, "labels": KINDS}, progress=False)
+    assert list(trainer.model.run({"x": ROWS})) == ["y"]
+
+
+def test_an_encoder_gets_a_head_for_each_position_if_its_labels_are():
+    nodes = [node("Gather", "e,input_ids", "h"), node("LayerNormalization", "h,g")]
+    source = model(
+        nodes,
+        {"e": normal(9, 16), "g": ones(16)},
+        inputs={"input_ids": (np.int64, ["n", "length"])},
+        outputs={"y": ["n", "length", 16]},
+    )
+    ids = np.random.default_rng(0).integers(0, 9, (64, 5))
+    np.savez("d.npz", input_ids=ids, labels=ids % 3)
+    line = f"train {saved(source)} --data d.npz --checkpoint c.safetensors --resume -o t.onnx"
+    call(f"{line} --epochs 20")
+    call(f"{line} --epochs 30")
+    assert (reference("t.onnx", {"input_ids": ids})[0].argmax(2) == ids % 3).all()
+
+
+def test_channels_are_found_behind_a_gate():
+    nodes = [
+        node("Conv", "x,k", "c"),
+        node("ReduceMean", "c", "m", axes=[2], keepdims=0),
+        node("MatMul", "m,w", "g"),
+        node("Unsqueeze", "g,last", "gate"),
+        node("Mul", "c,gate", "h"),
+        node("Relu", "h"),
+    ]
+    weights = {"k": normal(16, 2, 3), "w": normal(16, 16), "last": ints(2)}
+    loaded = og.load(model(nodes, weights, inputs={"x": ["n", 2, 50]}))
+    loaded.replace_head(3)
+    assert loaded.parameters["head.weight"].shape == (16, 3)

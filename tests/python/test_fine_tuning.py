@@ -335,3 +335,20 @@ def test_lora_reaches_into_if_and_fused_attention(source, adapted, tmp_path):
     assert_close(
         reference(tmp_path / "t.onnx", {"x": batch["x"]})[0], trainer.model.run(batch)["y"]
     )
+
+
+@pytest.mark.parametrize("is_dynamic", [True, False])
+def test_lora_on_onnx_runtimes_fused_quantized_products(is_dynamic):
+    fused = (
+        [node("DynamicQuantizeMatMul", "x,w,steps,zero,b", domain="com.microsoft")]
+        if is_dynamic
+        else [
+            node("DynamicQuantizeLinear", "x", "q,s,z"),
+            node("MatMulIntegerToFloat", "q,w,s,steps,z,,b", domain="com.microsoft"),
+        ]
+    )
+    weights = {"w": np.int8(15 * normal(8, 4)), "steps": np.float32(0.02), "zero": np.int8(1)}
+    source, x = model(fused, weights | {"b": normal(4)}, inputs={"x": ["n", 8]}), normal(5, 8)
+    trainer = og.Trainer(og.load(source), lora=og.LoRA(2))
+    assert_close(trainer.model.run({"x": x})["y"], reference(source, {"x": x})[0])
+    assert sum("lora" in name for name in trainer.trainable) == 2

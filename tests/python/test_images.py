@@ -193,6 +193,12 @@ def test_a_folder_of_splits_is_not_one_of_classes():
 
 
 @pytest.mark.parametrize("name", ["x.png", "x.tiff"])
+def test_alpha_does_not_darken_the_colours(name):
+    Image.new("RGBA", (20, 16), (200, 100, 50, 128)).save(f"data/a/{name}")
+    np.testing.assert_allclose(read()[0, :, 0, 0] * 255, [200, 100, 50], atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.tiff"])
 def test_sixteen_bits_keep_their_depth(name):
     """A sensor of 10 bits fills only the lowest of them."""
     levels = np.random.default_rng(0).integers(0, 1024, (16, 20), np.uint16)

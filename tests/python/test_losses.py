@@ -194,3 +194,17 @@ def test_a_language_model_predicts_the_next_token_unless_its_labels_are_others()
     assert loss() == loss(labels=ids) == pytest.approx(losses[:, :-1].mean())
     assert loss(labels=np.where(ids % 5 < 3, -100, ids)) == pytest.approx(losses[:, 2:-1].mean())
     assert loss(labels=ids + 1) == pytest.approx(losses.mean())
+
+
+def test_a_language_model_with_its_tokens_on_axis_1_predicts_the_next():
+    ids, e, w = np.arange(20).reshape(4, 5), normal(50, 8), normal(8, 50)
+    nodes = [
+        node("Gather", "e,input_ids", "h"),
+        node("MatMul", "h,w", "z"),
+        node("Transpose", "z", perm=[0, 2, 1]),
+    ]
+    inputs, outputs = {"input_ids": (np.int64, ["n", 5])}, {"y": ["n", 50, 5]}
+    trainer = og.Trainer(og.load(model(nodes, {"e": e, "w": w}, inputs=inputs, outputs=outputs)))
+    losses = -np.take_along_axis(log_softmax(e[ids] @ w), ids[..., None] + 1, -1)[..., 0]
+    found = trainer.evaluate({"input_ids": ids, "labels": ids})["loss"]
+    assert found == pytest.approx(losses[:, :-1].mean())

@@ -121,13 +121,13 @@ def test_a_checkpoint_survives_a_forgotten_resume():
     assert len(list(Path().glob("*.safetensors"))) == 2
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_goes_on_to_the_same_bits(number):
     line = f"{TRAIN} --epochs 2000 -o t.onnx"
     call(line)
     expected = Path("t.onnx").read_bytes()
     with subprocess.Popen(
-        ["onnxgrad", *line.split()], stderr=subprocess.PIPE, text=True
+        ["env", "--default-signal", "onnxgrad", *line.split()], stderr=subprocess.PIPE, text=True
     ) as process:
         # It cannot finish while its progress fills a pipe that is not read.
         next(each for each in process.stderr if each.startswith("epoch 3/"))
@@ -174,3 +174,8 @@ def test_ctrl_c_stops_a_long_compile():
         process.communicate()
     assert process.returncode == 130
     assert steps_in("run.safetensors") == 0
+
+
+def test_a_run_outlives_the_reader_of_its_progress():
+    subprocess.run(f"onnxgrad {TRAIN} --epochs 2000 -o t.onnx 2>&1 | head -1", shell=True)
+    assert Path("t.onnx").exists()

@@ -341,3 +341,11 @@ def test_a_constant_that_is_trained_is_in_the_state_and_stays_trained(tmp_path):
     assert set(trainer.model.state) == {"mean", "w"}
     trainer.export(tmp_path / "t.onnx")
     assert set(og.load(tmp_path / "t.onnx").parameters) == {"mean", "w"}
+
+
+def test_a_padding_row_stays_zero():
+    rows = normal(5, 3) * (np.arange(5) != 2)[:, None]
+    source = model([node("Gather", "table,x")], {"table": rows}, inputs={"x": (np.int64, None)})
+    trainer = og.Trainer(og.load(source), loss=og.Output("y"))
+    trainer.step({"x": np.arange(5)})
+    assert (trainer.model.state["table"] != rows).all(1).tolist() == [1, 1, 0, 1, 1]

@@ -58,6 +58,18 @@ def test_from_the_first_operators(steps, takes_bytes):
             PIXEL / 127.5 - 1,
         ),
         ("config.json", {"hidden_size": 3}, PIXEL / 255),
+        ("config.json", {"best_loss": np.inf, "mean": "of another program"}, PIXEL / 255),
+        ("preprocessor_config.json", {"do_rescale": True, "do_normalize": None}, PIXEL / 255),
+        (
+            "preprocessor_config.json",
+            {"do_rescale": True, "do_flip_channel_order": True},
+            PIXEL[::-1] / 255,
+        ),
+        (
+            "preprocessor_config.json",
+            {"do_rescale": True, "rescale_factor": 1 / 127.5, "rescale_offset": True},
+            PIXEL / 127.5 - 1,
+        ),
     ],
 )
 def test_from_a_file_beside_the_model(name, config, expected):
@@ -69,6 +81,14 @@ def test_from_a_file_beside_the_model(name, config, expected):
 def test_from_metadata():
     path = saved(by_colour(np.eye(3)), **{"Image.NominalPixelRange": "NominalRange_0_255"})
     assert_close(pixel_for(path), PIXEL)
+
+
+def test_the_export_remembers_that_it_takes_blue_first():
+    Path("source").mkdir()
+    Path("source/preprocessor_config.json").write_text('{"do_flip_channel_order": true}')
+    path = saved(by_colour(np.eye(3)), "source/model.onnx")
+    call(f"train {path} --data {pictures(root='all')} --mean 0 --std 1 -o t.onnx")
+    assert_close(pixel_for("t.onnx"), PIXEL[::-1] / 255)
 
 
 @pytest.mark.parametrize("has_new_head", [False, True])

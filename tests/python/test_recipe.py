@@ -167,3 +167,12 @@ def test_a_quantized_file_gets_lora(capfd):
     assert_close(other.evaluate(DATA)["loss"], trainer.evaluate(DATA)["loss"])
     og.Trainer(og.load(source), optimizer=og.AdamW()).fit(DATA, progress=False)
     assert "almost nothing is trained: --lora" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("size", [0, 1e-3])
+def test_a_layer_that_starts_near_zero_learns_as_fast(size):
+    def final_loss(size):
+        source = model([node("MatMul", "x,w")], {"w": size * normal(48, 8, seed=1)})
+        return og.Trainer(og.load(source)).fit(DATA, epochs=5, progress=False)[-1]["loss"]
+
+    assert final_loss(size) < 1.2 * final_loss(0.08)

@@ -83,3 +83,74 @@ def test_a_checkpoint_brings_the_scaling_and_the_state_has_it():
     assert_same_state(second.model.state, first.model.state)
     assert_close(first.model.state["onnxgrad.standard_input.mean"], X.mean(0))
     assert_close(second.model.run({"x": X})["y"], first.model.run({"x": X})["y"], 0)
+
+
+def fitted(source, x, labels, epochs=20):
+    trainer = og.Trainer(og.load(source))
+    trainer.fit({"x": x, "labels": labels}, epochs=epochs, progress=False)
+    trainer.export("t.onnx")
+    return reference("t.onnx", {"x": x})[0]
+
+
+def explained(found, targets):
+    return 1 - np.mean((found.squeeze() - targets) ** 2) / targets.var()
+
+
+@pytest.mark.parametrize(
+    ("before", "shape"),
+    [
+        ([node("Reshape", "x,rows", "s")], (4,)),
+        ([node("Gather", "x,order", "s", axis=1)], (4,)),
+        ([node("LayerNormalization", "x,gain", "s")], (4,)),
+        ([node("MatMul", "x,mix", "m"), node("Add", "x,m", "s")], (4,)),
+        (
+            [node("MatMul", "x,mix", "m"), node("ReduceMean", "m", "s", axes=[1], keepdims=0)],
+            (2, 4),
+        ),
+        ([node("Conv", "x,kernel", "m"), node("Flatten", "m", "s")], (4, 2)),
+    ],
+)
+def test_columns_that_reach_their_layers_by_other_ways(before, shape):
+    source = model(
+        [*before, node("Gemm", "s,w,b")],
+        {
+            "rows": np.int64([-1, 4]),
+            "order": np.int64([3, 2, 1, 0]),
+            "gain": np.ones(4, "f"),
+            "mix": normal(4, 4) / 2,
+            "kernel": normal(4, 4, 2) / 3,
+            "w": normal(4, 3) / 2,
+            "b": normal(3),
+        },
+        inputs={"x": ["n", *shape]},
+        outputs={"y": ["n", 3]},
+    )
+    x = X if len(shape) == 1 else np.stack([X, X], 1 + shape.index(2))
+    assert np.mean(fitted(source, x, CLASSES).argmax(1) == CLASSES) > 0.9
+
+
+def test_a_wide_table_has_a_scale_for_each_column_unless_it_holds_pixels():
+    wide = normal(400, 300) * np.float32([1] * 299 + [2e4])
+    for x, scales in (wide, 300), (np.float32(255 * (wide > 0)), 1):
+        fitted(fresh_mlp(300, 8, 3), x, CLASSES, 1)
+        sizes = {each.name: each.dims for each in onnx.load("t.onnx").graph.initializer}
+        assert sizes["onnxgrad.standard_input.mean"] == [scales]
+
+
+def test_a_target_behind_a_softplus():
+    source = fresh_mlp(4, 32, 1)
+    source.graph.node[-1].output[0] = "z"
+    source.graph.node.append(node("Softplus", "z"))
+    assert explained(fitted(source, X, PRICES + 2e5), PRICES + 2e5) > 0.95
+
+
+def test_scaling_that_does_not_suit_new_data_is_renewed():
+    fitted(fresh_mlp(4, 32, 1), X, PRICES)
+    first = onnx.load("t.onnx")
+    assert explained(fitted(first, X, PRICES / 1e4), PRICES / 1e4) > 0.95
+    assert explained(fitted(first, 100 * X, PRICES), PRICES) > 0.95
+    assert explained(fitted(first, Z, Z[:, 0]), Z[:, 0]) > 0.95
+    names = np.array(["a", "b", "c"])[CLASSES]
+    call(f"train {saved(first)} --data {table(X, names)} --epochs 20 -o t.onnx")
+    assert accuracy("t.onnx --data table.csv") > 0.9
+    assert np.abs(reference("t.onnx", {"x": X})[0]).max() < 100

@@ -184,3 +184,34 @@ def test_gradients_over_a_silent_sample(pool, tmp_path):
     np.testing.assert_allclose(
         found["conv.weight"], network.conv.weight.grad, atol=1e-5, equal_nan=False
     )
+
+
+def test_a_straight_through_estimator_and_a_padding_index(tmp_path):
+    class Rounding(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(6, 4, padding_idx=0)
+
+        def forward(self, x):
+            h = 3 * self.table(x)
+            return (h + (h.round() - h).detach()).mean(1)
+
+    network, x, labels = Rounding(), torch.arange(6).reshape(2, 3), torch.arange(2)
+    found = og.Trainer(exported_by_default(network, x, tmp_path)).gradients(
+        {"x": x, "labels": labels}
+    )
+    nn.functional.cross_entropy(network(x), labels).backward()
+    np.testing.assert_allclose(found["table.weight"], network.table.weight.grad, atol=1e-6)
+
+
+def test_a_scalar_parameter_is_trained(tmp_path):
+    class Tempered(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 3)
+            self.temperature = nn.Parameter(torch.tensor(2.5))
+
+        def forward(self, x):
+            return super().forward(x).tanh() * self.temperature + 0.5
+
+    torch.onnx.export(Tempered().eval(), (torch.zeros(2, 6),), tmp_path / "net.onnx", verbose=False)
+    assert set(og.load(tmp_path / "net.onnx").parameters) == {"weight", "bias", "temperature"}

@@ -123,12 +123,24 @@ void add_unary(Registry& registry) {
   add("Not", "s", [](Value x) { return logical_not(truth(x)); });
 }
 
+/// x + (q - x) is a straight-through estimator, x + (q - x).detach(), whose detach the exporter has
+/// dropped. Nothing else is a reason to write q so.
+Value addition(Value a, Value b) {
+  for (const auto& [x, difference] : {std::pair(a, b), {b, a}}) {
+    if (is_float(x.dtype()) && difference.node().is(ScalarOp::Sub) &&
+        difference.type() == x.type() && difference.operand(1).id() == x.id() &&
+        difference.operand(0).id() != x.id() && !x.graph().is_fixed(x))
+      return pass_gradient(a + b, x);
+  }
+  return a + b;
+}
+
 void add_binary(Registry& registry) {
   const auto add = [&](const char* name, const char* roles, Value (*apply)(Value, Value)) {
     registry.add(name, roles,
                  [apply](Node& node) { return apply(node.input(0), second_operand(node)); });
   };
-  add("Add", "d", [](Value a, Value b) { return a + b; });
+  add("Add", "d", addition);
   add("Sub", "d", [](Value a, Value b) { return a - b; });
   add("Mul", "d", [](Value a, Value b) { return a * b; });
   add("Div", "d", [](Value a, Value b) { return a / b; });

@@ -30,7 +30,11 @@ Value scattered(Node& node, const Table& places) {
 Value gather_slices(Node& node) {
   const Value data = node.input(0);
   const int axis = node.axis("axis", 0, data.rank());
-  return gather(data, checked_indices(node.input(1), data.size(axis)), axis);
+  const Value indices = checked_indices(node.input(1), data.size(axis));
+  const Value rows = gather(data, indices, axis);
+  const std::optional<int64_t> padding = node.lowering().padding_row(node.proto().inputs[0]);
+  if (!padding || axis != 0) return rows;
+  return select(unsqueeze(equal(indices, *padding), -1), stop_gradient(rows), rows);
 }
 
 Table indexed_elements(Node& node) {

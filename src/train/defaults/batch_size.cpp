@@ -1,10 +1,42 @@
 // The size of a sample comes from lowering the model on a few.
 #include "train/defaults/batch_size.hpp"
 
+#include "graph/builders.hpp"
+#include "transforms/simplify.hpp"
+
 namespace onnxgrad {
 namespace {
 
 constexpr int64_t kUsualBatch = 64, kBatchesPerEpoch = 32, kActivationBudget = int64_t{2} << 30;
+
+/// What a step keeps for each sample of the batch, by its shapes alone.
+int64_t bytes_per_sample(const Model::State& model, const Objective& objective,
+                         const Tensors& batch) {
+  Feed own;
+  own.add_model_inputs(model, model.inputs_for(objective.reads()), batch);
+  ir::Graph graph(evaluator_on(model.device.host()));
+  ir::Values inputs, results;
+  for (const Tensor& tensor : own.tensors()) inputs.push_back(graph.input(tensor));
+  onnx::Lowering lowering(model.proto, model.weights, graph,
+                          {onnx::Mode::Training, ir::scalar(graph, DType::Int64, 0), nullptr});
+  own.lower(lowering, inputs, objective.reads());
+  for (const std::string& name : objective.reads()) results.push_back(lowering.value(name));
+  const std::vector<bool> live = ir::find_live(graph, results);
+  // Views take no memory, and fusion stores few elementwise results.
+  std::vector<bool> varies(graph.value_count());
+  int64_t bytes = 0;
+  for (size_t index = 0; index < live.size(); ++index) {
+    const ir::Node& node = graph.nodes()[index];
+    if (node.op != ir::Op::Input &&
+        std::ranges::none_of(node.inputs, [&](ir::ValueId id) { return varies[id]; }))
+      continue;
+    std::fill_n(varies.begin() + node.first_result, node.types.size(), true);
+    if (live[index] && !node.types.empty() && !ir::is_view(node.op) &&
+        node.op != ir::Op::Elementwise)
+      bytes += element_count(node.types[0].shape) * static_cast<int64_t>(sizeof(float));
+  }
+  return bytes / std::max<int64_t>(own.samples(), 1);
+}
 
 }  // namespace
 
@@ -23,9 +55,10 @@ int64_t choose_batch_size(Trainer::State& state, const data::Loader& loader, boo
                                   has_statistics ? 16 : 8, kUsualBatch)
             : kUsualBatch;
     try {
-      return std::min(wanted,
-                      power_of_two_below(kActivationBudget /
-                                         std::max<int64_t>(state.bytes_per_sample(probe), 1)));
+      return std::min(
+          wanted, power_of_two_below(
+                      kActivationBudget /
+                      std::max<int64_t>(bytes_per_sample(state.model, state.objective, probe), 1)));
     } catch (const Error&) {
       // The file may take only the size that it declares. Any other fault shows at the first batch.
       const auto& shape = state.model.inputs.empty() ? std::nullopt : state.model.inputs[0].shape;

@@ -10,10 +10,8 @@
 namespace onnxgrad {
 namespace {
 
-/// For labels with one number for each sample: the number of classes, or 1 for a quantity.
+/// The number of classes, or 1 for a quantity.
 std::optional<int64_t> outputs_for(const Tensor& labels) {
-  if (!labels.defined() || labels.rank() == 0 || labels.size() != labels.shape()[0])
-    return std::nullopt;
   const std::vector<double> values = labels.to_vector<double>();
   if (std::ranges::any_of(values, [](double x) { return x != std::floor(x); })) return 1;
   std::set<double> found(values.begin(), values.end());
@@ -22,7 +20,26 @@ std::optional<int64_t> outputs_for(const Tensor& labels) {
   const double lowest = *found.begin(), highest = *found.rbegin();
   const auto count = static_cast<double>(found.size());
   if (found == std::set<double>{-1, 1} || (lowest == 1 && highest == count)) return found.size();
-  return lowest >= 0 && highest < 2 * count ? std::llround(highest) + 1 : 1;
+  // Classes are counted from 0, unless a few of them are each there often.
+  const bool are_few = count <= 10 && highest < 100 && values.size() >= 5 * found.size();
+  return lowest >= 0 && (are_few || (lowest <= 1 && highest < 2 * count))
+             ? std::llround(highest) + 1
+             : 1;
+}
+
+/// `input` is the model's first, whose axis 1 may hold the positions.
+std::optional<onnx::NewHead> head_for(const onnx::Features& features, const Tensor& labels,
+                                      const Tensor& input, uint64_t seed) {
+  if (!labels.defined() || labels.rank() == 0 || labels.size() == 0) return std::nullopt;
+  const int64_t columns = labels.size() / labels.shape()[0];
+  const bool tags = features.has_positions && labels.rank() == 2 && is_integer(labels.dtype()) &&
+                    input.rank() > 1 && contains(std::span(input.shape()).subspan(1), columns);
+  const std::optional<int64_t> outputs = columns == 1 || tags ? outputs_for(labels) : columns;
+  const bool is_needed = outputs && (columns == 1 ? features.need_head(*outputs)
+                                                  : labels.rank() == 2 && *outputs > 1 &&
+                                                        features.differ_from(*outputs));
+  if (!is_needed) return std::nullopt;
+  return onnx::NewHead{*outputs, seed, true, tags && columns > 1};
 }
 
 }  // namespace
@@ -30,42 +47,46 @@ std::optional<int64_t> outputs_for(const Tensor& labels) {
 std::optional<HeadPlan> plan_head(Model::State& model, const Data& data, const std::string& key,
                                   uint64_t seed) {
   if (std::holds_alternative<Batches>(data)) return std::nullopt;
-  const auto is_backbone = [&](int64_t classes) {
-    return model.use([&] {
-      return onnx::is_backbone(model.proto, model.weights, classes,
-                               evaluator_on(model.device.host()));
-    });
-  };
   data::Wanted wanted{.labels = {key}, .is_training = true};
+  std::optional<onnx::Features> features;
   const std::optional<int64_t> outputs = model.use([&] {
     wanted.conventions = conventions_of(model.proto);
+    if (wanted.conventions.classes.empty())
+      features = onnx::features_of(model.proto, model.weights, evaluator_on(model.device.host()));
     return outputs_per_sample(model, "");
   });
   const std::vector<std::string>& known = wanted.conventions.classes;
   const std::optional<Dataset> file = data::dataset_of(data);
-  if (file && !holds_arrays(file->path)) {
-    HeadPlan plan{{0, seed}, data::open_samples(*file, wanted).conventions.classes};
+  HeadPlan plan{{0, seed}, {}};
+  if (file && !holds_arrays(file->path))
+    plan.classes = data::open_samples(*file, wanted).conventions.classes;
+  if (!plan.classes.empty()) {
     plan.head.classes = std::ssize(plan.classes);
     if (plan.head.classes < 2 || plan.classes == known) return std::nullopt;
     for (const std::string& name : plan.classes)
       plan.head.kept.push_back(
           contains(known, name) ? std::ranges::find(known, name) - known.begin() : -1);
     const bool keeps_some = std::ranges::max(plan.head.kept) >= 0;
-    plan.head.is_pooled = !keeps_some && is_backbone(plan.head.classes);
+    plan.head.is_pooled = features && features->need_head(plan.head.classes);
     const bool fits =
         plan.head.classes == std::max<int64_t>(outputs.value_or(plan.head.classes), 2);
     return fits && !plan.head.is_pooled && (!keeps_some || outputs == 1) ? std::nullopt
                                                                          : std::optional(plan);
   }
-  if (!is_backbone(1)) return std::nullopt;
-  std::optional<int64_t> needed;
+  if (!features) return std::nullopt;
   try {
-    needed = outputs_for(data::Loader(data, wanted, "").array(key));
+    model.use([&] {
+      for (const ValueInfo* input : model.inputs_for({features->output}))
+        wanted.inputs.push_back(*input);
+    });
+    if (wanted.inputs.empty()) return std::nullopt;
+    const data::Loader loader(data, wanted, "");
+    const std::optional<onnx::NewHead> head =
+        head_for(*features, loader.array(key), loader.some(1).array(wanted.inputs[0].name), seed);
+    return head ? std::optional(HeadPlan{*head, {}}) : std::nullopt;
   } catch (const Error&) {
-    return std::nullopt;  // Opening all of the data will say what is wrong.
+    return std::nullopt;  // Opening the data for training will say what is wrong.
   }
-  return needed && is_backbone(*needed) ? std::optional(HeadPlan{{*needed, seed, true}, {}})
-                                        : std::nullopt;
 }
 
 int64_t Model::fit_head(const Dataset& data, uint64_t seed) {

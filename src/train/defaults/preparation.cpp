@@ -95,8 +95,9 @@ class Preparation {
       state_.forget_optimizer();
       remember(state_.model.proto, {.classes = plan->classes});
     });
-    say(fmt::format("the model has a new last layer, for the data's {} classes",
-                    plan->head.classes));
+    const int64_t classes = plan->head.classes;
+    say(fmt::format("the model has a new last layer, for the data's {}",
+                    classes > 1 ? fmt::format("{} classes", classes) : "quantity"));
   }
 
   void consider_lora() {

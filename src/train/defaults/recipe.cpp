@@ -16,7 +16,7 @@ namespace {
 // These were found on convolutional nets, vision transformers, text encoders, language models and
 // MLPs. bench/defaults.py checks them against a grid.
 constexpr double kFreshShare = 0.3, kLearnedShare = 0.008;  // Each over the root of the layers.
-constexpr double kShallowShare = 0.25;  // Over their square: a few layers bear much larger steps.
+constexpr double kShallowShare = 0.75;  // Over their square: a few layers bear much larger steps.
 constexpr double kBatchNormBoost = 5;   // A live batch norm undoes changes of scale and mean.
 constexpr double kLoraBoost = 16;       // The product of two thin factors moves that much less.
 constexpr double kUsualSize = 0.05;     // Of a pretrained weight.
@@ -67,6 +67,13 @@ Recipe choose_recipe(const Model::State& model, const std::vector<const onnx::We
   double adapters = 0;
   for (const onnx::Weight* weight : trained) {
     sizes.push_back(typical_size(*weight));
+    // A layer that starts at or near zero must still reach the size that its width calls for.
+    if (age != Age::Learned && is_layer_weight(*weight) &&
+        (age == Age::Fresh || sizes.back() == 0)) {
+      const Tensor& values = weight->storage();
+      const int64_t width = std::max(values.shape()[0], values.size() / values.shape()[0]);
+      sizes.back() = std::max(sizes.back(), 0.4 / std::sqrt(static_cast<double>(width)));
+    }
     if (is_layer_weight(*weight) && !fresh.contains(weight) && sizes.back() > 0)
       layer_sizes.push_back(sizes.back());
     adapters += weight->kind == onnx::Weight::Adapter ? 0.5 : 0;
@@ -79,7 +86,7 @@ Recipe choose_recipe(const Model::State& model, const std::vector<const onnx::We
   double share = fresh_share;
   if (age != Age::Fresh) {
     share = std::min(std::max(kLearnedShare / std::sqrt(layers), kShallowShare / (layers * layers)),
-                     fresh_share / 4);
+                     fresh_share / 2);
     if (trains_batch_norms(model, trained)) share = std::min(share * kBatchNormBoost, fresh_share);
   }
   std::vector<double> rates, body_rates;

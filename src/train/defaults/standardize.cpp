@@ -11,24 +11,31 @@
 namespace onnxgrad {
 namespace {
 
-/// So many columns are pixels, a spectrum or an embedding, whose ratios mean something.
+/// So many columns of bytes are pixels, whose ratios mean something.
 constexpr int64_t kFewestAlike = 256;
 
-/// The mean and deviation of each column of [samples, columns], unless they are fine as they are.
+/// The mean and deviation of each of the `columns`, or of all values if that is 1, unless they are
+/// fine as they are. The columns are the last axis, or else the one before `later_axes`.
 std::optional<onnx::Scaling> scaling_for(onnx::Scaling::Side side, const std::string& name,
-                                         const Tensor& table) {
-  if (!table.defined() || table.rank() < 1 || table.size() == 0) return std::nullopt;
-  const int64_t width = table.size() / table.shape()[0], columns = width < kFewestAlike ? width : 1;
+                                         const Tensor& table, int64_t columns, int later_axes = 0) {
+  if (table.size() == 0) return std::nullopt;
+  const int64_t width = table.size() / table.shape()[0],
+                run = later_axes > 0 ? table.shape().back() : 1;
   const std::vector<double> values = table.to_vector<double>();
+  if (const auto [lowest, highest] = std::ranges::minmax(values);
+      columns >= kFewestAlike && lowest >= 0 && highest <= 255)
+    columns = 1;
   const auto count = static_cast<double>(table.size()) / static_cast<double>(columns);
-  onnx::Scaling scaling{side, name, std::vector<double>(columns), std::vector<double>(columns)};
+  onnx::Scaling scaling{side, name, std::vector<double>(columns), std::vector<double>(columns),
+                        later_axes};
   std::vector<double> farthest(columns);
-  for (size_t i = 0; i < values.size(); ++i) scaling.mean[i % columns] += values[i];
+  for (size_t i = 0; i < values.size(); ++i) scaling.mean[i / run % columns] += values[i];
   for (double& mean : scaling.mean) mean /= count;
   for (size_t i = 0; i < values.size(); ++i) {
-    const double distance = std::abs(values[i] - scaling.mean[i % columns]);
-    scaling.deviation[i % columns] += distance * distance / count;
-    farthest[i % columns] = std::max(farthest[i % columns], distance);
+    const size_t column = i / run % columns;
+    const double distance = std::abs(values[i] - scaling.mean[column]);
+    scaling.deviation[column] += distance * distance / count;
+    farthest[column] = std::max(farthest[column], distance);
   }
   bool helps = false;
   for (int64_t column = 0; column < columns; ++column) {
@@ -43,6 +50,33 @@ std::optional<onnx::Scaling> scaling_for(onnx::Scaling::Side side, const std::st
     if (is_constant) deviation = std::max(mean, 1.0);
   }
   return helps ? std::optional(scaling) : std::nullopt;
+}
+
+/// For a table, or for series of [samples, steps, columns] or [samples, channels, steps].
+std::optional<onnx::Scaling> scaling_for_input(const ValueInfo& input, const Tensor& table,
+                                               const onnx::FirstLayers& layers) {
+  if (!table.defined() || table.rank() < 2 || table.rank() > 3) return std::nullopt;
+  const int axis = layers.has_channels_first ? 1 : table.rank() - 1;
+  // An axis of open length holds steps, and so does a long one that is convolved.
+  const bool are_steps =
+      !layers.are_direct && (!input.shape || std::ssize(*input.shape) != table.rank() ||
+                             !std::holds_alternative<int64_t>((*input.shape)[axis]) ||
+                             (layers.has_channels_first && table.shape()[axis] >= kFewestAlike));
+  return scaling_for(onnx::Scaling::Input, input.name, table, are_steps ? 1 : table.shape()[axis],
+                     table.rank() - 1 - axis);
+}
+
+/// An output that cannot be negative is only scaled, and not shifted.
+std::optional<onnx::Scaling> scaling_for_target(const onnx::GraphProto& graph,
+                                                const std::string& output, const Tensor& labels) {
+  const std::string made = onnx::before_scaling(graph, output);
+  const bool is_rectified = onnx::ends_in_rectifier(graph, made);
+  if (!is_rectified && !onnx::ends_in_layer(graph, made)) return std::nullopt;
+  std::optional<onnx::Scaling> scaling =
+      scaling_for(onnx::Scaling::Output, output, labels, labels.size() / labels.shape()[0]);
+  for (size_t i = 0; scaling && is_rectified && i < scaling->mean.size(); ++i)
+    scaling->deviation[i] = std::hypot(std::exchange(scaling->mean[i], 0), scaling->deviation[i]);
+  return scaling;
 }
 
 /// Whether the model clearly beats the best constant answer.
@@ -71,8 +105,9 @@ bool move_into_weights(Trainer::State& state, onnx::Scaling& scaling) {
   std::vector<Tensor> matrices;  // Each is [outputs, columns].
   const auto columns = std::ssize(scaling.mean);
   const onnx::Wiring wiring(state.model.proto.graph);
-  for (const onnx::NodeProto* layer :
-       onnx::layers_reading(state.model.proto.graph, scaling.tensor)) {
+  const onnx::FirstLayers layers = onnx::layers_reading(state.model.proto.graph, scaling.tensor);
+  if (!layers.are_direct) return false;
+  for (const onnx::NodeProto* layer : layers.nodes) {
     const onnx::Attribute* listed = layer->find("coefficients");
     const onnx::Weight* weight =
         listed != nullptr && listed->trained ? state.model.weights.find(*listed->trained)
@@ -115,11 +150,18 @@ std::string standardize(Trainer::State& state, const data::Loader& loader,
   const Tensor labels = loader.array(judged->keys()[0]);
   const ValueInfo &input = wanted.inputs[0], &output = judged->output();
   std::optional<onnx::Scaling> columns, target;
+  std::array<bool, 2> was_scaled{};  // By side, in an earlier run.
   model.use([&] {
-    if (is_float(input.dtype) && !onnx::layers_reading(model.proto.graph, input.name).empty() &&
+    const onnx::GraphProto& graph = model.proto.graph;
+    for (const auto side : {onnx::Scaling::Input, onnx::Scaling::Output})
+      was_scaled[side] = onnx::scaling_of(graph, side).has_value();
+    const onnx::FirstLayers layers = onnx::layers_reading(graph, input.name);
+    if (is_float(input.dtype) && !layers.nodes.empty() &&
         loader.samples().kind != data::Samples::OfImages) {
-      if (const Tensor table = loader.array(input.name); table.rank() == 2)
-        columns = scaling_for(onnx::Scaling::Input, input.name, table);
+      // A pretrained model of sound or of series knows its own scale.
+      const bool is_table = layers.are_direct && input.shape && input.shape->size() == 2;
+      if (is_table || was_scaled[onnx::Scaling::Input] || age_of(model) != Age::Learned)
+        columns = scaling_for_input(input, loader.array(input.name), layers);
     }
     // Only Adam's steps are indifferent to the scale of the gradients.
     const Optimizer& optimizer = *state.options.optimizer;
@@ -127,12 +169,10 @@ std::string standardize(Trainer::State& state, const data::Loader& loader,
         std::holds_alternative<AdamW>(optimizer) || std::holds_alternative<Adam>(optimizer);
     if (is_adam && labels.rank() > 0 && labels.rank() <= 2 &&
         labels.size() / labels.shape()[0] == wanted.outputs &&
-        (!output.shape || output.shape->size() <= 2) && is_float(output.dtype) &&
-        onnx::ends_in_layer(model.proto.graph, output.name) &&
-        !onnx::scaling_of(model.proto.graph, onnx::Scaling::Output))
-      target = scaling_for(onnx::Scaling::Output, output.name, labels);
+        (!output.shape || output.shape->size() <= 2) && is_float(output.dtype))
+      target = scaling_for_target(graph, output.name, labels);
   });
-  if (!columns && !target) return "";
+  if (!columns && !target && !was_scaled[0] && !was_scaled[1]) return "";
   Confusion confusion;
   const data::Loader sample = loader.some(512);
   const Metrics metrics = metrics_of(state, evaluated(state, sample, nullptr, &confusion));
@@ -145,7 +185,13 @@ std::string standardize(Trainer::State& state, const data::Loader& loader,
         works_as_it_is(is_mse || !confusion.empty() ? metrics : squared, confusion, sampled) &&
         (confusion.empty() || age_of(model) != Age::Fresh);
     if (works || !is_regression(judged->loss())) target.reset();
-    if (works && columns && !move_into_weights(state, *columns)) columns.reset();
+    if (works && columns &&
+        (was_scaled[onnx::Scaling::Input] || !move_into_weights(state, *columns)))
+      columns.reset();
+    // What an earlier run has found does not suit data on which the model fails.
+    for (const auto side : {onnx::Scaling::Input, onnx::Scaling::Output}) {
+      if (!works && was_scaled[side]) onnx::remove_scaling(model.proto, model.weights, side);
+    }
     for (const auto& scaling : {columns, target}) {
       if (scaling) onnx::set_scaling(model.proto, model.weights, *scaling);
     }

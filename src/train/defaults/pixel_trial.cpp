@@ -1,0 +1,122 @@
+// Trying the usual pixel scales on a sample of the images, with the model as it came.
+#include <cmath>
+
+#include "core/interrupt.hpp"
+#include "train/defaults/learned.hpp"
+#include "train/defaults/pixels.hpp"
+#include "train/passes.hpp"
+
+namespace onnxgrad {
+namespace {
+
+constexpr int64_t kTrialSamples = 128;
+
+/// The leave-one-out accuracy of the nearest class mean, by cosine, on features [samples, ...].
+double separability(std::vector<double> x, const std::vector<int64_t>& labels) {
+  const size_t count = labels.size(), width = x.size() / count;
+  std::map<int64_t, std::vector<double>> sums;
+  for (const int64_t label : labels) sums[label].resize(width);
+  for (size_t j = 0; j < width; ++j) {
+    double mean = 0;
+    for (size_t i = 0; i < count; ++i) mean += x[i * width + j] / static_cast<double>(count);
+    for (size_t i = 0; i < count; ++i) sums[labels[i]][j] += x[i * width + j] -= mean;
+  }
+  double right = 0;
+  for (size_t i = 0; i < count; ++i) {
+    std::pair<double, int64_t> best{-INFINITY, -1};
+    for (const auto& [label, sum] : sums) {
+      double along = 0, length = 0;
+      for (size_t j = 0; j < width; ++j) {
+        const double own = x[i * width + j], centre = sum[j] - (label == labels[i] ? own : 0);
+        along += own * centre;
+        length += centre * centre;
+      }
+      if (length > 0) best = std::max(best, {along / std::sqrt(length), label});
+    }
+    right += best.second == labels[i] ? 1 : 0;
+  }
+  return right / static_cast<double>(count);
+}
+
+/// What a new head reads, or else the output.
+std::string features_of(const Trainer::State& state) {
+  for (const onnx::NodeProto& node : state.model.proto.graph.nodes) {
+    if (!state.model.head.empty() && contains(node.inputs, state.model.head[0]))
+      return node.inputs[0];
+  }
+  return state.objective.judged()->output().name;
+}
+
+/// Of all the loader's samples, end to end.
+std::vector<double> features_on(Trainer::State& state, data::Loader loader,
+                                const std::string& name) {
+  std::vector<double> all;
+  loader.take_part(0, 1);
+  for (const NextBatch next = loader.start({}); std::optional<Tensors> batch = next();) {
+    poll_interrupt();
+    batch->erase(state.objective.judged()->keys()[0]);
+    const std::vector<double> own = state.owner.run(*batch, {name}).at(name).to_vector<double>();
+    all.insert(all.end(), own.begin(), own.end());
+  }
+  return all;
+}
+
+/// Two standard errors of an accuracy on that many samples.
+double noise_of(double accuracy, int64_t samples) {
+  return 2 * std::sqrt(std::max(accuracy * (1 - accuracy), 0.05) / static_cast<double>(samples));
+}
+
+}  // namespace
+
+bool try_pixel_scales(Trainer::State& state, data::Loader& loader) {
+  if (!loader.samples().rescaled || state.objective.judged() == nullptr) return false;
+  const Age age =
+      state.model.use([&] { return state.steps > 0 ? Age::Fresh : age_of(state.model); });
+  if (age == Age::Fresh) return false;
+  // The likeliest come first, and a later one must be clearly better.
+  const bool is_grey = loader.samples().conventions.mean.size() == 1;
+  const std::vector<PixelScale> scales =
+      is_grey               ? std::vector{kUnit, kSigned, kMnist, kBytes}
+      : age == Age::Learned ? std::vector{kImageNet, kSigned, kUnit, kBytes, kCenteredBytes}
+                            : std::vector{kUnit, kImageNet, kSigned, kBytes, kCenteredBytes};
+  const data::Loader sample = loader.some(kTrialSamples);
+  const auto scaled = [&](const PixelScale& scale) {
+    data::Loader changed = sample;
+    changed.rescale(scale.mean, scale.deviation);
+    return changed;
+  };
+  const std::string& key = state.objective.judged()->keys()[0];
+  const std::vector<int64_t> labels = sample.array(key).to_vector<int64_t>();
+  int64_t commonest = 0;
+  for (const int64_t label : labels)
+    commonest = std::max<int64_t>(commonest, std::ranges::count(labels, label));
+  const double chance = static_cast<double>(commonest) / static_cast<double>(labels.size());
+
+  // A head that knows these classes is the best judge. Else it is how well the features part them.
+  std::vector<double> scores, losses;
+  for (size_t i = 0; !state.model.new_head && i < scales.size(); ++i) {
+    Metrics metrics = metrics_of(state, evaluated(state, scaled(scales[i]), nullptr));
+    scores.push_back(metrics["accuracy"]);
+    losses.push_back(metrics["loss"]);
+  }
+  if (scores.empty() || std::ranges::max(scores) < chance + 1.5 * noise_of(chance, sample.size())) {
+    const std::string features = state.model.use([&] { return features_of(state); });
+    scores.clear();
+    losses.clear();
+    for (const PixelScale& scale : scales)
+      scores.push_back(separability(features_on(state, scaled(scale), features), labels));
+  }
+  const double best = std::ranges::max(scores);
+  std::optional<size_t> chosen;
+  for (size_t i = 0; i < scales.size(); ++i) {
+    if (scores[i] < best - noise_of(best, sample.size())) continue;
+    // Bytes make any model surer of itself, so a lower loss says nothing for them.
+    const bool is_surer = chosen && age == Age::Learned && !losses.empty() &&
+                          losses[i] < losses[*chosen] && scales[i].deviation != kBytes.deviation;
+    if (!chosen || is_surer) chosen = i;
+  }
+  loader.rescale(scales[chosen.value_or(0)].mean, scales[chosen.value_or(0)].deviation);
+  return true;
+}
+
+}  // namespace onnxgrad
