@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <deque>
 
 #include "core/fail.hpp"
 #include "core/file_kinds.hpp"

@@ -1,6 +1,8 @@
 // Making the parts of a file.
 #pragma once
 
+#include <functional>
+
 #include "onnx/proto.hpp"
 #include "onnxgrad/symbol.hpp"
 
