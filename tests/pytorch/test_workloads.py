@@ -24,10 +24,6 @@ def loss_of(model, x, labels):
 
 def in_precision(work, dtype):
     model = copy.deepcopy(work.model).train().to(dtype)
-    # An ONNX file does not record that PyTorch gives an embedding's padding row no gradient.
-    for module in model.modules():
-        if isinstance(module, torch.nn.Embedding):
-            module.padding_idx = None
     return model, work.x.to(dtype) if work.x.is_floating_point() else work.x
 
 
