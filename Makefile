@@ -6,14 +6,29 @@ FUZZ_SECONDS ?= 600
 FUZZ_TARGETS := onnx lowering npz safetensors csv image
 BIN := $(CURDIR)/.venv/bin
 DEMO := build/demo
+JOBS ?= $(shell nproc)
+PIP_INSTALL := install --quiet --disable-pip-version-check --no-compile
+PYTEST := $(BIN)/pytest -q -n $(JOBS) --dist worksteal
+# The seven workloads are exported once, for the tests and the benchmarks.
+EXPORTS := build/workloads
 CXX_FILES = $(shell find include src plugins c cli python tests examples -name '*.[ch]pp' -o -name '*.[ch]' -o -name '*.cuh')
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build demo pretrained test sanitize sanitize-threads fuzz build-fuzzer test-packages test-arm test-pytorch test-keras test-stand-in stand-in-operators stand-in-device kit build-gpu test-gpu bench-gpu bench lint format configure clean
+.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer test-packages test-arm test-pytorch test-keras test-stand-in stand-in-kernels stand-in-python kit build-gpu test-gpu bench-gpu bench lint format configure clean
 
 build: configure
 	cmake --build --preset release
+
+build-debug: build
+	cmake --preset debug --log-level=WARNING -DONNXGRAD_WERROR=$(WERROR)
+	cmake --build --preset debug
+
+# All that .ci/run installs or builds. Under -j2, the installing runs beside the building.
+prepare: environments build build-debug
+environments: configure
+	scripts/install-packages clang-format clang-tidy dataset-fashion-mnist
+	$(MAKE) -j1 .venv/pytorch.done .venv/lint.done .venv/keras/done $(EXPORTS)/done
 
 demo: configure
 	scripts/install-packages dataset-fashion-mnist
@@ -29,14 +44,12 @@ pretrained: build .venv/pretrained.done
 	$(BIN)/python bench/defaults.py build/defaults
 
 test: build
-	ctest --preset release
-	$(BIN)/pytest -q tests/python
+	ctest --preset release -j $(JOBS)
+	$(PYTEST) tests/python
 
-sanitize: configure
-	cmake --preset debug -DONNXGRAD_WERROR=$(WERROR)
-	cmake --build --preset debug
-	ctest --preset debug
-	PATH="$(CURDIR)/build/debug:$$PATH" $(BIN)/pytest -q $(addprefix tests/python/test_,cli.py arrays.py images.py tables.py report.py)
+sanitize: build-debug
+	ctest --preset debug -j $(JOBS)
+	PATH="$(CURDIR)/build/debug:$$PATH" $(PYTEST) $(addprefix tests/python/test_,cli.py arrays.py images.py tables.py report.py)
 
 sanitize-threads: configure
 	cmake --preset threads -DONNXGRAD_WERROR=$(WERROR)
@@ -62,29 +75,27 @@ test-packages: .venv/test.done
 test-arm:
 	scripts/test-arm
 
-test-pytorch: build .venv/pytorch.done
-	$(BIN)/pytest -q tests/pytorch
+# One thread for each of PyTorch's processes, and an allocator that keeps its pages.
+test-pytorch: build .venv/pytorch.done $(EXPORTS)/done
+	OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 $(PYTEST) tests/pytorch
 
-# TensorFlow's pins get an environment of their own.
-test-keras: build
-	$(PYTHON) -m venv .venv/keras
-	.venv/keras/bin/pip install --quiet --disable-pip-version-check -r requirements/keras.txt
+test-keras: build .venv/keras/done
 	.venv/keras/bin/pytest -q tests/keras
 
-# The CUDA plug-in, on a stand-in for the driver. The two halves take about as long.
+# The CUDA plug-in, on a stand-in for the driver. All processes share one cache of compiled kernels.
 STAND_IN := $(CURDIR)/build/release/stand_in
 GPU_TESTS := --gtest_brief=1 --gtest_filter='*Gpu*:*KernelsMatch*:Primitives.Narrow*:Narrow.*:Scalar.*:Tally.*'
-test-stand-in: build .venv/pytorch.done
-	if [ -d $(STAND_IN) ]; then $(MAKE) -j2 -O stand-in-operators stand-in-device; \
+test-stand-in: build .venv/pytorch.done $(EXPORTS)/done
+	if [ -d $(STAND_IN) ]; then $(MAKE) -j2 --output-sync=target stand-in-kernels stand-in-python; \
 	else echo "The CUDA plug-in is not built here, so it is not tested"; ! command -v nvcc; fi
 stand-in-%: export LD_LIBRARY_PATH := $(STAND_IN)
 stand-in-%: export ONNXGRAD_CACHE := $(STAND_IN)/cache
 stand-in-%: export TEST_DEVICE := cuda
-stand-in-operators:
-	$(BIN)/pytest -q tests/python/test_backend.py tests/python/test_operators.py --deselect tests/python/test_backend.py::test_gradient
-stand-in-device:
+stand-in-kernels:
 	onnxgrad_tests $(GPU_TESTS)
-	$(BIN)/pytest -q tests/gpu tests/python/test_loss_scaling.py::test_what_is_tracked
+stand-in-python:
+	$(PYTEST) tests/gpu tests/python/test_loss_scaling.py::test_what_is_tracked \
+		tests/python/test_backend.py tests/python/test_operators.py --deselect tests/python/test_backend.py::test_gradient
 
 # These three install nothing. They use $(PYTHON)'s packages, and what `make kit` has left in .kit.
 kit:
@@ -104,16 +115,25 @@ test-gpu: build-gpu
 	$(PYTHON) -m pytest -q -n auto tests/gpu tests/python $(patsubst %,--ignore tests/python/test_%.py,docs examples replicas)
 
 bench-gpu: build-gpu
-	$(PYTHON) bench/gpu.py build/bench $(WORKLOADS)
+	$(PYTHON) bench/gpu.py $(EXPORTS) $(WORKLOADS)
 
-bench: build .venv/pytorch.done
-	$(BIN)/python bench/compare.py build/bench $(WORKLOADS)
-	$(BIN)/python bench/precisions.py build/bench $(WORKLOADS)
-	$(BIN)/python bench/scaling.py build/bench $(WORKLOADS)
-	$(BIN)/python bench/memory.py build/bench
-	$(BIN)/python bench/reading.py build/bench
-	$(BIN)/python bench/replicas.py build/bench
-	$(BIN)/python bench/unet.py build/bench
+bench: build .venv/pytorch.done $(EXPORTS)/done
+	$(BIN)/python bench/compare.py $(EXPORTS) $(WORKLOADS)
+	$(BIN)/python bench/precisions.py $(EXPORTS) $(WORKLOADS)
+	$(BIN)/python bench/scaling.py $(EXPORTS) $(WORKLOADS)
+	$(BIN)/python bench/memory.py $(EXPORTS)
+	$(BIN)/python bench/reading.py $(EXPORTS)
+	$(BIN)/python bench/replicas.py $(EXPORTS)
+	$(BIN)/python bench/unet.py $(EXPORTS)
+
+# Compares programs, bits and step times with those of the commit BASE.
+BASE ?= HEAD
+BASE_TREE = build/base/$(shell git rev-parse --short $(BASE))
+bench-against: build $(EXPORTS)/done
+	[ -d $(BASE_TREE) ] || { mkdir -p $(BASE_TREE) && git archive $(BASE) | tar -x -C $(BASE_TREE); }
+	cmake -S $(BASE_TREE) -B $(BASE_TREE)/build -G Ninja --log-level=WARNING -DONNXGRAD_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
+	cmake --build $(BASE_TREE)/build --target _core
+	$(BIN)/python bench/against.py $(EXPORTS) $(BASE_TREE)/build/python $(WORKLOADS)
 
 lint: configure .venv/lint.done
 	scripts/install-packages clang-format clang-tidy
@@ -134,7 +154,17 @@ configure: .venv/test.done
 	cmake --preset release --log-level=WARNING -DONNXGRAD_PYTHON=ON -DONNXGRAD_WERROR=$(WERROR) -DPython_EXECUTABLE=$(BIN)/python
 
 .venv/%.done: requirements/%.txt | .venv/bin/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check -r $<
+	$(BIN)/pip $(PIP_INSTALL) -r $<
+	touch $@
+
+# TensorFlow's pins get an environment of their own.
+.venv/keras/done: requirements/keras.txt | .venv/bin/pip
+	$(PYTHON) -m venv .venv/keras
+	.venv/keras/bin/pip $(PIP_INSTALL) -r $<
+	touch $@
+
+$(EXPORTS)/done: bench/workloads.py .venv/pytorch.done
+	$(BIN)/python -W ignore $< $(EXPORTS)
 	touch $@
 
 .venv/bin/pip:

@@ -1,28 +1,17 @@
 """The seven workloads against the CPU device."""
 
-import shutil
-import sys
-
 import numpy as np
 import pytest
-from compare import HERE, NAMES, output_of
+from compare import NAMES
 from driver import IS_STAND_IN, counted, only_stand_in
+from support import exported_workload
 
 import onnxgrad as og
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """PyTorch stays in another process, or its cuDNN would replace ours."""
-    path = tmp_path_factory.mktemp("workloads")
-    output_of(sys.executable, HERE / "workloads.py", path)
-    yield path
-    shutil.rmtree(path)
-
-
 @pytest.fixture(params=NAMES)
-def workload(request, folder):
-    return folder / f"{request.param}.onnx", dict(np.load(folder / f"{request.param}.npz"))
+def workload(request):
+    return exported_workload(request.param)
 
 
 @only_stand_in

@@ -1,5 +1,6 @@
 """Making small models, and the oracles that they are checked against."""
 
+import fcntl
 import itertools
 import json
 import os
@@ -9,6 +10,7 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
+import compare
 import numpy as np
 import onnx
 import onnxruntime
@@ -27,6 +29,19 @@ MPIRUN = "mpirun --allow-run-as-root --oversubscribe --timeout 300"
 
 def build_folder():
     return Path(shutil.which("onnxgrad")).parent
+
+
+def exported_workload(name):
+    """Its model, beside which lies its batch. `make` has exported all, but a lone test may have to.
+
+    PyTorch stays in another process, or its cuDNN would replace ours.
+    """
+    folder = ROOT / "build/workloads"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        compare.export(folder, name)
+    return folder / f"{name}.onnx", dict(np.load(folder / f"{name}.npz"))
 
 
 def snippets(language):

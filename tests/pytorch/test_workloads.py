@@ -12,6 +12,7 @@ import onnx
 import pytest
 import torch
 import workloads
+from support import exported_workload
 
 import onnxgrad as og
 
@@ -74,12 +75,8 @@ def reference_losses(work, dtype):
 
 
 @pytest.fixture(scope="module", params=workloads.WORKLOADS)
-def exported(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    workloads.export(request.param, folder)
-    path = folder / f"{request.param}.onnx"
-    yield workloads.load(request.param), path, dict(np.load(path.with_suffix(".npz")))
-    path.unlink()
+def exported(request):
+    return workloads.load(request.param), *exported_workload(request.param)
 
 
 def test_gradients(exported):
