@@ -7,6 +7,7 @@
 #include "commands.hpp"
 #include "core/fail.hpp"
 #include "core/files.hpp"
+#include "core/text.hpp"
 #include "json.hpp"
 
 namespace onnxgrad::cli {
@@ -34,14 +35,17 @@ void write_trace(const std::string& path, const std::vector<KernelTime>& kernels
   Json events = Json::array();
   double now = 0;
   for (const KernelTime& kernel : kernels) {
-    events.push_back(
-        {{"name", kernel.kernel},
-         {"ph", "X"},
-         {"pid", 0},
-         {"tid", 0},
-         {"ts", now},
-         {"dur", 1e6 * kernel.seconds},
-         {"args", {{"origin", kernel.origin}, {"flops", kernel.flops}, {"bytes", kernel.bytes}}}});
+    events.push_back({{"name", kernel.step},
+                      {"ph", "X"},
+                      {"pid", 0},
+                      {"tid", 0},
+                      {"ts", now},
+                      {"dur", 1e6 * kernel.seconds},
+                      {"args",
+                       {{"kernel", kernel.kernel},
+                        {"origin", kernel.origin},
+                        {"flops", kernel.flops},
+                        {"bytes", kernel.bytes}}}});
     now += 1e6 * kernel.seconds;
   }
   AtomicFile file(path);
@@ -49,13 +53,14 @@ void write_trace(const std::string& path, const std::vector<KernelTime>& kernels
   file.commit();
 }
 
-/// Equal kernels share a line, and the slowest come first.
+/// Steps that compute the same share a line, and the slowest come first.
 void print_kernels(const std::vector<KernelTime>& kernels) {
   std::vector<std::pair<KernelTime, int>> lines;
   for (const KernelTime& kernel : kernels) {
     auto line =
-        std::ranges::find(lines, kernel.kernel, [](const auto& each) { return each.first.kernel; });
-    if (line == lines.end()) line = lines.insert(line, {{kernel.kernel, "", 0, 0, 0}, 0});
+        std::ranges::find(lines, kernel.step, [](const auto& each) { return each.first.step; });
+    if (line == lines.end())
+      line = lines.insert(line, {{kernel.kernel, kernel.step, kernel.origin, 0, 0, 0}, 0});
     line->first.seconds += kernel.seconds;
     line->first.flops += kernel.flops;
     line->first.bytes += kernel.bytes;
@@ -63,11 +68,12 @@ void print_kernels(const std::vector<KernelTime>& kernels) {
   }
   std::ranges::stable_sort(lines, std::greater<>(),
                            [](const auto& each) { return each.first.seconds; });
-  fmt::print("{:>9} {:>5} {:>8} {:>6}  kernel\n", "ms", "calls", "GFLOP/s", "GB/s");
+  fmt::print("{:>9} {:>5} {:>8} {:>6}  {:14}  first node: what it computes\n", "ms", "calls",
+             "GFLOP/s", "GB/s", "kernel");
   for (const auto& [total, calls] : lines) {
-    fmt::print("{:9.3f} {:5} {:8.0f} {:6.1f}  {}\n", 1e3 * total.seconds, calls,
-               1e-9 * total.flops / total.seconds, 1e-9 * total.bytes / total.seconds,
-               total.kernel);
+    fmt::print("{:9.3f} {:5} {:8.0f} {:6.1f}  {:14}  {}: {}\n", 1e3 * total.seconds, calls,
+               1e-9 * total.flops / total.seconds, 1e-9 * total.bytes / total.seconds, total.kernel,
+               printable(total.origin), total.step);
   }
   fmt::print("\n");
 }

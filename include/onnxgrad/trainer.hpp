@@ -89,7 +89,12 @@ struct FitOptions {
 };
 
 struct KernelTime {
-  std::string kernel, origin;
+  /// The name of its algorithm, such as "winograd". It is "check" for a step that only checks.
+  std::string kernel;
+  /// What it computes, such as "MatMul [64, 784] [784, 10] + Add Relu".
+  std::string step;
+  /// The ONNX node, loss or weight that it serves.
+  std::string origin;
   double seconds;
   /// Of its products, with a convolution counted as direct, and of its operands and results.
   double flops, bytes;

@@ -64,8 +64,11 @@ class Matrices : public Operands {
 std::unique_ptr<Kernel> matmul_kernel(const Setting& setting) {
   Products products;
   products.push_back(std::make_unique<Matrices>(setting));
-  if (is_thin(setting.step, *products[0])) return thin_kernel(setting, std::move(products[0]));
-  return gemm_kernel(setting, std::move(products));
+  const bool thin = is_thin(setting.step, *products[0]);
+  auto kernel = thin ? thin_kernel(setting, std::move(products[0]))
+                     : gemm_kernel(setting, std::move(products));
+  kernel->name = thin ? "small-m-gemm" : "gemm";
+  return kernel;
 }
 
 }  // namespace onnxgrad::cpu

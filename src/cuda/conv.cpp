@@ -83,20 +83,25 @@ bool try_as_matmul(Plan& plan, const ir::Step& step, DType dtype) {
 
 }  // namespace
 
-void add_conv(Plan& plan, const ir::Step& step) {
+std::string_view add_conv(Plan& plan, const ir::Step& step) {
   const Arithmetic arithmetic =
       arithmetic_for(step.inputs[0].seen_as(), step.inputs[1].seen_as(), plan.context.options.tf32);
-  if (is_depthwise(step)) return add_window(plan, step);
-  if (try_as_matmul(plan, step, arithmetic.operands) || try_winograd(plan, step)) return;
+  if (is_depthwise(step)) {
+    add_window(plan, step);
+    return "depthwise";
+  }
+  if (try_as_matmul(plan, step, arithmetic.operands)) return "im2col";
+  if (try_winograd(plan, step)) return "winograd";
   const DType result = arithmetic.operands == home_of_product(plan, step).dtype
                            ? arithmetic.operands
                            : DType::Float32;
-  if (try_conv(plan, step, arithmetic, result)) return;
+  if (try_conv(plan, step, arithmetic, result)) return "cudnn";
   // Few engines give a wide result of narrow operands, but TF32 holds those exactly.
   if (arithmetic.operands != DType::Float32 &&
       try_conv(plan, step, {DType::Float32, true}, DType::Float32))
-    return;
+    return "cudnn";
   add_window(plan, step);
+  return "direct";
 }
 
 }  // namespace onnxgrad::cuda

@@ -16,7 +16,9 @@ using ir::Op;
 
 class HostCall : public Plan {
  public:
-  HostCall(Context& shared, const ir::Step& step) : Plan(shared, step), step_(step) {}
+  HostCall(Context& shared, const ir::Step& step) : Plan(shared, step), step_(step) {
+    name = "host-call";
+  }
 
   void run(const Frame& frame) override {
     std::vector<Tensor> operands, results;
@@ -34,29 +36,30 @@ class HostCall : public Plan {
   const ir::Step& step_;
 };
 
-void add_step(Plan& plan, const ir::Step& step) {
+/// Returns the name of the kernel.
+std::string_view add_step(Plan& plan, const ir::Step& step) {
   switch (step.op) {
-    case Op::Elementwise: return add_expression(plan, step.expression);
+    case Op::Elementwise: add_expression(plan, step.expression); return "expression";
     case Op::MatMul:
-      return add_epilogue(
-          plan, step,
-          add_product(plan, step.inputs[0], step.inputs[1], home_of_product(plan, step)));
+      add_epilogue(plan, step,
+                   add_product(plan, step.inputs[0], step.inputs[1], home_of_product(plan, step)));
+      return "gemm";
     case Op::Conv:
     case Op::ConvDataGrad:
     case Op::ConvWeightGrad: return add_conv(plan, step);
     case Op::MaxPool:
     case Op::MaxPoolGrad:
     case Op::SumPool:
-    case Op::SumPoolGrad: return add_window(plan, step);
+    case Op::SumPoolGrad: add_window(plan, step); return "pool";
     case Op::Softmax:
     case Op::LogSoftmax:
-    case Op::CrossEntropy: return add_softmax(plan, step);
+    case Op::CrossEntropy: add_softmax(plan, step); return "softmax";
     case Op::Recurrence:
-    case Op::RecurrenceGrad: return add_recurrence(plan, step);
+    case Op::RecurrenceGrad: add_recurrence(plan, step); return "recurrence";
     case Op::Attention:
-    case Op::AttentionGrad: return add_attention(plan, step);
+    case Op::AttentionGrad: add_attention(plan, step); return "attention";
     case Op::Gather:
-    case Op::Scatter: return add_indexing(plan, step);
+    case Op::Scatter: add_indexing(plan, step); return "gather-scatter";
     default: fail("internal error: the GPU has no kernel for {}", ir::name_of(step.op));
   }
 }
@@ -74,13 +77,21 @@ class CudaDevice : public Device {
   std::shared_ptr<void> allocate(size_t bytes) const override {
     return context_.gpu->allocate(bytes);
   }
+  ir::Target target() const override {
+    // These are the CPU's, as nothing has been timed on a GPU. No kernel here takes a prologue.
+    return {.vector_floats = 16,
+            .tiny_matmul = {64, 64, 256},
+            .strided = {8, 16384},
+            .min_prologue_size = kMaxElements,
+            .takes_prologue = [](const ir::Step& /*step*/) { return false; }};
+  }
   int workers() const override { return 1; }
   size_t slack() const override { return size_t{256} << 20; }
 
   std::unique_ptr<Kernel> prepare(const ir::Step& step, int /*workers*/) const override {
     if (step.op == Op::HostCall) return std::make_unique<HostCall>(context_, step);
     auto plan = std::make_unique<Plan>(context_, step);
-    add_step(*plan, step);
+    plan->name = add_step(*plan, step);
     return plan;
   }
 

@@ -92,7 +92,8 @@ View add_product(Plan& plan, const View& a, const View& b, const View& wished);
 /// `target` has a place.
 void add_product_into(Plan& plan, const View& a, const View& b, const View& target);
 
-void add_conv(Plan& plan, const ir::Step& step);
+/// Returns the name of the algorithm that it has chosen.
+std::string_view add_conv(Plan& plan, const ir::Step& step);
 /// Returns false if it does not suit.
 bool try_winograd(Plan& plan, const ir::Step& step);
 /// Pools, their gradients, and convolutions without a library.

@@ -9,6 +9,7 @@
 namespace onnxgrad::ir {
 
 class Graph;
+class PassTrace;
 
 /// One result of one node. A default Value stands for "absent".
 class Value {
@@ -77,6 +78,8 @@ class Graph {
   const Evaluator& evaluator() const { return evaluator_; }
 
   Value commit_if;
+  /// Which passes to skip, and where to dump the others. It may be null.
+  std::shared_ptr<PassTrace> trace;
 
   /// Stamped on the nodes that are added from now on.
   Phase phase = Phase::Forward;

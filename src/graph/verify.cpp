@@ -2,6 +2,7 @@
 #include "graph/verify.hpp"
 
 #include "core/fail.hpp"
+#include "graph/printer.hpp"
 
 namespace onnxgrad::ir {
 namespace {
@@ -39,14 +40,6 @@ bool is_valid(const Graph& graph, const Node& node) {
 }
 
 }  // namespace
-
-std::string to_string(const Node& node) {
-  std::string text = node.types.empty() ? "" : fmt::format("%{} = ", node.first_result);
-  text += node.op == Op::Elementwise ? info(node.get<ScalarOp>()).name : name_of(node.op);
-  text += node.inputs.empty() ? "" : fmt::format("(%{})", fmt::join(node.inputs, ", %"));
-  for (const Type& type : node.types) text += fmt::format(": {} {}", type.dtype, type.shape);
-  return text;
-}
 
 void verify(const Graph& graph) {
   for (const Node& node : graph.nodes()) {

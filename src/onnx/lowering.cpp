@@ -5,6 +5,7 @@
 #include "onnx/making.hpp"
 #include "onnx/nibbles.hpp"
 #include "onnx/node.hpp"
+#include "transforms/pipeline.hpp"
 #include "transforms/trim.hpp"
 
 namespace onnxgrad::onnx {
@@ -58,7 +59,15 @@ void Lowering::lower(const NamedValues& inputs, std::span<const Tensor> samples,
     if (found != scopes_[0].values.end() && found->second) results.push_back(&found->second);
   }
   for (auto& [name, updated] : statistics_) results.push_back(&updated);
+  const auto after = [&](std::string_view pass) {
+    ir::Values roots;
+    for (const ir::Value* result : results) roots.push_back(*result);
+    ir::after_pass(graph_, pass, roots);
+  };
+  after("lower");
+  if (ir::is_skipped(graph_, "slice-pushdown")) return;
   ir::trim(results);
+  after("slice-pushdown");
 }
 
 void Lowering::bind(const NamedValues& inputs) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/links.hpp"
-#include "transforms/schedule.hpp"
+#include "transforms/target.hpp"
 
 namespace onnxgrad {
 
@@ -31,6 +31,10 @@ class Kernel {
   virtual ~Kernel() = default;
   virtual void run(const Frame& frame) = 0;
 
+  /// Of its algorithm, such as "winograd". Profiles, the report and dumps show it.
+  std::string_view name;
+  /// For dumps: one line for each kernel that the device weighed against it.
+  std::vector<std::string> reasons;
   size_t shared_bytes = 0;
   size_t worker_bytes = 0;
 };
@@ -63,8 +67,7 @@ class Device {
   virtual int workers() const = 0;
   /// How many more bytes an arena may have, so that steps need not wait for one another's memory.
   virtual size_t slack() const { return 0; }
-  /// Whether the step's kernel reads its first input about once, and can make it as it does.
-  virtual bool takes_prologue(const ir::Step& /*step*/) const { return false; }
+  virtual ir::Target target() const = 0;
   /// `step` outlives the kernel.
   virtual std::unique_ptr<Kernel> prepare(const ir::Step& step, int workers) const = 0;
   virtual std::unique_ptr<Executor> executor_for(Program& program) const;

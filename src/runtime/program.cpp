@@ -6,11 +6,9 @@
 #include "core/fail.hpp"
 #include "core/interrupt.hpp"
 #include "core/memory.hpp"
-#include "graph/verify.hpp"
-#include "transforms/fuse.hpp"
-#include "transforms/layout.hpp"
+#include "transforms/pipeline.hpp"
+#include "transforms/print_schedule.hpp"
 #include "transforms/rematerialize.hpp"
-#include "transforms/simplify.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -21,25 +19,6 @@ constexpr int kMostTries = 200;
 // Up to this, a worker's scratch has one place for all steps, so that it stays in that worker's
 // cache.
 constexpr size_t kMostKeptScratch = 2 << 20;
-
-ir::Schedule laid_out(std::unique_ptr<ir::Graph> graph) {
-  ir::Graph simple;
-  ir::simplify(*graph, simple);
-#ifndef NDEBUG
-  ir::verify(*graph);
-  ir::verify(simple);
-#endif
-  graph.reset();
-  return ir::lay_out(simple);
-}
-
-/// The result is a copy, made once the graphs are freed. The original lies strewn over the heap
-/// that they took, and a few dozen cached programs like that would halve the speed of compiling.
-ir::Schedule schedule_of(std::unique_ptr<ir::Graph> graph, const Device& device, bool fuses) {
-  ir::Schedule schedule = laid_out(std::move(graph));
-  if (fuses) ir::fuse(schedule, [&](const ir::Step& step) { return device.takes_prologue(step); });
-  return std::as_const(schedule);
-}
 
 }  // namespace
 
@@ -56,9 +35,14 @@ std::byte* Arena::reserve(size_t bytes) {
 Program::Program(std::unique_ptr<ir::Graph> graph, const Device& device,
                  const CompileOptions& options)
     : workers_(device.workers()) {
-  schedule_ = schedule_of(std::move(graph), device, options.fuse);
+  const std::shared_ptr<ir::PassTrace> trace = graph->trace;
+  schedule_ = ir::schedule_graph(std::move(graph), device.target(), options.fuse);
   prepare(device, options.in_place, options.memory_limit ? 0 : device.slack());
-  if (options.memory_limit) fit_into(*options.memory_limit, device, options.in_place);
+  if (options.memory_limit) {
+    fit_into(*options.memory_limit, device, options.in_place);
+    ir::after_pass(schedule_, "rematerialize", trace.get());
+  }
+  if (trace && trace->dumps()) trace->dump("kernels", to_string());
   for (const ir::Step& step : schedule_.steps) {
     if (step.op == Op::Guard) guards_.push_back(std::get<ir::Stored>(step.attributes).tensor);
   }
@@ -101,6 +85,25 @@ void Program::fit_into(size_t limit, const Device& device, bool in_place) {
     prepare(device, in_place);
     least = std::min(least, arena_bytes());
   }
+}
+
+std::string Program::to_string() const {
+  const std::map<int, size_t> offsets(plan_.buffers.begin(), plan_.buffers.end());
+  const auto note = [&](size_t index) {
+    const Kernel* kernel = kernel_of(index);
+    if (kernel == nullptr) return std::string();
+    std::string text = fmt::format("  kernel {}\n", kernel->name);
+    for (const std::string& line : kernel->reasons) text += fmt::format("  # {}\n", line);
+    schedule_.steps[index].each_write([&](const ir::View& view) {
+      if (offsets.contains(view.buffer))
+        text += fmt::format("  # temp{} is at byte {} of the arena\n", view.buffer,
+                            offsets.at(view.buffer));
+    });
+    return text;
+  };
+  return fmt::format("# {} steps and {} kernels, in an arena of {} bytes.\n{}",
+                     schedule_.steps.size(), kernel_count(), arena_bytes(),
+                     ir::to_string(schedule_, note));
 }
 
 size_t Program::activation_bytes() const {

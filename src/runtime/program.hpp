@@ -49,6 +49,8 @@ class Program {
   const MemoryPlan& memory_plan() const { return plan_; }
   /// What each guard expects.
   const std::vector<Tensor>& guards() const { return guards_; }
+  /// The schedule, with each step's kernel and why that was chosen.
+  std::string to_string() const;
   size_t kernel_count() const { return kernels_.size(); }
   /// Of what the forward pass keeps for the backward pass.
   size_t activation_bytes() const;

@@ -2,6 +2,7 @@
 #include "runtime/program_cache.hpp"
 
 #include "core/fail.hpp"
+#include "transforms/pipeline.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -23,6 +24,7 @@ bool ProgramCache::fits(const Entry& entry, std::string_view kind,
 void ProgramCache::compile(std::string_view kind, std::span<const Tensor> inputs,
                            const Build& build, const CompileOptions& options) {
   auto graph = std::make_unique<ir::Graph>(evaluator_on(options.fuse ? device_.host() : device_));
+  graph->trace = std::make_shared<ir::PassTrace>();
   Entry entry{std::string(kind), {}, nullptr};
   ir::Values values;
   for (const Tensor& input : inputs) {

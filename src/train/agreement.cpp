@@ -5,6 +5,7 @@
 #include "core/text.hpp"
 #include "onnxgrad/threads.hpp"
 #include "train/update.hpp"
+#include "transforms/pipeline.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -123,6 +124,7 @@ Clauses clauses_of(const Model::State& model, const TrainerOptions& options,
   for (const onnx::Weight* weight : trained) names.add(weight->name);
   Clauses clauses{{"the release of onnxgrad", version()},
                   {"the instruction set, which ONNXGRAD_ISA chooses", instruction_set()},
+                  {"ONNXGRAD_SKIP", as_text(ir::skipped_passes())},
                   {"the device", model.device.name()},
                   {"the model", digest_of(model)},
                   {"the trained weights", fmt::format("{} ({})", trained.size(), names.text())},

@@ -73,7 +73,9 @@ void Report::add_times() {
   ++timed_steps_;
   for (const KernelTime& kernel : state_.kernel_times()) {
     auto& [sum, calls] =
-        kernels_.try_emplace(kernel.kernel, KernelTotal{{kernel.kernel, kernel.origin, 0, 0, 0}, 0})
+        kernels_
+            .try_emplace(kernel.step,
+                         KernelTotal{{kernel.kernel, kernel.step, kernel.origin, 0, 0, 0}, 0})
             .first->second;
     sum.seconds += kernel.seconds;
     sum.flops += kernel.flops;
@@ -150,7 +152,7 @@ std::string Report::kernels() const {
   html::Rows rows;
   for (const auto& [sum, calls] :
        std::span(slowest).first(std::min(slowest.size(), kMostKernels))) {
-    rows.push_back({sum.kernel, sum.origin,
+    rows.push_back({sum.kernel, sum.origin, sum.step,
                     fmt::format("{:.3g}", static_cast<double>(calls) / steps),
                     fmt::format("{:.3f}", 1e3 * sum.seconds / steps),
                     fmt::format("{:.1f}%", 100 * sum.seconds / total),
@@ -164,9 +166,9 @@ std::string Report::kernels() const {
                   "in use is beside weights and optimizer state.",
                   rows.size(), slowest.size(), 1e3 * total / steps, timed_steps_),
       html::chart({"MiB in use through a step", "kernel", {{"", held_}}}) +
-          html::table(
-              {"kernel", "first at", "calls", "ms", "share", "GFLOP/s", "MiB moved", "MiB in use"},
-              rows, 2));
+          html::table({"kernel", "first node", "computes", "calls", "ms", "share", "GFLOP/s",
+                       "MiB moved", "MiB in use"},
+                      rows, 3));
 }
 
 void Report::write(const std::vector<Metrics>& history) {

@@ -10,6 +10,7 @@
 #include "train/conventions.hpp"
 #include "train/defaults/pixels.hpp"
 #include "train/labels.hpp"
+#include "transforms/print_schedule.hpp"
 #include "transforms/work.hpp"
 
 namespace onnxgrad {
@@ -98,7 +99,9 @@ std::vector<KernelTime> Trainer::State::kernel_times() {
   std::vector<KernelTime> times;
   for (const ir::Step& step : program.schedule().steps) {
     const size_t index = times.size();
-    times.push_back({ir::to_string(step), step.origin ? *step.origin : "",
+    const Kernel* kernel = program.kernel_of(index);
+    times.push_back({std::string(kernel != nullptr ? kernel->name : "check"), ir::summary_of(step),
+                     step.origin ? *step.origin : "",
                      program.step_seconds.empty() ? 0 : program.step_seconds[index],
                      ir::flops_of(step), ir::bytes_of(step),
                      static_cast<double>(program.memory_plan().held[index])});

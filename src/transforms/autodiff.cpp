@@ -3,6 +3,7 @@
 
 #include "graph/builders.hpp"
 #include "transforms/gradient_rules.hpp"
+#include "transforms/pipeline.hpp"
 
 namespace onnxgrad::ir {
 namespace {
@@ -179,6 +180,9 @@ Values differentiate(const std::vector<Seed>& seeds, const Values& sources, Phas
   }
   Values gradients;
   for (const Value source : sources) gradients.push_back(sums[source.id()].total());
+  Values roots = gradients;
+  for (const Seed& seed : seeds) roots.push_back(seed.value);
+  after_pass(graph, "autodiff", roots);
   return gradients;
 }
 

@@ -4,22 +4,24 @@
 #include <algorithm>
 
 #include "graph/builders.hpp"
+#include "transforms/simplify.hpp"
 
 namespace onnxgrad::ir {
 namespace {
 
-constexpr int64_t kVector = 16, kFewestPositions = 4096;
+constexpr int64_t kFewestPositions =
+    4096;  // With fewer, the rewritten weights cost more than they save.
 
 /// The window grows to cover its neighbours', and each gets a copy of the weights among zeros.
 class Neighbours {
  public:
   /// `result` is an image that `window` makes.
-  Neighbours(const Window& window, const Shape& result)
+  Neighbours(const Window& window, const Shape& result, int64_t lanes)
       : window_(window), joined_(window), result_(result), shape_(result) {
     const int64_t filters = result.back(), taps = window.kernel.back();
     const int64_t stride = window.strides.back();
     if (window.dilations.back() != 1) return;
-    for (int64_t count = 2; count * filters <= kVector; ++count) {
+    for (int64_t count = 2; count * filters <= lanes; ++count) {
       const bool gains = 4 * (taps + (count - 1) * stride) <= 3 * taps * count;
       if (gains && result.end()[-2] % count == 0) count_ = count;
     }
@@ -69,7 +71,8 @@ class Neighbours {
 
 /// The data gradient is a convolution by the mirrored weights, with no stride. The positions within
 /// one stride become its filters.
-Value mirrored(Value gradient, Value weight, const Window& window, const Type& type) {
+Value mirrored(Value gradient, Value weight, const Window& window, const Type& type,
+               int64_t lanes) {
   const int rank = window.rank();
   const int64_t phases = element_count(window.strides);
   Window plain{{}, std::vector<int64_t>(rank, 1), window.dilations, {}};
@@ -83,8 +86,8 @@ Value mirrored(Value gradient, Value weight, const Window& window, const Type& t
     plain.pads.push_back(reach / stride);
     positions.push_back(ceil_div(type.shape[axis + 1], stride));
   }
-  const Neighbours neighbours(plain,
-                              image_shape(type.shape[0], positions, phases * type.shape.back()));
+  const Neighbours neighbours(
+      plain, image_shape(type.shape[0], positions, phases * type.shape.back()), lanes);
   if (phases == 1 && !neighbours.gains()) return {};
   weight = transpose_matrix(weight);
   for (int axis = 0; axis < rank; ++axis) {
@@ -105,21 +108,22 @@ Value mirrored(Value gradient, Value weight, const Window& window, const Type& t
 }
 
 /// Whether the phases fill vectors that the channels alone would not, with few zeros among them.
-bool suits_mirroring(const Window& window, const Shape& image) {
+bool suits_mirroring(const Window& window, const Shape& image, int64_t lanes) {
   int64_t filters = image.back();
-  bool is_covered = 4 * filters <= kVector;
+  bool is_covered = 4 * filters <= lanes;
   for (int axis = 0; axis < window.rank(); ++axis) {
     const int64_t stride = window.strides[axis];
-    filters = std::min(filters * std::min(stride, kVector + 1), kVector + 1);
+    filters = std::min(filters * std::min(stride, lanes + 1), lanes + 1);
     is_covered = is_covered && stride <= std::min(window.kernel[axis], image[axis + 1]);
   }
-  return is_covered || filters <= kVector;
+  return is_covered || filters <= lanes;
 }
 
 /// Without strides, the image and the gradient can change roles, which mirrors the taps.
-Value with_roles_exchanged(Value image, Value gradient, const Window& window, DType dtype) {
+Value with_roles_exchanged(Value image, Value gradient, const Window& window, DType dtype,
+                           int64_t lanes) {
   const int64_t channels = image.size(-1), filters = gradient.size(-1);
-  if (2 * filters > kVector || channels < std::max(2 * filters, kVector / 2) ||
+  if (2 * filters > lanes || channels < std::max(2 * filters, lanes / 2) ||
       image.size() / channels > 2 * gradient.size() / filters)
     return {};
   Window exchanged = window;
@@ -154,9 +158,8 @@ Value by_channels(const Node& pass, const Values& x) {
   return cast(squeeze(sum(terms, {terms.rank() - 1}), -1), type.dtype);
 }
 
-}  // namespace
-
-Value with_fuller_vectors(const Node& pass, const Values& x) {
+/// Absent if no rewrite would gain anything.
+Value with_fuller_vectors(const Node& pass, const Values& x, int64_t lanes) {
   const auto& window = pass.get<Window>();
   const Type& type = pass.types[0];
   const Shape& image = pass.op == Op::ConvWeightGrad ? x[1].shape() : type.shape;
@@ -164,15 +167,41 @@ Value with_fuller_vectors(const Node& pass, const Values& x) {
   if (window.groups > 1) return by_channels(pass, x);
   if (element_count(image) < kFewestPositions * image.back()) return {};
   if (pass.op == Op::ConvDataGrad)
-    return suits_mirroring(window, image) ? mirrored(x[0], x[1], window, type) : Value();
+    return suits_mirroring(window, image, lanes) ? mirrored(x[0], x[1], window, type, lanes)
+                                                 : Value();
   if (pass.op == Op::ConvWeightGrad) {
-    if (const Value exchanged = with_roles_exchanged(x[0], x[1], window, type.dtype))
+    if (const Value exchanged = with_roles_exchanged(x[0], x[1], window, type.dtype, lanes))
       return exchanged;
   }
-  const Neighbours neighbours(window, image);
+  const Neighbours neighbours(window, image, lanes);
   if (!neighbours.gains()) return {};
   return pass.op == Op::Conv ? neighbours.convolve(x[0], x[1], type.dtype)
                              : neighbours.weight_gradient(x[0], x[1], type);
+}
+
+/// Each rewrite needs a narrow image or result, or groups with one filter each. This test spares
+/// most graphs a copy.
+bool may_gain(const Graph& graph, const Node& node, int64_t lanes) {
+  if (!is_product(node.op) || node.op == Op::MatMul) return false;
+  const int64_t groups = node.get<Window>().groups;
+  const Shape& weight =
+      node.op == Op::ConvWeightGrad ? node.types[0].shape : graph.type(node.inputs[1]).shape;
+  return groups > 1 ? weight.back() == groups && weight.end()[-2] > 1
+                    : node.types[0].shape.back() <= lanes;
+}
+
+}  // namespace
+
+std::unique_ptr<Graph> widen_few_filters(const Graph& graph, const Target& target) {
+  const auto is_candidate = [&](const Node& node) {
+    return may_gain(graph, node, target.vector_floats);
+  };
+  if (std::ranges::none_of(graph.nodes(), is_candidate)) return nullptr;
+  return rewritten(graph, [&](const Node& node, const Values& operands) {
+    const Value wider =
+        is_candidate(node) ? with_fuller_vectors(node, operands, target.vector_floats) : Value();
+    return wider ? Values{wider} : Values();
+  });
 }
 
 }  // namespace onnxgrad::ir

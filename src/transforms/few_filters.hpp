@@ -1,12 +1,13 @@
-// Convolution whose results have too few channels to fill a vector.
+// Convolution kernels vectorise over the channels of their result. Where that has too few to fill a
+// vector, as in the last layer of a U-Net, this pass finds something else to put in the lanes.
 #pragma once
 
 #include "graph/graph.hpp"
+#include "transforms/target.hpp"
 
 namespace onnxgrad::ir {
 
-/// A pass of convolution on the operands `x`, as one whose result has more channels. Absent if that
-/// would gain nothing.
-Value with_fuller_vectors(const Node& pass, const Values& x);
+/// Null if the graph has no such convolution.
+std::unique_ptr<Graph> widen_few_filters(const Graph& graph, const Target& target);
 
 }  // namespace onnxgrad::ir

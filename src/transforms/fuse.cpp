@@ -5,7 +5,6 @@
 
 #include "core/interrupt.hpp"
 #include "transforms/order.hpp"
-#include "transforms/recompute.hpp"
 
 namespace onnxgrad::ir {
 namespace {
@@ -54,56 +53,15 @@ std::vector<Usage> find_usage(const Schedule& schedule) {
   return usage;
 }
 
-/// A tally moves to the step that makes its operand, so that it is no reason to store that.
-void attach_tallies(Schedule& schedule) {
-  const std::vector<Usage> usage = find_usage(schedule);
-  for (Step& step : schedule.steps) {
-    Expression& own = step.expression;
-    if (own.tallies.empty() || !own.stores.empty() || usage[own.loads[0].buffer].writers != 1)
-      continue;
-    Expression& maker =
-        schedule.steps[usage[own.loads[0].buffer].writer - schedule.steps.data()].expression;
-    if (maker.stores.empty() || maker.stores[0].reduces() || maker.stores[0].view != own.loads[0])
-      continue;
-    maker.append_tallies(std::exchange(own.tallies, {}), {maker.stores[0].value});
-  }
-  std::erase_if(schedule.steps, [](const Step& step) {
-    return step.op == Op::Elementwise && step.expression.stores.empty() &&
-           step.expression.tallies.empty();
-  });
-}
-
-/// Expressions read the rows of a table where they lie, in place of a copy of them.
-void inline_gathers(Schedule& schedule) {
-  constexpr int64_t kShortestRow = 32;
-  const std::vector<Usage> usage = find_usage(schedule);
-  std::map<int, View> picked;  // By the buffer of the copy.
-  for (Step& step : schedule.steps) {
-    for (View& load : step.expression.loads) {
-      if (const auto found = picked.find(load.buffer); found != picked.end()) load = found->second;
-    }
-    if (step.op != Op::Gather || std::get<Along>(step.attributes).axis != 0) continue;
-    const View &table = step.inputs[0], &indices = step.inputs[1];
-    const int64_t width = element_count(std::span(table.shape).subspan(1));
-    if (width < kShortestRow || !usage[step.outputs[0].buffer].read_in_order) continue;
-    picked[step.outputs[0].buffer] = {
-        table.buffer, table.offset,     table.dtype, {indices.size(), width},
-        {width, 1},   DType::Undefined, {indices},   table.shape[0]};
-  }
-  std::erase_if(schedule.steps, [&](const Step& step) {
-    return step.op == Op::Gather && picked.contains(step.outputs[0].buffer);
-  });
-}
-
 /// Alone, such a copy goes in square blocks. Within other code, it would read single elements.
-bool is_large_transposition(const Expression& expression) {
+bool is_large_transposition(const Expression& expression, const Target& target) {
   return expression.code.size() == 1 && expression.loads.size() == 1 &&
-         expression.loads[0].is_scattered();
+         target.needs_transposing(expression.loads[0]);
 }
 
 bool should_inline(const Schedule& schedule, const Expression& expression,
-                   const std::vector<Usage>& all) {
-  if (expression.stores.empty() || is_large_transposition(expression)) return false;
+                   const std::vector<Usage>& all, const Target& target) {
+  if (expression.stores.empty() || is_large_transposition(expression, target)) return false;
   const Store& store = expression.stores[0];
   const Usage& usage = all[store.view.buffer];
   // Its tallies go to its first reader, which must still come before they are read.
@@ -129,37 +87,6 @@ bool should_inline(const Schedule& schedule, const Expression& expression,
   return cost <= kMostRecomputed && bytes <= size_of(store.view.dtype);
 }
 
-void inline_values(Schedule& schedule) {
-  const std::vector<Usage> usage = find_usage(schedule);
-  std::vector<Expression> inlined(schedule.buffers.size());
-  std::vector<int> uses(inlined.size());
-  std::vector<Step> kept;
-  for (Step& step : schedule.steps) {
-    if (step.op == Op::Elementwise) {
-      Expression whole{step.expression.size, {}, {}, {}, {}};
-      whole.append(std::move(step.expression), [&](View view) {
-        Expression& maker = inlined[view.buffer];
-        if (maker.stores.empty()) return whole.load(std::move(view));
-        const bool is_last = ++uses[view.buffer] == usage[view.buffer].readers;
-        const std::vector<int> numbers =
-            whole.append_code(maker.code, is_last ? std::move(maker.loads) : maker.loads);
-        whole.append_tallies(std::exchange(maker.tallies, {}), numbers);
-        const int value = numbers[maker.stores[0].value];
-        if (is_last) maker = {};
-        return value;
-      });
-      if (should_inline(schedule, whole, usage)) {
-        const int buffer = whole.stores[0].view.buffer;
-        inlined[buffer] = std::move(whole);
-        continue;
-      }
-      step.expression = std::move(whole);
-    }
-    kept.push_back(std::move(step));
-  }
-  schedule.steps = std::move(kept);
-}
-
 /// The one kind of reduction that a product's kernel can split without races.
 bool reduces_columns(const View& view, const Step& host) {
   const View& product = host.product;
@@ -168,9 +95,9 @@ bool reduces_columns(const View& view, const Step& host) {
 }
 
 /// Whether `guest` can run inside `host` index by index, and gains from it.
-bool can_merge(const Step& host, const Step& guest) {
+bool can_merge(const Step& host, const Step& guest, const Target& target) {
   const Expression& code = guest.expression;
-  if (host.expression.size != code.size || is_large_transposition(host.expression) ||
+  if (host.expression.size != code.size || is_large_transposition(host.expression, target) ||
       host.expression.code.size() + code.code.size() > kMostMerged) {
     return false;
   }
@@ -207,24 +134,25 @@ bool can_merge(const Step& host, const Step& guest) {
 }
 
 /// The position of an earlier step that `guest` can join, or -1.
-int find_host(const std::vector<Step>& steps, const Hazards& hazards, const Step& guest) {
+int find_host(const std::vector<Step>& steps, const Hazards& hazards, const Step& guest,
+              const Target& target) {
   if (guest.op != Op::Elementwise || guest.expression.stores.size() > 1) return -1;
   const auto count = static_cast<int>(steps.size());
   int earliest = std::max(count - kFarthestMerge, 0);
   for (const int position : hazards.before(guest)) earliest = std::max(earliest, position);
   for (int position = earliest; position < count; ++position) {
-    if (can_merge(steps[position], guest)) return position;
+    if (can_merge(steps[position], guest, target)) return position;
   }
   return -1;
 }
 
-void merge_steps(Schedule& schedule) {
+void merge_once(Schedule& schedule, const Target& target) {
   Hazards hazards(schedule);
   std::vector<Step> kept;
   kept.reserve(schedule.steps.size());
   for (Step& step : schedule.steps) {
     poll_interrupt();
-    const int position = find_host(kept, hazards, step);
+    const int position = find_host(kept, hazards, step, target);
     hazards.record(step, position < 0 ? static_cast<int>(kept.size()) : position);
     if (position < 0) {
       kept.push_back(std::move(step));
@@ -239,6 +167,84 @@ void merge_steps(Schedule& schedule) {
   schedule.steps = std::move(kept);
 }
 
+}  // namespace
+
+void attach_tallies(Schedule& schedule) {
+  const std::vector<Usage> usage = find_usage(schedule);
+  for (Step& step : schedule.steps) {
+    Expression& own = step.expression;
+    if (own.tallies.empty() || !own.stores.empty() || usage[own.loads[0].buffer].writers != 1)
+      continue;
+    Expression& maker =
+        schedule.steps[usage[own.loads[0].buffer].writer - schedule.steps.data()].expression;
+    if (maker.stores.empty() || maker.stores[0].reduces() || maker.stores[0].view != own.loads[0])
+      continue;
+    maker.append_tallies(std::exchange(own.tallies, {}), {maker.stores[0].value});
+  }
+  std::erase_if(schedule.steps, [](const Step& step) {
+    return step.op == Op::Elementwise && step.expression.stores.empty() &&
+           step.expression.tallies.empty();
+  });
+}
+
+void inline_gathers(Schedule& schedule) {
+  constexpr int64_t kShortestRow = 32;
+  const std::vector<Usage> usage = find_usage(schedule);
+  std::map<int, View> picked;  // By the buffer of the copy.
+  for (Step& step : schedule.steps) {
+    for (View& load : step.expression.loads) {
+      if (const auto found = picked.find(load.buffer); found != picked.end()) load = found->second;
+    }
+    if (step.op != Op::Gather || std::get<Along>(step.attributes).axis != 0) continue;
+    const View &table = step.inputs[0], &indices = step.inputs[1];
+    const int64_t width = element_count(std::span(table.shape).subspan(1));
+    if (width < kShortestRow || !usage[step.outputs[0].buffer].read_in_order) continue;
+    picked[step.outputs[0].buffer] = {
+        table.buffer, table.offset,     table.dtype, {indices.size(), width},
+        {width, 1},   DType::Undefined, {indices},   table.shape[0]};
+  }
+  std::erase_if(schedule.steps, [&](const Step& step) {
+    return step.op == Op::Gather && picked.contains(step.outputs[0].buffer);
+  });
+}
+
+void inline_values(Schedule& schedule, const Target& target) {
+  const std::vector<Usage> usage = find_usage(schedule);
+  std::vector<Expression> inlined(schedule.buffers.size());
+  std::vector<int> uses(inlined.size());
+  std::vector<Step> kept;
+  for (Step& step : schedule.steps) {
+    if (step.op == Op::Elementwise) {
+      Expression whole{step.expression.size, {}, {}, {}, {}};
+      whole.append(std::move(step.expression), [&](View view) {
+        Expression& maker = inlined[view.buffer];
+        if (maker.stores.empty()) return whole.load(std::move(view));
+        const bool is_last = ++uses[view.buffer] == usage[view.buffer].readers;
+        const std::vector<int> numbers =
+            whole.append_code(maker.code, is_last ? std::move(maker.loads) : maker.loads);
+        whole.append_tallies(std::exchange(maker.tallies, {}), numbers);
+        const int value = numbers[maker.stores[0].value];
+        if (is_last) maker = {};
+        return value;
+      });
+      if (should_inline(schedule, whole, usage, target)) {
+        const int buffer = whole.stores[0].view.buffer;
+        inlined[buffer] = std::move(whole);
+        continue;
+      }
+      step.expression = std::move(whole);
+    }
+    kept.push_back(std::move(step));
+  }
+  schedule.steps = std::move(kept);
+}
+
+void merge_steps(Schedule& schedule, const Target& target) {
+  // Twice, since a host may gain the operands of a step only after that step has had its turn.
+  merge_once(schedule, target);
+  merge_once(schedule, target);
+}
+
 void drop_unread_stores(Schedule& schedule) {
   const std::vector<Usage> usage = find_usage(schedule);
   for (Step& step : schedule.steps) {
@@ -247,21 +253,6 @@ void drop_unread_stores(Schedule& schedule) {
       return schedule.buffers[buffer].kind == Buffer::Temporary && usage[buffer].readers == 0;
     });
   }
-}
-
-}  // namespace
-
-void fuse(Schedule& schedule, const TakesPrologue& takes_prologue) {
-  attach_tallies(schedule);
-  inline_gathers(schedule);
-  inline_values(schedule);
-  recompute_activations(schedule);
-  attach_prologues(schedule, takes_prologue);
-  delay_large_results(schedule);
-  hoist_eager_steps(schedule);
-  // A host may gain the operands of a step only after that step has had its turn.
-  for (int pass = 0; pass < 2; ++pass) merge_steps(schedule);
-  drop_unread_stores(schedule);
 }
 
 }  // namespace onnxgrad::ir

@@ -118,7 +118,8 @@ View repeated_to(View view, const Shape& shape) {
 
 class Layout {
  public:
-  explicit Layout(const Graph& graph) : graph_(graph), views_(graph.value_count()) {
+  Layout(const Graph& graph, const Target& target)
+      : graph_(graph), target_(target), views_(graph.value_count()) {
     const std::vector<bool> live = find_live(graph);
     wishes_ = find_wishes(graph, live);
     needed_whole_ = find_needed_whole(graph, live);
@@ -220,7 +221,7 @@ class Layout {
   View walked_operand(size_t index, const Axes& order) {
     View& view = views_[node_->inputs[index]];
     View walked = coalesced(view, order);
-    if (kind_of(view) != Buffer::State && walked.is_scattered())
+    if (kind_of(view) != Buffer::State && target_.needs_transposing(walked))
       walked = coalesced(view = copy_of(view, order), order);
     const std::optional<size_t> inner = short_repeats_from(view, walked, order);
     if (!inner) return walked;
@@ -384,6 +385,13 @@ class Layout {
     for (size_t i = 0; i < node_->inputs.size(); ++i) step.inputs.push_back(operand(i));
   }
 
+  void place_input() {
+    const int slot = node_->get<Slot>().index;
+    schedule_.inputs.resize(std::max<size_t>(schedule_.inputs.size(), slot + 1));
+    schedule_.inputs[slot] = type();
+    result() = add_buffer({Buffer::Input, 0, slot, {}}, type(), row_major(type().shape));
+  }
+
   void place_output() {
     const int slot = node_->get<Slot>().index;
     const Type type{operand(0).dtype, operand(0).shape};
@@ -394,10 +402,7 @@ class Layout {
 
   void place() {
     switch (node_->op) {
-      case Op::Input:
-        result() = add_buffer({Buffer::Input, 0, node_->get<Slot>().index, {}}, type(),
-                              row_major(type().shape));
-        return;
+      case Op::Input: return place_input();
       case Op::State:
       case Op::Constant: {
         const Tensor& tensor = node_->get<Stored>().tensor;
@@ -427,6 +432,7 @@ class Layout {
   }
 
   const Graph& graph_;
+  const Target& target_;
   Schedule schedule_;
   std::vector<View> views_;
   std::vector<Wish> wishes_;
@@ -436,6 +442,6 @@ class Layout {
 
 }  // namespace
 
-Schedule lay_out(const Graph& graph) { return Layout(graph).take(); }
+Schedule lay_out(const Graph& graph, const Target& target) { return Layout(graph, target).take(); }
 
 }  // namespace onnxgrad::ir

@@ -14,11 +14,6 @@ bool is_eager(const Step& step) {
           step.expression.stores[0].reduces());
 }
 
-/// A user's kernel may throw.
-bool can_fail(const Step& step) {
-  return (is_effect(step.op) && step.op != Op::Send) || step.op == Op::HostCall;
-}
-
 }  // namespace
 
 Hazards::Hazards(const Schedule& schedule)
@@ -32,7 +27,7 @@ std::vector<int> Hazards::before(const Step& step) const {
     positions.push_back(writers_[view.buffer]);
     positions.insert(positions.end(), readers(view.buffer).begin(), readers(view.buffer).end());
   });
-  if (can_fail(step) || schedule_.writes_state(step)) positions.push_back(last_effect_);
+  if (step.can_fail() || schedule_.writes_state(step)) positions.push_back(last_effect_);
   std::erase(positions, -1);
   return positions;
 }
@@ -43,7 +38,7 @@ void Hazards::record(const Step& step, int position) {
     writers_[view.buffer] = position;
     readers_[view.buffer].clear();
   });
-  if (can_fail(step)) last_effect_ = position;
+  if (step.can_fail()) last_effect_ = position;
 }
 
 void delay_large_results(Schedule& schedule) {

@@ -2,6 +2,7 @@
 #include "transforms/patterns.hpp"
 
 #include "graph/builders.hpp"
+#include "transforms/pipeline.hpp"
 
 namespace onnxgrad::ir {
 namespace {
@@ -167,13 +168,15 @@ Value raise_log(Value x) {
   const bool is_sum =
       total.node().op == Op::Reduce && total.node().get<Combiner>() == Combiner::Sum;
   const Value terms = is_sum ? peel_casts(total.operand(0)) : total;
-  if (!is_sum || !terms.node().is(ScalarOp::Exp)) return log(x);
+  if (!is_sum || !terms.node().is(ScalarOp::Exp) || is_skipped(x.graph(), "log-sum-exp"))
+    return log(x);
   const Value result =
       log_sum_exp(widen(terms.operand(0)), reduced_axes(terms.shape(), total.shape()));
   return reshape(cast(result, x.dtype()), x.shape());
 }
 
 Value raise_attention(Value shares, Value value) {
+  if (is_skipped(value.graph(), "attention")) return {};
   if (wide(shares.dtype()) != DType::Float32 || shares.rank() != value.rank() || value.rank() < 2 ||
       value.size() == 0 || shares.size() == 0 || shares.size(-1) != value.size(-2) ||
       !std::ranges::equal(heads_of(value), heads_of(shares),

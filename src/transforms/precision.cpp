@@ -9,6 +9,7 @@
 
 #include "core/narrow.hpp"
 #include "graph/builders.hpp"
+#include "transforms/pipeline.hpp"
 #include "transforms/simplify.hpp"
 
 namespace onnxgrad::ir {
@@ -321,6 +322,7 @@ Values narrow(const Values& results, const Narrowing& how) {
   const Rewriter rewriter(results, how);
   Values rebuilt;
   for (const Value result : results) rebuilt.push_back(rewriter(result));
+  after_pass(results[0].graph(), "precision", rebuilt);
   return rebuilt;
 }
 

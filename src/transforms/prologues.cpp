@@ -4,14 +4,14 @@
 namespace onnxgrad::ir {
 namespace {
 
-constexpr int64_t kSmallestMade = 1 << 18;  // In elements. Fewer stay in a cache.
 constexpr int64_t kMostMakingOperations = 8;
 
 /// `latest` has, for each buffer, the last large step that it depends on.
-bool can_be_prologue(const Schedule& schedule, const Step& step, const std::vector<int>& latest) {
+bool can_be_prologue(const Schedule& schedule, const Step& step, const std::vector<int>& latest,
+                     const Target& target) {
   const Expression& code = step.expression;
-  if (step.op != Op::Elementwise || code.size < kSmallestMade || code.stores.size() != 1 ||
-      !code.tallies.empty() ||
+  if (step.op != Op::Elementwise || code.size < target.min_prologue_size ||
+      code.stores.size() != 1 || !code.tallies.empty() ||
       std::ranges::count(code.code, Instruction::Apply, &Instruction::kind) >
           kMostMakingOperations) {
     return false;
@@ -30,11 +30,12 @@ bool can_be_prologue(const Schedule& schedule, const Step& step, const std::vect
 }
 
 /// For each buffer, the position of the step that can move into its readers, or -1.
-std::vector<int> find_prologues(const Schedule& schedule, const TakesPrologue& takes_prologue) {
+std::vector<int> find_prologues(const Schedule& schedule, const Target& target) {
   std::vector<int> makers(schedule.buffers.size(), -1), written = makers, latest = makers;
   for (int position = 0; position < std::ssize(schedule.steps); ++position) {
     const Step& step = schedule.steps[position];
-    const bool is_small = step.op == Op::Elementwise && step.expression.size < kSmallestMade;
+    const bool is_small =
+        step.op == Op::Elementwise && step.expression.size < target.min_prologue_size;
     int depends_on = is_small ? -1 : position;
     step.each_read([&](const View& view) {
       depends_on = std::max(depends_on, latest[view.buffer]);
@@ -43,11 +44,11 @@ std::vector<int> find_prologues(const Schedule& schedule, const TakesPrologue& t
       const Expression& code = schedule.steps[maker].expression;
       const auto has_changed = [&](const View& load) { return written[load.buffer] > maker; };
       if (&view != step.inputs.data() || view.size() != code.size || view.offset != 0 ||
-          !takes_prologue(step) || std::ranges::any_of(code.loads, has_changed)) {
+          !target.takes_prologue(step) || std::ranges::any_of(code.loads, has_changed)) {
         maker = -1;
       }
     });
-    const bool qualifies = can_be_prologue(schedule, step, latest);
+    const bool qualifies = can_be_prologue(schedule, step, latest, target);
     step.each_write([&](const View& view) {
       makers[view.buffer] = qualifies && written[view.buffer] < 0 ? position : -1;
       written[view.buffer] = position;
@@ -71,8 +72,8 @@ Expression as_prologue(Expression code) {
 
 }  // namespace
 
-void attach_prologues(Schedule& schedule, const TakesPrologue& takes_prologue) {
-  const std::vector<int> makers = find_prologues(schedule, takes_prologue);
+void attach_prologues(Schedule& schedule, const Target& target) {
+  const std::vector<int> makers = find_prologues(schedule, target);
   for (Step& step : schedule.steps) {
     if (step.inputs.empty() || makers[step.inputs[0].buffer] < 0) continue;
     const int maker = makers[std::exchange(step.inputs[0].buffer, kIotaBuffer)];

@@ -127,7 +127,7 @@ std::vector<Facts> find_facts(const Schedule& schedule) {
 class Walk {
  public:
   Walk(const Schedule& schedule, size_t budget)
-      : result{schedule.buffers, {}, schedule.outputs},
+      : result{schedule.buffers, {}, schedule.inputs, schedule.outputs},
         facts_(find_facts(schedule)),
         budget_(budget),
         places_(facts_.size()),

@@ -1,8 +1,6 @@
 // Views and expressions.
 #include "transforms/schedule.hpp"
 
-#include "core/fail.hpp"
-
 namespace onnxgrad::ir {
 namespace {
 
@@ -90,27 +88,6 @@ bool Schedule::writes_state(const Step& step) const {
          std::ranges::any_of(step.expression.stores, [&](const Store& store) {
            return buffers[store.view.buffer].kind == Buffer::State;
          });
-}
-
-std::string to_string(const Step& step) {
-  std::string text(name_of(step.op));
-  for (const View& input : step.inputs) text += fmt::format(" {}", input.shape);
-  if (step.op == Op::Elementwise) text += fmt::format(" [{}]", step.expression.size);
-  const char* separator = " of ";
-  const auto append = [&](std::string_view word) {
-    text.append(std::exchange(separator, " ")).append(word);
-  };
-  for (const Expression* part : {&step.prologue, &step.expression}) {
-    for (const Instruction& instruction : part->code) {
-      if (instruction.kind == Instruction::Apply) append(info(instruction.op).name);
-    }
-    if (part == &step.prologue) separator = " + ";
-  }
-  for (const Store& store : step.expression.stores) {
-    if (store.reduces()) append("Reduce");
-  }
-  if (!step.expression.tallies.empty()) append("Tally");
-  return text;
 }
 
 }  // namespace onnxgrad::ir

@@ -37,10 +37,6 @@ struct View {
   /// Without the repeats along axes of stride 0.
   int64_t distinct_size() const;
   bool repeats() const { return distinct_size() < size(); }
-  /// Whether it is large, and its neighbours lie far apart. Only meaningful once coalesced.
-  bool is_scattered() const {
-    return buffer != kIotaBuffer && strides.back() >= 8 && size() >= 16384 && !repeats();
-  }
   /// The type whose values a kernel sees.
   DType seen_as() const { return rounding != DType::Undefined ? rounding : dtype; }
   bool operator==(const View&) const = default;
@@ -116,6 +112,9 @@ struct Step {
   bool commits = false;  // It writes state. This is set only for preparing its kernel.
   std::shared_ptr<const std::string> origin;
 
+  /// A check, a guard, or a user's kernel, which may throw.
+  bool can_fail() const { return (is_effect(op) && op != Op::Send) || op == Op::HostCall; }
+
   template <class Visit>
   void each_read(Visit&& visit) const {
     each_read_of(*this, visit);
@@ -146,13 +145,10 @@ struct Step {
 struct Schedule {
   std::vector<Buffer> buffers{{Buffer::Constant, 0, 0, {}}};
   std::vector<Step> steps;
-  std::vector<Type> outputs;  // By slot.
+  std::vector<Type> inputs, outputs;  // By slot. An input that nothing reads may be undefined.
 
   /// A Send counts, since the other replicas add to what it sends.
   bool writes_state(const Step& step) const;
 };
-
-/// One line, such as `MatMul [64, 10] + Add Relu`.
-std::string to_string(const Step& step);
 
 }  // namespace onnxgrad::ir

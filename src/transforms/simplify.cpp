@@ -2,21 +2,20 @@
 #include "transforms/simplify.hpp"
 
 #include "graph/builders.hpp"
-#include "transforms/few_filters.hpp"
 
 namespace onnxgrad::ir {
 namespace {
 
-/// Many tiny matrices, or vectors. A kernel spends longer on packing each than on multiplying it.
-bool suits_expression(Value a, Value b) {
+bool suits_expression(Value a, Value b, const Target::TinyMatmul& limits) {
   const std::array sizes{a.size(-2), a.size(-1), b.size(-1)};
   const auto ones = std::ranges::count(sizes, 1);
-  return a.size() >= 64 * sizes[0] * sizes[1] &&
-         (ones > 1 || sizes[0] * sizes[1] <= (ones > 0 ? 256 : 64) / sizes[2]);
+  const int64_t max_volume = ones > 0 ? limits.max_vector_volume : limits.max_volume;
+  return a.size() >= limits.min_batch * sizes[0] * sizes[1] &&
+         (ones > 1 || sizes[0] * sizes[1] <= max_volume / sizes[2]);
 }
 
 /// The node's results in simpler primitives, or none if it stays as it is.
-Values definition_of(const Node& node, const Values& x) {
+Values definition_of(const Node& node, const Values& x, const Target& target) {
   const auto lacks_kernel = [&] { return wide(x[0].dtype()) != DType::Float32; };
   switch (node.op) {
     case Op::Proxy:
@@ -26,13 +25,8 @@ Values definition_of(const Node& node, const Values& x) {
       return {cast(result.y, node.types[0].dtype), result.mean, result.variance};
     }
     case Op::MatMul:
-      if (lacks_kernel() || suits_expression(x[0], x[1]))
+      if (lacks_kernel() || suits_expression(x[0], x[1], target.tiny_matmul))
         return {cast(matmul_definition(widen(x[0]), widen(x[1])), node.types[0].dtype)};
-      break;
-    case Op::Conv:
-    case Op::ConvDataGrad:
-    case Op::ConvWeightGrad:
-      if (const Value fuller = with_fuller_vectors(node, x)) return {fuller};
       break;
     case Op::Softmax:
       if (lacks_kernel()) return {softmax_definition(x[0])};
@@ -55,7 +49,9 @@ Values definition_of(const Node& node, const Values& x) {
 
 std::vector<bool> find_live(const Graph& graph, const Values& roots) {
   std::vector<bool> needed(graph.value_count());
-  for (const Value root : roots) needed[root.id()] = true;
+  for (const Value root : roots) {
+    if (root) needed[root.id()] = true;
+  }
   std::vector<bool> live(graph.nodes().size());
   for (size_t index = live.size(); index-- > 0;) {
     const Node& node = graph.nodes()[index];
@@ -69,23 +65,31 @@ std::vector<bool> find_live(const Graph& graph, const Values& roots) {
   return live;
 }
 
-void simplify(const Graph& source, Graph& target) {
+std::unique_ptr<Graph> rewritten(const Graph& source, const Rewrite& rewrite) {
+  auto result = std::make_unique<Graph>();
   const std::vector<bool> live = find_live(source);
   Values copies(source.value_count()), operands;
   for (size_t index = 0; index < live.size(); ++index) {
     if (!live[index]) continue;
     const Node& node = source.nodes()[index];
-    target.phase = node.phase;
-    target.origin = node.origin;
+    result->phase = node.phase;
+    result->origin = node.origin;
     operands.clear();
     for (const ValueId input : node.inputs) operands.push_back(copies[input]);
-    const Values results = definition_of(node, operands);
+    const Values results = rewrite(node, operands);
     std::ranges::copy(results, copies.begin() + node.first_result);
     if (!results.empty()) continue;
-    const Value first = target.add(node.op, operands, node.types, node.attributes);
+    const Value first = result->add(node.op, operands, node.types, node.attributes);
     for (int i = 0; i < std::ssize(node.types); ++i)
       copies[node.first_result + i] = first.sibling(i);
   }
+  return result;
+}
+
+std::unique_ptr<Graph> simplify(const Graph& source, const Target& target) {
+  return rewritten(source, [&](const Node& node, const Values& operands) {
+    return definition_of(node, operands, target);
+  });
 }
 
 }  // namespace onnxgrad::ir

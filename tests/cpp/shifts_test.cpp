@@ -20,7 +20,11 @@ class InAnyLayout : public cpu::CpuDevice {
   explicit InAnyLayout(std::mt19937& generator)
       : CpuDevice(cpu::simd_for(cpu::Isa::Amx)), generator_(generator) {}
 
-  bool takes_prologue(const Step& /*step*/) const override { return false; }
+  Target target() const override {
+    Target own = CpuDevice::target();
+    own.takes_prologue = [](const Step& /*step*/) { return false; };
+    return own;
+  }
   std::unique_ptr<Kernel> prepare(const Step& step, int workers) const override {
     const bool is_weight = step.op == Op::ConvWeightGrad;
     if (!is_weight && step.op != Op::Conv && step.op != Op::ConvDataGrad)
