@@ -42,7 +42,7 @@ function(onnxgrad_configure target)
 endfunction()
 
 # Nearly all of a step is spent in these, so only they are worth the longer build.
-set(kernel_pattern "src/cpu/|src/core/convert|src/data/resample|src/runtime/exchange")
+set(kernel_pattern "src/cpu/|src/core/convert|src/data/images/resample|src/runtime/exchange")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(onnxgrad STATIC ${sources})
@@ -59,11 +59,11 @@ target_compile_definitions(onnxgrad PRIVATE ONNXGRAD_VERSION="${PROJECT_VERSION}
 
 set(kernels ${sources})
 list(FILTER kernels INCLUDE REGEX "${kernel_pattern}")
-list(FILTER kernels EXCLUDE REGEX "_code|operations|tile_program")
+list(FILTER kernels EXCLUDE REGEX "vector_ir|x86_codegen|operations|tile_program|select")
 set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 target_compile_options(onnxgrad PRIVATE $<$<CONFIG:Release>:-O2>)
 # Virtual machines often predict no indirect jumps, and then comparisons are the faster switch.
-set_property(SOURCE src/cpu/simd/chains.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-jump-tables)
+set_property(SOURCE src/cpu/simd/register_programs.cpp APPEND PROPERTY COMPILE_OPTIONS -fno-jump-tables)
 
 # The GPU's kernels are compiled at run time, so the library holds their text.
 file(GLOB sources CONFIGURE_DEPENDS src/cuda/kernels/*.cuh)

@@ -84,7 +84,7 @@ test-keras: build .venv/keras/done
 
 # The CUDA plug-in, on a stand-in for the driver. All processes share one cache of compiled kernels.
 STAND_IN := $(CURDIR)/build/release/stand_in
-GPU_TESTS := --gtest_brief=1 --gtest_filter='*Gpu*:*KernelsMatch*:Primitives.Narrow*:Narrow.*:Scalar.*:Tally.*'
+GPU_TESTS := --gtest_brief=1 --gtest_filter='*Gpu*:*KernelsMatch*:Primitives.Narrow*:Narrow.*:Scalar.*:OverflowCount.*'
 test-stand-in: build .venv/pytorch.done $(EXPORTS)/done
 	if [ -d $(STAND_IN) ]; then $(MAKE) -j2 --output-sync=target stand-in-kernels stand-in-python; \
 	else echo "The CUDA plug-in is not built here, so it is not tested"; ! command -v nvcc; fi

@@ -6,7 +6,7 @@
 
 #include "core/fail.hpp"
 #include "onnxgrad/onnxgrad.h"
-#include "settings/settings.hpp"
+#include "options/settings.hpp"
 
 struct onnxgrad_error {
   int32_t code;

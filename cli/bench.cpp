@@ -6,7 +6,7 @@
 
 #include "commands.hpp"
 #include "core/fail.hpp"
-#include "core/files.hpp"
+#include "core/platform/files.hpp"
 #include "core/text.hpp"
 #include "json.hpp"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "onnxgrad/onnxgrad.hpp"
-#include "settings/settings.hpp"
+#include "options/settings.hpp"
 
 namespace onnxgrad::cli {
 

@@ -1,8 +1,8 @@
 // train, eval and run.
 #include "commands.hpp"
 #include "core/fail.hpp"
-#include "core/files.hpp"
 #include "core/interrupt.hpp"
+#include "core/platform/files.hpp"
 #include "core/shape.hpp"
 #include "core/text.hpp"
 #include "json.hpp"

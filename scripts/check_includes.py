@@ -8,14 +8,14 @@ ROOT = Path(__file__).resolve().parent.parent
 LAYERS = [
     "core",
     "graph",
-    "transforms",
+    "passes",
     "onnx",
     "runtime",
     "cpu",
     "cuda",
     "data",
     "train",
-    "settings",
+    "options",
 ]
 
 # A public header belongs to the layer that implements it. Those not listed are train's.
@@ -44,7 +44,7 @@ def allows(source: Path, included: Path) -> bool:
     if top == "include":
         return included.parts[0] == "onnxgrad" and depth(included) <= depth(name)
     # The faces are thin: beside their own headers, they see the public ones and two helpers.
-    return len(included.parts) == 1 or included.parts[0] in ("onnxgrad", "core", "settings")
+    return len(included.parts) == 1 or included.parts[0] in ("onnxgrad", "core", "options")
 
 
 def main() -> int:

@@ -68,7 +68,7 @@ class Tensor {
   }
 
  private:
-  friend class Mirror;
+  friend class DeviceCopy;
   void* elements() const;
   static Tensor from_elements(DType dtype, Shape shape, const void* elements, size_t count);
   void copy_elements(DType dtype, void* elements) const;

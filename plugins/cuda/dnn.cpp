@@ -22,7 +22,7 @@ Descriptor tensor_of(const Operand& operand, size_t index, bool is_by_value = fa
       .set(CUDNN_ATTR_TENSOR_STRIDES, operand.strides)
       .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, static_cast<int64_t>(index + 1))
       .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64,
-           static_cast<int64_t>(is_by_value ? sizeof(float) : kMirrorAlignment))
+           static_cast<int64_t>(is_by_value ? sizeof(float) : kDeviceAlignment))
       .set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, is_by_value)
       .finish();
 }

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/files.hpp"
+#include "core/platform/files.hpp"
 #include "onnxgrad/tensor.hpp"
 
 namespace onnxgrad {

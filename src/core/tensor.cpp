@@ -5,9 +5,9 @@
 #include <cstring>
 
 #include "core/convert.hpp"
+#include "core/device_copy.hpp"
 #include "core/fail.hpp"
-#include "core/memory.hpp"
-#include "core/mirror.hpp"
+#include "core/platform/memory.hpp"
 #include "core/shape.hpp"
 
 namespace onnxgrad {
@@ -120,7 +120,7 @@ void Tensor::copy_elements(DType dtype, void* elements) const {
 }
 
 void* Tensor::elements() const {
-  Mirror::bring_home(*this, true);
+  DeviceCopy::bring_home(*this, true);
   return data_;
 }
 
@@ -150,8 +150,8 @@ void Tensor::copy_from(const Tensor& source) const {
   if (!source.defined()) fail("cannot copy from a tensor that has no type");
   if (source.shape_ != shape_) fail("cannot copy the shape {} to {}", source.shape_, shape_);
   if (size() == 0) return;
-  Mirror::bring_home(source, false);
-  Mirror::bring_home(*this, true);
+  DeviceCopy::bring_home(source, false);
+  DeviceCopy::bring_home(*this, true);
   if (is_contiguous() && source.is_contiguous()) {
     return copy_run({source.dtype_, source.data_, 1}, {dtype_, data_, 1}, size());
   }
@@ -162,7 +162,7 @@ void Tensor::copy_from(const Tensor& source) const {
 
 double Tensor::item() const {
   if (size() != 1) fail("one element is needed, but the shape is {}", shape_);
-  Mirror::bring_home(*this, false);
+  DeviceCopy::bring_home(*this, false);
   double value = 0;
   load_elements(dtype_, data_, 1, 1, &value);
   return value;

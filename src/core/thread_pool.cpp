@@ -18,8 +18,8 @@
 #include <xmmintrin.h>
 #endif
 
-#include "core/cgroup.hpp"
 #include "core/fail.hpp"
+#include "core/platform/cgroup.hpp"
 #include "core/shape.hpp"
 #include "onnxgrad/threads.hpp"
 

@@ -18,8 +18,8 @@ ir::Target CpuDevice::target() const {
           .takes_prologue = takes_prologue};
 }
 
-std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Step& step, int workers) const {
-  return select_kernel({step, simd_, workers}, forced_);
+std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Launch& launch, int workers) const {
+  return select_kernel({launch, simd_, workers}, forced_);
 }
 
 const Device& device() {

@@ -1,7 +1,7 @@
 // The CPU as a device.
 #pragma once
 
-#include "cpu/simd.hpp"
+#include "cpu/simd/simd.hpp"
 #include "runtime/device.hpp"
 
 namespace onnxgrad::cpu {
@@ -15,7 +15,7 @@ class CpuDevice : public Device {
   std::shared_ptr<void> allocate(size_t bytes) const override;
   int workers() const override;
   ir::Target target() const override;
-  std::unique_ptr<Kernel> prepare(const ir::Step& step, int workers) const override;
+  std::unique_ptr<Kernel> prepare(const ir::Launch& launch, int workers) const override;
 
  private:
   const Simd& simd_;

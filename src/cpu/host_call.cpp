@@ -10,12 +10,12 @@ namespace {
 
 class HostCall : public Kernel {
  public:
-  explicit HostCall(const Setting& setting)
-      : step_(setting.step), host_(*std::get<ir::HostFunction>(step_.attributes)) {
+  explicit HostCall(const KernelSpec& spec)
+      : launch_(spec.launch), host_(*std::get<ir::HostFunction>(launch_.attributes)) {
     if (host_.batch_rank == 0) return;
-    const ir::View& first = step_.inputs[0];
+    const ir::View& first = launch_.inputs[0];
     for (int axis = 0; axis < host_.batch_rank; ++axis) items_ *= first.shape[axis];
-    workers_ = workers_for(8 * static_cast<double>(first.size()), setting.workers);
+    workers_ = workers_for(8 * static_cast<double>(first.size()), spec.workers);
   }
 
   void run(const Frame& frame) override {
@@ -45,10 +45,10 @@ class HostCall : public Kernel {
       }
       return all;
     };
-    host_.kernel(tensors(step_.inputs), tensors(step_.outputs));
+    host_.kernel(tensors(launch_.inputs), tensors(launch_.outputs));
   }
 
-  const ir::Step& step_;
+  const ir::Launch& launch_;
   const ir::Host& host_;
   int64_t items_ = 1;
   int workers_ = 1;
@@ -56,8 +56,8 @@ class HostCall : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> host_call_kernel(const Setting& setting) {
-  return std::make_unique<HostCall>(setting);
+std::unique_ptr<Kernel> host_call_kernel(const KernelSpec& spec) {
+  return std::make_unique<HostCall>(spec);
 }
 
 }  // namespace onnxgrad::cpu

@@ -3,8 +3,8 @@
 
 #include "core/convert.hpp"
 #include "core/thread_pool.hpp"
+#include "cpu/expression/lanes.hpp"
 #include "cpu/kernels.hpp"
-#include "cpu/lanes.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
@@ -14,20 +14,20 @@ using ir::View;
 /// The table is [outer, length, inner], and what is picked from it [outer, count, inner].
 class Indexing : public Kernel {
  public:
-  explicit Indexing(const Setting& setting)
-      : simd_(setting.simd),
-        gathers_(setting.step.op == ir::Op::Gather),
-        along_(std::get<ir::Along>(setting.step.attributes)),
-        table_(gathers_ ? setting.step.inputs[0] : setting.step.outputs[0]),
-        indices_(setting.step.inputs[gathers_ ? 1 : 0]),
-        picked_(gathers_ ? setting.step.outputs[0] : setting.step.inputs[1]),
+  explicit Indexing(const KernelSpec& spec)
+      : simd_(spec.simd),
+        gathers_(spec.launch.op == ir::Op::Gather),
+        along_(std::get<ir::Along>(spec.launch.attributes)),
+        table_(gathers_ ? spec.launch.inputs[0] : spec.launch.outputs[0]),
+        indices_(spec.launch.inputs[gathers_ ? 1 : 0]),
+        picked_(gathers_ ? spec.launch.outputs[0] : spec.launch.inputs[1]),
         outer_(element_count(std::span(table_.shape).first(along_.axis))),
         length_(table_.shape[along_.axis]),
         inner_(element_count(std::span(table_.shape).subspan(along_.axis + 1))),
         count_(indices_.size()),
         size_(size_of(table_.dtype)),
         workers_(
-            workers_for(static_cast<double>(outer_ * count_ * (16 + inner_)) / 4, setting.workers)),
+            workers_for(static_cast<double>(outer_ * count_ * (16 + inner_)) / 4, spec.workers)),
         accumulate_(accumulator(simd_, along_.combiner, lane_of(table_.dtype))) {}
 
   void run(const Frame& frame) override {
@@ -106,8 +106,8 @@ class Indexing : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> indexing_kernel(const Setting& setting) {
-  return std::make_unique<Indexing>(setting);
+std::unique_ptr<Kernel> indexing_kernel(const KernelSpec& spec) {
+  return std::make_unique<Indexing>(spec);
 }
 
 }  // namespace onnxgrad::cpu

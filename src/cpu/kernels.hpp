@@ -1,35 +1,35 @@
 // The CPU's kernels, and what they are all built with.
 #pragma once
 
-#include "core/memory.hpp"
-#include "cpu/simd.hpp"
+#include "core/platform/memory.hpp"
+#include "cpu/simd/simd.hpp"
 #include "runtime/device.hpp"
 
 namespace onnxgrad::cpu {
 
 /// What a kernel is prepared for.
-struct Setting {
-  const ir::Step& step;
+struct KernelSpec {
+  const ir::Launch& launch;
   const Simd& simd;
   int workers;
 };
 
-std::unique_ptr<Kernel> elementwise_kernel(const Setting& setting);
+std::unique_ptr<Kernel> elementwise_kernel(const KernelSpec& spec);
 /// Whether an elementwise step suits the next kernel.
 bool only_transposes(const ir::Expression& expression);
-std::unique_ptr<Kernel> transposition_kernel(const Setting& setting);
-std::unique_ptr<Kernel> matmul_kernel(const Setting& setting);
+std::unique_ptr<Kernel> transpose_kernel(const KernelSpec& spec);
+std::unique_ptr<Kernel> matmul_kernel(const KernelSpec& spec);
 /// Whether a pass of convolution suits the next kernel, as a depthwise one does.
-bool has_small_groups(const ir::Step& step);
+bool has_small_groups(const ir::Launch& launch);
 /// Pooling and convolution within small groups, and their gradients.
-std::unique_ptr<Kernel> channelwise_kernel(const Setting& setting);
+std::unique_ptr<Kernel> depthwise_kernel(const KernelSpec& spec);
 /// Softmax, its logarithm, and cross-entropy.
-std::unique_ptr<Kernel> softmax_kernel(const Setting& setting);
-std::unique_ptr<Kernel> recurrence_kernel(const Setting& setting);
-std::unique_ptr<Kernel> attention_kernel(const Setting& setting);
+std::unique_ptr<Kernel> softmax_kernel(const KernelSpec& spec);
+std::unique_ptr<Kernel> recurrence_kernel(const KernelSpec& spec);
+std::unique_ptr<Kernel> attention_kernel(const KernelSpec& spec);
 /// Gather and scatter.
-std::unique_ptr<Kernel> indexing_kernel(const Setting& setting);
-std::unique_ptr<Kernel> host_call_kernel(const Setting& setting);
+std::unique_ptr<Kernel> indexing_kernel(const KernelSpec& spec);
+std::unique_ptr<Kernel> host_call_kernel(const KernelSpec& spec);
 
 /// An array within a kernel's scratch.
 template <class T>

@@ -2,7 +2,7 @@
 // Only where large weights serve few samples do they share the product of each step instead.
 #include "core/thread_pool.hpp"
 #include "cpu/floats.hpp"
-#include "cpu/multiplier.hpp"
+#include "cpu/gemm/microkernel.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
@@ -11,45 +11,46 @@ constexpr int64_t kLargeWeights = 1 << 17, kBlockOfWeights = 1 << 15;
 
 class Recurrence : public Kernel {
  public:
-  explicit Recurrence(const Setting& setting)
-      : simd_(setting.simd),
-        step_(setting.step),
-        cell_(simd_.cells[static_cast<size_t>(std::get<ir::CellKind>(step_.attributes))]),
-        forward_(step_.op == ir::Op::Recurrence),
-        steps_(step_.inputs[0].shape[0]),
-        batch_(step_.inputs[0].shape[1]),
-        size_(step_.inputs[1].shape[1]),
-        depth_(step_.inputs[1].shape[forward_ ? 1 : 0]),
-        columns_(step_.inputs[1].shape[forward_ ? 0 : 1]),
+  explicit Recurrence(const KernelSpec& spec)
+      : simd_(spec.simd),
+        launch_(spec.launch),
+        cell_(simd_.cells[static_cast<size_t>(std::get<ir::CellKind>(launch_.attributes))]),
+        forward_(launch_.op == ir::Op::Recurrence),
+        steps_(launch_.inputs[0].shape[0]),
+        batch_(launch_.inputs[0].shape[1]),
+        size_(launch_.inputs[1].shape[1]),
+        depth_(launch_.inputs[1].shape[forward_ ? 1 : 0]),
+        columns_(launch_.inputs[1].shape[forward_ ? 0 : 1]),
         pitch_(round_up(columns_, simd_.lanes)),
         // Tasks must not decide the form, since they depend on the threads.
-        multiplier_(Multiplier::best(
+        microkernel_(Microkernel::best(
             simd_, {std::min<int64_t>(ceil_div(batch_, 2), 48), columns_, depth_, true},
-            step_.inputs[1].dtype == DType::BFloat16 && step_.outputs[0].dtype == DType::BFloat16)),
+            launch_.inputs[1].dtype == DType::BFloat16 &&
+                launch_.outputs[0].dtype == DType::BFloat16)),
         workers_(
-            workers_for(static_cast<double>(step_.inputs[0].size() * size_) / 16, setting.workers)),
-        shares_products_(depth_ * columns_ >= kLargeWeights && batch_ < 12 * workers_),
-        task_samples_(std::min<int64_t>(ceil_div(batch_, shares_products_ ? 1 : workers_), 48)),
+            workers_for(static_cast<double>(launch_.inputs[0].size() * size_) / 16, spec.workers)),
+        splits_gemms_(depth_ * columns_ >= kLargeWeights && batch_ < 12 * workers_),
+        task_samples_(std::min<int64_t>(ceil_div(batch_, splits_gemms_ ? 1 : workers_), 48)),
         block_columns_(depth_ * columns_ < kLargeWeights
                            ? columns_
                            : round_up(ceil_div(kBlockOfWeights, depth_), simd_.panel_columns)),
-        packed_(shared_bytes, multiplier_.right_size(depth_, columns_)),
+        packed_(shared_bytes, microkernel_.right_size(depth_, columns_)),
         recurrent_(worker_bytes, task_samples_ * pitch_),
         gates_(worker_bytes, task_samples_ * 4 * size_),
         hidden_(worker_bytes, task_samples_ * size_),
-        left_(worker_bytes, multiplier_.left_size(task_samples_, depth_)) {}
+        left_(worker_bytes, microkernel_.left_size(task_samples_, depth_)) {}
 
   void run(const Frame& frame) override {
     parallel_for(ceil_div(columns_, simd_.panel_columns), workers_, [&](int64_t panel, int) {
-      const ir::View& weight = step_.inputs[1];
+      const ir::View& weight = launch_.inputs[1];
       const Range columns = Range{0, columns_}.piece(panel, simd_.panel_columns);
       const Block block{depth_, columns.count, forward_ ? 1 : size_, forward_ ? size_ : 1};
       const void* start =
           advance(frame.at(weight), columns.first * block.column_stride, size_of(weight.dtype));
-      multiplier_.pack_right({weight.dtype, start, block}, 0, depth_,
-                             weights_from(frame, columns.first));
+      microkernel_.pack_right({weight.dtype, start, block}, 0, depth_,
+                              weights_from(frame, columns.first));
     });
-    parallel_for(ceil_div(batch_, task_samples_), shares_products_ ? 1 : workers_,
+    parallel_for(ceil_div(batch_, task_samples_), splits_gemms_ ? 1 : workers_,
                  [&](int64_t task, int worker) {
                    const Range samples = Range{0, batch_}.piece(task, task_samples_);
                    std::byte* const scratch = frame.scratch_of(worker);
@@ -60,13 +61,13 @@ class Recurrence : public Kernel {
 
  private:
   float* weights_from(const Frame& frame, int64_t column) const {
-    return packed_.in(frame.shared_scratch) + multiplier_.right_size(depth_, column);
+    return packed_.in(frame.shared_scratch) + microkernel_.right_size(depth_, column);
   }
   const float* input(const Frame& frame, int index) const {
-    return frame.at<float>(step_.inputs[index]);
+    return frame.at<float>(launch_.inputs[index]);
   }
   float* output(const Frame& frame, int index) const {
-    return frame.at<float>(step_.outputs[index]);
+    return frame.at<float>(launch_.outputs[index]);
   }
 
   /// The samples' rows at one time. Gates and hidden values may be narrow.
@@ -81,36 +82,36 @@ class Recurrence : public Kernel {
   }
 
   /// Adds the samples' rows of `view` at one time.
-  void announce(const Frame& frame, const ir::View& view, Ahead::Use use, int64_t time,
-                Range samples, Ahead& ahead) const {
+  void prefetch(const Frame& frame, const ir::View& view, Prefetcher::Use use, int64_t time,
+                Range samples, Prefetcher& prefetcher) const {
     const auto bytes = static_cast<int64_t>(view.shape.back() * size_of(view.dtype));
-    ahead.add(frame.at(view) + (time * batch_ + samples.first) * bytes, samples.count * bytes, 1, 0,
-              use);
+    prefetcher.add(frame.at(view) + (time * batch_ + samples.first) * bytes, samples.count * bytes,
+                   1, 0, use);
   }
 
   void multiply(const Frame& frame, Range samples, const float* rows, std::byte* scratch,
-                int64_t time, Ahead ahead) const {
-    Multiplication all{};
-    multiplier_.set_left(
+                int64_t time, Prefetcher prefetcher) const {
+    MicrokernelArgs all{};
+    microkernel_.set_left(
         Matrix::of_floats(rows, samples.count, depth_, forward_ ? size_ : 4 * size_),
         left_.in(scratch), all);
-    const auto multiply_columns = [&](Range columns, Ahead* next) {
-      Multiplication job = all;
-      multiplier_.set_right(weights_from(frame, columns.first), depth_, job);
-      job.columns = columns.count;
+    const auto multiply_columns = [&](Range columns, Prefetcher* next) {
+      MicrokernelArgs job = all;
+      microkernel_.set_right(weights_from(frame, columns.first), depth_, job);
+      job.n = columns.count;
       job.c = recurrent_.in(scratch) + columns.first;
-      job.c_pitch = pitch_;
-      job.ahead = next;
-      multiplier_.multiply(job);
+      job.ldc = pitch_;
+      job.prefetcher = next;
+      microkernel_.multiply(job);
     };
-    if (!shares_products_) {
+    if (!splits_gemms_) {
       // All rows go past one block of the weights while it is in the cache.
-      for (int64_t first = 0; first < columns_; first += block_columns_, ahead = {}) {
+      for (int64_t first = 0; first < columns_; first += block_columns_, prefetcher = {}) {
         const int64_t end = std::min(first + block_columns_, columns_);
         if (block_columns_ < columns_)
-          ahead.add(weights_from(frame, end % columns_),
-                    4 * multiplier_.right_size(depth_, block_columns_));
-        multiply_columns({first, end - first}, &ahead);
+          prefetcher.add(weights_from(frame, end % columns_),
+                         4 * microkernel_.right_size(depth_, block_columns_));
+        multiply_columns({first, end - first}, &prefetcher);
       }
       return;
     }
@@ -130,14 +131,14 @@ class Recurrence : public Kernel {
     const float* previous_hidden = input(frame, 2) + first;
     const float* previous_cell = input(frame, 3) + first;
     for (int64_t time = 0; time < steps_; ++time) {
-      Ahead ahead;
-      announce(frame, step_.inputs[0], Ahead::Read, time, samples, ahead);
+      Prefetcher prefetcher;
+      prefetch(frame, launch_.inputs[0], Prefetcher::Read, time, samples, prefetcher);
       for (const int index : {0, 2})
-        announce(frame, step_.outputs[index], Ahead::Write, time, samples, ahead);
-      multiply(frame, samples, previous_hidden, scratch, time, ahead);
-      const float* given = rows_of(frame, step_.inputs[0], time, samples, scratch).read();
-      const FloatRun gates = rows_of(frame, step_.outputs[3], time, samples, scratch);
-      const FloatRun hidden = rows_of(frame, step_.outputs[0], time, samples, scratch);
+        prefetch(frame, launch_.outputs[index], Prefetcher::Write, time, samples, prefetcher);
+      multiply(frame, samples, previous_hidden, scratch, time, prefetcher);
+      const float* given = rows_of(frame, launch_.inputs[0], time, samples, scratch).read();
+      const FloatRun gates = rows_of(frame, launch_.outputs[3], time, samples, scratch);
+      const FloatRun hidden = rows_of(frame, launch_.outputs[0], time, samples, scratch);
       float* const cell = output(frame, 2) + time * batch_ * size_ + first;
       for (int64_t i = 0, at = 0; i < samples.count; ++i, at += size_) {
         cell_.forward({size_, given + 4 * at, gates.target() + 4 * at, recurrent + i * pitch_,
@@ -146,7 +147,7 @@ class Recurrence : public Kernel {
       }
       gates.write();
       hidden.write();
-      previous_hidden = multiplier_.is_narrow() ? hidden.target() : hidden.read();
+      previous_hidden = microkernel_.is_narrow() ? hidden.target() : hidden.read();
       previous_cell = cell;
     }
     std::copy_n(previous_cell, samples.count * size_, output(frame, 1) + first);
@@ -161,42 +162,43 @@ class Recurrence : public Kernel {
     for (int64_t time = steps_; time-- > 0;) {
       const float* cell = input(frame, 2) + time * batch_ * size_ + first;
       const float* previous = time > 0 ? cell - batch_ * size_ : input(frame, 3) + first;
-      const float* gates = rows_of(frame, step_.inputs[0], time, samples, scratch).read();
-      const float* arriving = rows_of(frame, step_.inputs[4], time, samples, scratch).read();
-      const FloatRun result = rows_of(frame, step_.outputs[0], time, samples, scratch);
+      const float* gates = rows_of(frame, launch_.inputs[0], time, samples, scratch).read();
+      const float* arriving = rows_of(frame, launch_.inputs[4], time, samples, scratch).read();
+      const FloatRun result = rows_of(frame, launch_.outputs[0], time, samples, scratch);
       for (int64_t i = 0, at = 0; i < samples.count; ++i, at += size_) {
         cell_.backward({size_, gates + 4 * at, result.target() + 4 * at, recurrent + i * pitch_,
                         previous + at},
                        cell + at, arriving + at, cell_gradient + at);
       }
       result.write();
-      Ahead ahead;
+      Prefetcher prefetcher;
       for (const int index : {0, 2, 4}) {
-        if (time > 0) announce(frame, step_.inputs[index], Ahead::Read, time - 1, samples, ahead);
+        if (time > 0)
+          prefetch(frame, launch_.inputs[index], Prefetcher::Read, time - 1, samples, prefetcher);
       }
-      multiply(frame, samples, multiplier_.is_narrow() ? result.target() : result.read(), scratch,
-               time, ahead);
+      multiply(frame, samples, microkernel_.is_narrow() ? result.target() : result.read(), scratch,
+               time, prefetcher);
     }
     simd_.load_block(DType::Float32, recurrent, {samples.count, size_, pitch_, 1},
                      output(frame, 1) + first, size_);
   }
 
   const Simd& simd_;
-  const ir::Step& step_;
+  const ir::Launch& launch_;
   const CellFunctions& cell_;
   bool forward_;
   int64_t steps_, batch_, size_, depth_, columns_, pitch_;
-  Multiplier multiplier_;
+  Microkernel microkernel_;
   int workers_;
-  bool shares_products_;
+  bool splits_gemms_;
   int64_t task_samples_, block_columns_;
   Scratch<float> packed_, recurrent_, gates_, hidden_, left_;
 };
 
 }  // namespace
 
-std::unique_ptr<Kernel> recurrence_kernel(const Setting& setting) {
-  return std::make_unique<Recurrence>(setting);
+std::unique_ptr<Kernel> recurrence_kernel(const KernelSpec& spec) {
+  return std::make_unique<Recurrence>(spec);
 }
 
 }  // namespace onnxgrad::cpu

@@ -6,9 +6,9 @@
 namespace onnxgrad::cpu {
 
 /// If the kernel named `forced` can run the step, it is taken whatever it costs. That is for tests.
-std::unique_ptr<Kernel> select_kernel(const Setting& setting, std::string_view forced = {});
+std::unique_ptr<Kernel> select_kernel(const KernelSpec& spec, std::string_view forced = {});
 
 /// Whether the kernel that this step will get can compute its first input on the fly.
-bool takes_prologue(const ir::Step& step);
+bool takes_prologue(const ir::Launch& launch);
 
 }  // namespace onnxgrad::cpu

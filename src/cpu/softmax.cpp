@@ -9,15 +9,15 @@ using ir::Op;
 
 class Softmax : public Kernel {
  public:
-  explicit Softmax(const Setting& setting)
-      : simd_(setting.simd),
-        step_(setting.step),
-        x_(step_.inputs[0]),
+  explicit Softmax(const KernelSpec& spec)
+      : simd_(spec.simd),
+        launch_(spec.launch),
+        x_(launch_.inputs[0]),
         length_(x_.shape.back()),
         rows_{0, x_.size() / length_},
-        workers_(workers_for(static_cast<double>(x_.size()), setting.workers)),
+        workers_(workers_for(static_cast<double>(x_.size()), spec.workers)),
         row_(worker_bytes,
-             x_.dtype == DType::Float32 && step_.outputs[0].dtype == x_.dtype ? 0 : length_) {}
+             x_.dtype == DType::Float32 && launch_.outputs[0].dtype == x_.dtype ? 0 : length_) {}
 
   void run(const Frame& frame) override {
     const int64_t task_rows = ceil_div(8192, length_);
@@ -32,22 +32,22 @@ class Softmax : public Kernel {
     float* const scratch = row_.in(frame.scratch_of(worker));
     const Range run{row * length_, length_};
     const float* values = FloatRun(simd_, frame, x_, run, scratch).read();
-    if (step_.op == Op::CrossEntropy) {
+    if (launch_.op == Op::CrossEntropy) {
       // A label out of range is a Check's to report. Here it must only do no harm.
       const int64_t label =
-          std::clamp<int64_t>(frame.at<int64_t>(step_.inputs[1])[row], 0, length_ - 1);
+          std::clamp<int64_t>(frame.at<int64_t>(launch_.inputs[1])[row], 0, length_ - 1);
       const LogSumExp total = simd_.softmax(values, length_, true, nullptr);
-      frame.at<float>(step_.outputs[0])[row] = (total.largest - values[label]) + total.rest;
-      frame.at<float>(step_.outputs[1])[row] = total.largest + total.rest;
+      frame.at<float>(launch_.outputs[0])[row] = (total.largest - values[label]) + total.rest;
+      frame.at<float>(launch_.outputs[1])[row] = total.largest + total.rest;
       return;
     }
-    const FloatRun result(simd_, frame, step_.outputs[0], run, scratch);
-    simd_.softmax(values, length_, step_.op == Op::LogSoftmax, result.target());
+    const FloatRun result(simd_, frame, launch_.outputs[0], run, scratch);
+    simd_.softmax(values, length_, launch_.op == Op::LogSoftmax, result.target());
     result.write();
   }
 
   const Simd& simd_;
-  const ir::Step& step_;
+  const ir::Launch& launch_;
   const ir::View& x_;
   int64_t length_;
   Range rows_;
@@ -57,8 +57,8 @@ class Softmax : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> softmax_kernel(const Setting& setting) {
-  return std::make_unique<Softmax>(setting);
+std::unique_ptr<Kernel> softmax_kernel(const KernelSpec& spec) {
+  return std::make_unique<Softmax>(spec);
 }
 
 }  // namespace onnxgrad::cpu

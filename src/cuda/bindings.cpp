@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "core/memory.hpp"
+#include "core/platform/memory.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
@@ -17,11 +17,11 @@ Bindings::Bindings(Context& context, const Program& program)
       program_(program),
       buffers_(program.schedule().buffers),
       addresses_(evidence() + 3) {
-  Mirror::sweep();
+  DeviceCopy::sweep();
   std::vector<bool> is_used(buffers_.size()), is_written(buffers_.size());
-  for (const ir::Step& step : program.schedule().steps) {
-    step.each_read([&](const ir::View& view) { is_used[view.buffer] = true; });
-    step.each_write(
+  for (const ir::Launch& launch : program.schedule().launches) {
+    launch.each_read([&](const ir::View& view) { is_used[view.buffer] = true; });
+    launch.each_write(
         [&](const ir::View& view) { is_used[view.buffer] = is_written[view.buffer] = true; });
   }
   std::vector<std::pair<int, Tensor>> packed;
@@ -39,8 +39,8 @@ Bindings::Bindings(Context& context, const Program& program)
                tensor.bytes() <= kLargestPacked) {
       packed.emplace_back(index, tensor);
     } else {
-      mirrored_.push_back(
-          {index, Mirror(tensor, buffer.kind == ir::Buffer::State), is_written[index]});
+      copied_.push_back(
+          {index, DeviceCopy(tensor, buffer.kind == ir::Buffer::State), is_written[index]});
     }
   }
   for (size_t guard = 0; guard < program.guards().size(); ++guard) {
@@ -80,7 +80,7 @@ void Bindings::send(std::span<const Tensor> inputs) {
   std::vector<int> borrowed;
   for (const int index : inputs_) {
     const Tensor& input = inputs[buffers_[index].slot];
-    void* const address = Mirror::borrowed(input, *context_.gpu);
+    void* const address = DeviceCopy::borrowed(input, *context_.gpu);
     if (address != nullptr) {
       borrowed.push_back(index);
       lenders_move_ = lenders_move_ || (borrows_ && address != addresses_[index]);
@@ -107,7 +107,8 @@ bool Bindings::bind(std::span<const Tensor> inputs, std::byte* arena) {
   for (const auto& [buffer, offset] : program_.memory_plan().buffers)
     addresses_[buffer] = arena + offset;
   const std::shared_ptr<Queue> queue = context_.gpu;
-  for (Mirrored& each : mirrored_) addresses_[each.buffer] = each.mirror.on(queue, each.is_written);
+  for (CopiedTensor& each : copied_)
+    addresses_[each.buffer] = each.device_copy.on(queue, each.is_written);
   reserve(context_.pinned_status, sizeof(int32_t), true);
   reserve(context_.outputs, output_bytes_ + evidence_bytes_);
   reserve(context_.pinned_outputs, output_bytes_, true);

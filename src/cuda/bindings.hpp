@@ -25,9 +25,9 @@ class Bindings {
   bool borrows() const { return borrows_; }
 
  private:
-  struct Mirrored {
+  struct CopiedTensor {
     int buffer;
-    Mirror mirror;
+    DeviceCopy device_copy;
     bool is_written;
   };
 
@@ -38,7 +38,7 @@ class Bindings {
   Context& context_;
   const Program& program_;
   const std::vector<ir::Buffer>& buffers_;
-  std::vector<Mirrored> mirrored_;
+  std::vector<CopiedTensor> copied_;
   std::vector<int> inputs_;                      // Of the buffers.
   std::vector<std::pair<int, size_t>> outputs_;  // Each buffer, and its offset.
   size_t output_bytes_ = 0, evidence_bytes_ = sizeof(double);

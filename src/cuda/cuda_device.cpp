@@ -4,7 +4,7 @@
 #include <charconv>
 #include <mutex>
 
-#include "core/plugin.hpp"
+#include "core/platform/plugin.hpp"
 #include "cpu/cpu_device.hpp"
 #include "cuda/plan.hpp"
 #include "runtime/replicas.hpp"
@@ -16,51 +16,52 @@ using ir::Op;
 
 class HostCall : public Plan {
  public:
-  HostCall(Context& shared, const ir::Step& step) : Plan(shared, step), step_(step) {
+  HostCall(Context& shared, const ir::Launch& launch) : Plan(shared, launch), launch_(launch) {
     name = "host-call";
   }
 
   void run(const Frame& frame) override {
     std::vector<Tensor> operands, results;
-    for (const View& view : step_.inputs) {
+    for (const View& view : launch_.inputs) {
       const Tensor& copy = operands.emplace_back(view.dtype, view.shape);
       context.gpu->download(copy.data(), frame.at(view), copy.bytes());
     }
-    for (const View& view : step_.outputs) results.emplace_back(view.dtype, view.shape);
-    std::get<ir::HostFunction>(step_.attributes)->kernel(operands, results);
+    for (const View& view : launch_.outputs) results.emplace_back(view.dtype, view.shape);
+    std::get<ir::HostFunction>(launch_.attributes)->kernel(operands, results);
     for (size_t i = 0; i < results.size(); ++i)
-      context.gpu->upload(frame.at(step_.outputs[i]), results[i].data(), results[i].bytes());
+      context.gpu->upload(frame.at(launch_.outputs[i]), results[i].data(), results[i].bytes());
   }
 
  private:
-  const ir::Step& step_;
+  const ir::Launch& launch_;
 };
 
 /// Returns the name of the kernel.
-std::string_view add_step(Plan& plan, const ir::Step& step) {
-  switch (step.op) {
-    case Op::Elementwise: add_expression(plan, step.expression); return "expression";
+std::string_view add_launch(Plan& plan, const ir::Launch& launch) {
+  switch (launch.op) {
+    case Op::Elementwise: add_expression(plan, launch.expression); return "expression";
     case Op::MatMul:
-      add_epilogue(plan, step,
-                   add_product(plan, step.inputs[0], step.inputs[1], home_of_product(plan, step)));
+      add_epilogue(
+          plan, launch,
+          add_product(plan, launch.inputs[0], launch.inputs[1], home_of_product(plan, launch)));
       return "gemm";
     case Op::Conv:
     case Op::ConvDataGrad:
-    case Op::ConvWeightGrad: return add_conv(plan, step);
+    case Op::ConvWeightGrad: return add_conv(plan, launch);
     case Op::MaxPool:
     case Op::MaxPoolGrad:
     case Op::SumPool:
-    case Op::SumPoolGrad: add_window(plan, step); return "pool";
+    case Op::SumPoolGrad: add_window(plan, launch); return "pool";
     case Op::Softmax:
     case Op::LogSoftmax:
-    case Op::CrossEntropy: add_softmax(plan, step); return "softmax";
+    case Op::CrossEntropy: add_softmax(plan, launch); return "softmax";
     case Op::Recurrence:
-    case Op::RecurrenceGrad: add_recurrence(plan, step); return "recurrence";
+    case Op::RecurrenceGrad: add_recurrence(plan, launch); return "recurrence";
     case Op::Attention:
-    case Op::AttentionGrad: add_attention(plan, step); return "attention";
+    case Op::AttentionGrad: add_attention(plan, launch); return "attention";
     case Op::Gather:
-    case Op::Scatter: add_indexing(plan, step); return "gather-scatter";
-    default: fail("internal error: the GPU has no kernel for {}", ir::name_of(step.op));
+    case Op::Scatter: add_indexing(plan, launch); return "gather-scatter";
+    default: fail("internal error: the GPU has no kernel for {}", ir::name_of(launch.op));
   }
 }
 
@@ -68,7 +69,7 @@ class CudaDevice : public Device {
  public:
   CudaDevice(const std::shared_ptr<Gpu>& gpu, const Options& options)
       : context_{gpu, options, gpu->allocate(sizeof(int32_t))} {}
-  ~CudaDevice() override { Mirror::sweep(); }
+  ~CudaDevice() override { DeviceCopy::sweep(); }
 
   std::string name() const override {
     return context_.gpu->name() + (context_.options.tf32 ? " with TF32" : "");
@@ -83,15 +84,15 @@ class CudaDevice : public Device {
             .tiny_matmul = {64, 64, 256},
             .strided = {8, 16384},
             .min_prologue_size = kMaxElements,
-            .takes_prologue = [](const ir::Step& /*step*/) { return false; }};
+            .takes_prologue = [](const ir::Launch& /*launch*/) { return false; }};
   }
   int workers() const override { return 1; }
   size_t slack() const override { return size_t{256} << 20; }
 
-  std::unique_ptr<Kernel> prepare(const ir::Step& step, int /*workers*/) const override {
-    if (step.op == Op::HostCall) return std::make_unique<HostCall>(context_, step);
-    auto plan = std::make_unique<Plan>(context_, step);
-    plan->name = add_step(*plan, step);
+  std::unique_ptr<Kernel> prepare(const ir::Launch& launch, int /*workers*/) const override {
+    if (launch.op == Op::HostCall) return std::make_unique<HostCall>(context_, launch);
+    auto plan = std::make_unique<Plan>(context_, launch);
+    plan->name = add_launch(*plan, launch);
     return plan;
   }
 

@@ -18,14 +18,14 @@ class GpuExecutor : public Executor {
       : context_(context),
         gpu_(*context.gpu),
         program_(program),
-        steps_(program.schedule().steps),
+        launches_(program.schedule().launches),
         bindings_(context, program),
-        checks_(steps_.size()) {
+        checks_(launches_.size()) {
     std::vector<Function*> functions;
-    for (size_t index = 0; index < steps_.size(); ++index) {
-      const ir::Step& step = steps_[index];
-      if (step.op == ir::Op::Check || step.op == ir::Op::Guard) add_check(index);
-      step.each_write([&](const View& view) {
+    for (size_t index = 0; index < launches_.size(); ++index) {
+      const ir::Launch& launch = launches_[index];
+      if (launch.op == ir::Op::Check || launch.op == ir::Op::Guard) add_check(index);
+      launch.each_write([&](const View& view) {
         if (program.schedule().buffers[view.buffer].kind == ir::Buffer::Output)
           reported_ = index + 1;
       });
@@ -34,7 +34,7 @@ class GpuExecutor : public Executor {
         functions.insert(functions.end(), plan->functions.begin(), plan->functions.end());
       if (needs_host(index)) parts_.push_back({index});
     }
-    parts_.push_back({steps_.size()});
+    parts_.push_back({launches_.size()});
     load_all(gpu_, std::move(functions));
   }
 
@@ -47,7 +47,7 @@ class GpuExecutor : public Executor {
     }
     int32_t status = 0;
     try {
-      status = run_parts(repeats && program_.step_seconds.empty());
+      status = run_parts(repeats && program_.launch_seconds.empty());
     } catch (...) {
       context_.tasks = {};
       gpu_.wait();  // The next run reuses the pinned memory.
@@ -67,13 +67,13 @@ class GpuExecutor : public Executor {
   };
 
   bool needs_host(size_t index) const {
-    return steps_[index].op == ir::Op::HostCall || steps_[index].op == ir::Op::Send;
+    return launches_[index].op == ir::Op::HostCall || launches_[index].op == ir::Op::Send;
   }
 
   void add_check(size_t index) {
-    const ir::Step& step = steps_[index];
-    View seen = step.inputs[0];
-    const auto* bounds = std::get_if<ir::Bounds>(&step.attributes);
+    const ir::Launch& launch = launches_[index];
+    View seen = launch.inputs[0];
+    const auto* bounds = std::get_if<ir::Bounds>(&launch.attributes);
     if (bounds == nullptr) {
       const auto size = static_cast<int64_t>(size_of(seen.dtype));
       seen = {seen.buffer, seen.offset * size, DType::UInt8, {seen.size() * size}, {1}};
@@ -93,7 +93,7 @@ class GpuExecutor : public Executor {
     arguments.push_back(source.array(
         {bindings_.evidence(), 0, bounds != nullptr ? DType::Float64 : seen.dtype, {}, {}}));
     source.line("{}({});", bounds != nullptr ? "check" : "guard", listed(arguments));
-    checks_[index] = std::make_unique<Plan>(context_, step);
+    checks_[index] = std::make_unique<Plan>(context_, launch);
     checks_[index]->launch(source, {1, 1, threads_for(seen.size()), 1});
     reported_ = index + 1;
   }
@@ -102,22 +102,22 @@ class GpuExecutor : public Executor {
     for (const Task& task : context_.tasks.take(1)) task.queue();
   }
 
-  void add_step(size_t index) {
+  void add_launch(size_t index) {
     using Clock = std::chrono::steady_clock;
     const auto finish = [&] {
       queue_in_order();
       gpu_.wait();
       return Clock::now();
     };
-    const bool is_timed = !program_.step_seconds.empty();
+    const bool is_timed = !program_.launch_seconds.empty();
     const Clock::time_point start = is_timed ? finish() : Clock::time_point();
     checks_[index] ? checks_[index]->run({bindings_.addresses().data(), arena_, nullptr, 0})
                    : program_.run_kernel(index, bindings_.addresses(), arena_);
     if (is_timed)
-      program_.step_seconds[index] += std::chrono::duration<double>(finish() - start).count();
+      program_.launch_seconds[index] += std::chrono::duration<double>(finish() - start).count();
   }
 
-  void add_steps(size_t first, size_t end) {
+  void add_launches(size_t first, size_t end) {
     void* const status = context_.status.get();
     if (first == 0) {
       context_.tasks.add([this, status] { gpu_.clear(status, sizeof(int32_t)); },
@@ -134,32 +134,32 @@ class GpuExecutor : public Executor {
                                     {context_.outputs.start(),
                                      static_cast<int64_t>(context_.outputs.bytes), false}});
       }
-      if (index < end) add_step(index);
+      if (index < end) add_launch(index);
     }
   }
 
   /// Returns the status. A graph is made only once the addresses repeat, so the libraries have by
   /// then done all that they do on first use.
   int32_t run_parts(bool may_replay) {
-    ir::Courier* courier = nullptr;
+    ir::BucketSender* sender = nullptr;
     size_t first = 0;
     for (Part& part : parts_) {
-      if (!may_replay || !part.replay) add_steps(first, part.end);
+      if (!may_replay || !part.replay) add_launches(first, part.end);
       if (may_replay && !part.replay) part.replay = gpu_.capture(context_.tasks.take(kLanes));
       may_replay ? part.replay() : queue_in_order();
-      if (part.end == steps_.size()) break;
+      if (part.end == launches_.size()) break;
       // Every check precedes the first Send.
-      if (courier == nullptr) {
+      if (sender == nullptr) {
         int32_t status = 0;
         gpu_.download(&status, context_.status.get(), sizeof(status));
         if (status != 0) return status;
       }
-      if (const auto* parcel = std::get_if<ir::Parcel>(&steps_[part.end].attributes)) {
-        courier = parcel->courier;
-        courier->send(parcel->bucket);
-        courier->progress();
+      if (const auto* bucket = std::get_if<ir::GradientBucket>(&launches_[part.end].attributes)) {
+        sender = bucket->sender;
+        sender->send(bucket->bucket);
+        sender->progress();
       } else {
-        add_step(part.end);
+        add_launch(part.end);
       }
       first = part.end + 1;
     }
@@ -168,19 +168,19 @@ class GpuExecutor : public Executor {
   }
 
   Miss explain(size_t index) {
-    const ir::Step& step = steps_[index];
-    const bool is_guard = step.op == ir::Op::Guard;
-    const Tensor found =
-        is_guard ? Tensor(step.inputs[0].dtype, step.inputs[0].shape) : Tensor(DType::Float64, {});
+    const ir::Launch& launch = launches_[index];
+    const bool is_guard = launch.op == ir::Op::Guard;
+    const Tensor found = is_guard ? Tensor(launch.inputs[0].dtype, launch.inputs[0].shape)
+                                  : Tensor(DType::Float64, {});
     gpu_.download(found.data(), bindings_.addresses()[bindings_.evidence()], found.bytes());
-    if (!is_guard) fail_check(step, found.item());
+    if (!is_guard) fail_check(launch, found.item());
     return {static_cast<size_t>(std::ranges::find(guarded_, index) - guarded_.begin()), found};
   }
 
   Context& context_;
   Gpu& gpu_;
   Program& program_;
-  const std::vector<ir::Step>& steps_;
+  const std::vector<ir::Launch>& launches_;
   Bindings bindings_;
   std::vector<std::unique_ptr<Plan>> checks_;  // For each step.
   std::vector<size_t> guarded_;                // The step of each guard.

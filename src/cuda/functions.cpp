@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "core/fail.hpp"
-#include "core/files.hpp"
+#include "core/platform/files.hpp"
 #include "core/random.hpp"
 #include "onnxgrad/threads.hpp"
 

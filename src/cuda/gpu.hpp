@@ -27,7 +27,7 @@ struct MatmulSpec {
   auto operator<=>(const MatmulSpec&) const = default;
 };
 
-/// Its first element is aligned to kMirrorAlignment.
+/// Its first element is aligned to kDeviceAlignment.
 struct Operand {
   DType dtype;
   Shape shape;

@@ -4,7 +4,7 @@
 #include <bit>
 #include <numeric>
 
-#include "core/memory.hpp"
+#include "core/platform/memory.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
@@ -78,7 +78,7 @@ View entry_of(View view, int64_t index) {
 }
 
 uint32_t alignment_of(const View& view) {
-  return static_cast<uint32_t>(std::gcd(address_of(view).value, int64_t{kMirrorAlignment}));
+  return static_cast<uint32_t>(std::gcd(address_of(view).value, int64_t{kDeviceAlignment}));
 }
 
 int64_t grain_of(int64_t length, const std::vector<View>& views) {
@@ -86,15 +86,15 @@ int64_t grain_of(int64_t length, const std::vector<View>& views) {
   return length;
 }
 
-Plan::Plan(Context& shared, const ir::Step& step) : context(shared), commits(step.commits) {
+Plan::Plan(Context& shared, const ir::Launch& launch) : context(shared), commits(launch.commits) {
   const auto add = [&](const View& view, bool is_written) {
     const auto [first, end] = bytes_of(view);
     if (view.buffer != ir::kIotaBuffer)
       extents_.push_back({view.buffer, first, end, is_written ? SIZE_MAX : 0});
   };
-  step.each_read([&](const View& view) { add(view, false); });
-  step.each_write([&](const View& view) { add(view, true); });
-  add(status_view(), ir::is_effect(step.op));
+  launch.each_read([&](const View& view) { add(view, false); });
+  launch.each_write([&](const View& view) { add(view, true); });
+  add(status_view(), ir::is_effect(launch.op));
 }
 
 View Plan::scratch(View view) {

@@ -25,12 +25,12 @@ View transposed(const View& view);
 View sliced(View view, size_t axis, int64_t first, int64_t count);
 /// One entry of the first axis.
 View entry_of(View view, int64_t index);
-/// Of its first element, up to kMirrorAlignment.
+/// Of its first element, up to kDeviceAlignment.
 uint32_t alignment_of(const View& view);
 
 class Plan : public Kernel {
  public:
-  Plan(Context& shared, const ir::Step& step);
+  Plan(Context& shared, const ir::Launch& launch);
   void run(const Frame& frame) override;
 
   /// Gives a view its place, unless it has one.
@@ -83,38 +83,39 @@ void add_copy(Plan& plan, const View& source, const View& target);
 
 /// Where a library may write a step's product, with its strides: the place of a store, if that is
 /// safe, and else scratch that has no place yet.
-View home_of_product(const Plan& plan, const ir::Step& step);
+View home_of_product(const Plan& plan, const ir::Launch& launch);
 /// Runs the step's expression on a product, of any strides, that lies in memory.
-void add_epilogue(Plan& plan, const ir::Step& step, const View& product);
+void add_epilogue(Plan& plan, const ir::Launch& launch, const View& product);
 
-/// Returns where the product lies: at `wished`, which may have no place yet, if that is possible.
-View add_product(Plan& plan, const View& a, const View& b, const View& wished);
+/// Returns where the product lies: at `preferred`, which may have no place yet, if that is
+/// possible.
+View add_product(Plan& plan, const View& a, const View& b, const View& preferred);
 /// `target` has a place.
 void add_product_into(Plan& plan, const View& a, const View& b, const View& target);
 
 /// Returns the name of the algorithm that it has chosen.
-std::string_view add_conv(Plan& plan, const ir::Step& step);
+std::string_view add_conv(Plan& plan, const ir::Launch& launch);
 /// Returns false if it does not suit.
-bool try_winograd(Plan& plan, const ir::Step& step);
+bool try_winograd(Plan& plan, const ir::Launch& launch);
 /// Pools, their gradients, and convolutions without a library.
-void add_window(Plan& plan, const ir::Step& step);
+void add_window(Plan& plan, const ir::Launch& launch);
 /// Each filter has one channel of its own.
-bool is_depthwise(const ir::Step& step);
+bool is_depthwise(const ir::Launch& launch);
 /// The matrix of what the window sees of `image`: [pixels of `output`, taps * channels].
 View add_patches(Plan& plan, const ir::Window& window, const View& image, const View& output,
                  DType dtype);
-void add_softmax(Plan& plan, const ir::Step& step);
-void add_attention(Plan& plan, const ir::Step& step);
+void add_softmax(Plan& plan, const ir::Launch& launch);
+void add_attention(Plan& plan, const ir::Launch& launch);
 /// Returns false if the heads are too wide for a block.
-bool try_tiled_attention(Plan& plan, const ir::Step& step);
+bool try_tiled_attention(Plan& plan, const ir::Launch& launch);
 /// The kernels' Scoring.
-std::string scoring_of(Source& source, const ir::Step& step, const std::string& first_row,
+std::string scoring_of(Source& source, const ir::Launch& launch, const std::string& first_row,
                        int64_t rows);
 /// An array, and the place in it of a `row` and a `key`.
 using Locate = std::function<std::pair<std::string, std::string>(const View&)>;
 /// The kernels' functions that read the two masks, and the one that takes the bias's gradient.
-std::string masks_of(const ir::Step& step, bool gives_gradient, const Locate& locate);
-void add_recurrence(Plan& plan, const ir::Step& step);
-void add_indexing(Plan& plan, const ir::Step& step);
+std::string masks_of(const ir::Launch& launch, bool gives_gradient, const Locate& locate);
+void add_recurrence(Plan& plan, const ir::Launch& launch);
+void add_indexing(Plan& plan, const ir::Launch& launch);
 
 }  // namespace onnxgrad::cuda

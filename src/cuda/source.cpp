@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "core/narrow.hpp"
-#include "cpu/lanes.hpp"
+#include "cpu/expression/lanes.hpp"
 
 namespace onnxgrad::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "core/fail.hpp"
-#include "transforms/schedule.hpp"
+#include "passes/schedule/schedule.hpp"
 
 namespace onnxgrad::cuda {
 

@@ -20,7 +20,7 @@ bool is_index(const std::string& name) {
 }  // namespace
 
 std::vector<std::string> classes_for(std::vector<std::string> names, const Wanted& wanted) {
-  const std::vector<std::string>& known = wanted.conventions.classes;
+  const std::vector<std::string>& known = wanted.preprocessing.classes;
   const std::set<std::string> lookup(known.begin(), known.end());
   const auto unknown =
       std::ranges::find_if(names, [&](const std::string& name) { return !lookup.contains(name); });
@@ -86,7 +86,7 @@ std::vector<int64_t> labels_of(const std::vector<std::string>& classes) {
 }
 
 std::vector<std::string> renumbered_classes(const Tensor& labels, const Wanted& wanted) {
-  if (!wanted.takes_classes || !wanted.outputs || !wanted.conventions.classes.empty() ||
+  if (!wanted.takes_classes || !wanted.outputs || !wanted.preprocessing.classes.empty() ||
       labels.rank() == 0 || labels.size() != labels.shape()[0] ||
       (*wanted.outputs == 1 && is_float(labels.dtype())))
     return {};

@@ -11,7 +11,7 @@
 #include "core/fail.hpp"
 #include "core/random.hpp"
 #include "core/shape.hpp"
-#include "data/arrays.hpp"
+#include "data/arrays/arrays.hpp"
 #include "data/classes.hpp"
 
 namespace onnxgrad::data {
@@ -73,15 +73,15 @@ Loader::Loader(const Data& data, const Wanted& wanted, std::string purpose)
     samples_ = open_samples(*dataset, wanted);
   } else {
     batches_ = std::get<Batches>(data);
-    samples_.conventions = wanted.conventions;
+    samples_.preprocessing = wanted.preprocessing;
   }
   if (samples_.count > kMostSamples)
     fail("{}: {} samples are over the limit of 2^32", name_, samples_.count);
   rows_.resize(samples_.count);
   std::iota(rows_.begin(), rows_.end(), 0);
-  if (!wanted.takes_classes || !samples_.conventions.classes.empty()) return;
+  if (!wanted.takes_classes || !samples_.preprocessing.classes.empty()) return;
   if (const Tensor labels = array(wanted.labels[0]); labels.defined())
-    samples_.conventions.classes = renumbered_classes(labels, wanted);
+    samples_.preprocessing.classes = renumbered_classes(labels, wanted);
 }
 
 void Loader::set_batch_size(int64_t size) {

@@ -4,10 +4,10 @@
 #include "core/fail.hpp"
 #include "core/shape.hpp"
 #include "core/text.hpp"
-#include "data/image_folder.hpp"
-#include "data/npz.hpp"
-#include "data/safetensors.hpp"
-#include "data/table.hpp"
+#include "data/arrays/npz.hpp"
+#include "data/arrays/safetensors.hpp"
+#include "data/images/image_folder.hpp"
+#include "data/tables/table.hpp"
 
 namespace onnxgrad::data {
 namespace {

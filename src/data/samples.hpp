@@ -9,7 +9,7 @@
 namespace onnxgrad::data {
 
 /// How a model's training data was read, so that other data is read alike. Each may be empty.
-struct Conventions {
+struct Preprocessing {
   std::vector<std::string> classes{}, columns{};
   std::vector<int64_t> image_size{};
   std::vector<double> mean{}, std{};
@@ -22,7 +22,7 @@ struct Wanted {
   std::vector<ValueInfo> inputs{};
   std::vector<std::string> labels{};  // Their keys in a batch.
   std::optional<int64_t> outputs{};   // For each sample, if the file declares it.
-  Conventions conventions{};
+  Preprocessing preprocessing{};
   bool is_training = false;  // Only then may the data bring new classes and columns.
   /// Whether the loss can take the labels for classes, and the label that it skips.
   bool takes_classes = false;
@@ -44,7 +44,7 @@ struct Samples {
       rescaled{};
   enum Kind : uint8_t { OfArrays, OfTable, OfImages } kind = OfArrays;
   bool has_named_labels = false;
-  Conventions conventions{};
+  Preprocessing preprocessing{};
   std::string summary{};               // Of the choices that were made in reading.
   std::vector<std::string> skipped{};  // Each damaged file that is left out, and the cause.
 };

@@ -1,11 +1,11 @@
 // Adding nodes: merging equal ones, folding constants, and computing values for guards.
 #include "graph/graph.hpp"
 
+#include "core/device_copy.hpp"
 #include "core/fail.hpp"
 #include "core/interrupt.hpp"
-#include "core/mirror.hpp"
 #include "core/random.hpp"
-#include "graph/elementwise.hpp"
+#include "graph/builders/elementwise.hpp"
 
 namespace onnxgrad::ir {
 namespace {
@@ -28,7 +28,7 @@ uint64_t hash_of(const Node& node) {
     if (tensor.size() <= Stored::kSmall) {
       mix(std::hash<std::string_view>()({tensor.data<char>(), tensor.bytes()}));
     } else {
-      mix(reinterpret_cast<uintptr_t>(Mirror::identity_of(tensor)));
+      mix(reinterpret_cast<uintptr_t>(DeviceCopy::identity_of(tensor)));
     }
   }
   return hash;

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "core/mirror.hpp"
+#include "core/device_copy.hpp"
 
 namespace onnxgrad::ir {
 
@@ -21,7 +21,7 @@ bool Stored::operator==(const Stored& other) const {
   const Tensor& b = other.tensor;
   if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
   if (a.size() == 0 ||
-      (Mirror::identity_of(a) == Mirror::identity_of(b) && a.strides() == b.strides()))
+      (DeviceCopy::identity_of(a) == DeviceCopy::identity_of(b) && a.strides() == b.strides()))
     return true;
   return a.size() <= kSmall && a.is_contiguous() && b.is_contiguous() &&
          std::memcmp(a.data(), b.data(), a.bytes()) == 0;

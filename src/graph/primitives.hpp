@@ -30,7 +30,7 @@ namespace onnxgrad::ir {
   X(Gather)         /* Along: (data, indices) */                                                  \
   X(Scatter)        /* Along: (base, indices, updates) */                                         \
   X(Reduce)         /* Combiner, over the axes that become size 1 */                              \
-  X(Tally)          /* float: the int64 count of elements that are not smaller in size */         \
+  X(OverflowCount)  /* float: the int64 count of elements that are not smaller in size */         \
   X(MatMul)         /* ([batch..., m, k], [batch..., k, n]) */                                    \
   X(Conv)           /* Window: (image, weight) */                                                 \
   X(ConvDataGrad)   /* Window: (output gradient, weight) */                                       \
@@ -168,23 +168,23 @@ struct Host {
 using HostFunction = std::shared_ptr<const Host>;
 
 /// Exchanges state with other replicas while a program goes on. Neither call can fail.
-class Courier {
+class BucketSender {
  public:
-  virtual ~Courier() = default;
+  virtual ~BucketSender() = default;
   virtual void send(int bucket) = 0;
   /// Is called after each step, from the first Send on.
   virtual void progress() = 0;
 };
 
-struct Parcel {
-  Courier* courier;
+struct GradientBucket {
+  BucketSender* sender;
   int bucket;
-  bool operator==(const Parcel&) const = default;
+  bool operator==(const GradientBucket&) const = default;
 };
 
-using Attributes =
-    std::variant<std::monostate, Slot, Stored, ScalarOp, Axes, Regions, Combiner, Along, Window,
-                 Normalization, Bounds, HostFunction, Name, float, Scoring, bool, Parcel, CellKind>;
+using Attributes = std::variant<std::monostate, Slot, Stored, ScalarOp, Axes, Regions, Combiner,
+                                Along, Window, Normalization, Bounds, HostFunction, Name, float,
+                                Scoring, bool, GradientBucket, CellKind>;
 
 /// The part of a training step that a node belongs to.
 enum class Phase : uint8_t { Forward, Loss, Backward, Update };

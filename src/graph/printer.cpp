@@ -19,7 +19,9 @@ struct AttributePrinter {
   Text operator()(const Name& name) const { return printable(name.text); }
   Text operator()(float limit) const { return fmt::format("limit={}", limit); }
   Text operator()(bool is_present) const { return is_present ? "" : "absent"; }
-  Text operator()(const Parcel& each) const { return fmt::format("bucket={}", each.bucket); }
+  Text operator()(const GradientBucket& each) const {
+    return fmt::format("bucket={}", each.bucket);
+  }
   Text operator()(CellKind cell) const { return cell == CellKind::Lstm ? "lstm" : "gru"; }
   Text operator()(const Regions& regions) const {
     std::vector<Text> all;

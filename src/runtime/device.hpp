@@ -1,8 +1,8 @@
 // What the runtime needs from a device.
 #pragma once
 
+#include "passes/target.hpp"
 #include "runtime/links.hpp"
-#include "transforms/target.hpp"
 
 namespace onnxgrad {
 
@@ -68,8 +68,8 @@ class Device {
   /// How many more bytes an arena may have, so that steps need not wait for one another's memory.
   virtual size_t slack() const { return 0; }
   virtual ir::Target target() const = 0;
-  /// `step` outlives the kernel.
-  virtual std::unique_ptr<Kernel> prepare(const ir::Step& step, int workers) const = 0;
+  /// `launch` outlives the kernel.
+  virtual std::unique_ptr<Kernel> prepare(const ir::Launch& launch, int workers) const = 0;
   virtual std::unique_ptr<Executor> executor_for(Program& program) const;
   /// Null if replicas must exchange through the host's memory. All call this together.
   virtual std::unique_ptr<Links> link(Replicas& /*replicas*/) const { return nullptr; }

@@ -30,7 +30,7 @@ Edges even_edges(int64_t size, int replicas) {
 
 void Exchange::start_gathering(const Tensor& dense, const Edges& edges) const {
   if (links_) {
-    char* const memory = static_cast<char*>(Mirror(dense, true).on(links_->queue, true));
+    char* const memory = static_cast<char*>(DeviceCopy(dense, true).on(links_->queue, true));
     const size_t size = size_of(dense.dtype());
     for (int root = 0; root < replicas_.size(); ++root) {
       if (const int64_t count = edges[root + 1] - edges[root]; count > 0)
@@ -57,9 +57,9 @@ int Exchange::add(const Tensor& dense, Edges edges) {
   const int64_t round = std::min(dense.size(), std::max(kLargestRound / others, kSmallestMessage));
   if (round > round_size_) received_ = Tensor(DType::Float64, {round * others});
   round_size_ = std::max(round_size_, round);
-  buckets_.push_back({dense, std::move(edges), Mirror(dense, links_ != nullptr)});
+  buckets_.push_back({dense, std::move(edges), DeviceCopy(dense, links_ != nullptr)});
   // The gradients within it then share this mirror.
-  if (links_) buckets_.back().mirror.on(links_->queue, false);
+  if (links_) buckets_.back().device_copy.on(links_->queue, false);
   return static_cast<int>(buckets_.size()) - 1;
 }
 
@@ -116,7 +116,7 @@ void Exchange::progress() {
   while (current_ < buckets_.size() && buckets_[current_].is_ready) {
     if (links_) {
       Bucket& bucket = buckets_[current_++];
-      links_->start_sum(bucket.mirror.on(links_->queue, true), bucket.memory.dtype(),
+      links_->start_sum(bucket.device_copy.on(links_->queue, true), bucket.memory.dtype(),
                         bucket.memory.size());
       continue;
     }
@@ -144,7 +144,7 @@ void Exchange::finish() {
 void sum_over(Replicas& replicas, std::string_view purpose, const Tensor& dense) {
   Exchange exchange(replicas, true);
   if (dense.size() > 0) exchange.add(dense, even_edges(dense.size(), replicas.size()));
-  replicas.meet(fmt::format("{}, with {} numbers", purpose, dense.size()));
+  replicas.barrier(fmt::format("{}, with {} numbers", purpose, dense.size()));
   exchange.open();
   exchange.finish();
 }

@@ -15,7 +15,7 @@ Edges even_edges(int64_t size, int replicas);
 /// Each replica adds up one range of each bucket, always in the same order, and may then pass that
 /// on. So all get the same bits, whatever algorithms MPI chooses. Over links, all get each whole
 /// sum.
-class Exchange : public ir::Courier {
+class Exchange : public ir::BucketSender {
  public:
   Exchange(Replicas& replicas, bool gathers, std::unique_ptr<Links> links = nullptr)
       : replicas_(replicas), gathers_(gathers), links_(std::move(links)) {}
@@ -38,7 +38,7 @@ class Exchange : public ir::Courier {
   struct Bucket {
     Tensor memory;
     Edges edges;
-    Mirror mirror;
+    DeviceCopy device_copy;
     bool is_ready = false;
   };
 

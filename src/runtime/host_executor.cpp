@@ -7,16 +7,16 @@
 namespace onnxgrad {
 namespace {
 
-void check_all(const ir::Step& step, const Frame& frame) {
-  const auto& bounds = std::get<ir::Bounds>(step.attributes);
-  const ir::View& view = step.inputs[0];
+void check_all(const ir::Launch& launch, const Frame& frame) {
+  const auto& bounds = std::get<ir::Bounds>(launch.attributes);
+  const ir::View& view = launch.inputs[0];
   std::array<double, 256> values;
   for (int64_t done = 0; done < view.size(); done += std::ssize(values)) {
     const int64_t count = std::min<int64_t>(view.size() - done, std::ssize(values));
     load_elements(view.dtype, advance(frame.at(view), done, size_of(view.dtype)), 1, count,
                   values.data());
     for (const double value : std::span(values).first(count)) {
-      if (!(value >= bounds.lowest && value <= bounds.highest)) fail_check(step, value);
+      if (!(value >= bounds.lowest && value <= bounds.highest)) fail_check(launch, value);
     }
   }
 }
@@ -35,27 +35,27 @@ class HostExecutor : public Executor {
                           std::byte* arena) override {
     using Clock = std::chrono::steady_clock;
     bind(inputs, outputs, arena);
-    std::vector<double>& seconds = program_.step_seconds;
-    const std::vector<ir::Step>& steps = program_.schedule().steps;
+    std::vector<double>& seconds = program_.launch_seconds;
+    const std::vector<ir::Launch>& launches = program_.schedule().launches;
     const Frame frame{addresses_.data(), nullptr, nullptr, 0};
     size_t guard = 0;
-    ir::Courier* courier = nullptr;
-    for (size_t index = 0; index < steps.size(); ++index) {
+    ir::BucketSender* sender = nullptr;
+    for (size_t index = 0; index < launches.size(); ++index) {
       const Clock::time_point start = seconds.empty() ? Clock::time_point() : Clock::now();
-      const ir::Step& step = steps[index];
-      if (!ir::is_effect(step.op)) {
+      const ir::Launch& launch = launches[index];
+      if (!ir::is_effect(launch.op)) {
         program_.run_kernel(index, addresses_, arena);
-      } else if (const auto* parcel = std::get_if<ir::Parcel>(&step.attributes)) {
-        courier = parcel->courier;
-        courier->send(parcel->bucket);
-      } else if (step.op == ir::Op::Check) {
-        check_all(step, frame);
-      } else if (const ir::View& view = step.inputs[0];
+      } else if (const auto* bucket = std::get_if<ir::GradientBucket>(&launch.attributes)) {
+        sender = bucket->sender;
+        sender->send(bucket->bucket);
+      } else if (launch.op == ir::Op::Check) {
+        check_all(launch, frame);
+      } else if (const ir::View& view = launch.inputs[0];
                  !holds(program_.guards()[guard++], frame.at(view))) {
         return Miss{guard - 1,
                     Tensor(view.dtype, view.shape, view.strides, frame.at(view)).clone()};
       }
-      if (courier != nullptr) courier->progress();
+      if (sender != nullptr) sender->progress();
       if (!seconds.empty())
         seconds[index] += std::chrono::duration<double>(Clock::now() - start).count();
     }

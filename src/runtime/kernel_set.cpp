@@ -5,10 +5,10 @@
 
 namespace onnxgrad {
 
-Call KernelSet::prepare(const ir::Step& step, const Device& device, int workers) {
+Call KernelSet::prepare(const ir::Launch& launch, const Device& device, int workers) {
   Call call{nullptr, {ir::kIotaBuffer}};
-  ir::Step own = step;
-  uint64_t hash = random_bits(static_cast<uint64_t>(step.op), step.expression.code.size());
+  ir::Launch own = launch;
+  uint64_t hash = random_bits(static_cast<uint64_t>(launch.op), launch.expression.code.size());
   const auto renumber = [&](ir::View& view) {
     if (!contains(call.buffers, view.buffer)) call.buffers.push_back(view.buffer);
     view.buffer =
@@ -18,11 +18,12 @@ Call KernelSet::prepare(const ir::Step& step, const Device& device, int workers)
   own.each_read(renumber);
   std::ranges::for_each(own.outputs, renumber);
   for (ir::Store& store : own.expression.stores) renumber(store.view);
-  for (ir::Tally& tally : own.expression.tallies) renumber(tally.view);
+  for (ir::OverflowCount& overflow_count : own.expression.overflow_counts)
+    renumber(overflow_count.view);
   own.product.buffer = -1;
 
   for (auto [found, end] = by_hash_.equal_range(hash); found != end; ++found) {
-    const ir::Step& other = found->second->step;
+    const ir::Launch& other = found->second->launch;
     if (other.op == own.op && other.commits == own.commits && other.attributes == own.attributes &&
         other.inputs == own.inputs && other.outputs == own.outputs &&
         other.product == own.product && other.expression == own.expression &&
@@ -32,7 +33,7 @@ Call KernelSet::prepare(const ir::Step& step, const Device& device, int workers)
     }
   }
   Entry& entry = entries_.emplace_back(Entry{std::move(own), nullptr});
-  entry.kernel = device.prepare(entry.step, workers);
+  entry.kernel = device.prepare(entry.launch, workers);
   by_hash_.emplace(hash, &entry);
   call.kernel = entry.kernel.get();
   return call;

@@ -16,12 +16,12 @@ struct Call {
 
 class KernelSet {
  public:
-  Call prepare(const ir::Step& step, const Device& device, int workers);
+  Call prepare(const ir::Launch& launch, const Device& device, int workers);
   size_t size() const { return entries_.size(); }
 
  private:
   struct Entry {
-    ir::Step step;  // With its buffers numbered as they first appear.
+    ir::Launch launch;  // With its buffers numbered as they first appear.
     std::unique_ptr<Kernel> kernel;
   };
 

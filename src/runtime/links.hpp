@@ -1,7 +1,7 @@
 // What replicas on GPUs need from NCCL.
 #pragma once
 
-#include "core/mirror.hpp"
+#include "core/device_copy.hpp"
 
 namespace onnxgrad {
 

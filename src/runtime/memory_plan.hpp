@@ -1,7 +1,7 @@
 // Fixing where each temporary lies in the arena.
 #pragma once
 
-#include "transforms/schedule.hpp"
+#include "passes/schedule/schedule.hpp"
 
 namespace onnxgrad {
 

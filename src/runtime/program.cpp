@@ -5,10 +5,10 @@
 
 #include "core/fail.hpp"
 #include "core/interrupt.hpp"
-#include "core/memory.hpp"
-#include "transforms/pipeline.hpp"
-#include "transforms/print_schedule.hpp"
-#include "transforms/rematerialize.hpp"
+#include "core/platform/memory.hpp"
+#include "passes/pipeline.hpp"
+#include "passes/rematerialize.hpp"
+#include "passes/schedule/printer.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -43,8 +43,8 @@ Program::Program(std::unique_ptr<ir::Graph> graph, const Device& device,
     ir::after_pass(schedule_, "rematerialize", trace.get());
   }
   if (trace && trace->dumps()) trace->dump("kernels", to_string());
-  for (const ir::Step& step : schedule_.steps) {
-    if (step.op == Op::Guard) guards_.push_back(std::get<ir::Stored>(step.attributes).tensor);
+  for (const ir::Launch& launch : schedule_.launches) {
+    if (launch.op == Op::Guard) guards_.push_back(std::get<ir::Stored>(launch.attributes).tensor);
   }
   executor_ = device.executor_for(*this);
 }
@@ -53,11 +53,11 @@ void Program::prepare(const Device& device, bool in_place, size_t slack) {
   calls_.clear();
   worker_bytes_ = 0;
   std::vector<size_t> scratch_bytes;
-  for (ir::Step& step : schedule_.steps) {
+  for (ir::Launch& launch : schedule_.launches) {
     poll_interrupt();
-    step.commits = schedule_.writes_state(step);
+    launch.commits = schedule_.writes_state(launch);
     const Call& call = calls_.emplace_back(
-        ir::is_effect(step.op) ? Call() : kernels_.prepare(step, device, workers_));
+        ir::is_effect(launch.op) ? Call() : kernels_.prepare(launch, device, workers_));
     const Kernel* kernel = call.kernel;
     arguments_.resize(std::max(arguments_.size(), call.buffers.size()));
     size_t& bytes = scratch_bytes.emplace_back(kernel ? aligned(kernel->shared_bytes) : 0);
@@ -94,7 +94,7 @@ std::string Program::to_string() const {
     if (kernel == nullptr) return std::string();
     std::string text = fmt::format("  kernel {}\n", kernel->name);
     for (const std::string& line : kernel->reasons) text += fmt::format("  # {}\n", line);
-    schedule_.steps[index].each_write([&](const ir::View& view) {
+    schedule_.launches[index].each_write([&](const ir::View& view) {
       if (offsets.contains(view.buffer))
         text += fmt::format("  # temp{} is at byte {} of the arena\n", view.buffer,
                             offsets.at(view.buffer));
@@ -102,20 +102,20 @@ std::string Program::to_string() const {
     return text;
   };
   return fmt::format("# {} steps and {} kernels, in an arena of {} bytes.\n{}",
-                     schedule_.steps.size(), kernel_count(), arena_bytes(),
+                     schedule_.launches.size(), kernel_count(), arena_bytes(),
                      ir::to_string(schedule_, note));
 }
 
 size_t Program::activation_bytes() const {
   std::vector<size_t> waiting(schedule_.buffers.size());
   size_t total = 0;
-  for (const ir::Step& step : schedule_.steps) {
-    if (step.phase < ir::Phase::Backward) {
-      step.each_write([&](const ir::View& view) {
+  for (const ir::Launch& launch : schedule_.launches) {
+    if (launch.phase < ir::Phase::Backward) {
+      launch.each_write([&](const ir::View& view) {
         waiting[view.buffer] = schedule_.buffers[view.buffer].bytes;
       });
     } else {
-      step.each_read(
+      launch.each_read(
           [&](const ir::View& view) { total += std::exchange(waiting[view.buffer], 0); });
     }
   }
@@ -132,10 +132,10 @@ void Program::prepare_outputs(std::vector<Tensor>& outputs) const {
   }
 }
 
-void Program::run_kernel(size_t step, std::span<void* const> addresses, std::byte* arena) {
-  const Call& call = calls_[step];
+void Program::run_kernel(size_t launch, std::span<void* const> addresses, std::byte* arena) {
+  const Call& call = calls_[launch];
   for (size_t i = 0; i < call.buffers.size(); ++i) arguments_[i] = addresses[call.buffers[i]];
-  Frame frame{arguments_.data(), arena + plan_.scratch[step], arena + plan_.bytes, worker_bytes_};
+  Frame frame{arguments_.data(), arena + plan_.scratch[launch], arena + plan_.bytes, worker_bytes_};
   if (call.kernel->worker_bytes > kMostKeptScratch) {
     frame.worker_scratch = frame.shared_scratch + aligned(call.kernel->shared_bytes);
     frame.worker_pitch = aligned(call.kernel->worker_bytes);
@@ -164,9 +164,9 @@ ir::Evaluator evaluator_on(const Device& device) {
   };
 }
 
-void fail_check(const ir::Step& step, double value) {
-  fail("{}{}", step.origin ? *step.origin + ": " : "",
-       fmt::format(fmt::runtime(std::get<ir::Bounds>(step.attributes).message), value));
+void fail_check(const ir::Launch& launch, double value) {
+  fail("{}{}", launch.origin ? *launch.origin + ": " : "",
+       fmt::format(fmt::runtime(std::get<ir::Bounds>(launch.attributes).message), value));
 }
 
 bool holds(const Tensor& expected, const void* found) {

@@ -41,9 +41,9 @@ class Program {
   void prepare_outputs(std::vector<Tensor>& outputs) const;
 
   /// For executors. `addresses` has one for each of the schedule's buffers.
-  void run_kernel(size_t step, std::span<void* const> addresses, std::byte* arena);
+  void run_kernel(size_t launch, std::span<void* const> addresses, std::byte* arena);
   /// Null for an effect.
-  Kernel* kernel_of(size_t step) const { return calls_[step].kernel; }
+  Kernel* kernel_of(size_t launch) const { return calls_[launch].kernel; }
 
   const ir::Schedule& schedule() const { return schedule_; }
   const MemoryPlan& memory_plan() const { return plan_; }
@@ -58,7 +58,7 @@ class Program {
   size_t arena_bytes() const { return plan_.bytes + workers_ * worker_bytes_; }
 
   /// While this is not empty, a run adds each step's seconds to it.
-  std::vector<double> step_seconds;
+  std::vector<double> launch_seconds;
 
  private:
   /// Finds the kernels and the places for `schedule_`.
@@ -80,7 +80,7 @@ class Program {
 ir::Evaluator evaluator_on(const Device& device);
 
 /// Raises the error of a Check that has seen `value`.
-[[noreturn]] void fail_check(const ir::Step& step, double value);
+[[noreturn]] void fail_check(const ir::Launch& launch, double value);
 
 /// Whether the bits of a contiguous tensor lie at `found`.
 bool holds(const Tensor& expected, const void* found);

@@ -2,13 +2,13 @@
 #include "runtime/program_cache.hpp"
 
 #include "core/fail.hpp"
-#include "transforms/pipeline.hpp"
+#include "passes/pipeline.hpp"
 
 namespace onnxgrad {
 namespace {
 
 constexpr size_t kMostPrograms = 64;
-constexpr size_t kMostSteps = 20000;  // Over all programs, whose size follows their steps.
+constexpr size_t kMostLaunches = 20000;  // Over all programs, whose size follows their steps.
 
 }  // namespace
 
@@ -35,10 +35,10 @@ void ProgramCache::compile(std::string_view kind, std::span<const Tensor> inputs
   entry.program = std::make_unique<Program>(std::move(graph), device_, options);
   entries_.push_front(std::move(entry));
 
-  size_t steps = 0;
-  for (const Entry& kept : entries_) steps += kept.program->schedule().steps.size();
-  while (entries_.size() > kMostPrograms || (steps > kMostSteps && entries_.size() > 4)) {
-    steps -= entries_.back().program->schedule().steps.size();
+  size_t launches = 0;
+  for (const Entry& kept : entries_) launches += kept.program->schedule().launches.size();
+  while (entries_.size() > kMostPrograms || (launches > kMostLaunches && entries_.size() > 4)) {
+    launches -= entries_.back().program->schedule().launches.size();
     entries_.pop_back();
   }
 }
@@ -67,7 +67,7 @@ void ProgramCache::run(std::string_view kind, std::span<const Tensor> inputs,
       fail("a value that decides a shape or a branch changed while it was being read");
     }
     latest().prepare_outputs(outputs);
-    latest().step_seconds.assign(is_timed_ ? latest().schedule().steps.size() : 0, 0);
+    latest().launch_seconds.assign(is_timed_ ? latest().schedule().launches.size() : 0, 0);
     std::optional<Miss> miss = latest().run(inputs, outputs, arena);
     if (!miss) return;
     seen.assign(latest().guards().begin(),

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "core/fail.hpp"
-#include "core/plugin.hpp"
+#include "core/platform/plugin.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -136,7 +136,7 @@ std::vector<std::string> Replicas::gather(std::string_view purpose, std::string_
   return texts;
 }
 
-void Replicas::meet(std::string_view purpose) { gather(purpose, ""); }
+void Replicas::barrier(std::string_view purpose) { gather(purpose, ""); }
 
 void Replicas::tell(Status status, std::string_view cause) {
   if (fault_.empty() && !has_ended_) convene(status, "", cause);
@@ -165,11 +165,11 @@ void Replicas::together(std::string_view purpose, const std::function<void()>& w
     tell(Status::Interrupted, "");
     throw;
   }
-  meet(fmt::format("the end of {}", purpose));
+  barrier(fmt::format("the end of {}", purpose));
 }
 
 void Replicas::broadcast(std::string_view purpose, const std::vector<std::span<char>>& memory) {
-  meet(purpose);
+  barrier(purpose);
   for (const std::span<char> bytes : memory) {
     for (size_t done = 0; done < bytes.size(); done += kLongestBroadcast)
       transport_.broadcast(&bytes[done],

@@ -28,7 +28,7 @@ class Replicas {
   bool were_interrupted() const { return were_interrupted_; }
 
   // The rest is for use within `together`. Replicas that come with different purposes raise.
-  void meet(std::string_view purpose);
+  void barrier(std::string_view purpose);
   /// Returns each replica's text.
   std::vector<std::string> gather(std::string_view purpose, std::string_view text);
   /// Those of rank 0 replace the others'.

@@ -2,8 +2,8 @@
 #include "onnxgrad/builder.hpp"
 
 #include "core/fail.hpp"
-#include "onnx/making.hpp"
-#include "onnx/node_writer.hpp"
+#include "onnx/io/node_writer.hpp"
+#include "onnx/io/proto_builders.hpp"
 
 namespace onnxgrad {
 

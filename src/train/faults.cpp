@@ -4,8 +4,8 @@
 
 #include "core/narrow.hpp"
 #include "graph/builders.hpp"
+#include "passes/simplify.hpp"
 #include "train/trainer_state.hpp"
-#include "transforms/simplify.hpp"
 
 namespace onnxgrad {
 
@@ -62,7 +62,7 @@ void Trainer::State::fail_on_gradients(const Tensors& batch, const std::string& 
   static const Tensors kNone;
   const std::string cause = fmt::format("{} in {}", kUpdatesNotFinite, how_often);
   within(cause, [&] {
-    task_ = Task::Gradients;
+    purpose_ = Purpose::Gradients;
     output_gradients_ = &kNone;
     if (!batch.empty() && !objective.factors().empty()) {
       feed(batch);

@@ -1,9 +1,9 @@
 // Turning a caller's arrays into a program's inputs.
 #pragma once
 
-#include "onnx/lowering.hpp"
+#include "onnx/lower/lowering.hpp"
+#include "passes/autodiff/autodiff.hpp"
 #include "train/model_state.hpp"
-#include "transforms/autodiff.hpp"
 
 namespace onnxgrad {
 

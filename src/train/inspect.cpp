@@ -1,8 +1,8 @@
 // Describing a model without running it.
 #include "core/text.hpp"
-#include "onnx/registry.hpp"
-#include "onnx/structure.hpp"
-#include "onnx/ties.hpp"
+#include "onnx/edit/structure.hpp"
+#include "onnx/edit/ties.hpp"
+#include "onnx/lower/registry.hpp"
 #include "train/model_state.hpp"
 
 namespace onnxgrad {

@@ -6,15 +6,15 @@
 #include "cpu/cpu_device.hpp"
 #include "cuda/cuda_device.hpp"
 #include "graph/builders.hpp"
-#include "onnx/file_classes.hpp"
-#include "onnx/functions.hpp"
-#include "onnx/head.hpp"
-#include "onnx/making.hpp"
-#include "onnx/scaling.hpp"
-#include "onnx/ties.hpp"
-#include "onnx/unfuse.hpp"
-#include "train/conventions.hpp"
+#include "onnx/edit/file_classes.hpp"
+#include "onnx/edit/head.hpp"
+#include "onnx/edit/scaling.hpp"
+#include "onnx/edit/ties.hpp"
+#include "onnx/edit/unfuse.hpp"
+#include "onnx/io/proto_builders.hpp"
+#include "onnx/lower/functions.hpp"
 #include "train/feed.hpp"
+#include "train/preprocessing.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -205,7 +205,7 @@ Tensor borrow_from_gpu(int gpu, DType dtype, const Shape& shape, const Strides& 
   check_shape(shape);
   if (strides.size() != shape.size())
     fail("the strides {} do not fit the shape {}", strides, shape);
-  return Mirror::borrow(dtype, shape, strides, data, std::move(owner), cuda::lender(gpu));
+  return DeviceCopy::borrow(dtype, shape, strides, data, std::move(owner), cuda::lender(gpu));
 }
 
 const char* version() { return ONNXGRAD_VERSION; }

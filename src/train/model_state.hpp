@@ -4,8 +4,8 @@
 #include <mutex>
 
 #include "core/fail.hpp"
-#include "onnx/adapters.hpp"
-#include "onnx/head.hpp"
+#include "onnx/edit/head.hpp"
+#include "onnx/edit/lora.hpp"
 #include "onnxgrad/model.hpp"
 #include "runtime/program_cache.hpp"
 

@@ -1,7 +1,7 @@
 // A trainer that goes on after its model, or its choice of weights, has changed: by `fit`, which
 // may add a head or LoRA, or by a checkpoint.
 #include "data/classes.hpp"
-#include "train/conventions.hpp"
+#include "train/preprocessing.hpp"
 #include "train/trainer_state.hpp"
 
 namespace onnxgrad {
@@ -35,7 +35,7 @@ void Trainer::State::follow_model() {
                      ? token_input_of(declared_inputs_, judged->output())
                      : nullptr;
   is_loss_settled_ = false;
-  set_classes(conventions_of(model.proto).classes);
+  set_classes(preprocessing_of(model.proto).classes);
 }
 
 void Trainer::State::reselect() {

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "onnx/merged.hpp"
-#include "onnx/parameter_rules.hpp"
-#include "onnx/ties.hpp"
+#include "onnx/edit/ties.hpp"
+#include "onnx/parameters/parameter_rules.hpp"
+#include "onnx/parameters/undo_deduplication.hpp"
 
 namespace onnxgrad {
 namespace {

@@ -3,10 +3,10 @@
 
 #include "core/narrow.hpp"
 #include "graph/builders.hpp"
+#include "passes/loss_scaling.hpp"
+#include "passes/precision.hpp"
+#include "train/optimizers/update.hpp"
 #include "train/trainer_state.hpp"
-#include "train/update.hpp"
-#include "transforms/loss_scaling.hpp"
-#include "transforms/precision.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -81,7 +81,7 @@ bool Trainer::State::is_frozen(const onnx::NodeProto& node) const {
 
 void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
                            const std::function<void(ir::Value)>& watch, bool watches_gradients) {
-  const auto mode = task_ == Task::Evaluate ? onnx::Mode::Inference : onnx::Mode::Training;
+  const auto mode = purpose_ == Purpose::Evaluate ? onnx::Mode::Inference : onnx::Mode::Training;
   onnx::Lowering lowering(
       model.proto, model.weights, graph,
       {mode, inputs[key_slot_], [this](const onnx::NodeProto& node) { return is_frozen(node); },
@@ -120,7 +120,7 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
   }
   if (watches_gradients) return watch_gradients(lowering, parts, watch);
   if (watch) return narrow_all(options.precision, {losses.data()});
-  if (task_ == Task::Evaluate) {
+  if (purpose_ == Purpose::Evaluate) {
     report(losses, weights);
     const auto judged =
         std::ranges::find_if(scores, [](const Score& score) { return bool(score.actual); });
@@ -133,7 +133,7 @@ void Trainer::State::build(ir::Graph& graph, const ir::Values& inputs,
     graph.set_origin(fmt::format("the gradient of \"{}\"", name));
     const ir::Seed& seed =
         parts.back().seeds.emplace_back(seed_for(name, lowering.value(name), inputs[slot++]));
-    if (task_ == Task::Step) check_finite(seed.gradient, "an element");
+    if (purpose_ == Purpose::Step) check_finite(seed.gradient, "an element");
   }
   build_backward(lowering, losses, weights, std::move(parts), inputs[key_slot_ + 1]);
 }
@@ -142,7 +142,7 @@ void Trainer::State::build_backward(onnx::Lowering& lowering, ir::Values losses,
                                     const ir::Values& loss_weights, std::vector<Part> parts,
                                     ir::Value schedule) {
   ir::Graph& graph = schedule.graph();
-  const bool accumulates = task_ == Task::Step && (options.accumulate > 1 || replication);
+  const bool accumulates = purpose_ == Purpose::Step && (options.accumulate > 1 || replication);
   if (replication && has_loss_) build_shares(parts, schedule);
   for (; !accumulates && parts.size() > 1; parts.pop_back())
     parts[0].seeds.insert(parts[0].seeds.end(), parts.back().seeds.begin(),
@@ -166,7 +166,7 @@ void Trainer::State::build_backward(onnx::Lowering& lowering, ir::Values losses,
 
   graph.phase = ir::Phase::Update;
   graph.origin = origin;
-  if (task_ == Task::Step && !scaler.is_automatic()) check_finite(losses[0], "the loss");
+  if (purpose_ == Purpose::Step && !scaler.is_automatic()) check_finite(losses[0], "the loss");
   report(losses, loss_weights);
   graph.set_origin("the loss scale");
   ir::Values checked{losses[0]};
@@ -177,7 +177,7 @@ void Trainer::State::build_backward(onnx::Lowering& lowering, ir::Values losses,
   }
   const ir::Values tracked = scaler.tracked(checked);
   const ir::Values& gradients = parts[0].gradients;
-  if (task_ == Task::Gradients) {
+  if (purpose_ == Purpose::Gradients) {
     for (size_t i = 0; i < trained.size(); ++i)
       graph.output(gradients[i] ? gradients[i] : ir::full_like(weights[i], 0));
     return;

@@ -1,6 +1,6 @@
 // A trainer's single steps and settings.
-#include "onnx/parameter_rules.hpp"
-#include "onnx/standard_form.hpp"
+#include "onnx/edit/standard_form.hpp"
+#include "onnx/parameters/parameter_rules.hpp"
 #include "train/trainer_state.hpp"
 
 namespace onnxgrad {
@@ -44,7 +44,7 @@ Trainer::Trainer(const Model& model, const TrainerOptions& options) {
 double Trainer::step(const Tensors& batch, const Tensors& output_gradients) {
   double loss = 0;
   state_->use_together("a step", [&] {
-    loss = state_->run(State::Task::Step, batch, output_gradients)[State::LossValue].item();
+    loss = state_->run(State::Purpose::Step, batch, output_gradients)[State::LossValue].item();
   });
   return loss;
 }
@@ -52,7 +52,7 @@ double Trainer::step(const Tensors& batch, const Tensors& output_gradients) {
 Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients) {
   Tensors gradients;
   state_->use_together("gradients", [&] {
-    std::vector<Tensor>& results = state_->run(State::Task::Gradients, batch, output_gradients);
+    std::vector<Tensor>& results = state_->run(State::Purpose::Gradients, batch, output_gradients);
     size_t slot = State::FirstGradient;
     // Taken out, so that the next run does not write over them.
     for (const onnx::Weight* weight : state_->trained)
@@ -133,12 +133,12 @@ void Trainer::set_lr(double lr) {
 std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {
   if (state_->replication) fail("a trainer among replicas cannot be profiled");
   return state_->model.use([&] {
-    state_->run(State::Task::Step, batch, {});
+    state_->run(State::Purpose::Step, batch, {});
     std::vector<KernelTime> times = state_->kernel_times();
     for (int repeat = 0; repeat < repeats; ++repeat) {
       const Timing timing(state_->programs);
-      state_->run(State::Task::Step, batch, {});
-      const std::vector<double>& seconds = state_->programs.latest().step_seconds;
+      state_->run(State::Purpose::Step, batch, {});
+      const std::vector<double>& seconds = state_->programs.latest().launch_seconds;
       if (seconds.size() != times.size())
         fail("the steps took different branches, so they cannot be profiled");
       for (size_t i = 0; i < times.size(); ++i) times[i].seconds += seconds[i] / repeats;

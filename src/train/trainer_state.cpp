@@ -7,11 +7,11 @@
 
 #include "core/random.hpp"
 #include "graph/builders.hpp"
-#include "train/conventions.hpp"
+#include "passes/schedule/printer.hpp"
+#include "passes/schedule/work.hpp"
 #include "train/defaults/pixels.hpp"
-#include "train/labels.hpp"
-#include "transforms/print_schedule.hpp"
-#include "transforms/work.hpp"
+#include "train/losses/labels.hpp"
+#include "train/preprocessing.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -81,13 +81,13 @@ void Trainer::State::check_current() const {
 
 data::Wanted Trainer::State::wanted_data(const Data& data, bool is_training) const {
   data::Wanted wanted{
-      declared_inputs_, objective.keys(), {}, conventions_of(model.proto), is_training};
+      declared_inputs_, objective.keys(), {}, preprocessing_of(model.proto), is_training};
   if (const LossTerm* judged = objective.judged()) {
     wanted.outputs = outputs_per_sample(model, judged->output().name);
     wanted.takes_classes = judged->takes_classes() && judged->keys()[0] == wanted.labels[0];
     wanted.ignore_index = judged->ignore_index();
   } else {
-    wanted.conventions.classes.clear();
+    wanted.preprocessing.classes.clear();
   }
   find_pixel_scale(model, data, wanted);
   return wanted;
@@ -97,13 +97,13 @@ std::vector<KernelTime> Trainer::State::kernel_times() {
   if (programs.size() == 0) return {};
   const Program& program = programs.latest();
   std::vector<KernelTime> times;
-  for (const ir::Step& step : program.schedule().steps) {
+  for (const ir::Launch& launch : program.schedule().launches) {
     const size_t index = times.size();
     const Kernel* kernel = program.kernel_of(index);
-    times.push_back({std::string(kernel != nullptr ? kernel->name : "check"), ir::summary_of(step),
-                     step.origin ? *step.origin : "",
-                     program.step_seconds.empty() ? 0 : program.step_seconds[index],
-                     ir::flops_of(step), ir::bytes_of(step),
+    times.push_back({std::string(kernel != nullptr ? kernel->name : "check"),
+                     ir::summary_of(launch), launch.origin ? *launch.origin : "",
+                     program.launch_seconds.empty() ? 0 : program.launch_seconds[index],
+                     ir::flops_of(launch), ir::bytes_of(launch),
                      static_cast<double>(program.memory_plan().held[index])});
   }
   return times;
@@ -161,8 +161,8 @@ void Trainer::State::feed(const Tensors& batch) {
   if (!has_loss_ && !has_gradients)
     fail("this trainer has no loss, so it can only take steps with output gradients");
   // Among replicas, the first micro-batch sets the sums that later ones add to.
-  const std::array kind{static_cast<char>(task_),
-                        task_ == Task::Step && scaler.counts_after(steps) ? 'c' : ' ',
+  const std::array kind{static_cast<char>(purpose_),
+                        purpose_ == Purpose::Step && scaler.counts_after(steps) ? 'c' : ' ',
                         replication && pending > 0 ? '+' : '=', is_fitting ? 'f' : ' '};
   feed_.start({kind.data(), kind.size()});
   if (has_gradients) {
@@ -183,7 +183,7 @@ void Trainer::State::feed(const Tensors& batch) {
 
 void Trainer::State::run_fed() {
   if (feed_.samples() == 0) fail("the batch has no samples");
-  ProgramCache& cache = task_ == Task::Evaluate ? evaluations_ : programs;
+  ProgramCache& cache = purpose_ == Purpose::Evaluate ? evaluations_ : programs;
   cache.expect_revision(model.revision() + (replication ? replication->parts().size() : 0));
   try {
     cache.run(feed_.kind(), feed_.tensors(), results_, model.arena,
@@ -197,25 +197,25 @@ void Trainer::State::run_fed() {
   }
 }
 
-std::vector<Tensor>& Trainer::State::run(Task task, const Tensors& batch,
+std::vector<Tensor>& Trainer::State::run(Purpose purpose, const Tensors& batch,
                                          const Tensors& output_gradients) {
   check_current();
-  if (task == Task::Step && !is_fitting && lr.lacks_steps(steps))
+  if (purpose == Purpose::Step && !is_fitting && lr.lacks_steps(steps))
     fail("the schedule has no `steps`, and only `fit` can fill that in. Give it some, or set `lr`");
   join_replicas();
-  if (task == Task::Step && nonfinite_in_a_row >= kMostNonfiniteInARow)
+  if (purpose == Purpose::Step && nonfinite_in_a_row >= kMostNonfiniteInARow)
     fail_on_gradients(batch,
                       fmt::format("{} steps in a row", std::exchange(nonfinite_in_a_row, 0)));
-  task_ = task;
+  purpose_ = purpose;
   output_gradients_ = &output_gradients;
-  if (replication && task != Task::Evaluate) {
+  if (replication && purpose != Purpose::Evaluate) {
     run_among_replicas(batch);
     return results_;
   }
   if (!replication || !batch.empty()) feed(batch);
   if (replication && (batch.empty() || feed_.samples() == 0)) return results_ = {};
   run_fed();
-  if (task != Task::Step) return results_;
+  if (purpose != Purpose::Step) return results_;
   if (!is_fitting) place.reset();
   if (options.accumulate == 1) {
     record_update(*results_[Outcome].data<int64_t>());

@@ -4,18 +4,18 @@
 #include "data/samples.hpp"
 #include "onnxgrad/trainer.hpp"
 #include "train/defaults/recipe.hpp"
+#include "train/distributed/replication.hpp"
 #include "train/feed.hpp"
-#include "train/fit_place.hpp"
-#include "train/learning_rate.hpp"
-#include "train/loss_scaler.hpp"
-#include "train/objective.hpp"
-#include "train/replication.hpp"
+#include "train/fit/fit_place.hpp"
+#include "train/losses/objective.hpp"
+#include "train/optimizers/learning_rate.hpp"
+#include "train/optimizers/loss_scaler.hpp"
 #include "train/selection.hpp"
 
 namespace onnxgrad {
 
 struct Trainer::State {
-  enum class Task : uint8_t { Step, Gradients, Evaluate };
+  enum class Purpose : uint8_t { Step, Gradients, Evaluate };
   /// The outputs of each program. Terms has each term's loss and what that is a mean over. Evaluate
   /// may have more, and Gradients has one for each trained weight. A whole Step has an Outcome: the
   /// number of elements that kept their old values, or -1 if a loss scale skipped it. Among
@@ -50,7 +50,7 @@ struct Trainer::State {
   // The caller of each holds the model's mutex.
   /// The results are valid until the next run. Among replicas, an empty batch adds nothing, and all
   /// but Evaluate give the results of all. That gives none for such a batch.
-  std::vector<Tensor>& run(Task task, const Tensors& batch, const Tensors& output_gradients);
+  std::vector<Tensor>& run(Purpose purpose, const Tensors& batch, const Tensors& output_gradients);
   /// Makes an update of the micro-batches so far, if there are any.
   void apply_pending();
   void forget_pending();
@@ -193,7 +193,7 @@ struct Trainer::State {
   // Of the run in progress.
   Feed feed_;
   Tensor next_tokens_;
-  Task task_ = Task::Step;
+  Purpose purpose_ = Purpose::Step;
   bool has_loss_ = false, has_made_labels_ = false;
   const Tensors* output_gradients_ = nullptr;
   size_t key_slot_ = 0;  // Then come the schedule, the loss's keys, and the output gradients.

@@ -125,7 +125,7 @@ class Plans : public ::testing::Test {
   }
 
   static int64_t count(const Program& program, ir::Op op) {
-    return std::ranges::count(program.schedule().steps, op, &ir::Step::op);
+    return std::ranges::count(program.schedule().launches, op, &ir::Launch::op);
   }
   static Symbol scale(const Symbol& x, double factor) {
     return call("ai.graphcore.Scale", {x}, {{"scale", factor}});
@@ -140,7 +140,7 @@ TEST_F(Plans, AScaleRunsInPlaceAndWithOneCostsNothing) {
   const auto between = [&](double factor) -> const Program& {
     return plan([&](const Symbol& x) { return softmax(scale(softmax(x), factor)); });
   };
-  EXPECT_EQ(between(1).schedule().steps.size() + 1, between(3).schedule().steps.size());
+  EXPECT_EQ(between(1).schedule().launches.size() + 1, between(3).schedule().launches.size());
   const MemoryPlan& memory = between(3).memory_plan();
   EXPECT_EQ(memory.buffers.size(), 3);
   for (const auto& [buffer, offset] : memory.buffers) EXPECT_EQ(offset, memory.buffers[0].second);

@@ -1,5 +1,5 @@
 // CPU quotas, in made-up trees of /proc and /sys.
-#include "core/cgroup.hpp"
+#include "core/platform/cgroup.hpp"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -2,8 +2,8 @@
 #include <bitset>
 
 #include "cuda/plan.hpp"
-#include "cuda/specs.hpp"
-#include "cuda/split.hpp"
+#include "cuda/steps/specs.hpp"
+#include "cuda/steps/split.hpp"
 #include "cuda/tasks.hpp"
 #include "support.hpp"
 

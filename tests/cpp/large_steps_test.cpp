@@ -1,5 +1,5 @@
 // The paths that the CPU takes only for large steps.
-#include "graph/host_calls.hpp"
+#include "graph/builders/host_calls.hpp"
 #include "onnxgrad/threads.hpp"
 #include "support.hpp"
 
@@ -38,8 +38,8 @@ class LargeSteps : public ::testing::Test {
   }
 
   static int64_t count_prologues(const Program& program) {
-    return std::ranges::count_if(program.schedule().steps,
-                                 [](const Step& step) { return step.prologue.size > 0; });
+    return std::ranges::count_if(program.schedule().launches,
+                                 [](const Launch& launch) { return launch.prologue.size > 0; });
   }
 
  private:
@@ -146,7 +146,7 @@ TEST_F(LargeSteps, APrologueReadsStateBeforeItIsUpdated) {
 
 TEST_F(LargeSteps, ResultsThatPassTheCachesArriveWhole) {
   cpu::Simd interpreting = cpu::default_simd();
-  interpreting.runs_native_loops = false;
+  interpreting.has_jit = false;
   const Build scaled = [](X x) { return Values{x[0] * x[1]}; };
   const Build product = [](X x) { return Values{matmul(x[0], x[1])}; };
   const Build by_columns = [](X x) { return Values{matmul(x[0], x[1]) * x[2] + x[3]}; };

@@ -4,9 +4,9 @@
 #include <bit>
 #include <set>
 
+#include "passes/loss_scaling.hpp"
+#include "passes/precision.hpp"
 #include "support.hpp"
-#include "transforms/loss_scaling.hpp"
-#include "transforms/precision.hpp"
 
 namespace onnxgrad::testing {
 namespace {
@@ -49,22 +49,21 @@ TEST(Narrow, VectorConversionsMatchTheScalarOnes) {
 }
 
 /// What the instruction does, so that its operands' layout is checked on any CPU.
-void multiply_pairs_slowly(const cpu::Multiplication& job) {
+void multiply_pairs_slowly(const cpu::MicrokernelArgs& job) {
   const cpu::Simd& simd = cpu::default_simd();
-  for (int64_t row = 0; row < job.rows; ++row) {
-    for (int64_t column = 0; column < job.columns; ++column) {
+  for (int64_t row = 0; row < job.m; ++row) {
+    for (int64_t column = 0; column < job.n; ++column) {
       const int64_t panel = column / simd.panel_columns * simd.panel_columns;
-      const int64_t width = std::min(round_up(job.columns - panel, simd.lanes), simd.panel_columns);
-      float total = job.accumulate ? job.c[row * job.c_pitch + column] : 0;
-      for (int64_t k = 0; k < job.depth; ++k) {
+      const int64_t width = std::min(round_up(job.n - panel, simd.lanes), simd.panel_columns);
+      float total = job.accumulate ? job.c[row * job.ldc + column] : 0;
+      for (int64_t k = 0; k < job.k; ++k) {
         const auto a =
             std::bit_cast<uint32_t>(job.a[row * job.a_row_stride + k * job.a_depth_stride]);
-        const auto b =
-            std::bit_cast<uint32_t>(job.b[panel * job.depth + k * width + column - panel]);
+        const auto b = std::bit_cast<uint32_t>(job.b[panel * job.k + k * width + column - panel]);
         total += std::bit_cast<float>(a << 16) * std::bit_cast<float>(b << 16) +
                  std::bit_cast<float>(a & 0xFFFF0000) * std::bit_cast<float>(b & 0xFFFF0000);
       }
-      job.c[row * job.c_pitch + column] = total;
+      job.c[row * job.ldc + column] = total;
     }
   }
 }
@@ -146,7 +145,7 @@ TEST(Narrow, AProductOfFewRowsReadsOrRoundsToFloat16) {
   }
 }
 
-TEST(Tally, CountsEachLargeElementOnceAndNoPadding) {
+TEST(OverflowCount, CountsEachLargeElementOnceAndNoPadding) {
   std::mt19937 generator(0);
   for (const int64_t size : {1, 7, 70, 50001}) {
     const Tensor x = random_tensor(generator, {size});
@@ -170,7 +169,7 @@ TEST(Tally, CountsEachLargeElementOnceAndNoPadding) {
   }
 }
 
-TEST(Tally, RunsInsideTheKernelThatMakesItsOperand) {
+TEST(OverflowCount, RunsInsideTheKernelThatMakesItsOperand) {
   const Tensor square = Tensor::zeros(DType::Float16, {64, 64});
   const auto program = compile(
       [](X x) {
@@ -179,9 +178,9 @@ TEST(Tally, RunsInsideTheKernelThatMakesItsOperand) {
         return Values{y, count_large(y.graph(), {product, y}, 1)};
       },
       {square});
-  const Step& first = program->schedule().steps[0];
+  const Launch& first = program->schedule().launches[0];
   EXPECT_EQ(first.op, Op::MatMul);
-  EXPECT_EQ(first.expression.tallies.size(), 2);
+  EXPECT_EQ(first.expression.overflow_counts.size(), 2);
   EXPECT_EQ(first.expression.stores.size(), 1);
 }
 
@@ -206,17 +205,17 @@ TEST(Precision, ActivationsAreStoredNarrowAndWeightsAreNotCopied) {
     if (!how.eight_bit_products) {
       EXPECT_EQ(narrowed->activation_bytes(), wide_bytes / 2);
     }
-    for (const Step& step : narrowed->schedule().steps) {
-      if (step.op != Op::MatMul) continue;
-      const DType second = step.inputs[1].seen_as();
+    for (const Launch& launch : narrowed->schedule().launches) {
+      if (launch.op != Op::MatMul) continue;
+      const DType second = launch.inputs[1].seen_as();
       if (!how.eight_bit_products) {
-        EXPECT_EQ(step.inputs[0].seen_as(), how.dtype);
+        EXPECT_EQ(launch.inputs[0].seen_as(), how.dtype);
         EXPECT_EQ(second, how.dtype);
-      } else if (step.phase == Phase::Forward) {
-        EXPECT_EQ(step.inputs[0].dtype, DType::Float8E4M3FN);
+      } else if (launch.phase == Phase::Forward) {
+        EXPECT_EQ(launch.inputs[0].dtype, DType::Float8E4M3FN);
         EXPECT_EQ(second, DType::Float8E4M3FN);
       } else {
-        EXPECT_EQ((std::set{step.inputs[0].dtype, second}),
+        EXPECT_EQ((std::set{launch.inputs[0].dtype, second}),
                   (std::set{DType::Float8E4M3FN, DType::Float8E5M2}));
       }
     }

@@ -426,7 +426,8 @@ INSTANTIATE_TEST_SUITE_P(All, Primitive, ::testing::ValuesIn(all_cases()),
                          ::testing::PrintToStringParamName());
 
 TEST(Primitives, AllThatCarryGradientsAreInTheTable) {
-  std::set<Op> seen{Op::Proxy, Op::Tally, Op::State, Op::StopGradient, Op::HostCall, Op::List};
+  std::set<Op> seen{Op::Proxy,        Op::OverflowCount, Op::State,
+                    Op::StopGradient, Op::HostCall,      Op::List};
   std::mt19937 generator(0);
   for (const Case& tested : all_cases()) {
     Graph graph;

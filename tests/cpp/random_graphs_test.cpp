@@ -1,7 +1,7 @@
 // Seeded random graphs, with their gradients and an update of state, compiled in different ways.
 #include "onnxgrad/threads.hpp"
+#include "passes/slice_pushdown.hpp"
 #include "support.hpp"
-#include "transforms/trim.hpp"
 
 namespace onnxgrad::testing {
 namespace {
@@ -170,7 +170,7 @@ TEST(RandomGraphs, KernelsAgreeWithFloat64) {
   }
 }
 
-TEST(RandomGraphs, TrimmingChangesNothing) {
+TEST(RandomGraphs, SlicePushdownChangesNothing) {
   int changed = 0;
   for (unsigned seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
@@ -182,7 +182,7 @@ TEST(RandomGraphs, TrimmingChangesNothing) {
       const auto axis = static_cast<int>(seed % 4);
       const Value late = slice(whole, axis, whole.size(axis) / 2, ceil_div(whole.size(axis), 3));
       Value early = late;
-      trim({&early});
+      push_slices_down({&early});
       changed += early.id() != late.id() ? 1 : 0;
       return Values{early, late, differentiate({{early, sin(early)}}, x)[0],
                     differentiate({{late, sin(late)}}, x)[0]};

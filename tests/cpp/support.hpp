@@ -10,8 +10,8 @@
 #include "cuda/cuda_device.hpp"
 #include "graph/builders.hpp"
 #include "onnxgrad/error.hpp"
+#include "passes/autodiff/autodiff.hpp"
 #include "runtime/program.hpp"
-#include "transforms/autodiff.hpp"
 
 namespace onnxgrad::testing {
 

@@ -5,10 +5,10 @@
 #include <fstream>
 
 #include "core/shape.hpp"
-#include "data/image.hpp"
-#include "data/npz.hpp"
-#include "data/safetensors.hpp"
-#include "data/table.hpp"
+#include "data/arrays/npz.hpp"
+#include "data/arrays/safetensors.hpp"
+#include "data/images/image.hpp"
+#include "data/tables/table.hpp"
 #include "onnxgrad/onnxgrad.hpp"
 
 namespace onnxgrad {

@@ -1,7 +1,7 @@
 // What Intel's matrix unit adds to the table of AVX-512.
 #pragma once
 
-#include "cpu/simd.hpp"
+#include "cpu/simd/simd.hpp"
 
 namespace onnxgrad::cpu {
 

@@ -1,7 +1,7 @@
 // The targets that Highway compiles for, and how each family of loops enters the table.
 #pragma once
 
-#include "cpu/simd.hpp"
+#include "cpu/simd/simd.hpp"
 
 #define HWY_COMPILE_ALL_ATTAINABLE
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
@@ -16,7 +16,7 @@
 namespace onnxgrad::cpu {
 
 using Fillers = std::array<void (*)(Simd&), 4>;
-extern const Fillers kMultiply, kThin, kBlocks, kChains, kTiles, kRows, kShares, kMaxima, kCombs,
-    kGroups, kWinograd, kAmxPacking;
+extern const Fillers kMultiply, kSmallM, kBlocks, kRegisterPrograms, kTiles, kRows, kMaskedSoftmax,
+    kMaxPool, kDepthwiseRows, kGroups, kWinograd, kAmxPacking;
 
 }  // namespace onnxgrad::cpu

@@ -207,7 +207,7 @@ HWY_INLINE Vector scaled(Vector x, [[maybe_unused]] Vector n) {
 }
 
 #define ONNXGRAD_ELEMENTARY HWY_INLINE
-#include "cpu/elementary-inl.hpp"
+#include "cpu/expression/elementary-inl.hpp"
 #undef ONNXGRAD_ELEMENTARY
 
 }  // namespace onnxgrad::cpu::HWY_NAMESPACE

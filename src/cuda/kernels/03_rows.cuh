@@ -80,7 +80,7 @@ struct Scoring {
 /// `for_bias` also the gradient of the bias there.
 template <bool kBackwards, class Visible, class Bias, class ForBias, class Wide, class Result>
 DEVICE void attend(Scoring job, Visible visible, Bias bias, ForBias for_bias, Wide scores,
-                   Result shares, Wide arriving, Result slopes) {
+                   Result probabilities, Wide arriving, Result score_gradients) {
   const Index own = row_number(), count = own < job.rows ? job.keys : 0;
   const Index row = job.first_row + own, start = own * count;
   const auto dropped = [&](float x, Index key) { return job.dropped(x, own, key); };
@@ -101,10 +101,10 @@ DEVICE void attend(Scoring job, Visible visible, Bias bias, ForBias for_bias, Wi
   const bool is_zero = job.zero_if_undefined && inverse != inverse;
   EACH_COLUMN(i, count) {
     const float share = Exp(scores[start + i] - largest) * inverse;
-    shares.set(start + i, is_zero ? 0 : dropped(share, i));
+    probabilities.set(start + i, is_zero ? 0 : dropped(share, i));
     if (!kBackwards) continue;
     const float slope = (dropped(arriving[start + i], i) - mean) * share;
     for_bias(row, i, is_zero ? 0 : slope);
-    slopes.set(start + i, is_zero || visible(row, i) == 0 ? 0 : slope * job.scale);
+    score_gradients.set(start + i, is_zero || visible(row, i) == 0 ? 0 : slope * job.scale);
   }
 }

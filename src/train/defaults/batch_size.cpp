@@ -2,7 +2,7 @@
 #include "train/defaults/batch_size.hpp"
 
 #include "graph/builders.hpp"
-#include "transforms/simplify.hpp"
+#include "passes/simplify.hpp"
 
 namespace onnxgrad {
 namespace {

@@ -8,9 +8,9 @@ namespace onnxgrad {
 
 bool is_order_guessed(Trainer::State& state, const data::Loader& loader,
                       const data::Wanted& wanted) {
-  const std::vector<std::string>& classes = loader.samples().conventions.classes;
+  const std::vector<std::string>& classes = loader.samples().preprocessing.classes;
   return loader.samples().has_named_labels && wanted.takes_classes &&
-         wanted.conventions.classes.empty() && state.model.use([&] {
+         wanted.preprocessing.classes.empty() && state.model.use([&] {
            return !state.model.new_head && state.steps == 0 && age_of(state.model) != Age::Fresh;
          }) &&
          std::ssize(classes) == std::max<int64_t>(wanted.outputs.value_or(std::ssize(classes)), 2);
@@ -44,7 +44,7 @@ void check_class_order(const data::Loader& loader, const Confusion& confusion) {
       "{}: the model does not name its classes, and its answers contradict the sorted order, {}. "
       "Give "
       "the order of its outputs with --class-names, or a new head with --classes",
-      loader.name(), quoted_list(loader.samples().conventions.classes));
+      loader.name(), quoted_list(loader.samples().preprocessing.classes));
 }
 
 }  // namespace onnxgrad

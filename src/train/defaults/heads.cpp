@@ -5,7 +5,7 @@
 #include <set>
 
 #include "data/loader.hpp"
-#include "train/conventions.hpp"
+#include "train/preprocessing.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -50,16 +50,16 @@ std::optional<HeadPlan> plan_head(Model::State& model, const Data& data, const s
   data::Wanted wanted{.labels = {key}, .is_training = true};
   std::optional<onnx::Features> features;
   const std::optional<int64_t> outputs = model.use([&] {
-    wanted.conventions = conventions_of(model.proto);
-    if (wanted.conventions.classes.empty())
+    wanted.preprocessing = preprocessing_of(model.proto);
+    if (wanted.preprocessing.classes.empty())
       features = onnx::features_of(model.proto, model.weights, evaluator_on(model.device.host()));
     return outputs_per_sample(model, "");
   });
-  const std::vector<std::string>& known = wanted.conventions.classes;
+  const std::vector<std::string>& known = wanted.preprocessing.classes;
   const std::optional<Dataset> file = data::dataset_of(data);
   HeadPlan plan{{0, seed}, {}};
   if (file && !holds_arrays(file->path))
-    plan.classes = data::open_samples(*file, wanted).conventions.classes;
+    plan.classes = data::open_samples(*file, wanted).preprocessing.classes;
   if (!plan.classes.empty()) {
     plan.head.classes = std::ssize(plan.classes);
     if (plan.head.classes < 2 || plan.classes == known) return std::nullopt;

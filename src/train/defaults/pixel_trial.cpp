@@ -4,7 +4,7 @@
 #include "core/interrupt.hpp"
 #include "train/defaults/learned.hpp"
 #include "train/defaults/pixels.hpp"
-#include "train/passes.hpp"
+#include "train/fit/epoch_metrics.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -74,7 +74,7 @@ bool try_pixel_scales(Trainer::State& state, data::Loader& loader) {
       state.model.use([&] { return state.steps > 0 ? Age::Fresh : age_of(state.model); });
   if (age == Age::Fresh) return false;
   // The likeliest come first, and a later one must be clearly better.
-  const bool is_grey = loader.samples().conventions.mean.size() == 1;
+  const bool is_grey = loader.samples().preprocessing.mean.size() == 1;
   const std::vector<PixelScale> scales =
       is_grey               ? std::vector{kUnit, kSigned, kMnist, kBytes}
       : age == Age::Learned ? std::vector{kImageNet, kSigned, kUnit, kBytes, kCenteredBytes}

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "onnx/editing.hpp"
+#include "onnx/edit/editing.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -119,21 +119,21 @@ void find_pixel_scale(const Model::State& model, const Data& data, data::Wanted&
   const std::optional<Dataset> dataset = data::dataset_of(data);
   std::error_code ignored;
   if (!dataset || !is_directory(dataset->path, ignored) || wanted.inputs.size() != 1 ||
-      !wanted.conventions.mean.empty())
+      !wanted.preprocessing.mean.empty())
     return;
   const bool is_given = !dataset->mean.empty() || !dataset->std.empty();
   const Config config = config_beside(model.proto, is_given);
   if (onnx::metadata_of(model.proto, "Image.BitmapPixelFormat") == "Bgr8" ||
       config.values.value("do_flip_channel_order",
                           config.values.value("do_flip_channels", nlohmann::json())) == true)
-    wanted.conventions.channels = data::kBgr;
+    wanted.preprocessing.channels = data::kBgr;
   if (is_given || wanted.inputs[0].dtype == DType::UInt8) return;
   std::optional<PixelScale> scale = scale_from_graph(model, wanted.inputs[0].name);
   if (!scale) scale = scale_from_metadata(model.proto);
   if (!scale) scale = scale_from_file(config);
   if (!scale) return;
-  wanted.conventions.mean = scale->mean;
-  wanted.conventions.std = scale->deviation;
+  wanted.preprocessing.mean = scale->mean;
+  wanted.preprocessing.std = scale->deviation;
 }
 
 }  // namespace onnxgrad

@@ -1,14 +1,14 @@
 // The choices in their order. Each of them can change what the next one sees.
 #include "train/defaults/preparation.hpp"
 
-#include "train/conventions.hpp"
 #include "train/defaults/batch_size.hpp"
 #include "train/defaults/class_order.hpp"
 #include "train/defaults/heads.hpp"
 #include "train/defaults/learned.hpp"
 #include "train/defaults/pixels.hpp"
 #include "train/defaults/standardize.hpp"
-#include "train/passes.hpp"
+#include "train/fit/epoch_metrics.hpp"
+#include "train/preprocessing.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -37,7 +37,7 @@ class Preparation {
     data::Wanted wanted = state_.model.use([&] {
       state_.check_current();
       data::Wanted own = state_.wanted_data(data, true);
-      const data::Conventions& known = own.conventions;
+      const data::Preprocessing& known = own.preprocessing;
       own.is_training = !state_.resumes || (known.classes.empty() && known.columns.empty());
       return own;
     });
@@ -47,8 +47,8 @@ class Preparation {
     training.set_batch_size(batch_size(training));
     const UsingLabels labels(state_, training);
     const bool has_tried = is_new_ && try_pixel_scales(state_, training);
-    const data::Conventions& conventions = training.samples().conventions;
-    if (has_tried && run.validation) run.validation->rescale(conventions.mean, conventions.std);
+    const data::Preprocessing& preprocessing = training.samples().preprocessing;
+    if (has_tried && run.validation) run.validation->rescale(preprocessing.mean, preprocessing.std);
     if (!training.samples().summary.empty())
       say(fmt::format(
           "{}: {}{}", training.name(), training.samples().summary,
@@ -62,7 +62,7 @@ class Preparation {
             "standardising {} within the model, which still takes and gives raw numbers", what));
     }
     wanted.is_training = false;
-    wanted.conventions = conventions;
+    wanted.preprocessing = preprocessing;
     if (options_.validation)
       run.validation =
           open_loader(state_, read_like(*options_.validation, data), wanted, "the validation data");
@@ -131,7 +131,7 @@ class Preparation {
     Confusion confusion;
     const double loss =
         metrics_of(state_, evaluated(state_, training.some(256), nullptr, &confusion)).at("loss");
-    const auto classes = static_cast<double>(training.samples().conventions.classes.size());
+    const auto classes = static_cast<double>(training.samples().preprocessing.classes.size());
     if (loss > 2 * std::log(classes) ||
         state_.model.use([&] { return age_of(state_.model) == Age::Learned; }))
       check_class_order(training, confusion);

@@ -3,10 +3,10 @@
 
 #include <cmath>
 
-#include "onnx/editing.hpp"
-#include "onnx/scaling.hpp"
+#include "onnx/edit/editing.hpp"
+#include "onnx/edit/scaling.hpp"
 #include "train/defaults/learned.hpp"
-#include "train/passes.hpp"
+#include "train/fit/epoch_metrics.hpp"
 
 namespace onnxgrad {
 namespace {

@@ -1,0 +1,190 @@
+// Convolution as products with matrices of patches.
+#include "core/convert.hpp"
+#include "cpu/conv/im2col.hpp"
+#include "cpu/view_walk.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+using ir::Op;
+using ir::View;
+
+/// Some rows of a tensor, which lie on a grid of four axes.
+class Grid {
+ public:
+  Grid(int64_t offset, Shape shape, Strides strides)
+      : offset_(offset),
+        view_(ir::coalesced({-1, 0, DType::Undefined, std::move(shape), std::move(strides)},
+                            {0, 1, 2, 3})) {}
+
+  /// Those from number `first` on, as far as they ascend evenly.
+  Rows from(int64_t first) const {
+    const int64_t pitch = view_.strides.back(), length = view_.shape.back();
+    return {offset_ + offset_of(view_, first, view_.shape.size()), std::abs(pitch),
+            pitch > 0 ? length - divide(first, length).rest : 1};
+  }
+
+ private:
+  int64_t offset_;
+  View view_;
+};
+
+/// In an image of `geometry`'s result.
+Grid grid_of_positions(const View& image, const ConvGeometry& geometry,
+                       const std::array<AxisGeometry, 3>& axes) {
+  const auto& [planes, lines, widths] = axes;
+  const int64_t pixel = image.shape.back(), line = pixel * geometry.result[2];
+  const int64_t plane = line * geometry.result[1];
+  return {
+      planes.first * plane + lines.first * line + widths.first * pixel,
+      {image.shape[0], planes.count, lines.count, widths.count},
+      {plane * geometry.result[0], planes.step * plane, lines.step * line, widths.step * pixel}};
+}
+
+/// In a weight, with `channels` rows for each tap, which lie `spacing` apart.
+Grid grid_of_taps(const View& weight, const ConvGeometry& geometry,
+                  const std::array<AxisGeometry, 3>& axes, int64_t channels, int64_t spacing) {
+  const auto& [planes, lines, widths] = axes;
+  const int64_t tap = weight.shape.end()[-2] * weight.shape.back();
+  return {geometry.tap_number(planes.first_tap, lines.first_tap, widths.first_tap) * tap,
+          {planes.taps, lines.taps, widths.taps, channels},
+          {geometry.tap_number(planes.tap_step, 0, 0) * tap,
+           geometry.tap_number(0, lines.tap_step, 0) * tap, widths.tap_step * tap, spacing}};
+}
+
+/// Some positions and taps of operand 0's patches meet operand 1, in one product for each group.
+class Im2colGemm : public GemmOperands {
+ public:
+  Im2colGemm(const KernelSpec& spec, const ConvGeometry& geometry,
+             const std::array<AxisGeometry, 3>& axes)
+      : GemmOperands(spec.simd),
+        launch_(spec.launch),
+        transposes_(launch_.op == Op::ConvWeightGrad),
+        turns_(launch_.op == Op::ConvDataGrad),
+        weight_(transposes_ ? launch_.product : launch_.inputs[1]),
+        im2col_(spec.simd, launch_.inputs[0], axes,
+                std::get<ir::Window>(launch_.attributes).groups),
+        positions_(grid_of_positions(filtered_image_of(launch_), geometry, axes)),
+        taps_(grid_of_taps(weight_, geometry, axes, im2col_.channels,
+                           turns_ ? 1 : weight_.shape.back())) {
+    batches = std::get<ir::Window>(launch_.attributes).groups;
+    n = launch_.product.shape.back() / batches;
+    m = im2col_.rows();
+    k = im2col_.columns();
+    if (transposes_) std::swap(m, k);
+    // All but floats must be gathered, which takes many filters and a long window to pay for.
+    if (!im2col_.suits_lines() || (is_narrow_product(launch_) && n * im2col_.columns() > 4096)) {
+      microkernel = Microkernel::best(spec.simd, {m, n, k}, is_narrow_product(launch_));
+    }
+    reads_lines_ = im2col_.suits_lines() && microkernel.form() == Microkernel::Fma;
+    const View& image = launch_.inputs[0];
+    if (microkernel.is_narrow() && image.dtype == DType::BFloat16 && im2col_.channels % 2 == 0 &&
+        image.offset % 2 == 0)
+      pairs_.emplace(spec.simd, image, axes, batches, true);
+  }
+
+  Panel left(const Frame& frame, int64_t group, Range row_range, Range depth_range,
+             float* scratch) const override {
+    const Range positions = transposes_ ? depth_range : row_range;
+    const Range taps = transposes_ ? row_range : depth_range;
+    Panel panel{Matrix::of_floats(scratch, positions.count, taps.count, taps.count)};
+    if (reads_lines_) {
+      panel = im2col_.lay_lines(frame, positions, taps, scratch);
+    } else if (pairs_) {
+      pairs_->gather(frame, group, positions, {taps.first / 2, taps.count / 2}, scratch);
+      panel.matrix.dtype = DType::BFloat16;
+    } else {
+      im2col_.gather(frame, group, positions, taps, scratch);
+    }
+    if (!transposes_) return panel;
+    return {panel.matrix.transposed(), {panel.places.depths, panel.places.rows}};
+  }
+
+  int64_t left_size(int64_t row_count, int64_t depth_count) const override {
+    if (transposes_) std::swap(row_count, depth_count);
+    return reads_lines_ ? im2col_.size_of_lines(row_count, depth_count) : row_count * depth_count;
+  }
+
+  /// For the data gradient, each tap's weights are transposed.
+  Matrix right(const Frame& frame, int64_t group, int64_t first) const override {
+    const View& view = launch_.inputs[1];
+    const Rows found = (transposes_ ? positions_ : taps_).from(first);
+    const int64_t offset = found.index + group * (turns_ ? im2col_.channels : n);
+    return {view.dtype,
+            advance(frame.at(view), offset, size_of(view.dtype)),
+            {found.count, n, found.pitch, turns_ ? view.shape.back() : 1},
+            view.rounding};
+  }
+
+  Rows result(int64_t group, int64_t first) const override {
+    const Rows found = (transposes_ ? taps_ : positions_).from(first);
+    return {found.index + group * n, std::max(found.pitch, batches * n), found.count};
+  }
+
+ private:
+  const ir::Launch& launch_;
+  bool transposes_, turns_;  // It is the weight's gradient, or the data's.
+  const View& weight_;
+  Im2col im2col_;
+  Grid positions_, taps_;
+  std::optional<Im2col> pairs_;
+  bool reads_lines_;
+};
+
+/// Roughly, in multiplications. Each product packs its operands anew.
+double cost_of(const ir::Launch& launch, const Phases& phases) {
+  constexpr double kPacking = 32, kProduct = 5e5;
+  double products = 1, positions = 1, taps = 1, both = 1;
+  for (const std::vector<AxisGeometry>& pieces : phases) {
+    const auto sum = [&](const auto& measure) {
+      double total = 0;
+      for (const AxisGeometry& piece : pieces) total += static_cast<double>(measure(piece));
+      return total;
+    };
+    products *= static_cast<double>(pieces.size());
+    positions *= sum([](const AxisGeometry& piece) { return piece.count; });
+    taps *= sum([](const AxisGeometry& piece) { return piece.taps; });
+    both *= sum([](const AxisGeometry& piece) { return piece.count * piece.taps; });
+  }
+  const auto samples = static_cast<double>(launch.inputs[0].shape[0]);
+  const int64_t channels =
+      launch.inputs[0].shape.back() / std::get<ir::Window>(launch.attributes).groups;
+  const auto filters = static_cast<double>(launch.product.shape.back());
+  return filters * (static_cast<double>(channels) * (samples * both + kPacking * taps) +
+                    kPacking * samples * positions) +
+         kProduct * products;
+}
+
+/// Where a window sees much padding, as over a small image, an axis is cut into pieces that see
+/// none. Each element of the result stays in one product.
+Phases cheapest_phases(const ir::Launch& launch, const Phases& whole) {
+  Phases best = whole;
+  for (size_t axis = 0; axis < best.size(); ++axis) {
+    Phases trial = best;
+    trial[axis].clear();
+    for (const AxisGeometry& phase : whole[axis]) {
+      const bool by_taps = launch.op == Op::ConvWeightGrad;
+      for (const AxisGeometry& piece : (by_taps ? phase.exchanged() : phase).without_padding())
+        trial[axis].push_back(by_taps ? piece.exchanged() : piece);
+    }
+    if (cost_of(launch, trial) < 0.92 * cost_of(launch, best)) best = std::move(trial);
+  }
+  return best;
+}
+
+}  // namespace
+
+std::unique_ptr<GemmOperands> im2col_gemm(const KernelSpec& spec, const ConvGeometry& geometry,
+                                          const std::array<AxisGeometry, 3>& axes) {
+  return std::make_unique<Im2colGemm>(spec, geometry, axes);
+}
+
+Gemms im2col_gemms(const KernelSpec& spec) {
+  const ConvGeometry geometry = geometry_of(spec.launch);
+  Gemms products;
+  for (const auto& axes : combinations(cheapest_phases(spec.launch, geometry.phases)))
+    products.push_back(im2col_gemm(spec, geometry, axes));
+  return products;
+}
+
+}  // namespace onnxgrad::cpu

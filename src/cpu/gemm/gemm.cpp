@@ -1,0 +1,363 @@
+// A task packs blocks of the right operand into its second-level cache, and streams the left past.
+#include "cpu/gemm/gemm.hpp"
+
+#include "core/thread_pool.hpp"
+#include "cpu/expression/prologue.hpp"
+#include "cpu/gemm/gemm_plan.hpp"
+#include "cpu/gemm/work_stealing.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+struct Product {
+  std::unique_ptr<GemmOperands> operands;
+  GemmPlan plan;
+};
+
+/// One task's share of a product.
+struct GemmTask {
+  const Frame& frame;
+  const GemmOperands& operands;
+  const GemmPlan& plan;
+  int worker;
+  int64_t batch;
+  Range rows, columns, depth;
+  int64_t split = 0;
+  int64_t right_number = 0;  // Tasks with the same one have the same share of the right operand.
+};
+
+std::vector<Product> planned(const KernelSpec& spec, Gemms all) {
+  std::vector<Product> products;
+  for (std::unique_ptr<GemmOperands>& operands : all) {
+    const GemmPlan plan = plan_gemm(*operands, spec.simd, spec.workers);
+    products.push_back({std::move(operands), plan});
+  }
+  return products;
+}
+
+class Gemm : public Kernel {
+ public:
+  Gemm(const KernelSpec& spec, Gemms operands)
+      : simd_(spec.simd),
+        left_view_(spec.launch.inputs[0]),
+        prologue_(Prologue::of(spec, *this)),
+        products_(planned(spec, std::move(operands))),
+        epilogue_(spec, *this, largest(products_, [](const Product& p) { return p.plan.parts; })),
+        stealer_(spec.workers) {
+    gathered_ = {worker_bytes, largest(products_, [&](const Product& p) {
+                   return prologue_ ? p.plan.mc * p.plan.kc
+                                    : p.operands->left_size(p.plan.mc, p.plan.kc);
+                 })};
+    left_ = {worker_bytes, largest(products_, [](const Product& p) {
+               return p.operands->microkernel.left_size(p.plan.mc, p.plan.kc);
+             })};
+    right_ = {worker_bytes, largest(products_, [](const Product& p) {
+                return ceil_div(p.plan.packed_depth, p.plan.kc) *
+                       p.operands->microkernel.right_size(p.plan.kc, p.plan.columns);
+              })};
+    sums_ = {worker_bytes, largest(products_, [](const Product& p) {
+                             return p.plan.row_block * p.plan.columns;
+                           }) + kMostLanes};
+    partials_ = {
+        shared_bytes, largest(products_, [&](const Product& p) {
+          return p.plan.k_splits > 1 ? p.plan.k_splits * partial_size(*p.operands) + kMostLanes : 0;
+        })};
+  }
+
+  void run(const Frame& frame) override {
+    if (prologue_) prologue_->begin(frame);
+    epilogue_.begin(frame);
+    for (const Product& product : products_) run(frame, *product.operands, product.plan);
+    epilogue_.finish(frame);
+  }
+
+ private:
+  int64_t partial_size(const GemmOperands& operands) const {
+    return operands.batches * operands.m * simd_.padded(operands.n);
+  }
+  float* partial(const GemmTask& task, int64_t split) const {
+    return partials_.in(task.frame.shared_scratch) + split * partial_size(task.operands) +
+           (task.batch * task.operands.m + task.rows.first) * simd_.padded(task.operands.n) +
+           task.columns.first;
+  }
+
+  void run(const Frame& frame, const GemmOperands& operands, const GemmPlan& plan) {
+    const int64_t row_tasks = ceil_div(operands.m, plan.rows);
+    const int64_t column_tasks = ceil_div(operands.n, plan.columns);
+    const int64_t right_blocks = operands.batches * plan.k_splits * column_tasks;
+    const int64_t tasks = right_blocks * row_tasks;
+    const auto task_of = [&](int64_t number, int worker) -> GemmTask {
+      const auto take = [&](int64_t count) {
+        return std::exchange(number, number / count) % count;
+      };
+      const int64_t band = ((number / right_blocks + 1) * plan.bands - 1) / row_tasks;
+      const int64_t first = row_tasks * band / plan.bands,
+                    end = row_tasks * (band + 1) / plan.bands;
+      number -= first * right_blocks;
+      const Range rows = Range{0, operands.m}.piece(first + take(end - first), plan.rows);
+      const int64_t right_number = number;
+      const Range columns = Range{0, operands.n}.piece(take(column_tasks), plan.columns);
+      const int64_t split = take(plan.k_splits);
+      const Range depth = Range{0, operands.k}.piece(split, plan.k_per_split);
+      return {frame, operands, plan, worker, number, rows, columns, depth, split, right_number};
+    };
+    for (int worker = 0; worker < plan.workers; ++worker) *held_.in(frame.scratch_of(worker)) = -1;
+    std::atomic<int64_t> begun = 0;
+    parallel_for(tasks, plan.workers, [&](int64_t number, int worker) {
+      if (plan.steals_rows) ++begun;
+      const GemmTask next = task_of(std::min(number + 1, tasks - 1), worker);
+      compute(number, task_of(number, worker), number + 1 < tasks ? &next : nullptr);
+      // What is handed over stays in its first worker's scratch, which no new task may then use.
+      while (plan.steals_rows && begun == tasks) {
+        const std::optional<WorkItem> item = stealer_.take(plan.part_rows, plan.taking_rows);
+        if (!item) break;
+        walk(task_of(item->task, worker), *item, false, true, {});
+      }
+    });
+    if (plan.k_splits == 1) return;
+    parallel_for(operands.batches * plan.parts, plan.workers, [&](int64_t number, int worker) {
+      const Range rows = Range{0, operands.m}.piece(number % plan.parts, plan.part_rows);
+      const GemmTask task{frame, operands,        plan, worker, number / plan.parts,
+                          rows,  {0, operands.n}, {}};
+      const int64_t pitch = simd_.padded(operands.n);
+      for (int64_t split = 1; split < plan.k_splits; ++split) {
+        simd_.sum_floats(partial(task, 0), partial(task, split), {1, rows.count * pitch, 0, 1});
+      }
+      emit(task, rows, partial(task, 0), pitch);
+    });
+  }
+
+  /// The block of rows that a worker will most likely come to next.
+  struct Coming {
+    const GemmTask* task = nullptr;
+    Range rows{};
+    bool packs = false;  // Its right operand.
+  };
+
+  /// `next` is the task that this worker will most likely take after it.
+  void compute(int64_t number, const GemmTask& task, const GemmTask* next) {
+    std::byte* const scratch = task.frame.scratch_of(task.worker);
+    const GemmPlan& plan = task.plan;
+    const int64_t width = simd_.padded(task.columns.count);
+    Lines<float> target;  // Where the task's rows go, unless through the expression.
+    if (plan.k_splits > 1) {
+      target = {partial(task, task.split), simd_.padded(task.operands.n)};
+    } else if (float* direct = epilogue_.direct_target(task.frame); direct != nullptr) {
+      const Rows rows = task.operands.result(task.batch, task.rows.first);
+      if (rows.count >= task.rows.count && width == task.columns.count)
+        target = {direct + rows.index + task.columns.first, rows.pitch};
+    }
+    const bool emits = target.first == nullptr, is_resident = plan.is_resident();
+    const bool is_held = std::exchange(*held_.in(scratch), task.right_number) == task.right_number;
+    const int64_t kc_blocks = std::max<int64_t>(ceil_div(task.depth.count, plan.kc), 1);
+    for (int64_t block = 0; block * plan.row_block < task.rows.count; ++block) {
+      Coming coming{&task, task.rows.piece(block + 1, plan.row_block), !is_resident};
+      const bool is_last = coming.rows.count == 0;
+      if (is_last && next != nullptr) {
+        coming = {next, next->rows.piece(0, plan.row_block),
+                  !is_resident || next->right_number != task.right_number};
+      }
+      const Lines<float> sums = emits ? Lines<float>{sums_.in(scratch), width}
+                                      : Lines<float>{target[block * plan.row_block], target.pitch};
+      // A later block of the task would need the sums' place, and go on with the same parts.
+      const bool offers = plan.steals_rows && is_last;
+      walk(task, {number, task.rows.piece(block, plan.row_block), 0, kc_blocks, sums, emits},
+           is_resident && (block > 0 || is_held), offers, coming);
+    }
+  }
+
+  void walk(const GemmTask& task, WorkItem item, bool is_packed, bool offers,
+            const Coming& coming) {
+    const GemmPlan& plan = task.plan;
+    const Microkernel& microkernel = task.operands.microkernel;
+    if (offers) stealer_.offer(task.worker, item);
+    MicrokernelArgs job{};
+    job.n = task.columns.count;
+    job.ldc = item.sums.pitch;
+    for (int64_t kc_block = -1;
+         offers ? stealer_.advance(task.worker, plan.mc, item) : item.advance(plan.mc);) {
+      const Range mc_block = item.mc_block, depth = task.depth.piece(item.kc_block, plan.kc);
+      if (std::exchange(kc_block, item.kc_block) != item.kc_block) {
+        const int64_t size = microkernel.right_size(plan.kc, task.columns.count);
+        float* const packed = right_.in(task.frame.scratch_of(task.worker));
+        fetch_right(task, depth, packed + (plan.is_resident() ? kc_block * size : 0), is_packed,
+                    job);
+      }
+      fetch_left(task, mc_block, depth, job);
+      job.accumulate = kc_block > 0;
+      job.c = item.sums[mc_block.first - item.rows.first];
+      Prefetcher prefetcher;
+      job.prefetcher = &prefetcher;
+      if (microkernel.prefetches()) {
+        prefetch_result(task, item, prefetcher);
+        prefetch_next(task, item, is_packed, coming, prefetcher);
+      }
+      microkernel.multiply(job);
+      if (item.emits && kc_block + 1 == item.kc_blocks) emit(task, mc_block, job.c, job.ldc);
+    }
+  }
+
+  /// For an operand that a prologue makes, which has no gaps.
+  Runs elements_of_left(Range rows, Range depth) const {
+    const int64_t row_stride = left_view_.strides[0], depth_stride = left_view_.strides[1];
+    const int64_t first = rows.first * row_stride + depth.first * depth_stride;
+    return depth_stride == 1 ? Runs{first, depth.count, rows.count, row_stride}
+                             : Runs{first, rows.count, depth.count, depth_stride};
+  }
+
+  void fetch_left(const GemmTask& task, Range rows, Range depth, MicrokernelArgs& job) const {
+    std::byte* const scratch = task.frame.scratch_of(task.worker);
+    float* const gathered = gathered_.in(scratch);
+    Panel left{};
+    if (prologue_) {
+      prologue_->make(task.frame, task.worker, elements_of_left(rows, depth), gathered);
+      left.matrix =
+          left_view_.strides[1] == 1
+              ? Matrix::of_floats(gathered, rows.count, depth.count, depth.count)
+              : Matrix::of_floats(gathered, depth.count, rows.count, rows.count).transposed();
+    } else {
+      left = task.operands.left(task.frame, task.batch, rows, depth, gathered);
+    }
+    task.operands.microkernel.set_left(left.matrix, left_.in(scratch), job);
+    job.a_places = left.places;
+  }
+
+  void prefetch_left(const GemmTask& task, Range rows, Range depth, Prefetcher& prefetcher) const {
+    prologue_ ? prologue_->prefetch(elements_of_left(rows, depth), prefetcher)
+              : task.operands.prefetch_left(task.frame, task.batch, rows, depth, prefetcher);
+  }
+
+  static Matrix right_of(const GemmTask& task, Range depth) {
+    return task.operands.right_block(task.frame, task.batch, depth, task.columns);
+  }
+
+  void prefetch_result(const GemmTask& task, const WorkItem& item, Prefetcher& prefetcher) const {
+    // After tiles, the expression fetches for itself.
+    const bool is_needed = task.operands.microkernel.uses_amx()
+                               ? !item.emits && task.plan.k_splits == 1 && item.kc_block == 0
+                               : item.emits && item.kc_block + 1 == item.kc_blocks;
+    if (!is_needed) return;
+    const Rows place = task.operands.result(task.batch, item.mc_block.first);
+    if (place.count < item.mc_block.count) return;
+    epilogue_.prefetch(
+        {place.index + task.columns.first, task.columns.count, item.mc_block.count, place.pitch},
+        prefetcher);
+  }
+
+  /// The next strip of the left operand, and one strip's share of the next block to pack.
+  void prefetch_next(const GemmTask& task, const WorkItem& item, bool is_packed,
+                     const Coming& coming, Prefetcher& prefetcher) const {
+    const GemmPlan& plan = task.plan;
+    const bool is_last_kc_block = item.kc_block + 1 == item.kc_blocks;
+    const Coming next = is_last_kc_block ? coming : Coming{&task, item.rows, !is_packed};
+    const Range rest{item.mc_block.end(), item.rows.end() - item.mc_block.end()};
+    if (rest.count > 0) {
+      prefetch_left(task, rest.piece(0, plan.mc), task.depth.piece(item.kc_block, plan.kc),
+                    prefetcher);
+    }
+    if (next.rows.count == 0) return;
+    const Range depth = next.task->depth.piece(is_last_kc_block ? 0 : item.kc_block + 1, plan.kc);
+    if (rest.count == 0) prefetch_left(*next.task, next.rows.piece(0, plan.mc), depth, prefetcher);
+    if (!next.packs) return;
+    const auto line_at = [&](int64_t row) {
+      return depth.first + depth.count * (row - item.rows.first) / item.rows.count;
+    };
+    const int64_t first = line_at(item.mc_block.first), end = line_at(item.mc_block.end());
+    if (end > first) right_of(*next.task, {first, end - first}).prefetch(prefetcher);
+  }
+
+  void fetch_right(const GemmTask& task, Range depth, float* packed, bool is_packed,
+                   MicrokernelArgs& job) const {
+    const Microkernel& microkernel = task.operands.microkernel;
+    microkernel.set_right(packed, depth.count, job);
+    if (depth.count == 0) return;
+    const Matrix matrix = right_of(task, depth);
+    if (matrix.block.rows == depth.count && task.operands.reads_in_place(matrix)) {
+      job.b = static_cast<const float*>(matrix.data);
+      job.ldb = matrix.block.row_stride;
+    } else if (!is_packed) {
+      task.operands.pack_right(task.frame, task.batch, depth, task.columns, microkernel, 0,
+                               depth.count, packed);
+    }
+  }
+
+  void emit(const GemmTask& task, Range rows, float* sums, int64_t pitch) const {
+    const int64_t columns = task.columns.count;
+    for (int64_t row = rows.first; row < rows.end();) {
+      const int64_t part = divide(row, task.plan.part_rows).quotient;
+      const Rows place = task.operands.result(task.batch, row);
+      const int64_t count =
+          std::min({place.count, rows.end() - row, (part + 1) * task.plan.part_rows - row});
+      epilogue_.take(task.frame, task.worker, part,
+                     {place.index + task.columns.first, columns, count, place.pitch}, sums, pitch);
+      sums += count * pitch;
+      row += count;
+    }
+  }
+
+  const Simd& simd_;
+  const ir::View& left_view_;
+  std::unique_ptr<Prologue> prologue_;
+  std::vector<Product> products_;
+  ExpressionRunner epilogue_;
+  RowStealer stealer_;
+  Scratch<float> gathered_, left_, right_, sums_, partials_;
+  Scratch<int64_t> held_{worker_bytes, 1};  // Which share of the right operand is in `right_`.
+};
+
+}  // namespace
+
+bool GemmOperands::reads_in_place(const Matrix& matrix) const {
+  const Simd& simd = microkernel.simd();
+  const int64_t stride = matrix.block.row_stride;
+  if (microkernel.form() != Microkernel::Fma || matrix.dtype != DType::Float32 ||
+      matrix.rounding != DType::Undefined || matrix.block.column_stride != 1 ||
+      matrix.block.columns % simd.lanes != 0 || stride <= 0)
+    return false;
+  const bool spreads = stride <= 256 || (stride < 1024 && stride % 256 != 0);
+  return stride <= simd.panel_columns || m <= (spreads ? 96 : 6);
+}
+
+Matrix GemmOperands::right_block(const Frame& frame, int64_t batch, Range lines,
+                                 Range column_range) const {
+  const Matrix matrix = right(frame, batch, lines.first);
+  return matrix.part({0, std::min(matrix.block.rows, lines.count)}, column_range);
+}
+
+void GemmOperands::pack_right(const Frame& frame, int64_t batch, Range lines, Range column_range,
+                              const Microkernel& form, int64_t first, int64_t packed_rows,
+                              float* packed) const {
+  constexpr int64_t kWidth = 64;
+  const int64_t step = form.kr();
+  for (int64_t done = 0, count = 0; done < lines.count; done += count) {
+    const Range rest{lines.first + done, lines.count - done};
+    const Matrix matrix = right_block(frame, batch, rest, column_range);
+    count = matrix.block.rows == rest.count ? rest.count : matrix.block.rows & -step;
+    if (count > 0) {
+      form.pack_right(matrix.part({0, count}, {0, column_range.count}), first + done, packed_rows,
+                      packed);
+      continue;
+    }
+    // The rows of this step are not evenly spaced.
+    count = std::min(step, rest.count);
+    for (int64_t index = 0; index * kWidth < column_range.count; ++index) {
+      const Range some = column_range.piece(index, kWidth);
+      alignas(kAlignment) float values[Amx::kDepth * kWidth];
+      Matrix joined = Matrix::of_floats(values, count, some.count, kWidth);
+      joined.rounding = matrix.rounding;
+      for (int64_t row = 0; row < count;) {
+        const Matrix part = right_block(frame, batch, {rest.first + row, count - row}, some);
+        form.simd().load_block(part.dtype, part.data, part.block, values + row * kWidth, kWidth);
+        row += part.block.rows;
+      }
+      form.pack_right(joined, first + done, packed_rows,
+                      packed + form.right_size(packed_rows, index * kWidth));
+    }
+  }
+}
+
+std::unique_ptr<Kernel> gemm_kernel(const KernelSpec& spec, Gemms products) {
+  return std::make_unique<Gemm>(spec, std::move(products));
+}
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,123 @@
+// A small cost model chooses the tasks. Nothing is chosen by timing.
+#include "cpu/gemm/gemm_plan.hpp"
+
+#include <limits>
+#include <numeric>
+
+#include "core/thread_pool.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+/// What suits the caches of the CPUs that have a form of product.
+struct Blocking {
+  int64_t mc, deepest, tallest;
+  // Floats of the right operand: in one packed block, and in all that a task keeps packed.
+  int64_t largest, most_resident;
+  double packing;  // Cycles for an element.
+};
+
+Blocking blocking_of(const GemmOperands& x) {
+  switch (x.microkernel.form()) {
+    case Microkernel::Fma: return {48, 384, 384, 96 << 10, 160 << 10, 0.3};
+    case Microkernel::Bf16Dot: return {48, 768, 384, 96 << 10, 160 << 10, 0.3};
+    case Microkernel::AmxBf16: return {32, 512, 384, 160 << 10, 256 << 10, 0.2};
+    default: return {32, 384, 384, 224 << 10, 256 << 10, 0.5};
+  }
+}
+
+constexpr int64_t kTallestTask = 2048, kLowestBand = 256;
+constexpr int64_t kShortTaskCycles = 150000, kFewestShortTasks = 4;
+
+void plan_sums(const GemmOperands& x, GemmPlan& plan) {
+  // A small result of a deep product has too few tasks, each of which reads a whole operand.
+  const int64_t results = x.batches * x.m * x.n;
+  const bool deep = x.k >= 4 * std::max(x.m, x.n);
+  const int64_t k_splits =
+      power_of_two_below(deep ? std::min<int64_t>({x.k / 768, (1 << 20) / results, 32}) : 1);
+  plan.k_per_split = round_up(std::max<int64_t>(ceil_div(x.k, k_splits), 1), x.microkernel.kr());
+  plan.k_splits = std::max<int64_t>(ceil_div(x.k, plan.k_per_split), 1);
+  plan.kc = even_length(plan.k_per_split, blocking_of(x).deepest,
+                        std::max<int64_t>(x.microkernel.kr(), 16));
+  plan.part_rows = ceil_div(x.m, power_of_two_below(std::min<int64_t>(x.m / 24, 64)));
+  // Whole tiles of AMX, or whole vectors of a left operand that lies transposed.
+  plan.part_rows = round_up(plan.part_rows, std::lcm(x.row_grain, x.microkernel.kr()));
+  plan.parts = ceil_div(x.m, plan.part_rows);
+}
+
+void plan_blocks(const GemmOperands& x, GemmPlan& plan) {
+  const bool resident =
+      x.microkernel.right_size(plan.k_per_split, plan.columns) <= blocking_of(x).most_resident;
+  plan.packed_depth = resident ? plan.k_per_split : plan.kc;
+  plan.row_block = plan.is_resident()
+                       ? plan.mc
+                       : even_length(plan.rows, blocking_of(x).tallest, x.microkernel.mr());
+}
+
+/// In cycles, roughly.
+double cost_of(const GemmOperands& x, const GemmPlan& plan) {
+  const int64_t tasks =
+      x.batches * plan.k_splits * ceil_div(x.m, plan.rows) * ceil_div(x.n, plan.columns);
+  const int64_t packings = plan.is_resident() ? 1 : ceil_div(plan.rows, plan.row_block);
+  const auto rows = static_cast<double>(plan.rows);
+  const auto columns = static_cast<double>(plan.columns);
+  const double per_depth =
+      rows * columns / x.microkernel.macs_per_cycle() +
+      blocking_of(x).packing * (columns * static_cast<double>(packings) + rows);
+  return static_cast<double>(ceil_div(tasks, plan.workers)) *
+         (per_depth * static_cast<double>(plan.k_per_split) + 200);
+}
+
+}  // namespace
+
+GemmPlan plan_gemm(const GemmOperands& x, const Simd& simd, int workers) {
+  GemmPlan plan{};
+  plan.mc = blocking_of(x).mc;
+  plan_sums(x, plan);
+  const double products = static_cast<double>(x.batches * x.m * round_up(x.n, simd.lanes)) *
+                          static_cast<double>(x.k + 8);
+  plan.workers = workers_for(products / static_cast<double>(2 * simd.lanes), workers);
+
+  const int64_t panel = x.microkernel.nr();
+  const int64_t widest =
+      panel *
+      std::min(blocking_of(x).largest / x.microkernel.right_size(plan.kc, panel), 1024 / panel);
+  const int64_t fewest_columns = ceil_div(x.n, widest);
+  const int64_t fewest_rows = ceil_div(x.m, kTallestTask);
+  GemmPlan best{};
+  double lowest = std::numeric_limits<double>::infinity();
+  const int64_t choices = std::min(2 * plan.workers, 32);
+  for (int64_t across = fewest_columns; across < fewest_columns + choices; ++across) {
+    plan.columns = std::min(round_up(ceil_div(x.n, across), panel), round_up(x.n, simd.lanes));
+    for (int64_t down = fewest_rows; down < fewest_rows + choices; ++down) {
+      plan.rows = ceil_div(plan.parts, down) * plan.part_rows;
+      plan_blocks(x, plan);
+      if (const double cost = cost_of(x, plan); cost < lowest) {
+        lowest = cost;
+        best = plan;
+      }
+    }
+  }
+  // A worker keeps a resident operand packed from one task to the next. So tasks can be short, and
+  // even out threads of unequal speed. Only a few would give the threads unequal shares.
+  if (best.is_resident() && best.workers > 1) {
+    const int64_t rows =
+        ceil_div(kShortTaskCycles * 2 * simd.lanes, best.columns * (best.k_per_split + 32));
+    const int64_t shorter = round_up(rows, std::lcm(best.part_rows, x.microkernel.mr()));
+    if (kFewestShortTasks * shorter <= best.rows) best.rows = shorter;
+  } else if (best.workers > 1) {
+    // Each block of rows packs the right operand anew, so it may as well be a task.
+    best.rows = round_up(best.row_block, best.part_rows);
+    plan_blocks(x, best);
+    // The taker packs for itself, from memory.
+    best.taking_rows = static_cast<int64_t>(x.microkernel.macs_per_cycle() / 2);
+    best.steals_rows = best.rows > std::max(best.part_rows, best.taking_rows);
+  }
+  // The kernels before and after share out the same rows, which then stay in one core's caches.
+  // For that, each worker packs all of the right operand.
+  best.bands =
+      x.batches * best.k_splits == 1 && x.m >= kLowestBand * best.workers ? best.workers : 1;
+  return best;
+}
+
+}  // namespace onnxgrad::cpu

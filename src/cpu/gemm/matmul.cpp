@@ -1,0 +1,74 @@
+// Matrices of any strides as operands of the blocked product.
+#include "core/convert.hpp"
+#include "cpu/gemm/gemm.hpp"
+#include "cpu/gemm/small_m.hpp"
+#include "cpu/view_walk.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+class Matrices : public GemmOperands {
+ public:
+  explicit Matrices(const KernelSpec& spec)
+      : GemmOperands(spec.simd),
+        a_(spec.launch.inputs[0]),
+        b_(spec.launch.inputs[1]),
+        c_(spec.launch.product),
+        row_axis_(c_.shape.size() - 2) {
+    m = c_.shape[row_axis_];
+    n = c_.shape.back();
+    k = a_.shape.back();
+    batches = c_.size() / (m * n);
+    if (a_.strides[row_axis_] == 1) row_grain = kMostLanes;
+    // A small product in float32 gains less from AMX than waking it costs.
+    constexpr double kFewestProducts = 1 << 24;
+    const bool is_narrow = is_narrow_product(spec.launch);
+    if (is_narrow || static_cast<double>(c_.size()) * static_cast<double>(k) >= kFewestProducts)
+      microkernel = Microkernel::best(spec.simd, {m, n, k}, is_narrow);
+  }
+
+  Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
+             float* /*scratch*/) const override {
+    return {matrix_of(frame, a_, batch).part(row_range, depth_range)};
+  }
+
+  void prefetch_left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
+                     Prefetcher& prefetcher) const override {
+    matrix_of(frame, a_, batch).part(row_range, depth_range).prefetch(prefetcher);
+  }
+
+  Matrix right(const Frame& frame, int64_t batch, int64_t first) const override {
+    return matrix_of(frame, b_, batch).part({first, k - first}, {0, n});
+  }
+
+  Rows result(int64_t batch, int64_t first) const override {
+    const int64_t pitch = c_.strides[row_axis_];
+    return {offset_of(c_, batch, row_axis_) + first * pitch, pitch, m - first};
+  }
+
+ private:
+  Matrix matrix_of(const Frame& frame, const ir::View& view, int64_t batch) const {
+    return {
+        view.dtype,
+        advance(frame.at(view), offset_of(view, batch, row_axis_), size_of(view.dtype)),
+        {view.shape[row_axis_], view.shape.back(), view.strides[row_axis_], view.strides.back()},
+        view.rounding};
+  }
+
+  const ir::View &a_, &b_, &c_;
+  size_t row_axis_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> matmul_kernel(const KernelSpec& spec) {
+  Gemms products;
+  products.push_back(std::make_unique<Matrices>(spec));
+  const bool thin = suits_small_m(spec.launch, *products[0]);
+  auto kernel =
+      thin ? small_m_kernel(spec, std::move(products[0])) : gemm_kernel(spec, std::move(products));
+  kernel->name = thin ? "small-m-gemm" : "gemm";
+  return kernel;
+}
+
+}  // namespace onnxgrad::cpu

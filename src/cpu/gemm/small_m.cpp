@@ -1,0 +1,129 @@
+// With few rows, packing the right operand would take longer than multiplying by it.
+#include "cpu/gemm/small_m.hpp"
+
+#include "core/thread_pool.hpp"
+#include "cpu/expression/runner.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+constexpr int64_t kDeepest = 1536, kWidest = 2048, kMostCached = 1 << 18;
+
+bool has_gapless_rows(const ir::View& view) { return view.strides.back() == 1; }
+
+/// Pieces of short rows would arrive slowly from memory, so then tasks share out the depth.
+int64_t k_splits_of(const ir::Launch& launch, const GemmOperands& x) {
+  if (x.batches > 1 || x.n > kWidest || !has_gapless_rows(launch.inputs[1])) return 1;
+  return power_of_two_below(std::min({x.k * x.n >> 16, x.k / 64, int64_t{16}}));
+}
+
+class SmallMGemm : public Kernel {
+ public:
+  SmallMGemm(const KernelSpec& spec, std::unique_ptr<GemmOperands> operands)
+      : simd_(spec.simd), operands_(std::move(operands)), epilogue_(spec, *this, 1) {
+    const GemmOperands& x = *operands_;
+    const double vectors = static_cast<double>(x.batches * x.n) * static_cast<double>(x.k) /
+                           static_cast<double>(simd_.lanes);
+    workers_ = workers_for(vectors * static_cast<double>(x.m + 3) / 2, spec.workers);
+    k_splits_ = k_splits_of(spec.launch, x);
+    const int64_t sharers = ceil_div(workers_, x.batches * k_splits_);
+    const int64_t pieces = round_up(ceil_div(x.n, kWidest), sharers);
+    width_ = round_up(ceil_div(x.n, pieces), kMostLanes);
+    // An odd number of cache lines, so that rows do not crowd into few sets.
+    pitch_ = (k_splits_ > 1 ? round_up(x.n, kMostLanes) : width_) | kMostLanes;
+    left_ = {worker_bytes, x.m * std::min(x.k, kDeepest)};
+    sums_ = {k_splits_ > 1 ? shared_bytes : worker_bytes, k_splits_ * x.m * pitch_ + kMostLanes};
+  }
+
+  void run(const Frame& frame) override {
+    const GemmOperands& x = *operands_;
+    const Range all_columns{0, x.n}, all_depth{0, x.k};
+    const int64_t pieces = ceil_div(x.n, width_), size = x.m * pitch_;
+    epilogue_.begin(frame);
+    if (k_splits_ == 1) {
+      parallel_for(x.batches * pieces, workers_, [&](int64_t task, int worker) {
+        const Range columns = all_columns.piece(task % pieces, width_);
+        float* const sums = sums_.in(frame.scratch_of(worker));
+        multiply(frame, worker, task / pieces, all_depth, columns, sums);
+        emit(frame, worker, task / pieces, columns, sums);
+      });
+    } else {
+      float* const sums = sums_.in(frame.shared_scratch);
+      parallel_for(k_splits_ * pieces, workers_, [&](int64_t task, int worker) {
+        const Range columns = all_columns.piece(task % pieces, width_);
+        multiply(frame, worker, 0, all_depth.piece(task / pieces, ceil_div(x.k, k_splits_)),
+                 columns, sums + task / pieces * size + columns.first);
+      });
+      // As a task, so that denormals are flushed.
+      parallel_for(1, 1, [&](int64_t /*task*/, int worker) {
+        for (int64_t row = 0; row < x.m; ++row) {
+          float* const totals = sums + row * pitch_;
+          for (int64_t split = 1; split < k_splits_; ++split)
+            simd_.sum_floats(totals, totals + split * size, {1, x.n, 0, 1});
+        }
+        emit(frame, worker, 0, all_columns, sums);
+      });
+    }
+    epilogue_.finish(frame);
+  }
+
+ private:
+  void multiply(const Frame& frame, int worker, int64_t batch, Range depth, Range columns,
+                float* sums) const {
+    const GemmOperands& x = *operands_;
+    float* const left = left_.in(frame.scratch_of(worker));
+    for (int64_t row = 0; row < x.m; ++row)
+      std::fill_n(sums + row * pitch_, round_up(columns.count, kMostLanes), 0.0F);
+    for (int64_t index = 0; index * kDeepest < depth.count; ++index) {
+      const Range kc_block = depth.piece(index, kDeepest);
+      x.microkernel.load(x.left(frame, batch, {0, x.m}, kc_block, nullptr).matrix, left);
+      const Matrix b = x.right(frame, batch, 0).part(kc_block, columns);
+      const bool is_transposed = b.block.column_stride != 1;
+      simd_.small_m_gemm({x.m, columns.count, kc_block.count, left, b.dtype, b.rounding, b.data,
+                          is_transposed ? b.block.column_stride : b.block.row_stride, is_transposed,
+                          sums, pitch_});
+    }
+  }
+
+  void emit(const Frame& frame, int worker, int64_t batch, Range columns, float* sums) const {
+    const Rows rows = operands_->result(batch, 0);
+    epilogue_.take(frame, worker, 0,
+                   {rows.index + columns.first, columns.count, operands_->m, rows.pitch}, sums,
+                   pitch_);
+  }
+
+  const Simd& simd_;
+  std::unique_ptr<GemmOperands> operands_;
+  ExpressionRunner epilogue_;
+  int workers_;
+  int64_t k_splits_, width_, pitch_;
+  Scratch<float> left_, sums_;
+};
+
+}  // namespace
+
+bool suits_small_m(const ir::Launch& launch, const GemmOperands& operands) {
+  const ir::View& right = launch.inputs[1];
+  const Microkernel& microkernel = operands.microkernel;
+  const int64_t most_rows = microkernel.form() == Microkernel::Bf16Dot ? 4
+                            : microkernel.uses_amx()                   ? 8
+                                                                       : 16;
+  const bool is_readable = right.dtype == DType::Float32 ||
+                           (!is_float8(right.dtype) && right.rounding == DType::Undefined);
+  if (launch.prologue.size > 0 || !is_readable || operands.m > most_rows) return false;
+  const int64_t row_stride = right.strides[right.strides.size() - 2];
+  // Each result ends in a sum over a vector's lanes.
+  if (!has_gapless_rows(right)) return row_stride == 1 && 32 * operands.m <= operands.k;
+  // The blocked product keeps its sums in registers, but reads memory in a worse order.
+  const Block block{operands.k, operands.n, row_stride, 1};
+  const bool is_blocked = operands.m > (block.rows * block.columns <= kMostCached ? 2 : 8) &&
+                          operands.reads_in_place({right.dtype, nullptr, block, right.rounding});
+  return operands.n >= 64 && !is_blocked;
+}
+
+std::unique_ptr<Kernel> small_m_kernel(const KernelSpec& spec,
+                                       std::unique_ptr<GemmOperands> operands) {
+  return std::make_unique<SmallMGemm>(spec, std::move(operands));
+}
+
+}  // namespace onnxgrad::cpu

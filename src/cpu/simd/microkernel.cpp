@@ -1,0 +1,206 @@
+// The register kernel under every matrix product and convolution.
+#include "cpu/simd/targets.hpp"
+
+#define HWY_TARGET_INCLUDE "cpu/simd/microkernel.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/simd/vectors-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace onnxgrad::cpu::HWY_NAMESPACE {
+
+// As many sums as fit beside one row of b, in 16 or 32 registers.
+constexpr int kRowsAtOnce = 6;
+constexpr int kVectorsAtOnce = kHasManyRegisters ? 4 : 2;
+constexpr int64_t kPanel = kVectorsAtOnce * kLanes;
+
+/// Lines of memory that a tile asks for, evenly over its loop. All at once, they would stall the
+/// core.
+struct Requests {
+  static constexpr int64_t kRound = 4, kMost = 384;
+  std::array<uintptr_t, kMost + Prefetcher::kSlack> lines;
+  uint64_t place, pace;  // In 65536ths of a line: the first one, and those for a step of depth.
+};
+
+/// For a factor that no other product needs. AVX-512 reads it within the instruction.
+HWY_INLINE void multiply_add_once(const float& a, Vector b, Vector& sum) {
+#if HWY_TARGET == HWY_AVX3
+  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum.raw) : "v"(b.raw), "m"(a));
+#else
+  multiply_add(splat(a), b, sum);
+#endif
+}
+
+/// With Gapless, the depth of `a` and the rows of `b` have no gaps.
+enum class Walk : uint8_t { Strided, Gapless, Placed };
+
+/// A tile of more than kVectorsAtOnce spans several packed panels.
+template <bool kPairs, int kRowCount, int kVectors, Walk kWalk>
+HWY_NOINLINE void multiply_tile(const MicrokernelArgs& job, int64_t first_row, const float* b,
+                                float* c, const Requests& requests) {
+  constexpr bool kGapless = kWalk == Walk::Gapless, kPlaced = kWalk == Walk::Placed;
+  const int64_t depth_stride = kWalk == Walk::Strided ? job.a_depth_stride : 1;
+  const int64_t ldb = kGapless || job.ldb == 0 ? std::min(kVectors * kLanes, kPanel) : job.ldb;
+  const int64_t panel_size = kPanel * std::max(job.k, job.b_depth);
+  const int32_t* const depths = job.a_places.depths;
+  const float* rows_of_a[kRowCount];
+#pragma GCC unroll 6
+  for (int row = 0; row < kRowCount; ++row) {
+    conceal(rows_of_a[row] = job.a + (kPlaced ? job.a_places.rows[first_row + row]
+                                              : (first_row + row) * job.a_row_stride));
+  }
+  int64_t along_a = 0;
+  Vector sums[kRowCount * kVectors];
+  const auto each_sum = [&](const auto& visit) ONNXGRAD_LAMBDA {
+    float* target = c;
+    const int64_t pitch = job.ldc;
+#pragma GCC unroll 6
+    for (int row = 0; row < kRowCount; ++row) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) visit(sums[row * kVectors + v], target + v * kLanes);
+      conceal(target += pitch);
+    }
+  };
+  each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA {
+    sum = splat(0);
+    Prefetcher::fetch(reinterpret_cast<uintptr_t>(target), Prefetcher::Alone);
+  });
+  const auto step = [&]() ONNXGRAD_LAMBDA {
+    const int64_t at = kPlaced ? depths[along_a] : along_a;
+    Vector row_of_b[kVectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v)
+      row_of_b[v] = load(b + v / kVectorsAtOnce * panel_size + v % kVectorsAtOnce * kLanes);
+#pragma GCC unroll 6
+    for (int row = 0; row < kRowCount; ++row) {
+      if constexpr (kVectors == 1 && !kPairs) {
+        multiply_add_once(rows_of_a[row][at], row_of_b[0], sums[row]);
+        continue;
+      }
+      const Vector factor = splat(rows_of_a[row][at]);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v)
+        multiply_add<kPairs>(factor, row_of_b[v], sums[row * kVectors + v]);
+    }
+    along_a += depth_stride;
+    b += ldb;
+    if constexpr (!kGapless) conceal(along_a), conceal(b);
+  };
+  // Where a line for each round is enough, the loop is unrolled.
+  const uint64_t pace = requests.pace;
+  uint64_t place = requests.place;
+  int64_t left = job.k;
+  if (pace * Requests::kRound <= 65536) {
+    for (; left >= Requests::kRound; left -= Requests::kRound, place += pace * Requests::kRound) {
+      Prefetcher::fetch(requests.lines[place >> 16]);
+#pragma GCC unroll 4
+      for (int i = 0; i < Requests::kRound; ++i) step();
+      conceal(along_a);
+    }
+  }
+#pragma GCC unroll 1
+  for (; left > 0; --left, place += pace) {
+    Prefetcher::fetch(requests.lines[place >> 16]);
+    step();
+  }
+  conceal(c);
+  if (job.accumulate) {
+    each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA { sum = hn::Add(sum, load(target)); });
+  }
+  each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA { store(sum, target); });
+}
+
+template <bool kPairs, Walk kWalk, int... kIndex>
+constexpr auto all_tiles(std::integer_sequence<int, kIndex...> /*indices*/) {
+  return std::array{
+      multiply_tile<kPairs, kIndex / kVectorsAtOnce + 1, kIndex % kVectorsAtOnce + 1, kWalk>...};
+}
+
+template <bool kPairs>
+void multiply(const MicrokernelArgs& job) {
+  constexpr auto kKinds = std::make_integer_sequence<int, kRowsAtOnce * kVectorsAtOnce>();
+  static constexpr auto kStrided = all_tiles<kPairs, Walk::Strided>(kKinds);
+  static constexpr auto kPlaced = all_tiles<false, Walk::Placed>(kKinds);
+  const auto& tiles = job.a_places.rows != nullptr ? kPlaced : kStrided;
+  // Shallow tiles share a list, which costs as much to make as one of them.
+  const auto depth = std::max(static_cast<uint32_t>(job.k), 1U);
+  int64_t tiles_left = 0, sharing = 0, most_sharing = 1;
+  if (job.prefetcher != nullptr && job.prefetcher->lines() > 0) {
+    tiles_left = (job.m + kRowsAtOnce - 1) / kRowsAtOnce * ((job.n + kPanel - 1) / kPanel);
+    job.prefetcher->spread_over(tiles_left);
+    most_sharing = std::max(static_cast<uint32_t>(Requests::kMost) / depth, 1U);
+  }
+  const bool is_gapless = job.a_places.rows == nullptr && job.a_depth_stride == 1 &&
+                          (job.ldb == 0 || job.ldb == kPanel);
+  Requests requests;
+  requests.lines[0] = reinterpret_cast<uintptr_t>(&requests);
+  requests.place = requests.pace = 0;
+  for (int64_t row = 0, rows = 0; row < job.m; row += rows) {
+    // Two tiles of 4 rows keep the FMA units busier than 6 and 2.
+    const int64_t left = job.m - row;
+    rows = left <= kRowsAtOnce ? left : left <= 8 ? 4 : kRowsAtOnce;
+    int64_t column = 0;
+    const auto call = [&](auto tile) ONNXGRAD_LAMBDA {
+      tile(job, row, job.b + column * (job.ldb != 0 ? 1 : std::max(job.k, job.b_depth)),
+           job.c + row * job.ldc + column, requests);
+    };
+    if (rows <= 2 && is_gapless && job.ldb == 0) {
+      // With fewer than eight sums, each FMA would wait for the one before it.
+      for (const int64_t width = 8 / rows * kLanes; column + width <= job.n; column += width) {
+        call(rows == 1 ? multiply_tile<kPairs, 1, 8, Walk::Gapless>
+                       : multiply_tile<kPairs, 2, 4, Walk::Gapless>);
+      }
+    }
+    for (; column < job.n; column += kPanel) {
+      requests.place += requests.pace * job.k;
+      if (sharing-- == 0 && tiles_left > 0) {
+        const int64_t count = std::min(tiles_left, most_sharing), steps = count * depth;
+        const int64_t lines =
+            job.prefetcher->take(count, requests.lines.data(), std::min(steps, Requests::kMost));
+        requests.place = 0;
+        requests.pace = static_cast<uint32_t>(lines << 16) / static_cast<uint32_t>(steps);
+        tiles_left -= count;
+        sharing = count - 1;
+      }
+      const int64_t last_vector = (std::min(job.n - column, kPanel) - 1) / kLanes;
+      const size_t kind = (rows - 1) * kVectorsAtOnce + last_vector;
+      kind + 1 == tiles.size() && is_gapless
+          ? call(multiply_tile<kPairs, kRowsAtOnce, kVectorsAtOnce, Walk::Gapless>)
+          : call(tiles[kind]);
+    }
+  }
+}
+
+double multiply_in_registers(int64_t rounds) {
+  constexpr int kCount = 12;
+  volatile float unknown = 0.5F;
+  const Vector factor = splat(unknown);
+  Vector sums[kCount];
+#pragma GCC unroll 12
+  for (int i = 0; i < kCount; ++i) sums[i] = splat(unknown);
+  for (int64_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 12
+    for (int i = 0; i < kCount; ++i) sums[i] = hn::MulAdd(sums[i], factor, factor);
+  }
+#pragma GCC unroll 12
+  for (int i = 0; i < kCount; ++i) unknown = hn::GetLane(hn::SumOfLanes(kFloats, sums[i]));
+  return static_cast<double>(2 * kCount * kLanes * rounds);
+}
+
+void fill_multiply(Simd& simd) {
+  simd.multiply_in_registers = multiply_in_registers;
+  simd.lanes = kLanes;
+  simd.panel_columns = kPanel;
+  simd.multiply = multiply<false>;
+#if HWY_TARGET == HWY_AVX3
+  simd.converts_bfloat16 = __builtin_cpu_supports("avx512bf16") != 0;
+  if (simd.converts_bfloat16) simd.multiply_pairs = multiply<true>;
+#endif
+}
+
+}  // namespace onnxgrad::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+const onnxgrad::cpu::Fillers onnxgrad::cpu::kMultiply = ONNXGRAD_FOR_EACH_ISA(fill_multiply);
+#endif

@@ -1,0 +1,98 @@
+// A copy whose source has no gaps along another axis than its target. It goes in blocks that take
+// whole cache lines of both.
+#include "core/convert.hpp"
+#include "core/thread_pool.hpp"
+#include "cpu/expression/lanes.hpp"
+#include "cpu/expression/offset_table.hpp"
+#include "cpu/gemm/microkernel.hpp"
+#include "cpu/view_walk.hpp"
+
+namespace onnxgrad::cpu {
+namespace {
+
+constexpr int64_t kTaskSize = 8192, kWidest = 256, kLargestCached = 1 << 17;
+
+class Transpose : public Kernel {
+ public:
+  explicit Transpose(const KernelSpec& spec)
+      : simd_(spec.simd),
+        source_(spec.launch.expression.loads[0]),
+        target_(spec.launch.expression.stores[0].view),
+        axis_(std::ranges::find(source_.strides, 1) - source_.strides.begin()),
+        rows_(source_.shape[axis_]),
+        columns_(source_.shape.back()),
+        planes_(element_count(std::span(source_.shape).subspan(axis_ + 1)) / columns_),
+        width_(std::min(columns_, kWidest)),
+        height_(std::min(rows_, round_up(ceil_div(kTaskSize, width_ * planes_), 32))),
+        depth_(ceil_div(kTaskSize, width_ * height_)),
+        workers_(workers_for(static_cast<double>(source_.size()) / 2, spec.workers)),
+        floats_(worker_bytes, target_.dtype == DType::Float32 ? 0 : width_ * height_) {}
+
+  void run(const Frame& frame) override {
+    const int64_t across = ceil_div(columns_, width_), down = ceil_div(rows_, height_);
+    // Each batch's planes in turn.
+    const Range all{0, source_.size() / (rows_ * columns_)};
+    const int64_t deep = ceil_div(all.count, depth_);
+    parallel_for(deep * down * across, workers_, [&](int64_t task, int worker) {
+      const auto take = [&](int64_t count) { return std::exchange(task, task / count) % count; };
+      const Range columns = Range{0, columns_}.piece(take(across), width_);
+      const Range rows = Range{0, rows_}.piece(take(down), height_);
+      const Range planes = all.piece(task, depth_);
+      for (int64_t index = planes.first; index < planes.end(); ++index) {
+        const auto [batch, plane] = divide(index, planes_);
+        copy(frame, worker,
+             ((batch * rows_ + rows.first) * planes_ + plane) * columns_ + columns.first,
+             {rows.count, columns.count, 1, source_.strides.back()});
+      }
+    });
+  }
+
+ private:
+  void copy(const Frame& frame, int worker, int64_t index, const Block& block) const {
+    const int64_t pitch = planes_ * columns_;
+    const void* source = advance(frame.at(source_), offset_of(source_, index, source_.shape.size()),
+                                 size_of(source_.dtype));
+    void* const target = advance(frame.at(target_), index, size_of(target_.dtype));
+    if (source_.size() > kLargestCached) {
+      // Stores that miss the cache wait for one another, while fetches do not.
+      Prefetcher prefetcher;
+      Matrix{source_.dtype, source, block}.prefetch(prefetcher);
+      Matrix{target_.dtype, target, {block.rows, block.columns, pitch, 1}}.prefetch(
+          prefetcher, Prefetcher::Write);
+      prefetcher.spread_over(1);
+      prefetcher.advance(1);
+    }
+    if (target_.dtype == DType::Float32)
+      return simd_.load_block(source_.dtype, source, block, static_cast<float*>(target), pitch);
+    float* const floats = floats_.in(frame.scratch_of(worker));
+    simd_.load_block(source_.dtype, source, block, floats, block.columns);
+    store_lanes(simd_, floats, {block.rows, block.columns, pitch, 1}, target_.dtype, target);
+  }
+
+  const Simd& simd_;
+  const ir::View &source_, &target_;
+  size_t axis_;  // Of the rows. The planes are all axes between that and the last.
+  int64_t rows_, columns_, planes_;
+  int64_t width_, height_, depth_;  // Of a task.
+  int workers_;
+  Scratch<float> floats_;
+};
+
+}  // namespace
+
+bool only_transposes(const ir::Expression& expression) {
+  const auto& [size, loads, code, stores, overflow_counts] = expression;
+  if (code.size() != 1 || loads.size() != 1 || stores.size() != 1 || !overflow_counts.empty())
+    return false;
+  const ir::View& source = loads[0];
+  const auto unit = std::ranges::find(source.strides, 1);
+  return source.strides.back() > 1 && unit != source.strides.end() &&
+         source.shape[unit - source.strides.begin()] * source.shape.back() >= kSmallestBlock &&
+         lane_of(source.dtype) == DType::Float32 && stores[0].view.is_plain();
+}
+
+std::unique_ptr<Kernel> transpose_kernel(const KernelSpec& spec) {
+  return std::make_unique<Transpose>(spec);
+}
+
+}  // namespace onnxgrad::cpu

@@ -1,0 +1,110 @@
+// Convolutions: as a matmul, as a generated kernel, or through cuDNN, whose weights are
+// channels-last too.
+#include "cuda/plan.hpp"
+#include "cuda/steps/specs.hpp"
+
+namespace onnxgrad::cuda {
+namespace {
+
+/// `view`, whose axes are in ONNX's order, if that is of this type and suits. Else a place for a
+/// copy.
+View as_channels_last(const View& view, DType dtype) {
+  const View dense = dense_view(dtype, view.shape, image_order(view.shape.size()));
+  const bool suits = view.dtype == dtype && view.rounding == DType::Undefined &&
+                     alignment_of(view) == kDeviceAlignment &&
+                     same_strides(view.shape, view.strides, dense.strides);
+  return suits ? view : dense;
+}
+
+/// Returns false if cuDNN has nothing for these types.
+bool try_conv(Plan& plan, const ir::Launch& launch, Arithmetic arithmetic, DType result) {
+  const size_t written = launch.op == ir::Op::Conv ? 2 : launch.op == ir::Op::ConvDataGrad ? 0 : 1;
+  std::array<View, 3> given{launch.inputs[0], launch.inputs[1], home_of_product(plan, launch)},
+      used;
+  if (written < 2) std::swap(given[written], given[2]);
+  for (size_t i = 0; i < given.size(); ++i) {
+    given[i] = i == 1 ? weight_as_onnx(given[i]) : image_as_onnx(given[i]);
+    used[i] = as_channels_last(given[i], i == written ? result : arithmetic.operands);
+  }
+  const std::optional<ConvSpec> spec =
+      conv_spec(launch.op, std::get<ir::Window>(launch.attributes), used, arithmetic.tf32);
+  const std::shared_ptr<Routine> routine = spec ? plan.context.routine(*spec) : nullptr;
+  if (!routine) return false;
+  for (size_t i = 0; i < given.size(); ++i) {
+    used[i] = plan.scratch(used[i]);
+    if (i != written) add_copy(plan, given[i], used[i]);
+  }
+  plan.call(routine, {used.begin(), used.end()});
+  const size_t rank = launch.product.shape.size();
+  View product = transposed(used[written], written == 1 ? weight_order(rank) : image_order(rank));
+  if (written == 1) {
+    const View copy = plan.scratch(dense_view(product.dtype, product.shape));
+    add_copy(plan, std::exchange(product, copy), copy);
+  }
+  add_epilogue(plan, launch, product);
+  return true;
+}
+
+/// Of a row-major view, all axes but the last as one.
+View as_rows(View view) {
+  view.shape = {view.size() / view.shape.back(), view.shape.back()};
+  view.strides = row_major(view.shape);
+  return view;
+}
+
+/// Returns false unless each pixel reads only itself, or so little that a copy of that is cheap.
+bool try_as_matmul(Plan& plan, const ir::Launch& launch, DType dtype) {
+  constexpr int64_t kFewChannels = 4;
+  constexpr int64_t kMostGrowth = 3;  // Of the copy, over the output.
+  const auto& window = std::get<ir::Window>(launch.attributes);
+  const bool for_image = launch.op == ir::Op::ConvDataGrad,
+             for_weight = launch.op == ir::Op::ConvWeightGrad;
+  const View& image = for_image ? launch.product : launch.inputs[0];
+  const View& output = for_image    ? launch.inputs[0]
+                       : for_weight ? launch.inputs[1]
+                                    : launch.product;
+  const bool is_pointwise =
+      element_count(window.kernel) == 1 && element_count(window.strides) == 1 &&
+      std::ranges::count(window.pads, 0) == window.rank() &&
+      std::equal(image.shape.begin(), image.shape.end() - 1, output.shape.begin());
+  const bool reads_little =
+      image.shape.back() <= kFewChannels &&
+      element_count(window.kernel) * image.shape.back() <= kMostGrowth * output.shape.back();
+  if (window.groups > 1 || (!is_pointwise && (for_image || !reads_little))) return false;
+  const View a =
+      is_pointwise ? as_rows(launch.inputs[0]) : add_patches(plan, window, image, output, dtype);
+  const View b = as_rows(launch.inputs[1]);
+  View product = add_product(plan, for_weight ? transposed(a) : a, for_image ? transposed(b) : b,
+                             as_rows(home_of_product(plan, launch)));
+  product.shape = launch.product.shape;
+  Shape padded = product.shape;
+  padded.back() = product.strides[0];
+  product.strides = row_major(padded);
+  add_epilogue(plan, launch, product);
+  return true;
+}
+
+}  // namespace
+
+std::string_view add_conv(Plan& plan, const ir::Launch& launch) {
+  const Arithmetic arithmetic = arithmetic_for(
+      launch.inputs[0].seen_as(), launch.inputs[1].seen_as(), plan.context.options.tf32);
+  if (is_depthwise(launch)) {
+    add_window(plan, launch);
+    return "depthwise";
+  }
+  if (try_as_matmul(plan, launch, arithmetic.operands)) return "im2col";
+  if (try_winograd(plan, launch)) return "winograd";
+  const DType result = arithmetic.operands == home_of_product(plan, launch).dtype
+                           ? arithmetic.operands
+                           : DType::Float32;
+  if (try_conv(plan, launch, arithmetic, result)) return "cudnn";
+  // Few engines give a wide result of narrow operands, but TF32 holds those exactly.
+  if (arithmetic.operands != DType::Float32 &&
+      try_conv(plan, launch, {DType::Float32, true}, DType::Float32))
+    return "cudnn";
+  add_window(plan, launch);
+  return "direct";
+}
+
+}  // namespace onnxgrad::cuda

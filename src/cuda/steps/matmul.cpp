@@ -1,0 +1,148 @@
+// Matrix products through cuBLASLt. An operand that it cannot take as it lies is copied first.
+#include <limits>
+
+#include "cuda/plan.hpp"
+#include "cuda/steps/specs.hpp"
+
+namespace onnxgrad::cuda {
+namespace {
+
+/// `view` if that is of this type and suits, and else a place for a copy. Its lines must start at
+/// multiples of `alignment` bytes.
+View as_matrix(const View& view, DType dtype, std::optional<bool> by_rows, uint32_t alignment) {
+  const std::optional<MatmulSpec::Matrix> given = matrix_of(view);
+  if (view.dtype == dtype && given && by_rows.value_or(given->by_rows) == given->by_rows &&
+      given->alignment >= alignment)
+    return view;
+  const bool stays =
+      by_rows.value_or(std::abs(view.strides.back()) <= std::abs(view.strides.end()[-2]));
+  Shape shape = (stays ? view : transposed(view)).shape;
+  const int64_t length = shape.back(),
+                grain = ceil_div(alignment, static_cast<int64_t>(size_of(dtype)));
+  shape.back() = grain * ceil_div(length, grain);
+  const View copy = sliced(dense_view(dtype, shape), shape.size() - 1, 0, length);
+  return stays ? copy : transposed(copy);
+}
+
+/// Tensor cores are several times slower on lines that are not aligned, which is worth a copy if
+/// the product is large.
+uint32_t alignment_for(const View& a, const View& b, bool has_tensor_cores) {
+  constexpr int64_t kShortestSide = 64, kLeastTerms = 1 << 27;
+  const int64_t columns = b.shape.back();
+  const bool is_large = std::min({a.shape.end()[-2], a.shape.back(), columns}) >= kShortestSide &&
+                        a.size() * columns >= kLeastTerms;
+  return has_tensor_cores && is_large ? kDeviceAlignment : 1;
+}
+
+/// `left` and `right` are what `as_matrix` has made of `a` and `b`.
+std::optional<View> try_product(Plan& plan, const View& a, const View& b, const View& left,
+                                const View& right, const View& preferred, bool tf32,
+                                uint32_t alignment) {
+  const bool stays_narrow = size_of(left.dtype) == 2 && preferred.dtype == left.dtype;
+  const View result =
+      as_matrix(preferred, stays_narrow ? left.dtype : DType::Float32, true, alignment);
+  const int64_t rows = a.shape.end()[-2], columns = b.shape.back();
+  const MatmulSpec spec{*matrix_of(left),
+                        *matrix_of(right),
+                        *matrix_of(result),
+                        result.size() / (rows * columns),
+                        rows,
+                        columns,
+                        a.shape.back(),
+                        tf32};
+  const int64_t largest =
+      std::max({spec.batches, rows, columns, spec.depth, spec.a.pitch, spec.b.pitch, spec.c.pitch});
+  if (largest > std::numeric_limits<int32_t>::max()) return std::nullopt;
+  const std::shared_ptr<Routine> routine = plan.context.routine(spec);
+  if (!routine) return std::nullopt;
+  const std::vector<View> placed{plan.scratch(left), plan.scratch(right), plan.scratch(result)};
+  add_copy(plan, a, placed[0]);
+  add_copy(plan, b, placed[1]);
+  plan.call(routine, placed);
+  return placed[2];
+}
+
+/// FP8 kernels want both operands to lie along the depth, in whole groups of 16 bytes.
+bool suits_eight_bits(const Gpu& gpu, const View& a, const View& b) {
+  const std::array types{a.dtype, b.dtype};
+  return gpu.architecture() >= 89 && contains(types, DType::Float8E4M3FN) &&
+         (a.dtype == b.dtype || contains(types, DType::Float8E5M2)) && a.shape.back() % 16 == 0 &&
+         b.shape.back() % 16 == 0;
+}
+
+/// As a sum over [batch..., rows, depth, columns].
+View add_plain_product(Plan& plan, View a, View b, const View& preferred) {
+  const auto spread = [](View view, int64_t place, int64_t size) {
+    view.shape.insert(view.shape.end() - place, size);
+    view.strides.insert(view.strides.end() - place, 0);
+    return flattened(view);
+  };
+  for (View* operand : {&a, &b}) {
+    if (operand->rounding == DType::Undefined) continue;
+    const View copy = plan.scratch(dense_view(operand->rounding, operand->shape));
+    add_copy(plan, std::exchange(*operand, copy), copy);
+  }
+  View result = plan.scratch(preferred);
+  ir::Expression sum{result.size() * a.shape.back(), {}, {}, {}, {}};
+  const int left = sum.load(spread(a, 0, b.shape.back()));
+  const int right = sum.load(spread(b, 2, a.shape.end()[-2]));
+  const int term =
+      sum.add({ir::Instruction::Apply, DType::Float32, ir::ScalarOp::Mul, {left, right, -1}});
+  sum.stores.push_back({term, spread(result, 1, a.shape.back()), ir::Combiner::Sum});
+  add_expression(plan, sum);
+  return result;
+}
+
+View add_whole_product(Plan& plan, const View& a, const View& b, const View& preferred) {
+  std::optional<View> result;
+  if (suits_eight_bits(*plan.context.gpu, a, b))
+    result = try_product(plan, a, b, as_matrix(a, a.dtype, true, 1),
+                         as_matrix(b, b.dtype, false, 1), preferred, false, 1);
+  if (result) return *result;
+  const auto [dtype, tf32] = arithmetic_for(a.seen_as(), b.seen_as(), plan.context.options.tf32);
+  const uint32_t alignment = alignment_for(a, b, tf32 || dtype != DType::Float32);
+  result = try_product(plan, a, b, as_matrix(a, dtype, {}, alignment),
+                       as_matrix(b, dtype, {}, alignment), preferred, tf32, alignment);
+  return result ? *result : add_plain_product(plan, a, b, preferred);
+}
+
+/// A deep product with a small result would leave most of the GPU idle. So parts of its depth
+/// become batches, and their results are added.
+std::optional<View> try_in_parts(Plan& plan, View a, View b, const View& preferred) {
+  constexpr int64_t kEnoughTiles = 256, kTileSide = 64, kLeastDepth = 256, kFewestParts = 4;
+  const auto rank = static_cast<int>(a.shape.size());
+  const int64_t rows = a.shape.end()[-2], depth = a.shape.back(), columns = b.shape.back();
+  const int64_t tiles =
+      preferred.size() / rows / columns * ceil_div(rows, kTileSide) * ceil_div(columns, kTileSide);
+  int64_t parts = std::min(2 * kEnoughTiles / tiles, depth / kLeastDepth);
+  while (parts >= kFewestParts && depth % (8 * parts) != 0) --parts;
+  if (parts < kFewestParts) return std::nullopt;
+  for (const auto& [view, axis] : {std::pair(&a, rank - 1), {&b, rank - 2}}) {
+    const int64_t stride = (view->shape[axis] /= parts) * view->strides[axis];
+    view->shape.insert(view->shape.end() - 2, parts);
+    view->strides.insert(view->strides.end() - 2, stride);
+  }
+  View sums = preferred;
+  sums.shape.insert(sums.shape.end() - 2, parts);
+  const View terms = add_whole_product(plan, a, b, dense_view(DType::Float32, sums.shape));
+  View result = plan.scratch(preferred);
+  sums = {result.buffer, result.offset, result.dtype, sums.shape, result.strides};
+  sums.strides.insert(sums.strides.end() - 2, 0);
+  ir::Expression sum{terms.size(), {}, {}, {}, {}};
+  sum.stores.push_back({sum.load(flattened(terms)), flattened(sums), ir::Combiner::Sum});
+  add_expression(plan, sum);
+  return result;
+}
+
+}  // namespace
+
+View add_product(Plan& plan, const View& a, const View& b, const View& preferred) {
+  const std::optional<View> result = try_in_parts(plan, a, b, preferred);
+  return result ? *result : add_whole_product(plan, a, b, preferred);
+}
+
+void add_product_into(Plan& plan, const View& a, const View& b, const View& target) {
+  add_copy(plan, add_product(plan, a, b, target), target);
+}
+
+}  // namespace onnxgrad::cuda

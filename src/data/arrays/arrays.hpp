@@ -1,0 +1,30 @@
+// Named arrays as samples. Large ones stay in their file, and each batch reads its rows.
+#pragma once
+
+#include "core/platform/files.hpp"
+#include "data/samples.hpp"
+
+namespace onnxgrad::data {
+
+constexpr size_t kLargestInMemory = size_t{128} << 20;
+
+struct Arrays {
+  /// Adds a row-major array that starts at `offset` in `file`.
+  void add_stored(const std::string& name, DType dtype, const Shape& shape, size_t offset);
+  /// In memory of its own.
+  Tensor whole(const std::string& name) const;
+  /// Drops the pages of `unpacked` from the resident set.
+  void release_pages() const;
+
+  /// Those that stay in the file have only a type and a shape.
+  Tensors tensors;
+  std::shared_ptr<const InputFile> file{};
+  std::map<std::string, size_t> offsets{};  // Of those that stay in the file.
+  /// The nameless files that large arrays were unpacked to.
+  std::vector<std::shared_ptr<const MappedFile>> unpacked{};
+};
+
+/// Only the arrays that are wanted are used.
+Samples samples_of(Arrays given, const Wanted& wanted);
+
+}  // namespace onnxgrad::data

@@ -1,0 +1,98 @@
+// A triangle filter, first down the rows and then along them.
+#include "data/images/resample.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace onnxgrad::data {
+namespace {
+
+using Pixel [[gnu::vector_size(16), gnu::aligned(4), gnu::may_alias]] = float;
+
+/// For each new pixel of an axis, the old ones that it is a mean of.
+struct Filter {
+  Filter(Extent part, int64_t before, int64_t after) {
+    const double size = static_cast<double>(before);
+    const double step = part.length * size / static_cast<double>(after);
+    const double reach = std::max(step, 1.0);
+    taps = std::min(static_cast<int64_t>(std::ceil(2 * reach)), before);
+    for (int64_t i = 0; i < after; ++i) {
+      const double centre = part.start * size + (static_cast<double>(i) + 0.5) * step - 0.5;
+      const int64_t first =
+          std::clamp<int64_t>(std::lround(std::floor(centre - reach)) + 1, 0, before - taps);
+      const auto weight = [&](int64_t tap) {
+        return std::max(1 - std::abs(static_cast<double>(first + tap) - centre) / reach, 0.0);
+      };
+      double total = 0;
+      for (int64_t tap = 0; tap < taps; ++tap) total += weight(tap);
+      for (int64_t tap = 0; tap < taps; ++tap)
+        weights.push_back(static_cast<float>(weight(tap) / total));
+      firsts.push_back(first);
+    }
+  }
+
+  int64_t taps;
+  std::vector<int64_t> firsts;
+  std::vector<float> weights;
+};
+
+/// One of the axes that the pixels are stored along.
+struct StoredAxis {
+  Extent part;
+  int64_t size, start, stride;  // In the result.
+
+  void reverse_result() {
+    start += (size - 1) * stride;
+    stride = -stride;
+  }
+  void reverse() {
+    part.start = 1 - part.start - part.length;
+    reverse_result();
+  }
+};
+
+template <class T>
+void add_scaled(const T* __restrict source, float weight, int64_t count, float* __restrict sums) {
+  for (int64_t i = 0; i < count; ++i) sums[i] += weight * static_cast<float>(source[i]);
+}
+
+}  // namespace
+
+std::vector<float> resample(const Image& image, Extent rows, Extent columns, int64_t height,
+                            int64_t width, bool mirror) {
+  StoredAxis down{rows, height, 0, width}, across{columns, width, 0, 1};
+  if (mirror) across.reverse_result();
+  const int turn = (image.orientation - 1) % 4;
+  if (turn == 1 || turn == 2) across.reverse();
+  if (turn >= 2) down.reverse();
+  if (image.orientation > 4) std::swap(down, across);
+
+  const Filter vertical(down.part, image.height, down.size),
+      horizontal(across.part, image.width, across.size);
+  const int64_t left = horizontal.firsts.front();
+  const int64_t count = (horizontal.firsts.back() + horizontal.taps - left) * Image::kChannels;
+  std::vector<float> result(height * width * 4), line(count);
+  for (int64_t y = 0; y < down.size; ++y) {
+    float* const sums = line.data();
+    std::fill_n(sums, count, 0.0F);
+    for (int64_t tap = 0; tap < vertical.taps; ++tap) {
+      const float weight = vertical.weights[y * vertical.taps + tap];
+      const int64_t start = ((vertical.firsts[y] + tap) * image.width + left) * Image::kChannels;
+      image.pixels.empty() ? add_scaled(&image.deep_pixels[start], weight / 257, count, sums)
+                           : add_scaled(&image.pixels[start], weight, count, sums);
+    }
+    auto* const target =
+        reinterpret_cast<Pixel*>(result.data()) + down.start + y * down.stride + across.start;
+    for (int64_t x = 0; x < across.size; ++x) {
+      const Pixel* source = reinterpret_cast<const Pixel*>(sums) + (horizontal.firsts[x] - left);
+      Pixel sum{};
+      for (int64_t tap = 0; tap < horizontal.taps; ++tap)
+        sum += horizontal.weights[x * horizontal.taps + tap] * source[tap];
+      target[x * across.stride] = sum;
+    }
+  }
+  return result;
+}
+
+}  // namespace onnxgrad::data

@@ -1,0 +1,164 @@
+// CSV as spreadsheets and people write it.
+#include "data/tables/csv.hpp"
+
+#include <iconv.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <map>
+
+#include "core/fail.hpp"
+#include "core/text.hpp"
+
+namespace onnxgrad::data {
+namespace {
+
+constexpr size_t kMostColumns = size_t{1} << 20;
+constexpr size_t kLongestNumber = 400;
+
+std::optional<double> plain_number(std::string_view text) {
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  return error == std::errc() && end == text.end() && std::isfinite(value) ? std::optional(value)
+                                                                           : std::nullopt;
+}
+
+bool take_prefix(std::string_view& text, std::initializer_list<std::string_view> choices) {
+  const auto* found = std::ranges::find_if(
+      choices, [&](std::string_view prefix) { return text.starts_with(prefix); });
+  if (found != choices.end()) text.remove_prefix(found->size());
+  return found != choices.end();
+}
+
+std::string_view take_digits(std::string_view& text) {
+  const std::string_view digits = text.substr(0, text.find_first_not_of("0123456789"));
+  text.remove_prefix(digits.size());
+  return digits;
+}
+
+/// The share of numbers among the cells of the rows that have the most usual width.
+double likeness_to_table(std::string_view text, char separator) {
+  constexpr int kRows = 200;
+  std::map<size_t, std::pair<double, double>> by_width;  // Rows, and numbers in them.
+  CsvRows rows(text, separator);
+  int count = 0;
+  try {
+    for (; count < kRows && rows.next(); ++count) {
+      auto& [seen, numbers] = by_width[rows.cells().size()];
+      ++seen;
+      numbers += static_cast<double>(std::ranges::count_if(rows.cells(), is_number));
+    }
+  } catch (const Error&) {
+    // The rows so far must tell. If it is the right separator, reading meets this again.
+  }
+  double best = 0;
+  for (const auto& [width, found] : by_width) {
+    // A little for each row, so that a table of text is still found.
+    const double score = found.second / static_cast<double>(width) + 0.01 * found.first;
+    if (width > 1) best = std::max(best, score / count);
+  }
+  return best;
+}
+
+}  // namespace
+
+std::string_view decoded_text(std::string_view bytes, std::string& storage) {
+  const bool is_wide = bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff");
+  if (take_prefix(bytes, {"\xef\xbb\xbf"}) || (!is_wide && is_utf8(bytes))) return bytes;
+  storage.resize(3 * bytes.size());
+  char *source = const_cast<char*>(bytes.data()), *target = storage.data();
+  size_t unread = bytes.size(), room = storage.size();
+  iconv_t converter = iconv_open("UTF-8", is_wide ? "UTF-16" : "CP1252");
+  if (reinterpret_cast<intptr_t>(converter) != -1) {
+    iconv(converter, &source, &unread, &target, &room);
+    iconv_close(converter);
+  }
+  if (unread > 0) fail("byte {} is not text: save the file as UTF-8", bytes.size() - unread + 1);
+  storage.resize(storage.size() - room);
+  return storage;
+}
+
+bool CsvRows::next() {
+  cells_.clear();
+  while (cells_.empty() && !rest_.empty()) {
+    unquoted_.clear();
+    line_ = next_line_++;
+    for (bool has_more = true; has_more; has_more = take_prefix(rest_, {{&separator_, 1}})) {
+      if (cells_.size() == kMostColumns)
+        fail("row {} is over the limit of {} columns", line_, kMostColumns);
+      cells_.push_back(trimmed(take_cell()));
+    }
+    take_prefix(rest_, {"\r\n", "\n", "\r"});
+    while (!cells_.empty() && cells_.back().empty()) cells_.pop_back();
+  }
+  return !cells_.empty();
+}
+
+std::string_view CsvRows::take_cell() {
+  while (rest_.starts_with(' ')) rest_.remove_prefix(1);
+  if (rest_.starts_with('"')) return take_quoted();
+  size_t size = 0;
+  while (size < rest_.size() && !ends_cell(rest_[size])) ++size;
+  const std::string_view cell = rest_.substr(0, size);
+  rest_.remove_prefix(size);
+  return cell;
+}
+
+std::string_view CsvRows::take_quoted() {
+  std::string& cell = unquoted_.emplace_back();
+  for (rest_.remove_prefix(1);; cell += '"') {
+    const size_t close = rest_.find('"');
+    if (close == std::string_view::npos)
+      fail("row {}, column {}: its quote is never closed", line_, cells_.size() + 1);
+    cell += rest_.substr(0, close);
+    rest_.remove_prefix(close + 1);
+    if (!take_prefix(rest_, {"\""})) break;
+  }
+  next_line_ += std::ranges::count(cell, '\n');
+  for (; !rest_.empty() && !ends_cell(rest_[0]); rest_.remove_prefix(1)) cell += rest_[0];
+  return cell;
+}
+
+std::optional<double> number_in_cell(std::string_view cell, char mark) {
+  if (cell.size() > kLongestNumber) return std::nullopt;
+  if (const auto value = mark == '.' ? plain_number(cell) : std::nullopt) return value;
+  if (const std::string word = lowercase(cell); word == "true" || word == "false")
+    return word == "true" ? 1 : 0;
+  std::string plain = take_prefix(cell, {"-", "\u2212"}) ? "-" : "";
+  if (plain.empty()) take_prefix(cell, {"+"});
+  const std::string_view lead = take_digits(cell);
+  plain += lead;
+  const bool may_group = !lead.empty() && lead.size() <= 3 && lead[0] != '0';
+  while (may_group &&
+         take_prefix(cell, {mark == '.' ? "," : ".", " ", "'", "\u00A0", "\u202F", "\u2019"})) {
+    const std::string_view group = take_digits(cell);
+    if (group.size() != 3) return std::nullopt;
+    plain += group;
+  }
+  if (take_prefix(cell, {{&mark, 1}})) plain.append(".").append(take_digits(cell));
+  if (take_prefix(cell, {"e", "E"})) {
+    plain += take_prefix(cell, {"\u2212"}) ? "e-" : "e";
+  } else if (!cell.empty()) {
+    return std::nullopt;
+  }
+  return plain_number(plain.append(cell));
+}
+
+bool is_number(std::string_view cell) {
+  return number_in_cell(cell, '.') || number_in_cell(cell, ',');
+}
+
+char find_separator(std::string_view text) {
+  char best = ',';
+  double most = 0;
+  // A comma can also be a decimal mark, and a space can follow any separator, so they lose ties.
+  for (const char separator : {'\t', ';', '|', ',', ':', ' '}) {
+    const double likeness = likeness_to_table(text, separator);
+    if (likeness > most) best = separator;
+    most = std::max(most, likeness);
+  }
+  return best;
+}
+
+}  // namespace onnxgrad::data

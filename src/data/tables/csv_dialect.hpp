@@ -1,0 +1,53 @@
+// The table within a CSV file: its header, its rows, and how its numbers are written.
+#pragma once
+
+#include <functional>
+
+#include "data/tables/csv.hpp"
+#include "onnxgrad/data.hpp"
+
+namespace onnxgrad::data {
+
+class CsvFile {
+ public:
+  struct Row {
+    const std::vector<std::string_view>& cells;
+    int64_t line;
+    std::string_view operator[](size_t column) const {
+      return column < cells.size() ? cells[column] : std::string_view();
+    }
+  };
+
+  /// A row that has one of the `expected` names is the header.
+  CsvFile(std::string_view text, const Dataset& dataset, const std::vector<std::string>& expected);
+
+  /// Without a header, they are the columns' numbers, from 1.
+  const std::vector<std::string>& names() const { return names_; }
+  bool has_header() const { return has_header_; }
+  /// Case, spaces, hyphens and underscores count only if they must.
+  std::optional<size_t> find(const std::string& name) const;
+  /// The same, but it must be there. It also takes "first" and "last".
+  size_t column(const std::string& name) const;
+
+  /// Stops when `visit` returns false.
+  void each_row(const std::function<bool(const Row&)>& visit) const;
+  /// Settles the decimal mark from the numbers in those columns.
+  void find_decimal_mark(const std::vector<size_t>& columns);
+  double number(const Row& row, size_t column) const;
+  /// Such as `row 7, column "age"`.
+  std::string place(int64_t line, size_t column) const;
+
+ private:
+  size_t usual_width() const;
+  void find_header(const std::vector<std::string>& expected);
+
+  std::string_view text_;
+  char separator_, mark_;
+  std::string mark_reason_ = "that is chosen";
+  std::vector<std::string> names_;
+  std::multimap<std::string, size_t> by_name_;
+  bool has_header_ = false;
+  int64_t first_line_ = 0;  // Of data.
+};
+
+}  // namespace onnxgrad::data

@@ -1,0 +1,47 @@
+// Making the parts of a file.
+#pragma once
+
+#include <functional>
+
+#include "onnx/io/proto.hpp"
+#include "onnxgrad/symbol.hpp"
+
+namespace onnxgrad::onnx {
+
+/// The standard domain's version where none is named.
+constexpr int64_t kDefaultOpset = 19;
+
+/// Copies `value`.
+std::shared_ptr<TensorProto> make_tensor(const std::string& name, const Tensor& value);
+Attribute make_attribute(const std::string& name, const AttributeValue& value);
+/// Outside the standard domain, `op` is "domain.Name".
+NodeProto make_node(std::string_view op, std::vector<std::string> inputs,
+                    std::vector<std::string> outputs, const NodeAttributes& attributes = {});
+ModelProto make_model(GraphProto graph, const Opsets& opsets);
+
+/// Also raises the version of the file's format, as far as these need.
+void set_opsets(ModelProto& model, const Opsets& opsets);
+/// The entry of metadata_props, which are the fields of that number, or "".
+std::string_view metadata_of(const RawFields& fields, uint32_t number, std::string_view key);
+std::string metadata_of(const ModelProto& model, std::string_view key);
+/// An empty value removes the entry.
+void set_metadata(ModelProto& model, const std::string& key, const std::string& value);
+/// Replaces all fields of that number by these texts, or by one.
+void set_texts(RawFields& fields, uint32_t number, const std::vector<std::string>& texts);
+void set_text(RawFields& fields, uint32_t number, const std::string& text);
+/// Renames the graph's declarations of inputs, outputs and values, or for an empty name removes
+/// them.
+void rename_declarations(GraphProto& graph,
+                         const std::function<std::string(const std::string&)>& renamed);
+/// Declares each second name as the first is declared, if that is an inner value.
+void copy_declarations(GraphProto& graph, const std::multimap<std::string, std::string>& copies);
+
+/// Makes it the graph's first output.
+void prepend_output(GraphProto& graph, const ValueInfo& info);
+/// Declares anew each output for which `change` returns true. It must then have a shape.
+void redeclare_outputs(GraphProto& graph, const std::function<bool(ValueInfo&)>& change);
+
+/// Without hints for other hardware. Refuses a subgraph.
+NodeAttributes attributes_of(const NodeProto& node);
+
+}  // namespace onnxgrad::onnx

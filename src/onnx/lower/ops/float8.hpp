@@ -1,0 +1,18 @@
+// Scales that are powers of two, and the products of FP8 operands that take one.
+#pragma once
+
+#include "onnx/lower/node.hpp"
+
+namespace onnxgrad::onnx {
+
+/// Two to the power of input `index`, which it checks, as a float32.
+ir::Value scale_from_log2(Node& node, size_t index);
+
+/// Whether inputs 0 and 1 are FP8, so that input 2 is their scale. Refuses any mixture.
+bool is_scaled_product(Node& node);
+/// The result of such a node, from its product in float32.
+inline ir::Value scaled_result(Node& node, ir::Value product) {
+  return ir::cast(product * scale_from_log2(node, 2), DType::Float16);
+}
+
+}  // namespace onnxgrad::onnx

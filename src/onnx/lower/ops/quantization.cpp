@@ -1,0 +1,238 @@
+// Quantized tensors and their products.
+#include <cmath>
+
+#include "onnx/io/proto_builders.hpp"
+#include "onnx/lower/node.hpp"
+#include "onnx/lower/ops/quantized.hpp"
+
+namespace onnxgrad::onnx {
+namespace {
+
+using namespace ir;
+
+Value real(Value x) { return unquantized(x, DType::Float32); }
+
+/// A scale or zero point for the whole tensor, for each position of `axis`, or for blocks along it.
+Value spread(Value given, Value x, int64_t axis, int64_t block = 0) {
+  if (given.size() == 1) return reshape(given, {});
+  const int own = normalize_axis(axis, x.rank());
+  Shape shape(x.rank(), 1);
+  shape[own] = x.size(own);
+  if (block <= 0 && given.size() == x.size(own)) return reshape(given, shape);
+  shape = x.shape();
+  shape[own] = block > 0 ? ceil_div(shape[own], std::min(block, kMaxElements)) : -1;
+  if (given.shape() != shape)
+    fail("a scale or zero point of the shape {} does not fit axis {} of {}", given.shape(), axis,
+         x.shape());
+  return slice(repeat_each(given, own, std::min(block, x.size(own))), own, 0, x.size(own));
+}
+
+Value spread_input(Node& node, size_t index) {
+  const int64_t axis = node.integer("axis", 1), block = node.integer("block_size", 0);
+  return node.optional(index) ? spread(node.input(index), node.input(0), axis, block)
+                              : scalar(node.graph(), DType::Float32, 0);
+}
+
+/// `steps` is a number of scales from the zero point.
+Value to_integers(Value steps, Value zero_point, DType dtype) {
+  if (!is_integer(dtype)) fail("it makes integers, and cannot make {}", dtype);
+  const auto [lowest, highest] = integer_range(dtype);
+  const Value zero = cast(zero_point, steps.dtype());
+  const Value whole = clamp(select(is_nan(steps), 0, round(steps)) + zero, lowest, highest);
+  return quantized(whole, clamp(steps + zero, lowest - 0.5, highest + 0.5), dtype);
+}
+
+Value quantize(Node& node) {
+  const Value scale = spread_input(node, 1), zero = spread_input(node, 2);
+  const DType dtype = node.dtype("output_dtype", node.optional(2) ? zero.dtype() : DType::UInt8);
+  const bool is_half = size_of(scale.dtype()) == 2 && scale.dtype() == node.input(0).dtype();
+  const DType precision = node.dtype(
+      "precision", is_half || scale.dtype() == DType::Float64 ? scale.dtype() : DType::Float32);
+  const auto rounded = [&](Value x) { return widen(cast(x, precision)); };
+  const Value steps = rounded(rounded(node.input(0)) / rounded(scale));
+  const bool saturates = node.flag("saturate", true);
+  if (!is_float(dtype)) return to_integers(steps, zero, dtype);
+  const Value shifted = steps + cast(zero, steps.dtype());
+  return saturates ? saturating_cast(shifted, dtype) : cast(shifted, dtype);
+}
+
+Value dequantize(Node& node) {
+  const Value scale = spread_input(node, 1);
+  const DType dtype =
+      node.dtype("output_dtype", is_compact(scale.dtype()) ? DType::Float32 : scale.dtype());
+  const auto exact = [&](Value x) { return unquantized(x, wide(dtype)); };
+  return cast((exact(node.input(0)) - exact(spread_input(node, 2))) * exact(scale), dtype);
+}
+
+Values quantize_dynamically(Node& node) {
+  const Value x = widen(node.input(0));
+  const auto extreme = [&](Combiner combiner) {
+    return reshape(reduce(combiner, flat(x), {0}), {});
+  };
+  const Value low = minimum(extreme(Combiner::Min), 0), high = maximum(extreme(Combiner::Max), 0);
+  const Value scale = select(equal(high, low), 1, (high - low) / 255);
+  const Value zero = cast(round(clamp(-low / scale, 0, 255)), DType::UInt8);
+  return {to_integers(x / scale, zero, DType::UInt8), scale, zero};
+}
+
+/// The exact product, as float64, of floats that hold whole numbers of size up to 255. Where sums
+/// of `depth` terms could pass what float32 holds exactly, `b` is cut into smaller digits.
+template <class Multiply>
+Value exact_product(Value a, Value b, int64_t depth, const Multiply& multiply) {
+  const double largest =
+      std::floor(0x1p24 / 255 / static_cast<double>(std::max<int64_t>(depth, 1)));
+  if (largest < 2) return multiply(cast(a, DType::Float64), cast(b, DType::Float64));
+  const double base = std::exp2(std::floor(std::log2(largest)));
+  Value total = scalar(a.graph(), DType::Float64, 0);
+  double place = 1;
+  for (; 256 / place > base; place *= base) {
+    const Value rest = floor(b / base);
+    total = total + cast(multiply(a, b - rest * base), DType::Float64) * place;
+    b = rest;
+  }
+  return total + cast(multiply(a, b), DType::Float64) * place;
+}
+
+/// A list of scales or zero points for a left operand goes with its rows.
+Value by_rows(Value given) {
+  return given.rank() == 1 && given.size() > 1 ? unsqueeze(given, 1) : given;
+}
+
+/// The inputs that hold two operands and their zero points.
+struct Places {
+  size_t a, a_zero, b, b_zero;
+};
+
+Value centered_matmul(Node& node, const Places& at) {
+  const Value a = node.optional(at.a_zero)
+                      ? real(node.input(at.a)) - by_rows(real(node.input(at.a_zero)))
+                      : real(node.input(at.a));
+  const Value b = node.optional(at.b_zero) ? real(node.input(at.b)) - real(node.input(at.b_zero))
+                                           : real(node.input(at.b));
+  const auto multiply = [](Value x, Value y) { return matmul(x, y); };
+  return is_float(node.input(at.a).dtype()) || is_float(node.input(at.b).dtype())
+             ? cast(multiply(a, b), DType::Float64)
+             : exact_product(a, b, a.size(-1), multiply);
+}
+
+Value centered_conv(Node& node, const Places& at) {
+  const auto centered = [&](size_t index, size_t zero) {
+    const Value x = real(node.input(index));
+    return node.optional(zero) ? x - spread(real(node.input(zero)), x, 0) : x;
+  };
+  NodeAttributes attributes = attributes_of(node.proto());
+  for (const auto& entry : attributes) node.attribute(entry.first);
+  attributes["__algorithm"] = std::string("direct");
+  NodeProto inner = make_node("Conv", {"x", "w"}, {"y"}, attributes);
+  const Value weight = centered(at.b, at.b_zero);
+  return exact_product(centered(at.a, at.a_zero), weight,
+                       weight.size() / std::max<int64_t>(weight.size(0), 1), [&](Value x, Value w) {
+                         return node.lowering().lower_inner(inner, {x, w})[0];
+                       });
+}
+
+Value as_int32(Value product) { return quantized(product, product, DType::Int32); }
+
+Value requantized(Node& node, Value product, Value scale) {
+  const Value steps = product * cast(scale / real(node.input(6)), product.dtype());
+  const Value zero = node.input(7);
+  return is_float(zero.dtype()) ? saturating_cast(steps + cast(zero, steps.dtype()), zero.dtype())
+                                : to_integers(steps, zero, zero.dtype());
+}
+
+Value linear_matmul(Node& node) {
+  return requantized(node, centered_matmul(node, {0, 2, 3, 5}),
+                     by_rows(real(node.input(1))) * real(node.input(4)));
+}
+
+Value linear_conv(Node& node) {
+  Value product = centered_conv(node, {0, 2, 3, 5});
+  if (node.optional(8))
+    product = product + spread(cast(node.input(8), product.dtype()), product, 1);
+  return requantized(node, product, real(node.input(1)) * spread(real(node.input(4)), product, 1));
+}
+
+/// The fields of `bits` in each byte, along a new last axis, from the lowest.
+Value fields_of(Value bytes, int64_t bits) {
+  return (unsqueeze(bytes, -1) >> count_up(bytes.graph(), 8 / bits, DType::UInt8) * bits) &
+         ((1 << bits) - 1);
+}
+
+/// GGUF's formats with one scale, and perhaps an offset, for each 32 elements.
+Value dequantize_packed(Node& node) {
+  const std::vector<std::string> formats{"gguf:q4_0", "gguf:q4_1", "gguf:q5_0",
+                                         "gguf:q5_1", "gguf:q8_0", "gguf:q8_1"};
+  const std::string format = node.text("format", "");
+  if (!contains(formats, format))
+    fail("the format \"{}\" is not supported: only {} are", format, quoted_list(formats));
+  const int bits = format[6] - '0';
+  const int64_t header = format[8] == '1' ? 4 : 2, block = header + 4 * bits;
+  const Shape shape = node.integers("shape").value_or(Integers());
+  check_shape(shape);
+  if (shape.empty() || shape.back() % 32 != 0)
+    fail("the shape {} does not end in whole blocks of 32", shape);
+  const int64_t count = element_count(shape) / 32;
+  const Value blocks = reshape(node.shaped(0, {count * block}), {count, block});
+  const auto half_at = [&](int64_t offset) {
+    const auto byte = [&](int64_t i) {
+      return cast(slice(blocks, 1, offset + i, 1), DType::UInt16);
+    };
+    return real(bit_cast(byte(0) | byte(1) << 8, DType::Float16));
+  };
+  Value codes =
+      bits == 8
+          ? real(cast(slice(blocks, 1, header, 32), DType::Int8))
+          : real(join_axes(transpose_matrix(fields_of(slice(blocks, 1, block - 16, 16), 4)), 1));
+  if (bits == 5) codes = codes + 16 * real(join_axes(fields_of(slice(blocks, 1, header, 4), 1), 1));
+  if (bits < 8 && header == 2) codes = codes - (1 << (bits - 1));
+  const Value y = bits < 8 && header == 4 ? half_at(0) * codes + half_at(2) : half_at(0) * codes;
+  return cast(reshape(y, shape), node.dtype("output_dtype", DType::Float32));
+}
+
+Value matmul_few_bits(Node& node) {
+  const Value x = node.input(0);
+  const int64_t depth = node.integer("K"), columns = node.integer("N");
+  const int64_t bits = node.integer("bits", 4), block = node.integer("block_size");
+  node.attribute("accuracy_level");  // It only permits less.
+  check_shape({depth, columns, block});
+  if (!contains(std::array{2, 4, 8}, bits) || block < 8 || columns == 0)
+    fail("{} bits in blocks of {} are not supported", bits, block);
+  if (node.optional(4)) fail("g_idx is not supported");
+  const int64_t blocks = ceil_div(depth, block);
+  const Shape each_block{columns, blocks, 1};
+  const auto codes = [&](Value bytes) {
+    return real(split_axis(flat(fields_of(bytes, bits)), 0, columns));
+  };
+  Value zero = scalar(x.graph(), DType::Float32, 1 << (bits - 1));
+  if (const Value given = node.optional(3))
+    zero = reshape(is_float(given.dtype()) ? real(given) : slice(codes(given), 1, 0, blocks),
+                   each_block);
+  const Value steps = reshape(codes(node.input(1)), {columns, blocks, block}) - zero;
+  const Value scales = reshape(widen(node.input(2)), each_block);
+  const Value weight = cast(steps, scales.dtype()) * scales;
+  const Value y =
+      matmul(x, transpose_matrix(cast(slice(join_axes(weight, 1), 1, 0, depth), x.dtype())));
+  return node.optional(5) ? y + node.shaped(5, {columns}) : y;
+}
+
+}  // namespace
+
+void add_quantization(Registry& registry) {
+  for (const std::string domain : {"", "com.microsoft."}) {
+    registry.add(domain + "QuantizeLinear", "ds", quantize).takes_compact = true;
+    registry.add(domain + "DequantizeLinear", "ds", dequantize).takes_compact = true;
+  }
+  registry.add("DynamicQuantizeLinear", "d", quantize_dynamically);
+  registry.add("DequantizePacked", "s", dequantize_packed);
+  registry.add("MatMulInteger", "dds", [](Node& node) {
+    return as_int32(centered_matmul(node, {0, 2, 1, 3}));
+  });
+  registry.add("ConvInteger", "dds", [](Node& node) {
+    return as_int32(centered_conv(node, {0, 2, 1, 3}));
+  });
+  registry.add("QLinearMatMul", "dssds", linear_matmul).takes_compact = true;
+  registry.add("QLinearConv", "dssds", linear_conv);
+  registry.add("com.microsoft.MatMulNBits", "dssssw", matmul_few_bits);
+}
+
+}  // namespace onnxgrad::onnx

@@ -1,0 +1,281 @@
+// Walks the steps with a model of memory. When that is full, it drops the activation that frees the
+// most, for the longest, at the least cost. A dropped one is made again when a step reads it.
+#include "passes/rematerialize.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "passes/schedule/work.hpp"
+
+namespace onnxgrad::ir {
+namespace {
+
+constexpr int kNever = std::numeric_limits<int>::max();
+constexpr double kMostWork = 4;  // Times that of the plain schedule.
+constexpr size_t kNegligible =
+    64;  // A buffer that many times smaller than the largest is just kept.
+
+double cost_of(const Launch& launch) { return flops_of(launch) + 8 * bytes_of(launch) + 1000; }
+
+/// The step with only the plain stores that `keeps`, and with only the code that those need.
+template <class Keeps>
+Launch narrowed_to(const Launch& launch, const Keeps& keeps) {
+  const Expression& old = launch.expression;
+  Launch result = launch;
+  Expression& code = result.expression = {old.size, {}, {}, {}, {}};
+  std::vector<bool> needed(old.code.size());
+  for (const Store& store : old.stores) {
+    if (store.reduces() || !keeps(store.view.buffer)) continue;
+    code.stores.push_back(store);
+    needed[store.value] = true;
+  }
+  for (size_t i = needed.size(); i-- > 0;) {
+    for (const int operand : old.code[i].operands) {
+      if (needed[i] && old.code[i].kind == Instruction::Apply && operand >= 0)
+        needed[operand] = true;
+    }
+  }
+  std::vector<int> made(needed.size(), -1), seen = made;
+  for (int i = 0; i < std::ssize(needed); ++i) {
+    if (!needed[i]) continue;
+    Instruction instruction = old.code[i];
+    if (instruction.kind == Instruction::Load) {
+      seen[i] = made[i] = code.load(old.loads[instruction.operands[0]]);
+      continue;
+    }
+    for (int& operand : instruction.operands) operand = operand < 0 ? -1 : seen[operand];
+    seen[i] = made[i] = code.add(instruction);
+    // Storing a narrow value rounds it for the code that follows too.
+    const auto rounded_it = [&](const Store& store) {
+      return store.value == i && !store.reduces() && !keeps(store.view.buffer) &&
+             store.view.dtype == instruction.dtype;
+    };
+    if (is_narrow(instruction.dtype) && std::ranges::any_of(old.stores, rounded_it))
+      seen[i] =
+          code.add({Instruction::Apply, instruction.dtype, ScalarOp::Cast, {made[i], -1, -1}});
+  }
+  for (Store& store : code.stores) store.value = made[store.value];
+  return result;
+}
+
+struct Facts {
+  size_t bytes = 0;                // 0 for all that is always there.
+  std::vector<int> writers, uses;  // Steps. Writing is a use.
+  std::vector<Launch> recipe;      // The writers, cut down to this buffer.
+  std::vector<int> sources,
+      users;  // The buffers that the recipe reads, and those whose recipes read it.
+  double cost = 0;
+  int latest = -1;  // The last step before which it can be made again.
+
+  int last_use() const { return uses.empty() ? -1 : uses.back(); }
+};
+
+/// `overwritten` has, for each buffer, the first step that writes it if it is state.
+void find_recipe(const Schedule& schedule, const std::vector<int>& overwritten, int buffer,
+                 std::vector<Facts>& all) {
+  Facts& own = all[buffer];
+  int latest = kNever;
+  for (const int writer : own.writers) {
+    const Launch& launch = schedule.launches[writer];
+    const Launch& cut =
+        own.recipe.emplace_back(narrowed_to(launch, [&](int each) { return each == buffer; }));
+    // Sums are not made again, since their order could differ.
+    const bool is_plain = !cut.expression.stores.empty() ||
+                          (launch.expression.stores.empty() && !launch.outputs.empty());
+    if (launch.phase >= Phase::Backward || launch.op == Op::HostCall || !is_plain) return;
+    own.cost += cost_of(cut);
+    cut.each_read([&](const View& view) {
+      Facts& source = all[view.buffer];
+      latest = std::min(latest, overwritten[view.buffer]);
+      if (source.bytes == 0 || view.buffer == buffer || contains(own.sources, view.buffer)) return;
+      latest = std::min(latest, std::max(source.last_use(), source.latest));
+      own.sources.push_back(view.buffer);
+      source.users.push_back(buffer);
+    });
+  }
+  own.latest = latest;
+}
+
+std::vector<Facts> find_facts(const Schedule& schedule) {
+  std::vector<Facts> all(schedule.buffers.size());
+  const size_t largest = std::ranges::max(schedule.buffers, {}, &Buffer::bytes).bytes;
+  std::vector<int> overwritten(all.size(), kNever);
+  for (int index = 0; index < std::ssize(schedule.launches); ++index) {
+    const auto use = [&](const View& view) {
+      const size_t bytes = schedule.buffers[view.buffer].bytes;
+      all[view.buffer].bytes = bytes * kNegligible > largest ? bytes : 0;
+      all[view.buffer].uses.push_back(index);
+    };
+    schedule.launches[index].each_read(use);
+    schedule.launches[index].each_write([&](const View& view) {
+      use(view);
+      if (!contains(all[view.buffer].writers, index)) all[view.buffer].writers.push_back(index);
+      if (schedule.buffers[view.buffer].kind == Buffer::State)
+        overwritten[view.buffer] = std::min(overwritten[view.buffer], index);
+    });
+  }
+  for (int index = 0; index < std::ssize(schedule.launches); ++index) {
+    schedule.launches[index].each_write([&](const View& view) {
+      const Facts& own = all[view.buffer];
+      if (own.bytes != 0 && own.writers.back() == index && own.recipe.empty())
+        find_recipe(schedule, overwritten, view.buffer, all);
+    });
+  }
+  return all;
+}
+
+class Walk {
+ public:
+  Walk(const Schedule& schedule, size_t budget)
+      : result{schedule.buffers, {}, schedule.inputs, schedule.outputs},
+        facts_(find_facts(schedule)),
+        budget_(budget),
+        places_(facts_.size()),
+        locks_(facts_.size()),
+        seen_(facts_.size()) {
+    for (size_t buffer = 0; buffer < facts_.size(); ++buffer)
+      places_[buffer] = facts_[buffer].bytes == 0 ? static_cast<int>(buffer) : -1;
+    for (const Launch& launch : schedule.launches) spare_work += (kMostWork - 1) * cost_of(launch);
+    for (; now_ < std::ssize(schedule.launches) && spare_work >= 0; ++now_) {
+      emit(schedule.launches[now_]);
+      for (const int buffer : std::vector(held_)) {
+        if (next_use(buffer, now_ + 1) == kNever) drop(buffer);
+      }
+    }
+  }
+
+  Schedule result;
+  double spare_work = 0;
+
+ private:
+  int next_use(int buffer, int from) const {
+    const std::vector<int>& uses = facts_[buffer].uses;
+    const auto found = std::lower_bound(uses.begin(), uses.end(), from);
+    return found == uses.end() ? kNever : *found;
+  }
+
+  void drop(int buffer) {
+    places_[buffer] = -1;
+    used_ -= facts_[buffer].bytes;
+    std::erase(held_, buffer);
+  }
+
+  /// Of making what `buffer` is made of at `time`, and all that is dropped and made of it.
+  double neighbours_cost(int buffer, int time, std::vector<int> Facts::*direction) {
+    double cost = 0;
+    for (const int other : facts_[buffer].*direction) {
+      const Facts& facts = facts_[other];
+      const bool is_gone = direction == &Facts::sources
+                               ? places_[other] < 0 || facts.last_use() < time
+                               : places_[other] < 0 && facts.writers.back() < now_;
+      if (is_gone && std::exchange(seen_[other], visit_) != visit_)
+        cost += facts.cost + neighbours_cost(other, time, direction);
+    }
+    return cost;
+  }
+
+  void make_room(size_t bytes) {
+    while (used_ + bytes > budget_) {
+      int chosen = -1;
+      double lowest = std::numeric_limits<double>::infinity();
+      for (const int buffer : held_) {
+        const Facts& facts = facts_[buffer];
+        const int next = next_use(buffer, now_);
+        if (locks_[buffer] > 0 ||
+            (next != kNever && (next > facts.latest || facts.writers.back() >= now_)))
+          continue;
+        ++visit_;
+        const double cost = next == kNever
+                                ? 0
+                                : facts.cost + neighbours_cost(buffer, next, &Facts::sources) +
+                                      neighbours_cost(buffer, next, &Facts::users);
+        if (const double price = cost / static_cast<double>(facts.bytes) / (1.0 + next - now_);
+            price < lowest) {
+          lowest = price;
+          chosen = buffer;
+        }
+      }
+      if (chosen < 0) return;
+      drop(chosen);
+    }
+  }
+
+  int new_place(int buffer) {
+    result.buffers.push_back(Buffer(result.buffers[buffer]));
+    return static_cast<int>(result.buffers.size()) - 1;
+  }
+
+  void make_again(int buffer) {
+    for (Launch launch : facts_[buffer].recipe) {
+      launch.phase = Phase::Backward;
+      if ((spare_work -= cost_of(launch)) >= 0) emit(std::move(launch), buffer);
+    }
+  }
+
+  /// If it is a step that runs again, only `wanted` is kept of its results.
+  void emit(Launch launch, int wanted = -1) {
+    std::vector<int> locked;
+    const auto lock = [&](const View& view) { ++locks_[locked.emplace_back(view.buffer)]; };
+    // What is not there has a lock before it is made, and nothing that has one is dropped.
+    launch.each_read([&](const View& view) {
+      if (places_[view.buffer] >= 0) return;
+      lock(view);
+      make_again(view.buffer);
+    });
+    launch.each_read(lock);
+    launch.each_read([&](const View& view) {
+      if (places_[view.buffer] < 0) make_again(view.buffer);
+    });
+    launch.each_write(lock);
+    launch.each_write([&](const View& view) {
+      if (places_[view.buffer] >= 0 || (wanted >= 0 && view.buffer != wanted)) return;
+      make_room(facts_[view.buffer].bytes);
+      used_ += facts_[view.buffer].bytes;
+      places_[held_.emplace_back(view.buffer)] = new_place(view.buffer);
+    });
+    for (View& view : launch.outputs)
+      view.buffer =
+          wanted < 0 || view.buffer == wanted ? places_[view.buffer] : new_place(view.buffer);
+    const auto move = [&](View& view) { view.buffer = places_[view.buffer]; };
+    launch.each_read(move);
+    for (Store& store : launch.expression.stores) move(store.view);
+    for (OverflowCount& overflow_count : launch.expression.overflow_counts)
+      move(overflow_count.view);
+    result.launches.push_back(std::move(launch));
+    for (const int buffer : locked) --locks_[buffer];
+  }
+
+  std::vector<Facts> facts_;
+  size_t budget_, used_ = 0;
+  int now_ = 0, visit_ = 0;
+  std::vector<int> places_;  // For each buffer, the result's that holds it now, or -1.
+  std::vector<int> locks_, seen_, held_;
+};
+
+/// What was dropped before any step read it need not be stored.
+void drop_needless_stores(Schedule& schedule) {
+  std::vector<bool> is_read(schedule.buffers.size());
+  for (auto launch = schedule.launches.rbegin(); launch != schedule.launches.rend(); ++launch) {
+    const auto matters = [&](int buffer) {
+      return is_read[buffer] || schedule.buffers[buffer].kind != Buffer::Temporary;
+    };
+    const Expression& code = launch->expression;
+    if (code.overflow_counts.empty() && std::ranges::none_of(code.stores, &Store::reduces) &&
+        std::ranges::any_of(code.stores,
+                            [&](const Store& store) { return matters(store.view.buffer); })) {
+      *launch = narrowed_to(*launch, matters);
+    }
+    launch->each_read([&](const View& view) { is_read[view.buffer] = true; });
+  }
+}
+
+}  // namespace
+
+std::optional<Schedule> rematerialize(const Schedule& schedule, size_t budget) {
+  Walk walk(schedule, budget);
+  if (walk.spare_work < 0) return std::nullopt;
+  drop_needless_stores(walk.result);
+  return std::move(walk.result);
+}
+
+}  // namespace onnxgrad::ir

@@ -1,0 +1,329 @@
+// Epochs, with their validation, checkpoints and report.
+#include <algorithm>
+#include <cmath>
+
+#include "core/checksum.hpp"
+#include "core/random.hpp"
+#include "train/checkpoint/run_saver.hpp"
+#include "train/defaults/preparation.hpp"
+#include "train/distributed/config_check.hpp"
+#include "train/fit/epoch_metrics.hpp"
+#include "train/fit/gradient_watch.hpp"
+#include "train/preprocessing.hpp"
+#include "train/report/progress.hpp"
+#include "train/report/report.hpp"
+
+namespace onnxgrad {
+namespace {
+
+using State = Trainer::State;
+
+/// As this replica is to follow them.
+FitOptions checked(FitOptions options, const State& state) {
+  if (options.epochs < 0) fail("epochs must not be negative, but is {}", options.epochs);
+  for (const auto& [name, value] :
+       {std::pair("patience", options.patience), {"checkpoint_every", options.checkpoint_every}}) {
+    if (value.value_or(1) < 1) fail("{} must be at least 1, but is {}", name, value.value_or(1));
+  }
+  if (options.validation && options.validation_share)
+    fail("there is both validation data and a share to hold out");
+  if (state.is_fitting) fail("fit is already running on this trainer");
+  if (state.replicas != nullptr) check_same_config(*state.replicas, config_of(options));
+  options.progress = options.progress && state.is_leader();
+  return options;
+}
+
+class Fit {
+ public:
+  Fit(Trainer& trainer, State& state, const Data& data, const FitOptions& options)
+      : trainer_(trainer),
+        state_(state),
+        options_(checked(options, state)),
+        saver_(trainer, state, data, options_),
+        // A checkpoint says how the data was read, so it comes first.
+        data_((saver_.resume(), prepare_run(state, data, options_))),
+        labels_(state, loader_),
+        watch_(state) {
+    if (!options.report.empty() && state.is_leader()) report_.emplace(state, options_, loader_);
+    // Only Batches differ in number, and a replica whose own have run out goes on with empty ones.
+    std::optional<int64_t> batches =
+        loader_.batch_count() ? loader_.batch_count() : options.batches;
+    if (const int64_t most = largest(batches.value_or(-1)); most >= 0) batches = most;
+    std::optional<uint32_t> checksum;
+    if (loader_.batch_count())
+      checksum = crc_of(std::to_string(loader_.size()), loader_.samples().checksum());
+    state.model.use([&] {
+      const bool resumes = take_place(checksum);
+      plan_rates(batches, resumes);
+    });
+  }
+  ~Fit() {  // NOLINT(bugprone-exception-escape): only if memory has run out.
+    const std::lock_guard lock(state_.model.mutex);
+    state_.is_fitting = false;
+    state_.follow_recipe();
+  }
+  Fit(const Fit&) = delete;
+  Fit& operator=(const Fit&) = delete;
+
+  std::vector<Metrics> run() {
+    try {
+      together(state_.replicas, "fit", [&] {
+        while (epochs_done() < options_.epochs && !is_out_of_patience()) run_epoch();
+      });
+      if (keeps_best()) state_.owner.set(place_->best);
+      together(state_.replicas, "the end of fit", [&] {
+        if (options_.on_end) options_.on_end();
+        if (report_) report_->write(place_->history);
+      });
+    } catch (const Error& error) {
+      save_after(error);
+      throw;
+    } catch (...) {
+      saver_.save_early(false);
+      throw;
+    }
+    saver_.finish();
+    return state_.model.use([&] {
+      std::vector<Metrics> history = std::move(place_->history);
+      state_.place.reset();
+      return history;
+    });
+  }
+
+ private:
+  int64_t epochs_done() const { return std::ssize(place_->history); }
+  bool keeps_best() const { return options_.keep_best || options_.patience; }
+  bool is_out_of_patience() const {
+    return options_.patience && epochs_done() - place_->best_epoch >= *options_.patience;
+  }
+
+  /// A failure to save must not hide the first one.
+  void save_after(const Error& error) try {
+    const std::string_view cause = error.what();
+    const auto says = [&](std::string_view words) { return cause.find(words) != cause.npos; };
+    const bool is_in_data = says(": input \"") || says(": the batch's \"");
+    const bool has_diverged = says(kUpdatesNotFinite) || (says(kLossNotFinite) && !is_in_data);
+    // A run that diverges at once has learned nothing.
+    if (trainer_.steps() > (has_diverged ? 2 : 0) ||
+        (state_.replicas != nullptr && state_.replicas->were_interrupted()))
+      saver_.save_early(has_diverged);
+  } catch (const Error& second) {
+    if (second.what() != std::string_view(error.what()))
+      tell(state_, fmt::format("the run could not be saved: {}", second.what()));
+  }
+
+  /// Over the replicas.
+  int64_t largest(int64_t own) const {
+    if (state_.replicas == nullptr) return own;
+    for (const std::string& theirs : state_.replicas->gather("fit", std::to_string(own)))
+      own = std::max<int64_t>(own, std::stoll(theirs));
+    return own;
+  }
+
+  /// Returns whether the run goes on from a checkpoint's place.
+  bool take_place(std::optional<uint32_t> checksum) {
+    const int64_t count = loader_.batch_count().value_or(0),
+                  size = count > 0 ? loader_.batch_size() : 0;
+    bool resumes = state_.resumes && state_.place;
+    // No sample of other data may be skipped, as if it had been seen.
+    const bool is_other_data =
+        resumes && state_.place->data_checksum && state_.place->data_checksum != checksum;
+    if (is_other_data) {
+      resumes = std::ssize(state_.place->history) < options_.epochs;
+      tell(state_,
+           fmt::format("the checkpoint was trained on other data than {}, so {}", loader_.name(),
+                       resumes ? "its epoch starts again" : "a new run starts from its weights"));
+    }
+    place_ = resumes ? &*state_.place : &state_.place.emplace();
+    if (!resumes || is_other_data) place_->epoch = no_totals(state_);
+    if (place_->epoch.batches > 0 && (place_->batch_size != size || place_->batch_count != count)) {
+      fail("the checkpoint is part way through {} batches of {}, but {} has {} batches of {}",
+           place_->batch_count, place_->batch_size, loader_.name(), count, size);
+    }
+    // What was lowest counts only if it is the same metric, and its weights are there.
+    if (is_other_data ||
+        (epochs_done() > 0 &&
+         place_->history.back().contains("val_loss") != data_.validation.has_value()) ||
+        (options_.keep_best && place_->best.empty() && std::isfinite(place_->lowest))) {
+      place_->lowest = INFINITY;
+      place_->best_epoch = epochs_done();
+      place_->best.clear();
+    }
+    if (options_.progress && epochs_done() > 0 && epochs_done() >= options_.epochs)
+      tell(state_, fmt::format("the checkpoint has had {} epochs already, so none is left to train",
+                               epochs_done()));
+    place_->batch_size = size;
+    place_->batch_count = count;
+    place_->data_checksum = checksum;
+    // The schedule is where those epochs of this data would have left it.
+    if (!resumes || is_other_data)
+      state_.lr.origin = std::max<int64_t>(state_.steps - epochs_done() * updates_in(count), 0);
+    return resumes;
+  }
+
+  int64_t updates_in(int64_t batches) const {
+    return ceil_div(batches, std::min(state_.options.accumulate, kMaxElements));
+  }
+
+  void plan_rates(std::optional<int64_t> batches, bool resumes) {
+    if (state_.lr.is_open() && !batches)
+      fail("the schedule needs `steps`, since the number of batches is not known");
+    std::optional<int64_t> updates;
+    if (batches) updates = std::min(options_.epochs, int64_t{1} << 30) * updates_in(*batches);
+    std::optional<Recipe>& recipe = state_.recipe;
+    if (recipe && (!resumes || (recipe->decays && !updates)))
+      recipe->plan(updates,
+                   place_->batch_size * std::min<int64_t>(state_.options.accumulate, 1 << 20));
+    // Running statistics must forget their start within the run, or the export would use stale
+    // ones.
+    const double momentum =
+        std::max(1 - 10 / static_cast<double>(std::max<int64_t>(updates.value_or(1), 1)),
+                 recipe ? 0.5 : 0.9F);
+    state_.model.edits +=
+        std::exchange(state_.most_momentum, momentum) != momentum && has_statistics() ? 1 : 0;
+    state_.resumes = false;
+    state_.is_fitting = true;
+    state_.follow_recipe();
+    if (state_.lr.is_open()) state_.lr.length = updates.value_or(0);
+    if (!options_.progress || !recipe || !std::isnan(state_.lr.chosen)) return;
+    tell(state_,
+         fmt::format(
+             "recipe for {} weights: AdamW at about {:.2g}{}{} (--lr and --batch-size give others)",
+             recipe->is_pretrained ? "trained" : "untrained", recipe->peak_lr,
+             state_.lr.is_planned() && recipe->decays
+                 ? fmt::format(", which rises for {} of {} updates and then falls to 0",
+                               recipe->warmup, state_.lr.length)
+                 : "",
+             place_->batch_size > 0 ? fmt::format(", in batches of {}", place_->batch_size) : ""));
+  }
+
+  bool has_statistics() const {
+    return std::ranges::count(state_.model.weights.all(), onnx::Weight::Statistic,
+                              &onnx::Weight::kind) != 0;
+  }
+
+  Metrics training_metrics() const {
+    return state_.model.use([&] {
+      Metrics metrics = metrics_of(state_, place_->epoch);
+      if (state_.nonfinite_steps > 0)
+        metrics["nonfinite_steps"] = static_cast<double>(state_.nonfinite_steps);
+      if (!state_.scaler.is_active()) return metrics;
+      metrics["loss_scale"] = state_.scaler.scale();
+      metrics["skipped_steps"] = static_cast<double>(state_.scaler.skipped);
+      return metrics;
+    });
+  }
+
+  /// Returns the number of samples.
+  int64_t step(const Tensors& batch) {
+    Totals& totals = place_->epoch;
+    int64_t samples = 0;
+    on_next_batch(state_, loader_, totals, [&] {
+      watch_.before_step(batch);
+      const Timing timing(state_.programs, report_ && report_->wants_times());
+      const double lr = state_.lr.after(state_.steps), scale = state_.scaler.scale();
+      const std::vector<Tensor>& results = state_.run(State::Purpose::Step, batch, {});
+      const double loss = results[State::LossValue].item();
+      if (std::isfinite(loss)) add_results(results, totals);
+      totals.had_no_loss = totals.had_no_loss || !std::isfinite(loss);
+      ++totals.batches;
+      watch_.after_step(batch);
+      if (!std::exchange(has_stepped_, true)) {
+        remember(state_.model.proto, loader_.samples().preprocessing);
+        if (options_.progress && state_.predicts_next_token)
+          tell(state_, "each position learns to predict the next token");
+      }
+      if (report_) report_->add_step(loss, lr, scale);
+      samples = state_.samples_fed();
+    });
+    return samples;
+  }
+
+  void train(Progress& progress) {
+    Totals& totals = place_->epoch;
+    const uint64_t shuffle_key = random_bits(~state_.options.seed, state_.epochs);
+    const Tensors nothing;
+    const NextBatch next = loader_.start(shuffle_key, totals.batches);
+    for (std::optional<Tensors> batch = next(); largest(batch ? 1 : 0) > 0;
+         batch = batch ? next() : batch) {
+      if (options_.between_steps) options_.between_steps();
+      const int64_t before = trainer_.steps();
+      const int64_t samples = step(batch ? *batch : nothing);
+      progress.update(totals.batches, samples, training_metrics());
+      if (const int64_t steps = trainer_.steps();
+          options_.checkpoint_every && steps != before && steps % *options_.checkpoint_every == 0)
+        saver_.save();
+    }
+    require_batches(loader_, totals);
+    require_labels(state_, loader_, totals);
+    state_.model.use([&] {
+      state_.apply_pending();
+      watch_.after_epoch(epochs_done() + 1 == options_.epochs);
+    });
+  }
+
+  void run_epoch() {
+    const int64_t epoch = epochs_done() + 1;
+    Progress progress(options_.progress, fmt::format("epoch {}/{}", epoch, options_.epochs),
+                      loader_.batch_count());
+    train(progress);
+    Metrics metrics = training_metrics();
+    Confusion confusion;
+    const bool reports = !options_.report.empty();
+    if (data_.validation) {
+      const Totals totals = evaluated(state_, *data_.validation, options_.between_steps,
+                                      reports ? &confusion : nullptr);
+      require_labels(state_, *data_.validation, totals);
+      metrics.merge(metrics_of(state_, totals, "val_"));
+    } else if (reports && loader_.batch_count() && state_.objective.judged() != nullptr) {
+      evaluated(state_, loader_.some(Report::kSamples), options_.between_steps, &confusion);
+    }
+    progress.finish(metrics);
+    metrics["epoch"] = static_cast<double>(epoch);
+    state_.model.use([&] { record(metrics); });
+    saver_.save();
+    if (report_) {
+      report_->add_epoch(place_->history, std::move(confusion),
+                         !keeps_best() || place_->best_epoch == epoch);
+    }
+    if (options_.on_epoch) options_.on_epoch(metrics);
+  }
+
+  void record(const Metrics& metrics) {
+    place_->history.push_back(metrics);
+    place_->epoch = no_totals(state_);
+    ++state_.epochs;
+    const double watched = metrics.at(data_.validation ? "val_loss" : "loss");
+    if (!(watched < place_->lowest)) return;
+    place_->lowest = watched;
+    place_->best_epoch = epochs_done();
+    place_->best.clear();
+    for (const onnx::Weight& weight : state_.model.weights.all()) {
+      if (keeps_best() && weight.leader == nullptr &&
+          (weight.kind == onnx::Weight::Statistic || contains(state_.trained, &weight)))
+        place_->best[weight.name] = weight.storage().clone();
+    }
+  }
+
+  Trainer& trainer_;
+  State& state_;
+  const FitOptions options_;
+  RunSaver saver_;
+  RunData data_;
+  const data::Loader& loader_ = data_.training;
+  UsingLabels labels_;
+  GradientWatch watch_;
+  std::optional<Report> report_;
+  FitPlace* place_ = nullptr;  // The state's.
+  bool has_stepped_ = false;
+};
+
+}  // namespace
+
+std::vector<Metrics> Trainer::fit(const Data& data, const FitOptions& options) {
+  std::optional<Fit> fit;
+  together(state_->replicas, "starting fit", [&] { fit.emplace(*this, *state_, data, options); });
+  return fit->run();
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,68 @@
+// Neither check adds any work to a step, once a first gradient has been seen.
+#include "train/fit/gradient_watch.hpp"
+
+#include "train/optimizers/update.hpp"
+
+namespace onnxgrad {
+namespace {
+
+bool has_nonzero(const Tensor& dense) {
+  const auto scan = [&](const auto* values) {
+    return std::any_of(values, values + dense.size(), [](auto x) { return x != 0; });
+  };
+  return dense.dtype() == DType::Float64 ? scan(dense.data<double>()) : scan(dense.data<float>());
+}
+
+bool keeps_only_gradients(const Optimizer& optimizer) {
+  std::map<std::string, double> options = options_of(optimizer);
+  if (std::holds_alternative<SGD>(optimizer) && options["momentum"] == 0) return false;
+  return options["weight_decay"] == 0 || std::holds_alternative<AdamW>(optimizer) ||
+         needs_whole_tensors(optimizer);
+}
+
+}  // namespace
+
+GradientWatch::GradientWatch(Trainer::State& state)
+    : state_(state),
+      state_shows_gradients_(keeps_only_gradients(*state.options.optimizer)),
+      has_seen_gradient_(state.steps > 0 && !state_shows_gradients_),
+      first_step_(state.steps),
+      first_nonfinite_(state.nonfinite_steps),
+      nonfinite_(state.nonfinite_steps) {}
+
+void GradientWatch::before_step(const Tensors& batch) {
+  if (has_seen_gradient_ || state_shows_gradients_) return;
+  const std::vector<Tensor> results =
+      std::exchange(state_.run(Trainer::State::Purpose::Gradients, batch, {}), {});
+  has_seen_gradient_ =
+      std::any_of(results.begin() + Trainer::State::FirstGradient, results.end(), has_nonzero);
+}
+
+void GradientWatch::after_step(const Tensors& batch) {
+  if (std::exchange(nonfinite_, state_.nonfinite_steps) == state_.nonfinite_steps) return;
+  faulty_batch_.clear();
+  for (const auto& [name, array] : batch)
+    faulty_batch_[name] = array.defined() ? array.clone() : array;
+}
+
+void GradientWatch::after_epoch(bool is_last) {
+  const int64_t steps = state_.steps - first_step_,
+                faulty = state_.nonfinite_steps - first_nonfinite_;
+  if (2 * faulty > steps && (faulty >= 3 || (is_last && faulty == steps)))
+    state_.fail_on_gradients(faulty_batch_, fmt::format("{} of {} steps", faulty, steps));
+  if (has_seen_gradient_ || steps == 0 || faulty > 0) return;
+  std::vector<double> found{0};
+  for (const Tensors& memory : state_.optimizer_memory) {
+    for (const auto& entry : memory) {
+      if (state_shows_gradients_ && found[0] == 0 && has_nonzero(entry.second)) found[0] = 1;
+    }
+  }
+  if (state_.replicas != nullptr) sum_over(*state_.replicas, "looking for gradients", found);
+  has_seen_gradient_ = found[0] > 0;
+  if (!has_seen_gradient_)
+    fail(
+        "no gradient was ever nonzero, so nothing can be learned: the loss does not change with "
+        "the trained weights");
+}
+
+}  // namespace onnxgrad

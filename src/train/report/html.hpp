@@ -1,0 +1,34 @@
+// The parts of a page that needs no other file and no script. All text that is given stays text.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "train/fit/fit_place.hpp"
+
+namespace onnxgrad::html {
+
+struct Curve {
+  std::string name;
+  std::vector<std::pair<double, double>> points{};  // Those that are not finite are left out.
+};
+
+struct Chart {
+  std::string title, x_name;
+  std::vector<Curve> curves;
+  bool in_powers_of_two = false;
+};
+
+using Rows = std::vector<std::vector<std::string>>;
+
+/// Nothing, if it has no points.
+std::string chart(const Chart& chart);
+/// The first `text_columns` are set left, and the others as numbers.
+std::string table(const std::vector<std::string>& header, const Rows& rows, size_t text_columns);
+std::string confusion_matrix(const Confusion& confusion, const std::vector<std::string>& names);
+
+/// These take the results of those above. A section with no contents is nothing.
+std::string section(const std::string& title, const std::string& note, const std::string& contents);
+std::string page(const std::string& title, const std::string& contents);
+
+}  // namespace onnxgrad::html
