@@ -1,12 +1,11 @@
 // bench.
-#include <sys/resource.h>
 
 #include <chrono>
-#include <fstream>
 
 #include "commands.hpp"
 #include "core/fail.hpp"
 #include "core/platform/files.hpp"
+#include "core/platform/process.hpp"
 #include "core/text.hpp"
 #include "json.hpp"
 
@@ -17,18 +16,6 @@ using Clock = std::chrono::steady_clock;
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
-double peak_mib() {
-  // Unlike getrusage, this does not count what the parent held when it forked.
-  std::ifstream status("/proc/self/status");
-  double kib = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:" && status >> kib) return kib / 1024;
-  }
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return static_cast<double>(usage.ru_maxrss) / 1024;
 }
 
 void write_trace(const std::string& path, const std::vector<KernelTime>& kernels) {
@@ -109,7 +96,7 @@ void bench(const Arguments& arguments) {
 
   Json result{{"step_ms", 1e3 * median},
               {"first_step_s", first_step},
-              {"peak_mib", peak_mib()},
+              {"peak_mib", static_cast<double>(peak_resident_bytes()) / (1 << 20)},
               {"arena_mib", static_cast<double>(trainer.arena_bytes()) / (1 << 20)},
               {"activation_mib", static_cast<double>(trainer.activation_bytes()) / (1 << 20)},
               {"threads", get_threads()},

@@ -1,35 +1,17 @@
 // Flags, and exit statuses.
 #include <CLI/CLI.hpp>
-#include <csignal>
 #include <span>
 
 #include "commands.hpp"
 #include "core/fail.hpp"
 #include "core/interrupt.hpp"
+#include "core/platform/process.hpp"
 #include "core/text.hpp"
 
 namespace onnxgrad::cli {
 namespace {
 
 enum Status : uint8_t { Done = 0, Failed = 1, BadUsage = 2, Stopped = 130 };
-
-volatile std::sig_atomic_t interrupted = 0;
-
-/// The first signal ends the run between steps or within a compile, so that no temporary file is
-/// left. A second kills.
-void catch_interrupts(Arguments& arguments) {
-  for (const int kind : {SIGINT, SIGTERM, SIGHUP}) {
-    if (kind == SIGHUP && std::signal(kind, SIG_IGN) == SIG_IGN) continue;  // Under nohup.
-    std::signal(kind, [](int number) {
-      interrupted = 1;
-      std::signal(number, SIG_DFL);
-    });
-  }
-  std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is an error like a full disk.
-  arguments.fit.between_steps = [] {
-    if (interrupted != 0) throw Interrupted();
-  };
-}
 
 constexpr std::array kHeadings{"Running",       "Data",      "Data",    "Run",
                                "Run",           "Optimizer", "Step",    "Loss",
@@ -194,13 +176,17 @@ int run_program(int argc, char** argv) {
     if (error.get_exit_code() != 0) refuse_mistyped(app, std::span(argv, argc).subspan(1));
     return app.exit(error) == 0 ? Done : BadUsage;
   }
-  catch_interrupts(arguments);
-  if (chosen == train) std::signal(SIGPIPE, SIG_IGN);  // The run outlives `| head`.
+  // A signal ends the run between steps or within a compile, so that no temporary file is left.
+  catch_interrupts();
+  arguments.fit.between_steps = [] {
+    if (was_interrupted()) throw Interrupted();
+  };
+  if (chosen == train) survive_closed_pipes();
   const InterruptScope interrupts(arguments.fit.between_steps);
   set_threads(arguments.threads);
   chosen(arguments);
   if (std::fflush(stdout) != 0) throw Error("cannot write to standard output");
-  return interrupted != 0 ? Stopped : Done;
+  return was_interrupted() ? Stopped : Done;
 }
 
 }  // namespace

@@ -1,4 +1,7 @@
-"""Checks that each folder of the library includes only from itself and the layers under it."""
+"""Checks that each folder of the library includes only from itself and the layers under it.
+
+Only the platform layer may include the operating system's headers.
+"""
 
 import re
 import sys
@@ -17,6 +20,8 @@ LAYERS = [
     "train",
     "options",
 ]
+
+SYSTEM_HEADER = r"^#include <(sys/.+|(?:unistd|fcntl|dlfcn|link|sched|pthread|fnmatch)\.h)>"
 
 # A public header belongs to the layer that implements it. Those not listed are train's.
 PUBLIC = {
@@ -40,6 +45,8 @@ def depth(name: Path) -> int:
 def allows(source: Path, included: Path) -> bool:
     top, name = source.parts[0], Path(*source.parts[1:])
     if top == "src":
+        if {name.parts[0], included.parts[0]} == {"cpu", "cuda"}:
+            return False  # The devices stand side by side.
         return depth(included) <= depth(name)
     if top == "include":
         return included.parts[0] == "onnxgrad" and depth(included) <= depth(name)
@@ -47,13 +54,23 @@ def allows(source: Path, included: Path) -> bool:
     return len(included.parts) == 1 or included.parts[0] in ("onnxgrad", "core", "options")
 
 
+def sources() -> list[Path]:
+    tops = ("include", "src", "c", "cli", "python")
+    return [path for top in tops for path in sorted((ROOT / top).rglob("*.[ch]pp"))]
+
+
 def main() -> int:
     faults = [
         f"{path.relative_to(ROOT)} must not include {included}"
-        for top in ("include", "src", "c", "cli", "python")
-        for path in sorted((ROOT / top).rglob("*.[ch]pp"))
+        for path in sources()
         for included in re.findall(r'^#include "(.+)"', path.read_text(), re.MULTILINE)
         if not allows(path.relative_to(ROOT), Path(included))
+    ]
+    faults += [
+        f"{path.relative_to(ROOT)} includes <{included}>, which only src/core/platform may"
+        for path in sources()
+        if path.parent.name != "platform"
+        for included in re.findall(SYSTEM_HEADER, path.read_text(), re.MULTILINE)
     ]
     print("\n".join(faults) or "All includes point down.")
     return 1 if faults else 0

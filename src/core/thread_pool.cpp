@@ -1,15 +1,9 @@
 // Workers spin briefly for the next job, and then sleep.
 #include "core/thread_pool.hpp"
 
-#include <pthread.h>
-#include <sched.h>
-#include <unistd.h>
-
 #include <array>
 #include <atomic>
 #include <chrono>
-#include <csignal>
-#include <fstream>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -19,8 +13,7 @@
 #endif
 
 #include "core/fail.hpp"
-#include "core/platform/cgroup.hpp"
-#include "core/shape.hpp"
+#include "core/platform/threads.hpp"
 #include "onnxgrad/threads.hpp"
 
 namespace onnxgrad {
@@ -72,57 +65,6 @@ bool spin_until(const Done& done, std::chrono::microseconds limit) {
     std::this_thread::yield();
   }
   return true;
-}
-
-int usable_cores() {
-  auto cores = static_cast<int>(std::thread::hardware_concurrency());
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
-#endif
-  return std::clamp(
-      cores, 1,
-      static_cast<int>(std::min<int64_t>(quota_cores().value_or(kMostThreads), kMostThreads)));
-}
-
-int current_core() {
-#ifdef __linux__
-  return sched_getcpu();
-#else
-  return 0;
-#endif
-}
-
-/// A thread that starts or wakes can share its waker's core for a long time. This moves it to the
-/// `distance`th core from there, and then lets the scheduler move it again.
-void move_away([[maybe_unused]] int core, [[maybe_unused]] int distance) {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (core != current_core() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  while (distance > 0) {
-    core = (core + 1) % CPU_SETSIZE;
-    if (CPU_ISSET(core, &allowed)) --distance;
-  }
-  cpu_set_t one;
-  CPU_ZERO(&one);
-  CPU_SET(core, &one);
-  sched_setaffinity(0, sizeof one, &one);
-  sched_setaffinity(0, sizeof allowed, &allowed);
-#endif
-}
-
-template <class Start>
-void start_threads(const Start& start) {
-  sigset_t all;
-  sigset_t previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);  // Signals are for the program's own threads.
-  try {
-    start();
-  } catch (const std::system_error&) {
-    // The threads that exist do all the work.
-  }
-  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
 }
 
 class Pool {
@@ -204,7 +146,7 @@ class Pool {
 /// the child starts over.
 Pool& pool() {
   static Pool* const instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
+    in_forked_child([] { new (&pool()) Pool; });
     return new Pool;
   }();
   return *instance;
@@ -214,18 +156,10 @@ std::atomic<int> chosen_threads = 0, sharers = 1;
 
 int threads_for(int cores) {
   const int chosen = chosen_threads;
-  return chosen > 0 ? chosen : std::max(cores / sharers, 1);
+  return chosen > 0 ? chosen : std::clamp(cores / sharers, 1, kMostThreads);
 }
 
 }  // namespace
-
-std::string name_of_cores() {
-  std::array<char, 256> host{};
-  gethostname(host.data(), host.size() - 1);
-  cpu_set_t allowed{};
-  sched_getaffinity(0, sizeof allowed, &allowed);
-  return host.data() + std::string(reinterpret_cast<const char*>(&allowed), sizeof allowed);
-}
 
 void share_cores(int processes) { sharers = processes; }
 
@@ -241,12 +175,20 @@ void run_tasks(int64_t tasks, int workers, TaskFunction function, const void* co
 
 void run_without_pool(int64_t tasks, int64_t most_threads,
                       const std::function<void(int64_t)>& work) {
+  most_threads = std::min(most_threads, tasks);
   const int64_t count =
       most_threads > 1 ? std::min<int64_t>(most_threads, threads_for(usable_cores())) : 1;
   std::atomic<int64_t> next = 0;
+  std::once_flag failed;
+  std::exception_ptr error;
   const auto serve = [&, core = current_core()](int worker) {
     if (worker > 0) move_away(core, worker);
-    for (int64_t task = next++; task < tasks; task = next++) work(task);
+    try {
+      for (int64_t task = next++; task < tasks; task = next++) work(task);
+    } catch (...) {
+      next = tasks;
+      std::call_once(failed, [&] { error = std::current_exception(); });
+    }
   };
   std::vector<std::jthread> threads;
   threads.reserve(count);
@@ -254,6 +196,8 @@ void run_without_pool(int64_t tasks, int64_t most_threads,
     for (int worker = 1; worker < count; ++worker) threads.emplace_back(serve, worker);
   });
   serve(0);
+  threads.clear();
+  if (error) std::rethrow_exception(error);
 }
 
 void set_threads(int count) {

@@ -20,12 +20,12 @@ void parallel_for(int64_t tasks, int workers, const Work& work) {
   run_tasks(tasks, workers, call, &work);
 }
 
-/// On threads that end with it. The pool would settle on cores that the program may yet give up.
+/// The same on threads that end with the call, for work that may throw, or that runs while a
+/// training step has the pool. It uses at most `most_threads`, and no more than `get_threads` would
+/// give now. The first exception ends it, and is thrown again here.
 void run_without_pool(int64_t tasks, int64_t most_threads,
                       const std::function<void(int64_t)>& work);
 
-/// Is equal for processes that run on the same cores of the same machine.
-std::string name_of_cores();
 /// Divides the default number of threads by that many processes.
 void share_cores(int processes);
 

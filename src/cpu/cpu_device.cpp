@@ -14,7 +14,7 @@ ir::Target CpuDevice::target() const {
   return {.vector_floats = kMostLanes,
           .tiny_matmul = {.min_batch = 64, .max_volume = 64, .max_vector_volume = 256},
           .strided = {.min_stride = 8, .min_size = 16384},
-          .min_prologue_size = 1 << 18,
+          .min_prologue_size = l2_floats(),
           .takes_prologue = takes_prologue};
 }
 

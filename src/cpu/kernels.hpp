@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/platform/memory.hpp"
+#include "cpu/caches.hpp"
 #include "cpu/simd/simd.hpp"
 #include "runtime/device.hpp"
 
@@ -15,12 +16,7 @@ struct KernelSpec {
 };
 
 std::unique_ptr<Kernel> elementwise_kernel(const KernelSpec& spec);
-/// Whether an elementwise step suits the next kernel.
-bool only_transposes(const ir::Expression& expression);
 std::unique_ptr<Kernel> transpose_kernel(const KernelSpec& spec);
-std::unique_ptr<Kernel> matmul_kernel(const KernelSpec& spec);
-/// Whether a pass of convolution suits the next kernel, as a depthwise one does.
-bool has_small_groups(const ir::Launch& launch);
 /// Pooling and convolution within small groups, and their gradients.
 std::unique_ptr<Kernel> depthwise_kernel(const KernelSpec& spec);
 /// Softmax, its logarithm, and cross-entropy.

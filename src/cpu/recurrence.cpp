@@ -7,7 +7,7 @@
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kLargeWeights = 1 << 17, kBlockOfWeights = 1 << 15;
+constexpr int64_t kLargeWeights = l2_floats(1, 2), kBlockOfWeights = l2_floats(1, 8);
 
 class Recurrence : public Kernel {
  public:

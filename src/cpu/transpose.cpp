@@ -3,14 +3,13 @@
 #include "core/convert.hpp"
 #include "core/thread_pool.hpp"
 #include "cpu/expression/lanes.hpp"
-#include "cpu/expression/offset_table.hpp"
 #include "cpu/gemm/microkernel.hpp"
 #include "cpu/view_walk.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kTaskSize = 8192, kWidest = 256, kLargestCached = 1 << 17;
+constexpr int64_t kTaskSize = 8192, kWidest = 256, kLargestCached = l2_floats(1, 2);
 
 class Transpose : public Kernel {
  public:
@@ -79,17 +78,6 @@ class Transpose : public Kernel {
 };
 
 }  // namespace
-
-bool only_transposes(const ir::Expression& expression) {
-  const auto& [size, loads, code, stores, overflow_counts] = expression;
-  if (code.size() != 1 || loads.size() != 1 || stores.size() != 1 || !overflow_counts.empty())
-    return false;
-  const ir::View& source = loads[0];
-  const auto unit = std::ranges::find(source.strides, 1);
-  return source.strides.back() > 1 && unit != source.strides.end() &&
-         source.shape[unit - source.strides.begin()] * source.shape.back() >= kSmallestBlock &&
-         lane_of(source.dtype) == DType::Float32 && stores[0].view.is_plain();
-}
 
 std::unique_ptr<Kernel> transpose_kernel(const KernelSpec& spec) {
   return std::make_unique<Transpose>(spec);

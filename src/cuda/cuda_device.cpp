@@ -5,7 +5,6 @@
 #include <mutex>
 
 #include "core/platform/plugin.hpp"
-#include "cpu/cpu_device.hpp"
 #include "cuda/plan.hpp"
 #include "runtime/replicas.hpp"
 
@@ -67,14 +66,14 @@ std::string_view add_launch(Plan& plan, const ir::Launch& launch) {
 
 class CudaDevice : public Device {
  public:
-  CudaDevice(const std::shared_ptr<Gpu>& gpu, const Options& options)
-      : context_{gpu, options, gpu->allocate(sizeof(int32_t))} {}
+  CudaDevice(const std::shared_ptr<Gpu>& gpu, const Device& host, const Options& options)
+      : host_(host), context_{gpu, options, gpu->allocate(sizeof(int32_t))} {}
   ~CudaDevice() override { DeviceCopy::sweep(); }
 
   std::string name() const override {
     return context_.gpu->name() + (context_.options.tf32 ? " with TF32" : "");
   }
-  const Device& host() const override { return cpu::device(); }
+  const Device& host() const override { return host_; }
   std::shared_ptr<void> allocate(size_t bytes) const override {
     return context_.gpu->allocate(bytes);
   }
@@ -113,6 +112,7 @@ class CudaDevice : public Device {
   }
 
  private:
+  const Device& host_;
   mutable Context context_;
 };
 
@@ -147,12 +147,13 @@ int local_rank() {
 
 }  // namespace
 
-std::shared_ptr<const Device> open_device(const std::string& name, const Options& options) {
+std::shared_ptr<const Device> open_device(const std::string& name, const Device& host,
+                                          const Options& options) {
   const int ordinal = name == "cuda"              ? local_rank()
                       : name.starts_with("cuda:") ? ordinal_in(name.substr(5))
                                                   : -1;
   if (ordinal < 0) fail("the devices are \"cpu\", \"cuda\", and such as \"cuda:1\"");
-  return std::make_shared<CudaDevice>(open_gpu(ordinal, name != "cuda"), options);
+  return std::make_shared<CudaDevice>(open_gpu(ordinal, name != "cuda"), host, options);
 }
 
 std::shared_ptr<Queue> lender(int ordinal) {

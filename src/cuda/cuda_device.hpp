@@ -14,8 +14,9 @@ struct Options {
 };
 
 /// `name` is "cuda" or such as "cuda:1". Under mpirun, the first gives each process of a machine
-/// its own GPU while there are enough.
-std::shared_ptr<const Device> open_device(const std::string& name, const Options& options = {});
+/// its own GPU while there are enough. `host` folds its constants.
+std::shared_ptr<const Device> open_device(const std::string& name, const Device& host,
+                                          const Options& options = {});
 
 /// For reading another library's memory, once the work on CUDA's default stream is done.
 std::shared_ptr<Queue> lender(int ordinal);

@@ -1,12 +1,12 @@
 // The caches. A file on disk is a binary and its checksum, under a digest of all that made it.
 #include "cuda/functions.hpp"
 
-#include <future>
 #include <mutex>
 
 #include "core/fail.hpp"
 #include "core/platform/files.hpp"
 #include "core/random.hpp"
+#include "core/thread_pool.hpp"
 #include "onnxgrad/threads.hpp"
 
 namespace onnxgrad::cuda {
@@ -91,16 +91,8 @@ void load_all(Gpu& gpu, std::vector<Function*> functions) {
   std::ranges::sort(functions);
   functions.erase(std::unique(functions.begin(), functions.end()), functions.end());
   std::vector<Binary> binaries(functions.size());
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < functions.size(); i = next++)
-      binaries[i] = binary_of(gpu, *functions[i]);
-  };
-  std::vector<std::future<void>> helpers;
-  while (std::ssize(helpers) + 1 < std::min<int64_t>(std::ssize(functions), get_threads()))
-    helpers.push_back(std::async(std::launch::async, work));
-  work();
-  for (std::future<void>& helper : helpers) helper.get();
+  run_without_pool(std::ssize(functions), get_threads(),
+                   [&](int64_t i) { binaries[i] = binary_of(gpu, *functions[i]); });
   for (size_t i = 0; i < functions.size(); ++i)
     functions[i]->loaded = gpu.load(binaries[i].bytes, binaries[i].name);
 }

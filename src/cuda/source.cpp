@@ -3,8 +3,8 @@
 
 #include <bit>
 
+#include "core/lane_types.hpp"
 #include "core/narrow.hpp"
-#include "cpu/expression/lanes.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
@@ -51,7 +51,7 @@ View flattened(const View& view) {
 }
 
 std::string_view lane_name(DType dtype) {
-  switch (cpu::lane_of(dtype)) {
+  switch (lane_of(dtype)) {
     case DType::Float32: return "float";
     case DType::Float64: return "double";
     case DType::Int64: return "Int64";

@@ -1,14 +1,13 @@
 // Shuffling, splitting, and reading ahead.
 #include "data/loader.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <future>
 #include <numeric>
 
 #include "core/fail.hpp"
+#include "core/platform/process.hpp"
 #include "core/random.hpp"
 #include "core/shape.hpp"
 #include "data/arrays/arrays.hpp"
@@ -47,12 +46,12 @@ class ReadAhead {
   /// A forked child lacks the thread that was reading. Even to destroy its future would wait for
   /// it.
   void forget_if_forked() {
-    if (std::exchange(process_, getpid()) != getpid()) std::construct_at(&coming_);
+    if (std::exchange(process_, process_id()) != process_id()) std::construct_at(&coming_);
   }
 
   BatchAt batch_at_;
   int64_t next_;
-  pid_t process_ = getpid();
+  int process_ = process_id();
   std::future<std::optional<Tensors>> coming_;
 };
 

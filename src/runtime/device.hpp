@@ -33,8 +33,12 @@ class Kernel {
 
   /// Of its algorithm, such as "winograd". Profiles, the report and dumps show it.
   std::string_view name;
-  /// For dumps: one line for each kernel that the device weighed against it.
-  std::vector<std::string> reasons;
+  /// What the device found of a kernel that it weighed: an obstacle, or an estimate of cycles.
+  struct Verdict {
+    std::string_view kernel;
+    std::variant<const char*, double> finding;
+  };
+  std::vector<Verdict> verdicts;
   size_t shared_bytes = 0;
   size_t worker_bytes = 0;
 };

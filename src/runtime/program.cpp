@@ -93,7 +93,12 @@ std::string Program::to_string() const {
     const Kernel* kernel = kernel_of(index);
     if (kernel == nullptr) return std::string();
     std::string text = fmt::format("  kernel {}\n", kernel->name);
-    for (const std::string& line : kernel->reasons) text += fmt::format("  # {}\n", line);
+    for (const auto& [name, finding] : kernel->verdicts) {
+      const auto* cycles = std::get_if<double>(&finding);
+      text += cycles != nullptr
+                  ? fmt::format("  # {}: about {:.3g} cycles\n", name, *cycles)
+                  : fmt::format("  # not {}: {}\n", name, std::get<const char*>(finding));
+    }
     schedule_.launches[index].each_write([&](const ir::View& view) {
       if (offsets.contains(view.buffer))
         text += fmt::format("  # temp{} is at byte {} of the arena\n", view.buffer,

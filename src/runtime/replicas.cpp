@@ -1,8 +1,6 @@
 // Meetings.
 #include "runtime/replicas.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -11,6 +9,7 @@
 
 #include "core/fail.hpp"
 #include "core/platform/plugin.hpp"
+#include "core/platform/process.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -48,7 +47,7 @@ Transport::Ranges end_to_end(const std::vector<int>& counts) {
 }  // namespace
 
 Replicas::Replicas(Transport& transport)
-    : transport_(transport), process_(getpid()), patience_(patience()) {}
+    : transport_(transport), process_(process_id()), patience_(patience()) {}
 
 Replicas& Replicas::world() {
   static Replicas* const instance = [] {
@@ -61,7 +60,7 @@ Replicas& Replicas::world() {
 }
 
 void Replicas::leave() {
-  if (getpid() != process_ || !transport_.is_open()) return;
+  if (process_id() != process_ || !transport_.is_open()) return;
   // A thread that is still exchanging would never finish.
   if (!mutex_.try_lock()) return transport_.abort();
   patience_ = INFINITY;
@@ -148,7 +147,7 @@ void Replicas::together(std::string_view purpose, const std::function<void()>& w
         "MPI's thread level does not allow this: start it with MPI_Init_thread and "
         "MPI_THREAD_SERIALIZED, or with MPI_THREAD_FUNNELED and train on the main thread");
   }
-  if (getpid() != process_) fail("a forked child is not one of the replicas");
+  if (process_id() != process_) fail("a forked child is not one of the replicas");
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) fail("another thread is using the replicas");
   if (has_ended_ || !transport_.is_open()) fail("a replica has ended");

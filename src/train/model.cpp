@@ -21,8 +21,9 @@ namespace {
 
 std::shared_ptr<const Device> gpu_for(const LoadOptions& options) {
   if (options.device == "cpu") return nullptr;
-  return within(fmt::format("the device \"{}\" is not available", options.device),
-                [&] { return cuda::open_device(options.device, {.tf32 = options.tf32}); });
+  return within(fmt::format("the device \"{}\" is not available", options.device), [&] {
+    return cuda::open_device(options.device, cpu::device(), {.tf32 = options.tf32});
+  });
 }
 
 onnx::ModelProto sorted(onnx::ModelProto model) {

@@ -1,11 +1,10 @@
 // Matching glob patterns against weights and the nodes that read them.
 #include "train/selection.hpp"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <cmath>
 
+#include "core/platform/process.hpp"
 #include "onnx/edit/ties.hpp"
 #include "onnx/parameters/parameter_rules.hpp"
 #include "onnx/parameters/undo_deduplication.hpp"
@@ -16,7 +15,7 @@ namespace {
 bool matches(const Patterns& patterns, const std::vector<std::string>& names) {
   return std::ranges::any_of(patterns, [&](const std::string& pattern) {
     return std::ranges::any_of(names, [&](const std::string& name) {
-      return pattern == name || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+      return pattern == name || matches_glob(pattern, name);
     });
   });
 }

@@ -54,7 +54,7 @@ class InAnyLayout : public cpu::CpuDevice {
   std::mt19937& generator_;
 };
 
-class ImplicitGemms : public ::testing::Test {
+class ImplicitGemmOnAmx : public ::testing::Test {
  protected:
   void SetUp() override {
     if (cpu::available_isas().back() != cpu::Isa::Amx) GTEST_SKIP() << "This CPU has no AMX";
@@ -68,7 +68,7 @@ class ImplicitGemms : public ::testing::Test {
   std::mt19937 generator;
 };
 
-TEST_F(ImplicitGemms, AllPassesOfAnyWindowAreExact) {
+TEST_F(ImplicitGemmOnAmx, AllPassesOfAnyWindowAreExact) {
   const InAnyLayout device(generator);
   constexpr int kRounds = 240;
   for (int round = 0; round < kRounds; ++round) {
@@ -117,7 +117,7 @@ TEST_F(ImplicitGemms, AllPassesOfAnyWindowAreExact) {
   EXPECT_GT(device.kernels, 2 * kRounds);
 }
 
-TEST_F(ImplicitGemms, ANaNThatNoWindowSeesReachesNothing) {
+TEST_F(ImplicitGemmOnAmx, ANaNThatNoWindowSeesReachesNothing) {
   const Window window{{3, 3}, {2, 2}, {1, 1}, {0, 0}};
   std::vector<Tensor> inputs{whole_numbers({2, 12, 12, 10}), whole_numbers({3, 3, 10, 20}),
                              whole_numbers({2, 5, 5, 20})};
@@ -135,7 +135,7 @@ TEST_F(ImplicitGemms, ANaNThatNoWindowSeesReachesNothing) {
   }
 }
 
-TEST_F(ImplicitGemms, WithTheDirectAlgorithmANaNReachesOnlyTheTapsThatSeeIt) {
+TEST_F(ImplicitGemmOnAmx, WithTheDirectAlgorithmANaNReachesOnlyTheTapsThatSeeIt) {
   std::vector<Tensor> inputs{whole_numbers({2, 9, 9, 32}), whole_numbers({2, 9, 9, 32})};
   inputs[0].data<float>()[0] = NAN;
   const Build build = [&](X x) {

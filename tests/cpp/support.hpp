@@ -73,7 +73,7 @@ inline void expect_close(const Tensor& actual, const Tensor& expected, double to
 /// The GPU that the variable TEST_DEVICE names, or null.
 inline std::shared_ptr<const Device> test_gpu(const cuda::Options& options = {}) {
   const char* name = std::getenv("TEST_DEVICE");
-  return name == nullptr ? nullptr : cuda::open_device(name, options);
+  return name == nullptr ? nullptr : cuda::open_device(name, cpu::device(), options);
 }
 
 /// Or on the test's GPU instead.

@@ -30,7 +30,7 @@ int64_t backward_parts(int64_t heads, int64_t queries) {
 
 /// How many keys are multiplied at a time, so that the second-level cache keeps them for all rows.
 int64_t key_block_size(const Microkernel& microkernel, int64_t keys, int64_t width) {
-  constexpr int64_t kMostFloats = 48 << 10, kStep = 64;
+  constexpr int64_t kMostFloats = l2_floats(3, 16), kStep = 64;
   return even_length(
       keys, std::max<int64_t>(kMostFloats / microkernel.right_size(kStep, width), 2) * kStep,
       kStep);

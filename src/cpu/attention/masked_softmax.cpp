@@ -77,7 +77,7 @@ Lines<float> MaskedSoftmax::products(const HeadWork& work, bool of_gradient) con
 
 void MaskedSoftmax::prefetch(const HeadWork& work, bool of_gradient, Range rows,
                              Prefetcher& prefetcher) const {
-  constexpr int64_t kFewestElements = 1 << 17;
+  constexpr int64_t kFewestElements = l2_floats(1, 2);
   if (of_gradient && launch_.outputs.size() <= ir::kBiasGradient) return;
   const ir::View& view =
       of_gradient ? launch_.outputs[ir::kBiasGradient] : launch_.inputs[ir::Bias];

@@ -286,15 +286,6 @@ class Depthwise : public Kernel {
 
 }  // namespace
 
-bool has_small_groups(const ir::Launch& launch) {
-  const int64_t size = group_size(launch), channels = launch.inputs[0].shape.back();
-  // The weights of a large window crowd the cache, and groups of 16 make a fair matrix product.
-  const int64_t largest =
-      element_count(std::get<ir::Window>(launch.attributes).kernel) > 25 ? 8 : 16;
-  return size < channels && size <= largest && std::has_single_bit<uint64_t>(size) &&
-         launch.product.shape.back() == channels;
-}
-
 std::unique_ptr<Kernel> depthwise_kernel(const KernelSpec& spec) {
   return std::make_unique<Depthwise>(spec);
 }

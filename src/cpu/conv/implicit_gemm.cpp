@@ -54,15 +54,6 @@ double add_cheapest(const KernelSpec& spec, const ConvGeometry& geometry,
   return lowest;
 }
 
-/// With the gathering of patches, which a weight's gradient also transposes.
-double cycles_of(const ir::Launch& launch, const GemmOperands& direct) {
-  const double cycles = direct.microkernel.cycles({direct.m, direct.n, direct.k});
-  // Float32 moves to AMX only for a clear gain, as in Multiplier::best.
-  if (!direct.microkernel.uses_amx()) return cycles * (is_narrow_product(launch) ? 1.3 : 0.85);
-  return cycles + static_cast<double>(direct.m) * static_cast<double>(direct.k) *
-                      (launch.op == ir::Op::ConvWeightGrad ? 1 : 0.25);
-}
-
 }  // namespace
 
 std::vector<ImplicitGemm::Way> ImplicitGemm::ways_along(const ir::Launch& launch,
@@ -122,21 +113,14 @@ Range ImplicitGemm::positions_from(int64_t row) const {
           across.count - width};
 }
 
-std::vector<ImplicitGemm> implicit_gemms_for(const KernelSpec& spec, const Gemms& direct) {
-  const ir::Launch& launch = spec.launch;
-  // The three terms of a float32 cannot be shifted along the depth.
-  if (spec.simd.amx.multiply == nullptr ||
-      (launch.op == ir::Op::ConvWeightGrad && !is_narrow_product(launch)))
-    return {};
-  double gain = 0;
-  for (const std::unique_ptr<GemmOperands>& product : direct) gain += cycles_of(launch, *product);
-  const ConvGeometry geometry = geometry_of(launch);
-  std::vector<ImplicitGemm> phases;
+ImplicitGemms implicit_gemms(const KernelSpec& spec) {
+  const ConvGeometry geometry = geometry_of(spec.launch);
+  ImplicitGemms all;
   for (const auto& axes : combinations(geometry.phases)) {
-    gain -= add_cheapest(spec, geometry, axes, phases);
-    if (gain <= 0) return {};
+    all.cycles += add_cheapest(spec, geometry, axes, all.phases);
+    if (std::isinf(all.cycles)) break;
   }
-  return phases;
+  return all;
 }
 
 }  // namespace onnxgrad::cpu

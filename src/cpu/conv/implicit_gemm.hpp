@@ -45,9 +45,13 @@ class ImplicitGemm {
   std::array<AxisGeometry, 3> axes_;
 };
 
-/// The phases of a convolution step, or none unless that gains over the `direct` products.
-std::vector<ImplicitGemm> implicit_gemms_for(const KernelSpec& spec, const Gemms& direct);
-
+/// Each phase of a convolution in its cheapest layout, and their estimated cycles for one group.
+/// Those are infinite if a phase has no layout that fits the cache.
+struct ImplicitGemms {
+  std::vector<ImplicitGemm> phases;
+  double cycles = 0;
+};
+ImplicitGemms implicit_gemms(const KernelSpec& spec);
 /// The forward pass, or the data gradient.
 std::unique_ptr<Kernel> implicit_gemm_kernel(const KernelSpec& spec,
                                              std::vector<ImplicitGemm> phases);

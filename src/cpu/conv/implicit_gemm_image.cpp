@@ -1,14 +1,14 @@
 // A task keeps the weights of some filters packed, and takes blocks of rows past them.
-#include "core/thread_pool.hpp"
 #include "cpu/conv/implicit_gemm.hpp"
-#include "cpu/expression/runner.hpp"
+#include "cpu/gemm/split_k.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
 
 constexpr int64_t kStep = 2 * Amx::kSide;
 // In floats, as suits the caches.
-constexpr int64_t kBlockSize = 48 << 10, kWeightsSize = 192 << 10, kSumsSize = 4 << 10;
+constexpr int64_t kBlockSize = l2_floats(3, 16), kWeightsSize = l2_floats(3, 4),
+                  kSumsSize = l2_floats(1, 64);
 
 struct ImagePlan {
   ImagePlan(const ImplicitGemm& implicit, int workers)
@@ -149,11 +149,13 @@ class ImplicitGemmImage : public Kernel {
       const Range positions = implicit.positions_from(rows.first + done);
       count = std::min(positions.count, rows.count - done);
       if (positions.first < 0) continue;
-      const Rows place = implicit.product->result(task.group, positions.first);
-      count = std::min(count, place.count);
-      epilogue_.take(task.frame, task.worker, task.part,
-                     {place.index + task.columns.first, task.columns.count, count, place.pitch},
-                     sums + done * pitch, pitch);
+      emit_block(epilogue_, task.frame, task.worker,
+                 {*implicit.product,
+                  task.group,
+                  {positions.first, count},
+                  task.columns,
+                  {sums + done * pitch, pitch}},
+                 in_part(task.part));
     }
   }
 

@@ -1,15 +1,14 @@
 // A task keeps the sums of all taps for some channels and filters, and takes blocks of rows past
 // them. The image's block is transposed once, and each tap reads it from another column on.
 #include "core/convert.hpp"
-#include "core/thread_pool.hpp"
 #include "cpu/conv/implicit_gemm.hpp"
-#include "cpu/expression/runner.hpp"
+#include "cpu/gemm/split_k.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
 
 constexpr int64_t kStep = 2 * Amx::kSide;
-constexpr int64_t kSumsSize = 160 << 10;  // In floats, as suits the second-level cache.
+constexpr int64_t kSumsSize = l2_floats(5, 8);
 
 /// The gradient in the image's rows, with zeros in the idle ones.
 std::array<AxisGeometry, 3> in_rows_of(const Im2col& image, const ConvGeometry& geometry) {
@@ -67,16 +66,20 @@ class ImplicitGemmWeight : public Kernel {
               (plan_.block_rows + implicit_.halo()) *
                   implicit_.microkernel.packed_depth(std::max(plan_.channels, plan_.filters))),
         left_(worker_bytes, implicit_.planes * plan_.channels * pitch_),
-        right_(worker_bytes, implicit_.microkernel.right_size(plan_.block_rows, plan_.filters)),
-        sums_(plan_.k_splits > 1 ? shared_bytes : worker_bytes,
-              plan_.size * (plan_.k_splits > 1 ? plan_.k_splits * plan_.tiles : 1) + kMostLanes) {}
+        right_(worker_bytes, implicit_.microkernel.right_size(plan_.block_rows, plan_.filters)) {
+    if (plan_.k_splits > 1) {
+      split_k_ = {shared_bytes, plan_.k_splits, plan_.tiles * plan_.size};
+    } else {
+      sums_ = {worker_bytes, plan_.size + kMostLanes};
+    }
+  }
 
   void run(const Frame& frame) override {
     const int64_t taps = std::ssize(implicit_.taps), tap_size = plan_.channels * plan_.filters;
     epilogue_.begin(frame);
     parallel_for(plan_.k_splits * plan_.tiles, workers_, [&](int64_t task, int worker) {
       const ResultTile tile = tile_of(frame, worker, task % plan_.tiles);
-      float* const sums = plan_.k_splits > 1 ? sums_.in(frame.shared_scratch) + task * plan_.size
+      float* const sums = plan_.k_splits > 1 ? split_k_.partial(frame, 0) + task * plan_.size
                                              : sums_.in(frame.scratch_of(worker));
       const Range rows = Range{0, gradient_.rows()}.piece(task / plan_.tiles, plan_.split_rows);
       for (int64_t block = 0; block * plan_.block_rows < rows.count; ++block)
@@ -84,13 +87,16 @@ class ImplicitGemmWeight : public Kernel {
       for (int64_t tap = 0; plan_.k_splits == 1 && tap < taps; ++tap)
         emit(tile, tap, sums + tap * tap_size);
     });
-    parallel_for(
-        plan_.k_splits > 1 ? plan_.tiles * taps : 0, workers_, [&](int64_t task, int worker) {
-          float* const sums = sums_.in(frame.shared_scratch) + task * tap_size;
-          for (int64_t split = 1; split < plan_.k_splits; ++split)
-            simd_.sum_floats(sums, sums + split * plan_.tiles * plan_.size, {1, tap_size, 0, 1});
-          emit(tile_of(frame, worker, task / taps), task % taps, sums);
-        });
+    if (plan_.k_splits > 1) {
+      split_k_.reduce(
+          frame, simd_, plan_.tiles * taps, workers_,
+          [&](int64_t number) {
+            return Runs{number * tap_size, tap_size};
+          },
+          [&](int64_t number, int worker, float* totals) {
+            emit(tile_of(frame, worker, number / taps), number % taps, totals);
+          });
+    }
     epilogue_.finish(frame);
   }
 
@@ -147,16 +153,19 @@ class ImplicitGemmWeight : public Kernel {
   }
 
   void emit(const ResultTile& tile, int64_t tap, float* sums) const {
-    const int64_t first = tap * implicit_.channels + tile.channels.first;
-    for (int64_t done = 0, count = 0; done < tile.channels.count; done += count) {
-      const Rows place = implicit_.product->result(tile.group, first + done);
-      // Whatever the shares, a part is one step of a tap's channels.
-      const auto [step, rest] = divide(tile.channels.first + done, kStep);
-      count = std::min({place.count, tile.channels.count - done, kStep - rest});
-      epilogue_.take(tile.frame, tile.worker, step * std::ssize(implicit_.taps) + tap,
-                     {place.index + tile.filters.first, tile.filters.count, count, place.pitch},
-                     sums + done * plan_.filters, plan_.filters);
-    }
+    const int64_t first = tap * implicit_.channels;
+    // Whatever the tiles, a part is kStep channels of one tap.
+    const auto part_of = [&](int64_t row) {
+      const int64_t block = divide(row - first, kStep).quotient;
+      return ReductionPart{block * std::ssize(implicit_.taps) + tap, first + (block + 1) * kStep};
+    };
+    emit_block(epilogue_, tile.frame, tile.worker,
+               {*implicit_.product,
+                tile.group,
+                {first + tile.channels.first, tile.channels.count},
+                tile.filters,
+                {sums, plan_.filters}},
+               part_of);
   }
 
   const Simd& simd_;
@@ -166,6 +175,7 @@ class ImplicitGemmWeight : public Kernel {
   WeightPlan plan_;
   int64_t pitch_;  // Of the transposed block.
   ExpressionRunner epilogue_;
+  SplitK split_k_;
   Scratch<float> laid_, left_, right_, sums_;
 };
 

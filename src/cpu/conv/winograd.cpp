@@ -1,4 +1,4 @@
-// Choosing Winograd's convolution, and moving tiles into planes.
+// Moving tiles into planes.
 #include "cpu/conv/winograd.hpp"
 
 #include "core/convert.hpp"
@@ -7,49 +7,6 @@
 namespace onnxgrad::cpu {
 
 using ir::View;
-
-bool suits_winograd(const KernelSpec& spec, const Gemms& direct) {
-  const ir::Launch& launch = spec.launch;
-  const auto& window = std::get<ir::Window>(launch.attributes);
-  if (window.direct || window.groups != 1) return false;
-  for (int axis = 0; axis < window.rank(); ++axis) {
-    if (window.strides[axis] > 1 && (window.dilations[axis] > 1 || axis + 2 < window.rank()))
-      return false;
-  }
-  const int64_t channels = launch.inputs[0].shape.back(), filters = launch.product.shape.back();
-  double to_beat = 0;
-  for (const std::unique_ptr<GemmOperands>& x : direct) {
-    const Microkernel::Form form = x->microkernel.form();
-    // Its planes need float32, whatever the operands are.
-    if (form == Microkernel::AmxBf16) return false;
-    // Pairs take half the time, and gathering them as much as 8 columns.
-    const auto columns = static_cast<double>(x->n);
-    to_beat += static_cast<double>(x->m) * static_cast<double>(x->k) *
-               (form == Microkernel::Fma       ? columns
-                : form == Microkernel::Bf16Dot ? columns / 2 + 8
-                                               : 0.7 * columns);
-  }
-  const Tiling tiling(launch);
-  if (tiling.planes() == 1) return false;
-  const auto rows = static_cast<double>(tiling.folds() * channels);
-  const auto columns = static_cast<double>(filters);
-  // Folds multiply the size of the planes, which would take much memory and leave the cache.
-  if (tiling.folds() > 1 &&
-      (rows > 1024 || tiling.planes() * rows * columns > kMostPlanes * 512 * 512))
-    return false;
-  // In multiplications. A transform costs about 12 for each element of a plane, in whole vectors,
-  // and finding its pixels as much as half a vector. That of the weights costs twice as much, since
-  // they come from memory.
-  const auto elements = [](int64_t count) {
-    return static_cast<double>(round_up(count, kMostLanes) + 8);
-  };
-  const double per_tile =
-      static_cast<double>(tiling.folds()) * elements(channels) + elements(filters);
-  const double transforms =
-      12 * tiling.planes() * (static_cast<double>(tiling.count()) * per_tile + 2 * rows * columns);
-  return static_cast<double>(tiling.points()) * rows * columns + transforms <
-         to_beat / static_cast<double>(tiling.phases());
-}
 
 Winograd::Winograd(const KernelSpec& spec)
     : simd_(spec.simd),

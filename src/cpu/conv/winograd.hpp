@@ -73,8 +73,6 @@ class Winograd : public Kernel {
   Scratch<float> converted_;
 };
 
-/// Whether a convolution step can use these kernels, and gains over the `direct` products.
-bool suits_winograd(const KernelSpec& spec, const Gemms& direct);
 /// The forward pass, or the data gradient. With many tiles, a task of these kernels takes some
 /// tiles and all filters. With few, the weights are the larger operand, so the whole image is
 /// transformed first, and a task takes some filters.

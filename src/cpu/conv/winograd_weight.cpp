@@ -1,12 +1,12 @@
 // Winograd's weight gradient: in each plane, the image's tiles transposed times the gradient's.
-#include "core/thread_pool.hpp"
 #include "cpu/conv/winograd.hpp"
+#include "cpu/gemm/split_k.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
 
 // Sums of this size stay in the second-level cache, beside a few tiles.
-constexpr int64_t kSmallPlane = 4096;
+constexpr int64_t kSmallPlane = l2_floats(1, 64);
 
 /// Each part of the tiles has a result of its own, and these are summed at the end.
 class WeightByTiles : public Winograd {
@@ -24,10 +24,9 @@ class WeightByTiles : public Winograd {
         gradient_(worker_bytes, block_tiles_, simd_.padded(filters_) + kMostLanes, planes_),
         sums_(worker_bytes, channels_, simd_.padded(filters_), planes_),
         taps_(worker_bytes, fold_taps_ * sums_.pitch),
-        results_(shared_bytes, parts_ * tap_count_ * tap_pitch_) {}
+        split_k_(shared_bytes, parts_, tap_count_ * tap_pitch_) {}
 
   void run(const Frame& frame) override {
-    float* const results = results_.in(frame.shared_scratch);
     parallel_for(parts_ * tiling_.folds(), workers_, [&](int64_t task, int worker) {
       const int64_t part = task / tiling_.folds(), fold = task % tiling_.folds();
       const Range own = tiles_.piece(part, part_tiles_);
@@ -35,16 +34,17 @@ class WeightByTiles : public Winograd {
       for (int64_t block = 0; block * length < own.count; ++block)
         multiply(frame, worker, fold, own.piece(block, length), block > 0,
                  own.piece(block + 1, length));
-      write_taps(frame.scratch_of(worker), tiling_.fold(fold),
-                 results + part * tap_count_ * tap_pitch_);
+      write_taps(frame.scratch_of(worker), tiling_.fold(fold), split_k_.partial(frame, part));
     });
     epilogue_.begin(frame);
-    parallel_for(tap_count_, workers_, [&](int64_t tap, int worker) {
-      float* const totals = results + tap * tap_pitch_;
-      for (int64_t part = 1; part < parts_; ++part)
-        simd_.sum_floats(totals, totals + part * tap_count_ * tap_pitch_, {1, tap_size_, 0, 1});
-      epilogue_.run(frame, worker, tap, {tap * tap_size_, tap_size_}, totals);
-    });
+    split_k_.reduce(
+        frame, simd_, tap_count_, workers_,
+        [&](int64_t tap) {
+          return Runs{tap * tap_pitch_, tap_size_};
+        },
+        [&](int64_t tap, int worker, float* totals) {
+          epilogue_.run(frame, worker, tap, {tap * tap_size_, tap_size_}, totals);
+        });
     epilogue_.finish(frame);
   }
 
@@ -108,7 +108,8 @@ class WeightByTiles : public Winograd {
   int64_t part_tiles_, parts_;
   ExpressionRunner epilogue_;
   Planes image_, gradient_, sums_;
-  Scratch<float> taps_, results_;
+  Scratch<float> taps_;
+  SplitK split_k_;  // Here K is the tiles.
 };
 
 /// A task finishes a few channels of a panel of filters, and hands them to the expression. A worker

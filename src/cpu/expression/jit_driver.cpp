@@ -25,10 +25,9 @@ bool is_handed_on(const Array& array) {
 
 /// A result that no cache will keep is written past them, so that it is not first read from memory.
 bool gains_by_streaming(const ir::Launch& launch, const Array& array, int64_t lanes) {
-  constexpr int64_t kSmallestBytes = 8 << 20;
   return array.kind == Array::Target && !is_handed_on(array) && array.dtype != DType::Bool &&
          array.view->is_plain() &&
-         array.view->size() * static_cast<int64_t>(size_of(array.dtype)) >= kSmallestBytes &&
+         array.view->size() * static_cast<int64_t>(size_of(array.dtype)) >= kBeyondCacheBytes &&
          !contains(launch.expression.loads, *array.view) &&
          (launch.op == ir::Op::Elementwise || launch.product.shape.back() % lanes == 0);
 }

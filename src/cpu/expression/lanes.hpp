@@ -1,21 +1,11 @@
 // The four types that the CPU computes in, and the loop for each operation on each of them.
 #pragma once
 
+#include "core/lane_types.hpp"
 #include "cpu/simd/simd.hpp"
 #include "graph/primitives.hpp"
 
 namespace onnxgrad::cpu {
-
-/// Float32 for narrow floats and truth values, and a type of 64 bits for all else.
-constexpr DType lane_of(DType dtype) {
-  if (dtype == DType::Float32 || dtype == DType::Float64 || dtype == DType::UInt64) return dtype;
-  const bool is_small = dtype == DType::Int4 || dtype == DType::UInt4 || dtype == DType::Int2 ||
-                        dtype == DType::UInt2;
-  return dtype <= DType::Int64 || dtype == DType::UInt32 || is_small ? DType::Int64
-                                                                     : DType::Float32;
-}
-
-constexpr size_t lane_size(DType dtype) { return size_of(lane_of(dtype)); }
 
 /// Calls `visit` with a value of the C++ type of `lane`.
 template <class Visit>

@@ -4,6 +4,7 @@
 #include "core/thread_pool.hpp"
 #include "cpu/expression/prologue.hpp"
 #include "cpu/gemm/gemm_plan.hpp"
+#include "cpu/gemm/split_k.hpp"
 #include "cpu/gemm/work_stealing.hpp"
 
 namespace onnxgrad::cpu {
@@ -12,6 +13,7 @@ namespace {
 struct Product {
   std::unique_ptr<GemmOperands> operands;
   GemmPlan plan;
+  SplitK split_k{};  // Its partial results are [batches * M, N padded to whole vectors].
 };
 
 /// One task's share of a product.
@@ -19,6 +21,7 @@ struct GemmTask {
   const Frame& frame;
   const GemmOperands& operands;
   const GemmPlan& plan;
+  const SplitK& split_k;
   int worker;
   int64_t batch;
   Range rows, columns, depth;
@@ -58,30 +61,27 @@ class Gemm : public Kernel {
     sums_ = {worker_bytes, largest(products_, [](const Product& p) {
                              return p.plan.row_block * p.plan.columns;
                            }) + kMostLanes};
-    partials_ = {
-        shared_bytes, largest(products_, [&](const Product& p) {
-          return p.plan.k_splits > 1 ? p.plan.k_splits * partial_size(*p.operands) + kMostLanes : 0;
-        })};
+    // The GEMMs run one after another, so their partial results can take the same memory.
+    const size_t start = shared_bytes;
+    for (auto& [gemm, plan, split_k] : products_) {
+      if (plan.k_splits == 1) continue;
+      size_t end = start;
+      split_k = {end, plan.k_splits, gemm->batches * gemm->m * simd_.padded(gemm->n)};
+      shared_bytes = std::max(shared_bytes, end);
+    }
   }
 
   void run(const Frame& frame) override {
     if (prologue_) prologue_->begin(frame);
     epilogue_.begin(frame);
-    for (const Product& product : products_) run(frame, *product.operands, product.plan);
+    for (const Product& product : products_) run(frame, product);
     epilogue_.finish(frame);
   }
 
  private:
-  int64_t partial_size(const GemmOperands& operands) const {
-    return operands.batches * operands.m * simd_.padded(operands.n);
-  }
-  float* partial(const GemmTask& task, int64_t split) const {
-    return partials_.in(task.frame.shared_scratch) + split * partial_size(task.operands) +
-           (task.batch * task.operands.m + task.rows.first) * simd_.padded(task.operands.n) +
-           task.columns.first;
-  }
-
-  void run(const Frame& frame, const GemmOperands& operands, const GemmPlan& plan) {
+  void run(const Frame& frame, const Product& product) {
+    const GemmOperands& operands = *product.operands;
+    const GemmPlan& plan = product.plan;
     const int64_t row_tasks = ceil_div(operands.m, plan.rows);
     const int64_t column_tasks = ceil_div(operands.n, plan.columns);
     const int64_t right_blocks = operands.batches * plan.k_splits * column_tasks;
@@ -99,7 +99,8 @@ class Gemm : public Kernel {
       const Range columns = Range{0, operands.n}.piece(take(column_tasks), plan.columns);
       const int64_t split = take(plan.k_splits);
       const Range depth = Range{0, operands.k}.piece(split, plan.k_per_split);
-      return {frame, operands, plan, worker, number, rows, columns, depth, split, right_number};
+      return {frame, operands, plan,  product.split_k, worker,      number,
+              rows,  columns,  depth, split,           right_number};
     };
     for (int worker = 0; worker < plan.workers; ++worker) *held_.in(frame.scratch_of(worker)) = -1;
     std::atomic<int64_t> begun = 0;
@@ -115,16 +116,21 @@ class Gemm : public Kernel {
       }
     });
     if (plan.k_splits == 1) return;
-    parallel_for(operands.batches * plan.parts, plan.workers, [&](int64_t number, int worker) {
-      const Range rows = Range{0, operands.m}.piece(number % plan.parts, plan.part_rows);
-      const GemmTask task{frame, operands,        plan, worker, number / plan.parts,
-                          rows,  {0, operands.n}, {}};
-      const int64_t pitch = simd_.padded(operands.n);
-      for (int64_t split = 1; split < plan.k_splits; ++split) {
-        simd_.sum_floats(partial(task, 0), partial(task, split), {1, rows.count * pitch, 0, 1});
-      }
-      emit(task, rows, partial(task, 0), pitch);
-    });
+    const int64_t pitch = simd_.padded(operands.n);
+    const auto rows_of = [&](int64_t tile) {
+      return Range{0, operands.m}.piece(tile % plan.parts, plan.part_rows);
+    };
+    product.split_k.reduce(
+        frame, simd_, operands.batches * plan.parts, plan.workers,
+        [&](int64_t tile) -> Runs {
+          return {(tile / plan.parts * operands.m + rows_of(tile).first) * pitch,
+                  rows_of(tile).count * pitch};
+        },
+        [&](int64_t tile, int worker, float* totals) {
+          emit_block(epilogue_, frame, worker,
+                     {operands, tile / plan.parts, rows_of(tile), {0, operands.n}, {totals, pitch}},
+                     in_part(tile % plan.parts));
+        });
   }
 
   /// The block of rows that a worker will most likely come to next.
@@ -141,7 +147,8 @@ class Gemm : public Kernel {
     const int64_t width = simd_.padded(task.columns.count);
     Lines<float> target;  // Where the task's rows go, unless through the expression.
     if (plan.k_splits > 1) {
-      target = {partial(task, task.split), simd_.padded(task.operands.n)};
+      target = {task.split_k.partial(task.frame, task.split), simd_.padded(task.operands.n)};
+      target.first = target[task.batch * task.operands.m + task.rows.first] + task.columns.first;
     } else if (float* direct = epilogue_.direct_target(task.frame); direct != nullptr) {
       const Rows rows = task.operands.result(task.batch, task.rows.first);
       if (rows.count >= task.rows.count && width == task.columns.count)
@@ -282,17 +289,12 @@ class Gemm : public Kernel {
   }
 
   void emit(const GemmTask& task, Range rows, float* sums, int64_t pitch) const {
-    const int64_t columns = task.columns.count;
-    for (int64_t row = rows.first; row < rows.end();) {
-      const int64_t part = divide(row, task.plan.part_rows).quotient;
-      const Rows place = task.operands.result(task.batch, row);
-      const int64_t count =
-          std::min({place.count, rows.end() - row, (part + 1) * task.plan.part_rows - row});
-      epilogue_.take(task.frame, task.worker, part,
-                     {place.index + task.columns.first, columns, count, place.pitch}, sums, pitch);
-      sums += count * pitch;
-      row += count;
-    }
+    const auto part_of = [&, part_rows = task.plan.part_rows](int64_t row) {
+      const int64_t part = divide(row, part_rows).quotient;
+      return ReductionPart{part, (part + 1) * part_rows};
+    };
+    emit_block(epilogue_, task.frame, task.worker,
+               {task.operands, task.batch, rows, task.columns, {sums, pitch}}, part_of);
   }
 
   const Simd& simd_;
@@ -301,7 +303,7 @@ class Gemm : public Kernel {
   std::vector<Product> products_;
   ExpressionRunner epilogue_;
   RowStealer stealer_;
-  Scratch<float> gathered_, left_, right_, sums_, partials_;
+  Scratch<float> gathered_, left_, right_, sums_;
   Scratch<int64_t> held_{worker_bytes, 1};  // Which share of the right operand is in `right_`.
 };
 

@@ -57,6 +57,8 @@ int64_t largest(const std::vector<Each>& all, const Measure& measure) {
   return result;
 }
 
+/// The single one of a MatMul.
+Gemms matmul_gemms(const KernelSpec& spec);
 /// Those of any pass of a convolution.
 Gemms im2col_gemms(const KernelSpec& spec);
 /// Runs products whose results together are the step's.

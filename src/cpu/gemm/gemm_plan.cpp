@@ -19,10 +19,10 @@ struct Blocking {
 
 Blocking blocking_of(const GemmOperands& x) {
   switch (x.microkernel.form()) {
-    case Microkernel::Fma: return {48, 384, 384, 96 << 10, 160 << 10, 0.3};
-    case Microkernel::Bf16Dot: return {48, 768, 384, 96 << 10, 160 << 10, 0.3};
-    case Microkernel::AmxBf16: return {32, 512, 384, 160 << 10, 256 << 10, 0.2};
-    default: return {32, 384, 384, 224 << 10, 256 << 10, 0.5};
+    case Microkernel::Fma: return {48, 384, 384, l2_floats(3, 8), l2_floats(5, 8), 0.3};
+    case Microkernel::Bf16Dot: return {48, 768, 384, l2_floats(3, 8), l2_floats(5, 8), 0.3};
+    case Microkernel::AmxBf16: return {32, 512, 384, l2_floats(5, 8), l2_floats(), 0.2};
+    default: return {32, 384, 384, l2_floats(7, 8), l2_floats(), 0.5};
   }
 }
 

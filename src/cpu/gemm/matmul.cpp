@@ -1,7 +1,6 @@
 // Matrices of any strides as operands of the blocked product.
 #include "core/convert.hpp"
 #include "cpu/gemm/gemm.hpp"
-#include "cpu/gemm/small_m.hpp"
 #include "cpu/view_walk.hpp"
 
 namespace onnxgrad::cpu {
@@ -61,14 +60,10 @@ class Matrices : public GemmOperands {
 
 }  // namespace
 
-std::unique_ptr<Kernel> matmul_kernel(const KernelSpec& spec) {
-  Gemms products;
-  products.push_back(std::make_unique<Matrices>(spec));
-  const bool thin = suits_small_m(spec.launch, *products[0]);
-  auto kernel =
-      thin ? small_m_kernel(spec, std::move(products[0])) : gemm_kernel(spec, std::move(products));
-  kernel->name = thin ? "small-m-gemm" : "gemm";
-  return kernel;
+Gemms matmul_gemms(const KernelSpec& spec) {
+  Gemms gemms;
+  gemms.push_back(std::make_unique<Matrices>(spec));
+  return gemms;
 }
 
 }  // namespace onnxgrad::cpu

@@ -1,13 +1,12 @@
 // With few rows, packing the right operand would take longer than multiplying by it.
 #include "cpu/gemm/small_m.hpp"
 
-#include "core/thread_pool.hpp"
-#include "cpu/expression/runner.hpp"
+#include "cpu/gemm/split_k.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kDeepest = 1536, kWidest = 2048, kMostCached = 1 << 18;
+constexpr int64_t kDeepest = 1536, kWidest = 2048, kMostCached = l2_floats();
 
 bool has_gapless_rows(const ir::View& view) { return view.strides.back() == 1; }
 
@@ -32,13 +31,17 @@ class SmallMGemm : public Kernel {
     // An odd number of cache lines, so that rows do not crowd into few sets.
     pitch_ = (k_splits_ > 1 ? round_up(x.n, kMostLanes) : width_) | kMostLanes;
     left_ = {worker_bytes, x.m * std::min(x.k, kDeepest)};
-    sums_ = {k_splits_ > 1 ? shared_bytes : worker_bytes, k_splits_ * x.m * pitch_ + kMostLanes};
+    if (k_splits_ > 1) {
+      split_k_ = {shared_bytes, k_splits_, x.m * pitch_};
+    } else {
+      sums_ = {worker_bytes, x.m * pitch_ + kMostLanes};
+    }
   }
 
   void run(const Frame& frame) override {
     const GemmOperands& x = *operands_;
     const Range all_columns{0, x.n}, all_depth{0, x.k};
-    const int64_t pieces = ceil_div(x.n, width_), size = x.m * pitch_;
+    const int64_t pieces = ceil_div(x.n, width_);
     epilogue_.begin(frame);
     if (k_splits_ == 1) {
       parallel_for(x.batches * pieces, workers_, [&](int64_t task, int worker) {
@@ -48,21 +51,19 @@ class SmallMGemm : public Kernel {
         emit(frame, worker, task / pieces, columns, sums);
       });
     } else {
-      float* const sums = sums_.in(frame.shared_scratch);
       parallel_for(k_splits_ * pieces, workers_, [&](int64_t task, int worker) {
         const Range columns = all_columns.piece(task % pieces, width_);
         multiply(frame, worker, 0, all_depth.piece(task / pieces, ceil_div(x.k, k_splits_)),
-                 columns, sums + task / pieces * size + columns.first);
+                 columns, split_k_.partial(frame, task / pieces) + columns.first);
       });
-      // As a task, so that denormals are flushed.
-      parallel_for(1, 1, [&](int64_t /*task*/, int worker) {
-        for (int64_t row = 0; row < x.m; ++row) {
-          float* const totals = sums + row * pitch_;
-          for (int64_t split = 1; split < k_splits_; ++split)
-            simd_.sum_floats(totals, totals + split * size, {1, x.n, 0, 1});
-        }
-        emit(frame, worker, 0, all_columns, sums);
-      });
+      split_k_.reduce(
+          frame, simd_, 1, 1,
+          [&](int64_t /*tile*/) {
+            return Runs{0, x.n, x.m, pitch_};
+          },
+          [&](int64_t /*tile*/, int worker, float* totals) {
+            emit(frame, worker, 0, all_columns, totals);
+          });
     }
     epilogue_.finish(frame);
   }
@@ -86,10 +87,8 @@ class SmallMGemm : public Kernel {
   }
 
   void emit(const Frame& frame, int worker, int64_t batch, Range columns, float* sums) const {
-    const Rows rows = operands_->result(batch, 0);
-    epilogue_.take(frame, worker, 0,
-                   {rows.index + columns.first, columns.count, operands_->m, rows.pitch}, sums,
-                   pitch_);
+    emit_block(epilogue_, frame, worker,
+               {*operands_, batch, {0, operands_->m}, columns, {sums, pitch_}}, in_part(0));
   }
 
   const Simd& simd_;
@@ -97,29 +96,11 @@ class SmallMGemm : public Kernel {
   ExpressionRunner epilogue_;
   int workers_;
   int64_t k_splits_, width_, pitch_;
+  SplitK split_k_;
   Scratch<float> left_, sums_;
 };
 
 }  // namespace
-
-bool suits_small_m(const ir::Launch& launch, const GemmOperands& operands) {
-  const ir::View& right = launch.inputs[1];
-  const Microkernel& microkernel = operands.microkernel;
-  const int64_t most_rows = microkernel.form() == Microkernel::Bf16Dot ? 4
-                            : microkernel.uses_amx()                   ? 8
-                                                                       : 16;
-  const bool is_readable = right.dtype == DType::Float32 ||
-                           (!is_float8(right.dtype) && right.rounding == DType::Undefined);
-  if (launch.prologue.size > 0 || !is_readable || operands.m > most_rows) return false;
-  const int64_t row_stride = right.strides[right.strides.size() - 2];
-  // Each result ends in a sum over a vector's lanes.
-  if (!has_gapless_rows(right)) return row_stride == 1 && 32 * operands.m <= operands.k;
-  // The blocked product keeps its sums in registers, but reads memory in a worse order.
-  const Block block{operands.k, operands.n, row_stride, 1};
-  const bool is_blocked = operands.m > (block.rows * block.columns <= kMostCached ? 2 : 8) &&
-                          operands.reads_in_place({right.dtype, nullptr, block, right.rounding});
-  return operands.n >= 64 && !is_blocked;
-}
 
 std::unique_ptr<Kernel> small_m_kernel(const KernelSpec& spec,
                                        std::unique_ptr<GemmOperands> operands) {

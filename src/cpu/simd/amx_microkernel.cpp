@@ -1,10 +1,9 @@
 // The product of packed operands on AMX, with two by two tiles of sums.
+#include "core/platform/process.hpp"
 #include "cpu/simd/amx.hpp"
 
 #if defined(__x86_64__) && defined(__linux__)
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -179,11 +178,10 @@ void multiply_terms(const MicrokernelArgs& job) {
 bool has_amx() {
   static const bool is_granted = [] {
     constexpr unsigned kTilesOfBfloat16 = 1U << 24 | 1U << 22;
-    constexpr int kRequestPermission = 0x1023, kTileData = 18;
     unsigned a = 0, b = 0, c = 0, d = 0;
     return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 &&
            (d & kTilesOfBfloat16) == kTilesOfBfloat16 && __builtin_cpu_supports("avx512bf16") &&
-           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+           request_amx();
   }();
   return is_granted;
 }

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "cpu/expression/lanes.hpp"
+#include "core/lane_types.hpp"
 #include "cuda/plan.hpp"
 #include "cuda/steps/split.hpp"
 #include "graph/builders/reductions.hpp"
@@ -210,7 +210,7 @@ void add_pass(Plan& plan, const ir::Expression& expression, const Maker& maker, 
     target.shape.insert(target.shape.begin(), parts);
     target.strides.insert(target.strides.begin(), 0);
     const bool is_parted = parts > 1 && sink.store.reduces();
-    totals.push_back(is_parted ? plan.scratch(dense_view(cpu::lane_of(target.dtype), target.shape))
+    totals.push_back(is_parted ? plan.scratch(dense_view(lane_of(target.dtype), target.shape))
                                : target);
   }
   Pass pass(expression, maker, split, plan.commits);

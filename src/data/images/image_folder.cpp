@@ -2,8 +2,6 @@
 #include "data/images/image_folder.hpp"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
 
 #include "core/checksum.hpp"
 #include "core/fail.hpp"
@@ -12,6 +10,7 @@
 #include "core/random.hpp"
 #include "core/shape.hpp"
 #include "core/text.hpp"
+#include "core/thread_pool.hpp"
 #include "data/classes.hpp"
 #include "data/images/image.hpp"
 #include "data/images/image_input.hpp"
@@ -90,29 +89,10 @@ class Listing {
   }
 };
 
-/// The step has the pool meanwhile, so this has threads of its own.
-template <class Work>
-void on_own_threads(size_t tasks, const Work& work) {
-  std::atomic<size_t> next = 0;
-  const auto take_tasks = [&] {
-    try {
-      for (size_t task = next++; task < tasks; task = next++) work(task);
-    } catch (...) {
-      next = tasks;
-      throw;
-    }
-  };
-  std::vector<std::future<void>> helpers(std::min<size_t>(get_threads(), tasks) - 1);
-  for (auto& helper : helpers)
-    helper = std::async(std::launch::async | std::launch::deferred, take_tasks);
-  take_tasks();
-  for (auto& helper : helpers) helper.get();
-}
-
 /// Decodes each image once, so that damage shows before training does. Returns the causes.
 std::vector<std::string> remove_damaged(Listing& listing) {
   std::vector<std::string> causes(listing.files.size());
-  on_own_threads(causes.size(), [&](size_t i) {
+  run_without_pool(static_cast<int64_t>(causes.size()), get_threads(), [&](size_t i) {
     poll_interrupt();
     try {
       decode_image(InputFile(listing.files[i]).read_all(), 1);
@@ -173,7 +153,7 @@ Samples with_pixels(Samples samples, const std::shared_ptr<const Listing>& listi
                        std::span<const int64_t> rows, std::optional<uint64_t> key) {
     Tensors batch{{keys[0], input.new_batch(std::ssize(rows))}};
     const Tensor images = batch[keys[0]];
-    on_own_threads(rows.size(), [&](size_t i) {
+    run_without_pool(static_cast<int64_t>(rows.size()), get_threads(), [&](size_t i) {
       const fs::path& path = listing->files[rows[i]];
       within(path.string(), [&] {
         input.decode_into(images, static_cast<int64_t>(i), InputFile(path).read_all(),

@@ -2,6 +2,7 @@
 // which is the same on all, makes the update from them.
 #include <algorithm>
 
+#include "core/platform/threads.hpp"
 #include "core/thread_pool.hpp"
 #include "train/distributed/config_check.hpp"
 #include "train/trainer_state.hpp"

@@ -2,10 +2,10 @@
 #include "train/report/progress.hpp"
 
 #include <fmt/format.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include <cmath>
+
+#include "core/platform/process.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -27,16 +27,11 @@ std::string duration(double seconds) {
                         : fmt::format("{:.1f} h", seconds / 3600);
 }
 
-size_t terminal_columns() {
-  winsize size{};
-  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
-
 }  // namespace
 
 Progress::Progress(bool shown, std::string title, std::optional<int64_t> batches)
     : shown_(shown),
-      on_terminal_(isatty(STDERR_FILENO) == 1),
+      on_terminal_(is_stderr_a_terminal()),
       title_(std::move(title)),
       batches_(batches) {}
 
