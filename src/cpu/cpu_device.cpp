@@ -11,6 +11,7 @@ std::shared_ptr<void> CpuDevice::allocate(size_t bytes) const { return onnxgrad:
 int CpuDevice::workers() const { return get_threads(); }
 
 ir::Target CpuDevice::target() const {
+  // The microkernel is at least two vectors wide, so AVX2 too does best with 16 filters.
   return {.vector_floats = kMostLanes,
           .tiny_matmul = {.min_batch = 64, .max_volume = 64, .max_vector_volume = 256},
           .strided = {.min_stride = 8, .min_size = 16384},

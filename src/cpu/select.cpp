@@ -152,9 +152,11 @@ double im2col_cycles(Problem& problem) {
     const double gathered = static_cast<double>(gemm->m) * static_cast<double>(gemm->k);
     const auto n = static_cast<double>(gemm->n);
     if (microkernel.uses_amx()) {
-      // A weight's gradient also transposes what it gathers.
-      cycles += from_amx(problem, microkernel.cycles({gemm->m, gemm->n, gemm->k}) +
-                                      gathered * (problem.is_weight_gradient() ? 1 : 0.25));
+      // In bfloat16, a weight's gradient must also transpose the pairs that it gathers.
+      cycles += from_amx(
+          problem,
+          microkernel.cycles({gemm->m, gemm->n, gemm->k}) +
+              gathered * (problem.is_weight_gradient() && microkernel.is_narrow() ? 1 : 0.25));
     } else {
       // Dot products of bfloat16 pairs take half the time, and gathering pairs as much as 8
       // columns.

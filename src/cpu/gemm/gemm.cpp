@@ -5,7 +5,6 @@
 #include "cpu/expression/prologue.hpp"
 #include "cpu/gemm/gemm_plan.hpp"
 #include "cpu/gemm/split_k.hpp"
-#include "cpu/gemm/work_stealing.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
@@ -45,8 +44,7 @@ class Gemm : public Kernel {
         left_view_(spec.launch.inputs[0]),
         prologue_(Prologue::of(spec, *this)),
         products_(planned(spec, std::move(operands))),
-        epilogue_(spec, *this, largest(products_, [](const Product& p) { return p.plan.parts; })),
-        stealer_(spec.workers) {
+        epilogue_(spec, *this, largest(products_, [](const Product& p) { return p.plan.parts; })) {
     gathered_ = {worker_bytes, largest(products_, [&](const Product& p) {
                    return prologue_ ? p.plan.mc * p.plan.kc
                                     : p.operands->left_size(p.plan.mc, p.plan.kc);
@@ -103,17 +101,9 @@ class Gemm : public Kernel {
               rows,  columns,  depth, split,           right_number};
     };
     for (int worker = 0; worker < plan.workers; ++worker) *held_.in(frame.scratch_of(worker)) = -1;
-    std::atomic<int64_t> begun = 0;
     parallel_for(tasks, plan.workers, [&](int64_t number, int worker) {
-      if (plan.steals_rows) ++begun;
       const GemmTask next = task_of(std::min(number + 1, tasks - 1), worker);
-      compute(number, task_of(number, worker), number + 1 < tasks ? &next : nullptr);
-      // What is handed over stays in its first worker's scratch, which no new task may then use.
-      while (plan.steals_rows && begun == tasks) {
-        const std::optional<WorkItem> item = stealer_.take(plan.part_rows, plan.taking_rows);
-        if (!item) break;
-        walk(task_of(item->task, worker), *item, false, true, {});
-      }
+      compute(task_of(number, worker), number + 1 < tasks ? &next : nullptr);
     });
     if (plan.k_splits == 1) return;
     const int64_t pitch = simd_.padded(operands.n);
@@ -133,6 +123,16 @@ class Gemm : public Kernel {
         });
   }
 
+  /// Where `multiply` is in its two loops.
+  struct Position {
+    Range rows;
+    int64_t kc_blocks;
+    Lines<float> sums;  // Of `rows`.
+    bool emits;         // The sums are yet to go through the epilogue.
+    int64_t kc_block = 0;
+    Range mc_block{};
+  };
+
   /// The block of rows that a worker will most likely come to next.
   struct Coming {
     const GemmTask* task = nullptr;
@@ -141,7 +141,7 @@ class Gemm : public Kernel {
   };
 
   /// `next` is the task that this worker will most likely take after it.
-  void compute(int64_t number, const GemmTask& task, const GemmTask* next) {
+  void compute(const GemmTask& task, const GemmTask* next) {
     std::byte* const scratch = task.frame.scratch_of(task.worker);
     const GemmPlan& plan = task.plan;
     const int64_t width = simd_.padded(task.columns.count);
@@ -166,41 +166,38 @@ class Gemm : public Kernel {
       }
       const Lines<float> sums = emits ? Lines<float>{sums_.in(scratch), width}
                                       : Lines<float>{target[block * plan.row_block], target.pitch};
-      // A later block of the task would need the sums' place, and go on with the same parts.
-      const bool offers = plan.steals_rows && is_last;
-      walk(task, {number, task.rows.piece(block, plan.row_block), 0, kc_blocks, sums, emits},
-           is_resident && (block > 0 || is_held), offers, coming);
+      multiply(task, {task.rows.piece(block, plan.row_block), kc_blocks, sums, emits},
+               is_resident && (block > 0 || is_held), coming);
     }
   }
 
-  void walk(const GemmTask& task, WorkItem item, bool is_packed, bool offers,
-            const Coming& coming) {
+  /// The loops over KC and MC for some rows of a task. With `is_packed`, B is in scratch already.
+  void multiply(const GemmTask& task, Position at, bool is_packed, const Coming& coming) const {
     const GemmPlan& plan = task.plan;
     const Microkernel& microkernel = task.operands.microkernel;
-    if (offers) stealer_.offer(task.worker, item);
+    float* const packed = right_.in(task.frame.scratch_of(task.worker));
+    const int64_t packed_size = microkernel.right_size(plan.kc, task.columns.count);
     MicrokernelArgs job{};
     job.n = task.columns.count;
-    job.ldc = item.sums.pitch;
-    for (int64_t kc_block = -1;
-         offers ? stealer_.advance(task.worker, plan.mc, item) : item.advance(plan.mc);) {
-      const Range mc_block = item.mc_block, depth = task.depth.piece(item.kc_block, plan.kc);
-      if (std::exchange(kc_block, item.kc_block) != item.kc_block) {
-        const int64_t size = microkernel.right_size(plan.kc, task.columns.count);
-        float* const packed = right_.in(task.frame.scratch_of(task.worker));
-        fetch_right(task, depth, packed + (plan.is_resident() ? kc_block * size : 0), is_packed,
-                    job);
+    job.ldc = at.sums.pitch;
+    for (; at.kc_block < at.kc_blocks; ++at.kc_block) {
+      const Range depth = task.depth.piece(at.kc_block, plan.kc);
+      fetch_right(task, depth, packed + (plan.is_resident() ? at.kc_block * packed_size : 0),
+                  is_packed, job);
+      for (int64_t index = 0; index * plan.mc < at.rows.count; ++index) {
+        at.mc_block = at.rows.piece(index, plan.mc);
+        fetch_left(task, at.mc_block, depth, job);
+        job.accumulate = at.kc_block > 0;
+        job.c = at.sums[index * plan.mc];
+        Prefetcher prefetcher;
+        job.prefetcher = &prefetcher;
+        if (microkernel.prefetches()) {
+          prefetch_result(task, at, prefetcher);
+          prefetch_next(task, at, is_packed, coming, prefetcher);
+        }
+        microkernel.multiply(job);
+        if (at.emits && at.kc_block + 1 == at.kc_blocks) emit(task, at.mc_block, job.c, job.ldc);
       }
-      fetch_left(task, mc_block, depth, job);
-      job.accumulate = kc_block > 0;
-      job.c = item.sums[mc_block.first - item.rows.first];
-      Prefetcher prefetcher;
-      job.prefetcher = &prefetcher;
-      if (microkernel.prefetches()) {
-        prefetch_result(task, item, prefetcher);
-        prefetch_next(task, item, is_packed, coming, prefetcher);
-      }
-      microkernel.multiply(job);
-      if (item.emits && kc_block + 1 == item.kc_blocks) emit(task, mc_block, job.c, job.ldc);
     }
   }
 
@@ -238,38 +235,38 @@ class Gemm : public Kernel {
     return task.operands.right_block(task.frame, task.batch, depth, task.columns);
   }
 
-  void prefetch_result(const GemmTask& task, const WorkItem& item, Prefetcher& prefetcher) const {
+  void prefetch_result(const GemmTask& task, const Position& at, Prefetcher& prefetcher) const {
     // After tiles, the expression fetches for itself.
     const bool is_needed = task.operands.microkernel.uses_amx()
-                               ? !item.emits && task.plan.k_splits == 1 && item.kc_block == 0
-                               : item.emits && item.kc_block + 1 == item.kc_blocks;
+                               ? !at.emits && task.plan.k_splits == 1 && at.kc_block == 0
+                               : at.emits && at.kc_block + 1 == at.kc_blocks;
     if (!is_needed) return;
-    const Rows place = task.operands.result(task.batch, item.mc_block.first);
-    if (place.count < item.mc_block.count) return;
+    const Rows place = task.operands.result(task.batch, at.mc_block.first);
+    if (place.count < at.mc_block.count) return;
     epilogue_.prefetch(
-        {place.index + task.columns.first, task.columns.count, item.mc_block.count, place.pitch},
+        {place.index + task.columns.first, task.columns.count, at.mc_block.count, place.pitch},
         prefetcher);
   }
 
   /// The next strip of the left operand, and one strip's share of the next block to pack.
-  void prefetch_next(const GemmTask& task, const WorkItem& item, bool is_packed,
-                     const Coming& coming, Prefetcher& prefetcher) const {
+  void prefetch_next(const GemmTask& task, const Position& at, bool is_packed, const Coming& coming,
+                     Prefetcher& prefetcher) const {
     const GemmPlan& plan = task.plan;
-    const bool is_last_kc_block = item.kc_block + 1 == item.kc_blocks;
-    const Coming next = is_last_kc_block ? coming : Coming{&task, item.rows, !is_packed};
-    const Range rest{item.mc_block.end(), item.rows.end() - item.mc_block.end()};
+    const bool is_last_kc_block = at.kc_block + 1 == at.kc_blocks;
+    const Coming next = is_last_kc_block ? coming : Coming{&task, at.rows, !is_packed};
+    const Range rest{at.mc_block.end(), at.rows.end() - at.mc_block.end()};
     if (rest.count > 0) {
-      prefetch_left(task, rest.piece(0, plan.mc), task.depth.piece(item.kc_block, plan.kc),
+      prefetch_left(task, rest.piece(0, plan.mc), task.depth.piece(at.kc_block, plan.kc),
                     prefetcher);
     }
     if (next.rows.count == 0) return;
-    const Range depth = next.task->depth.piece(is_last_kc_block ? 0 : item.kc_block + 1, plan.kc);
+    const Range depth = next.task->depth.piece(is_last_kc_block ? 0 : at.kc_block + 1, plan.kc);
     if (rest.count == 0) prefetch_left(*next.task, next.rows.piece(0, plan.mc), depth, prefetcher);
     if (!next.packs) return;
     const auto line_at = [&](int64_t row) {
-      return depth.first + depth.count * (row - item.rows.first) / item.rows.count;
+      return depth.first + depth.count * (row - at.rows.first) / at.rows.count;
     };
-    const int64_t first = line_at(item.mc_block.first), end = line_at(item.mc_block.end());
+    const int64_t first = line_at(at.mc_block.first), end = line_at(at.mc_block.end());
     if (end > first) right_of(*next.task, {first, end - first}).prefetch(prefetcher);
   }
 
@@ -302,7 +299,6 @@ class Gemm : public Kernel {
   std::unique_ptr<Prologue> prologue_;
   std::vector<Product> products_;
   ExpressionRunner epilogue_;
-  RowStealer stealer_;
   Scratch<float> gathered_, left_, right_, sums_;
   Scratch<int64_t> held_{worker_bytes, 1};  // Which share of the right operand is in `right_`.
 };

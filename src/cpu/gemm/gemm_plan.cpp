@@ -109,9 +109,6 @@ GemmPlan plan_gemm(const GemmOperands& x, const Simd& simd, int workers) {
     // Each block of rows packs the right operand anew, so it may as well be a task.
     best.rows = round_up(best.row_block, best.part_rows);
     plan_blocks(x, best);
-    // The taker packs for itself, from memory.
-    best.taking_rows = static_cast<int64_t>(x.microkernel.macs_per_cycle() / 2);
-    best.steals_rows = best.rows > std::max(best.part_rows, best.taking_rows);
   }
   // The kernels before and after share out the same rows, which then stay in one core's caches.
   // For that, each worker packs all of the right operand.

@@ -17,8 +17,6 @@ struct GemmPlan {
   int64_t rows, columns;  // Of one task.
   int64_t packed_depth;   // How much of the right operand is kept packed.
   int64_t row_block;      // Rows whose sums are kept while the depth is walked.
-  bool steals_rows;       // A worker without tasks takes rows of another's,
-  int64_t taking_rows;    // which costs it as much as so many more.
 
   bool is_resident() const { return packed_depth >= k_per_split; }
 };
