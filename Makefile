@@ -15,7 +15,7 @@ CXX_FILES = $(shell find include src plugins c cli python tests examples -name '
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer test-packages test-arm test-pytorch test-keras test-stand-in stand-in-kernels stand-in-python kit build-gpu test-gpu bench-gpu bench lint format configure clean
+.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer test-packages test-arm test-pytorch test-keras test-stand-in stand-in-kernels stand-in-python kit build-gpu test-gpu bench-gpu bench generated lint format configure clean
 
 build: configure
 	cmake --build --preset release
@@ -135,11 +135,19 @@ bench-against: build $(EXPORTS)/done
 	cmake --build $(BASE_TREE)/build --target _core
 	$(BIN)/python bench/against.py $(EXPORTS) $(BASE_TREE)/build/python $(WORKLOADS)
 
-lint: configure .venv/lint.done
+# The C++ structs of optimizers and losses, Python's stub and the pages of reference.
+generated: configure .venv/lint.done
+	scripts/install-packages clang-format
+	cmake --build --preset release --target _core
+	$(BIN)/python scripts/generate.py
+	$(BIN)/python scripts/list_operators.py > docs/operator_list.md
+
+lint: build .venv/lint.done
 	scripts/install-packages clang-format clang-tidy
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	$(BIN)/python scripts/generate.py --check
 	$(BIN)/mypy
 	$(BIN)/python scripts/check_includes.py
 	scripts/tidy build/release

@@ -40,7 +40,7 @@ onnxgrad_error* c::current_error() noexcept try {
   } catch (const std::bad_alloc&) {
     return out_of_memory();
   } catch (const std::exception& error) {
-    return new onnxgrad_error{ONNXGRAD_FAILED, error.what()};
+    return new onnxgrad_error{ONNXGRAD_FAILED, settings::with_keys_for_flags(error.what())};
   } catch (...) {
     return new onnxgrad_error{ONNXGRAD_FAILED, "a callback threw an exception"};
   }
@@ -183,7 +183,7 @@ onnxgrad_error* onnxgrad_data_from_path(const char* path, const onnxgrad_options
                                         onnxgrad_data** data) {
   return made(data, [&] {
     using settings::Topic;
-    Dataset dataset = settings_for(options, "data", {Topic::Reading, Topic::Varying}).dataset;
+    Dataset dataset = settings_for(options, "data", {Topic::Reading, Topic::Augmenting}).dataset;
     dataset.path = needed(path, "path");
     return dataset;
   });

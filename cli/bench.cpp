@@ -70,7 +70,7 @@ void print_kernels(const std::vector<KernelTime>& kernels) {
 void bench(const Arguments& arguments) {
   const Clock::time_point start = Clock::now();
   TrainerOptions options = usable(settings::trainer_options, arguments);
-  options.optimizer = AdamW{.lr = 1e-4};
+  options.optimizer = Optimizer{"adamw", {{"lr", 1e-4}}};
   const Model model = load_for_training(arguments, options.loss);
   options.choose_lr = false;
   keep_off_inputs(arguments, model, arguments.profile);
@@ -79,7 +79,9 @@ void bench(const Arguments& arguments) {
   const Tensors batch =
       holds_arrays(data.path)
           ? read_arrays(data.path)
-          : *model.read(data, arguments.fit.batch_size.value_or(64), arguments.labels)();
+          : *model.read(data, arguments.fit.batch_size.value_or(64),
+                        arguments.loss_options.has("labels") ? arguments.loss_options.text("labels")
+                                                             : "labels")();
   const auto timed_step = [&] {
     arguments.fit.between_steps();
     const Clock::time_point before = Clock::now();

@@ -1,7 +1,8 @@
 // The subcommands, and what the command line gives them.
 #pragma once
 
-#include "onnxgrad/onnxgrad.hpp"
+#include "onnxgrad/error.hpp"
+#include "onnxgrad/threads.hpp"
 #include "options/settings.hpp"
 
 namespace onnxgrad::cli {
@@ -11,7 +12,7 @@ struct Arguments : settings::Settings {
   std::vector<std::pair<std::string, std::string>> ties;
   std::optional<int64_t> classes;
   int threads = 0;
-  bool json = false, dot = false, limits = false;
+  bool json = false, dot = false, all = false, limits = false;
   std::vector<std::string> tensors;
 };
 

@@ -1,4 +1,4 @@
-// inspect.
+// The command `inspect`, as text and as JSON.
 #include "commands.hpp"
 #include "core/fail.hpp"
 #include "core/shape.hpp"
@@ -39,13 +39,67 @@ Json list_of(const std::vector<Item>& items) {
   return list;
 }
 
+// A model whose lists do not fit is summed up, in about as many lines and columns.
+constexpr size_t kScreenLines = 40, kScreenColumns = 100;
+
+struct Section {
+  std::string title;
+  std::vector<std::string> lines;
+  /// In a summary, or 0 to put them all on the title's line.
+  size_t most_lines;
+};
+
 template <class Items, class Line>
-void print_section(const std::string& title, const Items& items, const Line& line) {
-  if (!items.empty()) fmt::print("{}:\n", title);
-  for (const auto& item : items) fmt::print("  {}\n", printable(line(item)));
+std::vector<std::string> lines_of(const Items& items, const Line& line) {
+  std::vector<std::string> lines;
+  for (const auto& item : items) lines.push_back(printable(line(item)));
+  return lines;
 }
 
-void print_text(const Model& model, const Inspection& found) {
+/// Lines that differ only in the numbers within their names, as those of repeated layers do, become
+/// one, such as `layer.*.bias: float32 [384] (6 times)`.
+std::vector<std::string> merged(const std::vector<std::string>& lines) {
+  struct Group {
+    std::string pattern, first;
+    int64_t count;
+  };
+  std::vector<Group> groups;
+  std::map<std::string, size_t> places;
+  for (const std::string& line : lines) {
+    const size_t name_end = std::min(line.find(": "), line.size());
+    std::string pattern;
+    for (const char letter : line.substr(0, name_end)) {
+      const bool is_digit = letter >= '0' && letter <= '9';
+      if (!is_digit || !pattern.ends_with('*')) pattern += is_digit ? '*' : letter;
+    }
+    const auto [place, is_new] = places.emplace(pattern + line.substr(name_end), groups.size());
+    if (is_new) groups.push_back({place->first, line, 0});
+    ++groups[place->second].count;
+  }
+  return lines_of(groups, [](const Group& group) {
+    return group.count == 1 ? group.first
+                            : fmt::format("{} ({} times)", group.pattern, group.count);
+  });
+}
+
+void print_summary(const Section& section) {
+  if (section.most_lines == 0) {
+    std::string text = section.title + ": " + section.lines[0];
+    size_t shown = 1;
+    for (; shown < section.lines.size() &&
+           text.size() + section.lines[shown].size() + 16 < kScreenColumns;
+         ++shown)
+      text += ", " + section.lines[shown];
+    const size_t rest = section.lines.size() - shown;
+    return fmt::print("{}{}\n", text, rest > 0 ? fmt::format(" and {} more", rest) : "");
+  }
+  const std::vector<std::string> lines = merged(section.lines);
+  const size_t shown = lines.size() > section.most_lines ? section.most_lines - 1 : lines.size();
+  fmt::print("{}:\n  {}\n", section.title, fmt::join(std::span(lines).first(shown), "\n  "));
+  if (shown < lines.size()) fmt::print("  and {} more\n", lines.size() - shown);
+}
+
+void print_text(const Model& model, Inspection found, bool lists_all) {
   const auto value = [](const ValueInfo& info) {
     return fmt::format("{}: {}", info.name, to_string(info));
   };
@@ -53,18 +107,41 @@ void print_text(const Model& model, const Inspection& found) {
     return fmt::format("{}: {} {}", item.name, item.dtype, item.shape);
   };
   const auto pair = [](const auto& item) { return fmt::format("{}: {}", item.first, item.second); };
-  print_section("opsets", found.opsets, pair);
-  print_section("inputs", model.inputs(), value);
-  print_section("outputs", model.outputs(), value);
-  print_section("classes", model.class_names(), std::identity());
-  print_section("operators", found.operators, pair);
-  print_section(fmt::format("parameters ({} numbers)", total_size(found.parameters)),
-                found.parameters, entry);
-  print_section("running statistics", found.statistics, entry);
-  print_section("constants that are not trained", found.not_trained, pair);
-  print_section("operators that are not supported", found.unsupported, std::identity());
-  print_section("notes", found.notes, std::identity());
-  print_section("It cannot be trained", found.obstacles, std::identity());
+  const auto sections = [&](const auto& operators) {
+    std::vector<Section> all{
+        {"opsets", lines_of(found.opsets, pair), 0},
+        {"inputs", lines_of(model.inputs(), value), 5},
+        {"outputs", lines_of(model.outputs(), value), 3},
+        {"classes", lines_of(model.class_names(), std::identity()), 0},
+        {"operators", lines_of(operators, pair), 0},
+        {fmt::format("parameters ({} numbers in {} tensors)", total_size(found.parameters),
+                     found.parameters.size()),
+         lines_of(found.parameters, entry), 6},
+        {"running statistics", lines_of(found.statistics, entry), 2},
+        {"constants that are not trained", lines_of(found.not_trained, pair), 3},
+        {"operators that are not supported", lines_of(found.unsupported, std::identity()), 3},
+        {"notes", lines_of(found.notes, std::identity()), 2},
+        {"It cannot be trained", lines_of(found.obstacles, std::identity()), 3}};
+    std::erase_if(all, [](const Section& section) { return section.lines.empty(); });
+    return all;
+  };
+  size_t length = 1;
+  for (const Section& section : sections(found.operators)) length += 1 + section.lines.size();
+  if (lists_all || length <= kScreenLines) {
+    for (const Section& section : sections(found.operators))
+      fmt::print("{}:\n  {}\n", section.title, fmt::join(section.lines, "\n  "));
+  } else {
+    // The largest and the most frequent come first.
+    std::ranges::stable_sort(found.parameters, std::greater<>(), [](const Inspection::Entry& item) {
+      return element_count(item.shape);
+    });
+    std::vector<std::pair<std::string, int64_t>> operators(found.operators.begin(),
+                                                           found.operators.end());
+    std::ranges::stable_sort(operators, std::greater<>(),
+                             [](const auto& item) { return item.second; });
+    std::ranges::for_each(sections(operators), print_summary);
+    fmt::print("This is a summary. --all lists everything.\n");
+  }
   if (found.obstacles.empty()) fmt::print("It can be trained.\n");
 }
 
@@ -74,7 +151,7 @@ void inspect(const Arguments& arguments) {
   const Model model = load(arguments.model);
   if (arguments.dot) return fmt::print("{}", model.to_dot());
   const Inspection found = model.inspect();
-  if (!arguments.json) return print_text(model, found);
+  if (!arguments.json) return print_text(model, found, arguments.all);
   print({{"opsets", found.opsets},
          {"inputs", list_of(model.inputs())},
          {"outputs", list_of(model.outputs())},

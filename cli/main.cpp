@@ -13,10 +13,6 @@ namespace {
 
 enum Status : uint8_t { Done = 0, Failed = 1, BadUsage = 2, Stopped = 130 };
 
-constexpr std::array kHeadings{"Running",       "Data",      "Data",    "Run",
-                               "Run",           "Optimizer", "Step",    "Loss",
-                               "What to train", "Precision", "Replicas"};
-
 void add_key(CLI::App& command, const settings::Key& key) {
   using Takes = settings::Key::Takes;
   const std::string flag = "--" + key.name;
@@ -30,9 +26,7 @@ void add_key(CLI::App& command, const settings::Key& key) {
       throw CLI::ValidationError(flag, error.what());
     }
   };
-  const std::string aliases = key.name == "quiet"        ? ",-q"
-                              : key.name == "image-size" ? ",--resize"
-                                                         : "";
+  const std::string aliases = key.name == "quiet" ? ",-q" : "";
   CLI::Option* option = nullptr;
   if (key.takes == Takes::Nothing) {
     option = command.add_flag_function(
@@ -45,7 +39,7 @@ void add_key(CLI::App& command, const settings::Key& key) {
     option = command.add_option_function<CLI::results_t>(flag + aliases, set_all, key.help)
                  ->allow_extra_args(key.takes != Takes::OneEachTime);
   }
-  option->group(kHeadings.at(static_cast<size_t>(key.topic)));
+  option->group(std::string(settings::heading_of(key.topic)));
   if (key.takes != Takes::Nothing) option->type_name(key.placeholder);
 }
 
@@ -140,12 +134,14 @@ int run_program(int argc, char** argv) {
       footer += fmt::format("\n  onnxgrad {} {}", name, example);
     return command->footer(footer);
   };
-  add("inspect", "Show a model's inputs, outputs, and what would be trained", inspect, {},
-      {"model.onnx", "model.onnx --dot | dot -Tsvg > graph.svg"})
-      ->add_flag("--dot", arguments.dot, "Print the graph for Graphviz")
-      ->excludes("--json");
+  CLI::App* inspecting =
+      add("inspect", "Show a model's inputs, outputs, and what would be trained", inspect, {},
+          {"model.onnx", "model.onnx --dot | dot -Tsvg > graph.svg"});
+  inspecting->add_flag("--dot", arguments.dot, "Print the graph for Graphviz")->excludes("--json");
+  inspecting->add_flag("--all", arguments.all,
+                       "List everything, where a large model would be summed up");
   add("train", "Train a model, and write it as ONNX", train,
-      {Topic::Loading, Topic::Reading, Topic::Varying, Topic::BatchSize, Topic::Fitting,
+      {Topic::Loading, Topic::Reading, Topic::Augmenting, Topic::BatchSize, Topic::Fitting,
        Topic::Optimizer, Topic::Step, Topic::Loss, Topic::Selection, Topic::Precision,
        Topic::Replicas},
       {"model.onnx --data train.npz --validation test.npz --epochs 3 -o tuned.onnx",

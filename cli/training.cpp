@@ -18,13 +18,13 @@ void say(fmt::format_string<Values...> format, Values&&... values) {
 
 /// Says which loss was chosen, once the first batch has settled it.
 std::function<void()> loss_reporter(const Arguments& arguments, const Trainer& trainer) {
-  return [&, said = !std::holds_alternative<AutomaticLoss>(trainer.loss()) || arguments.quiet ||
-                    trainer.rank() > 0]() mutable {
-    arguments.fit.between_steps();
-    if (said || std::holds_alternative<AutomaticLoss>(trainer.loss())) return;
-    say("loss: {} (choose another with --loss)\n", name_of(trainer.loss()));
-    said = true;
-  };
+  return
+      [&, said = trainer.loss().name != "auto" || arguments.quiet || trainer.rank() > 0]() mutable {
+        arguments.fit.between_steps();
+        if (said || trainer.loss().name == "auto") return;
+        say("loss: {} (choose another with --loss)\n", name_of(trainer.loss()));
+        said = true;
+      };
 }
 
 void print_metrics(const Arguments& arguments, const Metrics& metrics) {
@@ -133,13 +133,12 @@ Model load_for_training(const Arguments& arguments, const Loss& loss, int64_t* n
   // A checkpoint brings its own head, but patterns may name the head before that is read.
   const TrainerOptions& chosen = arguments.trainer;
   const bool is_left_to_fit = arguments.fit.resume && chosen.trainable.empty() &&
-                              chosen.frozen.empty() && arguments.lora_targets.empty() &&
+                              chosen.frozen.empty() && !arguments.lora_options.has("targets") &&
                               arguments.groups.empty();
   if (arguments.classes) {
     model.replace_head(*arguments.classes, seed);
-  } else if (!is_left_to_fit && arguments.loss_output.empty() && arguments.labels == "labels" &&
-             (std::holds_alternative<AutomaticLoss>(loss) ||
-              std::holds_alternative<CrossEntropy>(loss))) {
+  } else if (!is_left_to_fit && (loss.name == "auto" || loss.name == "cross_entropy") &&
+             loss.options.text("output").empty() && loss.options.text("labels") == "labels") {
     const int64_t classes = model.fit_head(arguments.dataset, seed);
     if (new_classes != nullptr) *new_classes = classes;
   }
@@ -154,6 +153,7 @@ void train(const Arguments& arguments) {
   with_rescue.fit.rescue =
       std::filesystem::path(arguments.output).replace_extension(".checkpoint.safetensors");
   FitOptions options = usable(settings::fit_options, with_rescue);
+  if (options.epochs == 0) throw UsageError("--epochs must be at least 1, but is 0");
   if (std::error_code ignored;
       options.resume && options.checkpoint.empty() && !exists(options.rescue, ignored))
     throw UsageError(fmt::format("--resume needs --checkpoint, since no run has left {}",

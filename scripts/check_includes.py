@@ -21,6 +21,7 @@ LAYERS = [
     "options",
 ]
 
+SCHEMA = ("schema", "fields")
 SYSTEM_HEADER = r"^#include <(sys/.+|(?:unistd|fcntl|dlfcn|link|sched|pthread|fnmatch)\.h)>"
 
 # A public header belongs to the layer that implements it. Those not listed are train's.
@@ -33,12 +34,15 @@ PUBLIC = {
     "symbol.hpp": "onnx",
     "value_info.hpp": "core",
     "threads.hpp": "core",
+    "options.hpp": "core",
+    "precision.hpp": "core",
     "data.hpp": "data",
 }
 
 
 def depth(name: Path) -> int:
-    folder = name.parts[0]
+    # The schema lies below all that it describes, and only the keys above.
+    folder = "core" if name.parent.name == "options" and name.stem in SCHEMA else name.parts[0]
     return LAYERS.index(PUBLIC.get(name.name, "train") if folder == "onnxgrad" else folder)
 
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <variant>
 
+#include "onnxgrad/options.hpp"
 #include "onnxgrad/tensor.hpp"
 
 #pragma GCC visibility push(default)
@@ -21,19 +22,36 @@ using Batches = std::function<NextBatch()>;
 struct Dataset {
   std::filesystem::path path;
 
-  /// The CSV columns that hold the labels. By default, the one that is called "label" or "labels".
-  std::vector<std::string> label{};
-  /// The CSV columns to leave out.
-  std::vector<std::string> ignore{};
-  /// Of a CSV file's cells, and its decimal mark. By default, the file shows them.
+  std::vector<std::string> label{}, ignore{};
   char separator = '\0', decimal = '\0';
-
-  /// Height and width, or one number for both, where the model leaves them open. By default, 224.
   std::vector<int64_t> image_size{};
-  /// Pixels from 0 to 1 become (pixel - mean) / std. One number, or one for each channel.
   std::vector<double> mean{}, std{};
-  /// While training: mirror half of the images, and take a random part of each.
   bool flip = false, crop = false;
+
+  template <class Schema>
+  void describe(Schema& schema) {
+    schema.topic(OptionTopic::Reading);
+    schema.add(
+        "path", path,
+        "An .npz, .safetensors or CSV file, or a folder with a subfolder of images for each class.",
+        {.key = "-", .is_positional = true, .is_required = true});
+    schema.add(
+        "label", label,
+        "CSV: the columns that hold the labels. By default, the one called label or labels.");
+    schema.add("ignore", ignore, "CSV: columns to leave out.");
+    schema.add("separator", separator, "CSV: such as ';' or tab. By default, the file shows it.");
+    schema.add("decimal", decimal, "CSV: the decimal mark. By default, the file shows it.");
+    schema.add(
+        "image_size", image_size,
+        "Images: height and width, or one number, if the model leaves them open. By default, 224.");
+    schema.add("mean", mean,
+               "Images: pixels from 0 to 1 become (pixel - mean) / std. One number, or one for "
+               "each channel. By default, what the model expects.");
+    schema.add("std", std, "Images: the deviation that goes with mean.");
+    schema.topic(OptionTopic::Augmenting);
+    schema.add("flip", flip, "Images: mirror half of them while training.");
+    schema.add("crop", crop, "Images: take a random part of each while training.");
+  }
 };
 
 /// Whole arrays with one row for each sample, a path as in a Dataset, batches, or a Dataset.

@@ -1,100 +1,140 @@
-// Losses. Each is a mean over a batch.
+// A struct for each kind of loss. `make generated` writes this file from
+// src/train/losses/losses.cpp.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <variant>
-#include <vector>
+#include "onnxgrad/loss.hpp"
 
-#include "onnxgrad/model.hpp"
-
-#pragma GCC visibility push(default)
 namespace onnxgrad {
 
-// In each, an empty `output` is the first float output, and `labels` is the batch's key.
+/// Is chosen from the model's last activation and the labels. A language model whose labels are
+/// absent, or are its input ids, predicts the next token.
+struct AutomaticLoss {
+  /// The tensor that the loss reads. By default, the first float output.
+  std::string output{};
+  /// The labels' key in a batch or a file of arrays.
+  std::string labels = "labels";
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"auto", {{"output", option_value(output)}, {"labels", option_value(labels)}}};
+  }
+};
 
 /// Takes class indices or class probabilities. It trains on what feeds a final Softmax or
 /// LogSoftmax.
 struct CrossEntropy {
+  /// The tensor that the loss reads. By default, the first float output.
   std::string output{};
+  /// The labels' key in a batch or a file of arrays.
   std::string labels = "labels";
+  /// A label to skip.
   int64_t ignore_index = -100;
-  double label_smoothing = 0;
-  std::vector<double> weight{};  // For each class.
-  std::optional<int> axis{};     // Of the classes. By default, the one that fits the labels.
-  int64_t shift = 0;             // Each position predicts the label this many places later.
-  bool finds_shift = false;      // Predicts the next token where the automatic loss would.
+  /// How much of each label is spread over all classes.
+  double label_smoothing = 0.0;
+  /// A weight for each class.
+  std::vector<double> weight{};
+  /// The axis of the classes. By default, the one that fits the labels.
+  std::optional<int64_t> axis{};
+  /// Each position predicts the label this many places later.
+  int64_t shift = 0;
+  /// Predict the next token wherever the automatic loss would.
+  bool finds_shift = false;
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"cross_entropy",
+            {{"output", option_value(output)},
+             {"labels", option_value(labels)},
+             {"ignore_index", option_value(ignore_index)},
+             {"label_smoothing", option_value(label_smoothing)},
+             {"weight", option_value(weight)},
+             {"axis", option_value(axis)},
+             {"shift", option_value(shift)},
+             {"finds_shift", option_value(finds_shift)}}};
+  }
 };
 
 /// Takes logits, or trains on what feeds a final Sigmoid.
 struct BinaryCrossEntropy {
+  /// The tensor that the loss reads. By default, the first float output.
   std::string output{};
+  /// The labels' key in a batch or a file of arrays.
   std::string labels = "labels";
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"binary_cross_entropy",
+            {{"output", option_value(output)}, {"labels", option_value(labels)}}};
+  }
 };
 
+/// The mean squared error.
 struct MSE {
+  /// The tensor that the loss reads. By default, the first float output.
   std::string output{};
+  /// The labels' key in a batch or a file of arrays.
   std::string labels = "labels";
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"mse", {{"output", option_value(output)}, {"labels", option_value(labels)}}};
+  }
 };
 
+/// The mean absolute error.
 struct L1 {
+  /// The tensor that the loss reads. By default, the first float output.
   std::string output{};
+  /// The labels' key in a batch or a file of arrays.
   std::string labels = "labels";
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"l1", {{"output", option_value(output)}, {"labels", option_value(labels)}}};
+  }
 };
 
+/// The error's square up to delta, and linear beyond.
 struct Huber {
+  /// The tensor that the loss reads. By default, the first float output.
   std::string output{};
+  /// The labels' key in a batch or a file of arrays.
   std::string labels = "labels";
-  double delta = 1;
+  /// Where it turns linear.
+  double delta = 1.0;
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"huber",
+            {{"output", option_value(output)},
+             {"labels", option_value(labels)},
+             {"delta", option_value(delta)}}};
+  }
+};
+
+/// For embeddings: the supervised contrastive loss on cosines, which draws samples with equal
+/// labels together and pushes the rest of the batch away.
+struct Contrastive {
+  /// The tensor that the loss reads. By default, the first float output.
+  std::string output{};
+  /// The labels' key in a batch or a file of arrays.
+  std::string labels = "labels";
+  /// The cosines are divided by it.
+  double temperature = 0.05;
+  /// For an output with positions: their mean under any input attention_mask, or the first.
+  std::string pooling = "mean";
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"contrastive",
+            {{"output", option_value(output)},
+             {"labels", option_value(labels)},
+             {"temperature", option_value(temperature)},
+             {"pooling", option_value(pooling)}}};
+  }
 };
 
 /// A tensor that the graph computes, or the mean of its elements.
 struct Output {
-  std::string name;
+  /// The tensor's name.
+  std::string name{};
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"output", {{"name", option_value(name)}}};
+  }
 };
-
-/// Chosen from the model's last activation and from the labels. A language model whose labels are
-/// absent, or are its input ids, predicts the next token.
-struct AutomaticLoss {
-  std::string output{};
-  std::string labels = "labels";
-};
-
-/// For updates from gradients that are computed elsewhere.
-struct NoLoss {};
-
-/// For embeddings: samples with equal labels are drawn together, and the others of the batch pushed
-/// away, by the supervised contrastive loss on their cosines.
-struct Contrastive {
-  std::string output{};
-  std::string labels = "labels";
-  double temperature = 0.05;
-  /// For an output with positions: "mean", over those that an input "attention_mask" leaves, or
-  /// "cls" for the first.
-  std::string pooling = "mean";
-};
-
-/// The mean of another model's first output. Its inputs are the trained model's tensors of the same
-/// names, and else the batch's arrays. Its own weights are not trained.
-struct LossGraph {
-  Model model;
-};
-
-struct WeightedLoss;
-using LossSum = std::vector<WeightedLoss>;
-
-using Loss = std::variant<AutomaticLoss, NoLoss, CrossEntropy, BinaryCrossEntropy, MSE, L1, Huber,
-                          Output, Contrastive, LossGraph, LossSum>;
-
-struct WeightedLoss {
-  double weight;
-  Loss loss;
-};
-
-/// "auto", "cross_entropy", "binary_cross_entropy", "mse", "l1", "huber" or "contrastive".
-Loss loss_named(std::string_view name);
-std::string_view name_of(const Loss& loss);
 
 }  // namespace onnxgrad
-#pragma GCC visibility pop

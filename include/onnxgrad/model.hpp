@@ -5,17 +5,27 @@
 
 #include "onnxgrad/conv_options.hpp"
 #include "onnxgrad/data.hpp"
+#include "onnxgrad/options.hpp"
 #include "onnxgrad/value_info.hpp"
 
 #pragma GCC visibility push(default)
 namespace onnxgrad {
 
 struct LoadOptions {
-  std::string device = "cpu";  // Or "cuda", or such as "cuda:1".
+  std::string device = "cpu";
   ConvOptions conv{};
-  bool tf32 = false;  // Lets a GPU round the float32 operands of products to 11 bits.
-  /// The class of each output, where the file does not say.
+  bool tf32 = false;
   std::vector<std::string> class_names{};
+
+  template <class Schema>
+  void describe(Schema& schema) {
+    schema.topic(OptionTopic::Loading);
+    schema.add("device", device, "cpu, cuda, or such as cuda:1.");
+    schema.add("tf32", tf32,
+               "Let a GPU round the float32 operands of matmuls and convolutions to 11 bits.");
+    schema.add("class_names", class_names, "The class of each output, where the file does not say.",
+               {.takes_commas = true});
+  }
 };
 
 /// What `onnxgrad inspect` shows.

@@ -6,6 +6,8 @@
 #include <variant>
 #include <vector>
 
+#include "onnxgrad/options.hpp"
+
 #pragma GCC visibility push(default)
 namespace onnxgrad {
 
@@ -23,9 +25,25 @@ struct AutoLossScale {
   double initial = 1;
   double edge = 0.125;
   double threshold = 1e-7;
-  int64_t period = 1;  // Steps from one count to the next.
-  /// "all", "conv_matmul", or the tensors whose gradients are tracked.
+  int64_t period = 1;
   std::variant<std::string, std::vector<std::string>> track = "all";
+
+  template <class Schema>
+  void describe(Schema& schema) {
+    schema.topic(OptionTopic::Precision, "loss-scale-");
+    schema.add("initial", initial, "Where an automatic scale starts.",
+               {.least = 0x1p-24, .most = 0x1p40, .is_positional = true});
+    schema.add("edge", edge,
+               "The fraction of float16's largest value from which a gradient counts as large.",
+               {.least = 0, .most = 1});
+    schema.add("threshold", threshold,
+               "The fraction of large gradients above which the scale halves.",
+               {.least = 0, .most = 1});
+    schema.add("period", period, "The steps from one count of large gradients to the next.",
+               {.least = 1});
+    schema.add("track", track, "The gradients that are counted. It may also be a list of tensors.",
+               {.choices = {"all", "conv_matmul"}});
+  }
 };
 
 /// By default it is automatic for Fp16 and for float16 weights, and else there is none. A number is

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "onnxgrad/data.hpp"
-#include "onnxgrad/losses.hpp"
+#include "onnxgrad/loss.hpp"
 #include "onnxgrad/model.hpp"
-#include "onnxgrad/optimizers.hpp"
+#include "onnxgrad/optimizer.hpp"
 #include "onnxgrad/precision.hpp"
 
 #pragma GCC visibility push(default)
@@ -14,70 +14,93 @@ namespace onnxgrad {
 struct LoRA {
   int64_t rank = 8;
   double alpha = 16;
-  /// Glob patterns over the names of layers and of their weights. By default, each layer whose
-  /// weight is its own, but for grouped convolutions and a replaced head.
   std::vector<std::string> targets{};
+
+  template <class Schema>
+  void describe(Schema& schema) {
+    schema.topic(OptionTopic::Selection, "lora-");
+    schema.add("rank", rank, "The inner size of each adapter's two matrices.",
+               {.least = 1, .most = 1 << 16, .is_positional = true});
+    schema.add("alpha", alpha, "An adapter's result is scaled by alpha / rank.", {.above = 0});
+    schema.add("targets", targets,
+               "Glob patterns over layers and their weights. By default, each layer but for shared "
+               "weights, grouped convolutions and a replaced head.",
+               {.if_empty = "there is nothing to adapt"});
+  }
 };
 
+/// `describe` says what the members without a comment mean.
 struct TrainerOptions {
+  /// By default, it follows from the model and the labels.
   Loss loss{};
   /// Without one, it is AdamW, at rates and on a schedule that suit the weights and the run.
   std::optional<Optimizer> optimizer{};
-  /// Glob patterns over the names of parameters, and of the nodes that read them. With no
-  /// `trainable`, all parameters are. An exact name there can also make a constant trainable. A
-  /// replaced head is trained unless it is frozen.
   std::vector<std::string> trainable{}, frozen{};
-  /// Fixes shuffling and dropout.
   uint64_t seed = 0;
   Precision precision = Precision::Fp32;
   LossScale loss_scale{};
-  /// Micro-batches for each update. Each call of `step` is one of them.
   int64_t accumulate = 1;
-  /// The largest norm of all gradients together.
   std::optional<double> clip_norm{};
   /// Adds adapters to the model. Only they, a replaced head and what `trainable` names are trained.
   std::optional<LoRA> lora{};
-  /// For `arena_bytes`. Activations are recomputed until a step fits.
   std::optional<size_t> memory_limit{};
-  /// Under `mpirun`, each process is one replica, and all make the same calls. `fit` and `evaluate`
-  /// share out each batch, while `step` and Batches take each replica's own. Only rank 0 writes.
   bool distributed = false;
-  /// Splits the optimizer's state, and its work, among the replicas.
   bool shard_optimizer = false;
   /// Replaces the rate of the AdamW that is given by the chosen one, and keeps its other options.
   bool choose_lr = false;
+
+  template <class Schema>
+  void describe(Schema& schema) {
+    schema.topic(OptionTopic::Selection);
+    // Replicas compare the weights that these two select.
+    schema.add("trainable", trainable,
+               "Train only what these glob patterns match, among parameters and the nodes that "
+               "read them. An exact name can also make a constant trainable.",
+               {.if_empty = "there is nothing to train", .is_local = true});
+    schema.add("frozen", frozen, "Do not train what these glob patterns match.",
+               {.is_local = true});
+    schema.add("seed", seed, "Fixes shuffling and dropout.");
+    schema.topic(OptionTopic::Precision);
+    schema.add("precision", precision, "Of activations and their gradients.");
+    schema.topic(OptionTopic::Step);
+    schema.add("accumulate", accumulate,
+               "The micro-batches for each update. Each batch is one of them.", {.least = 1});
+    schema.add("clip_norm", clip_norm, "The largest norm of all gradients together.", {.above = 0});
+    schema.add("memory_limit", memory_limit,
+               "Recompute activations until a step fits, beside weights and optimizer state. In "
+               "bytes, or such as 200MiB.",
+               {.is_local = true});
+    schema.topic(OptionTopic::Replicas);
+    schema.add("distributed", distributed,
+               "Each process of the MPI job is one replica. The command assumes it under mpirun.");
+    schema.add("shard_optimizer", shard_optimizer,
+               "Split the optimizer's state, and its work, among the replicas.");
+  }
 };
 
 using Metrics = std::map<std::string, double>;
 
+/// `describe` says what the members without a comment mean.
 struct FitOptions {
   int64_t epochs = 1;
-  /// By default, it suits the amount of data and the size of a sample.
   std::optional<int64_t> batch_size{};
+  /// Is evaluated after each epoch.
   std::optional<Data> validation{};
-  /// Stops after this many epochs without a lower loss, on the validation data if there is any.
-  /// It implies `keep_best`.
   std::optional<int64_t> patience{};
-  /// Ends with the weights of the epoch that had the lowest such loss.
   bool keep_best = false;
-  /// Shows progress on standard error.
   bool progress = true;
+  /// Gets each epoch's metrics.
   std::function<void(const Metrics&)> on_epoch{};
   /// Called before each batch. It can end the run by throwing.
   std::function<void()> between_steps{};
-  /// Is saved after each epoch, after every `checkpoint_every` updates, and when the run ends
-  /// early. A file of that name from another run is kept, under a name such as "run.1.safetensors".
   std::filesystem::path checkpoint{};
   std::optional<int64_t> checkpoint_every{};
-  /// First restores `checkpoint`, if there is such a file.
   bool resume = false;
   /// How many there are in one pass over Batches, for a schedule that has no `steps`.
   std::optional<int64_t> batches{};
-  /// In place of `validation`: the share of the data to hold out.
+  /// In place of `validation`: the fraction of the data to hold out.
   std::optional<double> validation_share{};
-  /// An HTML page about the run, which is kept up to date after each epoch.
   std::filesystem::path report{};
-  /// Lets the model standardise a table's columns and a regression's target, where that helps.
   bool standardize = true;
   /// Stands in for `checkpoint` if there is none, but is saved only when the run ends early.
   std::filesystem::path rescue{};
@@ -86,6 +109,33 @@ struct FitOptions {
   /// Is called with the final weights in place. If it throws, the run is saved as one that ended
   /// early.
   std::function<void()> on_end{};
+
+  template <class Schema>
+  void describe(Schema& schema) {
+    schema.topic(OptionTopic::BatchSize);
+    schema.add("batch_size", batch_size,
+               "The samples in a batch. By default, up to 64, as suits the data.", {.least = 1});
+    schema.topic(OptionTopic::Fitting);
+    schema.add("epochs", epochs, "The passes over the data.", {.least = 0});
+    schema.add("patience", patience,
+               "Stop after this many epochs without a lower loss, and end with the best.",
+               {.least = 1});
+    schema.add(
+        "keep_best", keep_best,
+        "End with the epoch that had the lowest loss, on the validation data if there is any.");
+    schema.add("checkpoint", checkpoint,
+               "A .safetensors file, saved after each epoch and when the run ends early. One from "
+               "another run is kept under another name.");
+    schema.add("checkpoint_every", checkpoint_every, "Also save after this many updates.",
+               {.least = 1});
+    schema.add("resume", resume, "Go on from the checkpoint, if there is one.");
+    schema.add(
+        "standardize", standardize,
+        "Let the model standardise a table's columns and a regression's target, where that helps.");
+    schema.add("report", report, "Keep an HTML page about the run up to date.");
+    schema.add("progress", progress, "Show progress on standard error.",
+               {.key = "-", .is_local = true});
+  }
 };
 
 struct KernelTime {

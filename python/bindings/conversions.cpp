@@ -146,10 +146,6 @@ std::filesystem::path to_path(nb::handle object) {
   return path;
 }
 
-Dataset to_dataset(nb::handle object) {
-  return nb::isinstance<Dataset>(object) ? nb::cast<Dataset>(object) : Dataset{to_path(object)};
-}
-
 std::vector<std::string> to_names(nb::handle object, const char* what) {
   if (object.is_none()) return {};
   if (nb::isinstance<nb::str>(object)) return {nb::cast<std::string>(object)};

@@ -1,8 +1,10 @@
 // Model, and its weights as a mapping.
 #include <mutex>
+#include <span>
 
 #include "bindings.hpp"
 #include "core/fail.hpp"
+#include "core/text.hpp"
 
 namespace onnxgrad::python {
 namespace {
@@ -45,22 +47,31 @@ struct Weights {
 };
 
 void bind_weights(nb::module_& module) {
-  auto type =
-      nb::class_<Weights>(module, "Weights", "A model's weights by name. Reading one gives a copy.")
-          .def("__len__", [](const Weights& self) { return self.names().size(); })
-          .def("__iter__", [](const Weights& self) { return nb::iter(nb::cast(self.names())); })
-          .def("__contains__", &Weights::has)
-          .def("__getitem__", &Weights::get)
-          .def("__setitem__",
-               [](Weights& self, nb::handle key, nb::handle value) {
-                 nb::dict one;
-                 one[key] = value;
-                 self.update(one);
-               })
-          .def("update", &Weights::update, "values"_a, "Replaces all of these, or none.")
-          .def("__repr__", [](const Weights& self) {
-            return fmt::format("<Weights {}>", quoted_list(self.names()));
-          });
+  nb::class_<Weights> type(module, "Weights",
+                           "A model's weights by name. Reading one gives a copy.");
+  const Parameter name{"name", "str", "The weight's name."};
+  define(
+      type, "__len__", [](const Weights& self) { return self.names().size(); },
+      "How many there are.", {}, "int");
+  define(
+      type, "__iter__", [](const Weights& self) { return nb::iter(nb::cast(self.names())); },
+      "Their names.", {}, "Iterator[str]");
+  define(type, "__getitem__", &Weights::get, "A copy, in the file's shape.", {name},
+         "NDArray[Any]");
+  define(
+      type, "__setitem__",
+      [](Weights& self, nb::handle key, nb::handle value) {
+        nb::dict one;
+        one[key] = value;
+        self.update(one);
+      },
+      "Replaces one.", {name, {"value", "ArrayLike | SupportsDLPack", "Of the same shape."}},
+      "None");
+  define(type, "update", &Weights::update, "Replaces all of these, or none.",
+         {{"values", kBatchType, "New values, by name."}}, "None", "values"_a);
+  type.def("__contains__", &Weights::has).def("__repr__", [](const Weights& self) {
+    return fmt::format("<Weights {}>", quoted_list(self.names()));
+  });
   const nb::object mapping = nb::module_::import_("collections.abc").attr("Mapping");
   for (const char* name : {"keys", "values", "items", "get"}) type.attr(name) = mapping.attr(name);
   mapping.attr("register")(type);
@@ -142,17 +153,34 @@ nb::object read(const Model& model, nb::handle data, int64_t batch_size,
   return nb::module_::import_("builtins").attr("iter")(nb::cpp_function(give), nb::none());
 }
 
-}  // namespace
-
-Model load_any(nb::handle source, const std::string& device, nb::handle conv, bool tf32,
-               nb::handle class_names) {
-  LoadOptions options{device, {}, tf32, to_names(class_names, "class_names")};
+Model load_with(nb::handle source, nb::handle conv, const nb::kwargs& keywords) {
+  LoadOptions options;
+  set_keywords(fields_of(options), keywords, "load");
   if (!conv.is_none()) {
     if (!nb::hasattr(conv, "items"))
       fail("conv must map options to values, but is of type {}", kind_of(conv));
     for (const nb::handle item : conv.attr("items")())
       options.conv.set(nb::str(item[0]).c_str(), nb::str(item[1]).c_str());
   }
+  return load_any(source, options);
+}
+
+std::string shown(const ValueInfo& info) {
+  return printable(fmt::format("{}: {}", info.name, to_string(info)));
+}
+
+std::string shown(const std::vector<ValueInfo>& all) {
+  constexpr size_t kMostShown = 4;
+  std::vector<std::string> texts;
+  for (const ValueInfo& info : std::span(all).first(std::min(all.size(), kMostShown)))
+    texts.push_back(shown(info));
+  if (all.size() > kMostShown) texts.push_back(fmt::format("and {} more", all.size() - kMostShown));
+  return fmt::format("({})", fmt::join(texts, ", "));
+}
+
+}  // namespace
+
+Model load_any(nb::handle source, const LoadOptions& options) {
   if (is_path(source)) {
     const std::filesystem::path path = to_path(source);
     return without_gil([&] { return load(path, options); });
@@ -168,81 +196,127 @@ Model load_any(nb::handle source, const std::string& device, nb::handle conv, bo
 
 void bind_model(nb::module_& module) {
   bind_weights(module);
-  nb::class_<ValueInfo>(module, "ValueInfo", "What the file declares about an input or output.")
-      .def_ro("name", &ValueInfo::name)
-      .def_prop_ro("dtype", [](const ValueInfo& self) { return to_numpy_dtype(self.dtype); })
-      .def_ro("shape", &ValueInfo::shape)
-      .def("__repr__", [](const ValueInfo& self) {
-        return fmt::format("<{}: {}>", self.name, to_string(self));
-      });
+  nb::class_<ValueInfo> info(module, "ValueInfo",
+                             "What the file declares about an input or output.");
+  define_property(
+      info, "name", [](const ValueInfo& self) { return self.name; }, "The tensor's name.", "str");
+  define_property(
+      info, "dtype", [](const ValueInfo& self) { return to_numpy_dtype(self.dtype); },
+      "Its element type, if that is declared.", "np.dtype[Any] | None");
+  define_property(
+      info, "shape", [](const ValueInfo& self) { return self.shape; },
+      "Each axis is a size, a name, or None if it is left open.", "list[int | str | None] | None");
+  info.def("__repr__", [](const ValueInfo& self) { return fmt::format("<{}>", shown(self)); });
 
-  nb::class_<Model> type(module, "Model", "An ONNX model and its weights.");
+  const nb::call_guard<nb::gil_scoped_release> released;
+  nb::class_<Model> type(module, "Model", "An ONNX model and its weights. `load` makes one.");
   for (const bool only_parameters : {true, false}) {
+    const char* name = only_parameters ? "parameters" : "state";
     type.def_prop_rw(
-        only_parameters ? "parameters" : "state",
+        name,
         [only_parameters](const Model& self) {
           return Weights{self, only_parameters};
         },
         [only_parameters](const Model& self, nb::handle values) {
           Weights{self, only_parameters}.update(values);
-        });
+        },
+        nb::for_getter(nb::sig(signature_of(name, {}, "Weights", true).c_str())),
+        nb::for_setter(
+            nb::sig(signature_of(name, {{"values", kBatchType, ""}}, "None", true).c_str())),
+        only_parameters ? "The weights that can be trained."
+                        : "The parameters, and all else that training changes.");
   }
-  type.def_prop_ro("inputs", [](const Model& self) { return self.inputs(); })
-      .def_prop_ro("outputs", [](const Model& self) { return self.outputs(); })
-      .def("run", run, "inputs"_a.none(), nb::kw_only(), "outputs"_a = nb::none(),
-           "Runs the graph exactly as the file says. `outputs` may name any tensors.")
-      .def("vjp", vjp, "inputs"_a.none(), "output_gradients"_a.none(), nb::kw_only(),
-           "wrt"_a = nb::none(),
-           "The gradients of `run` for float inputs and initializers, by default the parameters.")
-      .def(
-          "tie",
-          [](Model& self, const std::string& kept, const std::string& copy) {
-            without_gil([&] { self.tie(kept, copy); });
-          },
-          "kept"_a, "copy"_a, "Makes one weight of two that are equal, or each other's transpose.")
-      .def("replace_head", &Model::replace_head, "classes"_a, nb::kw_only(), "seed"_a = 0,
-           nb::call_guard<nb::gil_scoped_release>(),
-           "Gives the last layer new weights, for that many classes.")
-      .def_prop_ro("class_names", &Model::class_names, nb::call_guard<nb::gil_scoped_release>(),
-                   "In the order of its outputs, if it was trained on named classes.")
-      .def(
-          "fit_head",
-          [](Model& self, nb::handle data, uint64_t seed) {
-            const Dataset dataset = to_dataset(data);
-            return without_gil([&] { return self.fit_head(dataset, seed); });
-          },
-          "data"_a.none(), nb::kw_only(), "seed"_a = 0,
-          "Gives it the head that the data needs, if it lacks that. Returns the number of outputs "
-          "if so, and else 0.")
-      .def("read", read, "data"_a.none(), nb::kw_only(), "batch_size"_a = 64,
-           "labels"_a = nb::none(),
-           "One pass over the data in its own order, as this model takes it. With a key for them, "
-           "the batches have labels too.")
-      .def(
-          "save",
-          [](const Model& self, nb::handle path) {
-            const std::filesystem::path target = to_path(path);
-            without_gil([&] { self.save(target); });
-          },
-          "path"_a.none(), "Writes the same graph with today's weights.")
-      .def(
-          "to_bytes",
-          [](const Model& self) {
-            const std::string bytes = without_gil([&] { return self.to_bytes(); });
-            return nb::bytes(bytes.data(), bytes.size());
-          },
-          "What `save` would write.");
-  module.def(
-      "operators",
+  define_property(
+      type, "inputs", [](const Model& self) { return self.inputs(); },
+      "Without those that are also initializers.", "list[ValueInfo]");
+  define_property(
+      type, "outputs", [](const Model& self) { return self.outputs(); },
+      "As the file declares them.", "list[ValueInfo]");
+  define_property(
+      type, "class_names", &Model::class_names,
+      "In the order of its outputs, if the file names them or it was trained on named classes.",
+      "list[str]", released);
+  const Parameter inputs{"inputs", kBatchType, "An array for each input."};
+  const Parameter seed{"seed", "int", "Fixes the new weights.", "0"};
+  const Parameter data{"data", kFileType, "A file or a folder."};
+  define(type, "run", run, "Runs the graph exactly as the file says.",
+         {inputs,
+          {"outputs", "str | Sequence[str] | None",
+           "Any tensors, by name. By default, the model's outputs.", "None"}},
+         kArraysType, "inputs"_a.none(), nb::kw_only(), "outputs"_a = nb::none());
+  define(type, "vjp", vjp, "The gradients of `run`, as a vector-Jacobian product.",
+         {inputs,
+          {"output_gradients", kBatchType, "The gradients that arrive at the named tensors."},
+          {"wrt", "str | Sequence[str] | None",
+           "Float inputs and initializers. By default, the parameters.", "None"}},
+         kArraysType, "inputs"_a.none(), "output_gradients"_a.none(), nb::kw_only(),
+         "wrt"_a = nb::none());
+  define(
+      type, "tie",
+      [](Model& self, const std::string& kept, const std::string& copy) {
+        without_gil([&] { self.tie(kept, copy); });
+      },
+      "Makes one weight of two that are equal, or each other's transpose.",
+      {{"kept", "str", "The one that is trained."},
+       {"copy", "str", "The one that is then computed from it."}},
+      "None", "kept"_a, "copy"_a);
+  define(type, "replace_head", &Model::replace_head,
+         "Gives the last layer new weights, or puts a pooled head on a backbone.",
+         {{"classes", "int", "How many outputs it gets."}, seed}, "None", "classes"_a,
+         nb::kw_only(), "seed"_a = 0, released);
+  define(
+      type, "fit_head",
+      [](Model& self, nb::handle given, uint64_t key) {
+        const Dataset dataset = to_dataset(given);
+        return without_gil([&] { return self.fit_head(dataset, key); });
+      },
+      "Gives it the head that the data needs, if it lacks that. Returns the number of outputs if "
+      "so, and else 0.",
+      {data, seed}, "int", "data"_a.none(), nb::kw_only(), "seed"_a = 0);
+  define(type, "read", read,
+         "One pass over the data in its own order, in batches as this model takes them.",
+         {data,
+          {"batch_size", "int", "The samples in a batch.", "64"},
+          {"labels", "str | None", "With a key for them, the batches have labels too.", "None"}},
+         "Iterator[" + kArraysType + "]", "data"_a.none(), nb::kw_only(), "batch_size"_a = 64,
+         "labels"_a = nb::none());
+  define(
+      type, "save",
+      [](const Model& self, nb::handle path) {
+        const std::filesystem::path target = to_path(path);
+        without_gil([&] { self.save(target); });
+      },
+      "Writes the same graph with today's weights.", {{"path", kPathType, "The .onnx file."}},
+      "None", "path"_a.none());
+  define(
+      type, "to_bytes",
+      [](const Model& self) {
+        const std::string bytes = without_gil([&] { return self.to_bytes(); });
+        return nb::bytes(bytes.data(), bytes.size());
+      },
+      "What `save` would write.", {}, "bytes");
+  type.def("__repr__", [](const Model& self) {
+    return fmt::format("<Model {} -> {}, with {} parameter tensors>", shown(self.inputs()),
+                       shown(self.outputs()), Weights{self, true}.names().size());
+  });
+
+  define(
+      module, "operators",
       [] {
         nb::dict all;
         for (const auto& [name, has_gradient] : operators()) all[name.c_str()] = has_gradient;
         return all;
       },
-      "Each operator that can be lowered, and whether a gradient passes through it.");
-  module.def("load", load_any, "model"_a.none(), nb::kw_only(), "device"_a = "cpu",
-             "conv"_a = nb::none(), "tf32"_a = false, "class_names"_a = nb::none(),
-             "Loads a path, bytes or an onnx.ModelProto.");
+      "Each operator that can be lowered, and whether a gradient passes through it.", {},
+      "dict[str, bool]");
+  define(
+      module, "load", load_with, "Loads an ONNX model.",
+      with_keywords<LoadOptions>(
+          {{"model", kModelType, "A path, bytes, or an onnx.ModelProto."},
+           {"conv", "Mapping[str, str] | None",
+            "\"partials\" is \"float\" or \"half\", and \"algorithm\" is \"auto\" or \"direct\".",
+            "None"}}),
+      "Model", "model"_a.none(), nb::kw_only(), "conv"_a = nb::none(), "keywords"_a);
 }
 
 }  // namespace onnxgrad::python

@@ -30,16 +30,22 @@ void bind(nb::module_& module) {
       "onnxgrad.UnknownName", "A name that is not a weight's.", bases.ptr(), nullptr));
 
   module.attr("__version__") = version();
-  module.def("set_threads", set_threads, "count"_a,
-             "Sets the number of threads. 0 restores the default.");
-  module.def("get_threads", get_threads,
-             "The number of threads. By default, the cores that the process may use.");
-  module.def("instruction_set", instruction_set, "The instruction set that kernels use.");
+  define(module, "set_threads", set_threads, "Sets the number of threads.",
+         {{"count", "int", "0 restores the default."}}, "None", "count"_a);
+  define(module, "get_threads", get_threads,
+         "The number of threads. By default, the cores that the process may use.", {}, "int");
+  define(module, "instruction_set", instruction_set,
+         "The instruction set that kernels use, such as avx2.", {}, "str");
   bind_model(module);
   bind_operators(module);
-  bind_optimizers(module);
   bind_options(module);
   bind_trainer(module);
+  nb::list names;
+  for (const nb::handle name : module.attr("__dict__")) {
+    if (!nb::cast<std::string>(name).starts_with('_')) names.append(name);
+  }
+  names.append("__version__");
+  module.attr("__all__") = names;
 }
 
 }  // namespace

@@ -128,14 +128,31 @@ void register_python(const std::string& domain, const std::string& name, nb::han
 
 void bind_operators(nb::module_& module) {
   nb::class_<Symbol> type(module, "Symbol", "A tensor inside an operator's definition.");
-  type.def_prop_ro("dtype", [](const Symbol& self) { return to_numpy_dtype(self.dtype()); })
-      .def_prop_ro("shape", [](const Symbol& self) { return nb::tuple(nb::cast(self.shape())); })
-      .def("__neg__", [](const Symbol& self) { return -self; })
-      .def("__ne__",
-           [](const Symbol& self, nb::handle other) {
-             return call("Not", {call("Equal", {self, to_symbol(other, self, self.dtype())})});
+  define_property(
+      type, "dtype", [](const Symbol& self) { return to_numpy_dtype(self.dtype()); },
+      "Its element type.", "np.dtype[Any]");
+  define_property(
+      type, "shape", [](const Symbol& self) { return nb::tuple(nb::cast(self.shape())); },
+      "Its sizes, which are always known.", "tuple[int, ...]");
+  const auto binary = [&](const std::string& method, const auto& function) {
+    type.def(
+        method.c_str(), function,
+        nb::sig(
+            fmt::format("def {}(self, other: Symbol | ArrayLike, /) -> Symbol", method).c_str()));
+  };
+  binary("__ne__", [](const Symbol& self, nb::handle other) {
+    return call("Not", {call("Equal", {self, to_symbol(other, self, self.dtype())})});
+  });
+  type.def(
+          "__neg__", [](const Symbol& self) { return -self; },
+          nb::sig("def __neg__(self) -> Symbol"))
+      .def(
+          "__abs__", [](const Symbol& self) { return call("Abs", {self}); },
+          nb::sig("def __abs__(self) -> Symbol"))
+      .def("__repr__",
+           [](const Symbol& self) {
+             return fmt::format("<Symbol {} {}>", self.dtype(), self.shape());
            })
-      .def("__abs__", [](const Symbol& self) { return call("Abs", {self}); })
       .def("__bool__", [](const Symbol& /*self*/) -> bool {
         fail("a Symbol has no truth value: choose with Where");
       });
@@ -151,21 +168,36 @@ void bind_operators(nb::module_& module) {
                                    {"le", "LessOrEqual"},
                                    {"gt", "Greater"},
                                    {"ge", "GreaterOrEqual"}}) {
-    type.def(fmt::format("__{}__", method).c_str(),
-             [name = op](const Symbol& self, nb::handle other) {
-               return call(name, {self, to_symbol(other, self, self.dtype())});
-             });
+    binary(fmt::format("__{}__", method), [name = op](const Symbol& self, nb::handle other) {
+      return call(name, {self, to_symbol(other, self, self.dtype())});
+    });
     if (std::string_view(method).size() == 2) continue;  // Python reflects a comparison itself.
-    type.def(fmt::format("__r{}__", method).c_str(),
-             [name = op](const Symbol& self, nb::handle other) {
-               return call(name, {to_symbol(other, self, self.dtype()), self});
-             });
+    binary(fmt::format("__r{}__", method), [name = op](const Symbol& self, nb::handle other) {
+      return call(name, {to_symbol(other, self, self.dtype()), self});
+    });
   }
-  module.def("call", call_op,
-             "Applies an ONNX operator to Symbols. With `outputs=n`, it returns a list of n.");
-  module.def("register_op", register_python, "domain"_a, "name"_a, "fn"_a.none(), nb::kw_only(),
-             "version"_a = 1, "dtypes"_a = nb::none(),
-             "Adds an operator. `fn` gets its inputs as Symbols, and its attributes as keywords.");
+  module.def(
+      "call", call_op,
+      nb::sig(
+          "def call(op: str, /, *inputs: Symbol | ArrayLike | None, **attributes: Any) -> Symbol"),
+      docstring_of(
+          "Applies an ONNX operator, within an operator's definition.",
+          {{"op", "", "Its name, such as \"Relu\"."},
+           {"inputs", "", "At least one must be a Symbol. None leaves an optional one out."},
+           {"attributes", "",
+            "The operator's. With `outputs=n`, a list of n Symbols is returned."}})
+          .c_str());
+  define(module, "register_op", register_python,
+         "Adds an operator, whose gradient follows from its definition.",
+         {{"domain", "str", "Its domain in ONNX files."},
+          {"name", "str", "Its type in ONNX files."},
+          {"fn", "Callable[..., Symbol | Sequence[Symbol]]",
+           "Gets the inputs as Symbols, and the attributes as keywords."},
+          {"version", "int", "The first version of the domain that has this definition.", "1"},
+          {"dtypes", "Iterable[DTypeLike] | None",
+           "The element types that it takes. By default, any.", "None"}},
+         "None", "domain"_a, "name"_a, "fn"_a.none(), nb::kw_only(), "version"_a = 1,
+         "dtypes"_a = nb::none());
 }
 
 }  // namespace onnxgrad::python

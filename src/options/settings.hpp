@@ -1,56 +1,35 @@
-// Options by key and value, as the command line and the C interface take them.
+// Options by key and as text, as the command line and the C interface take them.
 #pragma once
 
 #include "onnxgrad/trainer.hpp"
+#include "options/schema.hpp"
 
 namespace onnxgrad::settings {
 
-/// Keys that go together.
-enum class Topic : uint8_t {
-  Loading,
-  Reading,
-  Varying,
-  BatchSize,
-  Fitting,
-  Optimizer,
-  Step,
-  Loss,
-  Selection,
-  Precision,
-  Replicas,
-};
+using Topic = OptionTopic;
 
 /// What has been given. Whether it goes together shows only when it is turned into options.
 struct Settings {
   LoadOptions load;
   Dataset dataset;
-
-  std::vector<std::string> losses;
-  std::string loss_output, labels = "labels";
-  CrossEntropy cross_entropy;
-  std::optional<double> delta, temperature;
-  std::optional<std::string> pooling;
-
-  std::string optimizer, schedule;
-  std::optional<double> lr, weight_decay, momentum, final_lr, step_factor;
-  std::optional<int64_t> schedule_steps, warmup, step_every;
-  std::vector<std::string> optimizer_options, groups;
-
-  bool lora = false;
-  std::optional<int64_t> lora_rank;
-  std::optional<double> lora_alpha;
-  std::vector<std::string> lora_targets;
-  std::optional<std::string> memory_limit;
-
-  std::string precision = "fp32", loss_scale;
-  std::optional<double> scale_initial, scale_edge, scale_threshold;
-  std::optional<int64_t> scale_period;
-  std::vector<std::string> scale_track;
   TrainerOptions trainer;
+  FitOptions fit;
+
+  // Keys that choose a kind, each with the options that were given for whichever that is.
+  std::vector<std::string> losses;
+  OptionValues loss_options;
+  std::string optimizer;
+  OptionValues optimizer_options;
+  std::vector<std::string> optimizer_pairs, groups;  // As KEY=VALUE,KEY=VALUE.
+  std::string schedule;
+  OptionValues schedule_options;
+  bool lora = false;
+  OptionValues lora_options;
+  std::string loss_scale;
+  OptionValues scale_options;
 
   std::string validation;
   bool quiet = false;
-  FitOptions fit;
 };
 
 struct Key {
@@ -68,11 +47,13 @@ struct Key {
 
 /// All keys, each of which writes to `settings`.
 std::vector<Key> keys_of(Settings& settings);
+/// The heading of a topic's keys, in `--help` and on the reference page.
+std::string_view heading_of(Topic topic);
+/// `message` with each flag that it names, such as `--batch-size`, spelled as C's key,
+/// `batch_size`.
+std::string with_keys_for_flags(std::string message);
 
 TrainerOptions trainer_options(const Settings& given);
 FitOptions fit_options(const Settings& given);
-
-/// Whatever the locale.
-std::optional<double> as_number(std::string_view text);
 
 }  // namespace onnxgrad::settings

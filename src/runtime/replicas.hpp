@@ -56,12 +56,6 @@ class Replicas {
   bool were_interrupted_ = false, has_ended_ = false;
 };
 
-/// Without replicas, it only runs `work`.
-template <class Work>
-void together(Replicas* replicas, std::string_view purpose, const Work& work) {
-  replicas == nullptr ? work() : replicas->together(purpose, work);
-}
-
 inline std::span<char> bytes_of(const Tensor& dense) { return {dense.data<char>(), dense.bytes()}; }
 
 }  // namespace onnxgrad

@@ -1,112 +1,89 @@
-// A trainer that goes on after its model, or its choice of weights, has changed: by `fit`, which
-// may add a head or LoRA, or by a checkpoint.
+// Each change that compiled programs could depend on counts as an edit of the model, which drops
+// them.
+#include "train/reselection.hpp"
+
 #include "data/classes.hpp"
 #include "train/preprocessing.hpp"
-#include "train/trainer_state.hpp"
 
 namespace onnxgrad {
-namespace {
 
-/// The input that holds token ids, if the output can have logits for each position.
-const ValueInfo* token_input_of(const std::vector<ValueInfo>& inputs, const ValueInfo& output) {
-  if (output.shape && output.shape->size() != 3) return nullptr;
-  for (const char* name : {"decoder_input_ids", "input_ids", ""}) {
-    for (const ValueInfo& input : inputs) {
-      const bool is_other = input.name.ends_with("mask") || input.name.starts_with("position") ||
-                            input.name.starts_with("token_type");
-      if (is_integer(input.dtype) && input.name.starts_with(name) && !is_other) return &input;
-    }
-  }
-  return nullptr;
+void follow_model(Trainer::State& state) {
+  state.objective = Objective(state.options.loss, state.model.proto.graph);
+  state.heads = state.model.heads;
+  state.inputs.follow_model();
+  state.strategy->follow_model();
+  set_classes(state, preprocessing_of(state.model.proto).classes);
 }
 
-}  // namespace
-
-void Trainer::State::follow_model() {
-  objective = Objective(options.loss, model.proto.graph);
-  heads_ = model.heads;
-  declared_inputs_.clear();
-  loss_inputs_.clear();
-  for (const ValueInfo* input : model.inputs_for(objective.reads()))
-    declared_inputs_.push_back(*input);
-  for (const ValueInfo& input : declared_inputs_) loss_inputs_.push_back(&input);
-  const LossTerm* judged = objective.judged();
-  token_input_ = judged != nullptr && judged->finds_shift() && !has_old_defaults
-                     ? token_input_of(declared_inputs_, judged->output())
-                     : nullptr;
-  is_loss_settled_ = false;
-  set_classes(preprocessing_of(model.proto).classes);
+void reselect(Trainer::State& state) {
+  WeightChoice choice =
+      choice_of(state, select_weights(state.model, state.options), state.is_stored);
+  swap_choice(state, choice);
+  follow_model(state);
+  state.strategy->join();
+  if (state.recipe) state.recipe = choose_recipe(state.model, state.trained);
+  follow_recipe(state);
 }
 
-void Trainer::State::reselect() {
-  Choice choice = choice_of(select_weights(model, options), is_stored);
-  exchange(choice);
-  follow_model();
-  join_replicas();
-  if (recipe) recipe = choose_recipe(model, trained);
-  follow_recipe();
-}
-
-void Trainer::State::replace_head(const onnx::NewHead& head) {
-  const std::function<void()> undo = model.snapshot();
+void replace_head(Trainer::State& state, const onnx::NewHead& head) {
+  const std::function<void()> undo = state.model.snapshot();
   try {
     const auto is_untrained = [&](const onnx::Adapter& adapter) {
-      const std::vector<float> up = model.weights.find(adapter.up)->storage().to_vector<float>();
-      return options.lora && std::ranges::count(up, 0.0F) == std::ssize(up);
+      const std::vector<float> up =
+          state.model.weights.find(adapter.up)->storage().to_vector<float>();
+      return state.options.lora && std::ranges::count(up, 0.0F) == std::ssize(up);
     };
-    model.remove_adapters(is_untrained);
-    model.replace_head(head);
-    reselect();
+    state.model.remove_adapters(is_untrained);
+    state.model.replace_head(head);
+    reselect(state);
   } catch (const Error&) {
     undo();
     throw;
   }
 }
 
-void Trainer::State::follow_recipe() {
+void follow_recipe(Trainer::State& state) {
   bool has_changed = false;
-  for (size_t i = 0; i < trained.size(); ++i) {
-    const double factor = recipe ? recipe->factor_of(trained[i]->name) : 1;
-    has_changed = std::exchange(optimizers_[i].factor, factor) != factor || has_changed;
+  for (size_t i = 0; i < state.trained.size(); ++i) {
+    const double factor = state.recipe ? state.recipe->factor_of(state.trained[i]->name) : 1;
+    has_changed = std::exchange(state.optimizers[i].factor, factor) != factor || has_changed;
   }
-  model.edits += has_changed ? 1 : 0;
-  if (!recipe) return lr.plan(LearningRate(*options.optimizer).peak(), {});
-  is_fitting ? lr.plan(recipe->peak_lr, recipe->schedule()) : lr.plan(recipe->step_lr(), {});
+  state.model.edits += has_changed ? 1 : 0;
+  if (!state.recipe) return state.lr.plan(LearningRate(*state.options.optimizer).peak(), {});
+  state.is_fitting ? state.lr.plan(state.recipe->peak_lr, state.recipe->schedule())
+                   : state.lr.plan(state.recipe->step_lr(), {});
 }
 
-void Trainer::State::set_classes(const std::vector<std::string>& names) {
+void set_classes(Trainer::State& state, const std::vector<std::string>& names) {
   const std::vector<int64_t> values = data::class_values(names);
-  model.edits += std::exchange(class_values_, values) != values ? 1 : 0;
+  state.model.edits += std::exchange(state.inputs.class_values, values) != values ? 1 : 0;
 }
 
-Trainer::State::Choice Trainer::State::choice_of(std::vector<const onnx::Weight*> weights,
-                                                 std::map<const onnx::Weight*, bool> stored) const {
+WeightChoice choice_of(const Trainer::State& state, std::vector<const onnx::Weight*> weights,
+                       std::map<const onnx::Weight*, bool> stored) {
   std::map<const onnx::Weight*, size_t> places;
-  for (const onnx::Weight* weight : trained) places.emplace(weight, places.size());
+  for (const onnx::Weight* weight : state.trained) places.emplace(weight, places.size());
   std::vector<Tensors> memory;
   for (const onnx::Weight* weight : weights) {
     const auto found = places.find(weight);
     // A replica's piece of the state follows from all the weights that are trained.
-    memory.push_back(found != places.end() && !options.shard_optimizer
-                         ? optimizer_memory[found->second]
+    memory.push_back(found != places.end() && !state.options.shard_optimizer
+                         ? state.optimizer_memory[found->second]
                          : Tensors());
   }
-  std::vector<Grouped> grouped = group_weights(*options.optimizer, model, weights);
+  std::vector<Grouped> grouped = group_weights(*state.options.optimizer, state.model, weights);
   return {std::move(weights), std::move(stored), std::move(grouped), std::move(memory),
-          options.lora};
+          state.options.lora};
 }
 
-void Trainer::State::exchange(Choice& choice) {
-  trained.swap(choice.trained);
-  is_stored.swap(choice.is_stored);
-  optimizers_.swap(choice.optimizers);
-  optimizer_memory.swap(choice.optimizer_memory);
-  options.lora.swap(choice.lora);
-  ++model.edits;
-  if (!replication) return;
-  replication.reset();
-  sums.clear();
-  pending = 0;
+void swap_choice(Trainer::State& state, WeightChoice& choice) {
+  state.trained.swap(choice.trained);
+  state.is_stored.swap(choice.is_stored);
+  state.optimizers.swap(choice.optimizers);
+  state.optimizer_memory.swap(choice.optimizer_memory);
+  state.options.lora.swap(choice.lora);
+  ++state.model.edits;
+  state.strategy->leave();
 }
 
 }  // namespace onnxgrad

@@ -8,6 +8,7 @@
 #include "onnx/edit/ties.hpp"
 #include "onnx/parameters/parameter_rules.hpp"
 #include "onnx/parameters/undo_deduplication.hpp"
+#include "options/schema.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -68,10 +69,7 @@ void require_match(const char* kind, const std::string& pattern, const Weights& 
 }
 
 std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lora) {
-  if (lora.rank < 1 || lora.rank > 1 << 16)
-    fail("the rank must be from 1 to 65536, but is {}", lora.rank);
-  if (!(lora.alpha > 0) || std::isinf(lora.alpha))
-    fail("alpha must be positive, but is {}", lora.alpha);
+  check_fields(lora);
   std::vector<onnx::Layer> layers =
       onnx::find_layers(model.proto, model.weights, evaluator_on(model.device.host()));
   std::vector<std::string> names;
@@ -185,8 +183,7 @@ std::vector<Grouped> group_weights(const Optimizer& optimizer, const Model::Stat
       known.push_back(&weight);
   }
   std::vector<Grouped> grouped(trained.size(), {optimizer, std::nullopt});
-  for (const auto& [pattern, changes] :
-       std::visit([](const auto& options) { return options.groups; }, optimizer)) {
+  for (const auto& [pattern, changes] : optimizer.groups) {
     if (!matches_exclusion(pattern, model)) require_match("group", pattern, known);
     for (size_t i = 0; i < trained.size(); ++i) {
       if (!matches({pattern}, names_of(*trained[i]))) continue;

@@ -1,7 +1,8 @@
 // A trainer's single steps and settings.
 #include "onnx/edit/standard_form.hpp"
 #include "onnx/parameters/parameter_rules.hpp"
-#include "train/trainer_state.hpp"
+#include "runtime/replicas.hpp"
+#include "train/reselection.hpp"
 
 namespace onnxgrad {
 
@@ -17,6 +18,12 @@ std::shared_ptr<Trainer::State> make_state(const Model& handle, const TrainerOpt
     undo();
     throw;
   }
+}
+
+/// As the model's only user, and raising on all replicas if it does on one.
+template <class Work>
+void use_together(Trainer::State& state, std::string_view purpose, const Work& work) {
+  state.strategy->together(purpose, [&] { state.model.use(work); });
 }
 
 onnx::ModelProto exported(Trainer::State& state) {
@@ -37,23 +44,25 @@ onnx::ModelProto exported(Trainer::State& state) {
 Trainer::Trainer(const Model& model, const TrainerOptions& options) {
   Replicas* const replicas =
       options.distributed && Replicas::world().size() > 1 ? &Replicas::world() : nullptr;
-  together(replicas, "making a trainer",
-           [&] { model.state().use([&] { state_ = make_state(model, options, replicas); }); });
+  const auto make = [&] {
+    model.state().use([&] { state_ = make_state(model, options, replicas); });
+  };
+  replicas != nullptr ? replicas->together("making a trainer", make) : make();
 }
 
 double Trainer::step(const Tensors& batch, const Tensors& output_gradients) {
   double loss = 0;
-  state_->use_together("a step", [&] {
-    loss = state_->run(State::Purpose::Step, batch, output_gradients)[State::LossValue].item();
+  use_together(*state_, "a step", [&] {
+    loss = state_->run(Purpose::Step, batch, output_gradients)[result::kLoss].item();
   });
   return loss;
 }
 
 Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients) {
   Tensors gradients;
-  state_->use_together("gradients", [&] {
-    std::vector<Tensor>& results = state_->run(State::Purpose::Gradients, batch, output_gradients);
-    size_t slot = State::FirstGradient;
+  use_together(*state_, "gradients", [&] {
+    std::vector<Tensor>& results = state_->run(Purpose::Gradients, batch, output_gradients);
+    size_t slot = result::kFirstGradient;
     // Taken out, so that the next run does not write over them.
     for (const onnx::Weight* weight : state_->trained)
       gradients[weight->name] = std::exchange(results[slot++], {});
@@ -62,14 +71,14 @@ Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients
 }
 
 void Trainer::export_model(const std::filesystem::path& path) const {
-  if (!state_->is_leader()) return;
+  if (!state_->strategy->is_leader()) return;
   const std::lock_guard lock(state_->model.mutex);
   onnx::write_model(within(path.string(), [&] { return exported(*state_); }), path);
 }
 
 void Trainer::check_export(const std::filesystem::path& path) const {
   const std::lock_guard lock(state_->model.mutex);
-  if (state_->is_leader()) onnx::check_model_path(state_->model.proto, path);
+  if (state_->strategy->is_leader()) onnx::check_model_path(state_->model.proto, path);
 }
 
 std::string Trainer::export_bytes() const {
@@ -85,9 +94,9 @@ void Trainer::reset() {
 
 Model Trainer::model() const { return state_->owner; }
 
-int Trainer::rank() const { return state_->replicas != nullptr ? state_->replicas->rank() : 0; }
+int Trainer::rank() const { return state_->strategy->rank(); }
 
-int Trainer::replicas() const { return state_->replicas != nullptr ? state_->replicas->size() : 1; }
+int Trainer::replicas() const { return state_->strategy->size(); }
 
 Loss Trainer::loss() const {
   return state_->model.use([&] { return state_->objective.loss(); });
@@ -108,7 +117,7 @@ int64_t Trainer::skipped_steps() const {
 }
 
 int64_t Trainer::nonfinite_steps() const {
-  return state_->model.use([&] { return state_->nonfinite_steps; });
+  return state_->model.use([&] { return state_->nonfinite.total(); });
 }
 
 double Trainer::loss_scale() const {
@@ -120,25 +129,25 @@ double Trainer::lr() const {
 }
 
 void Trainer::set_lr(double lr) {
-  validate(SGD{lr});
+  validate(Optimizer{"sgd", {{"lr", lr}}});
   state_->model.use([&] {
     state_->lr.chosen = lr;
     if (state_->steps > 0) return;
     // Before the first update, it is as if the optimizer had been given that rate.
     state_->recipe.reset();
-    state_->follow_recipe();
+    follow_recipe(*state_);
   });
 }
 
 std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {
-  if (state_->replication) fail("a trainer among replicas cannot be profiled");
+  if (replicas() > 1) fail("a trainer among replicas cannot be profiled");
   return state_->model.use([&] {
-    state_->run(State::Purpose::Step, batch, {});
-    std::vector<KernelTime> times = state_->kernel_times();
+    state_->run(Purpose::Step, batch, {});
+    std::vector<KernelTime> times = state_->runner.kernel_times();
     for (int repeat = 0; repeat < repeats; ++repeat) {
-      const Timing timing(state_->programs);
-      state_->run(State::Purpose::Step, batch, {});
-      const std::vector<double>& seconds = state_->programs.latest().launch_seconds;
+      const Timing timing(state_->runner.programs);
+      state_->run(Purpose::Step, batch, {});
+      const std::vector<double>& seconds = state_->runner.programs.latest().launch_seconds;
       if (seconds.size() != times.size())
         fail("the steps took different branches, so they cannot be profiled");
       for (size_t i = 0; i < times.size(); ++i) times[i].seconds += seconds[i] / repeats;
@@ -149,7 +158,8 @@ std::vector<KernelTime> Trainer::profile(const Tensors& batch, int repeats) {
 
 size_t Trainer::activation_bytes() const {
   const std::lock_guard lock(state_->model.mutex);
-  return state_->programs.size() == 0 ? 0 : state_->programs.latest().activation_bytes();
+  return state_->runner.programs.size() == 0 ? 0
+                                             : state_->runner.programs.latest().activation_bytes();
 }
 
 size_t Trainer::optimizer_bytes() const {
@@ -163,7 +173,7 @@ size_t Trainer::optimizer_bytes() const {
 
 size_t Trainer::arena_bytes() const {
   const std::lock_guard lock(state_->model.mutex);
-  return state_->programs.size() == 0 ? 0 : state_->programs.latest().arena_bytes();
+  return state_->runner.programs.size() == 0 ? 0 : state_->runner.programs.latest().arena_bytes();
 }
 
 }  // namespace onnxgrad

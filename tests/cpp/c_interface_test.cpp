@@ -169,7 +169,12 @@ TEST_F(CInterface, FitsAndIsCancelledFromAnotherThread) {
 
 TEST_F(CInterface, NamesEachMistake) {
   REFUSED(onnxgrad_options_set(options, "batchsize", "2"), "Did you mean \"batch_size\"");
-  REFUSED(onnxgrad_options_set(options, "batch-size", "2.5"), "batch-size: it must be a whole");
+  REFUSED(onnxgrad_options_set(options, "batch-size", "2.5"), "batch_size must be a whole");
+  COptions falling;
+  OK(onnxgrad_options_create(falling.place()));
+  OK(onnxgrad_options_set(falling, "step_every", "3"));
+  REFUSED(onnxgrad_trainer_create(model, falling, decltype(trainer)().place()),
+          "step_every and step_factor need schedule step");
   REFUSED(onnxgrad_options_set(options, "lr", nullptr), "value must not be NULL");
   REFUSED(onnxgrad_trainer_fit(trainer, data, nullptr, options, nullptr, nullptr, nullptr),
           "\"loss\" is not for fit");

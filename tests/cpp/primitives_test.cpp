@@ -400,6 +400,34 @@ TEST_P(Primitive, KernelsMatchTheDefinition) {
   });
 }
 
+/// The table's shapes reach Winograd's corner cases whether or not the cost model would choose it
+/// there.
+TEST(Primitives, WinogradMatchesTheDefinitionWhereverItCanRun) {
+  int64_t cases = 0;
+  for (const Case& each : all_cases()) {
+    // The gradients of a forward case are the other two passes.
+    if (!each.name.starts_with("Conv") || each.name.find("Grad") != std::string::npos) continue;
+    SCOPED_TRACE(each.name);
+    std::mt19937 generator(0);
+    const std::vector<Tensor> inputs = inputs_of(each, generator);
+    const cpu::CpuDevice device(cpu::default_simd(), "winograd");
+    const int64_t passes =
+        count_kernels(*compile(with_gradients(each), inputs, device), "winograd");
+    if (each.name.ends_with("Tiles") || each.name.ends_with("Folded") ||
+        each.name.ends_with("Along")) {
+      EXPECT_GE(passes, 3);
+    }
+    if (passes == 0) continue;
+    ++cases;
+    const std::vector<Tensor> exact = run(with_gradients(each), as_type(inputs, DType::Float64));
+    const std::vector<Tensor> found = run(with_gradients(each), inputs, device);
+    for (size_t i = 0; i < exact.size(); ++i) {
+      if (i != 1) expect_close(found[i], exact[i], 2e-5);
+    }
+  }
+  EXPECT_GE(cases, 13);
+}
+
 TEST_P(Primitive, GradientMatchesFiniteDifferences) {
   constexpr double kStep = 1e-7;
   std::mt19937 generator(0);

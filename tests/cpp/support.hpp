@@ -42,6 +42,14 @@ inline std::unique_ptr<Program> compile(const Build& build, const std::vector<Te
   return std::make_unique<Program>(std::move(graph), device, options);
 }
 
+/// How many launches have the kernel of that name.
+inline int64_t count_kernels(const Program& program, std::string_view name) {
+  int64_t count = 0;
+  for (size_t i = 0; i < program.schedule().launches.size(); ++i)
+    count += program.kernel_of(i) != nullptr && program.kernel_of(i)->name == name ? 1 : 0;
+  return count;
+}
+
 /// The arena starts full of NaN, so that reading what was never written shows.
 inline std::vector<Tensor> run(const Build& build, const std::vector<Tensor>& inputs,
                                const Device& device = cpu::device(),

@@ -79,13 +79,8 @@ def test_a_step_is_one_graph_that_moves_only_its_batch(precision):
     assert downloaded < 256
 
 
-WAITS = pytest.mark.xfail(
-    strict=True, reason="it waits for the count of updates that are not finite"
-)
-
-
 @only_stand_in
-@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=WAITS), "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_step_returns_early(precision):
     trainer = trainer_on("cuda", precision=precision)
     for _ in range(4):

@@ -7,10 +7,10 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
-import compare
 import numpy as np
 import onnx
 import onnxruntime
@@ -40,7 +40,8 @@ def exported_workload(name):
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        compare.export(folder, name)
+        if not (folder / f"{name}.npz").exists():
+            subprocess.run([sys.executable, ROOT / "bench/workloads.py", folder, name], check=True)
     return folder / f"{name}.onnx", dict(np.load(folder / f"{name}.npz"))
 
 

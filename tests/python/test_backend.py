@@ -12,7 +12,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
-from support import DEVICE, assert_gradients, is_float, node, ones, spread
+from support import DEVICE, ROOT, assert_gradients, is_float, node, ones, spread
 
 import onnxgrad as og
 from onnxgrad import backend
@@ -61,9 +61,11 @@ def arrays(values):
     return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
 
 
-def test_at_least_95_percent_pass():
-    failing = [name for name in CASES if reason_in(REFUSED | DIFFERENT, name)]
-    assert len(failing) <= 0.05 * len(CASES)
+def test_the_docs_count_the_cases_that_pass():
+    """Each excused case must fail in `test_result`, and each other one pass."""
+    passing = sum(not reason_in(REFUSED | DIFFERENT, name) for name in CASES)
+    claim = f"passes {passing:,} ({passing / len(CASES):.1%}) of the {len(CASES):,} backend tests"
+    assert claim in (ROOT / "docs/operators.md").read_text()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -74,7 +76,8 @@ def test_result(name, request):
             backend.run_model(case.model, arrays(case.data_sets[0][0]))
         return
     if reason := reason_in(DIFFERENT, name):
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=(AssertionError, TypeError)))
+        failure = pytest.mark.xfail(reason=reason, raises=(AssertionError, TypeError), strict=True)
+        request.applymarker(failure)
     prepared = backend.prepare(case.model, DEVICE)
     for inputs, outputs in case.data_sets:
         found = prepared.run(arrays(inputs))
@@ -89,9 +92,8 @@ def test_one_node_and_named_inputs():
 
 
 def test_the_list_of_operators_is_current():
-    root = Path(__file__).parents[2]
-    page = subprocess.check_output([sys.executable, root / "scripts/list_operators.py"], text=True)
-    assert page == (root / "docs/operator_list.md").read_text()
+    page = subprocess.check_output([sys.executable, ROOT / "scripts/list_operators.py"], text=True)
+    assert page == (ROOT / "docs/operator_list.md").read_text()
 
 
 def settings_of(name):

@@ -199,3 +199,16 @@ def test_loss_scale_flags():
 )
 def test_bad_precision_flags(flags, message):
     assert message in call(f"{TRAIN} {flags}", 2).stderr
+
+
+def test_inspect_sums_up_a_large_model_in_one_screen():
+    nodes = [node("MatMul", f"h{i},layer.{i}.weight", f"h{i + 1}") for i in range(300)]
+    weights = {f"layer.{i}.weight": normal(4, 4) + i for i in range(300)}
+    onnx.save(
+        model(nodes, weights, inputs={"h0": ["n", 4]}, outputs={"h300": ["n", 4]}), "deep.onnx"
+    )
+    summary = call("inspect deep.onnx").stdout
+    assert len(summary.splitlines()) <= 24
+    assert "4800 numbers in 300 tensors" in summary
+    assert "layer.*.weight: float32 [4, 4] (300 times)" in summary
+    assert "layer.299.weight" in call("inspect deep.onnx --all").stdout

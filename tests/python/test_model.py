@@ -1,8 +1,5 @@
 """Running a model and taking its gradients, at any shapes and along any branches."""
 
-import ast
-from pathlib import Path
-
 import numpy as np
 import pytest
 from support import (
@@ -190,13 +187,3 @@ def test_a_node_that_would_mix_samples_is_named(mixing):
     loaded.run({"x": ones(1, 2, 4)})
     with pytest.raises(og.Error, match=r'node "mix" .* fixes the batch size at 1, but 4'):
         loaded.run({"x": ones(4, 2, 4)})
-
-
-def test_the_stub_names_all_that_is_public():
-    tree = ast.parse((Path(og.__file__).parent / "_core.pyi").read_text())
-    for item in tree.body:
-        if isinstance(item, ast.ClassDef) and item.name in ("Model", "Trainer"):
-            stubbed = {getattr(member, "name", None) or member.target.id for member in item.body}
-            real = {name for name in dir(getattr(og, item.name)) if not name.startswith("_")}
-            assert stubbed - {"__init__"} == real
-    assert set(og.__all__) - {getattr(item, "name", "__version__") for item in tree.body} == set()

@@ -453,3 +453,16 @@ def test_a_large_window_sends_its_gradient_to_the_first_maximum(sizes, options):
 def test_top_k_keeps_ties_in_order(k, largest):
     x = np.round(3 * normal(3, 100))
     check("TopK", x, ints(k), outputs=("y", "i"), wrt=[], largest=largest)
+
+
+@pytest.mark.parametrize(
+    ("each", "x", "message"),
+    [
+        (node("MaxUnpool", "x,x", kernel_shape=[2**20] * 4), ones(*[1] * 6), "the kernel"),
+        (node("Scan", "x", num_scan_inputs=-(2**63), body=graph([], {}, {})), ones(1), "num_scan"),
+        (node("BatchNormalization", "x,w,w,w,w", training_mode=1), ones(), "a scalar"),
+    ],
+)
+def test_what_fuzzing_found(each, x, message):
+    with pytest.raises(og.Error, match=message):
+        og.load(model([each], {"w": ones(3)})).run({"x": x})

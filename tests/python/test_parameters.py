@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 from support import (
     assert_close,
     constant,
@@ -11,6 +12,7 @@ from support import (
     dynamically_quantized,
     gradients_of_sum,
     images,
+    ints,
     merged_norms,
     model,
     node,
@@ -349,3 +351,35 @@ def test_a_padding_row_stays_zero():
     trainer = og.Trainer(og.load(source), loss=og.Output("y"))
     trainer.step({"x": np.arange(5)})
     assert (trainer.model.state["table"] != rows).all(1).tolist() == [1, 1, 0, 1, 1]
+
+
+def test_the_settings_of_an_operator_are_not_trained():
+    source = model(
+        [node("Mul", "x,w", "a"), node("Resize", "a,,scales")],
+        {"w": normal(1, 2, 2, 2), "scales": np.float32([1, 1, 2, 2])},
+    )
+    assert list(og.load(source).parameters) == ["w"]
+
+
+def test_a_lookup_that_was_folded_for_each_position_is_not_trained():
+    weights = {"w": normal(4, 4), "types": np.tile(normal(4), (2, 3, 1))}
+    source = model([node("MatMul", "x,w", "a"), node("Add", "a,types")], weights)
+    assert list(og.load(source).parameters) == ["w"]
+
+
+def test_quantized_weights_stay_and_pass_the_gradient_on():
+    packed = np.random.default_rng(0).integers(-128, 128, (3, 3)).astype(np.int8)
+    weights = {"first": normal(3, 3), "packed": packed, "scale": ones(3) / 99, "head": normal(3, 2)}
+    nodes = [
+        node("MatMul", "x,first", "a"),
+        node("DequantizeLinear", "packed,scale", "w"),
+        node("MatMul", "a,w", "b"),
+        node("MatMul", "b,head"),
+    ]
+    loaded = og.load(model(nodes, weights))
+    og.Trainer(loaded).step({"x": normal(4, 3), "labels": ints(0, 1, 1, 0)})
+    saved = onnx.load_from_string(loaded.to_bytes()).graph.initializer
+    assert [t.name for t in saved if (numpy_helper.to_array(t) != weights[t.name]).any()] == [
+        "first",
+        "head",
+    ]

@@ -281,3 +281,23 @@ def test_stochastic_depth_is_off_in_evaluation_and_the_export(lines, tmp_path):
     onnx.checker.check_model(tmp_path / "t.onnx", full_check=True)
     assert_close(reference(tmp_path / "t.onnx", {"x": x})[0], batch["labels"])
     assert trainer.evaluate(batch)["loss"] < 1e-10 < 0.1 < trainer.step(batch)
+
+
+def test_a_language_model_with_its_cache():
+    nodes = [
+        node("Gather", "table,x", "h"),
+        node("Concat", "past_key_values.0.key,h", "present.0.key", axis=1),
+        node("MatMul", "present.0.key,w", "logits"),
+    ]
+    inputs = {"x": (np.int64, ["batch", "length"]), "past_key_values.0.key": ["batch", "past", 4]}
+    source = model(
+        nodes,
+        {"table": normal(5, 4), "w": 0 * ones(4, 5)},
+        inputs=inputs,
+        outputs={"logits": ["batch", "length", 5], "present.0.key": None},
+    )
+    tokens = np.arange(6).reshape(2, 3) % 5
+    loss = og.Trainer(og.load(source), loss=og.CrossEntropy(shift=1)).step(
+        {"x": tokens, "labels": tokens}
+    )
+    assert loss == pytest.approx(np.log(5))

@@ -11,9 +11,9 @@
 #include "onnx/io/proto_builders.hpp"
 #include "onnx/parameters/parameter_roles.hpp"
 #include "train/checkpoint/migration.hpp"
-#include "train/checkpoint/pooled.hpp"
 #include "train/optimizers/update.hpp"
 #include "train/preprocessing.hpp"
+#include "train/reselection.hpp"
 #include "train/trainer_state.hpp"
 
 namespace onnxgrad {
@@ -112,7 +112,7 @@ void each_recipe_number(OwnRecipe& recipe, const Visit& visit) {
 
 std::string own(std::string_view name) { return fmt::format("onnxgrad/{}", name); }
 
-Safetensors contents_of(const State& state, const Pooled& pooled) {
+Safetensors contents_of(State& state, const GatheredState& gathered) {
   Safetensors contents{{}, metadata_of(state)};
   Tensors& tensors = contents.tensors;
   const auto add_all = [&](const std::string& prefix, const Tensors& group) {
@@ -125,11 +125,11 @@ Safetensors contents_of(const State& state, const Pooled& pooled) {
   for (const onnx::Weight* weight : stored_weights(state))
     tensors[weight->name] = weight->storage();
   for (size_t i = 0; i < state.trained.size(); ++i)
-    add_all(fmt::format("optimizer/{}/", state.trained[i]->name), pooled.optimizer_memory[i]);
-  add_all("sums/", pooled.sums);
+    add_all(fmt::format("optimizer/{}/", state.trained[i]->name), gathered.optimizer_memory[i]);
+  add_all("sums/", gathered.sums);
   Numbers{state.steps,
           state.steps_remembered,
-          state.pending,
+          state.accumulator.pending,
           state.epochs,
           static_cast<int64_t>(state.options.seed),
           state.scaler.skipped,
@@ -139,7 +139,7 @@ Safetensors contents_of(const State& state, const Pooled& pooled) {
           state.lr.chosen,
           state.scaler.is_automatic() ? state.scaler.scale() : NAN}
       .each(add_number);
-  if (state.nonfinite_steps > 0) add_number("nonfinite_steps", state.nonfinite_steps);
+  if (state.nonfinite.total() > 0) add_number("nonfinite_steps", state.nonfinite.total());
   if (state.recipe) {
     each_recipe_number(*state.recipe, add_number);
     for (const auto& [name, factor] : state.recipe->factors)
@@ -218,24 +218,23 @@ class Restoration {
   void apply() {
     state_.forget_optimizer();
     state_.optimizer_memory = std::move(memories_);
-    state_.sums = std::move(sums_);
+    state_.accumulator.sums = std::move(sums_);
     for (const auto& [target, source] : copies_) target.copy_from(source);
-    if (state_.replication) state_.replication->reached = reached_;
+    state_.strategy->restored_sums(sum_keys_);
     for (const char* key : kPreprocessingKeys) {
       if (contents_.metadata.contains(key))
         onnx::set_metadata(state_.model.proto, key, contents_.metadata.at(key));
     }
     const std::vector<std::string> classes = preprocessing_of(state_.model.proto).classes;
     if (!classes.empty()) onnx::update_file_classes(state_.model.proto, classes);
-    state_.set_classes(classes);
+    set_classes(state_, classes);
     // Without a recipe, the run goes on at its optimizer's own rate.
     state_.recipe = state_.options.choose_lr ? std::move(recipe_) : std::nullopt;
-    state_.follow_recipe();
-    state_.nonfinite_steps = nonfinite_steps_;
-    state_.nonfinite_in_a_row = 0;
+    follow_recipe(state_);
+    state_.nonfinite.reset(nonfinite_steps_);
     state_.steps = numbers_.steps;
     state_.steps_remembered = numbers_.steps_remembered;
-    state_.pending = numbers_.pending;
+    state_.accumulator.pending = numbers_.pending;
     state_.epochs = numbers_.epochs;
     state_.options.seed = numbers_.seed;
     state_.scaler.skipped = numbers_.skipped;
@@ -298,20 +297,18 @@ class Restoration {
   void take_memory(size_t weight, const std::string& slot, const std::string& name) {
     const Tensor& like = state_.trained[weight]->storage();
     const Tensor found = take(own(name), like);
-    if (!state_.replication || !state_.replication->is_sharded())
-      return put_into(memories_[weight][slot], found, like);
+    if (!state_.strategy->is_sharded()) return put_into(memories_[weight][slot], found, like);
     const Tensor whole = zeros_like(like);
     whole.copy_from(found);
-    if (const Tensor piece = state_.replication->own_piece(weight, whole); piece.defined())
+    if (const Tensor piece = state_.strategy->own_piece(weight, whole); piece.defined())
       put_into(memories_[weight][slot], piece.clone(), piece);
   }
 
   void take_memories() {
     memories_ = state_.optimizer_memory;
-    if (state_.replication && !names_under("sums/given/").empty())
-      state_.replication->add_part("given", state_.sums);
-    sums_ = state_.sums;
-    reached_.resize(state_.trained.size());
+    state_.strategy->expect_sums(sum_keys_ = names_under("sums/"));
+    sums_ = state_.accumulator.sums;
+
     for (size_t i = 0; i < state_.trained.size(); ++i) {
       const onnx::Weight& weight = *state_.trained[i];
       const std::string prefix = fmt::format("optimizer/{}/", weight.name);
@@ -319,7 +316,7 @@ class Restoration {
         if (slot.find('/') == std::string::npos) take_memory(i, slot, prefix + slot);
       }
     }
-    for (const std::string& name : names_under("sums/")) {
+    for (const std::string& name : sum_keys_) {
       constexpr std::string_view kGradient = "/gradient/";
       const size_t middle = name.find(kGradient);
       const onnx::Weight* weight =
@@ -328,13 +325,9 @@ class Restoration {
               : nullptr;
       const Tensor like = weight != nullptr ? weight->storage() : Tensor(DType::Float64, {});
       const Tensor found = take(own("sums/" + name), like);
-      if (state_.replication && !sums_.contains(name))
-        fail("it is part way through an update with another loss or loss scale");
+
       // The replicas' sums will be added, so only one of them takes these.
-      if (!state_.is_leader()) continue;
-      put_into(sums_[name], found, like);
-      for (size_t i = 0; state_.replication && i < reached_.size(); ++i)
-        reached_[i] += state_.trained[i] == weight ? 1 : 0;
+      if (state_.strategy->is_leader()) put_into(sums_[name], found, like);
     }
   }
 
@@ -363,19 +356,14 @@ class Restoration {
   std::optional<Recipe> recipe_;
   std::vector<Tensors> memories_;
   Tensors sums_;
-  std::vector<double> reached_;
+  std::vector<std::string> sum_keys_;
   std::optional<FitPlace> place_;
 };
 
 /// Only rank 0 needs to have `bytes`.
 void restore_from(State& state, std::string_view bytes) {
   std::string copy;
-  if (state.replicas != nullptr) {
-    const size_t size =
-        std::stoull(state.replicas->gather("restoring", std::to_string(bytes.size()))[0]);
-    if (!state.is_leader()) bytes = copy.assign(size, '\0');
-    state.replicas->broadcast("restoring", {{const_cast<char*>(bytes.data()), size}});
-  }
+  bytes = state.strategy->broadcast("restoring", bytes, copy);
   Safetensors contents = data::aligned(data::parse_safetensors(bytes, nullptr));
   const std::lock_guard lock(state.model.mutex);
   state.check_current();
@@ -383,26 +371,28 @@ void restore_from(State& state, std::string_view bytes) {
   check_whole(contents);
   Migration migration(state, contents);
   Restoration restoration(state, std::move(contents));
-  if (state.replicas != nullptr) state.replicas->barrier("applying a checkpoint");
+  state.strategy->gather("applying a checkpoint", "");  // A barrier: all apply it, or none.
   migration.keep();
   restoration.apply();
 }
 
 /// Where rank 0 has all of the state, the others need not take part.
 template <class Work>
-void with_pooled(State& state, const std::string& name, bool for_all, const Work& work) {
+void with_contents(State& state, const std::string& name, bool for_all, const Work& work) {
   const std::lock_guard lock(state.model.mutex);
-  together(is_spread(state) ? state.replicas : nullptr, "saving", [&] {
+  const auto save = [&] {
     within(name, [&] { state.check_current(); });
-    const bool keeps = for_all || state.is_leader();
-    if (const Pooled all = pooled(state, keeps); keeps) work(contents_of(state, all));
-  });
+    const bool keeps = for_all || state.strategy->is_leader();
+    if (const GatheredState all = state.strategy->gathered_state(keeps); keeps)
+      work(contents_of(state, all));
+  };
+  state.strategy->is_spread() ? state.strategy->together("saving", save) : save();
 }
 
 }  // namespace
 
 void Trainer::save(const std::filesystem::path& path) const {
-  with_pooled(*state_, path.string(), false, [&](const Safetensors& contents) {
+  with_contents(*state_, path.string(), false, [&](const Safetensors& contents) {
     onnx::keep_off_files(state_->model.proto, path, "the checkpoint");
     data::write_safetensors(path, contents);
   });
@@ -411,24 +401,24 @@ void Trainer::save(const std::filesystem::path& path) const {
 
 std::string Trainer::save_bytes() const {
   std::string bytes;
-  with_pooled(*state_, "the checkpoint", true,
-              [&](const Safetensors& contents) { bytes = data::safetensors_bytes(contents); });
+  with_contents(*state_, "the checkpoint", true,
+                [&](const Safetensors& contents) { bytes = data::safetensors_bytes(contents); });
   return bytes;
 }
 
 void Trainer::restore(const std::filesystem::path& path) {
-  together(state_->replicas, "restoring", [&] {
+  state_->strategy->together("restoring", [&] {
     within(path.string(), [&] {
-      state_->is_leader() ? restore_from(*state_, MappedFile(path).bytes())
-                          : restore_from(*state_, "");
+      state_->strategy->is_leader() ? restore_from(*state_, MappedFile(path).bytes())
+                                    : restore_from(*state_, "");
     });
     state_->model.use([&] { state_->checkpoint_file = std::filesystem::absolute(path); });
   });
 }
 
 void Trainer::restore_bytes(std::string_view bytes) {
-  together(state_->replicas, "restoring",
-           [&] { within("the checkpoint", [&] { restore_from(*state_, bytes); }); });
+  state_->strategy->together(
+      "restoring", [&] { within("the checkpoint", [&] { restore_from(*state_, bytes); }); });
 }
 
 }  // namespace onnxgrad

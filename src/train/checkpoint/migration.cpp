@@ -53,14 +53,14 @@ void describe_edits(const Trainer::State& state, std::map<std::string, std::stri
 Migration::Migration(Trainer::State& state, const data::Safetensors& stored)
     : state_(state),
       undo_model_(state.model.snapshot()),
-      before_(state.choice_of(state.trained, state.is_stored)),
+      before_(choice_of(state, state.trained, state.is_stored)),
       recipe_(state.recipe),
       has_own_lora_(state.has_own_lora) {
   before_.optimizer_memory = state.optimizer_memory;
   try {
     repeat_edits(stored);
     follow_weights(stored.tensors);
-    state.join_replicas();
+    state.strategy->join();
   } catch (const nlohmann::json::exception&) {
     undo();
     fail("it is damaged: its metadata cannot be read");
@@ -87,7 +87,7 @@ void Migration::repeat_edits(const data::Safetensors& stored) {
     if (classes > 1 &&
         classes != std::max<int64_t>(outputs_per_sample(model, "").value_or(classes), 2)) {
       has_changed_ = true;
-      state_.replace_head({classes});
+      replace_head(state_, {classes});
     }
   }
   if (metadata.contains("head") && !model.new_head) {
@@ -99,13 +99,13 @@ void Migration::repeat_edits(const data::Safetensors& stored) {
     };
     if (!std::ranges::all_of(head.at("weights").get<std::vector<std::string>>(), is_there)) {
       has_changed_ = true;
-      state_.replace_head({head.at("classes"), 0, head.at("pooled"), head.at("positions")});
+      replace_head(state_, {head.at("classes"), 0, head.at("pooled"), head.at("positions")});
     }
   }
   if (metadata.contains("lora") && !state_.options.lora) {
     has_changed_ = state_.has_own_lora = true;
     state_.options.lora.emplace();
-    state_.reselect();
+    reselect(state_);
   }
 }
 
@@ -151,8 +151,8 @@ void Migration::follow_weights(const Tensors& stored) {
   }
   if (model.edits == edits) return;
   has_changed_ = true;
-  Trainer::State::Choice choice = state_.choice_of(std::move(trained), std::move(is_stored));
-  state_.exchange(choice);
+  WeightChoice choice = choice_of(state_, std::move(trained), std::move(is_stored));
+  swap_choice(state_, choice);
 }
 
 void Migration::keep() {
@@ -167,7 +167,7 @@ void Migration::keep() {
     ++model.edits;
   }
   if (std::exchange(state_.has_old_defaults, has_old_defaults_) != has_old_defaults_) {
-    state_.follow_model();
+    follow_model(state_);
     ++model.edits;
   }
   has_changed_ = false;
@@ -177,15 +177,14 @@ void Migration::keep() {
 void Migration::undo() {
   if (!std::exchange(has_changed_, false)) return;
   undo_model_();
-  state_.exchange(before_);
+  swap_choice(state_, before_);
   state_.has_own_lora = has_own_lora_;
   state_.recipe = recipe_;
-  state_.follow_model();
-  state_.follow_recipe();
+  follow_model(state_);
+  follow_recipe(state_);
 }
 
-Migration::~Migration() {
-  undo();
-}  // NOLINT(bugprone-exception-escape): it redoes what has worked.
+// NOLINTNEXTLINE(bugprone-exception-escape): it redoes what has worked.
+Migration::~Migration() { undo(); }
 
 }  // namespace onnxgrad

@@ -4,7 +4,7 @@
 
 #include "data/arrays/safetensors.hpp"
 #include "onnx/edit/scaling.hpp"
-#include "train/trainer_state.hpp"
+#include "train/reselection.hpp"
 
 namespace onnxgrad {
 
@@ -32,7 +32,7 @@ class Migration {
 
   Trainer::State& state_;
   std::function<void()> undo_model_;
-  Trainer::State::Choice before_;
+  WeightChoice before_;
   std::optional<Recipe> recipe_;
   bool has_old_defaults_ = false;
   bool has_own_lora_, has_changed_ = false;

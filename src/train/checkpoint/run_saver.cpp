@@ -3,7 +3,6 @@
 
 #include "core/platform/files.hpp"
 #include "data/loader.hpp"
-#include "train/checkpoint/pooled.hpp"
 #include "train/fit/epoch_metrics.hpp"
 
 namespace onnxgrad {
@@ -32,7 +31,7 @@ RunSaver::RunSaver(Trainer& trainer, Trainer::State& state, const Data& data,
     others.push_back(path);
     onnx::keep_off_files(state.model.proto, path, what);
     // A path that cannot be written should not take an epoch to show.
-    if (!path.empty() && state.is_leader()) const AtomicFile trial(path);
+    if (!path.empty() && state.strategy->is_leader()) const AtomicFile trial(path);
   }
   is_own_ = is_same_file(state.checkpoint_file, path_);
 }
@@ -40,16 +39,15 @@ RunSaver::RunSaver(Trainer& trainer, Trainer::State& state, const Data& data,
 void RunSaver::resume() {
   if (!options_.resume) return;
   std::error_code ignored;
-  std::string is_there = state_.is_leader() && exists(path_, ignored) ? "yes" : "";
-  if (state_.replicas != nullptr) is_there = state_.replicas->gather("resuming", is_there)[0];
-  if (is_there.empty()) return;
+  const char* is_there = state_.strategy->is_leader() && exists(path_, ignored) ? "yes" : "";
+  if (state_.strategy->gather("resuming", is_there)[0].empty()) return;
   trainer_.restore(path_);
   is_own_ = true;
 }
 
 void RunSaver::write() {
   std::error_code error;
-  if (!is_own_ && state_.is_leader() && exists(path_, error)) {
+  if (!is_own_ && state_.strategy->is_leader() && exists(path_, error)) {
     const std::filesystem::path kept = free_name_like(path_);
     std::filesystem::rename(path_, kept, error);
     if (error) fail("{}: cannot move it out of the way: {}", path_.string(), error.message());
@@ -61,23 +59,23 @@ void RunSaver::write() {
 }
 
 void RunSaver::save() {
-  if (!options_.checkpoint.empty()) together(state_.replicas, "a checkpoint", [&] { write(); });
+  if (!options_.checkpoint.empty()) state_.strategy->together("a checkpoint", [&] { write(); });
 }
 
 void RunSaver::save_early(bool has_diverged) {
   if (path_.empty()) return;
   std::error_code ignored;
-  const bool is_spread_out = state_.model.use([&] { return is_spread(state_); });
+  const bool is_spread_out = state_.model.use([&] { return state_.strategy->is_spread(); });
   // Replicas must agree on whether to pool their state, and only rank 0 knows of files.
   const bool has_sound_file = is_own_ && (is_spread_out || exists(path_, ignored));
   if (!has_diverged || !has_sound_file)
-    is_spread_out ? together(state_.replicas, "a checkpoint", [&] { write(); }) : write();
+    is_spread_out ? state_.strategy->together("a checkpoint", [&] { write(); }) : write();
   if (options_.on_rescue) options_.on_rescue(path_);
 }
 
 void RunSaver::finish() const {
   std::error_code ignored;
-  if (options_.checkpoint.empty() && is_own_ && state_.is_leader())
+  if (options_.checkpoint.empty() && is_own_ && state_.strategy->is_leader())
     std::filesystem::remove(path_, ignored);
 }
 

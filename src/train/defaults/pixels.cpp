@@ -52,13 +52,13 @@ std::optional<PixelScale> scale_from_metadata(const onnx::ModelProto& model) {
 }
 
 /// transformers' preprocessor_config.json, or timm's config.json, without what is null in it.
-struct Config {
+struct PreprocessorConfig {
   std::filesystem::path path;
   nlohmann::json values = nlohmann::json::object();
 };
 
 /// One that is damaged is an error, unless the scale `is_given`.
-Config config_beside(const onnx::ModelProto& model, bool is_given) {
+PreprocessorConfig config_beside(const onnx::ModelProto& model, bool is_given) {
   if (model.files.empty()) return {};
   std::vector<std::filesystem::path> folders{model.files[0].parent_path()};
   if (folders[0].filename() == "onnx") folders.push_back(folders[0].parent_path());
@@ -76,7 +76,7 @@ Config config_beside(const onnx::ModelProto& model, bool is_given) {
       if (!whole.is_object() ||
           (!is_for_images && !whole.contains("input_size") && !whole["mean"].is_array()))
         continue;
-      Config config{folder / name};
+      PreprocessorConfig config{folder / name};
       config.values.merge_patch(whole);
       return config;
     }
@@ -84,7 +84,7 @@ Config config_beside(const onnx::ModelProto& model, bool is_given) {
   return {};
 }
 
-std::optional<PixelScale> scale_from_file(const Config& file) try {
+std::optional<PixelScale> scale_from_file(const PreprocessorConfig& file) try {
   const nlohmann::json& config = file.values;
   const auto numbers = [&](const char* key, const char* other, double fallback) {
     const nlohmann::json given = config.value(key, config.value(other, nlohmann::json()));
@@ -122,7 +122,7 @@ void find_pixel_scale(const Model::State& model, const Data& data, data::Wanted&
       !wanted.preprocessing.mean.empty())
     return;
   const bool is_given = !dataset->mean.empty() || !dataset->std.empty();
-  const Config config = config_beside(model.proto, is_given);
+  const PreprocessorConfig config = config_beside(model.proto, is_given);
   if (onnx::metadata_of(model.proto, "Image.BitmapPixelFormat") == "Bgr8" ||
       config.values.value("do_flip_channel_order",
                           config.values.value("do_flip_channels", nlohmann::json())) == true)

@@ -9,6 +9,7 @@
 #include "train/defaults/standardize.hpp"
 #include "train/fit/epoch_metrics.hpp"
 #include "train/preprocessing.hpp"
+#include "train/reselection.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -79,10 +80,9 @@ class Preparation {
   }
 
   void fit_head(const Data& data) {
-    const auto* automatic = std::get_if<AutomaticLoss>(&state_.options.loss);
-    const auto* entropy = std::get_if<CrossEntropy>(&state_.options.loss);
-    if (!(automatic != nullptr && automatic->output.empty()) &&
-        !(entropy != nullptr && entropy->output.empty()))
+    const Loss& loss = state_.options.loss;
+    if ((loss.name != "auto" && loss.name != "cross_entropy") ||
+        !loss.options.text("output").empty())
       return;
     // A head that the caller has just made is meant as it is.
     if (state_.model.use([&] { return state_.model.new_head && state_.steps == 0; })) return;
@@ -91,7 +91,7 @@ class Preparation {
     if (!plan) return;
     state_.model.use([&] {
       state_.check_current();
-      state_.replace_head(plan->head);
+      replace_head(state_, plan->head);
       state_.forget_optimizer();
       remember(state_.model.proto, {.classes = plan->classes});
     });
@@ -111,7 +111,7 @@ class Preparation {
                       "trains them");
         state_.options.lora.emplace();
         state_.has_own_lora = true;
-        state_.reselect();
+        reselect(state_);
       }
       if (state_.has_own_lora)
         say("the layers' weights are quantized, so LoRA is trained over them");

@@ -117,7 +117,9 @@ Recipe choose_recipe(const Model::State& model, const std::vector<const onnx::We
   return recipe;
 }
 
-double Recipe::step_lr() const { return std::min(base_lr / 2, AdamW().lr); }
+double Recipe::step_lr() const {
+  return std::min(base_lr / 2, optimizer_named("adamw").options.number("lr"));
+}
 
 void Recipe::plan(std::optional<int64_t> updates, int64_t samples_per_update) {
   decays = updates.has_value();

@@ -7,6 +7,7 @@
 #include "onnx/edit/scaling.hpp"
 #include "train/defaults/learned.hpp"
 #include "train/fit/epoch_metrics.hpp"
+#include "train/optimizers/update.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -136,8 +137,7 @@ bool move_into_weights(Trainer::State& state, onnx::Scaling& scaling) {
 }
 
 bool is_regression(const Loss& loss) {
-  return std::holds_alternative<MSE>(loss) || std::holds_alternative<L1>(loss) ||
-         std::holds_alternative<Huber>(loss);
+  return loss.name != "auto" && loss_kind(loss.name).labels == LossKind::Quantities;
 }
 
 }  // namespace
@@ -163,11 +163,8 @@ std::string standardize(Trainer::State& state, const data::Loader& loader,
       if (is_table || was_scaled[onnx::Scaling::Input] || age_of(model) != Age::Learned)
         columns = scaling_for_input(input, loader.array(input.name), layers);
     }
-    // Only Adam's steps are indifferent to the scale of the gradients.
-    const Optimizer& optimizer = *state.options.optimizer;
-    const bool is_adam =
-        std::holds_alternative<AdamW>(optimizer) || std::holds_alternative<Adam>(optimizer);
-    if (is_adam && labels.rank() > 0 && labels.rank() <= 2 &&
+    if (optimizer_kind(state.options.optimizer->name).traits.ignores_gradient_scale &&
+        labels.rank() > 0 && labels.rank() <= 2 &&
         labels.size() / labels.shape()[0] == wanted.outputs &&
         (!output.shape || output.shape->size() <= 2) && is_float(output.dtype))
       target = scaling_for_target(graph, output.name, labels);
@@ -178,7 +175,7 @@ std::string standardize(Trainer::State& state, const data::Loader& loader,
   const Metrics metrics = metrics_of(state, evaluated(state, sample, nullptr, &confusion));
   const Tensor sampled = sample.array(judged->keys()[0]);
   return model.use([&] {
-    const bool is_mse = std::holds_alternative<MSE>(judged->loss());
+    const bool is_mse = judged->loss().name == "mse";
     // L1 and Huber are about the size of an error, and not of its square.
     const Metrics squared{{"loss", 1.5 * std::pow(metrics.at("loss"), 2)}};
     const bool works =

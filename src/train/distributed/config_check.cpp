@@ -4,8 +4,8 @@
 #include "core/random.hpp"
 #include "core/text.hpp"
 #include "onnxgrad/threads.hpp"
+#include "options/schema.hpp"
 #include "passes/pipeline.hpp"
-#include "train/optimizers/update.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -50,55 +50,43 @@ std::string digest_of(const Model::State& model) {
   return digest.text();
 }
 
-template <class T>
-std::string as_text(const T& value) {
-  if constexpr (requires { value.has_value(); }) {
-    return value ? as_text(*value) : "none";
-  } else if constexpr (requires { value.index(); }) {
-    return std::visit([](const auto& each) { return as_text(each); }, value);
-  } else if constexpr (std::is_same_v<T, LossSum>) {
-    std::string text;
-    for (const auto& [weight, loss] : value)
-      text += fmt::format("+ {} {} {}", weight, name_of(loss), as_text(loss));
-    return text;
-  } else if constexpr (std::is_same_v<T, LossGraph>) {
-    return digest_of(value.model.state());
-  } else if constexpr (fmt::is_formattable<T>::value) {
-    return fmt::format("{}", value);
-  } else {
-    std::string text;
-#define ONNXGRAD_FIELD(field)              \
-  if constexpr (requires { value.field; }) \
-  text += fmt::format("{}={} ", #field, as_text(value.field))
-    ONNXGRAD_FIELD(name);
-    ONNXGRAD_FIELD(output);
-    ONNXGRAD_FIELD(labels);
-    ONNXGRAD_FIELD(ignore_index);
-    ONNXGRAD_FIELD(label_smoothing);
-    ONNXGRAD_FIELD(weight);
-    ONNXGRAD_FIELD(axis);
-    ONNXGRAD_FIELD(shift);
-    ONNXGRAD_FIELD(finds_shift);
-    ONNXGRAD_FIELD(delta);
-    ONNXGRAD_FIELD(temperature);
-    ONNXGRAD_FIELD(pooling);
-    ONNXGRAD_FIELD(peak);
-    ONNXGRAD_FIELD(steps);
-    ONNXGRAD_FIELD(warmup);
-    ONNXGRAD_FIELD(final);
-    ONNXGRAD_FIELD(every);
-    ONNXGRAD_FIELD(factor);
-    ONNXGRAD_FIELD(initial);
-    ONNXGRAD_FIELD(edge);
-    ONNXGRAD_FIELD(threshold);
-    ONNXGRAD_FIELD(period);
-    ONNXGRAD_FIELD(track);
-    ONNXGRAD_FIELD(schedule);
-    ONNXGRAD_FIELD(groups);
-    ONNXGRAD_FIELD(adjust_lr_fn);
-#undef ONNXGRAD_FIELD
-    return text;
+template <class Options>
+void add_fields(Config& config, Options options) {
+  for (const Field& field : fields_of(options)) {
+    // Only rank 0 uses a path.
+    if (field.type == Option::Path) {
+      config.emplace_back("having a " + field.name, to_string(!field.is_unset_by_default()));
+    } else if (!field.rules.is_local) {
+      config.emplace_back(field.name, to_string(field.initial));
+    }
   }
+}
+
+/// Whichever alternative it holds, and that one's options.
+template <class Variant>
+std::string variant_text(const Variant& variant) {
+  Config config;
+  std::visit(
+      [&]<class T>(const T& held) {
+        if constexpr (std::is_arithmetic_v<T>) {
+          config.emplace_back("fixed", to_string(held));
+        } else if constexpr (!std::is_empty_v<T>) {
+          add_fields(config, held);
+        }
+      },
+      variant);
+  std::string text = fmt::format("kind {}", variant.index());
+  for (const auto& [name, value] : config) text += fmt::format(" {}={}", name, value);
+  return text;
+}
+
+std::string loss_text(const Loss& loss) {
+  std::string text = loss.name + (loss.graph ? " " + digest_of(loss.graph->state()) : "");
+  for (const auto& [name, value] : loss.options)
+    text += fmt::format(" {}={}", name, to_string(value));
+  for (const auto& [weight, term] : loss.terms)
+    text += fmt::format(" + {} {}", weight, loss_text(term));
+  return text;
 }
 
 }  // namespace
@@ -124,37 +112,27 @@ Config config_of(const Model::State& model, const TrainerOptions& options,
   for (const onnx::Weight* weight : trained) names.add(weight->name);
   Config config{{"the release of onnxgrad", version()},
                 {"the instruction set, which ONNXGRAD_ISA chooses", instruction_set()},
-                {"ONNXGRAD_SKIP", as_text(ir::skipped_passes())},
+                {"ONNXGRAD_SKIP", to_string(ir::skipped_passes())},
                 {"the device", model.device.name()},
                 {"the model", digest_of(model)},
                 {"the trained weights", fmt::format("{} ({})", trained.size(), names.text())},
-                {"the loss", fmt::format("{} {}", name_of(options.loss), as_text(options.loss))},
-                {"the optimizer", std::string(name_of(*options.optimizer))},
-                {"the optimizer's schedule or groups", as_text(options.optimizer)},
-                {"choosing the learning rate", as_text(options.choose_lr)},
-                {"seed", as_text(options.seed)},
-                {"precision", std::string(name_of(options.precision))},
-                {"loss_scale", as_text(options.loss_scale)},
-                {"accumulate", as_text(options.accumulate)},
-                {"clip_norm", as_text(options.clip_norm)},
-                {"shard_optimizer", as_text(options.shard_optimizer)}};
-  for (const auto& [name, value] : options_of(*options.optimizer))
-    config.emplace_back(name, as_text(value));
+                {"the loss", loss_text(options.loss)},
+                {"the optimizer", options.optimizer->name},
+                {"the optimizer's schedule", variant_text(options.optimizer->schedule)},
+                {"the optimizer's groups", fmt::format("{}", options.optimizer->groups)},
+                {"choosing the learning rate", to_string(options.choose_lr)},
+                {"loss_scale", variant_text(options.loss_scale)}};
+  add_fields(config, options);
+  for (const auto& [name, value] : options.optimizer->options)
+    config.emplace_back(name, to_string(value));
   return config;
 }
 
 Config config_of(const FitOptions& options) {
-  return {{"epochs", as_text(options.epochs)},
-          {"batch_size", as_text(options.batch_size)},
-          {"standardize", as_text(options.standardize)},
-          {"patience", as_text(options.patience)},
-          {"keep_best", as_text(options.keep_best)},
-          {"having a checkpoint", as_text(!options.checkpoint.empty())},
-          {"checkpoint_every", as_text(options.checkpoint_every)},
-          {"resume", as_text(options.resume)},
-          {"having validation data", as_text(options.validation.has_value())},
-          {"the share for validation", as_text(options.validation_share)},
-          {"having a report", as_text(!options.report.empty())}};
+  Config config{{"having validation data", to_string(options.validation.has_value())},
+                {"the fraction for validation", to_string(option_value(options.validation_share))}};
+  add_fields(config, options);
+  return config;
 }
 
 std::string digest_of(const Tensors& batch) {

@@ -23,7 +23,7 @@ Replication::Replication(Replicas& all, std::unique_ptr<Links> links, const onnx
       is_sharded_(options.shard_optimizer),
       edges_(trained.size()) {
   fill_buckets(graph);
-  choose_owners(is_sharded_ && needs_whole_tensors(*options.optimizer));
+  choose_owners(is_sharded_ && optimizer_kind(options.optimizer->name).traits.needs_whole_tensors);
 }
 
 void Replication::fill_buckets(const onnx::GraphProto& graph) {

@@ -5,6 +5,7 @@
 #include "onnx/parameters/weights.hpp"
 #include "onnxgrad/trainer.hpp"
 #include "runtime/exchange.hpp"
+#include "train/step/accumulator.hpp"
 
 namespace onnxgrad {
 
@@ -49,10 +50,5 @@ class Replication {
   std::vector<Edges> edges_;  // For each weight.
   std::vector<std::string> parts_;
 };
-
-/// Among a trainer's sums.
-inline std::string gradient_key(const std::string& part, const onnx::Weight& weight) {
-  return part + "/gradient/" + weight.name;
-}
 
 }  // namespace onnxgrad

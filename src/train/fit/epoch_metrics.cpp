@@ -9,6 +9,7 @@
 #include "train/defaults/class_order.hpp"
 #include "train/distributed/config_check.hpp"
 #include "train/preprocessing.hpp"
+#include "train/reselection.hpp"
 
 namespace onnxgrad {
 
@@ -16,11 +17,11 @@ using State = Trainer::State;
 
 namespace {
 
-void pool_totals(Replicas& replicas, Totals& totals, Confusion* confusion) {
+void pool_totals(Strategy& strategy, Totals& totals, Confusion* confusion) {
   std::vector<double>& numbers = totals.terms;
   numbers.insert(numbers.end(),
                  {totals.correct, totals.counted, static_cast<double>(totals.batches)});
-  sum_over(replicas, "evaluating", numbers);
+  strategy.sum("evaluating", numbers);
   totals.correct = numbers.end()[-3];
   totals.counted = numbers.end()[-2];
   totals.batches = static_cast<int64_t>(numbers.back());
@@ -29,7 +30,7 @@ void pool_totals(Replicas& replicas, Totals& totals, Confusion* confusion) {
   std::string own;
   for (const auto& [pair, count] : std::exchange(*confusion, {}))
     own += fmt::format("{} {} {} ", pair.first, pair.second, count);
-  for (const std::string& text : replicas.gather("the confusion matrix", own)) {
+  for (const std::string& text : strategy.gather("the confusion matrix", own)) {
     std::istringstream theirs(text);
     for (int64_t actual = 0, predicted = 0, count = 0; theirs >> actual >> predicted >> count;)
       (*confusion)[{actual, predicted}] += count;
@@ -39,7 +40,7 @@ void pool_totals(Replicas& replicas, Totals& totals, Confusion* confusion) {
 }  // namespace
 
 void tell(const State& state, const std::string& line) {
-  if (state.is_leader()) std::fputs((printable(line) + "\n").c_str(), stderr);
+  if (state.strategy->is_leader()) std::fputs((printable(line) + "\n").c_str(), stderr);
 }
 
 UsingLabels::UsingLabels(State& state, const data::Loader& loader) : state_(state) {
@@ -48,28 +49,29 @@ UsingLabels::UsingLabels(State& state, const data::Loader& loader) : state_(stat
     if (const Tensor all = loader.array(key); all.defined()) labels[key] = all;
   }
   state.model.use([&] {
-    state.all_labels = std::move(labels);
-    state.set_classes(loader.samples().preprocessing.classes);
+    state.inputs.all_labels = std::move(labels);
+    set_classes(state, loader.samples().preprocessing.classes);
   });
 }
 
 UsingLabels::~UsingLabels() {  // NOLINT(bugprone-exception-escape): only if memory has run out.
   const std::lock_guard lock(state_.model.mutex);
-  state_.all_labels.clear();
-  state_.set_classes(preprocessing_of(state_.model.proto).classes);
+  state_.inputs.all_labels.clear();
+  set_classes(state_, preprocessing_of(state_.model.proto).classes);
 }
 
 data::Loader open_loader(const State& state, const Data& data, const data::Wanted& wanted,
                          const char* purpose) {
   data::Loader loader(data, wanted, purpose);
   for (const std::string& cause : loader.samples().skipped) tell(state, "skipping " + cause);
-  if (state.replicas == nullptr) return loader;
+  if (state.strategy->size() == 1) return loader;
   const std::string contents = loader.batch_count() ? fmt::format("{} samples ({})", loader.size(),
                                                                   digest_of(loader.sample(64)))
                                                     : "batches of its own";
-  check_same_config(*state.replicas,
-                    {{fmt::format("{}, which each must have all of", purpose), contents}});
-  loader.take_part(state.replicas->rank(), state.replicas->size());
+  state.strategy->check_same([&]() -> Config {
+    return {{fmt::format("{}, which each must have all of", purpose), contents}};
+  });
+  loader.take_part(state.strategy->rank(), state.strategy->size());
   return loader;
 }
 
@@ -92,15 +94,15 @@ Metrics metrics_of(const State& state, const Totals& totals, const std::string& 
 
 void add_results(const std::vector<Tensor>& results, Totals& totals, Confusion* confusion) {
   if (results.empty()) return;
-  const double* terms = results[State::Terms].data<double>();
+  const double* terms = results[result::kTerms].data<double>();
   for (size_t i = 0; i < totals.terms.size(); i += 2) {
     totals.terms[i] += sum_of_term(terms + i);
     totals.terms[i + 1] += terms[i + 1];
   }
-  if (results.size() <= State::Actual) return;
-  const int64_t* predicted = results[State::Predicted].data<int64_t>();
+  if (results.size() <= result::kActual) return;
+  const int64_t* predicted = results[result::kPredicted].data<int64_t>();
   for (const int64_t actual :
-       std::span(results[State::Actual].data<int64_t>(), results[State::Actual].size())) {
+       std::span(results[result::kActual].data<int64_t>(), results[result::kActual].size())) {
     totals.correct += actual == *predicted ? 1 : 0;
     totals.counted += actual >= 0 ? 1 : 0;
     if (confusion != nullptr && actual >= 0) ++(*confusion)[{actual, *predicted}];
@@ -136,11 +138,11 @@ Totals evaluated(State& state, const data::Loader& loader,
   for (const NextBatch next = loader.start({}); const std::optional<Tensors> batch = next();) {
     if (between_steps) between_steps();
     on_next_batch(state, loader, totals, [&] {
-      add_results(state.run(State::Purpose::Evaluate, *batch, {}), totals, confusion);
+      add_results(state.run(Purpose::Evaluate, *batch, {}), totals, confusion);
     });
     ++totals.batches;
   }
-  if (state.replicas != nullptr) pool_totals(*state.replicas, totals, confusion);
+  pool_totals(*state.strategy, totals, confusion);
   require_batches(loader, totals);
   return totals;
 }
@@ -149,12 +151,13 @@ Metrics Trainer::evaluate(const Data& data, std::optional<int64_t> batch_size,
                           const std::function<void()>& between_steps) {
   State& state = *state_;
   Metrics metrics;
-  together(state.replicas, "evaluating", [&] {
+  state.strategy->together("evaluating", [&] {
     const data::Wanted wanted = state.model.use([&] { return state.wanted_data(data, false); });
     data::Loader loader = open_loader(state, data, wanted, "the data");
     loader.set_batch_size(batch_size ? *batch_size : choose_batch_size(state, loader, false));
-    if (state.replicas != nullptr)
-      check_same_config(*state.replicas, {{"batch_size", std::to_string(loader.batch_size())}});
+    state.strategy->check_same([&]() -> Config {
+      return {{"batch_size", std::to_string(loader.batch_size())}};
+    });
     const UsingLabels labels(state, loader);
     const bool is_guessed = is_order_guessed(state, loader, wanted);
     Confusion confusion;

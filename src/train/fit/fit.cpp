@@ -4,6 +4,7 @@
 
 #include "core/checksum.hpp"
 #include "core/random.hpp"
+#include "options/schema.hpp"
 #include "train/checkpoint/run_saver.hpp"
 #include "train/defaults/preparation.hpp"
 #include "train/distributed/config_check.hpp"
@@ -12,6 +13,7 @@
 #include "train/preprocessing.hpp"
 #include "train/report/progress.hpp"
 #include "train/report/report.hpp"
+#include "train/reselection.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -20,16 +22,12 @@ using State = Trainer::State;
 
 /// As this replica is to follow them.
 FitOptions checked(FitOptions options, const State& state) {
-  if (options.epochs < 0) fail("epochs must not be negative, but is {}", options.epochs);
-  for (const auto& [name, value] :
-       {std::pair("patience", options.patience), {"checkpoint_every", options.checkpoint_every}}) {
-    if (value.value_or(1) < 1) fail("{} must be at least 1, but is {}", name, value.value_or(1));
-  }
+  check_fields(options);
   if (options.validation && options.validation_share)
     fail("there is both validation data and a share to hold out");
   if (state.is_fitting) fail("fit is already running on this trainer");
-  if (state.replicas != nullptr) check_same_config(*state.replicas, config_of(options));
-  options.progress = options.progress && state.is_leader();
+  state.strategy->check_same([&] { return config_of(options); });
+  options.progress = options.progress && state.strategy->is_leader();
   return options;
 }
 
@@ -44,7 +42,8 @@ class Fit {
         data_((saver_.resume(), prepare_run(state, data, options_))),
         labels_(state, loader_),
         watch_(state) {
-    if (!options.report.empty() && state.is_leader()) report_.emplace(state, options_, loader_);
+    if (!options.report.empty() && state.strategy->is_leader())
+      report_.emplace(state, options_, loader_);
     // Only Batches differ in number, and a replica whose own have run out goes on with empty ones.
     std::optional<int64_t> batches =
         loader_.batch_count() ? loader_.batch_count() : options.batches;
@@ -60,18 +59,18 @@ class Fit {
   ~Fit() {  // NOLINT(bugprone-exception-escape): only if memory has run out.
     const std::lock_guard lock(state_.model.mutex);
     state_.is_fitting = false;
-    state_.follow_recipe();
+    follow_recipe(state_);
   }
   Fit(const Fit&) = delete;
   Fit& operator=(const Fit&) = delete;
 
   std::vector<Metrics> run() {
     try {
-      together(state_.replicas, "fit", [&] {
+      state_.strategy->together("fit", [&] {
         while (epochs_done() < options_.epochs && !is_out_of_patience()) run_epoch();
       });
       if (keeps_best()) state_.owner.set(place_->best);
-      together(state_.replicas, "the end of fit", [&] {
+      state_.strategy->together("the end of fit", [&] {
         if (options_.on_end) options_.on_end();
         if (report_) report_->write(place_->history);
       });
@@ -104,8 +103,7 @@ class Fit {
     const bool is_in_data = says(": input \"") || says(": the batch's \"");
     const bool has_diverged = says(kUpdatesNotFinite) || (says(kLossNotFinite) && !is_in_data);
     // A run that diverges at once has learned nothing.
-    if (trainer_.steps() > (has_diverged ? 2 : 0) ||
-        (state_.replicas != nullptr && state_.replicas->were_interrupted()))
+    if (trainer_.steps() > (has_diverged ? 2 : 0) || state_.strategy->was_interrupted())
       saver_.save_early(has_diverged);
   } catch (const Error& second) {
     if (second.what() != std::string_view(error.what()))
@@ -114,8 +112,7 @@ class Fit {
 
   /// Over the replicas.
   int64_t largest(int64_t own) const {
-    if (state_.replicas == nullptr) return own;
-    for (const std::string& theirs : state_.replicas->gather("fit", std::to_string(own)))
+    for (const std::string& theirs : state_.strategy->gather("fit", std::to_string(own)))
       own = std::max<int64_t>(own, std::stoll(theirs));
     return own;
   }
@@ -183,7 +180,7 @@ class Fit {
         std::exchange(state_.most_momentum, momentum) != momentum && has_statistics() ? 1 : 0;
     state_.resumes = false;
     state_.is_fitting = true;
-    state_.follow_recipe();
+    follow_recipe(state_);
     if (state_.lr.is_open()) state_.lr.length = updates.value_or(0);
     if (!options_.progress || !recipe || !std::isnan(state_.lr.chosen)) return;
     tell(state_,
@@ -205,8 +202,9 @@ class Fit {
   Metrics training_metrics() const {
     return state_.model.use([&] {
       Metrics metrics = metrics_of(state_, place_->epoch);
-      if (state_.nonfinite_steps > 0)
-        metrics["nonfinite_steps"] = static_cast<double>(state_.nonfinite_steps);
+      // The end of an epoch has read it anew.
+      if (const int64_t count = state_.nonfinite.last_total(); count > 0)
+        metrics["nonfinite_steps"] = static_cast<double>(count);
       if (!state_.scaler.is_active()) return metrics;
       metrics["loss_scale"] = state_.scaler.scale();
       metrics["skipped_steps"] = static_cast<double>(state_.scaler.skipped);
@@ -220,21 +218,21 @@ class Fit {
     int64_t samples = 0;
     on_next_batch(state_, loader_, totals, [&] {
       watch_.before_step(batch);
-      const Timing timing(state_.programs, report_ && report_->wants_times());
+      const Timing timing(state_.runner.programs, report_ && report_->wants_times());
       const double lr = state_.lr.after(state_.steps), scale = state_.scaler.scale();
-      const std::vector<Tensor>& results = state_.run(State::Purpose::Step, batch, {});
-      const double loss = results[State::LossValue].item();
+      const std::vector<Tensor>& results = state_.run(Purpose::Step, batch, {});
+      const double loss = results[result::kLoss].item();
       if (std::isfinite(loss)) add_results(results, totals);
       totals.had_no_loss = totals.had_no_loss || !std::isfinite(loss);
       ++totals.batches;
       watch_.after_step(batch);
       if (!std::exchange(has_stepped_, true)) {
         remember(state_.model.proto, loader_.samples().preprocessing);
-        if (options_.progress && state_.predicts_next_token)
+        if (options_.progress && state_.inputs.predicts_next_token)
           tell(state_, "each position learns to predict the next token");
       }
       if (report_) report_->add_step(loss, lr, scale);
-      samples = state_.samples_fed();
+      samples = state_.strategy->samples();
     });
     return samples;
   }
@@ -257,7 +255,7 @@ class Fit {
     require_batches(loader_, totals);
     require_labels(state_, loader_, totals);
     state_.model.use([&] {
-      state_.apply_pending();
+      if (state_.accumulator.pending > 0) state_.strategy->apply_pending();
       watch_.after_epoch(epochs_done() + 1 == options_.epochs);
     });
   }
@@ -322,7 +320,7 @@ class Fit {
 
 std::vector<Metrics> Trainer::fit(const Data& data, const FitOptions& options) {
   std::optional<Fit> fit;
-  together(state_->replicas, "starting fit", [&] { fit.emplace(*this, *state_, data, options); });
+  state_->strategy->together("starting fit", [&] { fit.emplace(*this, *state_, data, options); });
   return fit->run();
 }
 

@@ -14,10 +14,11 @@ bool has_nonzero(const Tensor& dense) {
 }
 
 bool keeps_only_gradients(const Optimizer& optimizer) {
-  std::map<std::string, double> options = options_of(optimizer);
-  if (std::holds_alternative<SGD>(optimizer) && options["momentum"] == 0) return false;
-  return options["weight_decay"] == 0 || std::holds_alternative<AdamW>(optimizer) ||
-         needs_whole_tensors(optimizer);
+  const OptionValues& options = optimizer.options;
+  if (optimizer.name == "sgd" && options.number("momentum") == 0)
+    return false;  // It keeps nothing.
+  return !options.has("weight_decay") || options.number("weight_decay") == 0 ||
+         optimizer_kind(optimizer.name).traits.decouples_decay;
 }
 
 }  // namespace
@@ -27,19 +28,24 @@ GradientWatch::GradientWatch(Trainer::State& state)
       state_shows_gradients_(keeps_only_gradients(*state.options.optimizer)),
       has_seen_gradient_(state.steps > 0 && !state_shows_gradients_),
       first_step_(state.steps),
-      first_nonfinite_(state.nonfinite_steps),
-      nonfinite_(state.nonfinite_steps) {}
+      first_nonfinite_(state.nonfinite.total()),
+      nonfinite_(state.nonfinite.total()) {}
 
 void GradientWatch::before_step(const Tensors& batch) {
   if (has_seen_gradient_ || state_shows_gradients_) return;
-  const std::vector<Tensor> results =
-      std::exchange(state_.run(Trainer::State::Purpose::Gradients, batch, {}), {});
+  const std::vector<Tensor> results = std::exchange(state_.run(Purpose::Gradients, batch, {}), {});
   has_seen_gradient_ =
-      std::any_of(results.begin() + Trainer::State::FirstGradient, results.end(), has_nonzero);
+      std::any_of(results.begin() + result::kFirstGradient, results.end(), has_nonzero);
 }
 
 void GradientWatch::after_step(const Tensors& batch) {
-  if (std::exchange(nonfinite_, state_.nonfinite_steps) == state_.nonfinite_steps) return;
+  // Reading the count makes a GPU wait, so a run that has begun well goes by the occasional
+  // reading.
+  const bool is_healthy = state_.steps - first_step_ > NonfiniteUpdates::kMostInARow &&
+                          state_.nonfinite.last_total() == first_nonfinite_;
+  if (is_healthy) return;
+  if (const int64_t count = state_.nonfinite.total(); std::exchange(nonfinite_, count) == count)
+    return;
   faulty_batch_.clear();
   for (const auto& [name, array] : batch)
     faulty_batch_[name] = array.defined() ? array.clone() : array;
@@ -47,9 +53,9 @@ void GradientWatch::after_step(const Tensors& batch) {
 
 void GradientWatch::after_epoch(bool is_last) {
   const int64_t steps = state_.steps - first_step_,
-                faulty = state_.nonfinite_steps - first_nonfinite_;
+                faulty = state_.nonfinite.total() - first_nonfinite_;
   if (2 * faulty > steps && (faulty >= 3 || (is_last && faulty == steps)))
-    state_.fail_on_gradients(faulty_batch_, fmt::format("{} of {} steps", faulty, steps));
+    state_.runner.fail_on_gradients(faulty_batch_, fmt::format("{} of {} steps", faulty, steps));
   if (has_seen_gradient_ || steps == 0 || faulty > 0) return;
   std::vector<double> found{0};
   for (const Tensors& memory : state_.optimizer_memory) {
@@ -57,7 +63,7 @@ void GradientWatch::after_epoch(bool is_last) {
       if (state_shows_gradients_ && found[0] == 0 && has_nonzero(entry.second)) found[0] = 1;
     }
   }
-  if (state_.replicas != nullptr) sum_over(*state_.replicas, "looking for gradients", found);
+  state_.strategy->sum("looking for gradients", found);
   has_seen_gradient_ = found[0] > 0;
   if (!has_seen_gradient_)
     fail(

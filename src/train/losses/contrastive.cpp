@@ -12,11 +12,11 @@ namespace {
 using namespace ir;
 
 /// One vector for each sample. Texts are [samples, positions, features], and images channels-first.
-Value pooled(const Contrastive& options, Value x, Value mask) {
+Value pooled(const OptionValues& options, Value x, Value mask) {
   if (x.rank() < 2) fail("the output {} has no vector for each sample", x.shape());
   if (x.rank() == 2) return x;
   if (x.rank() > 3) x = transpose_matrix(join_axes(x, 2, x.rank() - 2));
-  if (options.pooling == "cls") return pick(x, 1, 0);
+  if (options.text("pooling") == "cls") return pick(x, 1, 0);
   if (!mask || mask.shape() != Shape{x.size(0), x.size(1)}) return squeeze(mean(x, {1}), 1);
   const Value seen = unsqueeze(cast(mask, x.dtype()), 2);
   return squeeze(sum(x * seen, {1}) / maximum(sum(seen, {1}), 1e-9), 1);
@@ -24,8 +24,9 @@ Value pooled(const Contrastive& options, Value x, Value mask) {
 
 }  // namespace
 
-Score contrastive_score(const Contrastive& options, Value output, Value mask, Value labels) {
-  const Value x = pooled(options, widen(output), mask);
+Score contrastive_score(const LossInputs& given) {
+  const OptionValues& options = given.options;
+  const Value x = pooled(options, widen(given.output), given.attention_mask), labels = given.labels;
   const int64_t samples = x.size(0);
   if (labels.size() != samples)
     fail("it needs one label for each of {} samples, but the labels have the shape {}", samples,
@@ -35,10 +36,11 @@ Score contrastive_score(const Contrastive& options, Value output, Value mask, Va
   const Value itself = equal(iota_along(cosines, 0), iota_along(cosines, 1));
   const Value partners = logical_and(
       equal(reshape(labels, {samples, 1}), reshape(labels, {1, samples})), logical_not(itself));
-  const Value shares = log_softmax(select(itself, -1e30, widen(cosines) / options.temperature), 1);
-  const Value counts = sum(cast(partners, shares.dtype()), {1});
-  const Value anchors = sum_all(cast(counts > 0, shares.dtype()));
-  const Value losses = -sum(select(partners, shares, 0), {1}) / maximum(counts, 1);
+  const Value log_probabilities =
+      log_softmax(select(itself, -1e30, widen(cosines) / options.number("temperature")), 1);
+  const Value counts = sum(cast(partners, log_probabilities.dtype()), {1});
+  const Value anchors = sum_all(cast(counts > 0, log_probabilities.dtype()));
+  const Value losses = -sum(select(partners, log_probabilities, 0), {1}) / maximum(counts, 1);
   return {sum_all(losses) / maximum(anchors, 1), anchors, {}, {}};
 }
 

@@ -1,12 +1,10 @@
 // The supervised contrastive loss.
 #pragma once
 
-#include "train/losses/loss_term.hpp"
+#include "train/losses/losses.hpp"
 
 namespace onnxgrad {
 
-/// `mask` may be absent.
-Score contrastive_score(const Contrastive& options, ir::Value output, ir::Value mask,
-                        ir::Value labels);
+Score contrastive_score(const LossInputs& given);
 
 }  // namespace onnxgrad

@@ -118,13 +118,13 @@ Value best_class(Value scores) {
   return squeeze(arg_reduce(Combiner::Max, scores, scores.rank() - 1), -1);
 }
 
-Value class_weights(const CrossEntropy& options, Value logits) {
-  if (options.weight.empty()) return {};
-  if (std::ssize(options.weight) != logits.size(-1)) {
-    fail("there are {} classes, but {} weights", logits.size(-1), options.weight.size());
+Value class_weights(const OptionValues& options, Value logits) {
+  if (options.numbers("weight").empty()) return {};
+  if (std::ssize(options.numbers("weight")) != logits.size(-1)) {
+    fail("there are {} classes, but {} weights", logits.size(-1), options.numbers("weight").size());
   }
   return logits.graph().constant(
-      Tensor::from({logits.size(-1)}, options.weight).astype(wide(logits.dtype())));
+      Tensor::from({logits.size(-1)}, options.numbers("weight")).astype(wide(logits.dtype())));
 }
 
 /// For each position, the weighted sum of `shares` times the classes' negative log probabilities.
@@ -134,11 +134,11 @@ Value soft_loss(Value logits, Value shares, Value weights) {
   return -squeeze(sum(terms, {logits.rank() - 1}), -1);
 }
 
-Score with_probabilities(const CrossEntropy& options, Value logits, Value labels) {
-  if (options.shift != 0) fail("shift needs class indices as labels");
+Score with_probabilities(const OptionValues& options, Value logits, Value labels) {
+  if (options.integer("shift") != 0) fail("shift needs class indices as labels");
   Value shares = cast(labels, wide(logits.dtype()));
   check_within(shares, 0, 1, "the labels have the output's shape, but {} is not a probability");
-  const double smoothing = options.label_smoothing;
+  const double smoothing = options.number("label_smoothing");
   shares = shares * (1 - smoothing) + smoothing / static_cast<double>(logits.size(-1));
   const Value losses = soft_loss(logits, shares, class_weights(options, logits));
   const Value positions =
@@ -147,30 +147,30 @@ Score with_probabilities(const CrossEntropy& options, Value logits, Value labels
           best_class(logits), best_class(labels)};
 }
 
-Score with_indices(const CrossEntropy& options, Value logits, Value given) {
+Score with_indices(const OptionValues& options, Value logits, Value given) {
   Graph& graph = logits.graph();
   if (is_float(given.dtype())) {
     check_within(select(equal(given, floor(given)), 0, given), 0, 0,
                  "the label {} is not a class index");
   }
   given = reshape(cast(given, DType::Int64), {logits.shape().begin(), logits.shape().end() - 1});
-  if (options.shift != 0) {
+  if (options.integer("shift") != 0) {
     if (given.rank() < 2)
       fail("shift needs labels with an axis of positions, but they are {}", given.shape());
     // The labels move, and not the far larger logits.
     std::vector<int64_t> before(given.rank(), 0);
     std::vector<int64_t> after = before;
-    after.back() = std::min(options.shift, given.size(-1));
+    after.back() = std::min(options.integer("shift"), given.size(-1));
     before.back() = -after.back();
     given = pad(given, before, after,
-                scalar(graph, DType::Int64, static_cast<double>(options.ignore_index)));
+                scalar(graph, DType::Int64, static_cast<double>(options.integer("ignore_index"))));
   }
   const DType dtype = wide(logits.dtype());
   const Value weights = class_weights(options, logits);
   const Labels labels =
-      checked_labels(given, logits.size(-1), options.ignore_index, weights, dtype);
+      checked_labels(given, logits.size(-1), options.integer("ignore_index"), weights, dtype);
   Value losses = labels.weigh(cross_entropy(logits, labels.classes).loss);
-  if (const double smoothing = options.label_smoothing; smoothing != 0) {
+  if (const double smoothing = options.number("label_smoothing"); smoothing != 0) {
     const Value share = scalar(graph, dtype, smoothing / static_cast<double>(logits.size(-1)));
     losses = losses * (1 - smoothing) + select(labels.valid, soft_loss(logits, share, weights), 0);
   }
@@ -202,17 +202,22 @@ std::optional<Logits> final_softmax(Value y) {
   return Logits{logits, *axis};
 }
 
-Score cross_entropy_score(CrossEntropy& options, const ValueInfo& declared, Value output,
-                          Value labels) {
+Score cross_entropy_score(const LossInputs& given) {
+  OptionValues& options = given.options;
+  const ValueInfo& declared = given.declared;
+  Value output = given.output, labels = given.labels;
   if (const std::optional<Logits> peeled = final_softmax(output)) {
-    if (options.axis && normalize_axis(*options.axis, output.rank()) != peeled->axis) {
-      fail("axis is {}, but the final softmax is along axis {}", *options.axis, peeled->axis);
+    if (options.has("axis") &&
+        normalize_axis(options.integer("axis"), output.rank()) != peeled->axis) {
+      fail("axis is {}, but the final softmax is along axis {}", options.integer("axis"),
+           peeled->axis);
     }
     output = peeled->value;
-    options.axis = peeled->axis;
+    options["axis"] = peeled->axis;
   }
-  if (!options.axis) options.axis = find_class_axis(declared, output.shape(), labels.shape());
-  const int axis = normalize_axis(*options.axis, output.rank());
+  if (!options.has("axis"))
+    options["axis"] = find_class_axis(declared, output.shape(), labels.shape());
+  const int axis = normalize_axis(options.integer("axis"), output.rank());
   if (output.size(axis) < 2 || (output.rank() == 1 && labels.rank() == 1 &&
                                 is_integer(labels.dtype()) && labels.size() > 1)) {
     fail(

@@ -1,7 +1,7 @@
 // Cross-entropy, and finding the logits under a model's last activation.
 #pragma once
 
-#include "train/losses/loss_term.hpp"
+#include "train/losses/losses.hpp"
 
 namespace onnxgrad {
 
@@ -18,8 +18,7 @@ struct Logits {
 /// What feeds a final Softmax or LogSoftmax, arranged as `y` is.
 std::optional<Logits> final_softmax(ir::Value y);
 
-/// Fills in `options.axis`, if that is open.
-Score cross_entropy_score(CrossEntropy& options, const ValueInfo& declared, ir::Value output,
-                          ir::Value labels);
+/// Fills in the option `axis`, if that is open.
+Score cross_entropy_score(const LossInputs& given);
 
 }  // namespace onnxgrad

@@ -1,4 +1,4 @@
-// Choosing a loss, and those that compare element by element.
+// What one loss reads, and choosing the automatic one.
 #include "train/losses/loss_term.hpp"
 
 #include <algorithm>
@@ -8,7 +8,6 @@
 #include "graph/builders.hpp"
 #include "onnx/edit/editing.hpp"
 #include "train/feed.hpp"
-#include "train/losses/contrastive.hpp"
 #include "train/losses/cross_entropy.hpp"
 #include "train/losses/labels.hpp"
 
@@ -16,54 +15,6 @@ namespace onnxgrad {
 namespace {
 
 using namespace ir;
-
-// In the order of the variant.
-constexpr std::array<std::string_view, std::variant_size_v<Loss>> kLossNames{
-    "auto", "none",  "cross_entropy", "binary_cross_entropy", "mse",
-    "l1",   "huber", "output",        "contrastive",          "graph",
-    "sum"};
-
-Value count_of(Graph& graph, int64_t count) {
-  return scalar(graph, DType::Float64, static_cast<double>(count));
-}
-
-Score mean_of(Value losses) {
-  return {sum_all(losses) / static_cast<double>(std::max<int64_t>(losses.size(), 1)),
-          count_of(losses.graph(), losses.size()),
-          {},
-          {}};
-}
-
-Score mean_over_samples(Value losses, int64_t samples) {
-  return {mean_of(widen(losses)).loss, count_of(losses.graph(), samples), {}, {}};
-}
-
-/// Labels never broadcast. They may only have more or fewer axes of size 1.
-Value targets_for(Value output, Value labels) {
-  Shape wanted = output.shape();
-  Shape given = labels.shape();
-  std::erase(wanted, 1);
-  std::erase(given, 1);
-  if (wanted != given) {
-    fail("the labels have the shape {}, but the output has {}", labels.shape(), output.shape());
-  }
-  return cast(reshape(labels, output.shape()), wide(output.dtype()));
-}
-
-Value sigmoid_operand(Value y) {
-  return before_final(y, [](const Node& node) { return node.is(ScalarOp::Sigmoid); });
-}
-
-Score binary_cross_entropy(Value output, Value labels) {
-  const Value targets = targets_for(output, labels);
-  check_within(targets, 0, 1, "the label {} is not between 0 and 1");
-  const Value peeled = sigmoid_operand(output);
-  const Value logits = widen(peeled ? peeled : output);
-  Score score = mean_of(maximum(logits, 0) - logits * targets + log1p(exp(-abs(logits))));
-  score.predicted = cast(logits > 0, DType::Int64);
-  score.actual = cast(targets > 0.5, DType::Int64);
-  return score;
-}
 
 /// Two probabilities that add up to one, as scikit-learn's binary classifiers make them from a
 /// sigmoid, are a softmax.
@@ -83,19 +34,21 @@ Value as_softmax(Value output, bool has_opposite_logits) {
 
 /// `all` are the labels that are at hand.
 Loss choose_loss(Value output, Value labels, const Tensor& all, const LabelEvidence& evidence) {
-  if (sigmoid_operand(output)) return BinaryCrossEntropy{};
-  if (final_softmax(output)) return CrossEntropy{};
-  if (evidence.goes_by_type && is_float(labels.dtype())) return MSE{};
+  if (sigmoid_operand(output)) return loss_named("binary_cross_entropy");
+  if (final_softmax(output)) return loss_named("cross_entropy");
+  if (evidence.goes_by_type && is_float(labels.dtype())) return loss_named("mse");
   const LabelSurvey survey(all);
-  if (output.size() != labels.size()) return survey.are_whole ? Loss(CrossEntropy{}) : Loss(MSE{});
+  if (output.size() != labels.size())
+    return survey.are_whole ? loss_named("cross_entropy") : loss_named("mse");
   if (!evidence.class_values.empty() && output.rank() > 0 && output.size() == output.size(0))
-    return BinaryCrossEntropy{};
+    return loss_named("binary_cross_entropy");
   // Floats for a single output are a quantity, whatever their values.
   const bool is_single = output.rank() < 2 || contains(std::span(output.shape()).subspan(1), 1);
-  if (!survey.are_binary || (is_float(labels.dtype()) && (is_single || !survey.vary))) return MSE{};
+  if (!survey.are_binary || (is_float(labels.dtype()) && (is_single || !survey.vary)))
+    return loss_named("mse");
   if (survey.one_hot_axis && output.shape() == labels.shape())
-    return CrossEntropy{.axis = survey.one_hot_axis};
-  return BinaryCrossEntropy{};
+    return completed(Loss("cross_entropy", {{"axis", *survey.one_hot_axis}}));
+  return loss_named("binary_cross_entropy");
 }
 
 /// The position of each label among `values`.
@@ -130,25 +83,6 @@ std::string before_quantizing(const onnx::GraphProto& graph, const std::string& 
   return activates ? node->outputs[0] : output;
 }
 
-void check_options(const Loss& loss) {
-  if (const auto* options = std::get_if<CrossEntropy>(&loss)) {
-    if (!(options->label_smoothing >= 0 && options->label_smoothing <= 1)) {
-      fail("label_smoothing must be from 0 to 1, but is {}", options->label_smoothing);
-    }
-    if (options->shift < 0) fail("shift must not be negative, but is {}", options->shift);
-  }
-  if (const auto* options = std::get_if<Huber>(&loss);
-      options != nullptr && !(options->delta > 0)) {
-    fail("delta must be positive, but is {}", options->delta);
-  }
-  if (const auto* options = std::get_if<Contrastive>(&loss)) {
-    if (!(options->temperature > 0) || std::isinf(options->temperature))
-      fail("temperature must be positive, but is {}", options->temperature);
-    if (options->pooling != "mean" && options->pooling != "cls")
-      fail("pooling must be \"mean\" or \"cls\", but is \"{}\"", options->pooling);
-  }
-}
-
 bool makes(const onnx::GraphProto& graph, const std::string& name) {
   return std::ranges::any_of(
       graph.nodes, [&](const onnx::NodeProto& node) { return contains(node.outputs, name); });
@@ -156,28 +90,15 @@ bool makes(const onnx::GraphProto& graph, const std::string& name) {
 
 }  // namespace
 
-Loss loss_named(std::string_view name) {
-  std::vector<std::string> names;
-  for (const Loss& loss :
-       std::initializer_list<Loss>{CrossEntropy{}, BinaryCrossEntropy{}, MSE{}, L1{}, Huber{},
-                                   Contrastive{}, AutomaticLoss{}}) {
-    if (names.emplace_back(name_of(loss)) == name) return loss;
-  }
-  fail("there is no loss \"{}\": the choices are {}", name, choices_for(name, names));
-}
-
-std::string_view name_of(const Loss& loss) { return kLossNames[loss.index()]; }
-
 LossTerm::LossTerm(Loss loss, const onnx::GraphProto& graph) : loss_(std::move(loss)) {
-  check_options(loss_);
   is_linear_classifier_ =
       std::ranges::count(graph.nodes, "LinearClassifier", &onnx::NodeProto::op_type) != 0;
-  if (const auto* options = std::get_if<LossGraph>(&loss_)) {
+  if (loss_.graph) {
     std::vector<std::string> outputs;
     for (const ValueInfo& info : graph.outputs) outputs.push_back(info.name);
-    for (const ValueInfo& input : options->model.inputs())
+    for (const ValueInfo& input : loss_.graph->inputs())
       (makes(graph, input.name) ? reads_ : keys_).push_back(input.name);
-    if (reads_.empty() || options->model.outputs().empty()) {
+    if (reads_.empty() || loss_.graph->outputs().empty()) {
       fail(
           "the loss graph needs an output, and an input that the model makes: its inputs are {}, "
           "and the model's outputs {}",
@@ -185,35 +106,26 @@ LossTerm::LossTerm(Loss loss, const onnx::GraphProto& graph) : loss_(std::move(l
     }
     return;
   }
-  std::visit(
-      [&]<class Options>(const Options& options) {
-        if constexpr (std::is_same_v<Options, Output>) {
-          output_.name = options.name;
-        } else if constexpr (requires { options.labels; }) {
-          output_.name = options.output;
-          keys_ = {options.labels};
-        }
-      },
-      loss_);
+  output_.name = loss_.options.text(labels() == LossKind::None ? "name" : "output");
+  if (labels() != LossKind::None) keys_ = {loss_.options.text("labels")};
   find_output(graph);
   reads_ = {takes_classes() ? before_quantizing(graph, output_.name) : output_.name};
-  const auto* entropy = std::get_if<CrossEntropy>(&loss_);
-  finds_shift_ = std::holds_alternative<AutomaticLoss>(loss_) ||
-                 (entropy != nullptr && entropy->finds_shift && entropy->shift == 0);
-  if (std::holds_alternative<Contrastive>(loss_) &&
+  finds_shift_ =
+      loss_.name == "auto" || (loss_.name == "cross_entropy" && loss_.options.flag("finds_shift") &&
+                               loss_.options.integer("shift") == 0);
+  if (labels() == LossKind::Groups &&
       std::ranges::count(graph.inputs, "attention_mask", &ValueInfo::name) != 0)
     reads_.emplace_back("attention_mask");
 }
 
-bool LossTerm::takes_classes() const {
-  return std::holds_alternative<AutomaticLoss>(loss_) ||
-         std::holds_alternative<CrossEntropy>(loss_) ||
-         std::holds_alternative<BinaryCrossEntropy>(loss_);
+LossKind::Labels LossTerm::labels() const {
+  return loss_.graph ? LossKind::None : loss_kind(loss_.name).labels;
 }
 
+bool LossTerm::takes_classes() const { return labels() == LossKind::Classes; }
+
 int64_t LossTerm::ignore_index() const {
-  const auto* options = std::get_if<CrossEntropy>(&loss_);
-  return options != nullptr ? options->ignore_index : CrossEntropy().ignore_index;
+  return loss_.options.has("ignore_index") ? loss_.options.integer("ignore_index") : kIgnoredLabel;
 }
 
 void LossTerm::find_output(const onnx::GraphProto& graph) {
@@ -233,9 +145,8 @@ void LossTerm::find_output(const onnx::GraphProto& graph) {
   }
 }
 
-Value LossTerm::lower_graph(const LossGraph& loss, const Values& read, const Values& given,
-                            Value random_key) const {
-  const Model::State& model = loss.model.state();
+Value LossTerm::lower_graph(const Values& read, const Values& given, Value random_key) const {
+  const Model::State& model = loss_.graph->state();
   onnx::NamedValues inputs;
   std::vector<Tensor> samples;
   auto next_read = read.begin(), next_given = given.begin();
@@ -260,30 +171,12 @@ Value LossTerm::lower_graph(const LossGraph& loss, const Values& read, const Val
   return result;
 }
 
-Score LossTerm::score_of(Loss& loss, Value output, const Values& read, Value labels,
-                         int64_t samples) const {
-  if (auto* options = std::get_if<CrossEntropy>(&loss))
-    return cross_entropy_score(*options, output_, output, labels);
-  if (std::holds_alternative<BinaryCrossEntropy>(loss)) return binary_cross_entropy(output, labels);
-  if (const auto* options = std::get_if<Contrastive>(&loss))
-    return contrastive_score(*options, output, read.size() > 1 ? read[1] : Value(), labels);
-  if (std::holds_alternative<Output>(loss)) return mean_over_samples(output, samples);
-  const Value error = widen(output) - targets_for(output, labels);
-  if (const auto* huber = std::get_if<Huber>(&loss)) {
-    const double delta = huber->delta;
-    return mean_of(
-        select(abs(error) < delta, 0.5 * square(error), delta * (abs(error) - 0.5 * delta)));
-  }
-  return mean_of(std::holds_alternative<L1>(loss) ? abs(error) : square(error));
-}
-
 Score LossTerm::build(const Values& read, const Values& given, int64_t samples, Value random_key,
                       const LabelEvidence& evidence) {
-  if (const auto* options = std::get_if<LossGraph>(&loss_)) {
+  if (loss_.graph) {
     random_key.graph().set_origin("the loss graph");
-    return within("the loss graph", [&] {
-      return mean_over_samples(lower_graph(*options, read, given, random_key), samples);
-    });
+    return within("the loss graph",
+                  [&] { return mean_over_samples(lower_graph(read, given, random_key), samples); });
   }
   Value output = read[0];
   Value labels = given.empty() ? Value() : given[0];
@@ -291,23 +184,24 @@ Score LossTerm::build(const Values& read, const Values& given, int64_t samples, 
     fail("the loss reads \"{}\", which is {}", output_.name, output.dtype());
   if (takes_classes()) output = with_final_activation(output);
   if (labels && labels.size() != output.size() &&
-      (std::holds_alternative<AutomaticLoss>(loss_) ||
-       std::holds_alternative<CrossEntropy>(loss_))) {
+      (loss_.name == "auto" || loss_.name == "cross_entropy")) {
     output = as_softmax(output, is_linear_classifier_);
   }
   // A choice holds only once a batch has fitted it.
-  Loss loss = std::holds_alternative<AutomaticLoss>(loss_)
+  Loss loss = loss_.name == "auto"
                   ? choose_loss(output, labels, evidence.labels(keys_[0]), evidence)
                   : loss_;
   const std::string place = fmt::format("the {} loss on \"{}\"", name_of(loss), output_.name);
   output.graph().set_origin(place);
-  const bool are_classes =
-      std::holds_alternative<CrossEntropy>(loss)
-          ? labels.size() != output.size()
-          : std::holds_alternative<BinaryCrossEntropy>(loss) && labels.size() == samples;
+  const bool are_classes = loss.name == "cross_entropy"
+                               ? labels.size() != output.size()
+                               : loss.name == "binary_cross_entropy" && labels.size() == samples;
   if (are_classes && !evidence.class_values.empty())
     labels = class_positions(labels, evidence.class_values, ignore_index());
-  const Score score = within(place, [&] { return score_of(loss, output, read, labels, samples); });
+  const Score score = within(place, [&] {
+    return loss_kind(loss.name).score(
+        {loss.options, output_, output, labels, read.size() > 1 ? read[1] : Value(), samples});
+  });
   loss_ = std::move(loss);
   return score;
 }

@@ -3,16 +3,9 @@
 
 #include "graph/graph.hpp"
 #include "onnx/io/proto.hpp"
-#include "onnxgrad/losses.hpp"
+#include "train/losses/losses.hpp"
 
 namespace onnxgrad {
-
-struct Score {
-  ir::Value loss;
-  ir::Value weight;  // What the loss is a mean over.
-  /// For each position, in int64, and absent unless there are classes. An ignored label is -1.
-  ir::Value predicted, actual;
-};
 
 /// What is known of the labels beyond their shape.
 struct LabelEvidence {
@@ -25,7 +18,7 @@ struct LabelEvidence {
 
 class LossTerm {
  public:
-  /// `loss` is neither a sum nor NoLoss.
+  /// `loss` is `completed`, and is neither a sum nor NoLoss.
   LossTerm(Loss loss, const onnx::GraphProto& graph);
 
   const Loss& loss() const { return loss_; }
@@ -34,6 +27,7 @@ class LossTerm {
   const std::vector<std::string>& keys() const { return keys_; }
 
   const ValueInfo& output() const { return output_; }
+  LossKind::Labels labels() const;
   /// Whether its labels can be classes, and the one that it skips.
   bool takes_classes() const;
   int64_t ignore_index() const;
@@ -47,9 +41,7 @@ class LossTerm {
 
  private:
   void find_output(const onnx::GraphProto& graph);
-  Score score_of(Loss& loss, ir::Value output, const ir::Values& read, ir::Value labels,
-                 int64_t samples) const;
-  ir::Value lower_graph(const LossGraph& loss, const ir::Values& read, const ir::Values& given,
+  ir::Value lower_graph(const ir::Values& read, const ir::Values& given,
                         ir::Value random_key) const;
 
   Loss loss_;

@@ -9,18 +9,18 @@
 namespace onnxgrad {
 
 Objective::Objective(const Loss& loss, const onnx::GraphProto& graph)
-    : is_sum_(std::holds_alternative<LossSum>(loss)) {
-  if (!std::holds_alternative<NoLoss>(loss)) add(loss, 1, graph);
+    : is_sum_(loss.name == "sum") {
+  if (loss.name != "none") add(loss, 1, graph);
 }
 
 void Objective::add(const Loss& loss, double factor, const onnx::GraphProto& graph) {
   if (!std::isfinite(factor)) fail("the weight of a loss must be finite, but is {}", factor);
-  if (const auto* sum = std::get_if<LossSum>(&loss)) {
-    if (sum->empty()) fail("the list of losses is empty");
-    for (const WeightedLoss& each : *sum) add(each.loss, factor * each.weight, graph);
+  if (loss.name == "sum") {
+    if (loss.terms.empty()) fail("the list of losses is empty");
+    for (const WeightedLoss& each : loss.terms) add(each.loss, factor * each.weight, graph);
     return;
   }
-  if (std::holds_alternative<NoLoss>(loss)) fail("each entry in a list of losses needs a loss");
+  if (loss.name == "none") fail("each entry in a list of losses needs a loss");
   const LossTerm& term = terms_.emplace_back(loss, graph);
   factors_.push_back(factor);
   for (const auto& [all, own] :
@@ -32,7 +32,7 @@ void Objective::add(const Loss& loss, double factor, const onnx::GraphProto& gra
 }
 
 Loss Objective::loss() const {
-  if (!is_sum_) return terms_.empty() ? NoLoss() : terms_[0].loss();
+  if (!is_sum_) return terms_.empty() ? Loss(NoLoss()) : terms_[0].loss();
   LossSum sum;
   for (size_t i = 0; i < terms_.size(); ++i) sum.push_back({factors_[i], terms_[i].loss()});
   return sum;
@@ -40,9 +40,7 @@ Loss Objective::loss() const {
 
 const LossTerm* Objective::judged() const {
   for (const LossTerm& term : terms_) {
-    if (!term.keys().empty() && !std::holds_alternative<Contrastive>(term.loss()) &&
-        !std::holds_alternative<LossGraph>(term.loss()))
-      return &term;
+    if (term.labels() == LossKind::Classes || term.labels() == LossKind::Quantities) return &term;
   }
   return nullptr;
 }

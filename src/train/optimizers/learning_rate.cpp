@@ -5,42 +5,25 @@
 #include <numbers>
 
 #include "core/fail.hpp"
+#include "options/schema.hpp"
 
 namespace onnxgrad {
-namespace {
-
-void require(const char* name, double value, double lowest = 0) {
-  if (!(value >= lowest) || std::isinf(value))
-    fail("{} must be finite and at least {}, but is {}", name, lowest, value);
-}
-
-}  // namespace
 
 void validate(const LrSchedule& schedule) {
   std::visit(
       []<class Options>(const Options& options) {
-        if constexpr (!std::is_empty_v<Options>) {
-          require("peak", options.peak);
-          require("warmup", static_cast<double>(options.warmup));
-          if constexpr (std::is_same_v<Options, StepDecay>) {
-            require("every", static_cast<double>(options.every), 1);
-            require("factor", options.factor);
-          } else {
-            require("steps", static_cast<double>(options.steps.value_or(1)), 1);
-            if (options.warmup > options.steps.value_or(options.warmup))
-              fail("warmup is {}, which is more than the {} steps that include it", options.warmup,
-                   options.steps.value_or(0));
-            require("final", options.final);
-          }
+        if constexpr (!std::is_empty_v<Options>) check_fields(options);
+        if constexpr (requires { options.steps; }) {
+          if (options.warmup > options.steps.value_or(options.warmup))
+            fail("warmup is {}, which is more than the {} steps that include it", options.warmup,
+                 options.steps.value_or(0));
         }
       },
       schedule);
 }
 
 LearningRate::LearningRate(const Optimizer& optimizer)
-    : given_(std::visit([](const auto& options) { return options.schedule; }, optimizer)),
-      schedule_(given_),
-      peak_(std::visit([](const auto& options) { return options.lr; }, optimizer)) {
+    : given_(optimizer.schedule), schedule_(given_), peak_(optimizer.options.number("lr")) {
   std::visit(
       [&](const auto& options) {
         if constexpr (requires { options.peak; }) peak_ = options.peak;

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "onnxgrad/optimizers.hpp"
+#include "onnxgrad/optimizer.hpp"
 
 namespace onnxgrad {
 

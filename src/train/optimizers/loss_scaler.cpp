@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "core/narrow.hpp"
 #include "graph/builders.hpp"
+#include "options/schema.hpp"
 #include "passes/loss_scaling.hpp"
 
 namespace onnxgrad {
@@ -16,12 +17,6 @@ using NameList = std::vector<std::string>;
 
 constexpr double kLowestScale = 0x1p-24, kHighestScale = 0x1p40;
 constexpr int64_t kMostSkipped = 100;
-
-void require_scale(const char* name, double scale) {
-  if (!(scale >= kLowestScale && scale <= kHighestScale)) {
-    fail("{} must be from 2^-24 to 2^40, but is {}", name, scale);
-  }
-}
 
 bool has_tensor(const onnx::GraphProto& graph, const std::string& name) {
   bool found = std::ranges::count(graph.inputs, name, &ValueInfo::name) != 0;
@@ -47,19 +42,10 @@ Precision precision_named(std::string_view name) {
 }
 
 void validate(const LossScale& scale) {
-  if (const auto* fixed = std::get_if<double>(&scale)) require_scale("loss_scale", *fixed);
-  const auto* options = std::get_if<AutoLossScale>(&scale);
-  if (options == nullptr) return;
-  require_scale("initial", options->initial);
-  for (const auto& [name, share] :
-       {std::pair("edge", options->edge), {"threshold", options->threshold}}) {
-    if (!(share >= 0 && share <= 1)) fail("{} must be from 0 to 1, but is {}", name, share);
-  }
-  if (options->period < 1) fail("period must be at least 1, but is {}", options->period);
-  const auto* word = std::get_if<std::string>(&options->track);
-  if (word != nullptr && *word != "all" && *word != "conv_matmul") {
-    fail("track must be \"all\", \"conv_matmul\" or a list of tensors, but is \"{}\"", *word);
-  }
+  if (const auto* fixed = std::get_if<double>(&scale);
+      fixed != nullptr && !(*fixed >= kLowestScale && *fixed <= kHighestScale))
+    fail("loss_scale must be from 2^-24 to 2^40, but is {}", *fixed);
+  if (const auto* options = std::get_if<AutoLossScale>(&scale)) check_fields(*options);
 }
 
 LossScaler::LossScaler(const LossScale& given, bool half, const onnx::GraphProto& graph)

@@ -1,6 +1,9 @@
-// Each optimizer is plain arithmetic, which fusion turns into one pass over memory.
-#include <cmath>
-
+// Every optimizer: its update rule, and at the end its entry with its options. To add one, write
+// the function and the entry here, and run `make generated`. All faces then have it.
+//
+// A rule is plain arithmetic on one weight's graph values, which fusion turns into one pass over
+// memory.
+#include "core/fail.hpp"
 #include "graph/builders.hpp"
 #include "train/optimizers/update.hpp"
 
@@ -14,15 +17,18 @@ Value descent_gradient(const Update& update, bool maximize, double decay) {
   return decay == 0 ? gradient : gradient + decay * update.weight;
 }
 
-Value apply(const SGD& options, const Update& update) {
-  Value gradient = descent_gradient(update, options.maximize, options.weight_decay);
-  if (options.momentum != 0) {
+Value sgd(const OptionValues& options, const Update& update) {
+  Value gradient =
+      descent_gradient(update, options.flag("maximize"), options.number("weight_decay"));
+  if (options.number("momentum") != 0) {
     // The first step is not dampened.
-    const Value kept = 1 - options.dampening * cast(update.step > 1, DType::Float64);
-    const Value added = options.dampening == 0 ? gradient : update.narrowed(kept) * gradient;
-    const Value velocity =
-        update.remember("momentum", [&](Value old) { return options.momentum * old + added; });
-    gradient = options.nesterov ? gradient + options.momentum * velocity : velocity;
+    const Value kept = 1 - options.number("dampening") * cast(update.step > 1, DType::Float64);
+    const Value added =
+        options.number("dampening") == 0 ? gradient : update.narrowed(kept) * gradient;
+    const Value velocity = update.remember(
+        "momentum", [&](Value old) { return options.number("momentum") * old + added; });
+    gradient =
+        options.flag("nesterov") ? gradient + options.number("momentum") * velocity : velocity;
   }
   return update.weight - update.narrowed(update.lr) * gradient;
 }
@@ -31,7 +37,7 @@ Value running_mean(const Update& update, const std::string& name, double kept, V
   return update.remember(name, [&](Value old) { return kept * old + (1 - kept) * added; });
 }
 
-/// What the running mean of ones has reached.
+/// Adam's bias correction, 1 - beta^step: what a running mean of ones has reached from 0.
 Value correction(const Update& update, double beta) {
   return 1 - pow(scalar(update.step.graph(), DType::Float64, beta), update.step);
 }
@@ -42,155 +48,239 @@ Value decayed(const Update& update, double decay) {
 
 Value norm_of(Value x) { return sqrt(sum_all(square(x))); }
 
-/// Adam and AdamW.
-template <class Options>
-Value apply(const Options& options, const Update& update) {
-  constexpr bool kDecoupled = std::is_same_v<Options, AdamW>;
-  const double beta1 = options.betas.first;
-  const double beta2 = options.betas.second;
-  const Value gradient =
-      descent_gradient(update, options.maximize, kDecoupled ? 0 : options.weight_decay);
+/// With `kDecoupled`, it is AdamW: the decay shrinks the weight, and does not join the gradient.
+template <bool kDecoupled>
+Value adam(const OptionValues& options, const Update& update) {
+  const double beta1 = options.numbers("betas")[0];
+  const double beta2 = options.numbers("betas")[1];
+  const Value gradient = descent_gradient(update, options.flag("maximize"),
+                                          kDecoupled ? 0 : options.number("weight_decay"));
   const Value m = running_mean(update, "m", beta1, gradient);
   Value v = update.remember(
       "v", [&](Value old) { return beta2 * old + (1 - beta2) * gradient * gradient; });
-  if (options.amsgrad) v = update.remember("largest_v", [&](Value old) { return maximum(old, v); });
+  if (options.flag("amsgrad"))
+    v = update.remember("largest_v", [&](Value old) { return maximum(old, v); });
 
   // Both corrections for the bias of the averages are moved onto scalars.
   const Value root = sqrt(correction(update, beta2));
   const Value change = update.narrowed(update.lr * root / correction(update, beta1)) * m /
-                       (sqrt(v) + update.narrowed(options.eps * root));
-  return decayed(update, kDecoupled ? options.weight_decay : 0) - change;
+                       (sqrt(v) + update.narrowed(options.number("eps") * root));
+  return decayed(update, kDecoupled ? options.number("weight_decay") : 0) - change;
 }
 
-Value apply(const RMSprop& options, const Update& update) {
-  const Value gradient = descent_gradient(update, options.maximize, options.weight_decay);
-  Value v = running_mean(update, "v", options.alpha, square(gradient));
-  if (options.centered) v = v - square(running_mean(update, "m", options.alpha, gradient));
+Value rmsprop(const OptionValues& options, const Update& update) {
+  const Value gradient =
+      descent_gradient(update, options.flag("maximize"), options.number("weight_decay"));
+  Value v = running_mean(update, "v", options.number("alpha"), square(gradient));
+  if (options.flag("centered"))
+    v = v - square(running_mean(update, "m", options.number("alpha"), gradient));
   // Rounding can make a centered variance negative.
-  Value change = gradient / (sqrt(options.centered ? relu(v) : v) + options.eps);
-  if (options.momentum != 0)
-    change =
-        update.remember("momentum", [&](Value old) { return options.momentum * old + change; });
+  Value change = gradient / (sqrt(options.flag("centered") ? relu(v) : v) + options.number("eps"));
+  if (options.number("momentum") != 0)
+    change = update.remember("momentum",
+                             [&](Value old) { return options.number("momentum") * old + change; });
   return update.weight - update.narrowed(update.lr) * change;
 }
 
-Value apply(const Adagrad& options, const Update& update) {
-  const Value gradient = descent_gradient(update, options.maximize, options.weight_decay);
+Value adagrad(const OptionValues& options, const Update& update) {
+  const Value gradient =
+      descent_gradient(update, options.flag("maximize"), options.number("weight_decay"));
   const Value total = update.remember("sum", [&](Value old) { return old + square(gradient); });
-  const Value lr = update.narrowed(update.lr / (1 + (update.step - 1) * options.lr_decay));
+  const Value lr =
+      update.narrowed(update.lr / (1 + (update.step - 1) * options.number("lr_decay")));
   return update.weight -
-         lr * gradient / (sqrt(total + options.initial_accumulator_value) + options.eps);
+         lr * gradient /
+             (sqrt(total + options.number("initial_accumulator_value")) + options.number("eps"));
 }
 
-Value apply(const Adadelta& options, const Update& update) {
-  const Value gradient = descent_gradient(update, options.maximize, options.weight_decay);
-  const Value v = running_mean(update, "v", options.rho, square(gradient));
+Value adadelta(const OptionValues& options, const Update& update) {
+  const Value gradient =
+      descent_gradient(update, options.flag("maximize"), options.number("weight_decay"));
+  const Value v = running_mean(update, "v", options.number("rho"), square(gradient));
   Value change;
   update.remember("changes", [&](Value old) {
-    change = sqrt(old + options.eps) / sqrt(v + options.eps) * gradient;
-    return options.rho * old + (1 - options.rho) * square(change);
+    change = sqrt(old + options.number("eps")) / sqrt(v + options.number("eps")) * gradient;
+    return options.number("rho") * old + (1 - options.number("rho")) * square(change);
   });
   return update.weight - update.narrowed(update.lr) * change;
 }
 
-Value apply(const LAMB& options, const Update& update) {
+Value lamb(const OptionValues& options, const Update& update) {
   const auto unbiased = [&](const std::string& name, double beta, Value added) {
     return running_mean(update, name, beta, added) * update.narrowed(1 / correction(update, beta));
   };
-  const Value m = unbiased("m", options.betas.first, update.gradient);
-  const Value v = unbiased("v", options.betas.second, square(update.gradient));
-  const Value direction = m / (sqrt(v) + options.eps) + options.weight_decay * update.weight;
+  const Value m = unbiased("m", options.numbers("betas")[0], update.gradient);
+  const Value v = unbiased("v", options.numbers("betas")[1], square(update.gradient));
+  const Value direction =
+      m / (sqrt(v) + options.number("eps")) + options.number("weight_decay") * update.weight;
   const Value size = norm_of(update.weight), length = norm_of(direction);
   const Value trust = select(logical_and(size > 0, length > 0), size / length, 1);
   return update.weight - update.narrowed(update.lr) * trust * direction;
 }
 
-/// Newton and Schulz's iteration, rounded to bfloat16 where PyTorch rounds.
-Value orthogonalized(const Muon& options, Value x) {
+/// The nearest orthogonal matrix, by Newton-Schulz iteration. It is rounded to bfloat16 where
+/// PyTorch rounds.
+Value orthogonalized(const OptionValues& options, Value x) {
   if (x.size(0) > x.size(1)) return transpose_matrix(orthogonalized(options, transpose_matrix(x)));
   const auto narrow = [](Value y) { return cast(y, DType::BFloat16); };
   const auto product = [](Value left, Value right) { return matmul(left, right, DType::Float32); };
-  const auto [a, b, c] = options.ns_coefficients;
+  const std::vector<double>& coefficients = options.numbers("ns_coefficients");
+  const double a = coefficients[0], b = coefficients[1], c = coefficients[2];
   x = narrow(x);
-  x = narrow(widen(x) / maximum(widen(narrow(norm_of(widen(x)))), options.eps));
-  for (int64_t round = 0; round < options.ns_steps; ++round) {
+  x = narrow(widen(x) / maximum(widen(narrow(norm_of(widen(x)))), options.number("eps")));
+  for (int64_t round = 0; round < options.integer("ns_steps"); ++round) {
     const Value gram = narrow(product(x, transpose_matrix(x)));
     x = narrow(a * widen(x) + product(narrow(b * widen(gram) + c * product(gram, gram)), x));
   }
   return x;
 }
 
-Value apply(const Muon& options, const Update& update) {
+Value muon(const OptionValues& options, const Update& update) {
   const Shape& shape = update.weight.shape();
   if (std::ranges::count(shape, 1) + 1 >= std::ssize(shape) && shape.size() != 2)
-    return apply(AdamW{.weight_decay = options.weight_decay}, update);
-  const double kept = options.momentum;
+    return adam<true>(
+        optimizer_kind("adamw").completed({{"weight_decay", options.at("weight_decay")}}), update);
+  const double kept = options.number("momentum");
   Value direction = running_mean(update, "momentum", kept, update.gradient);
-  if (options.nesterov) direction = kept * direction + (1 - kept) * update.gradient;
+  if (options.flag("nesterov")) direction = kept * direction + (1 - kept) * update.gradient;
   const Value matrix = reshape(direction, {shape[0], direction.size() / shape[0]});
   const auto rows = static_cast<double>(matrix.size(0)),
              columns = static_cast<double>(matrix.size(1));
-  const double boost = options.adjust_lr_fn == "match_rms_adamw"
+  const double boost = options.text("adjust_lr_fn") == "match_rms_adamw"
                            ? 0.2 * std::sqrt(std::max(rows, columns))
                            : std::sqrt(std::max(1.0, rows / columns));
   const Value change = cast(reshape(orthogonalized(options, matrix), shape), update.weight.dtype());
-  return decayed(update, options.weight_decay) - update.narrowed(update.lr * boost) * change;
+  return decayed(update, options.number("weight_decay")) -
+         update.narrowed(update.lr * boost) * change;
 }
+
+// Options that several optimizers have. Only the first three have flags of their own.
+
+Option lr(double initial) {
+  return {"lr",
+          Option::Number,
+          initial,
+          "The learning rate, or the peak of its schedule.",
+          {.least = 0, .is_positional = true}};
+}
+Option weight_decay(double initial) {
+  return {"weight_decay",
+          Option::Number,
+          initial,
+          "The strength of the pull towards zero.",
+          {.least = 0}};
+}
+Option momentum(double initial) {
+  return {
+      "momentum", Option::Number, initial, "How much of the last direction is kept.", {.least = 0}};
+}
+Option number(const char* name, double initial, const char* help, double most = HUGE_VAL) {
+  return {name, Option::Number, initial, help, {.least = 0, .most = most, .key = "-"}};
+}
+Option flag(const char* name, bool initial, const char* help) {
+  return {name, Option::Flag, initial, help, {.key = "-"}};
+}
+Option betas(double first, double second) {
+  return {"betas",
+          Option::Numbers,
+          std::vector{first, second},
+          "How much of each of its two running means is kept.",
+          {.least = 0, .below = 1, .key = "-"},
+          {"beta1", "beta2"}};
+}
+Option eps(double initial) { return number("eps", initial, "Keeps a divisor away from zero."); }
+Option maximize() { return flag("maximize", false, "Raise the loss, and not lower it."); }
+Option nesterov(bool initial) {
+  return flag("nesterov", initial, "Use Nesterov's look-ahead momentum.");
+}
+Option amsgrad() { return flag("amsgrad", false, "Divide by the largest second moment so far."); }
 
 }  // namespace
 
-Value Update::remember(const std::string& name, const std::function<Value(Value)>& next) const {
-  Tensor& kept = memory[name];
-  if (!kept.defined()) kept = zeros_like(weight.node().get<ir::Stored>().tensor);
-  const Value state = weight.graph().state(kept);
-  return changes.emplace_back(state, next(state)).second;
-}
-
-Value Update::narrowed(Value scalar) const { return cast(scalar, weight.dtype()); }
-
-Value is_finite(Value x) { return abs(x) < INFINITY; }
-
-bool needs_whole_tensors(const Optimizer& optimizer) {
-  return std::holds_alternative<LAMB>(optimizer) || std::holds_alternative<Muon>(optimizer);
-}
-
-Value assign_update(const Optimizer& optimizer, const Update& update) {
-  // One bad element must not reach the others through a norm or a product.
-  const bool is_whole = needs_whole_tensors(optimizer);
-  Update own = update;
-  if (is_whole) own.gradient = select(is_finite(update.gradient), update.gradient, 0);
-  const Value weight =
-      std::visit([&](const auto& options) { return apply(options, own); }, optimizer);
-  // NaN and infinity survive a sum, so one comparison serves all of an element's results. Where the
-  // weight waits for a norm, the state does not wait for the weight.
-  Value probe = is_whole ? update.gradient : weight;
-  for (const auto& [state, value] : own.changes) probe = probe + value;
-  Graph& graph = weight.graph();
-  for (const auto& [state, value] : own.changes)
-    graph.assign(state, select(is_finite(probe), value, state));
-  if (is_whole) probe = select(is_finite(probe), weight, NAN);
-  graph.assign(update.weight, select(is_finite(probe), weight, update.weight));
-  return probe;
-}
-
-Tensor zeros_like(const Tensor& dense) {
-  return Tensor::zeros(dense.dtype(), dense.shape()).view(dense.shape(), dense.strides());
-}
-
-Values clipped(Graph& graph, Values gradients, double limit,
-               const std::function<Value(Value)>& finish) {
-  Value squares = scalar(graph, DType::Float64, 0);
-  for (const Value gradient : gradients) {
-    // In float32, the squares of a gradient that most needs clipping would overflow.
-    if (gradient)
-      squares =
-          squares + sum_all(square(cast(select(is_finite(gradient), gradient, 0), DType::Float64)));
-  }
-  const Value factor = minimum(limit / (finish(squares) + 1e-6), 1);
-  for (Value& gradient : gradients) {
-    if (gradient) gradient = gradient * cast(factor, gradient.dtype());
-  }
-  return gradients;
+const std::vector<OptimizerKind>& all_optimizers() {
+  static const std::vector<OptimizerKind> kinds{
+      {{"adamw",
+        "AdamW",
+        "Adam with decoupled weight decay, as in PyTorch.",
+        {lr(1e-3), betas(0.9, 0.999), eps(1e-8), weight_decay(1e-2), amsgrad(), maximize()}},
+       adam<true>,
+       {.decouples_decay = true, .ignores_gradient_scale = true}},
+      {{"adam",
+        "Adam",
+        "Adam, as in PyTorch.",
+        {lr(1e-3), betas(0.9, 0.999), eps(1e-8), weight_decay(0), amsgrad(), maximize()}},
+       adam<false>,
+       {.ignores_gradient_scale = true}},
+      {{"sgd",
+        "SGD",
+        "Stochastic gradient descent, as in PyTorch.",
+        {lr(1e-3), momentum(0),
+         number("dampening", 0, "How much of each gradient is left out of the momentum."),
+         weight_decay(0), nesterov(false), maximize()}},
+       sgd,
+       {},
+       [](const OptionValues& options) {
+         if (options.flag("nesterov") &&
+             (options.number("momentum") == 0 || options.number("dampening") != 0))
+           fail("nesterov needs a momentum, and no dampening");
+       }},
+      {{"rmsprop",
+        "RMSprop",
+        "RMSprop, as in PyTorch.",
+        {lr(1e-2), number("alpha", 0.99, "How much of the running mean of squares is kept.", 1),
+         eps(1e-8), weight_decay(0), momentum(0),
+         flag("centered", false, "Divide by the deviation, and not by the root mean square."),
+         maximize()}},
+       rmsprop},
+      {{"adagrad",
+        "Adagrad",
+        "Adagrad, as in PyTorch.",
+        {lr(1e-2), number("lr_decay", 0, "The rate is divided by 1 + lr_decay * updates."),
+         weight_decay(0),
+         number("initial_accumulator_value", 0, "Where the sum of squares starts."), eps(1e-10),
+         maximize()}},
+       adagrad},
+      {{"adadelta",
+        "Adadelta",
+        "Adadelta, as in PyTorch.",
+        {lr(1), number("rho", 0.9, "How much of its running means of squares is kept.", 1),
+         eps(1e-6), weight_decay(0), maximize()}},
+       adadelta},
+      {{"lamb",
+        "LAMB",
+        "As in its paper: AdamW's direction, scaled for each tensor to the size of the weight.",
+        {lr(1e-3), betas(0.9, 0.999), eps(1e-6), weight_decay(1e-2)}},
+       lamb,
+       {.needs_whole_tensors = true, .decouples_decay = true}},
+      {{"muon",
+        "Muon",
+        "Muon, as in PyTorch. A conv weight counts as a matrix of its first axis by the rest, and "
+        "a vector gets AdamW.",
+        {lr(1e-3),
+         weight_decay(0.1),
+         momentum(0.95),
+         nesterov(true),
+         {"ns_coefficients",
+          Option::Numbers,
+          std::vector{3.4445, -4.775, 2.0315},
+          "Of the Newton-Schulz polynomial.",
+          {.key = "-"},
+          {"ns_a", "ns_b", "ns_c"}},
+         eps(1e-7),
+         {"ns_steps",
+          Option::Integer,
+          5,
+          "The rounds of Newton-Schulz iteration.",
+          {.least = 0, .most = 99, .key = "-"}},
+         {"adjust_lr_fn",
+          Option::Text,
+          "",
+          "How the rate follows a matrix's shape, by default as originally.",
+          {.choices = {"original", "match_rms_adamw"}, .key = "-"}}}},
+       muon,
+       {.needs_whole_tensors = true, .decouples_decay = true}},
+  };
+  return kinds;
 }
 
 }  // namespace onnxgrad

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "graph/graph.hpp"
-#include "onnxgrad/optimizers.hpp"
+#include "onnxgrad/optimizer.hpp"
+#include "options/schema.hpp"
 
 namespace onnxgrad {
 
@@ -21,16 +22,32 @@ struct Update {
   ir::Value narrowed(ir::Value scalar) const;
 };
 
-/// Assigns the new weight and optimizer state. An element of which anything would not be finite
-/// keeps all of its old values. The result has the weight's shape, and is not finite for just
-/// those.
-ir::Value assign_update(const Optimizer& optimizer, const Update& update);
-/// Whether an element's update depends on other elements.
-bool needs_whole_tensors(const Optimizer& optimizer);
-ir::Value is_finite(ir::Value x);
+struct OptimizerKind : Kind {
+  /// Returns the new weight.
+  ir::Value (*rule)(const OptionValues& options, const Update& update);
+  struct Traits {
+    /// An element's update depends on other elements, so replicas cannot shard within a tensor.
+    bool needs_whole_tensors = false;
+    /// Weight decay does not pass through the optimizer's state.
+    bool decouples_decay = false;
+    /// Scaling the loss leaves its steps as they are, so `fit` may standardise a target.
+    bool ignores_gradient_scale = false;
+  } traits{};
+  /// Refuses options that do not go together.
+  void (*check)(const OptionValues& options) = nullptr;
+};
 
-/// As `set_option` names them.
-std::map<std::string, double> options_of(const Optimizer& optimizer);
+const std::vector<OptimizerKind>& all_optimizers();
+/// In either case.
+const OptimizerKind& optimizer_kind(std::string_view name);
+/// With all of its options, each in its own type. It is validated.
+Optimizer completed(Optimizer optimizer);
+
+/// `optimizer` must be `completed`. Assigns the new weight and optimizer state. An element of which
+/// anything would not be finite keeps all of its old values. The result has the weight's shape, and
+/// is not finite for just those.
+ir::Value assign_update(const Optimizer& optimizer, const Update& update);
+ir::Value is_finite(ir::Value x);
 
 /// With the same strides.
 Tensor zeros_like(const Tensor& dense);

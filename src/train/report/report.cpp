@@ -71,7 +71,7 @@ void Report::add_times() {
     timed_steps_ = 0;
   }
   ++timed_steps_;
-  for (const KernelTime& kernel : state_.kernel_times()) {
+  for (const KernelTime& kernel : state_.runner.kernel_times()) {
     auto& [sum, calls] =
         kernels_
             .try_emplace(kernel.step,

@@ -1,0 +1,200 @@
+// Every kind of loss: the short ones' functions, and the table of all with their options. To add
+// one, write the function and the entry here, and run `make generated`. All faces then have it.
+#include "train/losses/losses.hpp"
+
+#include "core/fail.hpp"
+#include "graph/builders.hpp"
+#include "train/losses/contrastive.hpp"
+#include "train/losses/cross_entropy.hpp"
+
+namespace onnxgrad {
+namespace {
+
+using namespace ir;
+
+Value count_of(Graph& graph, int64_t count) {
+  return scalar(graph, DType::Float64, static_cast<double>(count));
+}
+
+Score mean_of(Value losses) {
+  return {sum_all(losses) / static_cast<double>(std::max<int64_t>(losses.size(), 1)),
+          count_of(losses.graph(), losses.size()),
+          {},
+          {}};
+}
+
+/// Labels never broadcast. They may only have more or fewer axes of size 1.
+Value targets_for(Value output, Value labels) {
+  Shape wanted = output.shape();
+  Shape given = labels.shape();
+  std::erase(wanted, 1);
+  std::erase(given, 1);
+  if (wanted != given) {
+    fail("the labels have the shape {}, but the output has {}", labels.shape(), output.shape());
+  }
+  return cast(reshape(labels, output.shape()), wide(output.dtype()));
+}
+
+Score binary_cross_entropy(const LossInputs& given) {
+  const Value output = given.output, labels = given.labels;
+  const Value targets = targets_for(output, labels);
+  check_within(targets, 0, 1, "the label {} is not between 0 and 1");
+  const Value peeled = sigmoid_operand(output);
+  const Value logits = widen(peeled ? peeled : output);
+  Score score = mean_of(maximum(logits, 0) - logits * targets + log1p(exp(-abs(logits))));
+  score.predicted = cast(logits > 0, DType::Int64);
+  score.actual = cast(targets > 0.5, DType::Int64);
+  return score;
+}
+
+Value error_of(const LossInputs& given) {
+  return widen(given.output) - targets_for(given.output, given.labels);
+}
+
+Score mse(const LossInputs& given) { return mean_of(square(error_of(given))); }
+
+Score l1(const LossInputs& given) { return mean_of(abs(error_of(given))); }
+
+Score huber(const LossInputs& given) {
+  const Value error = error_of(given);
+  const double delta = given.options.number("delta");
+  return mean_of(
+      select(abs(error) < delta, 0.5 * square(error), delta * (abs(error) - 0.5 * delta)));
+}
+
+/// The two options of every loss that compares an output with labels, and then its `own`.
+std::vector<Option> comparing(std::vector<Option> own = {}) {
+  own.insert(own.begin(), {{"output",
+                            Option::Text,
+                            "",
+                            "The tensor that the loss reads. By default, the first float output.",
+                            {.key = "loss-output"}},
+                           {"labels", Option::Text, "labels",
+                            "The labels' key in a batch or a file of arrays."}});
+  return own;
+}
+
+const std::vector<LossKind>& all_losses() {
+  static const std::vector<LossKind> kinds{
+      {{"auto", "AutomaticLoss",
+        "Is chosen from the model's last activation and the labels. A language model whose labels "
+        "are absent, or are its input ids, predicts the next token.",
+        comparing()},
+       LossKind::Classes,
+       nullptr},
+      {{"cross_entropy", "CrossEntropy",
+        "Takes class indices or class probabilities. It trains on what feeds a final Softmax or "
+        "LogSoftmax.",
+        comparing({{"ignore_index", Option::Integer, kIgnoredLabel, "A label to skip."},
+                   {"label_smoothing",
+                    Option::Number,
+                    0.0,
+                    "How much of each label is spread over all classes.",
+                    {.least = 0, .most = 1}},
+                   {"weight",
+                    Option::Numbers,
+                    std::vector<double>(),
+                    "A weight for each class.",
+                    {.key = "class-weight"}},
+                   {"axis",
+                    Option::Integer,
+                    {},
+                    "The axis of the classes. By default, the one that fits the labels.",
+                    {.least = -kMaxRank, .most = kMaxRank}},
+                   {"shift",
+                    Option::Integer,
+                    0,
+                    "Each position predicts the label this many places later.",
+                    {.least = 0}},
+                   {"finds_shift",
+                    Option::Flag,
+                    false,
+                    "Predict the next token wherever the automatic loss would.",
+                    {.key = "-"}}})},
+       LossKind::Classes,
+       cross_entropy_score},
+      {{"binary_cross_entropy", "BinaryCrossEntropy",
+        "Takes logits, or trains on what feeds a final Sigmoid.", comparing()},
+       LossKind::Classes,
+       binary_cross_entropy},
+      {{"mse", "MSE", "The mean squared error.", comparing()}, LossKind::Quantities, mse},
+      {{"l1", "L1", "The mean absolute error.", comparing()}, LossKind::Quantities, l1},
+      {{"huber", "Huber", "The error's square up to delta, and linear beyond.",
+        comparing({{"delta", Option::Number, 1.0, "Where it turns linear.", {.above = 0}}})},
+       LossKind::Quantities,
+       huber},
+      {{"contrastive", "Contrastive",
+        "For embeddings: the supervised contrastive loss on cosines, which draws samples with "
+        "equal labels together and pushes the rest of the batch away.",
+        comparing({{"temperature",
+                    Option::Number,
+                    0.05,
+                    "The cosines are divided by it.",
+                    {.above = 0, .is_positional = true}},
+                   {"pooling",
+                    Option::Text,
+                    "mean",
+                    "For an output with positions: their mean under any input attention_mask, or "
+                    "the first.",
+                    {.choices = {"mean", "cls"}}}})},
+       LossKind::Groups,
+       contrastive_score},
+      {{"output",
+        "Output",
+        "A tensor that the graph computes, or the mean of its elements.",
+        {{"name",
+          Option::Text,
+          "",
+          "The tensor's name.",
+          {.key = "-", .is_positional = true, .is_required = true}}}},
+       LossKind::None,
+       [](const LossInputs& given) { return mean_over_samples(given.output, given.samples); }},
+  };
+  return kinds;
+}
+
+}  // namespace
+
+Score mean_over_samples(Value losses, int64_t samples) {
+  return {mean_of(widen(losses)).loss, count_of(losses.graph(), samples), {}, {}};
+}
+
+Value sigmoid_operand(Value y) {
+  return before_final(y, [](const Node& node) { return node.is(ScalarOp::Sigmoid); });
+}
+
+std::vector<const Kind*> loss_kinds() {
+  std::vector<const Kind*> kinds;
+  for (const LossKind& kind : all_losses()) kinds.push_back(&kind);
+  return kinds;
+}
+
+const LossKind& loss_kind(std::string_view name) {
+  const auto found = std::ranges::find(all_losses(), name, &LossKind::name);
+  if (found != all_losses().end()) return *found;
+  std::vector<std::string> names;
+  for (const LossKind& kind : all_losses()) {
+    if (kind.labels != LossKind::None) names.push_back(kind.name);
+  }
+  fail("there is no loss \"{}\": the choices are {}", name, choices_for(name, names));
+}
+
+Loss::Loss() : name("auto") {}
+Loss::Loss(std::string kind, OptionValues given)
+    : name(std::move(kind)), options(std::move(given)) {}
+Loss::Loss(NoLoss /*none*/) : name("none") {}
+Loss::Loss(const LossGraph& given) : name("graph"), graph(given.model) {}
+Loss::Loss(LossSum sum) : name("sum"), terms(std::move(sum)) {}
+
+Loss completed(Loss loss) {
+  for (WeightedLoss& term : loss.terms) term.loss = completed(term.loss);
+  if (loss.name != "none" && loss.name != "sum" && !loss.graph)
+    loss.options = loss_kind(loss.name).completed(loss.options);
+  return loss;
+}
+
+Loss loss_named(std::string_view name) {
+  return {std::string(name), loss_kind(name).completed({})};
+}
+
+}  // namespace onnxgrad

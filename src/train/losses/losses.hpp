@@ -1,0 +1,47 @@
+// The kinds of loss, each a function from an output and its labels to graph code.
+#pragma once
+
+#include "graph/graph.hpp"
+#include "onnxgrad/loss.hpp"
+#include "options/schema.hpp"
+
+namespace onnxgrad {
+
+constexpr int64_t kIgnoredLabel = -100;  // By default, as in PyTorch.
+
+struct Score {
+  ir::Value loss;
+  ir::Value weight;  // What the loss is a mean over.
+  /// For each position, in int64, and absent unless there are classes. An ignored label is -1.
+  ir::Value predicted, actual;
+};
+
+struct LossInputs {
+  /// A loss may settle an open one here, as cross-entropy does its axis.
+  OptionValues& options;
+  const ValueInfo& declared;  // What the file says of the output.
+  ir::Value output, labels;
+  ir::Value
+      attention_mask;  // Absent unless the labels are Groups, and the model has such an input.
+  int64_t samples;
+};
+
+struct LossKind : Kind {
+  /// What the labels are. Classes get names, accuracy and a head. Quantities may be standardised.
+  /// Groups only say which samples belong together.
+  enum Labels : uint8_t { None, Classes, Quantities, Groups };
+  Labels labels;
+  /// It is null for "auto", which becomes another kind at the first batch.
+  Score (*score)(const LossInputs&);
+};
+
+const LossKind& loss_kind(std::string_view name);
+/// With all of its options, each in its own type, and likewise its terms. It is validated.
+Loss completed(Loss loss);
+
+/// Of losses that a graph has computed, which count as one for each sample.
+Score mean_over_samples(ir::Value losses, int64_t samples);
+/// What feeds a final Sigmoid, or absent.
+ir::Value sigmoid_operand(ir::Value y);
+
+}  // namespace onnxgrad

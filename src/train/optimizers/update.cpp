@@ -1,0 +1,62 @@
+// What surrounds every optimizer's rule: its state, the guard against NaN, and clipping.
+#include "train/optimizers/update.hpp"
+
+#include "graph/builders.hpp"
+
+namespace onnxgrad {
+
+using ir::Graph;
+using ir::Value;
+using ir::Values;
+
+Value Update::remember(const std::string& name, const std::function<Value(Value)>& next) const {
+  Tensor& kept = memory[name];
+  if (!kept.defined()) kept = zeros_like(weight.node().get<ir::Stored>().tensor);
+  const Value state = weight.graph().state(kept);
+  return changes.emplace_back(state, next(state)).second;
+}
+
+Value Update::narrowed(Value scalar) const { return cast(scalar, weight.dtype()); }
+
+Value is_finite(Value x) { return abs(x) < INFINITY; }
+
+Value assign_update(const Optimizer& optimizer, const Update& update) {
+  // One bad element must not reach the others through a norm or a product.
+  const OptimizerKind& kind = optimizer_kind(optimizer.name);
+  const bool is_whole = kind.traits.needs_whole_tensors;
+  Update own = update;
+  if (is_whole) own.gradient = select(is_finite(update.gradient), update.gradient, 0);
+  const Value weight = kind.rule(optimizer.options, own);
+  // NaN and infinity survive a sum, so one comparison serves all of an element's results. Where the
+  // weight waits for a norm, the state does not wait for the weight.
+  Value probe = is_whole ? update.gradient : weight;
+  for (const auto& [state, value] : own.changes) probe = probe + value;
+  Graph& graph = weight.graph();
+  for (const auto& [state, value] : own.changes)
+    graph.assign(state, select(is_finite(probe), value, state));
+  if (is_whole) probe = select(is_finite(probe), weight, NAN);
+  graph.assign(update.weight, select(is_finite(probe), weight, update.weight));
+  return probe;
+}
+
+Tensor zeros_like(const Tensor& dense) {
+  return Tensor::zeros(dense.dtype(), dense.shape()).view(dense.shape(), dense.strides());
+}
+
+Values clipped(Graph& graph, Values gradients, double limit,
+               const std::function<Value(Value)>& finish) {
+  Value squares = scalar(graph, DType::Float64, 0);
+  for (const Value gradient : gradients) {
+    // In float32, the squares of a gradient that most needs clipping would overflow.
+    if (gradient)
+      squares =
+          squares + sum_all(square(cast(select(is_finite(gradient), gradient, 0), DType::Float64)));
+  }
+  const Value factor = minimum(limit / (finish(squares) + 1e-6), 1);
+  for (Value& gradient : gradients) {
+    if (gradient) gradient = gradient * cast(factor, gradient.dtype());
+  }
+  return gradients;
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,35 @@
+// A trainer that goes on after its model, or its choice of weights, has changed: by `fit`, which
+// may add a head or LoRA, or by a checkpoint. The caller of each function holds the model's mutex.
+#pragma once
+
+#include "train/trainer_state.hpp"
+
+namespace onnxgrad {
+
+/// The members of a trainer that say which weights are trained and stored.
+struct WeightChoice {
+  std::vector<const onnx::Weight*> trained;
+  std::map<const onnx::Weight*, bool> is_stored;
+  std::vector<Grouped> optimizers;
+  std::vector<Tensors> optimizer_memory;
+  std::optional<LoRA> lora;
+};
+
+/// Weights that the trainer has already keep their optimizer state.
+WeightChoice choice_of(const Trainer::State& state, std::vector<const onnx::Weight*> weights,
+                       std::map<const onnx::Weight*, bool> stored);
+/// Swaps it with the trainer's own. Replicas then have to join again.
+void swap_choice(Trainer::State& state, WeightChoice& choice);
+/// Selects the weights anew, after the model has got a head, or the trainer LoRA.
+void reselect(Trainer::State& state);
+/// As the model does it, but the trainer goes on. LoRA's adapters start anew, if they are
+/// untrained.
+void replace_head(Trainer::State& state, const onnx::NewHead& head);
+/// Takes up what follows from the model's graph, after an edit that the trainer knows of.
+void follow_model(Trainer::State& state);
+/// Makes the rates those of `state.recipe`, within `fit` or for single steps.
+void follow_recipe(Trainer::State& state);
+/// Their names decide what the labels of a batch are.
+void set_classes(Trainer::State& state, const std::vector<std::string>& names);
+
+}  // namespace onnxgrad

@@ -1,0 +1,59 @@
+// The inputs of one run of a trainer's program: the batch, the labels, the key of its random
+// numbers, the learning rate, and any gradients that the caller gives.
+#pragma once
+
+#include "onnxgrad/trainer.hpp"
+#include "train/feed.hpp"
+
+namespace onnxgrad {
+
+/// What a program is for.
+enum class Purpose : uint8_t { Step, Gradients, Evaluate };
+
+class StepInputs {
+ public:
+  explicit StepInputs(Trainer::State& state) : state_(state) {}
+
+  /// Finds which of the model's inputs the loss depends on.
+  void follow_model();
+  /// Starts a run. `given` must live until that ends.
+  void begin(Purpose chosen, const Tensors& given) {
+    purpose = chosen;
+    output_gradients = &given;
+  }
+  /// Puts the batch, and all that follows it, in `feed`.
+  void fill(const Tensors& batch);
+  /// Of the next update, as float64: the learning rate, that over its peak, and the optimizer's
+  /// step.
+  const Tensor& schedule();
+  /// The model's tensors that the loss reads, or that gradients arrive at.
+  std::vector<std::string> outputs_read() const;
+
+  std::vector<ValueInfo> declared;  // Copies, since edits move the model's.
+  /// Within `fit` and `evaluate`: the labels of all the data, for an automatic loss to go by.
+  Tensors all_labels;
+  /// The label of each class, if those are not 0, 1, 2 and so on.
+  std::vector<int64_t> class_values;
+
+  // Of the run in progress, or the last.
+  Purpose purpose = Purpose::Step;
+  const Tensors* output_gradients = nullptr;
+  Feed feed;
+  /// After the model's inputs come the random key, in this slot, and then the schedule, the loss's
+  /// labels and the output gradients.
+  size_t key_slot = 0;
+  bool has_loss = false;
+  bool predicts_next_token = false;
+  bool has_made_labels = false;  // From the input ids.
+
+ private:
+  /// The batch's own, or for a language model those of the next token.
+  const Tensor& labels_in(const Tensors& batch, const std::string& key);
+
+  Trainer::State& state_;
+  std::vector<const ValueInfo*> loss_inputs_;
+  const ValueInfo* token_input_ = nullptr;  // Of what may be a language model.
+  Tensor random_key_{DType::Int64, {}}, schedule_{DType::Float64, {3}}, next_tokens_;
+};
+
+}  // namespace onnxgrad

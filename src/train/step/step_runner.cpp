@@ -1,0 +1,95 @@
+// Once a loss or an update is not finite, the batch runs again with a check on every value, to name
+// the node at fault.
+#include "train/step/step_runner.hpp"
+
+#include "core/narrow.hpp"
+#include "graph/builders.hpp"
+#include "passes/schedule/printer.hpp"
+#include "passes/schedule/work.hpp"
+#include "train/trainer_state.hpp"
+
+namespace onnxgrad {
+
+StepRunner::StepRunner(Trainer::State& state)
+    : programs(state.model.device, {.memory_limit = state.options.memory_limit}),
+      state_(state),
+      updates_(state.model.device),
+      evaluations_(state.model.device) {}
+
+void StepRunner::run() {
+  if (state_.inputs.feed.samples() == 0) fail("the batch has no samples");
+  ProgramCache& cache = state_.inputs.purpose == Purpose::Evaluate ? evaluations_ : programs;
+  cache.expect_revision(state_.model.revision() + state_.strategy->revision());
+  try {
+    cache.run(
+        state_.inputs.feed.kind(), state_.inputs.feed.tensors(), results, state_.model.arena,
+        [this](ir::Graph& graph, const ir::Values& inputs) { build_step(state_, graph, inputs); });
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find(kLossNotFinite) != std::string_view::npos) {
+      // A NaN tells more than an infinity, which a mask may hold on purpose.
+      for (const bool only_nan : {true, false})
+        within(error.what(), [&] { run_watched(only_nan, false); });
+    }
+    if (state_.inputs.has_made_labels)
+      fail("the labels are missing, and the input ids do not serve: {}", error.what());
+    throw;
+  }
+}
+
+void StepRunner::run_update(const std::string& kind) {
+  const Tensor& schedule = state_.inputs.schedule();
+  updates_.expect_revision(state_.model.revision() + state_.accumulator.sums.size());
+  state_.accumulator.pending = 0;
+  updates_.run((state_.scaler.counts_after(state_.steps) ? "counted" : "") + kind, {&schedule, 1},
+               update_results, state_.model.arena,
+               [this](ir::Graph& /*graph*/, const ir::Values& inputs) {
+                 build_accumulated_update(state_, inputs[0]);
+               });
+}
+
+void StepRunner::run_watched(bool only_nan, bool watches_gradients) {
+  const auto watch = [=](ir::Value x) {
+    if (!is_float(x.dtype()) || is_compact(x.dtype())) return;
+    const double largest = only_nan ? INFINITY : largest_finite(x.dtype());
+    ir::check_within(
+        x, -largest, largest,
+        watches_gradients ? "its gradient is the first to hold {}" : "it is the first to hold {}");
+  };
+  std::vector<Tensor> unused;
+  ProgramCache(state_.model.device)
+      .run("", state_.inputs.feed.tensors(), unused, state_.model.arena,
+           [&](ir::Graph& graph, const ir::Values& inputs) {
+             build_step(state_, graph, inputs, {watch, watches_gradients});
+           });
+}
+
+void StepRunner::fail_on_gradients(const Tensors& batch, const std::string& how_often) {
+  static const Tensors kNone;
+  const std::string cause = fmt::format("{} in {}", kUpdatesNotFinite, how_often);
+  within(cause, [&] {
+    state_.inputs.begin(Purpose::Gradients, kNone);
+    if (!batch.empty() && !state_.objective.factors().empty()) {
+      state_.inputs.fill(batch);
+      run_watched(false, true);
+    }
+  });
+  fail("{}: the gradients or the learning rate are too large", cause);
+}
+
+std::vector<KernelTime> StepRunner::kernel_times() {
+  if (programs.size() == 0) return {};
+  const Program& program = programs.latest();
+  std::vector<KernelTime> times;
+  for (const ir::Launch& launch : program.schedule().launches) {
+    const size_t index = times.size();
+    const Kernel* kernel = program.kernel_of(index);
+    times.push_back({std::string(kernel != nullptr ? kernel->name : "check"),
+                     ir::summary_of(launch), launch.origin ? *launch.origin : "",
+                     program.launch_seconds.empty() ? 0 : program.launch_seconds[index],
+                     ir::flops_of(launch), ir::bytes_of(launch),
+                     static_cast<double>(program.memory_plan().held[index])});
+  }
+  return times;
+}
+
+}  // namespace onnxgrad

@@ -1,0 +1,43 @@
+// Running a trainer's programs in this process, and compiling them when the cache has none that
+// fits.
+#pragma once
+
+#include "onnxgrad/trainer.hpp"
+#include "runtime/program_cache.hpp"
+
+namespace onnxgrad {
+
+/// How the errors for such an update, and for such a loss, begin.
+constexpr std::string_view kUpdatesNotFinite = "the update was not finite";
+constexpr std::string_view kLossNotFinite = "the loss is not finite";
+
+class StepRunner {
+ public:
+  explicit StepRunner(Trainer::State& state);
+
+  /// Runs what `state.inputs` holds, and leaves the outputs in `results`. If the loss is not
+  /// finite, the error names the first node at fault.
+  void run();
+  /// Updates the weights from the accumulator, and leaves the outputs in `update_results`. Updates
+  /// whose graphs differ need different `kind`s.
+  void run_update(const std::string& kind);
+
+  /// Ends a run whose gradients are persistently not finite, and names the node that the batch
+  /// shows.
+  [[noreturn]] void fail_on_gradients(const Tensors& batch, const std::string& how_often);
+  /// Of the last step, with times if `programs` took them.
+  std::vector<KernelTime> kernel_times();
+
+  ProgramCache programs;  // Of steps and gradients.
+  std::vector<Tensor> results, update_results;
+
+ private:
+  /// Runs the batch again with a check on each value, or on each gradient.
+  void run_watched(bool only_nan, bool watches_gradients);
+
+  Trainer::State& state_;
+  ProgramCache updates_;
+  ProgramCache evaluations_;  // With no memory limit.
+};
+
+}  // namespace onnxgrad
