@@ -1,4 +1,4 @@
-// The CPU as a device.
+// The CPU's implementation of the Device interface, for one instruction set.
 #pragma once
 
 #include "cpu/simd/simd.hpp"
@@ -8,7 +8,7 @@ namespace onnxgrad::cpu {
 
 class CpuDevice : public Device {
  public:
-  /// A test can name a kernel in `forced`, which then runs each step that it can.
+  /// A test can name a kernel in `forced`, which then runs every launch that it is able to.
   explicit CpuDevice(const Simd& simd, std::string_view forced = {})
       : simd_(simd), forced_(forced) {}
 
@@ -22,7 +22,7 @@ class CpuDevice : public Device {
   std::string forced_;
 };
 
-/// With the default instruction set.
+/// The CPU device with the default instruction set.
 const Device& device();
 
 }  // namespace onnxgrad::cpu

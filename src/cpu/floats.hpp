@@ -1,4 +1,5 @@
-// Reading and writing runs of any float type as float32, with no copy where they are that already.
+// Reads and writes contiguous elements of any float type as float32. Data that is float32 already
+// is used in place, and other types are converted through scratch.
 #pragma once
 
 #include "core/convert.hpp"
@@ -6,7 +7,8 @@
 
 namespace onnxgrad::cpu {
 
-/// `count` elements of a view from `offset` on, and scratch that has room for them.
+/// The elements `run` of a view. `scratch` must have room for that many floats, unless the view is
+/// float32.
 class FloatRun {
  public:
   FloatRun(const Simd& simd, const Frame& frame, const ir::View& view, Range run, float* scratch)
@@ -20,7 +22,7 @@ class FloatRun {
     if (floats_ != stored_) simd_.load_block(dtype_, stored_, {1, count_, 0, 1}, floats_, 0);
     return floats_;
   }
-  /// Where to put new elements, before `write`.
+  /// Where to put new values. `write` then converts and stores them, if that is needed.
   float* target() const { return floats_; }
   void write() const {
     if (floats_ != stored_) simd_.store_run(floats_, count_, dtype_, stored_);

@@ -1,4 +1,5 @@
-// Calling plain C++, on several threads if it takes a batch.
+// The kernel for HostCall, an operation that is written as a plain C++ function on tensors. If the
+// function declares batch axes, their items are divided among the threads.
 #include <atomic>
 
 #include "core/convert.hpp"
@@ -33,6 +34,7 @@ class HostCall : public Kernel {
   }
 
  private:
+  /// Calls the function on some items of the batch, with the batch axes flattened into one.
   void call(const Frame& frame, Range items) const {
     const auto tensors = [&](const std::vector<ir::View>& views) {
       std::vector<Tensor> all;

@@ -1,4 +1,5 @@
-// Gather and scatter. An index out of range is a Check's to report: here it is clamped.
+// Gather and scatter along one axis. An index out of range is clamped, since reporting it is the
+// job of a Check primitive.
 #include <cstring>
 
 #include "core/convert.hpp"
@@ -11,7 +12,10 @@ namespace {
 
 using ir::View;
 
-/// The table is [outer, length, inner], and what is picked from it [outer, count, inner].
+/// With table[outer, length, inner], picked[outer, count, inner] and indices[count]:
+///   gather:   picked[o, i, :] = table[o, indices[i], :]
+///   scatter:  table[o, indices[i], :] = combine(table[o, indices[i], :], picked[o, i, :])
+/// An "entry" is `inner` elements of the table, and a "row" is `inner` elements of `picked`.
 class Indexing : public Kernel {
  public:
   explicit Indexing(const KernelSpec& spec)
@@ -31,8 +35,9 @@ class Indexing : public Kernel {
         accumulate_(accumulator(simd_, along_.combiner, lane_of(table_.dtype))) {}
 
   void run(const Frame& frame) override {
-    // A scatter's updates to one entry stay on one thread, in their order. With long rows, it pays
-    // for several threads to go through the indices, each for its own entries.
+    // All of a scatter's updates to one entry run on one thread, in index order. With long rows, it
+    // pays to cut the table's entries into `parts`: each task scans all the indices, and applies
+    // those that fall in its part.
     const int64_t task_rows = round_up(ceil_div(8192, inner_), gathers_ ? 1 : count_);
     const int64_t parts = gathers_ || inner_ < 32 ? 1 : ceil_div(workers_, outer_);
     const Range all{0, outer_ * count_};
@@ -59,6 +64,7 @@ class Indexing : public Kernel {
   }
 
  private:
+  /// Calls `visit(entry, row)` for each of `rows` whose index lies in `entries`.
   template <class Visit>
   void each_row(const Frame& frame, Range rows, Range entries, const Visit& visit) const {
     const auto* indices = frame.at<int64_t>(indices_);
@@ -99,7 +105,7 @@ class Indexing : public Kernel {
   ir::Along along_;
   const View &table_, &indices_, &picked_;
   int64_t outer_, length_, inner_, count_;
-  size_t size_;
+  size_t size_;  // Of one element, in bytes.
   int workers_;
   Accumulate accumulate_;
 };

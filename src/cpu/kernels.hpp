@@ -1,4 +1,5 @@
-// The CPU's kernels, and what they are all built with.
+// Factories for the CPU's kernels, among which select.cpp chooses, and the helpers that all kernels
+// use to lay out scratch memory and to cut work into pieces.
 #pragma once
 
 #include "core/platform/memory.hpp"
@@ -8,7 +9,8 @@
 
 namespace onnxgrad::cpu {
 
-/// What a kernel is prepared for.
+/// What a kernel is built for: one launch, an instruction set, and the most threads that it may
+/// use.
 struct KernelSpec {
   const ir::Launch& launch;
   const Simd& simd;
@@ -19,7 +21,7 @@ std::unique_ptr<Kernel> elementwise_kernel(const KernelSpec& spec);
 std::unique_ptr<Kernel> transpose_kernel(const KernelSpec& spec);
 /// Pooling and convolution within small groups, and their gradients.
 std::unique_ptr<Kernel> depthwise_kernel(const KernelSpec& spec);
-/// Softmax, its logarithm, and cross-entropy.
+/// Softmax, log-softmax and cross-entropy.
 std::unique_ptr<Kernel> softmax_kernel(const KernelSpec& spec);
 std::unique_ptr<Kernel> recurrence_kernel(const KernelSpec& spec);
 std::unique_ptr<Kernel> attention_kernel(const KernelSpec& spec);
@@ -27,12 +29,14 @@ std::unique_ptr<Kernel> attention_kernel(const KernelSpec& spec);
 std::unique_ptr<Kernel> indexing_kernel(const KernelSpec& spec);
 std::unique_ptr<Kernel> host_call_kernel(const KernelSpec& spec);
 
-/// An array within a kernel's scratch.
+/// An array at a fixed offset in a kernel's scratch memory, whose address is known only at run
+/// time.
 template <class T>
 class Scratch {
  public:
   Scratch() = default;
-  /// Adds its size to `total`.
+  /// Reserves `count` elements by growing `total`: the kernel's `worker_bytes` for an array that
+  /// each thread has to itself, or its `shared_bytes`.
   Scratch(size_t& total, int64_t count) : offset_(total) { total += aligned(count * sizeof(T)); }
   T* in(std::byte* scratch) const { return reinterpret_cast<T*>(scratch + offset_); }
 
@@ -44,18 +48,20 @@ struct Range {
   int64_t first, count;
 
   int64_t end() const { return first + count; }
-  /// Piece `index`, when it is cut into pieces of `length`.
+  /// Piece number `index` when the range is cut into pieces of `length`. The last may be shorter,
+  /// and those past the end are empty.
   Range piece(int64_t index, int64_t length) const {
     return {first + index * length, std::clamp<int64_t>(count - index * length, 0, length)};
   }
 };
 
-/// The length of the fewest equal pieces that are no longer than `most`.
+/// A balanced block size: cuts `total` into the fewest equal pieces of at most `most`, and returns
+/// their length, rounded up to a multiple of `multiple`.
 inline int64_t even_length(int64_t total, int64_t most, int64_t multiple) {
   return round_up(ceil_div(total, std::max<int64_t>(ceil_div(total, most), 1)), multiple);
 }
 
-/// Runs of `count` indices that start `pitch` apart.
+/// A 2-D block of linear indices: `rows` runs of `count` consecutive ones, with row stride `pitch`.
 struct Runs {
   int64_t first, count, rows = 1, pitch = 0;
 

@@ -1,4 +1,5 @@
-// Measuring what the CPU can do at best.
+// Measures the machine's roofline: peak arithmetic, by multiply-adds that stay in registers, and
+// peak memory bandwidth, by adding one large array to another.
 #include <chrono>
 
 #include "core/thread_pool.hpp"
@@ -8,7 +9,8 @@
 namespace onnxgrad {
 namespace {
 
-/// The median of some rounds, in billions a second. `work` does one task and returns its amount.
+/// The median rate over 15 rounds, in billions per second. `work(task)` runs one task, and returns
+/// how many operations or bytes that was.
 template <class Work>
 double rate_of(int64_t tasks, const Work& work) {
   std::array<double, 15> rates{};
@@ -31,7 +33,8 @@ Limits measure_limits() {
   constexpr int64_t kTaskFloats = 1 << 18, kTasks = 256;  // Far more than a cache holds.
   const cpu::Simd& simd = cpu::default_simd();
   const Tensor totals = Tensor::zeros(DType::Float32, {kTasks * kTaskFloats});
-  const Tensor terms = totals.clone();  // Pages that were never written would all be the same one.
+  // A clone, since pages that were never written would all map to the same physical zero page.
+  const Tensor terms = totals.clone();
   return {rate_of(32 * get_threads(),
                   [&](int64_t /*task*/) { return simd.multiply_in_registers(400000); }),
           rate_of(kTasks, [&](int64_t task) {

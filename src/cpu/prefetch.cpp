@@ -1,11 +1,11 @@
-// Which hints suit the CPU.
+// Chooses the prefetch hints for reads and for writes by the CPU's vendor.
 #include "cpu/prefetch.hpp"
 
 namespace onnxgrad::cpu {
 
-// AMD's second-level cache soon drops a line that was fetched no further. And a line that is only
-// fetched may stay shared with a core on another die, for which a store then waits longer than for
-// memory.
+// On AMD, L2 soon evicts a line that was prefetched only that far, so reads are prefetched into L1.
+// Writes ask for exclusive ownership: otherwise the line may stay shared with a core on another
+// die, and a store then waits longer than it would for memory.
 const std::array<Prefetcher::Hint, 2> Prefetcher::kHints = []() -> std::array<Hint, 2> {
 #if defined(__x86_64__)
   __builtin_cpu_init();

@@ -1,4 +1,6 @@
-// Memory that will be needed soon, fetched bit by bit while other work keeps the core busy.
+// Paced software prefetching. A kernel lists the memory that it will need next with `add`, and says
+// with `spread_over` how much work comes before then. Its inner loop reports progress with
+// `advance` or `take`, so that cache lines are requested a few at a time, while the core computes.
 #pragma once
 
 #include <algorithm>
@@ -13,14 +15,14 @@ namespace onnxgrad::cpu {
 class Prefetcher {
  public:
   enum Use : uint8_t { Read, Write };
-  /// Where a line is fetched to: the second-level cache, the first, or the first and no other
-  /// core's.
+  /// Where a cache line is prefetched to: L2 (Far), L1 (Near), or L1 with exclusive ownership
+  /// (Alone).
   enum Hint : uint8_t { Far, Near, Alone };
-  /// What suits this CPU, for each use.
+  /// The best hint on this CPU, indexed by Use.
   static const std::array<Hint, 2> kHints;
 
-  /// `rows` runs of `bytes`, which start `pitch` bytes apart. Nothing is read, so any address is
-  /// safe.
+  /// Queues `rows` runs of `bytes`, which start `pitch` bytes apart. Nothing is dereferenced, so
+  /// any address is safe. Regions beyond the eighth are ignored.
   void add(const void* data, int64_t bytes, int64_t rows = 1, int64_t pitch = 0, Use use = Read) {
     if (count_ == regions_.size() || bytes <= 0 || rows <= 0) return;
     if (pitch == bytes) bytes *= std::exchange(rows, 1);
@@ -31,7 +33,7 @@ class Prefetcher {
   }
 
   int64_t lines() const { return lines_; }
-  /// All of it is to be fetched over this many units of work.
+  /// Sets the pace so that all queued lines are prefetched over this many units of work.
   void spread_over(int64_t units) {
     const auto share =
         static_cast<float>(lines_ * kWhole) / static_cast<float>(std::max<int64_t>(units, 1));
@@ -46,27 +48,30 @@ class Prefetcher {
       __builtin_prefetch(line);
     } else {
 #if defined(__x86_64__)
-      // The compiler would not choose this, though CPUs that lack it ignore it.
+      // Inline assembly, since the compiler would not emit it, though CPUs that lack it ignore it.
       asm volatile("prefetchw (%0)" : : "r"(line));
 #else
       __builtin_prefetch(line, 1);
 #endif
     }
-    asm volatile("");  // Or GCC takes a loop of these for one without effect, and drops it.
+    // Without this, GCC sees no side effect in a loop of prefetches, and deletes it.
+    asm volatile("");
   }
-  /// One of those that `take` lists, whose lowest bits are its hint.
+  /// Prefetches an address from the list that `take` writes. Its two lowest bits hold the hint.
   [[gnu::always_inline]] static void fetch(uintptr_t line) { fetch(line, hint_of(line)); }
+  /// Reports `units` of work as done, and prefetches the lines that have become due.
   [[gnu::always_inline]] void advance(int64_t units) {
     each_due(units, std::numeric_limits<int64_t>::max(), [](uintptr_t start, int64_t count) {
       for (int64_t i = 0; i < count; ++i) fetch(start + i * kLine, hint_of(start));
     });
   }
-  /// Lists the lines that have become due, in place of fetching them, and returns how many. Those
-  /// beyond `most` stay due. The list needs room for kSlack more.
+  /// Like `advance`, but writes the addresses to `lines` for the caller to prefetch, and returns
+  /// how many. Those beyond `most` stay due. `lines` needs room for `most + kSlack` entries.
   [[gnu::always_inline]] int64_t take(int64_t units, uintptr_t* lines, int64_t most) {
     uintptr_t* end = lines;
     each_due(units, most, [&](uintptr_t start, int64_t count) {
-      // Whole vectors of them, since the end of a loop over single ones is hard to predict.
+      // Writes kSlack addresses at a time, since the exit of a loop over single ones is hard to
+      // predict.
       for (uintptr_t* at = std::exchange(end, end + count); at < end; at += kSlack) {
         for (int64_t i = 0; i < kSlack; ++i) at[i] = start + i * kLine;
         start += kSlack * kLine;
@@ -95,7 +100,7 @@ class Prefetcher {
     int64_t lines = std::min(due_ >> kFraction, most);
     due_ -= lines << kFraction;
     while (lines > 0 && next_ < count_) {
-      Region region = regions_[next_];  // A copy, which no store to a list can change.
+      Region region = regions_[next_];  // A copy, so that stores to `lines` cannot alias it.
       int64_t line = line_;
       for (; region.rows > 0 && line + lines >= region.lines; --region.rows) {
         visit(region.line(line), region.lines - line);
@@ -114,7 +119,9 @@ class Prefetcher {
   }
 
   std::array<Region, 8> regions_;
-  size_t count_ = 0, next_ = 0;
+  size_t count_ = 0, next_ = 0;  // Regions queued, and the one in progress.
+  // All queued lines, the next line in the current row, lines per unit of work, and lines due. The
+  // last two are fixed-point numbers with kFraction fractional bits.
   int64_t lines_ = 0, line_ = 0, pace_ = 0, due_ = 0;
 };
 

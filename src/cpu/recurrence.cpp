@@ -1,5 +1,9 @@
-// A recurrence in both directions. Threads take samples through all steps, and never meet.
-// Only where large weights serve few samples do they share the product of each step instead.
+// LSTM and GRU over a whole sequence, and their backward pass through time. The inputs' part of the
+// gates is computed beforehand, so each time step is one GEMM and then the elementwise cell:
+//   forward:   recurrent[samples, G] = h[samples, H] * W^T, with W[G, H] packed once for all steps
+//   backward:  dh[samples, H] = dgates[samples, G] * W
+// Each thread takes some samples through all time steps, with no barrier. Only where large weights
+// serve few samples do the threads divide the columns of each step's GEMM instead.
 #include "core/thread_pool.hpp"
 #include "cpu/floats.hpp"
 #include "cpu/gemm/microkernel.hpp"
@@ -22,7 +26,8 @@ class Recurrence : public Kernel {
         depth_(launch_.inputs[1].shape[forward_ ? 1 : 0]),
         columns_(launch_.inputs[1].shape[forward_ ? 0 : 1]),
         pitch_(round_up(columns_, simd_.lanes)),
-        // Tasks must not decide the form, since they depend on the threads.
+        // M is estimated from the batch. The real task size depends on the number of threads, which
+        // must not affect the choice of microkernel, and so the bits.
         microkernel_(Microkernel::best(
             simd_, {std::min<int64_t>(ceil_div(batch_, 2), 48), columns_, depth_, true},
             launch_.inputs[1].dtype == DType::BFloat16 &&
@@ -60,6 +65,7 @@ class Recurrence : public Kernel {
   }
 
  private:
+  /// The packed weights from column `column` of B on.
   float* weights_from(const Frame& frame, int64_t column) const {
     return packed_.in(frame.shared_scratch) + microkernel_.right_size(depth_, column);
   }
@@ -70,7 +76,8 @@ class Recurrence : public Kernel {
     return frame.at<float>(launch_.outputs[index]);
   }
 
-  /// The samples' rows at one time. Gates and hidden values may be narrow.
+  /// The rows of `samples` at one time step, as float32. Gates and hidden states may be stored as
+  /// bf16 or fp16.
   FloatRun rows_of(const Frame& frame, const ir::View& view, int64_t time, Range samples,
                    std::byte* scratch) const {
     const int64_t width = view.shape.back();
@@ -81,7 +88,7 @@ class Recurrence : public Kernel {
             (width == size_ ? hidden_ : gates_).in(scratch)};
   }
 
-  /// Adds the samples' rows of `view` at one time.
+  /// Queues the rows of `samples` at one time step for prefetching.
   void prefetch(const Frame& frame, const ir::View& view, Prefetcher::Use use, int64_t time,
                 Range samples, Prefetcher& prefetcher) const {
     const auto bytes = static_cast<int64_t>(view.shape.back() * size_of(view.dtype));
@@ -89,6 +96,7 @@ class Recurrence : public Kernel {
                    1, 0, use);
   }
 
+  /// One time step's GEMM: `recurrent_` = `rows` * the packed weights.
   void multiply(const Frame& frame, Range samples, const float* rows, std::byte* scratch,
                 int64_t time, Prefetcher prefetcher) const {
     MicrokernelArgs all{};
@@ -105,7 +113,8 @@ class Recurrence : public Kernel {
       microkernel_.multiply(job);
     };
     if (!splits_gemms_) {
-      // All rows go past one block of the weights while it is in the cache.
+      // Multiply all samples by one block of the weights while it is in cache, and prefetch the
+      // next block.
       for (int64_t first = 0; first < columns_; first += block_columns_, prefetcher = {}) {
         const int64_t end = std::min(first + block_columns_, columns_);
         if (block_columns_ < columns_)
@@ -119,7 +128,8 @@ class Recurrence : public Kernel {
     const int64_t panels = ceil_div(columns_, width);
     const int64_t own = ceil_div(panels, workers_);
     parallel_for(own * workers_, workers_, [&](int64_t task, int /*worker*/) {
-      // Going back and forth, a worker starts with the weights that are still in its cache.
+      // On odd time steps a worker takes its panels in reverse, so that it starts with the weights
+      // that are still in its cache.
       const int64_t panel = time % 2 == 0 ? task : task / own * own + own - 1 - task % own;
       if (panel < panels) multiply_columns(Range{0, columns_}.piece(panel, width), nullptr);
     });
@@ -187,10 +197,11 @@ class Recurrence : public Kernel {
   const ir::Launch& launch_;
   const CellFunctions& cell_;
   bool forward_;
+  // Time steps, samples, the hidden size H, the GEMM's K and N, and its result's row stride.
   int64_t steps_, batch_, size_, depth_, columns_, pitch_;
   Microkernel microkernel_;
   int workers_;
-  bool splits_gemms_;
+  bool splits_gemms_;  // Threads divide each GEMM's columns, and not the samples.
   int64_t task_samples_, block_columns_;
   Scratch<float> packed_, recurrent_, gates_, hidden_, left_;
 };

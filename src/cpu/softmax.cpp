@@ -1,4 +1,5 @@
-// Softmax, its logarithm and cross-entropy, row by row.
+// Softmax, log-softmax and cross-entropy along the last axis, one row at a time. For each row x,
+// cross-entropy gives the loss, logsumexp(x) - x[label], and also logsumexp(x).
 #include "core/thread_pool.hpp"
 #include "cpu/floats.hpp"
 
@@ -33,7 +34,7 @@ class Softmax : public Kernel {
     const Range run{row * length_, length_};
     const float* values = FloatRun(simd_, frame, x_, run, scratch).read();
     if (launch_.op == Op::CrossEntropy) {
-      // A label out of range is a Check's to report. Here it must only do no harm.
+      // A Check primitive reports a label out of range. Clamping only keeps the read in bounds.
       const int64_t label =
           std::clamp<int64_t>(frame.at<int64_t>(launch_.inputs[1])[row], 0, length_ - 1);
       const LogSumExp total = simd_.softmax(values, length_, true, nullptr);

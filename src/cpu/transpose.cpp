@@ -1,5 +1,6 @@
-// A copy whose source has no gaps along another axis than its target. It goes in blocks that take
-// whole cache lines of both.
+// Cache-blocked transpose: a copy whose source is contiguous along one axis, and whose target along
+// another. It goes in 2-D blocks that use whole cache lines of both. The target is seen as
+// [batch, rows, planes, columns], where `rows` is the axis along which the source is contiguous.
 #include "core/convert.hpp"
 #include "core/thread_pool.hpp"
 #include "cpu/expression/lanes.hpp"
@@ -29,7 +30,7 @@ class Transpose : public Kernel {
 
   void run(const Frame& frame) override {
     const int64_t across = ceil_div(columns_, width_), down = ceil_div(rows_, height_);
-    // Each batch's planes in turn.
+    // One index for each (batch, plane), which is one matrix to transpose.
     const Range all{0, source_.size() / (rows_ * columns_)};
     const int64_t deep = ceil_div(all.count, depth_);
     parallel_for(deep * down * across, workers_, [&](int64_t task, int worker) {
@@ -47,13 +48,15 @@ class Transpose : public Kernel {
   }
 
  private:
+  /// Copies one block, which starts at element `index` of the target.
   void copy(const Frame& frame, int worker, int64_t index, const Block& block) const {
     const int64_t pitch = planes_ * columns_;
     const void* source = advance(frame.at(source_), offset_of(source_, index, source_.shape.size()),
                                  size_of(source_.dtype));
     void* const target = advance(frame.at(target_), index, size_of(target_.dtype));
     if (source_.size() > kLargestCached) {
-      // Stores that miss the cache wait for one another, while fetches do not.
+      // Prefetch the whole block first: stores that miss the cache wait for one another, while
+      // prefetches overlap.
       Prefetcher prefetcher;
       Matrix{source_.dtype, source, block}.prefetch(prefetcher);
       Matrix{target_.dtype, target, {block.rows, block.columns, pitch, 1}}.prefetch(
@@ -70,9 +73,9 @@ class Transpose : public Kernel {
 
   const Simd& simd_;
   const ir::View &source_, &target_;
-  size_t axis_;  // Of the rows. The planes are all axes between that and the last.
+  size_t axis_;  // The axis of the rows. The planes are all axes between it and the last.
   int64_t rows_, columns_, planes_;
-  int64_t width_, height_, depth_;  // Of a task.
+  int64_t width_, height_, depth_;  // Columns, rows and matrices per task.
   int workers_;
   Scratch<float> floats_;
 };

@@ -1,11 +1,11 @@
-// Finding the elements of a view that belong to a range of indices.
+// Maps row-major indices of a strided view to offsets in memory, counted in elements.
 #pragma once
 
 #include "cpu/kernels.hpp"
 
 namespace onnxgrad::cpu {
 
-/// The offset of element `index` of the first `rank` axes.
+/// The offset of row-major index `index`, taken over only the first `rank` axes.
 inline int64_t offset_of(const ir::View& view, int64_t index, size_t rank) {
   if (rank == 0) return 0;
   int64_t offset = 0;
@@ -17,13 +17,14 @@ inline int64_t offset_of(const ir::View& view, int64_t index, size_t rank) {
   return offset + index * view.strides[0];
 }
 
-/// A row out of range is a Check's to report: here it is clamped.
+/// The offset of element `index` of a view that gathers rows of a table, as an embedding does. A
+/// row out of range is clamped, since reporting it is the job of a Check primitive.
 inline int64_t picked_offset(const Frame& frame, const ir::View& view, int64_t index) {
   const int64_t row = frame.at<int64_t>(view.picks[0])[index / view.shape[1]];
   return std::clamp<int64_t>(row, 0, view.table_rows - 1) * view.shape[1] + index % view.shape[1];
 }
 
-/// The offset of the first of `indices`, if they all lie along the last axis.
+/// The offset of the first of `indices`, or nothing if they cross the end of the last axis.
 inline std::optional<int64_t> offset_of_run(const ir::View& view, Range indices) {
   const size_t rank = view.shape.size();
   if (rank > 1 && divide(indices.first, view.shape.back()).rest + indices.count > view.shape.back())
@@ -31,7 +32,8 @@ inline std::optional<int64_t> offset_of_run(const ir::View& view, Range indices)
   return offset_of(view, indices.first, rank);
 }
 
-/// Calls `visit(offset, elements before, block)` for blocks that together are `indices`, in order.
+/// Covers `indices` with 2-D strided blocks, and calls `visit(offset, done, block)` for each in
+/// order. `done` is the number of elements in the blocks before it.
 template <class Visit>
 void each_block(const ir::View& view, Range indices, const Visit& visit) {
   const size_t rank = view.shape.size();

@@ -1,6 +1,11 @@
-// Attention in both directions, some queries at a time. Their scores never leave the cache, and the
-// backward pass computes them again. The last keys are left out where masks hide them from all of
-// those queries.
+// Fused attention, forward and backward. For each head, with Q[queries, width], K[keys, width] and
+// V[keys, value_width], and with dS the gradient of the scores Q K^T:
+//   forward:   P = masked softmax(Q K^T),  O = P V
+//   backward:  dP = dO V^T,  dS from P and dP,  dQ = dS K,  dK = dS^T Q,  dV = P^T dO
+// As in FlashAttention, the whole score matrix is never stored, and the backward pass recomputes
+// it. But there is no online softmax: a block of queries is scored against all keys at once, and
+// stays in cache. Trailing keys that the masks hide from the whole block, as causal ones do, are
+// skipped.
 #include "graph/builders/attention.hpp"
 
 #include "core/convert.hpp"
@@ -13,22 +18,25 @@ namespace {
 
 using ir::View;
 
-/// Shares are rounded to bfloat16 where the CPU multiplies that faster. In float32, each is split
-/// for a single use, which takes about half of what AMX would gain.
+/// The probabilities are rounded to bf16 where the CPU multiplies that faster. In float32, AMX must
+/// split each one into three bf16 for a single use, which costs about half of what it would gain.
+/// Halving `widths` accounts for that.
 Microkernel microkernel_for(const KernelSpec& spec, int64_t queries, int64_t keys, int64_t widths) {
   const bool is_narrow = spec.launch.inputs[ir::Query].dtype == DType::BFloat16;
   return Microkernel::best(spec.simd, {queries, keys, is_narrow ? widths : widths / 2}, is_narrow);
 }
 
-/// The gradients of a head's keys and values are sums over its queries. Those of a few long heads
-/// are made in parts, whatever the number of threads.
+/// dK and dV are sums over a head's queries. With a few long heads, the queries are cut into parts,
+/// as in split-K, to make enough tasks. The number of threads plays no role, so the bits do not
+/// depend on it.
 int64_t backward_parts(int64_t heads, int64_t queries) {
   constexpr int64_t kEnoughTasks = 8, kFewestQueries = 512;
   return power_of_two_below(
       std::max<int64_t>(std::min(ceil_div(kEnoughTasks, heads), queries / kFewestQueries), 1));
 }
 
-/// How many keys are multiplied at a time, so that the second-level cache keeps them for all rows.
+/// How many keys are multiplied at a time, so that their packed block stays in L2 for all queries
+/// of a block.
 int64_t key_block_size(const Microkernel& microkernel, int64_t keys, int64_t width) {
   constexpr int64_t kMostFloats = l2_floats(3, 16), kStep = 64;
   return even_length(
@@ -69,7 +77,7 @@ class Attention : public Kernel {
     };
     keys_across_ = right(width_, keys_);
     values_ = forward_ ? key_blocks(value_width_) : right(value_width_, keys_);
-    // Floats are multiplied where they are, if that is in scratch.
+    // The FMA microkernel reads an A that is in scratch, such as P, in place.
     const bool packs = microkernel_.form() != Microkernel::Fma;
     left_ = {
         worker_bytes,
@@ -104,6 +112,7 @@ class Attention : public Kernel {
       }
     });
     if (forward_ || parts_ == 1) return;
+    // Add up the parts' partial dK and dV.
     parallel_for(2 * heads_, workers_, [&](int64_t index, int /*worker*/) {
       const HeadTask task{{frame, nullptr, index / 2}, 0};
       const size_t operand = index % 2 == 0 ? ir::Key : ir::Contents;
@@ -114,10 +123,10 @@ class Attention : public Kernel {
   }
 
  private:
-  static constexpr int64_t kPackedRows = 64;  // Rows of a left operand that are packed at a time.
+  static constexpr int64_t kPackedRows = 64;  // Rows of A that are packed at a time.
 
   struct HeadTask : MaskedSoftmax::HeadWork {
-    int64_t part;
+    int64_t part;  // Which `task_rows_` queries of the head.
   };
 
   static void* row_of(const HeadTask& task, const View& output, int64_t row) {
@@ -136,6 +145,8 @@ class Attention : public Kernel {
                       int64_t columns) const {
     return key_blocks.in(task.scratch) + index * microkernel_.right_size(key_block_, columns);
   }
+  /// Packs a [keys, columns] matrix as the B of a GEMM that sums over keys, in KC blocks of
+  /// `key_block_`.
   void pack_key_blocks(const HeadTask& task, const Matrix& matrix,
                        const Scratch<float>& target) const {
     for (int64_t index = 0; index * key_block_ < keys_; ++index) {
@@ -145,8 +156,8 @@ class Attention : public Kernel {
     }
   }
 
-  /// The products of some queries with the first `keys` keys, or of their gradients with the
-  /// values.
+  /// Computes Q K^T, or dP = dO V^T if `of_gradient`, for the queries `rows` and the first `keys`
+  /// keys.
   void score(const HeadTask& task, bool of_gradient, Range rows, int64_t keys) const {
     const Lines<float> target = softmax_.products(task, of_gradient);
     const float* const right = (of_gradient ? values_ : keys_across_).in(task.scratch);
@@ -163,7 +174,7 @@ class Attention : public Kernel {
     }
   }
 
-  /// `right` was packed with that depth. `job` says where the result goes.
+  /// A GEMM whose B is `right`, which was packed with `depth` rows. `job` says where C goes.
   void multiply(const HeadTask& task, const Matrix& left, const float* right, int64_t depth,
                 MicrokernelArgs job) const {
     microkernel_.set_right(right, depth, job);
@@ -182,6 +193,7 @@ class Attention : public Kernel {
     return job;
   }
 
+  /// Whether the microkernel can accumulate straight into `output`, with no copy through scratch.
   bool takes_sums(const View& output) const {
     return !microkernel_.is_narrow() && output.dtype == DType::Float32 &&
            output.shape.back() == simd_.padded(output.shape.back());
@@ -189,7 +201,7 @@ class Attention : public Kernel {
   int64_t spare_for(const View& output, int64_t rows) const {
     return takes_sums(output) ? 0 : rows * simd_.padded(output.shape.back());
   }
-  /// For the rows of an output from `first` on: the output itself, or else `spare`.
+  /// A job whose C is the rows of `output` from `first` on, or `spare` if it cannot write there.
   MicrokernelArgs into(const HeadTask& task, const View& output, int64_t first,
                        const Scratch<float>& spare) const {
     const int64_t columns = output.shape.back();
@@ -201,7 +213,7 @@ class Attention : public Kernel {
   int64_t part_size(size_t operand) const {
     return keys_ * simd_.padded(launch_.outputs[operand].shape.back());
   }
-  /// Where a task adds up the gradient of the keys or the values.
+  /// A job whose C is where this task accumulates dK or dV.
   MicrokernelArgs sums_of(const HeadTask& task, size_t operand) const {
     const View& output = launch_.outputs[operand];
     if (parts_ == 1) return into(task, output, 0, sums_[operand]);
@@ -210,7 +222,7 @@ class Attention : public Kernel {
                 output.shape.back(), simd_.padded(output.shape.back()));
   }
 
-  /// From rows that are padded to whole vectors.
+  /// Converts and stores `rows` of an output from `source`, whose rows are padded to whole vectors.
   void write(const HeadTask& task, const View& view, Range rows, const float* source) const {
     const int64_t columns = view.shape.back();
     const int64_t together = columns == simd_.padded(columns) ? rows.count : 1;
@@ -221,8 +233,8 @@ class Attention : public Kernel {
     }
   }
 
-  /// Of the next head's operands, the rows that correspond to `rows`. Likewise of this one's
-  /// results, unless a product fetches those as it goes.
+  /// Queues a slice of the next head's operands, in proportion to the queries `rows`. Likewise for
+  /// this head's outputs, except those that a GEMM writes directly, and so fetches as it goes.
   void prefetch(const HeadTask& task, Range rows, Prefetcher& prefetcher) const {
     const auto add = [&](int64_t head, const View& view, Prefetcher::Use use) {
       const int64_t length = view.shape[axis_], first = rows.first * length / queries_;
@@ -240,11 +252,12 @@ class Attention : public Kernel {
     }
   }
 
-  /// Writes `rows` of an output.
+  /// Computes `rows` of O = P V, or of dQ = dS K. `right` holds V or K, from `pack_key_blocks`.
   void weigh(const HeadTask& task, Matrix probabilities, const Scratch<float>& right,
              const View& output, Range rows) const {
     if (microkernel_.is_narrow()) {
-      // Whole steps and tiles need no copy. The rows that are added go no further than scratch.
+      // Rounded up to whole KR steps and AMX tiles, A can be read in place. The extra rows of the
+      // result go no further than scratch.
       probabilities.block.columns = round_up(probabilities.block.columns, microkernel_.kr());
       if (microkernel_.uses_amx()) probabilities.block.rows = round_up(rows.count, Amx::kSide);
     }
@@ -260,7 +273,8 @@ class Attention : public Kernel {
     if (!takes_sums(output)) write(task, output, rows, result_.in(task.scratch));
   }
 
-  /// Adds what `rows` of an operand bring to each key.
+  /// Accumulates dK += dS^T Q, or dV += P^T dO, over the queries `rows`. The task's first block
+  /// overwrites the sums, and zeroes those of the keys that it skips.
   void add_up(const HeadTask& task, const Matrix& probabilities, size_t operand, Range rows,
               MicrokernelArgs sums) const {
     sums.accumulate = rows.first > task.part * task_rows_;
@@ -288,14 +302,17 @@ class Attention : public Kernel {
   const Simd& simd_;
   const ir::Launch& launch_;
   bool forward_;
-  size_t axis_;  // Of the positions.
+  size_t axis_;  // The sequence axis.
   int64_t queries_, keys_, width_, value_width_, heads_;
   Microkernel microkernel_;
+  // Queries per block, queries per task, tasks per head, and keys per block.
   int64_t rows_, task_rows_, parts_, key_block_;
   MaskedSoftmax softmax_;
   int workers_;
+  // The first four are packed as B: K^T, K, V (V^T in the backward pass), and a block of Q or dO.
+  // The last two hold packed A, and a block of O or dQ.
   Scratch<float> keys_across_, keys_down_, values_, rows_down_, left_, result_;
-  std::array<Scratch<float>, 3> sums_;  // For the keys and the values.
+  std::array<Scratch<float>, 3> sums_;  // dK and dV, indexed by ir::Key and ir::Contents.
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Reading masks and drawing numbers for a few rows at a time.
+// Loads the masks and draws dropout's random numbers for a few rows at a time, and calls the vector
+// loop in cpu/simd/masked_softmax.cpp.
 #include "cpu/attention/masked_softmax.hpp"
 
 #include "cpu/view_walk.hpp"
@@ -28,7 +29,8 @@ MaskedSoftmax::MaskedSoftmax(const KernelSpec& spec, Kernel& owner, int64_t rows
   drawn_ = {owner.worker_bytes, together_ * pitch_};
 }
 
-/// Absent if all of the mask is neutral, as one that was not given is.
+/// Rows of the visibility mask or of the bias, as float32. They are null if the operand is a
+/// broadcast scalar with no effect, which is how an absent one is represented.
 Lines<const float> MaskedSoftmax::mask_rows(HeadWork& work, int operand, Range rows,
                                             int64_t keys) const {
   std::optional<Lines<const float>>& known = work.masks[operand - ir::Visible];

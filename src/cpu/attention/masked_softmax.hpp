@@ -1,4 +1,6 @@
-// Between attention's products: masks, softmax and dropout, on scores that lie in scratch.
+// The stage between attention's GEMMs, in place on one block of queries in scratch. It turns the
+// scores S = Q K^T into probabilities, P = dropout(softmax(select(visible, scale * S, fill) +
+// bias)). In the backward pass it also turns dP into the score gradients dS.
 #pragma once
 
 #include <optional>
@@ -7,32 +9,35 @@
 
 namespace onnxgrad::cpu {
 
-/// Some rows of one head of an operand or a result.
+/// The rows `rows` of one head of a [heads..., positions, width] operand or result.
 Matrix rows_of_head(const Frame& frame, const ir::View& view, int64_t head, Range rows);
 
 class MaskedSoftmax {
  public:
-  /// With room for `rows` queries. If it `narrows`, what it gives is bfloat16.
+  /// Reserves scratch in `owner` for blocks of `rows` queries. With `narrows`, P and dS are bf16.
   MaskedSoftmax(const KernelSpec& spec, Kernel& owner, int64_t rows, bool narrows);
 
-  /// A worker at one head.
+  /// The state of one worker while it processes one head.
   struct HeadWork {
     const Frame& frame;
     std::byte* scratch;
     int64_t head;
-    /// The two masks, once they are read, if all their rows are the same.
+    /// Caches the visibility mask and the bias once they are read, if they are the same for all
+    /// queries.
     std::array<std::optional<Lines<const float>>, 2> masks{};
   };
 
-  /// How many keys `rows` need, in whole panels.
+  /// How many leading keys the queries `rows` need, rounded up to whole panels of B. The masks give
+  /// all later keys a probability of exactly zero.
   int64_t reach(HeadWork& work, Range rows) const;
-  /// Where the products go: of queries and keys, or of the arriving gradient and values.
+  /// Where the caller must put S = Q K^T or, if `of_gradient`, dP = dO V^T.
   Lines<float> products(const HeadWork& work, bool of_gradient) const;
-  /// Adds the rows of a large bias, or of its gradient, that `compute` will need.
+  /// Queues for prefetching the rows of a large bias, or of its gradient, that `compute` will need.
   void prefetch(const HeadWork& work, bool of_gradient, Range rows, Prefetcher& prefetcher) const;
-  /// From the products to the shares, and backwards to the gradients of the scores and of the bias.
+  /// Turns S into P. In the backward pass it also turns dP into dS, and writes the bias's gradient
+  /// if that is asked for.
   void compute(HeadWork& work, Range rows, int64_t keys, Prefetcher& prefetcher) const;
-  /// What that has left in place of the products. Narrow rows are padded with zeros to whole steps.
+  /// P or, if `of_gradient`, dS, after `compute`. Rows of bf16 are zero-padded to a multiple of KR.
   Matrix result(const HeadWork& work, bool of_gradient, Range rows, int64_t keys) const;
 
  private:
@@ -43,9 +48,9 @@ class MaskedSoftmax {
   const ir::Launch& launch_;
   bool narrows_;
   int64_t queries_, keys_, pitch_;
-  int64_t together_;  // Rows that stay in the first-level cache through the softmax.
+  int64_t together_;  // Rows per call of the inner loop, few enough to stay in L1.
   std::array<Scratch<float>, 2> products_, masks_;
-  Scratch<float> drawn_;
+  Scratch<float> drawn_;  // Dropout's uniform random numbers.
 };
 
 }  // namespace onnxgrad::cpu

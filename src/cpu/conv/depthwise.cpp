@@ -1,4 +1,10 @@
-// Pooling, and convolution within small groups of channels, one line of the result at a time.
+// Direct kernels for depthwise convolution, convolution in small groups, pooling, and their
+// gradients. Images are channels-last, and vectors run across channels. The result is made one line
+// (a row along the last spatial axis) at a time, in one of two ways:
+//  - Depthwise convolution, and sum pooling as one with weights of 1, use row passes, which keep
+//    several taps and positions in registers.
+//  - Groups and max pooling use pixel runs: neighbouring positions with the same taps in bounds.
+// A group of g channels is computed as g depthwise convolutions, or "pairings" (see Groups).
 #include <algorithm>
 
 #include "core/thread_pool.hpp"
@@ -85,7 +91,8 @@ class Depthwise : public Kernel {
   }
 
  private:
-  /// Each part has totals of its own, which few positions would not pay for.
+  /// The most tasks to cut the lines into. With a weight gradient or a reduction, each task has
+  /// partial totals of its own, and needs enough positions to pay for them.
   int64_t most_parts() const {
     const int64_t positions = filtered_.size() / channels_;
     const bool reduces = std::ranges::any_of(launch_.expression.stores, &ir::Store::reduces);
@@ -95,7 +102,8 @@ class Depthwise : public Kernel {
     return power_of_two_below(std::clamp<int64_t>(parts, 2, 64));
   }
 
-  /// Visits each weight's places in the tensor and in the order of pairings, if there are any.
+  /// Calls `visit(given, held)` for each weight, with its index in the tensor and its index in the
+  /// packed order of pairings. It does nothing for groups of one channel, which need no packing.
   template <class Visit>
   void each_paired_weight(const Visit& visit) const {
     const int64_t size = groups_.size, lanes = simd_.lanes, channels = channels_;
@@ -114,6 +122,8 @@ class Depthwise : public Kernel {
     }
   }
 
+  /// The source lines that the window covers for result line `line`, as float32. Lines in the
+  /// padding are left out.
   std::span<const SourceLine> find_sources(const Frame& frame, int worker, int64_t line) const {
     const auto locate = [&](size_t axis, int64_t position) {
       const auto [index, phase] = divide(position, geometry_.phases[axis][0].step);
@@ -141,13 +151,14 @@ class Depthwise : public Kernel {
     return {found, count};
   }
 
-  /// The offsets of the source's lines that are in `converted_`.
+  /// For each slot of `converted_`, the offset of the source line that it holds, or -1.
   std::span<int64_t> held_lines(std::byte* scratch) const {
     const int64_t count = converts_ ? geometry_.kernel[0] * geometry_.kernel[1] : 0;
     return {held_.in(scratch), static_cast<size_t>(count)};
   }
 
-  /// A line is made or converted once for all the windows that follow each other over it.
+  /// Points each of `lines` at float32 values. Lines that must be converted, or computed by the
+  /// prologue, are cached in `converted_`, so that consecutive result lines share that work.
   void read_lines(const Frame& frame, int worker, std::span<SourceLine> lines) const {
     std::byte* const scratch = frame.scratch_of(worker);
     const int64_t size = geometry_.source[2] * channels_;
@@ -169,7 +180,8 @@ class Depthwise : public Kernel {
     }
   }
 
-  /// What the expression needs for the line at `start`, and the window for the next.
+  /// Queues what the epilogue needs for the line at `start` (for a weight gradient, the next line
+  /// of the output's gradient), and the source lines that the next result line adds.
   void prefetch(const Frame& frame, std::span<const SourceLine> sources, int64_t start,
                 Prefetcher& prefetcher) const {
     const auto add = [&](const View& view, int64_t first, int64_t count) {
@@ -186,7 +198,7 @@ class Depthwise : public Kernel {
     prefetcher.spread_over(std::max(line_size_, passed_size_));
   }
 
-  /// One line of the result, or of the gradient from which a weight's is made.
+  /// The work on one line of the result or, for a weight gradient, of the output's gradient.
   struct Line {
     std::span<const SourceLine> sources;
     int64_t start;
@@ -268,20 +280,21 @@ class Depthwise : public Kernel {
   ConvGeometry geometry_;
   int64_t channels_, line_size_;
   Groups groups_;
-  int64_t weight_size_, held_size_;  // Pairings are held in whole vectors.
+  int64_t weight_size_, held_size_;  // Floats in the tensor, and once packed into whole vectors.
   Range lines_;
   int64_t part_lines_, parts_;
   int workers_;
   std::unique_ptr<Prologue> prologue_;
   bool converts_;
   ExpressionRunner epilogue_;
-  std::vector<DepthwiseRow> row_passes_;  // Without any, the line goes in stretches.
-  int64_t passed_size_ = 0;
+  std::vector<DepthwiseRow> row_passes_;  // If empty, pixel runs are used.
+  int64_t passed_size_ = 0;  // Elements that all row passes of a line visit, to pace prefetching.
   Scratch<SourceLine> source_lines_;
   Scratch<int64_t> held_;
   Scratch<TapSource> taps_;
-  Scratch<float> converted_, line_, weights_;  // The last holds their gradient too, part by part.
-  Scratch<float> plain_;                       // The weights in the tensor's order.
+  // `weights_` holds the packed weights or, for a weight gradient, one partial gradient per part.
+  Scratch<float> converted_, line_, weights_;
+  Scratch<float> plain_;  // The weights in the tensor's order.
 };
 
 }  // namespace

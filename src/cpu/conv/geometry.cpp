@@ -1,4 +1,5 @@
-// Which taps reach which positions.
+// Works out which taps reach which positions: stride phases, runs without padding, and depthwise
+// row passes.
 #include "cpu/conv/geometry.hpp"
 
 #include <numeric>
@@ -16,8 +17,9 @@ Sizes positions_in(const Shape& image) {
   return on_three_axes(std::span(image).subspan(1, image.size() - 2), 1);
 }
 
-/// Position `i` of the image is read by tap `t` from `(i + pad - t * dilation) / stride`, if that
-/// is whole. Taps are taken from the last down, so that their sources ascend.
+/// One stride phase of a data gradient. Position `i` of the image gets a term through tap `t` from
+/// output position `(i + pad - t * dilation) / stride`, if that is an integer. Taps are taken in
+/// reverse, so that their source positions ascend.
 AxisGeometry transposed_phase(const AxisGeometry& forward, int64_t phase) {
   const int64_t common = std::gcd(forward.stride, forward.dilation);
   AxisGeometry geometry{ceil_div(forward.count - phase, forward.stride), phase, forward.stride,
@@ -34,19 +36,21 @@ AxisGeometry transposed_phase(const AxisGeometry& forward, int64_t phase) {
   return geometry;
 }
 
-/// Every `count`th position, from number `phase` on.
+/// Keeps every `count`th position, from number `phase` on.
 AxisGeometry thinned(AxisGeometry axis, int64_t phase, int64_t count) {
   axis.count = ceil_div(axis.count - phase, count);
   axis.first += phase * axis.step;
   axis.origin += phase * axis.stride;
-  // A single position may have any stride, and that of the taps cannot overflow.
+  // With a single position the stride is arbitrary. The dilation is used, since that cannot
+  // overflow.
   axis.stride = axis.count > 1 ? axis.stride * count : axis.dilation;
   if (axis.count > 1) axis.step *= count;
   return axis;
 }
 
-/// For a stride that is a multiple of the dilation. Positions with no taps get a comb that sees
-/// nothing, which writes their zeros.
+/// Adds the row passes for an axis whose stride is a multiple of its dilation. A pass takes taps
+/// that lie one stride apart, so that neighbouring positions share their loads. Positions with no
+/// taps get a pass that reads nothing, and writes their zeros.
 void add_row_passes(const AxisGeometry& axis, int64_t channels,
                     std::vector<DepthwiseRow>& row_passes) {
   const int64_t spacing = axis.stride / axis.dilation, taps = std::max<int64_t>(axis.taps, 1);

@@ -1,4 +1,4 @@
-// Three ways to fetch a block of patches.
+// The three ways to produce a block of the im2col matrix.
 #include "cpu/conv/im2col.hpp"
 
 #include <algorithm>
@@ -17,7 +17,8 @@ Im2col::Im2col(const Simd& simd, const ir::View& image,
       spacing_(channels * groups),
       stretch_positions_(std::min<int64_t>(axes[2].count, 48)),
       stretch_pitch_(stretch_under(stretch_positions_)) {
-  // A block has only a part of a longer line, and the whole would be copied for it.
+  // Decide whether `lay_lines` applies. Window lines must be short, since a block may hold only
+  // part of a long one, and all of it would still be copied.
   constexpr int64_t kWidestStep = 48, kLongestLine = 256, kMostColumns = 1 << 16;
   if (groups > 1 || rows() == 0 || channels * axes[2].stride > kWidestStep ||
       line_width() > kLongestLine || columns() > kMostColumns ||
@@ -96,7 +97,8 @@ void Im2col::pack(const Frame& frame, int64_t group, Range rows, Range columns,
   const auto [line, first] = divide(columns.first, line_width());
   const auto [first_tap, channel] = divide(first, channels);
   const int64_t last_tap = divide(first + columns.count - 1, channels).quotient;
-  // The positions from which each of these taps falls inside the image.
+  // For positions in [low, high), all of these taps fall inside the image, so they are packed
+  // straight from it.
   const Range early = axis.exchanged().inside(first_tap), late = axis.exchanged().inside(last_tap);
   const int64_t low = early.first, high = late.end(),
                 size = microkernel.packed_depth(columns.count);

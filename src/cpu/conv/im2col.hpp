@@ -1,4 +1,7 @@
-// What a convolution's windows see, as a matrix of which only one block exists at a time.
+// im2col: a channels-last image seen as a matrix [positions, taps * channels], in which each row is
+// what one window covers. The matrix is never stored whole. The GEMM asks for one block at a time,
+// in one of three forms: `gather`, `pack` or `lay_lines`. A "line" is a row of the image or of the
+// window, along the last spatial axis.
 #pragma once
 
 #include "cpu/conv/geometry.hpp"
@@ -6,10 +9,12 @@
 
 namespace onnxgrad::cpu {
 
-/// One row for each position of a phase, and one column for each tap and channel of a group.
+/// The im2col matrix of one phase, with a row for each (sample, depth, height, width) and a column
+/// for each (tap, channel) of one group.
 class Im2col {
  public:
-  /// With `in_pairs`, two neighbouring channels of bfloat16 count as one float, and are only moved.
+  /// With `in_pairs`, two neighbouring bf16 channels are treated as one float, and are copied
+  /// without conversion.
   Im2col(const Simd& simd, const ir::View& image, const std::array<AxisGeometry, 3>& geometries,
          int64_t groups, bool in_pairs = false);
 
@@ -26,41 +31,48 @@ class Im2col {
     return {sample, depth, height, width};
   }
 
-  /// Writes a block of the matrix, without gaps.
+  /// Writes a block of the matrix to `values`, as contiguous rows of floats.
   void gather(const Frame& frame, int64_t group, Range rows, Range columns, float* values) const;
 
-  /// Writes a block as a left operand for AMX. Its columns are of one tap, or of taps that adjoin.
-  /// Rows beyond the last are zero.
+  /// Writes a block as packed A for AMX, with row stride `pitch`. The columns must belong to one
+  /// tap, or to taps that are adjacent in memory. Rows past the end of the matrix are zero.
   void pack(const Frame& frame, int64_t group, Range rows, Range columns,
             const Microkernel& microkernel, float* packed, int64_t pitch) const;
 
-  /// With few channels, a window's lines are too short to copy one by one.
+  /// Whether `lay_lines` applies. It is for few channels, where a line of the window is too short
+  /// to copy efficiently by itself.
   bool suits_lines() const { return !column_places_.empty(); }
-  /// Writes only the padded stretches of the image's lines under a block, which its rows share.
+  /// Avoids im2col's duplication: copies only the zero-padded stretches of image lines under a
+  /// block, which overlapping windows share. The microkernel finds element (i, j) through the
+  /// returned offset tables, at rows[i] + depths[j].
   Panel lay_lines(const Frame& frame, Range rows, Range columns, float* scratch) const;
-  /// The floats of scratch for such a block.
+  /// The floats of scratch that `lay_lines` needs for a block of this size.
   int64_t size_of_lines(int64_t rows, int64_t columns) const;
 
   const std::array<AxisGeometry, 3> axes;
-  const int64_t channels;
+  const int64_t channels;  // Per group.
 
  private:
   int64_t line_width() const { return axes[2].taps * channels; }
-  /// The elements of a line that this many neighbouring windows cover.
+  /// How many elements of an image line this many neighbouring windows cover.
   int64_t stretch_under(int64_t positions) const;
-  /// The line of the image that one line of the window reads. Null in the padding.
+  /// The image line that line `line` of the window at `at` reads, or null if it lies in the
+  /// padding.
   const void* source_line(const void* data, const Position& at, int64_t line) const;
+  /// Writes the columns `part` of one window line, for the positions `widths`. Padding gives zeros.
   void gather_line(const void* line, Range widths, Range part, float* values, int64_t pitch) const;
 
   const Simd& simd_;
   const ir::View& image_;
   DType dtype_;
-  int64_t spacing_;  // Of pixels.
+  int64_t spacing_;  // Elements from one pixel to the next.
+  // For `lay_lines`: the most windows in one stretch, the floats that a stretch takes, and each
+  // column's offset. There are no offsets if it does not apply.
   int64_t stretch_positions_, stretch_pitch_;
   std::vector<int32_t> column_places_;
 };
 
-/// The product for some of a convolution's positions and taps.
+/// The GEMM for the positions and taps of a convolution that `axes` selects.
 std::unique_ptr<GemmOperands> im2col_gemm(const KernelSpec& spec, const ConvGeometry& geometry,
                                           const std::array<AxisGeometry, 3>& axes);
 

@@ -1,4 +1,8 @@
-// Convolution as products with matrices of patches.
+// Convolution as GEMMs with an im2col matrix, one for each phase, batched over the groups:
+//   forward:          Y[positions, filters] = im2col(X) * W[taps * channels, filters]
+//   data gradient:    dX[positions, channels] = im2col(dY) * W'[taps * filters, channels]
+//   weight gradient:  dW[taps * channels, filters] = im2col(X)^T * dY[positions, filters]
+// W' is W with its taps reversed, and each tap's matrix transposed.
 #include "core/convert.hpp"
 #include "cpu/conv/im2col.hpp"
 #include "cpu/view_walk.hpp"
@@ -9,7 +13,8 @@ namespace {
 using ir::Op;
 using ir::View;
 
-/// Some rows of a tensor, which lie on a grid of four axes.
+/// Maps the row numbers of a GEMM's matrix to offsets in a tensor, where they lie on a strided 4-D
+/// grid.
 class Grid {
  public:
   Grid(int64_t offset, Shape shape, Strides strides)
@@ -17,7 +22,7 @@ class Grid {
         view_(ir::coalesced({-1, 0, DType::Undefined, std::move(shape), std::move(strides)},
                             {0, 1, 2, 3})) {}
 
-  /// Those from number `first` on, as far as they ascend evenly.
+  /// The rows from number `first` on, for as long as their offsets ascend by one stride.
   Rows from(int64_t first) const {
     const int64_t pitch = view_.strides.back(), length = view_.shape.back();
     return {offset_ + offset_of(view_, first, view_.shape.size()), std::abs(pitch),
@@ -29,7 +34,7 @@ class Grid {
   View view_;
 };
 
-/// In an image of `geometry`'s result.
+/// The pixels that `axes` selects, in an image with the shape of `geometry`'s result.
 Grid grid_of_positions(const View& image, const ConvGeometry& geometry,
                        const std::array<AxisGeometry, 3>& axes) {
   const auto& [planes, lines, widths] = axes;
@@ -41,7 +46,8 @@ Grid grid_of_positions(const View& image, const ConvGeometry& geometry,
       {plane * geometry.result[0], planes.step * plane, lines.step * line, widths.step * pixel}};
 }
 
-/// In a weight, with `channels` rows for each tap, which lie `spacing` apart.
+/// The rows of a weight for the taps that `axes` selects: `channels` rows per tap, `spacing`
+/// elements apart.
 Grid grid_of_taps(const View& weight, const ConvGeometry& geometry,
                   const std::array<AxisGeometry, 3>& axes, int64_t channels, int64_t spacing) {
   const auto& [planes, lines, widths] = axes;
@@ -52,7 +58,8 @@ Grid grid_of_taps(const View& weight, const ConvGeometry& geometry,
            geometry.tap_number(0, lines.tap_step, 0) * tap, widths.tap_step * tap, spacing}};
 }
 
-/// Some positions and taps of operand 0's patches meet operand 1, in one product for each group.
+/// A is the im2col matrix of input 0, for the positions and taps in `axes`, and B is input 1. The
+/// GEMM's batches are the groups.
 class Im2colGemm : public GemmOperands {
  public:
   Im2colGemm(const KernelSpec& spec, const ConvGeometry& geometry,
@@ -72,7 +79,8 @@ class Im2colGemm : public GemmOperands {
     m = im2col_.rows();
     k = im2col_.columns();
     if (transposes_) std::swap(m, k);
-    // All but floats must be gathered, which takes many filters and a long window to pay for.
+    // Only the FMA microkernel can use `lay_lines`. The others need a full gather, which pays only
+    // with many filters and a large window.
     if (!im2col_.suits_lines() || (is_narrow_product(launch_) && n * im2col_.columns() > 4096)) {
       microkernel = Microkernel::best(spec.simd, {m, n, k}, is_narrow_product(launch_));
     }
@@ -123,15 +131,16 @@ class Im2colGemm : public GemmOperands {
 
  private:
   const ir::Launch& launch_;
-  bool transposes_, turns_;  // It is the weight's gradient, or the data's.
+  bool transposes_, turns_;  // It is the weight gradient; it is the data gradient.
   const View& weight_;
   Im2col im2col_;
   Grid positions_, taps_;
-  std::optional<Im2col> pairs_;
-  bool reads_lines_;
+  std::optional<Im2col> pairs_;  // Gathers bf16 as it is, without widening it.
+  bool reads_lines_;             // A comes from `lay_lines`.
 };
 
-/// Roughly, in multiplications. Each product packs its operands anew.
+/// The estimated cost, in multiplications, of one GEMM for each combination of `phases`. Each GEMM
+/// packs its operands again (kPacking per element), and has a fixed overhead (kProduct).
 double cost_of(const ir::Launch& launch, const Phases& phases) {
   constexpr double kPacking = 32, kProduct = 5e5;
   double products = 1, positions = 1, taps = 1, both = 1;
@@ -155,8 +164,9 @@ double cost_of(const ir::Launch& launch, const Phases& phases) {
          kProduct * products;
 }
 
-/// Where a window sees much padding, as over a small image, an axis is cut into pieces that see
-/// none. Each element of the result stays in one product.
+/// Where windows cover much padding, as on a small image, cuts an axis into pieces that read none,
+/// if that saves an estimated 8%. Each element of the result must stay within one GEMM, so a weight
+/// gradient is cut by taps, and the other passes by positions.
 Phases cheapest_phases(const ir::Launch& launch, const Phases& whole) {
   Phases best = whole;
   for (size_t axis = 0; axis < best.size(); ++axis) {

@@ -1,4 +1,4 @@
-// Laying out the rows of a padded image, and choosing how.
+// Builds the implicit GEMM's layouts of planes and shifts, and searches them for the cheapest.
 #include "cpu/conv/implicit_gemm.hpp"
 
 #include <cmath>
@@ -7,19 +7,20 @@
 namespace onnxgrad::cpu {
 namespace {
 
-/// Along one axis that is shifted.
+/// A tap's plane and shift along one Shifted axis.
 ImplicitGemm::TapRows place_of(const AxisGeometry& axis, int64_t tap) {
   if (axis.stride == 1) return {0, tap * axis.dilation};
   return {tap % axis.stride, tap / axis.stride};
 }
 
-/// With a position for each row, and a tap for each plane.
+/// The axis as it is laid out for packing: its positions are the rows, idle ones included, and its
+/// taps are the planes.
 AxisGeometry laid(AxisGeometry axis, ImplicitGemm::Way way) {
   if (way != ImplicitGemm::Shifted) return axis;
   const int64_t reach = place_of(axis, axis.taps - 1).shift, count = axis.count;
   axis.taps = std::min(axis.taps, axis.stride);
   axis.count += reach;
-  // The padding that ends a line can be that which starts the next.
+  // The padding at the end of one line can double as that at the start of the next.
   for (int64_t shared = 0; axis.count > count && axis.source(shared, axis.taps - 1) < 0 &&
                            axis.source(axis.count - 1, 0) >= axis.source_size;
        ++shared)
@@ -27,7 +28,8 @@ AxisGeometry laid(AxisGeometry axis, ImplicitGemm::Way way) {
   return axis;
 }
 
-/// Adds the best layout of a phase, if it has one, and returns its cycles.
+/// Tries each combination of ways for one phase, appends the cheapest to `phases`, and returns its
+/// cycles. They are infinite if there is none.
 double add_cheapest(const KernelSpec& spec, const ConvGeometry& geometry,
                     const std::array<AxisGeometry, 3>& axes, std::vector<ImplicitGemm>& phases) {
   constexpr int64_t kMostTaps = 4096;
@@ -67,8 +69,9 @@ std::vector<ImplicitGemm::Way> ImplicitGemm::ways_along(const ir::Launch& launch
   if ((axis.stride > 1 && axis.dilation > 1) || axis.dilation > axis.count ||
       place_of(axis, axis.taps - 1).shift > axis.count)
     return ways;
-  // Idle rows count in a weight's gradient, as zeros, and so spread a NaN to more taps. They must
-  // not meet one that no window sees.
+  // A weight gradient also sums over the idle rows, where dY is zero. As 0 * NaN is NaN, that
+  // spreads a NaN in the image to more taps. So `direct` forbids it, and idle rows must never read
+  // a pixel that no real window reads.
   const AxisGeometry rows = laid(axis, Shifted);
   const int64_t last = std::min(rows.source(rows.count - 1, rows.taps - 1), axis.source_size - 1);
   if (launch.op != ir::Op::ConvWeightGrad ||

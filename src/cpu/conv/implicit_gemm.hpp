@@ -1,42 +1,49 @@
-// Convolution on AMX without a matrix of patches. A padded image is one long matrix with a row for
-// each pixel, and each tap sees the same rows, shifted. So a block is packed once for all taps.
+// Implicit GEMM convolution on AMX, which builds no im2col matrix. The padded image is seen as one
+// tall matrix X[pixels, channels], of which every tap reads the same rows at a constant shift:
+//   Y[r, :] = sum over taps t of X[r + shift(t), :] * W[t]
+// So a block of the image is packed once for all taps. Taps that cannot share rows, as with a
+// stride, read separate copies of the matrix, called planes. Rows r that fall in the padding
+// between image lines are "idle": they are computed, and then discarded.
 #pragma once
 
 #include "cpu/conv/im2col.hpp"
 
 namespace onnxgrad::cpu {
 
-/// One phase of a convolution. Its rows are the positions, and idle ones between their lines.
+/// The layout of one phase of a convolution. Its rows are the result's positions, with idle rows
+/// between their lines.
 class ImplicitGemm {
  public:
   /// How the taps along an axis get their rows.
   enum Way : uint8_t {
-    Shifted,  // They share a plane, or one for each remainder of the stride.
-    Apart,    // Each has a plane.
-    Joined    // Along the last axis, they count as more channels.
+    Shifted,  // They share one plane, or one for each remainder modulo the stride.
+    Apart,    // Each tap has a plane of its own, as in im2col.
+    Joined    // Adjacent taps count as more channels. Only along the last axis.
   };
   using Ways = std::array<Way, 3>;
+  /// The ways that are possible along axis `number`.
   static std::vector<Way> ways_along(const ir::Launch& launch,
                                      const std::array<AxisGeometry, 3>& axes, size_t number);
 
   ImplicitGemm(const KernelSpec& spec, std::shared_ptr<const GemmOperands> operands,
                const std::array<AxisGeometry, 3>& axes, const Ways& ways);
 
-  /// Where a tap's rows lie, or those of joined ones.
+  /// The plane that a tap reads, and its shift in rows. Joined taps count as one.
   struct TapRows {
     int64_t plane, shift;
   };
 
-  /// The numbers of the positions from `row` on, to the end of their line. For idle rows, the first
-  /// is -1.
+  /// The result's positions for the rows from `row` to the end of its line. If `row` is idle,
+  /// `first` is -1, and `count` is the idle rows up to the end of the line.
   Range positions_from(int64_t row) const;
-  /// The rows beyond a block that its taps see.
+  /// How many rows past the end of a block its shifted taps read.
   int64_t halo() const { return taps.back().shift; }
 
-  /// For its right operand and its result, which have `channels` rows for each of `taps`.
+  /// The equivalent im2col GEMM, which is used only to address B and C. The weights have `channels`
+  /// rows for each of `taps`.
   std::shared_ptr<const GemmOperands> product;
   Microkernel microkernel;
-  /// Has a row for each row, and the planes side by side.
+  /// Produces X[rows, planes * channels], with the planes side by side.
   Im2col image;
   int64_t channels, planes;
   std::vector<TapRows> taps;
@@ -56,7 +63,8 @@ ImplicitGemms implicit_gemms(const KernelSpec& spec);
 std::unique_ptr<Kernel> implicit_gemm_kernel(const KernelSpec& spec,
                                              std::vector<ImplicitGemm> phases);
 std::unique_ptr<Kernel> implicit_gemm_weight_kernel(const KernelSpec& spec, ImplicitGemm implicit);
-/// Roughly, for each group. They are infinite if the least block is too large for the cache.
+/// Estimated cycles for one group, or infinity if even the smallest block is too large for the
+/// cache.
 double implicit_gemm_cycles(const ImplicitGemm& implicit);
 double implicit_gemm_weight_cycles(const ImplicitGemm& implicit);
 

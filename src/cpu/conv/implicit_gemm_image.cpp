@@ -1,4 +1,6 @@
-// A task keeps the weights of some filters packed, and takes blocks of rows past them.
+// The implicit GEMM's forward pass and data gradient. A task keeps the weights of some filters
+// packed as B[taps * channels, filters]. It packs one block of image rows at a time as A, and the
+// microkernel sums over all taps in one call, finding each tap's rows through an offset table.
 #include "cpu/conv/implicit_gemm.hpp"
 #include "cpu/gemm/split_k.hpp"
 
@@ -6,7 +8,7 @@ namespace onnxgrad::cpu {
 namespace {
 
 constexpr int64_t kStep = 2 * Amx::kSide;
-// In floats, as suits the caches.
+// Cache budgets in floats, for a packed block of the image, the packed weights, and a block of C.
 constexpr int64_t kBlockSize = l2_floats(3, 16), kWeightsSize = l2_floats(3, 4),
                   kSumsSize = l2_floats(1, 64);
 
@@ -29,7 +31,11 @@ struct ImagePlan {
     mc = std::min(round_up(ceil_div(kSumsSize, columns), kStep), block_rows);
   }
 
+  // K for one tap, padded to whole AMX steps, and for all taps. Then the floats in one packed row,
+  // and in one plane of a block with its halo.
   int64_t tap_depth, depth, pitch, plane_size;
+  // A task is `part_rows` rows by `columns` filters. It packs `block_rows` rows at a time, and
+  // multiplies `mc` at a time.
   int64_t parts, part_rows, block_rows, mc, columns;
 };
 
@@ -44,7 +50,7 @@ struct Phase : ImagePlan {
   }
 
   ImplicitGemm implicit;
-  std::vector<int32_t> places;  // Of each step of the depth.
+  std::vector<int32_t> places;  // The offset in packed A of each AMX step along K.
 };
 
 std::vector<Phase> planned(std::vector<ImplicitGemm> all, int workers) {
@@ -143,6 +149,7 @@ class ImplicitGemmImage : public Kernel {
     }
   }
 
+  /// Runs the epilogue on finished rows, and skips the idle ones.
   void emit(const ImageTask& task, Range rows, float* sums, int64_t pitch) const {
     const ImplicitGemm& implicit = task.phase.implicit;
     for (int64_t done = 0, count = 0; done < rows.count; done += count) {
@@ -164,7 +171,7 @@ class ImplicitGemmImage : public Kernel {
   std::vector<Phase> phases_;
   ExpressionRunner epilogue_;
   Scratch<float> rows_, weights_, sums_;
-  Scratch<int64_t> held_{worker_bytes, 1};  // Which share of the weights is packed.
+  Scratch<int64_t> held_{worker_bytes, 1};  // Which block of the weights is in `weights_`.
 };
 
 }  // namespace
@@ -178,7 +185,8 @@ double implicit_gemm_cycles(const ImplicitGemm& implicit) {
   const int64_t rows = round_up(implicit.image.rows(), Amx::kSide), filters = implicit.product->n;
   const int64_t laid = ceil_div(filters, plan.columns) * implicit.planes * plan.tap_depth *
                        (rows + ceil_div(rows, plan.block_rows) * implicit.halo());
-  // The image is packed, and no matrix of patches.
+  // `cycles` counts the packing of a whole im2col matrix. Replace that by the packing of the
+  // planes.
   return microkernel.cycles({rows, filters, plan.depth}) +
          microkernel.packing_cycles() *
              (1.5 * static_cast<double>(laid) - static_cast<double>(rows * plan.depth));

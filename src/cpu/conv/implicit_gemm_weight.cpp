@@ -1,5 +1,8 @@
-// A task keeps the sums of all taps for some channels and filters, and takes blocks of rows past
-// them. The image's block is transposed once, and each tap reads it from another column on.
+// The implicit GEMM's weight gradient, in bf16 only. For each tap t:
+//   dW[t][channels, filters] = sum over rows r of X[r + shift(t), :]^T * dY[r, :]
+// A task accumulates all taps for a tile of channels and filters, over one block of rows (the
+// GEMM's K) at a time. The image's block is transposed once, and a tap's shift is then a column
+// offset in A.
 #include "core/convert.hpp"
 #include "cpu/conv/implicit_gemm.hpp"
 #include "cpu/gemm/split_k.hpp"
@@ -10,7 +13,7 @@ namespace {
 constexpr int64_t kStep = 2 * Amx::kSide;
 constexpr int64_t kSumsSize = l2_floats(5, 8);
 
-/// The gradient in the image's rows, with zeros in the idle ones.
+/// A geometry that lays out dY in the same rows as `image`, with zeros in the idle ones.
 std::array<AxisGeometry, 3> in_rows_of(const Im2col& image, const ConvGeometry& geometry) {
   std::array<AxisGeometry, 3> axes;
   for (size_t axis = 0; axis < axes.size(); ++axis)
@@ -29,7 +32,8 @@ struct WeightPlan {
         Amx::kDepth);
     k_splits = ceil_div(rows, split_rows);
     block_rows = even_length(split_rows, 512, Amx::kDepth);
-    // The expression gains from long rows, so the channels shrink sooner.
+    // Shrink the tile until it fits the cache and there are enough tasks. The epilogue is faster on
+    // long rows, so the channels shrink before the filters.
     for (int64_t tallest = 128, widest = 256;;
          (2 * tallest >= widest && tallest > kStep ? tallest : widest) /= 2) {
       channels =
@@ -43,8 +47,8 @@ struct WeightPlan {
     }
   }
 
-  int64_t channels, filters, size;  // Of a share of the result.
-  int64_t down, across, tiles;
+  int64_t channels, filters, size;  // One tile of dW, and its floats over all taps.
+  int64_t down, across, tiles;      // Tiles along channels, along filters, and in all groups.
   int64_t k_splits, split_rows, block_rows;
 };
 
@@ -115,6 +119,7 @@ class ImplicitGemmWeight : public Kernel {
             Range{0, implicit_.product->n}.piece(across, plan_.filters)};
   }
 
+  /// Copies a block of `im2col` to scratch as row-major bf16, from where it is packed as A or B.
   Matrix lay(const ResultTile& tile, const Im2col& im2col, Range rows, Range columns) const {
     float* const laid = laid_.in(tile.frame.scratch_of(tile.worker));
     const int64_t pitch = implicit_.microkernel.packed_depth(columns.count);
@@ -154,7 +159,8 @@ class ImplicitGemmWeight : public Kernel {
 
   void emit(const ResultTile& tile, int64_t tap, float* sums) const {
     const int64_t first = tap * implicit_.channels;
-    // Whatever the tiles, a part is kStep channels of one tap.
+    // A reduction part is always kStep channels of one tap, since the tile size depends on the
+    // number of threads, and the order of sums must not.
     const auto part_of = [&](int64_t row) {
       const int64_t block = divide(row - first, kStep).quotient;
       return ReductionPart{block * std::ssize(implicit_.taps) + tap, first + (block + 1) * kStep};
@@ -173,7 +179,7 @@ class ImplicitGemmWeight : public Kernel {
   ImplicitGemm implicit_;
   Im2col gradient_;
   WeightPlan plan_;
-  int64_t pitch_;  // Of the transposed block.
+  int64_t pitch_;  // The row stride of packed A, the image's transposed block.
   ExpressionRunner epilogue_;
   SplitK split_k_;
   Scratch<float> laid_, left_, right_, sums_;
@@ -191,7 +197,7 @@ double implicit_gemm_weight_cycles(const ImplicitGemm& implicit) {
       0.65 * static_cast<double>(laid) + 0.4 * static_cast<double>(plan.block_rows * plan.filters) +
       0.3 * static_cast<double>(plan.size);
   const int64_t blocks = plan.down * plan.across * ceil_div(implicit.image.rows(), plan.block_rows);
-  // The expression is slower on parts of rows.
+  // The epilogue is slower when a tile covers only part of each row of dW.
   const int64_t scattered = plan.across > 1 ? implicit.product->m * implicit.product->n : 0;
   return static_cast<double>(blocks) * block + 0.5 * static_cast<double>(scattered) + 1000;
 }

@@ -1,4 +1,5 @@
-// Moving tiles into planes.
+// Winograd's input transforms: finds each tile's pixels, with padding and type conversion, and
+// passes them to the vector code in cpu/simd/winograd.cpp.
 #include "cpu/conv/winograd.hpp"
 
 #include "core/convert.hpp"
@@ -71,7 +72,8 @@ void Winograd::transform_image(const Frame& frame, int worker, const Tile& tile,
     const Fold fold = tiling_.fold(folds.first + i);
     const int64_t depth = slices.source(slice, fold.depth);
     const bool is_inside = depth >= 0 && depth < slices.source_size;
-    // What only the taps beyond the window would see is left out, lest a NaN there spread.
+    // A fold at the window's edge is padded with zero taps. Pixels that only those would read are
+    // replaced by zeros, so that a NaN there does not spread.
     const auto seen = [](const AxisGeometry& axis, Span span, int64_t tap) {
       const int64_t taps =
           axis.stride == 1 ? axis.taps - tap : ceil_div(axis.taps - tap, axis.stride);

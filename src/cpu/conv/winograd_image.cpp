@@ -7,10 +7,11 @@
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kWeightRows = 16;  // Of a panel, transformed together.
-constexpr int64_t kRunPixels = 64;   // Of neighbouring tiles, which are written together.
+constexpr int64_t kWeightRows = 16;  // Rows of a weight panel that are transformed together.
+constexpr int64_t kRunPixels = 64;   // Pixels of adjacent tiles that go to the epilogue together.
 
-/// Both ways to cut up the work end with a block of tiles in `sums_`.
+/// What ByTiles and ByFilters share: the weight transform, and the output transform of a block of
+/// tiles, whose GEMM results both leave in `sums_`.
 class WinogradImage : public Winograd {
  public:
   void run(const Frame& frame) final {
@@ -35,8 +36,8 @@ class WinogradImage : public Winograd {
 
   virtual void run_phase(const Frame& frame) const = 0;
 
-  /// The weights of one of a fold's taps, as [channels, filters], for as much of `depth` as the
-  /// fold has. Their data is null beyond the window.
+  /// The weights [channels, filters] of tap `tap`, for the rows `depth` of K, cut short at the end
+  /// of the fold in which those start. `data` is null if the tap lies beyond the window.
   Matrix weights_at(const Frame& frame, int64_t tap, Range depth, Range filters) const {
     const ir::View& weight = launch_.inputs[1];
     const bool turns = launch_.op == ir::Op::ConvDataGrad;
@@ -51,7 +52,7 @@ class WinogradImage : public Winograd {
             block};
   }
 
-  /// Of at most one panel of filters.
+  /// Transforms the weights [depth, filters] into `planes`. `filters` spans at most one panel.
   void transform_weights(const Frame& frame, int worker, Range depth, Range filters,
                          float* planes) const {
     float* const taps = taps_.in(frame.scratch_of(worker));
@@ -76,6 +77,8 @@ class WinogradImage : public Winograd {
     }
   }
 
+  /// Transforms `sums_` back to pixels and runs the epilogue on them, several adjacent tiles at a
+  /// time.
   void write_tiles(const Frame& frame, int worker, int64_t part, Range tiles, TileRows rows,
                    Range filters) const {
     const float* const sums = sums_.place.in(frame.scratch_of(worker));
@@ -110,6 +113,7 @@ class WinogradImage : public Winograd {
     }
   }
 
+  // Filters per panel of B, tiles per block (the GEMMs' M), tiles per task, and such tasks in all.
   int64_t width_, block_tiles_, part_tiles_, parts_;
   ExpressionRunner epilogue_;
   Planes weights_, sums_;
@@ -118,10 +122,13 @@ class WinogradImage : public Winograd {
   Scratch<float> taps_, pixels_;
 };
 
-/// All weights are transformed first. A plane's sums take the place of the plane before.
+/// For many tiles. All weights are transformed first, and then a task takes some tiles and all
+/// filters. The image and the sums share one buffer: plane p of the image is in slot p + 1, and its
+/// GEMM writes to slot p, whose image plane is no longer needed.
 class ByTiles : public WinogradImage {
  public:
-  /// Large weights come from memory for each block, which must have work enough to hide that.
+  /// Large weights are read from memory again for each block of tiles, so blocks are made larger to
+  /// hide that.
   explicit ByTiles(const KernelSpec& spec)
       : WinogradImage(spec, spec.launch.inputs[1].size() > 9 * 128 * 128 ? 48 : 24) {
     weights_ = {shared_bytes, ceil_div(filters_, width_) * depth_, width_, planes_};
@@ -153,7 +160,8 @@ class ByTiles : public WinogradImage {
     });
   }
 
-  /// What the expression needs for some of `tiles`, if it is the turn of any.
+  /// Queues what the epilogue will need for some of `tiles`. The tiles are spread over the last
+  /// planes' GEMMs, so an early plane may queue nothing.
   void prefetch_result(Range tiles, int plane, Prefetcher& prefetcher) const {
     const int64_t index = plane - std::max<int64_t>(planes_ - tiles.count, 0);
     if (index < 0 || tiling_.spacing() > 1) return;
@@ -187,7 +195,8 @@ class ByTiles : public WinogradImage {
   }
 };
 
-/// A task transforms its weights some channels at a time, and multiplies them at once.
+/// For few tiles. The whole image is transformed first, and then a task takes some filters. It
+/// transforms their weights one KC block at a time, and multiplies by each block right away.
 class ByFilters : public WinogradImage {
  public:
   explicit ByFilters(const KernelSpec& spec)
@@ -249,7 +258,7 @@ class ByFilters : public WinogradImage {
     }
   }
 
-  static constexpr int64_t kDepth = 128;
+  static constexpr int64_t kDepth = 128;  // KC.
   int64_t task_filters_;
   std::vector<int64_t> rows_;
   Planes image_;

@@ -1,4 +1,5 @@
-// With a dilation, each phase of the image is tiled by itself.
+// Lists the tiles and folds of a Winograd convolution. With a dilation d, the positions with the
+// same remainder modulo d form an undilated convolution, and are tiled by themselves.
 #include "cpu/conv/winograd_tiles.hpp"
 
 #include <numeric>
@@ -6,7 +7,8 @@
 namespace onnxgrad::cpu {
 namespace {
 
-/// Tiles of 4 and then of 3 need fewer points than a last one that overhangs: 14 is 4 + 4 + 3 + 3.
+/// Cuts an axis into tiles of 4 and then of 3 results, which need fewer points than a last tile
+/// that overhangs: 14 is 4 + 4 + 3 + 3.
 std::vector<Span> spans_along(const AxisGeometry& axis, int64_t longest) {
   std::vector<Span> spans;
   for (int64_t phase = 0; phase < std::min(axis.dilation, axis.count); ++phase) {
@@ -30,7 +32,7 @@ int64_t most_taps(const std::vector<AxisGeometry>& phases) {
 Tiling::Tiling(const ir::Launch& launch)
     : geometry_(geometry_of(launch)),
       slices_(filtered_image_of(launch).shape[0] * geometry_.result[0]) {
-  choose_phase(0);  // No other has more positions.
+  choose_phase(0);  // No other phase has more positions, so its tiles serve for all.
   std::array<std::vector<int64_t>, 3> firsts;
   for (size_t index = 0; index < firsts.size(); ++index) {
     const int64_t taps = most_taps(geometry_.phases[index]), stride = axis(index).stride;

@@ -1,5 +1,6 @@
-// How Winograd's convolution cuts an image into tiles, and a window into pieces of 3x3. Along an
-// axis where a piece has one tap, a tile has one result, and nothing is transformed.
+// How Winograd convolution cuts the result into tiles, and a window of any size into pieces of at
+// most 3x3 taps, called folds. Along an axis where a fold has a single tap, a tile has a single
+// result, and nothing is transformed. Axes 0, 1 and 2 are depth, height and width.
 #pragma once
 
 #include "cpu/conv/geometry.hpp"
@@ -8,22 +9,22 @@ namespace onnxgrad::cpu {
 
 constexpr int kMostPlanes = 36;
 
-/// Up to four results along one axis, as far apart as the window's taps.
+/// A tile's extent along one axis: up to four results, which lie one dilation apart.
 struct Span {
   int64_t first, count;
 
-  /// Only a fourth result needs the last of the six points.
+  /// The last of the six transformed points is needed only for a fourth result.
   bool is_short() const { return count < 4; }
 };
 
 struct Tile {
-  int64_t slice;  // Of the result, counted over samples and depth.
+  int64_t slice;  // Which 2-D slice of the result, counted over samples and depth.
   Span down, across;
-  bool continues;  // Its left neighbour is the tile before it.
+  bool continues;  // The previous tile is its left neighbour in the image.
 };
 
-/// One piece of a window, whose taps lie a stride apart. Each brings all channels once more into
-/// the depth of the products.
+/// A piece of the window with up to 3x3 taps, which lie one stride apart. The folds' results are
+/// summed by treating them as more channels, so each adds all channels to the GEMMs' K once more.
 struct Fold {
   int64_t depth, top, left;  // Its first tap.
 };
@@ -33,15 +34,16 @@ class Tiling {
   /// For any pass of a convolution. A data gradient's window is flipped.
   explicit Tiling(const ir::Launch& launch);
 
-  /// Along axis 1 or 2, of what has `size` where it is transformed: 6 points, 4 results or 3 taps.
+  /// Returns `size` if axis `index` (1 or 2) is transformed, and otherwise 1. `size` is 6 to count
+  /// points, 4 to count results, or 3 to count taps.
   int side(size_t index, int size) const { return taps_[index] > 1 ? size : 1; }
   int area(int size) const { return side(1, size) * side(2, size); }
   int planes() const { return area(6); }
-  /// Only a third tap needs the last of the six points.
+  /// Whether a plane contributes. Along an axis with two taps, the last of the six points does not.
   bool is_used(int plane) const {
     return (taps_[1] == 3 || plane / side(2, 6) < 5) && (taps_[2] == 3 || plane % side(2, 6) < 5);
   }
-  /// The next that is used, or the first after the last.
+  /// The next plane that is used, wrapping around to 0 after the last.
   int after(int plane) const;
 
   /// A data gradient with strides goes over the tiles once for each phase of its result.
@@ -53,39 +55,42 @@ class Tiling {
 
   int64_t count() const { return slices_ * std::ssize(down_) * std::ssize(across_); }
   Tile tile(int64_t index) const;
-  /// The rows of all planes that are multiplied.
+  /// The GEMMs' rows, summed over all planes, without those that short tiles and folds skip.
   int64_t points() const;
 
   int64_t folds() const { return std::ssize(folds_); }
   const Fold& fold(int64_t index) const { return folds_[index]; }
-  /// The number in the weights of one of a fold's taps, or -1 beyond the window.
+  /// The index in the whole window of a fold's tap, or -1 if it lies beyond the window.
   int64_t tap_number(const Fold& fold, int64_t tap) const;
 
-  /// In the result, of the first in one of the tile's rows.
+  /// The index in the result of the first pixel in row `row` of a tile.
   int64_t pixel_of(const Tile& tile, int64_t row) const;
-  /// Between neighbours in such a row.
+  /// The distance in pixels between neighbouring results in a row of a tile.
   int64_t spacing() const { return axes_[2].dilation * axes_[2].step; }
 
  private:
   ConvGeometry geometry_;
   std::array<AxisGeometry, 3> axes_;
-  Sizes taps_;  // The most that a fold has.
+  Sizes taps_;  // The most taps that a fold has along each axis.
   int64_t slices_;
   std::vector<Span> down_, across_;
   std::vector<Fold> folds_;
 };
 
-/// Which row of the planes each tile of a block takes. They are sorted, so that the planes of the
-/// last points can leave the short ones out.
+/// Assigns each tile of a block its row in the planes. A tile that is short along an axis does not
+/// need that axis's last point. So tiles are sorted by Kind, which makes the rows that any plane
+/// needs one contiguous range.
 class TileRows {
  public:
   TileRows(const Tiling& tiling, Range tiles);
 
+  /// The rows that `plane` must multiply.
   Range of_plane(int plane) const;
-  /// To be asked for each tile in turn.
+  /// The row of `tile`. Call it once for each tile of the block, in order.
   int64_t next(const Tile& tile) { return next_[kind_of(tile)]++; }
 
  private:
+  // Short in height, in neither direction, in width, or in both.
   enum Kind : uint8_t { Low, Whole, Narrow, Small };
   static Kind kind_of(const Tile& tile) {
     if (tile.down.is_short()) return tile.across.is_short() ? Small : Low;

@@ -1,14 +1,17 @@
-// Winograd's weight gradient: in each plane, the image's tiles transposed times the gradient's.
+// Winograd's weight gradient. Tiles of the image and of the output's gradient are transformed, and
+// each plane is one GEMM whose K is the tiles. Its sums are then transformed back to 3x3 taps:
+//   sums[channels, filters] = image[tiles, channels]^T * gradient[tiles, filters]
 #include "cpu/conv/winograd.hpp"
 #include "cpu/gemm/split_k.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
 
-// Sums of this size stay in the second-level cache, beside a few tiles.
+// If channels * filters is at most this, all planes' sums stay in L2, beside a few tiles.
 constexpr int64_t kSmallPlane = l2_floats(1, 64);
 
-/// Each part of the tiles has a result of its own, and these are summed at the end.
+/// For many tiles: split-K over the tiles. A task computes one fold's gradient from one part of the
+/// tiles, and the parts' results are added at the end.
 class WeightByTiles : public Winograd {
  public:
   explicit WeightByTiles(const KernelSpec& spec)
@@ -49,7 +52,8 @@ class WeightByTiles : public Winograd {
   }
 
  private:
-  /// A part's result must cost little beside its work.
+  /// The number of K splits. A part must have enough tiles that transforming back and adding its
+  /// partial result costs little beside its GEMMs.
   int64_t part_count() const {
     int64_t count = 2;
     while (count * tiling_.folds() < 32 &&
@@ -86,6 +90,7 @@ class WeightByTiles : public Winograd {
     }
   }
 
+  /// Transforms `sums_` back to the fold's taps, and stores them in a partial result.
   void write_taps(std::byte* scratch, const Fold& fold, float* result) const {
     std::array<float*, 9> taps;
     std::array<int64_t, 9> numbers;
@@ -103,6 +108,7 @@ class WeightByTiles : public Winograd {
     }
   }
 
+  // The floats in one tap's [channels, filters], the same padded, and the taps in the whole window.
   int64_t tap_size_, tap_pitch_, tap_count_;
   int64_t block_tiles_;
   int64_t part_tiles_, parts_;
@@ -112,8 +118,9 @@ class WeightByTiles : public Winograd {
   SplitK split_k_;  // Here K is the tiles.
 };
 
-/// A task finishes a few channels of a panel of filters, and hands them to the expression. A worker
-/// keeps the panel's gradient from one task to the next.
+/// For few tiles. The whole image is transformed first. A task then sums over all tiles for kRows
+/// channels and one panel of filters, and runs the epilogue on that. A worker keeps the panel's
+/// transformed gradient from one task to the next.
 class WeightByFilters : public Winograd {
  public:
   explicit WeightByFilters(const KernelSpec& spec)
@@ -189,9 +196,9 @@ class WeightByFilters : public Winograd {
     }
   }
 
-  int64_t width_;
-  int64_t blocks_;  // Of channels.
-  int64_t parts_;   // The tasks of a panel. Each has totals of its own for its filters.
+  int64_t width_;   // Filters per panel.
+  int64_t blocks_;  // Blocks of kRows channels.
+  int64_t parts_;   // Tasks per panel. Each is one part of the epilogue's reductions.
   ExpressionRunner epilogue_;
   TileRows sorted_;
   std::vector<int64_t> rows_;

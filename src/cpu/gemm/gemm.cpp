@@ -1,4 +1,6 @@
-// A task packs blocks of the right operand into its second-level cache, and streams the left past.
+// The GEMM driver. From the outside in, its loops go over tasks (`run`), row blocks (`compute`),
+// and KC blocks and MC blocks (`multiply`), around the microkernel. gemm_plan.cpp chooses their
+// sizes.
 #include "cpu/gemm/gemm.hpp"
 
 #include "core/thread_pool.hpp"
@@ -15,7 +17,7 @@ struct Product {
   SplitK split_k{};  // Its partial results are [batches * M, N padded to whole vectors].
 };
 
-/// One task's share of a product.
+/// One task: a tile of C, summed over one split-K range of K.
 struct GemmTask {
   const Frame& frame;
   const GemmOperands& operands;
@@ -25,7 +27,7 @@ struct GemmTask {
   int64_t batch;
   Range rows, columns, depth;
   int64_t split = 0;
-  int64_t right_number = 0;  // Tasks with the same one have the same share of the right operand.
+  int64_t right_number = 0;  // Tasks with the same number use the same block of B.
 };
 
 std::vector<Product> planned(const KernelSpec& spec, Gemms all) {
@@ -84,6 +86,8 @@ class Gemm : public Kernel {
     const int64_t column_tasks = ceil_div(operands.n, plan.columns);
     const int64_t right_blocks = operands.batches * plan.k_splits * column_tasks;
     const int64_t tasks = right_blocks * row_tasks;
+    // Tasks are numbered by band, batch, K split, column block and row block, with the last varying
+    // fastest. So consecutive tasks reuse one packed block of B.
     const auto task_of = [&](int64_t number, int worker) -> GemmTask {
       const auto take = [&](int64_t count) {
         return std::exchange(number, number / count) % count;
@@ -123,29 +127,32 @@ class Gemm : public Kernel {
         });
   }
 
-  /// Where `multiply` is in its two loops.
+  /// Where `multiply` is in its loops over the KC blocks and MC blocks of one row block.
   struct Position {
     Range rows;
     int64_t kc_blocks;
-    Lines<float> sums;  // Of `rows`.
+    Lines<float> sums;  // Where C is accumulated for `rows`.
     bool emits;         // The sums are yet to go through the epilogue.
     int64_t kc_block = 0;
     Range mc_block{};
   };
 
-  /// The block of rows that a worker will most likely come to next.
+  /// The row block that a worker will most likely compute next, for prefetching.
   struct Coming {
     const GemmTask* task = nullptr;
     Range rows{};
-    bool packs = false;  // Its right operand.
+    bool packs = false;  // It will have to pack B.
   };
 
-  /// `next` is the task that this worker will most likely take after it.
+  /// Runs one task, a row block at a time. `next` is the task that this worker will most likely
+  /// take after it, or null.
   void compute(const GemmTask& task, const GemmTask* next) {
     std::byte* const scratch = task.frame.scratch_of(task.worker);
     const GemmPlan& plan = task.plan;
     const int64_t width = simd_.padded(task.columns.count);
-    Lines<float> target;  // Where the task's rows go, unless through the expression.
+    // C goes straight to a split-K partial result, or to the output if the epilogue would only
+    // store it. Otherwise this stays null, and C goes through scratch to the epilogue.
+    Lines<float> target;
     if (plan.k_splits > 1) {
       target = {task.split_k.partial(task.frame, task.split), simd_.padded(task.operands.n)};
       target.first = target[task.batch * task.operands.m + task.rows.first] + task.columns.first;
@@ -201,7 +208,8 @@ class Gemm : public Kernel {
     }
   }
 
-  /// For an operand that a prologue makes, which has no gaps.
+  /// The linear indices of A[rows, depth], for an A that a prologue computes. Such an A is
+  /// contiguous, in row-major or column-major order.
   Runs elements_of_left(Range rows, Range depth) const {
     const int64_t row_stride = left_view_.strides[0], depth_stride = left_view_.strides[1];
     const int64_t first = rows.first * row_stride + depth.first * depth_stride;
@@ -209,6 +217,7 @@ class Gemm : public Kernel {
                              : Runs{first, rows.count, depth.count, depth_stride};
   }
 
+  /// Makes A[rows, depth] the A of `job`, after computing, gathering or packing it as needed.
   void fetch_left(const GemmTask& task, Range rows, Range depth, MicrokernelArgs& job) const {
     std::byte* const scratch = task.frame.scratch_of(task.worker);
     float* const gathered = gathered_.in(scratch);
@@ -236,7 +245,8 @@ class Gemm : public Kernel {
   }
 
   void prefetch_result(const GemmTask& task, const Position& at, Prefetcher& prefetcher) const {
-    // After tiles, the expression fetches for itself.
+    // With AMX the epilogue does its own prefetching, so only a result that bypasses it is queued
+    // here.
     const bool is_needed = task.operands.microkernel.uses_amx()
                                ? !at.emits && task.plan.k_splits == 1 && at.kc_block == 0
                                : at.emits && at.kc_block + 1 == at.kc_blocks;
@@ -248,7 +258,8 @@ class Gemm : public Kernel {
         prefetcher);
   }
 
-  /// The next strip of the left operand, and one strip's share of the next block to pack.
+  /// Queues the next MC block of A, and a slice of the next block of B to be packed. The slices
+  /// spread that block evenly over the MC blocks of this KC block.
   void prefetch_next(const GemmTask& task, const Position& at, bool is_packed, const Coming& coming,
                      Prefetcher& prefetcher) const {
     const GemmPlan& plan = task.plan;
@@ -270,6 +281,8 @@ class Gemm : public Kernel {
     if (end > first) right_of(*next.task, {first, end - first}).prefetch(prefetcher);
   }
 
+  /// Makes the task's columns of B[depth, :] the B of `job`: in place if possible, and otherwise in
+  /// `packed`, which is filled unless `is_packed`.
   void fetch_right(const GemmTask& task, Range depth, float* packed, bool is_packed,
                    MicrokernelArgs& job) const {
     const Microkernel& microkernel = task.operands.microkernel;
@@ -285,6 +298,7 @@ class Gemm : public Kernel {
     }
   }
 
+  /// Runs the epilogue on finished rows of C.
   void emit(const GemmTask& task, Range rows, float* sums, int64_t pitch) const {
     const auto part_of = [&, part_rows = task.plan.part_rows](int64_t row) {
       const int64_t part = divide(row, part_rows).quotient;
@@ -299,8 +313,9 @@ class Gemm : public Kernel {
   std::unique_ptr<Prologue> prologue_;
   std::vector<Product> products_;
   ExpressionRunner epilogue_;
+  // A as im2col or the prologue makes it, packed A, packed B, and C.
   Scratch<float> gathered_, left_, right_, sums_;
-  Scratch<int64_t> held_{worker_bytes, 1};  // Which share of the right operand is in `right_`.
+  Scratch<int64_t> held_{worker_bytes, 1};  // The `right_number` of the block in `right_`.
 };
 
 }  // namespace
@@ -336,7 +351,8 @@ void GemmOperands::pack_right(const Frame& frame, int64_t batch, Range lines, Ra
                       packed);
       continue;
     }
-    // The rows of this step are not evenly spaced.
+    // The microkernel packs KR rows together, and these are not evenly spaced. So they are first
+    // copied into one buffer.
     count = std::min(step, rest.count);
     for (int64_t index = 0; index * kWidth < column_range.count; ++index) {
       const Range some = column_range.piece(index, kWidth);

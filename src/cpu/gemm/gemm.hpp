@@ -1,55 +1,63 @@
-// The blocked, threaded matrix product. Matmul and convolution differ only in their operands.
+// The cache-blocked, threaded GEMM, C[M, N] = A[M, K] * B[K, N], in the style of GotoBLAS and BLIS.
+// A task packs a block of B to stay in L2, multiplies MC x KC blocks of A by it, and hands each
+// finished block of C to the epilogue. Matmul and im2col convolution share this driver, and differ
+// only in their GemmOperands. In names, "left" is A, "right" is B, and "depth" is K.
 #pragma once
 
 #include "cpu/gemm/microkernel.hpp"
 
 namespace onnxgrad::cpu {
 
-/// Some of the left operand. With places, which only floats take, its strides mean nothing.
+/// A block of A. If `places` is set, which only the FMA microkernel supports, elements are found
+/// through those offset tables, and the matrix's strides are ignored.
 struct Panel {
   Matrix matrix;
   Places places{};
 };
 
-/// Evenly spaced rows of the result, as indices of the step's expression.
+/// `count` rows of C with row stride `pitch`. The first starts at `index` in the epilogue's linear
+/// index space.
 struct Rows {
   int64_t index, pitch, count;
 };
 
-/// `batches` products of [rows, depth] by [depth, columns].
+/// Describes `batches` GEMMs of A[m, k] by B[k, n]: where blocks of A and B are found, and where
+/// rows of C go.
 class GemmOperands {
  public:
   explicit GemmOperands(const Simd& simd) : microkernel(simd) {}
   virtual ~GemmOperands() = default;
-  /// May use `scratch`, which has room for `left_size`.
+  /// Returns a block of A, either in place or built in `scratch`, which holds `left_size` floats.
   virtual Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
                      float* scratch) const = 0;
   virtual int64_t left_size(int64_t /*row_count*/, int64_t /*depth_count*/) const { return 0; }
-  /// Adds what `left` will read for the same ranges, if it can tell.
+  /// Queues for prefetching what `left` will read for the same ranges, if that is known.
   virtual void prefetch_left(const Frame& /*frame*/, int64_t /*batch*/, Range /*row_range*/,
                              Range /*depth_range*/, Prefetcher& /*ahead*/) const {}
-  /// The rows of the right operand from `first` on, as far as they are evenly spaced.
+  /// The rows of B from `first` on, for as long as they keep one row stride.
   virtual Matrix right(const Frame& frame, int64_t batch, int64_t first) const = 0;
-  /// The rows of the result from `first` on, as far as they are evenly spaced.
+  /// The rows of C from `first` on, for as long as they keep one row stride.
   virtual Rows result(int64_t batch, int64_t first) const = 0;
 
-  /// Some of the right operand, as far as its rows are evenly spaced.
+  /// B[lines, column_range], cut short where its rows stop being evenly spaced.
   Matrix right_block(const Frame& frame, int64_t batch, Range lines, Range column_range) const;
-  /// Whether some of the right operand needs no packing: its rows are packed already, or are used
-  /// only a few times and share few cache sets.
+  /// Whether a block of B can be used without packing: it is laid out like a packed panel already,
+  /// or M is so small that it is read only a few times. The limit on M is lower for a row stride
+  /// that crowds into few cache sets.
   bool reads_in_place(const Matrix& matrix) const;
-  /// Packs some of the right operand for `form`, as the rows from `first` on of `packed_rows`.
+  /// Packs B[lines, column_range] for the microkernel `form`, as the rows from `first` on of a
+  /// packed block with `packed_rows` rows in all.
   void pack_right(const Frame& frame, int64_t batch, Range lines, Range column_range,
                   const Microkernel& form, int64_t first, int64_t packed_rows, float* packed) const;
 
   Microkernel microkernel;
   int64_t batches = 1, m = 0, n = 0, k = 0;
-  int64_t row_grain = 1;  // The left operand is read best from multiples of this many rows.
+  int64_t row_grain = 1;  // Blocks of A are read fastest if they start at multiples of this.
 };
 
 using Gemms = std::vector<std::unique_ptr<GemmOperands>>;
 
-/// For sizing what products that run one after another share.
+/// The maximum of `measure` over `all`. It sizes scratch that consecutive GEMMs reuse.
 template <class Each, class Measure>
 int64_t largest(const std::vector<Each>& all, const Measure& measure) {
   int64_t result = 0;
@@ -57,11 +65,11 @@ int64_t largest(const std::vector<Each>& all, const Measure& measure) {
   return result;
 }
 
-/// The single one of a MatMul.
+/// The single, batched GEMM of a MatMul.
 Gemms matmul_gemms(const KernelSpec& spec);
-/// Those of any pass of a convolution.
+/// The im2col GEMMs of a convolution, its data gradient or its weight gradient.
 Gemms im2col_gemms(const KernelSpec& spec);
-/// Runs products whose results together are the step's.
+/// A kernel that runs the GEMMs one after another. Together they cover the launch's result.
 std::unique_ptr<Kernel> gemm_kernel(const KernelSpec& spec, Gemms products);
 
 }  // namespace onnxgrad::cpu

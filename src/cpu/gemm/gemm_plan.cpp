@@ -1,4 +1,5 @@
-// A small cost model chooses the tasks. Nothing is chosen by timing.
+// Chooses a GEMM's split-K and block sizes by rule, and its task shape by searching with a small
+// cost model. Nothing is chosen by timing.
 #include "cpu/gemm/gemm_plan.hpp"
 
 #include <limits>
@@ -9,12 +10,12 @@
 namespace onnxgrad::cpu {
 namespace {
 
-/// What suits the caches of the CPUs that have a form of product.
+/// Block sizes for one form of microkernel, which suit the caches of the CPUs that have it.
 struct Blocking {
-  int64_t mc, deepest, tallest;
-  // Floats of the right operand: in one packed block, and in all that a task keeps packed.
+  int64_t mc, deepest, tallest;  // MC, the largest KC, and the largest row block.
+  // The most floats of B in one packed KC block, and in all the blocks that a task keeps packed.
   int64_t largest, most_resident;
-  double packing;  // Cycles for an element.
+  double packing;  // Cycles to pack one element.
 };
 
 Blocking blocking_of(const GemmOperands& x) {
@@ -26,11 +27,15 @@ Blocking blocking_of(const GemmOperands& x) {
   }
 }
 
+// The most rows in a task, and the fewest in a band.
 constexpr int64_t kTallestTask = 2048, kLowestBand = 256;
 constexpr int64_t kShortTaskCycles = 150000, kFewestShortTasks = 4;
 
+/// Chooses all that affects the order of sums: split-K, KC, and the parts of the reductions.
 void plan_sums(const GemmOperands& x, GemmPlan& plan) {
-  // A small result of a deep product has too few tasks, each of which reads a whole operand.
+  // With a small C and a long K there are too few tasks, each of which reads a whole operand. So K
+  // is split up to 32 ways, as long as each range has 768 elements and the partial results fit in
+  // 2^20.
   const int64_t results = x.batches * x.m * x.n;
   const bool deep = x.k >= 4 * std::max(x.m, x.n);
   const int64_t k_splits =
@@ -40,11 +45,12 @@ void plan_sums(const GemmOperands& x, GemmPlan& plan) {
   plan.kc = even_length(plan.k_per_split, blocking_of(x).deepest,
                         std::max<int64_t>(x.microkernel.kr(), 16));
   plan.part_rows = ceil_div(x.m, power_of_two_below(std::min<int64_t>(x.m / 24, 64)));
-  // Whole tiles of AMX, or whole vectors of a left operand that lies transposed.
+  // Round to whole AMX tiles, or to whole vectors of an A that is stored transposed.
   plan.part_rows = round_up(plan.part_rows, std::lcm(x.row_grain, x.microkernel.kr()));
   plan.parts = ceil_div(x.m, plan.part_rows);
 }
 
+/// Given a task's shape, decides whether its B stays resident, and how tall a row block is.
 void plan_blocks(const GemmOperands& x, GemmPlan& plan) {
   const bool resident =
       x.microkernel.right_size(plan.k_per_split, plan.columns) <= blocking_of(x).most_resident;
@@ -54,7 +60,7 @@ void plan_blocks(const GemmOperands& x, GemmPlan& plan) {
                        : even_length(plan.rows, blocking_of(x).tallest, x.microkernel.mr());
 }
 
-/// In cycles, roughly.
+/// The estimated cycles of the busiest worker, for multiplying and packing.
 double cost_of(const GemmOperands& x, const GemmPlan& plan) {
   const int64_t tasks =
       x.batches * plan.k_splits * ceil_div(x.m, plan.rows) * ceil_div(x.n, plan.columns);
@@ -84,6 +90,7 @@ GemmPlan plan_gemm(const GemmOperands& x, const Simd& simd, int workers) {
       std::min(blocking_of(x).largest / x.microkernel.right_size(plan.kc, panel), 1024 / panel);
   const int64_t fewest_columns = ceil_div(x.n, widest);
   const int64_t fewest_rows = ceil_div(x.m, kTallestTask);
+  // Try grids of `down` by `across` tasks, from the coarsest that the size limits allow.
   GemmPlan best{};
   double lowest = std::numeric_limits<double>::infinity();
   const int64_t choices = std::min(2 * plan.workers, 32);
@@ -98,20 +105,21 @@ GemmPlan plan_gemm(const GemmOperands& x, const Simd& simd, int workers) {
       }
     }
   }
-  // A worker keeps a resident operand packed from one task to the next. So tasks can be short, and
-  // even out threads of unequal speed. Only a few would give the threads unequal shares.
+  // A worker keeps a resident B packed from one task to the next. So tasks can be made short at no
+  // cost in packing, which balances threads of unequal speed. That is done only if it yields
+  // several times as many tasks, since just a few would divide unevenly among the threads.
   if (best.is_resident() && best.workers > 1) {
     const int64_t rows =
         ceil_div(kShortTaskCycles * 2 * simd.lanes, best.columns * (best.k_per_split + 32));
     const int64_t shorter = round_up(rows, std::lcm(best.part_rows, x.microkernel.mr()));
     if (kFewestShortTasks * shorter <= best.rows) best.rows = shorter;
   } else if (best.workers > 1) {
-    // Each block of rows packs the right operand anew, so it may as well be a task.
+    // Each row block packs B again anyway, so it may as well be a task of its own.
     best.rows = round_up(best.row_block, best.part_rows);
     plan_blocks(x, best);
   }
-  // The kernels before and after share out the same rows, which then stay in one core's caches.
-  // For that, each worker packs all of the right operand.
+  // Give each worker one band of rows. The kernels before and after divide the rows in the same
+  // way, so the data stays in one core's caches. The price is that each worker packs all of B.
   best.bands =
       x.batches * best.k_splits == 1 && x.m >= kLowestBand * best.workers ? best.workers : 1;
   return best;

@@ -1,4 +1,4 @@
-// How a matrix product is cut into tasks and cache blocks.
+// How a GEMM is cut into tasks for the threads, and into blocks for the caches.
 #pragma once
 
 #include "cpu/gemm/gemm.hpp"
@@ -6,18 +6,21 @@
 namespace onnxgrad::cpu {
 
 struct GemmPlan {
-  // These decide the order of sums, so they follow from the sizes alone.
-  int64_t k_splits, k_per_split;  // Stretches of the depth that are summed apart.
-  int64_t kc;
-  int64_t parts, part_rows;  // Runs of rows whose column sums are kept apart.
+  // These decide the order of floating-point sums, so they must not depend on the number of
+  // threads.
+  int64_t k_splits, k_per_split;  // Split-K: ranges of K that are summed separately.
+  int64_t kc;                     // The length of K in one call of the microkernel.
+  // The epilogue's reductions, such as column sums, keep a partial total for each part of the rows.
+  int64_t parts, part_rows;
 
   int workers;
-  int64_t bands;  // Of rows. The tasks of one follow each other, and so go to one worker.
-  int64_t mc;     // Of the left operand, which are fetched, multiplied and finished together.
-  int64_t rows, columns;  // Of one task.
-  int64_t packed_depth;   // How much of the right operand is kept packed.
-  int64_t row_block;      // Rows whose sums are kept while the depth is walked.
+  int64_t bands;  // Bands of rows. A band's tasks are consecutive, and so go to one worker.
+  int64_t mc;     // Rows of A that are fetched, multiplied and sent to the epilogue together.
+  int64_t rows, columns;  // One task's tile of C.
+  int64_t packed_depth;   // How many rows of B are kept packed at a time.
+  int64_t row_block;      // Rows of C that are accumulated during one walk over K.
 
+  /// Whether a task's whole block of B stays packed, so that it is packed once for all rows.
   bool is_resident() const { return packed_depth >= k_per_split; }
 };
 

@@ -1,4 +1,5 @@
-// Matrices of any strides as operands of the blocked product.
+// MatMul as operands of the blocked GEMM: C[batch..., M, N] = A[batch..., M, K] *
+// B[batch..., K, N], where A and B may have any strides.
 #include "core/convert.hpp"
 #include "cpu/gemm/gemm.hpp"
 #include "cpu/view_walk.hpp"
@@ -19,7 +20,7 @@ class Matrices : public GemmOperands {
     k = a_.shape.back();
     batches = c_.size() / (m * n);
     if (a_.strides[row_axis_] == 1) row_grain = kMostLanes;
-    // A small product in float32 gains less from AMX than waking it costs.
+    // A small float32 GEMM gains less from AMX than it costs to wake the unit.
     constexpr double kFewestProducts = 1 << 24;
     const bool is_narrow = is_narrow_product(spec.launch);
     if (is_narrow || static_cast<double>(c_.size()) * static_cast<double>(k) >= kFewestProducts)

@@ -1,4 +1,4 @@
-// Choosing a form of product, and packing operands for it.
+// Chooses a microkernel by estimated cost, and packs A and B for it.
 #include "cpu/gemm/microkernel.hpp"
 
 #include <algorithm>
@@ -9,7 +9,8 @@
 namespace onnxgrad::cpu {
 namespace {
 
-// Of the pieces in which AMX's operands are converted, where it cannot read them as they are.
+// An operand that AMX's packing routines cannot read directly is first converted to float32, in
+// pieces of this size: rows of A or columns of B, by elements of K.
 constexpr int64_t kStagedLines = 16, kStagedDepth = 128;
 
 }  // namespace
@@ -32,7 +33,7 @@ bool is_narrow_product(const ir::Launch& launch) {
 Microkernel Microkernel::best(const Simd& simd, const Extent& extent, bool is_narrow) {
   const Microkernel vectors(simd, is_narrow && simd.multiply_pairs != nullptr ? Bf16Dot : Fma);
   const Microkernel tiles(simd, is_narrow ? AmxBf16 : AmxBf16x3);
-  // AMX lowers the clock by a quarter, for other kernels too, so a small gain is none.
+  // AMX lowers the clock by a quarter, for other kernels too, so it must win by a clear margin.
   const bool pays = 1.3 * tiles.cycles(extent) < vectors.cycles(extent);
   return simd.amx.multiply != nullptr && pays ? tiles : vectors;
 }
@@ -105,6 +106,7 @@ void Microkernel::set_left(const Matrix& matrix, float* scratch, MicrokernelArgs
   };
   job.m = rows;
   job.k = depth;
+  // Row-major bf16 already has the layout of pairs along K that the bf16 forms read.
   const bool is_paired =
       is_narrow() && matrix.dtype == DType::BFloat16 && depth_stride == 1 && depth % kr() == 0;
   const auto lies_on = [&, stride = row_stride](int64_t bytes) {
@@ -117,12 +119,13 @@ void Microkernel::set_left(const Matrix& matrix, float* scratch, MicrokernelArgs
     pack_left(matrix, scratch, left_pitch(depth));
     return use(scratch, left_pitch(depth), 1);
   }
-  constexpr int64_t kNear = 96;  // Steps this short still use most of each cache line.
+  constexpr int64_t kNear = 96;  // Strides along K up to this still use most of each cache line.
   const bool is_plain = matrix.dtype == DType::Float32 && matrix.rounding == DType::Undefined;
   if (form_ == Fma) {
     if (is_plain && (matrix.is_cached || std::abs(depth_stride) <= kNear))
       return use(matrix.data, row_stride, depth_stride);
-    // Even a transposed operand gets gapless rows, so that those of a tile take few cache lines.
+    // Even a transposed A is copied to row-major, so that a register tile's rows take few cache
+    // lines.
     return use(load(matrix, scratch).data, depth, 1);
   }
   if (is_paired && lies_on(4)) return use(matrix.data, row_stride / 2, 1);
@@ -149,7 +152,7 @@ void Microkernel::pack_right(const Matrix& matrix, int64_t first, int64_t depth,
                                  packed + packed_depth(first) * Amx::kSide,
                                  right_size(depth, Amx::kSide));
   }
-  // The source is read in its own order, which the prefetcher can follow.
+  // B is read in its memory order, which the hardware prefetcher can follow.
   const int64_t rows_at_once = uses_amx() ? kStagedDepth
                                : block.column_stride == 1 && block.columns > simd_->panel_columns
                                    ? 8

@@ -1,4 +1,4 @@
-// With few rows, packing the right operand would take longer than multiplying by it.
+// The small-M GEMM's driver. Tasks divide the columns of B, and with split-K its rows too.
 #include "cpu/gemm/small_m.hpp"
 
 #include "cpu/gemm/split_k.hpp"
@@ -6,11 +6,13 @@
 namespace onnxgrad::cpu {
 namespace {
 
+// The largest KC, and the most columns in a task.
 constexpr int64_t kDeepest = 1536, kWidest = 2048, kMostCached = l2_floats();
 
 bool has_gapless_rows(const ir::View& view) { return view.strides.back() == 1; }
 
-/// Pieces of short rows would arrive slowly from memory, so then tasks share out the depth.
+/// If B is row-major with short rows, dividing its columns would leave each task short pieces,
+/// which stream slowly from memory. Then tasks divide K instead.
 int64_t k_splits_of(const ir::Launch& launch, const GemmOperands& x) {
   if (x.batches > 1 || x.n > kWidest || !has_gapless_rows(launch.inputs[1])) return 1;
   return power_of_two_below(std::min({x.k * x.n >> 16, x.k / 64, int64_t{16}}));
@@ -69,6 +71,7 @@ class SmallMGemm : public Kernel {
   }
 
  private:
+  /// Computes sums[M, columns] = A[M, depth] * B[depth, columns].
   void multiply(const Frame& frame, int worker, int64_t batch, Range depth, Range columns,
                 float* sums) const {
     const GemmOperands& x = *operands_;
@@ -95,7 +98,7 @@ class SmallMGemm : public Kernel {
   std::unique_ptr<GemmOperands> operands_;
   ExpressionRunner epilogue_;
   int workers_;
-  int64_t k_splits_, width_, pitch_;
+  int64_t k_splits_, width_, pitch_;  // `width_` is a task's columns, and `pitch_` C's row stride.
   SplitK split_k_;
   Scratch<float> left_, sums_;
 };

@@ -24,7 +24,7 @@ class SplitK {
   }
 
   /// For each of `tiles`, in parallel: adds up the elements `locate(tile)` of all partial results,
-  /// and calls `emit(tile, worker, totals)` with the first of the sums.
+  /// and calls `emit(tile, worker, totals)`, where `totals` points at the tile's first sum.
   template <class Locate, class Emit>
   void reduce(const Frame& frame, const Simd& simd, int64_t tiles, int workers,
               const Locate& locate, const Emit& emit) const {
@@ -52,8 +52,8 @@ struct FinishedBlock {
   Lines<float> sums;
 };
 
-/// The part of the epilogue's reductions that a row of C is summed into, and the first row after it
-/// that is not.
+/// The epilogue keeps its reductions in numbered partial totals. This is the one that a row of C is
+/// summed into, and the first later row that belongs to another.
 struct ReductionPart {
   int64_t number, end_row;
 };
@@ -74,7 +74,7 @@ void emit_block(const ExpressionRunner& epilogue, const Frame& frame, int worker
   }
 }
 
-/// For a block that lies in one part.
+/// A `part_of` for a block whose rows all belong to one part.
 inline auto in_part(int64_t number) {
   return [number](int64_t /*row*/) { return ReductionPart{number, kMaxElements}; };
 }
