@@ -1,8 +1,10 @@
-// The elementary functions on floats, so that compiled loops and generated ones agree in each bit.
-// What includes this has defined a Vector, ONNXGRAD_ELEMENTARY, and the operations that are used
-// here. Polynomials run from the highest degree down, and are fitted for the least largest error.
+// exp, log, tanh, erf and other elementary functions on float32 vectors. They are written once and
+// included twice, by simd/vectors-inl.hpp for compiled loops and by vector_ir.cpp for the JIT, so
+// that both give the same bits. The includer defines Vector, ONNXGRAD_ELEMENTARY, and the
+// operations used here. Polynomials are minimax fits, with coefficients from the highest degree
+// down.
 
-// Adding it rounds to an integer, and leaves that in the low bits.
+// Adding 1.5 * 2^23 rounds a float to an integer, and leaves that integer in the low mantissa bits.
 static constexpr float kRounder = 0x1.8p23F;
 static constexpr uint32_t kSignBit = 0x80000000;
 
@@ -13,27 +15,30 @@ ONNXGRAD_ELEMENTARY Vector polynomial(Vector x, float highest, Lower... lower) {
   return total;
 }
 
+/// abs(x).
 ONNXGRAD_ELEMENTARY Vector size_of_each(Vector x) { return bit_and(x, word(~kSignBit)); }
 ONNXGRAD_ELEMENTARY Vector negated(Vector x) { return bit_xor(x, word(kSignBit)); }
-/// For a `value` that is positive wherever `x` is.
+/// copysign(value, x), for a `value` that is not negative wherever `x` is positive.
 ONNXGRAD_ELEMENTARY Vector signed_as(Vector value, Vector x) {
   return bit_or(value, bit_and(x, word(kSignBit)));
 }
 
-// With this in place of kRounder, the low bits are the exponent of that power of two.
+// Like kRounder, but the low bits get n + 127, so that shifting them left by 23 gives 2^n.
 static constexpr float kBiasedRounder = kRounder + 127;
 
-/// `n` times ln 2, and a rest that is no larger than half of ln 2.
+/// The range reduction for exp: x = n * ln(2) + rest, with |rest| <= ln(2) / 2.
 struct Doublings {
-  Vector n, rounded, rest;  // The second is `n + kBiasedRounder`.
+  Vector n, rounded, rest;  // `rounded` is n + kBiasedRounder.
 };
 
+/// ln(2) is subtracted in two parts for precision (Cody-Waite).
 ONNXGRAD_ELEMENTARY Doublings doublings_in(Vector x) {
   const Vector rounded = mul_add(x, splat(1.44269504F), splat(kBiasedRounder));
   const Vector n = minus(rounded, splat(kBiasedRounder));
   return {n, rounded, mul_add(n, splat(2.12194440e-4F), mul_add(n, splat(-0.693359375F), x))};
 }
 
+/// Clamps an argument of exp. exp(89) already overflows to infinity.
 ONNXGRAD_ELEMENTARY Vector short_of_overflow(Vector x, float lowest) {
   return at_most(at_least(x, splat(lowest)), splat(89));
 }
@@ -47,13 +52,13 @@ ONNXGRAD_ELEMENTARY Vector exp(Vector x) {
   const Doublings split = doublings_in(short_of_overflow(x, -104));
   const Vector power = exp_of_rest(split.rest);
   if (can_scale()) return scaled(power, split.n);
-  // 2^n can be out of range while the result is not, so it comes in two halves.
+  // 2^n can be out of range while the result is not, so it is applied as two factors.
   const Vector biased = sub_words(split.rounded, splat(kRounder - 127));
   const Vector half = shift_right<1>(biased);
   return times(times(power, shift_left<23>(half)), shift_left<23>(sub_words(biased, half)));
 }
 
-/// For an `x` that is not positive. What would be a denormal may be zero.
+/// A cheaper exp(x) for x <= 0, as in softmax. A denormal result may be flushed to zero.
 ONNXGRAD_ELEMENTARY Vector decay(Vector x) {
   const Doublings split = doublings_in(at_least(x, splat(-88)));
   return times(exp_of_rest(split.rest), shift_left<23>(split.rounded));
@@ -64,19 +69,19 @@ ONNXGRAD_ELEMENTARY Vector expm1(Vector x) {
   const Vector tail = polynomial(split.rest, 1.387138618e-3F, 8.366478607e-3F, 4.166743159e-2F,
                                  1.666654497e-1F, 4.999999702e-1F);
   const Vector near = mul_add(times(tail, split.rest), split.rest, split.rest);
-  // Half of 2^n, which is always in range.
+  // 2^(n - 1), which unlike 2^n is always in range.
   const Vector scale = shift_left<23>(sub_words(split.rounded, word(1)));
   const Vector half = mul_add(scale, near, minus(scale, splat(0.5F)));
   return signed_as(plus(half, half), x);
 }
 
 ONNXGRAD_ELEMENTARY Vector sigmoid(Vector x) {
-  // Where 2^n is infinite, the result would be a denormal.
+  // 1 / (1 + exp(-x)). If 2^n overflows this gives zero, where the exact result is a denormal.
   const Doublings split = doublings_in(short_of_overflow(negated(x), -88));
   return over(splat(1), mul_add(exp_of_rest(split.rest), shift_left<23>(split.rounded), splat(1)));
 }
 
-/// `1 - 2^(a * b)`, for a product from -126 to 0.
+/// 1 - 2^(a * b), for a * b in [-126, 0].
 ONNXGRAD_ELEMENTARY Vector saturation(Vector a, Vector b) {
   const Vector rounded = mul_add(a, b, splat(kBiasedRounder));
   const Vector rest = mul_add(a, b, minus(splat(kBiasedRounder), rounded));
@@ -86,11 +91,13 @@ ONNXGRAD_ELEMENTARY Vector saturation(Vector a, Vector b) {
   return mul_add(times(slope, rest), scale, minus(splat(1), scale));
 }
 
+/// tanh(|x|) = s / (2 - s), where s = 1 - exp(-2 |x|). The constant is -2 / ln(2).
 ONNXGRAD_ELEMENTARY Vector tanh(Vector x) {
   const Vector share = saturation(at_most(size_of_each(x), splat(10)), splat(-2.88539008F));
   return signed_as(over(share, minus(splat(2), share)), x);
 }
 
+/// erf(|x|) = 1 - 2^(|x| * p(|x|)), for a fitted polynomial p.
 ONNXGRAD_ELEMENTARY Vector erf(Vector x) {
   const Vector size = at_most(size_of_each(x), splat(4));
   const Vector rate =
@@ -101,7 +108,7 @@ ONNXGRAD_ELEMENTARY Vector erf(Vector x) {
 
 /// `log(x) + small`.
 ONNXGRAD_ELEMENTARY Vector log_plus(Vector x, Vector small) {
-  // This splits off a power of two, and leaves a number between the roots of a half and of two.
+  // Write x = 2^n * (1 + rest), with 1 + rest between sqrt(1/2) and sqrt(2).
   constexpr uint32_t kRootOfHalf = 0x3F3504F3;
   const Vector moved = add_words(x, word(0x3F800000 - kRootOfHalf));
   const Vector n = minus(bit_or(shift_right<23>(moved), splat(0x1p23F)), splat(0x1p23F + 127));
@@ -118,6 +125,7 @@ ONNXGRAD_ELEMENTARY Vector log_plus(Vector x, Vector small) {
 
 ONNXGRAD_ELEMENTARY Vector log(Vector x) { return log_plus(x, splat(0)); }
 
+/// log(1 + x), corrected to first order for what the addition rounds away.
 ONNXGRAD_ELEMENTARY Vector log1p(Vector x) {
   const Vector total = plus(x, splat(1));
   const Vector lost = minus(x, minus(total, splat(1)));
@@ -130,7 +138,7 @@ ONNXGRAD_ELEMENTARY Vector nearest_integer(Vector x) {
   return choose(less(size, whole), signed_as(minus(plus(size, whole), whole), x), x);
 }
 
-/// Of the point (`run`, `rise`), where neither is negative.
+/// atan2(rise, run), where neither is negative.
 ONNXGRAD_ELEMENTARY Vector angle(Vector rise, Vector run) {
   const auto is_steep = less(run, rise);
   const Vector slope = over(choose(is_steep, run, rise), choose(is_steep, rise, run));

@@ -1,4 +1,5 @@
-// A step that is an expression alone.
+// The kernel for a launch that is only a fused expression. It divides the indices into tasks, and
+// runs them in parallel through an ExpressionRunner.
 #include <numeric>
 
 #include "core/thread_pool.hpp"
@@ -7,7 +8,8 @@
 namespace onnxgrad::cpu {
 namespace {
 
-/// The indices in one task. It must not depend on the threads, since sums are split by it.
+/// The number of indices in one task. It must not depend on the number of threads, since it decides
+/// how sums are split. Where it can, it gives each task its own outputs of a reduction.
 int64_t task_length(const ir::Expression& expression) {
   int64_t length = std::max<int64_t>(8192, expression.size / 64);
   int64_t grain = 1;
@@ -17,7 +19,7 @@ int64_t task_length(const ir::Expression& expression) {
     if (common <= expression.size / 4) {
       grain = common;
     } else {
-      // Each task has its own totals, which must cost little beside its work.
+      // Each task needs its own partial results, which must cost little next to its work.
       length = std::max(length, 32 * store.view.distinct_size());
     }
   }
@@ -37,7 +39,8 @@ class Elementwise : public Kernel {
         runner_(spec, *this, tasks_, length_) {}
 
   void run(const Frame& frame) override {
-    // A copy whose source has died may have been given that very memory.
+    // Skip a copy onto itself: the memory plan may give the result the memory of a source that dies
+    // here.
     if (const auto& [size, loads, code, stores, overflow_counts] = expression_;
         code.size() == 1 && stores.size() == 1 && overflow_counts.empty() && loads[0].is_plain() &&
         stores[0].view.is_plain() && loads[0].dtype == stores[0].view.dtype &&

@@ -1,4 +1,4 @@
-// Cutting indices into blocks that the loop can walk.
+// Chooses the JIT loop's vector width, loop order and kind of stores, and cuts indices into blocks.
 #include "cpu/expression/jit_driver.hpp"
 
 #include <algorithm>
@@ -14,16 +14,19 @@ namespace {
 
 using Array = VectorIr::Array;
 
+// The JIT takes expressions of at least kSmallest elements, in rows of at least kNarrowest.
 constexpr int64_t kSmallest = 2048, kNarrowest = 8;
-// For sums along rows. Shorter rows round less.
+// The largest block if there are sums along rows. Shorter rows have less rounding error.
 constexpr int64_t kMostRows = 64, kMostColumns = 2048;
-constexpr int64_t kMostDrawn = kMostColumns;  // At a time, for each array.
+constexpr int64_t kMostDrawn = kMostColumns;  // Random numbers in a block, for each array.
 
+/// Whether this is a prologue's result, which goes to the `product` buffer and not to a tensor.
 bool is_handed_on(const Array& array) {
   return array.kind == Array::Target && array.view->buffer == ir::kIotaBuffer;
 }
 
-/// A result that no cache will keep is written past them, so that it is not first read from memory.
+/// A result that is too large for the caches is written with non-temporal stores, so that its
+/// memory is not read first.
 bool gains_by_streaming(const ir::Launch& launch, const Array& array, int64_t lanes) {
   return array.kind == Array::Target && !is_handed_on(array) && array.dtype != DType::Bool &&
          array.view->is_plain() &&
@@ -32,8 +35,9 @@ bool gains_by_streaming(const ir::Launch& launch, const Array& array, int64_t la
          (launch.op == ir::Op::Elementwise || launch.product.shape.back() % lanes == 0);
 }
 
-/// A loop down columns keeps what is the same in each row in registers. In a long expression that
-/// saves little, and sums along rows need the other order.
+/// Loop interchange. If the inner loop runs down columns, arrays that are the same in every row,
+/// such as per-channel values, stay in registers. That saves little in a long expression, and sums
+/// along rows need the usual order.
 void choose_order(VectorIr& code, int64_t width) {
   constexpr int64_t kMostLines = 32, kWidest = 4096;
   const auto is_same_in_rows = [&](const Array& array) {
@@ -50,7 +54,7 @@ void choose_order(VectorIr& code, int64_t width) {
   for (Array& array : code.arrays) array.stays = is_same_in_rows(array);
 }
 
-/// The bytes to what comes about a page later in the loop.
+/// The prefetch distance in bytes: to what the loop reaches after about a page of data.
 int64_t lead_of(const Runs& block, int64_t element_bytes) {
   constexpr int64_t kPage = 4096;
   if (block.pitch <= block.count) return kPage;
@@ -69,7 +73,8 @@ std::unique_ptr<JitLoop> JitLoop::compile(const KernelSpec& spec, Kernel& owner)
   for (const ir::Store& store : spec.launch.expression.stores) fit(store.view);
   if (width != 0 && width < kNarrowest) return nullptr;
   if (width != 0) return compile(spec, owner, width, width % kNarrowest != 0);
-  // A product's rows arrive in runs, whose ends would otherwise send them to the interpreter.
+  // An epilogue gets one run for each row of the result. Without masked tails, runs that are not
+  // whole vectors would fall back to the tile program.
   if (ir::is_product(spec.launch.op) && spec.launch.product.shape.back() % spec.simd.lanes != 0) {
     if (std::unique_ptr<JitLoop> loop = compile(spec, owner, 0, true)) return loop;
   }
@@ -85,7 +90,7 @@ std::unique_ptr<JitLoop> JitLoop::compile(const KernelSpec& spec, Kernel& owner,
   const bool is_alone =
       spec.launch.op == ir::Op::Elementwise && std::ranges::none_of(code->arrays, is_handed_on);
   if (!is_alone) choose_order(*code, width);
-  // Other kernels fetch for their expressions, but a product on AMX has little room to.
+  // A kernel normally prefetches for its epilogue or prologue, but an AMX GEMM has little room to.
   code->prefetches = is_alone || (spec.simd.amx.multiply != nullptr &&
                                   ir::is_product(spec.launch.op) && !code->by_columns());
   std::unique_ptr<JitLoop> loop(new JitLoop(spec.simd));
@@ -97,7 +102,8 @@ std::unique_ptr<JitLoop> JitLoop::compile(const KernelSpec& spec, Kernel& owner,
   loop->machine_ = generate_x86(*code);
   if (loop->machine_.run == nullptr) return nullptr;
   for (Array& array : code->arrays) {
-    // Down a column, a part of each cache line would go to memory alone.
+    // A loop down columns must write whole cache lines, or non-temporal stores would send partial
+    // lines to memory.
     const bool fills_lines =
         !loop->by_columns_ ||
         std::gcd(width, loop->machine_.columns_at_once) * size_of(array.dtype) % kAlignment == 0;
@@ -145,7 +151,8 @@ inline std::pair<int64_t, int64_t> JitLoop::locate(const Frame& frame, const ir:
   const int64_t stride = view.strides.back();
   if (rank == 1) return {block.first * stride, block.pitch * stride};
   if (!view.picks.empty()) {
-    // Most rows of an embedding's gradient are the same one, of zeros.
+    // Keep the runs that pick the same table row. Most rows of an embedding's gradient pick the
+    // same row, of zeros.
     const int64_t* picks = frame.at<int64_t>(view.picks[0]) + block.first / view.shape[1];
     const int64_t* end = picks + (block.pitch == view.shape[1] ? block.rows : 1);
     block.rows = std::find_if(picks, end, [&](int64_t row) { return row != *picks; }) - picks;
@@ -168,7 +175,8 @@ inline std::pair<int64_t, int64_t> JitLoop::locate(const Frame& frame, const ir:
 
 int64_t JitLoop::run_block(const Workspace& workspace, Piece block, const float* product) const {
   if (sums_rows_) block.rows = std::min(block.rows, kMostRows);
-  constexpr int64_t kFewestRows = 16, kArea = 16384;  // Of a block that is gone through by columns.
+  // A loop down columns gets blocks of about kArea elements, but is not cut below kFewestRows.
+  constexpr int64_t kFewestRows = 16, kArea = 16384;
   if (by_columns_ && block.size() > kArea)
     block.rows = std::min(block.rows, std::max(kFewestRows, kArea / block.count));
   if (draws_ > 0) block.rows = std::min(block.rows, kMostDrawn / block.count);

@@ -1,4 +1,5 @@
-// Plain C++ for the operations and types that have no vector code.
+// Scalar C++ loops for the operations and types that have no vector code, and the choice between
+// the two.
 #include "cpu/expression/lanes.hpp"
 
 #include <cmath>
@@ -29,7 +30,7 @@ T integer_power(T base, T exponent) {
   return static_cast<T>(result);
 }
 
-/// Integers wrap, and nothing traps.
+/// Overflow wraps around, and nothing traps: division by zero gives 0.
 template <ScalarOp kOp, class T>
 T compute_integer(T a, T b) {
   using enum ScalarOp;
@@ -136,8 +137,9 @@ void convert_tile(void* result, const Argument* operands, size_t count) {
   }
 }
 
-/// An inexact result takes the odd one of its two neighbours. That is never a tie in a narrower
-/// type, so rounding it once more gives what a single rounding would.
+/// Double to float with round-to-odd, which avoids double rounding on the way to a narrow float. An
+/// inexact result takes the neighbour whose last bit is 1. That is never a tie in a narrower type,
+/// so rounding it again gives what a single rounding would.
 void convert_to_odd(void* result, const Argument* operands, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     const auto exact = element<double>(operands[0], i);
@@ -160,7 +162,7 @@ void accumulate(void* totals, const void* values, const Block& block) {
   }
 }
 
-/// Narrow elements are converted in vectors, and then moved one by one.
+/// A strided store of narrow floats. They are converted in vectors, and then scattered one by one.
 void store_spaced(const Simd& simd, const float* values, int64_t count, DType dtype, void* target,
                   int64_t stride) {
   constexpr int64_t kPiece = 256;
@@ -199,7 +201,8 @@ Accumulate accumulator(const Simd& simd, Combiner combiner, DType lane) {
   if (combiner == Combiner::Sum && is_float(lane)) {
     return lane == DType::Float32 ? simd.sum_floats : simd.sum_doubles;
   }
-  // A product stays in order, since its parts may overflow where the whole does not.
+  // A product reduction is not vectorized, since partial products may overflow where the one in
+  // order does not.
   if (lane == DType::Float32 && combiner != Combiner::Product)
     return combiner == Combiner::Max ? simd.max_floats : simd.min_floats;
   return with_lane(lane, [&]<class T>(T) -> Accumulate {

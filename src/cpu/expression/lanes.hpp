@@ -1,4 +1,7 @@
-// The four types that the CPU computes in, and the loop for each operation on each of them.
+// Loops over one tile for each of the four types that the CPU computes in: float32, float64, int64
+// and uint64. Here "lane" means such a type (core/lane_types.hpp), and not a SIMD lane. The tile
+// program uses these for loads, stores, conversions, reductions, and whatever a register program
+// cannot do.
 #pragma once
 
 #include "core/lane_types.hpp"
@@ -18,15 +21,16 @@ decltype(auto) with_lane(DType lane, Visit&& visit) {
   }
 }
 
-/// `lane` is that of the last operand. A Cast only copies.
+/// The loop for `op`, where `lane` is the lane type of its last operand. A Cast only copies.
 TileFunction tile_function(const Simd& simd, ir::ScalarOp op, DType lane);
-/// Converts from one lane to that of `to`, or gives the truth value. Null if there is nothing to
-/// do.
+/// The loop that converts the lane type `from` to the lane type of `to`, or to 0 and 1 if `to` is
+/// Bool. Null if there is nothing to do.
 TileFunction conversion(DType from, DType to);
 Accumulate accumulator(const Simd& simd, ir::Combiner combiner, DType lane);
+/// Fills `values` with the identity element of a reduction.
 void fill_neutral(ir::Combiner combiner, DType lane, void* values, int64_t count);
 
-/// Between memory of type `dtype` and gapless values in its lane.
+/// These convert between a strided block of `dtype` and contiguous `values` of its lane type.
 void load_lanes(const Simd& simd, DType dtype, const void* source, const Block& block,
                 void* values);
 void store_lanes(const Simd& simd, const void* values, const Block& block, DType dtype,

@@ -1,4 +1,4 @@
-// Elements move one by one in their stored type, and are converted in runs.
+// Elements are gathered and scattered one by one in their stored type, and converted in bulk.
 #include "cpu/expression/offset_table.hpp"
 
 #include <cstring>
@@ -10,7 +10,7 @@
 namespace onnxgrad::cpu {
 namespace {
 
-constexpr int64_t kLongest = 512;
+constexpr int64_t kLongest = 512;  // The most entries in a table.
 
 template <class Visit>
 void with_size(size_t size, const Visit& visit) {
@@ -28,7 +28,7 @@ std::optional<OffsetTable> OffsetTable::of(const ir::View& view) {
       !view.picks.empty())
     return std::nullopt;
   const int64_t columns = view.shape.back(), rows = view.shape[rank - 2];
-  // Blocks move in vectors if their rows have no gaps, or if they are a transposition.
+  // A block is copied with vector code if its rows are contiguous, or if it is a transpose.
   const bool is_strided = view.strides.back() != 0 && view.strides.back() != 1;
   const bool is_slow = columns < 4 || (is_strided && columns < kSmallestBlock);
   const bool transposes = view.strides[rank - 2] == 1;
@@ -44,8 +44,8 @@ OffsetTable::OffsetTable(const ir::View& view) : view_(&view), axis_(view.shape.
     offsets_[i] = offset_of(view, i, view.shape.size());
 }
 
-/// Calls `visit(offset, further offsets, how many, elements before)` for runs that together are
-/// `indices`.
+/// Cuts `indices` into runs that the table covers, and calls `visit(base, offsets, count, done)`
+/// for each. Element i of a run is at base + offsets[i], and `done` elements came before the run.
 template <class Visit>
 void OffsetTable::each_run(const Runs& indices, const Visit& visit) const {
   const int64_t length = view_->shape[axis_];

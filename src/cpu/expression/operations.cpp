@@ -1,4 +1,4 @@
-// Choosing the operations for each instruction and store.
+// Lowers each instruction and store of an expression to Operations, in one pass.
 #include "cpu/expression/operations.hpp"
 
 namespace onnxgrad::cpu {
@@ -39,6 +39,7 @@ class Selector : public Selection {
     return static_cast<int>(operations.size()) - 1;
   }
 
+  /// The value of instruction `number`, rounded to its type if that is a narrow float.
   int rounded(int number) {
     const int value = values_[number];
     const DType dtype = expression_.code[number].dtype;
@@ -71,7 +72,7 @@ class Selector : public Selection {
     return add({Operation::Round, dtype, {}, {value, -1, -1}});
   }
 
-  /// The float that `value` is a double of, or -1.
+  /// If `value` converts a float32 to double, the operation that gives the float32. Otherwise -1.
   int widened(int value) const {
     const Operation& operation = operations[value];
     const bool widens = operation.kind == Operation::Convert && operation.dtype == DType::Float64 &&
@@ -83,6 +84,7 @@ class Selector : public Selection {
     const DType lane = lane_of(store.view.dtype);
     Accumulate accumulate = store.reduces() ? accumulator(simd_, store.combiner, lane) : nullptr;
     const Operation source = operations[value];
+    // Sums of double(x) and of double(x)^2 have loops that widen the floats themselves.
     if (accumulate == simd_.sum_doubles && widened(value) >= 0) {
       value = widened(value);
       accumulate = simd_.sum_widened;
@@ -92,9 +94,10 @@ class Selector : public Selection {
       accumulate = simd_.sum_widened_squares;
     } else if (source.kind == Operation::Round && source.dtype == store.view.dtype &&
                !store.reduces()) {
-      value = source.operands[0];  // The store rounds.
+      value = source.operands[0];  // The store itself rounds.
     }
-    // What was loaded may be a single group, or lie in memory that another store is to overwrite.
+    // Copy a loaded value first. It may be a broadcast, of which only one group exists, or lie in
+    // memory that another store will overwrite.
     if (const Operation& loaded = operations[value];
         loaded.kind == Operation::Load && (!store.reduces() || loaded.view->repeats())) {
       value = add({Operation::Apply, lane_of(loaded.dtype), ScalarOp::Cast, {value, -1, -1}});

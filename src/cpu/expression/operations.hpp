@@ -1,4 +1,6 @@
-// An expression as operations on the types that the CPU computes in.
+// Instruction selection for expressions: lowers an ir::Expression to operations on lane types
+// (lanes.hpp), with every conversion and rounding explicit. The tile program and the JIT both start
+// from this list, so they round in the same places.
 #pragma once
 
 #include "cpu/expression/lanes.hpp"
@@ -7,18 +9,24 @@
 namespace onnxgrad::cpu {
 
 struct Operation {
+  /// Product is the result of the kernel whose epilogue this is. Convert changes the lane type.
+  /// Round keeps it, but rounds or wraps the value to what `dtype` can hold.
   enum Kind : uint8_t { Product, Load, Apply, Convert, Round, OverflowCount };
   Kind kind;
   DType dtype;
-  ir::ScalarOp op = ir::ScalarOp::Cast;  // A Cast that is applied only copies.
+  ir::ScalarOp op = ir::ScalarOp::Cast;  // With Apply, a Cast only copies.
   std::array<int, 3> operands{-1, -1, -1};
-  const ir::View* view = nullptr;  // What it loads, counts into, or may be computed straight into.
-  float limit = 0;
+  // What a Load reads, or an OverflowCount adds to. For other kinds, a store's view that the value
+  // may be computed directly into.
+  const ir::View* view = nullptr;
+  float limit = 0;  // For an OverflowCount.
 
-  // For a tile program.
-  int last_use = -1;  // Past all operations for what is stored or reduced, and -1 for what is dead.
-  int program_end = -1;  // The last operation of its chain, if it is in one.
-  bool leaves_registers = false;
+  // The members from here on are filled in by the tile program's compiler.
+  // The last operation that reads this one. It is past the end for a value that is stored or
+  // reduced, and -1 for a dead one.
+  int last_use = -1;
+  int program_end = -1;  // The last operation of its register program, or -1 if it is in none.
+  bool leaves_registers = false;  // Whether its value must be written to memory.
   Place place{};
 };
 
@@ -32,8 +40,8 @@ struct Selection {
   std::vector<Result> results;
 };
 
-/// Narrow floats are computed as float32, and rounded only where that can show: by a cast, for a
-/// comparison, and if they are also stored.
+/// Narrow floats, such as bf16, are computed as float32. They are rounded only where that can be
+/// observed: at a cast, before a test for equality, and if the value is also stored.
 Selection select_operations(const KernelSpec& spec);
 
 }  // namespace onnxgrad::cpu

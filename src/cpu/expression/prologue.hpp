@@ -1,4 +1,5 @@
-// Making pieces of a kernel's first input, in place of reading them.
+// A prologue is an expression that is fused into a kernel's first input. The kernel computes each
+// piece of that input when it needs it, so the whole tensor is never stored.
 #pragma once
 
 #include "cpu/expression/runner.hpp"
@@ -7,7 +8,7 @@ namespace onnxgrad::cpu {
 
 class Prologue {
  public:
-  /// Null if the step has none.
+  /// Null if the launch has no prologue.
   static std::unique_ptr<Prologue> of(const KernelSpec& spec, Kernel& owner) {
     if (spec.launch.prologue.size == 0) return nullptr;
     return std::make_unique<Prologue>(spec, owner);
@@ -18,7 +19,7 @@ class Prologue {
         runner_({launch_, spec.simd, spec.workers}, owner, 1) {}
 
   void begin(const Frame& frame) { runner_.begin(frame); }
-  /// Writes those elements without gaps.
+  /// Computes `elements` of the input, and writes them contiguously to `values`.
   void make(const Frame& frame, int worker, const Runs& elements, float* values) const {
     runner_.run(frame, worker, 0, elements, values);
   }

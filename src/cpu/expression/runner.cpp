@@ -1,4 +1,4 @@
-// The loop over tiles.
+// The interpreter's loop over tiles, and the partial results of reductions.
 #include "cpu/expression/runner.hpp"
 
 #include <cstring>
@@ -12,6 +12,7 @@ namespace {
 using ir::View;
 using Source = TileProgram::Source;
 
+/// `each_block` of view_walk.hpp for several runs. They become a single block if the view allows.
 template <class Visit>
 void each_block(const View& view, const Runs& runs, const Visit& visit) {
   if (runs.rows == 1) return each_block(view, runs.row(0), visit);
@@ -32,6 +33,7 @@ void each_block(const View& view, const Runs& runs, const Visit& visit) {
   }
 }
 
+/// Materializes a view of the iota buffer, in which each element is its own offset.
 void write_indices(const View& view, const Runs& tile, int64_t* indices) {
   each_block(view, tile, [&](int64_t offset, int64_t done, const Block block) {
     int64_t* index = indices + done;
@@ -150,6 +152,7 @@ void ExpressionRunner::prefetch(const Runs& indices, Prefetcher& prefetcher) con
   }
 }
 
+/// Copies the elements of `view` at `indices` to `values`, contiguous and in their lane type.
 void ExpressionRunner::fetch(const Frame& frame, const View& view, const Runs& indices,
                              std::byte* values) const {
   const size_t size = size_of(view.dtype);
@@ -171,7 +174,8 @@ void ExpressionRunner::fetch(const Frame& frame, const View& view, const Runs& i
   });
 }
 
-/// Where the tile lies, if it can be computed with as it is.
+/// The tile's address in `view`, if it can be used in place: it must be contiguous, of its lane
+/// type, and whole vectors. Otherwise null.
 inline void* ExpressionRunner::in_memory(const Frame& frame, const View& view,
                                          const Runs& tile) const {
   if (tile.rows > 1 || view.strides.back() != 1 || view.dtype != lane_of(view.dtype) ||
@@ -186,6 +190,7 @@ inline void* ExpressionRunner::in_memory(const Frame& frame, const View& view,
                  size_of(view.dtype));
 }
 
+/// A source's elements for this tile: in place if possible, and otherwise copied to scratch.
 inline Argument ExpressionRunner::find(const Frame& frame, const Source& source, const Runs& tile,
                                        std::byte* scratch) const {
   const View& view = *source.view;
@@ -226,6 +231,7 @@ inline void ExpressionRunner::act(const TileProgram::Action& action, const Argum
   load_lanes(simd_, action.via, stored.data(), {1, count, 0, stride}, result);
 }
 
+/// Does the tile's reductions and stores.
 inline void ExpressionRunner::write(const Frame& frame, std::byte* scratch, const Runs& tile,
                                     const Argument* bases) const {
   for (size_t i = 0; i < totals_.size(); ++i) {
@@ -299,7 +305,7 @@ void ExpressionRunner::run(const Frame& frame, int worker, int64_t part, Runs in
   bases[TileProgram::WorkerTile] = {scratch, kEvery};
   bases[TileProgram::SharedGroup] = {frame.shared_scratch, 0};
   for (const auto& [base, view] : program_.overflow_counts) bases[base] = {frame.at(*view), 0};
-  // Short rows are copied together, which costs less than a tile for each.
+  // Several short rows are gathered into one tile, which costs less than a tile for each.
   const int64_t together = indices.count < kGroup ? kTile / std::max<int64_t>(indices.count, 1) : 1;
   for (int64_t row = 0; row < indices.rows; row += together) {
     for (int64_t done = 0; done < indices.count; done += kTile) {

@@ -1,5 +1,7 @@
-// Runs an expression: as machine code where it can, and else over tiles that fit in the first-level
-// cache.
+// The expression runner, which evaluates a fused elementwise expression with its stores and
+// reductions over a range of indices. It serves elementwise launches, and the epilogues and
+// prologues of other kernels. It uses the JIT (jit_driver.hpp) where it can, and otherwise
+// interprets a tile program (tile_program.hpp) over tiles that fit the L1 cache.
 #pragma once
 
 #include "cpu/expression/jit_driver.hpp"
@@ -8,40 +10,45 @@
 
 namespace onnxgrad::cpu {
 
+/// For each launch, call `begin`, then `run` or `take` from any threads, and then `finish`.
 class ExpressionRunner {
  public:
-  /// Reductions are summed in `parts` that are combined in order at the end. A part belongs to one
-  /// thread at a time, so the result does not depend on the threads. If part `i` is the indices
-  /// from `i * part_length`, parts that reach different results need no copies of them.
+  /// Each reduction is computed as `parts` partial results, which `finish` combines in order. Only
+  /// one thread works on a part at a time, so the result does not depend on the threads. Pass
+  /// `part_length` if part i is the indices from i * part_length on. Parts that reduce into
+  /// disjoint outputs then need no partial results of their own.
   ExpressionRunner(const KernelSpec& spec, Kernel& owner, int64_t parts, int64_t part_length = 0);
 
   void begin(const Frame& frame);
-  /// `product` has no gaps, and must be readable up to the next multiple of kMostLanes. A
-  /// prologue writes its result there.
+  /// Evaluates the expression at `indices`. For an epilogue, `product` is the kernel's result
+  /// there. It must be contiguous, and readable up to the next multiple of kMostLanes. A prologue
+  /// writes its own result to `product` instead.
   void run(const Frame& frame, int worker, int64_t part, Runs indices,
            const float* product = nullptr) const;
-  /// The same for a product whose rows lie `pitch` apart. It may move them.
+  /// Like `run`, for a `product` with a row stride of `pitch`. It may compact the rows in place.
   void take(const Frame& frame, int worker, int64_t part, const Runs& indices, float* product,
             int64_t pitch) const;
   void finish(const Frame& frame) const;
 
-  /// Where a kernel can put its product itself, if storing it as float32 is all there is to do.
+  /// If the epilogue only stores the kernel's result as float32, the address to which the kernel
+  /// may write it directly. Otherwise null.
   float* direct_target(const Frame& frame) const;
-  /// Adds what it will read and write of the large arrays that it walks index by index.
+  /// Adds to `prefetcher` what `run` will read and write at `indices` in the full-size, contiguous
+  /// arrays.
   void prefetch(const Runs& indices, Prefetcher& prefetcher) const;
 
-  /// How many consecutive indices lead to results that no others do.
+  /// The length of the runs of consecutive indices that reduce into disjoint elements of `target`.
   static int64_t reduction_span(const ir::View& target);
 
  private:
-  /// Where a reduction's results gather.
+  /// Where a reduction accumulates.
   struct Totals {
     Scratch<std::byte> copy;
-    int64_t spacing;  // Between the parts' own totals, or 0 if they share them.
-    bool direct;
+    int64_t spacing;  // Elements between the parts' partial results, or 0 if they share one array.
+    bool direct;      // It accumulates in the output tensor itself, and not in `copy`.
   };
 
-  /// An array that is read or written in order.
+  /// An array that is read or written sequentially, and so is worth prefetching.
   struct Walk {
     const std::byte* start;
     int64_t element_size;
@@ -68,7 +75,7 @@ class ExpressionRunner {
   Scratch<Argument> bases_;
   Scratch<void*> own_totals_;
   std::vector<Totals> totals_;
-  std::vector<Walk> walks_;  // Of the current run.
+  std::vector<Walk> walks_;  // For the current launch.
   std::vector<OffsetTable> tables_;
 };
 

@@ -1,4 +1,5 @@
-// Runs of float operations become chains, and values get places.
+// Compiles Operations to a tile program: finds live ranges, joins consecutive float32 operations
+// into register programs, and gives scratch slots to the values that must be in memory.
 #include "cpu/expression/tile_program.hpp"
 
 #include "cpu/expression/operations.hpp"
@@ -9,7 +10,7 @@ namespace {
 using ir::ScalarOp;
 using ir::View;
 
-constexpr int64_t kLongestPeriod = 1024;
+constexpr int64_t kLongestPeriod = 1024;  // Of a Repeating source.
 
 class Compiler {
  public:
@@ -33,6 +34,7 @@ class Compiler {
   }
 
  private:
+  /// Liveness analysis: sets each `last_use`, and lists the live operations in `computed_`.
   void find_uses() {
     const auto count = static_cast<int>(operations_.size());
     for (const Selection::Result& result : selection_.results)
@@ -54,6 +56,7 @@ class Compiler {
     return lane_of(operations_[operation.operands[ir::info(operation.op).operands - 1]].dtype);
   }
 
+  /// Whether a register program can run it.
   bool is_in_registers(const Operation& operation) const {
     if (operation.kind == Operation::Round)
       return is_narrow(operation.dtype) && size_of(operation.dtype) == 2;
@@ -75,6 +78,8 @@ class Compiler {
     return operation.kind == Operation::OverflowCount ? operation.operands[0] : index;
   }
 
+  /// Makes each maximal run of such operations one program, and marks the values that must be
+  /// stored: those that are read other than as the running value.
   void find_register_programs() {
     int end = -1;
     for (auto index = computed_.rbegin(); index != computed_.rend(); ++index) {
@@ -109,7 +114,7 @@ class Compiler {
       source.repeated = {owner_.shared_bytes, kGroup * size};
     } else {
       source.copy = {owner_.worker_bytes, kTile * size};
-      // It is written out far enough that any tile can read it from any phase.
+      // It is expanded to a period plus a tile, so that a tile can start anywhere in the period.
       if (source.kind == TileProgram::Source::Repeating) {
         source.repeated = {owner_.shared_bytes, (period + kTile + kMostLanes) * size};
       }
@@ -118,6 +123,8 @@ class Compiler {
     program_.sources.push_back(source);
   }
 
+  /// Places a value in its output tensor, or in a free scratch slot. A value that dies within its
+  /// register program needs room for only one group.
   void place_result(int index) {
     Operation& operation = operations_[index];
     const size_t lane = lane_size(operation.dtype);

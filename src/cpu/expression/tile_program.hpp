@@ -1,4 +1,5 @@
-// An expression as the work to do on each tile of its indices.
+// A tile program is an expression compiled for a vectorized interpreter: a list of actions, each of
+// which processes a whole tile of indices. ExpressionRunner runs it where the JIT does not apply.
 #pragma once
 
 #include "cpu/expression/lanes.hpp"
@@ -6,19 +7,23 @@
 
 namespace onnxgrad::cpu {
 
-/// With a few values of this length, a tile fits in the first-level cache.
+/// The most elements in a tile. A few values of this length fit the L1 cache together.
 constexpr int64_t kTile = 512;
 
-/// For each tile: find the sources and targets, do the actions, and then the reductions and stores.
+/// For each tile, the runner locates the sources and targets, does the actions in order, and then
+/// does the reductions and stores.
 struct TileProgram {
   /// Adds the scratch that it needs to `owner`'s.
   TileProgram(const KernelSpec& spec, Kernel& owner);
 
-  /// The arguments that places start from. Sources, targets and tallies each add one.
+  /// Indices into the base pointers that a Place refers to. The fixed ones are the worker's scratch
+  /// (for values of one group, and of a whole tile), shared scratch (for broadcast scalars), and
+  /// the kernel's result. Sources, targets and overflow counts each add one, from FirstFree on.
   enum Base : uint8_t { WorkerGroup, WorkerTile, SharedGroup, Product, FirstFree };
 
   struct Source {
-    /// Repeating ones are written out once, in shared scratch.
+    /// Index is a view of the iota buffer. Repeating is a broadcast with a short `period`, which is
+    /// expanded into shared scratch once for each launch.
     enum Kind : uint8_t { Load, Index, Repeating };
     Kind kind;
     const ir::View* view;
@@ -27,16 +32,18 @@ struct TileProgram {
     Scratch<std::byte> copy{}, repeated{};
   };
 
-  /// A value that is computed straight into memory, where that is safe, and else into `copy`.
+  /// A stored value. It is computed directly into its tensor where that is safe, and otherwise into
+  /// `copy`.
   struct Target {
     const ir::View* view;
     size_t base;
     Scratch<std::byte> copy;
-    std::vector<int> still_read;  // Buffers that may share its memory, and are needed after it.
+    std::vector<int> still_read;  // Buffers that are read later. If one aliases it, use `copy`.
     bool direct = false;
   };
 
-  /// A chain, a function on whole tiles, or a round trip through the type `via`.
+  /// One of three things: a register program, a function on whole tiles, or rounding by a
+  /// conversion to the type `via` and back.
   struct Action {
     std::vector<RegisterInstruction> instructions{};
     TileFunction function = nullptr;

@@ -1,4 +1,5 @@
-// Each scalar operation in the few that vector code has.
+// Lowers an expression's Operations to vector IR. Functions such as exp are expanded inline, from
+// the same source as the compiled loops use (elementary-inl.hpp).
 #include "cpu/expression/vector_ir.hpp"
 
 #include <algorithm>
@@ -14,6 +15,8 @@ using ir::ScalarOp;
 using Array = VectorIr::Array;
 using enum VectorIr::Code;
 
+/// Builds the IR, in which a value is the index of its line. It clears `possible` on anything that
+/// the IR cannot express.
 class Writer {
  public:
   Writer(const KernelSpec& spec, int64_t lanes)
@@ -57,6 +60,7 @@ class Writer {
     code.arrays.push_back(entry);
     return static_cast<uint32_t>(code.arrays.size() - 1);
   }
+  /// Appends a line, or reuses an equal one (common subexpression elimination).
   int add(const VectorIr::Line& line) {
     const auto index = static_cast<int>(std::ranges::find(code.lines, line) - code.lines.begin());
     if (index < std::ssize(code.lines)) return index;
@@ -68,7 +72,7 @@ class Writer {
   int add(VectorIr::Code op, int a, int b = -1, int c = -1) { return add({op, {a, b, c}}); }
   int truth(int mask) { return add(Keep, splat(1), mask); }
 
-  // What the elementary functions are made of.
+  // The operations that elementary-inl.hpp is written in. Here they emit lines.
   using Vector = int;
   int word(uint32_t bits) { return add({.code = Constant, .number = bits}); }
   int splat(float value) { return word(std::bit_cast<uint32_t>(value)); }
@@ -111,7 +115,8 @@ class Writer {
         return {RoundAndStore, rounded.operands, target};
       value = to_bfloat16(value);
     }
-    // What stays in memory until now might be overwritten by an earlier store.
+    // A load is deferred until its use, by when an earlier store might have overwritten its memory.
+    // So it is first copied to a register.
     return {Store, {code.lines[value].code <= Load ? add(Copy, value) : value, -1, -1}, target};
   }
 
@@ -125,7 +130,7 @@ class Writer {
                           array({kind, lane_of(view.dtype), &view, reduction})});
   }
 
-  /// Whether rounding to it would change nothing.
+  /// Whether the value is known to be exact in bf16, so that rounding would change nothing.
   bool is_bfloat16(const VectorIr::Line& line) const {
     const auto operand = [&](size_t i) { return traits_[line.operands[i]].is_bfloat16; };
     switch (line.code) {
@@ -140,7 +145,8 @@ class Writer {
     }
   }
 
-  /// Whether it may be a denormal of a tensor's, which no arithmetic has flushed.
+  /// Whether the value may be a denormal straight from a tensor, which no arithmetic has flushed. A
+  /// copy must keep it, so the bf16 conversion instruction cannot be used.
   bool is_only_moved(const VectorIr::Line& line) const {
     const auto operand = [&](size_t i) { return traits_[line.operands[i]].is_only_moved; };
     if (line.code == Load) return code.arrays[line.number].kind != Array::Product;
@@ -163,6 +169,7 @@ class Writer {
 
   int select(int condition, int if_so, int if_not) {
     const VectorIr::Line line = code.lines[condition];
+    // A condition that `truth` made from a comparison still has its mask.
     if (line.code == Keep) return choose(line.operands[1], if_so, if_not);
     return choose(equal(condition, splat(0)), if_not, if_so);
   }
@@ -213,6 +220,8 @@ class Writer {
     return add({.code = Load, .number = array({Array::Source, view.dtype, &view})});
   }
 
+  /// A Random operation, as a load of numbers that the driver generates. The key must be a scalar,
+  /// and the counter a view of the iota buffer.
   int drawn(const Operation& key, const Operation& counter) {
     if (key.kind != Operation::Load || key.view->distinct_size() != 1 ||
         key.view->buffer == ir::kIotaBuffer || counter.kind != Operation::Load ||

@@ -1,4 +1,6 @@
-// An expression as straight-line code on vectors of floats, and that as a loop of machine code.
+// The JIT's vector IR: an expression as straight-line SSA code on float32 vectors, which is the
+// body of a loop over rows and columns. vector_ir.cpp builds it, x86_codegen.cpp turns it into
+// machine code, and jit_driver.cpp calls that.
 #pragma once
 
 #include <algorithm>
@@ -8,26 +10,28 @@
 namespace onnxgrad::cpu {
 
 struct VectorIr {
-  /// Memory that the loop walks, in rows.
+  /// A 2-D array that the loop reads or writes.
   struct Array {
-    /// Drawn is random numbers, which are made ahead of the loop from the counters in `view`.
-    /// RowSums gets one vector of partial sums for each row, and a Tally one for all.
+    /// Product is the result of the kernel whose epilogue this is. Drawn is random numbers, which
+    /// the driver generates before the loop from the counters in `view`. ColumnSums are added to
+    /// element by element. RowSums gets one vector of partial sums for each row, and OverflowCount
+    /// one vector for the whole block.
     enum Kind : uint8_t { Product, Source, Drawn, Target, ColumnSums, RowSums, OverflowCount };
     Kind kind;
     DType dtype;
     const ir::View* view;
-    int reduction = -1;             // Which of the expression's it is.
-    bool streamed = false;          // It is written past the caches, and must be aligned.
-    const ir::View* key = nullptr;  // Of what is drawn.
-    bool stays = false;  // The inner loop runs down columns, and this is the same in each row.
+    int reduction = -1;             // Its index among the expression's reductions.
+    bool streamed = false;          // It gets non-temporal stores, and must be aligned.
+    const ir::View* key = nullptr;  // The random key, for Drawn.
+    bool stays = false;  // It is the same in every row, and the inner loop runs down columns.
   };
 
-  /// Comparisons give masks, which only Keep, Blend and Count take. Min and Max give their second
-  /// operand for a NaN.
+  /// Comparisons give masks, which only Keep, Blend and Count accept. As on x86, Min and Max return
+  /// their second operand if either is NaN. The order matters, since code tests for ranges.
   enum Code : uint8_t {
     Constant,  // `number` is its bits.
-    Scalar,    // `number` is its place in `scalars`.
-    Load,      // `number` is an array, as for the last five.
+    Scalar,    // `number` is its index in `scalars`.
+    Load,      // `number` is an index into `arrays`, as it is from Sum on.
     Copy,
     Add,
     Sub,
@@ -36,12 +40,12 @@ struct VectorIr {
     Min,
     Max,
     MulAdd,
-    Scale,  // By a power of two. Only with 16 lanes.
+    Scale,  // a * 2^b. Only with 16 lanes.
     Sqrt,
     Floor,
     Ceil,
-    ToHalf,      // To the nearest float16.
-    ToBfloat16,  // By the instruction of AVX512-BF16, which flushes denormals.
+    ToHalf,      // Rounds to the nearest fp16, and stays a float32.
+    ToBfloat16,  // The same for bf16, by the AVX512-BF16 instruction, which flushes denormals.
     And,
     Or,
     Xor,
@@ -50,18 +54,19 @@ struct VectorIr {
     LessEqual,
     NotLess,
     Unordered,
-    Keep,   // (value, mask): zero elsewhere.
-    Blend,  // (if not, if so, mask)
-    AddWords,
+    Keep,      // (value, mask): mask ? value : 0.
+    Blend,     // (a, b, mask): mask ? b : a.
+    AddWords,  // On the lanes' bits, as 32-bit integers.
     SubWords,
     ShiftLeft,  // By `number` bits.
     ShiftRight,
     Sum,
     SumSquares,
-    Count,  // Of a mask, in 32-bit integers.
+    Count,  // Counts a mask's set lanes, in 32-bit integers.
     Store,
-    RoundAndStore,  // As ToBfloat16.
+    RoundAndStore,  // ToBfloat16 and Store in one.
   };
+  /// One instruction. Its operands are the indices of earlier lines.
   struct Line {
     Code code;
     std::array<int, 3> operands{-1, -1, -1};
@@ -73,33 +78,33 @@ struct VectorIr {
   std::vector<Array> arrays;
   std::vector<const ir::View*> scalars;
   std::vector<Line> lines;  // Stores come last, so any line before them may read memory.
-  bool prefetches = false;  // Whether the loop asks for the lines of its large arrays.
-  bool has_tails = false;   // Whether a row may end within a vector.
+  bool prefetches = false;  // Whether the loop prefetches its large arrays.
+  bool has_tails = false;   // Whether a row may end in a partial, masked vector.
 
   bool by_columns() const { return std::ranges::any_of(arrays, &Array::stays); }
 };
 
-/// Nothing if the expression has an operation or a type that such code lacks. Each element gets the
-/// number that the interpreter gives it, but a NaN may have other bits.
+/// Empty if the expression has an operation or a type that the IR lacks. Each element gets the same
+/// value as from the tile program, except that a NaN may have other bits.
 std::optional<VectorIr> to_vector_ir(const KernelSpec& spec, int64_t lanes);
 
-/// Where an array's next row is, and the bytes from one row to another.
+/// The loop's pointer into one array: the next row's address, and the row stride in bytes.
 struct Cursor {
   const void* data;
   int64_t step;
-  int64_t lead = 0;  // The bytes from an element to the one that is fetched meanwhile.
+  int64_t lead = 0;  // The prefetch distance in bytes.
 };
 
 struct X86Code {
-  /// `columns` is whole vectors unless it has tails, and `scalars` has one for each. The cursors
-  /// are used up.
+  /// Runs one block, with a cursor for each array, and clobbers the cursors. `columns` must be
+  /// whole vectors unless the code has tails. `scalars` holds one broadcast vector for each scalar.
   void (*run)(Cursor* cursors, int64_t rows, int64_t columns, const float* scalars) = nullptr;
-  std::shared_ptr<void> owner;
-  int64_t columns_at_once = 0;
+  std::shared_ptr<void> owner;  // Keeps the executable memory alive.
+  int64_t columns_at_once = 0;  // In one iteration of the unrolled loop.
 };
 
-/// Empty if the registers are too few, if AVX2 would need a part of a narrow vector, or if the
-/// system gives no memory that can be run.
+/// `run` is null if there are too few registers, if AVX2 would need a masked tail of elements
+/// smaller than 32 bits, or if the system gives no executable memory.
 X86Code generate_x86(const VectorIr& code);
 
 }  // namespace onnxgrad::cpu

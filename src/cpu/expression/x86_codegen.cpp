@@ -1,4 +1,8 @@
-// Vector code as a loop of AVX2 or AVX-512 instructions.
+// The JIT's x86 code generator: turns vector IR into one AVX2 or AVX-512 loop, with the Xbyak
+// assembler. `Registers` allocates registers for the loop body, `Held` gives the remaining ones to
+// accumulators and loop invariants, and `Assembler` emits the code. The body is unrolled into up to
+// four "copies". Nothing is spilled: if the registers do not suffice, the expression is not
+// JIT-compiled.
 #include "cpu/expression/vector_ir.hpp"
 
 #if defined(__x86_64__)
@@ -18,10 +22,13 @@ using Xbyak::Xmm;
 using Xbyak::Ymm;
 using enum VectorIr::Code;
 
+// The largest unroll factor, and the AVX-512 mask registers k1 to k7.
 constexpr int kMostCopies = 4, kMaskRegisters = 7;
 
+/// Whether the code is AVX-512.
 bool is_wide(const VectorIr& code) { return code.lanes == 16; }
-/// The last two are for the moment. Tails take another such, and one for their mask.
+/// The vector registers that can be allocated. Two more are temporaries. Masked tails take a third
+/// temporary, and one register for their mask.
 int free_registers(const VectorIr& code) {
   return (is_wide(code) ? 30 : 14) - (code.has_tails ? 2 : 0);
 }
@@ -29,12 +36,15 @@ bool is_in_mask_register(const VectorIr& code, int line) {
   return is_wide(code) && code.lines[line].code >= Equal && code.lines[line].code <= Unordered;
 }
 
+/// The immediate of vcmpps: EQ, LT, LE, NLT or UNORD.
 uint8_t predicate_of(VectorIr::Code comparison) {
   return std::array<uint8_t, 5>{0, 1, 2, 5, 3}[comparison - Equal];
 }
 
 bool sums_rows(const Array& array) { return array.kind >= Array::RowSums; }
+/// The accumulators for one vector of floats. Sums in double need two.
 int vectors_of(const Array& sums) { return sums.dtype == DType::Float32 ? 1 : 2; }
+/// Whether it has one value for each row, which is broadcast along the row.
 bool is_per_row(const Array& array) {
   return array.kind == Array::Source && array.view->strides.back() == 0;
 }
@@ -42,7 +52,8 @@ bool is_per_column(const VectorIr& code, const Line& line) {
   return line.code == Load && code.arrays[line.number].stays;
 }
 
-/// Which register holds each line's value. Constants and whole vectors of floats get none.
+/// Linear-scan register allocation for one copy of the loop body. Constants, scalars and float32
+/// loads get no register, since they can be memory operands.
 struct Registers {
   explicit Registers(const VectorIr& code) : of(code.lines.size(), -1), last_use(of) {
     for (size_t index = of.size(); index-- > 0;) {
@@ -52,13 +63,14 @@ struct Registers {
           last_use[operand] = std::max(last_use[operand], static_cast<int>(index));
       }
     }
-    std::vector<int> vectors{-1}, masks;  // Until which line each is busy.
+    std::vector<int> vectors{-1}, masks;  // For each register, the last line that needs it.
     for (int index = 0; index < std::ssize(of); ++index) {
       const Line& line = code.lines[index];
       if (last_use[index] <= index || line.code <= Scalar) continue;
       if (line.code == Load && code.arrays[line.number].dtype == DType::Float32) continue;
       std::vector<int>& busy_until = is_in_mask_register(code, index) ? masks : vectors;
-      // Only the first operand is read before the result is written, in every instruction.
+      // The result may reuse only the first operand's register. That is the only operand which
+      // every instruction sequence reads before it writes the result.
       const int first = line.operands[0];
       const bool takes_over =
           &busy_until == &vectors && first >= 0 && of[first] >= 0 && last_use[first] == index;
@@ -71,13 +83,15 @@ struct Registers {
     mask_count = static_cast<int>(masks.size());
   }
 
-  std::vector<int> of, last_use;
+  std::vector<int> of, last_use;  // For each line: its register and its last reader, or -1.
   int count = 0, mask_count = 0;
 };
 
-/// What the inner loop keeps in the registers that the lines leave free.
+/// Gives the registers that the loop body leaves free to accumulators, and then to loop invariants.
+/// Row sums must get one. Everything else can stay in memory.
 struct Held {
-  /// `copies` vectors go through each line together, so that they hide each other's latency.
+  /// `copy_count` is the unroll factor. The copies are interleaved line by line, so that they hide
+  /// each other's latency.
   Held(const VectorIr& code, const Registers& registers, int copy_count)
       : copies(copy_count), of_line(code.lines.size(), -1), of_sum(code.arrays.size(), -1) {
     int next = copies * registers.count;
@@ -111,10 +125,12 @@ struct Held {
   }
 
   int copies;
-  bool is_possible = true, has_columns = true;  // The latter, if it has all that stays in them.
-  std::vector<int> of_line, of_sum;             // The first register, or -1.
+  // `has_columns` says that every array that `stays` has got its registers.
+  bool is_possible = true, has_columns = true;
+  std::vector<int> of_line, of_sum;  // For each line and each array: its first register, or -1.
 };
 
+/// The constructor emits the whole function, X86Code::run, followed by its constant pool.
 class Assembler : public Xbyak::CodeGenerator {
  public:
   Assembler(const VectorIr& code, const Registers& registers, const Held& kept)
@@ -165,6 +181,8 @@ class Assembler : public Xbyak::CodeGenerator {
   Address cursor(size_t array, size_t field = 0) {
     return qword[cursors_ + array * sizeof(Cursor) + field];
   }
+  /// The register with an array's current row. Arrays that have none of their own are loaded to
+  /// rax.
   Reg64 pointer(size_t array) {
     if (array < pointers_.size()) return pointers_[array];
     mov(rax, cursor(array));
@@ -174,6 +192,7 @@ class Assembler : public Xbyak::CodeGenerator {
     const auto size = static_cast<int>(size_of(code_.arrays[array].dtype));
     return ptr[pointer(array) + column_ * size + (copy_ * lanes_ * size + extra_bytes)];
   }
+  /// The address, in the constant pool, of the vector whose lanes are `word_of(lane)`.
   template <class Word>
   Address table(const Word& word_of) {
     std::vector<uint32_t> words(lanes_);
@@ -190,7 +209,9 @@ class Assembler : public Xbyak::CodeGenerator {
     return Xbyak::Opmask(1 + copy_ * registers_.mask_count + registers_.of[line]);
   }
 
-  /// In a tail, the mask is in `tail_`, and with AVX-512 in k7 too. There, k6 is for the moment.
+  /// Makes the mask for a row's last, partial vector, in `tail_` and with AVX-512 also in k7. There
+  /// k6 is a temporary. The pool starts with a vector of ones and a vector of zeros, and the mask
+  /// is a load that straddles the two.
   void begin_tail() {
     lea(rax, constant(0));
     lea(rax, ptr[rax + column_ * 4]);
@@ -205,7 +226,8 @@ class Assembler : public Xbyak::CodeGenerator {
   }
   Xmm zeroed(const Xmm& x) const { return is_in_tail_ ? x | k7 | T_z : x; }
 
-  /// Between a register and a vector of an array of floats, or half a one of doubles.
+  /// Loads or stores one vector of an array, masked in a tail. An array of doubles takes two
+  /// vectors, and `half` picks one.
   void transfer(const Ymm& x, size_t array, bool stores, int half = 0) {
     const Address place = element(array, half * vector_bytes());
     if (!is_in_tail_) return stores ? vmovups(place, x) : vmovups(x, place);
@@ -222,7 +244,7 @@ class Assembler : public Xbyak::CodeGenerator {
     const Ymm mask = is_double ? tail_spare_ : tail_;
     stores ? vmaskmovps(place, mask, x) : vmaskmovps(x, mask, place);
   }
-  /// The same as an operand, which may be put in `spare`.
+  /// That vector as an operand: its address, or in a tail `spare` after a masked load.
   const Operand& in_array(size_t array, const Ymm& spare, int half = 0) {
     if (!is_in_tail_) return address_ = element(array, half * vector_bytes());
     transfer(spare, array, false, half);
@@ -237,7 +259,8 @@ class Assembler : public Xbyak::CodeGenerator {
     return vector(held_.of_sum[array] + (sums_rows(sums) ? 0 : copy_ * vectors_of(sums) + half));
   }
 
-  /// A line's value, which may be put in `spare`. It holds until the next call.
+  /// A line's value as a register or memory operand. It may be loaded to `spare`. The reference is
+  /// valid until the next call.
   const Operand& anywhere(int index, const Ymm& spare) {
     if (registers_.of[index] >= 0) return register_ = register_of(index);
     if (held_.of_line[index] >= 0) return register_ = held_register(index);
@@ -257,7 +280,8 @@ class Assembler : public Xbyak::CodeGenerator {
     return spare;
   }
 
-  /// Either those from arrays, or the others.
+  /// Loads the loop invariants to their registers: those from arrays, or else the constants and
+  /// scalars.
   void load_held(int copies, bool from_arrays) {
     for (int index = 0; index < std::ssize(code_.lines); ++index) {
       const Line& line = code_.lines[index];
@@ -269,6 +293,7 @@ class Assembler : public Xbyak::CodeGenerator {
     }
   }
 
+  /// Loads the column sums that are held in registers, or with `back` stores them.
   void move_column_sums(int copies, bool back) {
     for (size_t i = 0; i < code_.arrays.size(); ++i) {
       if (!code_.arrays[i].stays || held_.of_sum[i] < 0) continue;
@@ -298,6 +323,8 @@ class Assembler : public Xbyak::CodeGenerator {
     jnz(row, T_NEAR);
   }
 
+  /// Emits the loops over columns: the unrolled one, less unrolled ones for the remainder, and the
+  /// masked tail.
   template <class Body>
   void across_columns(const Body& body) {
     xor_(column_, column_);
@@ -333,7 +360,8 @@ class Assembler : public Xbyak::CodeGenerator {
     }
   }
 
-  /// The number of rows is on the stack.
+  /// Emits the loop down all rows for `copies` vectors of columns, and then rewinds the pointers.
+  /// The number of rows is saved on the stack.
   void emit_column(int copies) {
     load_held(copies, true);
     move_column_sums(copies, false);
@@ -348,7 +376,7 @@ class Assembler : public Xbyak::CodeGenerator {
     }
   }
 
-  /// The hardware's own prefetching stops at the end of each page.
+  /// Software prefetch is needed because the hardware prefetcher stops at each page boundary.
   void emit_prefetch(int copies) {
     for (size_t i = 0; i < code_.arrays.size(); ++i) {
       const Array& array = code_.arrays[i];
@@ -387,12 +415,14 @@ class Assembler : public Xbyak::CodeGenerator {
     }
   }
 
-  /// From the lower half of `y`, whose upper half is zeros, to the upper half of each lane.
+  /// Widens 16 bf16 in the lower half of `y` to float32. The upper half must be zero, since its
+  /// last word fills the low bits of each lane.
   void spread_halves(const Ymm& y) {
     vmovups(spare_, table([](uint32_t lane) { return lane << 16 | 31; }));
     vpermw(y, spare_, y);
   }
 
+  /// Loads fp16, bf16 or bool, and converts it to float32.
   void emit_load(const Line& line, const Ymm& y) {
     const DType dtype = code_.arrays[line.number].dtype;
     if (dtype == DType::Float16) return vcvtph2ps(zeroed(y), element(line.number));
@@ -421,6 +451,7 @@ class Assembler : public Xbyak::CodeGenerator {
       return put(lower_half(spare_));
     }
     if (array.dtype == DType::BFloat16 && is_wide(code_)) {
+      // Gather the odd 16-bit words, which are the upper halves of the floats.
       vmovups(spare_, table([](uint32_t lane) { return lane * 0x40004 + 0x30001; }));
       vpermw(spare_, spare_, x);
       return put(lower_half(spare_));
@@ -442,7 +473,8 @@ class Assembler : public Xbyak::CodeGenerator {
     vmovq(element(line.number), halves);
   }
 
-  /// Whether this line and the next are a variance's sums of one value, both in registers.
+  /// Whether this line and the next are the sum and the sum of squares of one value in double, as
+  /// for a variance, with both in registers. They then share one conversion to double.
   bool shares_widening(int index) const {
     if (index < 0 || index + 1 == std::ssize(code_.lines)) return false;
     const Line &first = code_.lines[index], &second = code_.lines[index + 1];
@@ -515,7 +547,7 @@ class Assembler : public Xbyak::CodeGenerator {
       case Scale: return vscalefps(y, a, b);
       case Floor:
       case Ceil: {
-        const uint8_t mode = line.code == Floor ? 9 : 10;
+        const uint8_t mode = line.code == Floor ? 9 : 10;  // Round down or up, without exceptions.
         return is_wide(code_) ? vrndscaleps(y, a, mode) : vroundps(y, a, mode);
       }
       case ToHalf: vcvtps2ph(lower_half(spare_), a, 0); return vcvtph2ps(y, lower_half(spare_));
@@ -545,12 +577,13 @@ class Assembler : public Xbyak::CodeGenerator {
   const Held& held_;
   int lanes_;
   Ymm spare_, other_spare_, tail_spare_, tail_;
-  // The arguments of the System V calling convention, and what is left.
+  // The four arguments, in the System V calling convention. The other registers hold the column
+  // index and the row pointers of the first nine arrays.
   const Reg64 cursors_ = rdi, rows_ = rsi, columns_ = rdx, scalars_ = rcx, column_ = r8;
   const std::array<Reg64, 9> pointers_{r9, r10, r11, rbx, rbp, r12, r13, r14, r15};
   std::vector<std::vector<uint32_t>> tables_;
   Xbyak::Label constants_;
-  int copy_ = 0;
+  int copy_ = 0;  // The unrolled copy that is being emitted.
   bool is_in_tail_ = false;
   Ymm register_;
   Address address_ = ptr[rax];
@@ -567,7 +600,8 @@ X86Code generate_x86(const VectorIr& code) {
   int copies = std::min(kMaskRegisters / std::max(registers.mask_count, 1), kMostCopies);
   for (; copies > 1; --copies) {
     const Held held(code, registers, copies);
-    // Down a column, whole cache lines gain more than keeping everything in registers.
+    // A loop down columns should cover whole cache lines, which takes two AVX2 vectors. That gains
+    // more than keeping everything in registers.
     const int for_a_line = code.by_columns() && !is_wide(code) ? 2 : 1;
     if (held.is_possible && copies % for_a_line == 0 && (held.has_columns || copies == for_a_line))
       break;

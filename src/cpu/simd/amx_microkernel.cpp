@@ -1,4 +1,6 @@
-// The product of packed operands on AMX, with two by two tiles of sums.
+// The AMX GEMM microkernel: C[M, N] (+)= A[M, K] * B[K, N], on operands from amx_pack.cpp. It
+// computes 32 x 32 of C at a time, in 2 x 2 accumulator tiles. A float32 GEMM is emulated as
+// bf16x3: each element is three bf16 terms, and six of the nine products of terms are summed.
 #include "core/platform/process.hpp"
 #include "cpu/simd/amx.hpp"
 
@@ -14,7 +16,7 @@ namespace onnxgrad::cpu {
 namespace {
 
 constexpr int64_t kSide = Amx::kSide, kTile = kSide * kSide;
-// Tiles 0 to 3 are sums.
+// Tile registers 0 to 3 accumulate C, 4 and 5 hold A, and 6 and 7 hold B.
 constexpr int kFirstLeft = 4, kFirstRight = 6;
 
 // Unlike GCC's intrinsics, these tell the compiler that they touch memory.
@@ -44,7 +46,8 @@ void zero_tile() {
   asm volatile("tilezero %%tmm%c0" : : "i"(kNumber));
 }
 
-/// Another library may have set the tiles of this thread to other shapes.
+/// Makes all eight tiles 16 rows of 64 bytes. It checks on every call, since another library may
+/// have reconfigured this thread's tiles.
 void configure_tiles() {
   struct alignas(64) Shapes {
     uint8_t palette[16];
@@ -59,8 +62,8 @@ void configure_tiles() {
     asm volatile("ldtilecfg %0" : : "m"(kWanted));
 }
 
-/// Up to two by two tiles of sums. All is inlined, so that it lives in registers: a load from the
-/// stack could wait for a tile's store.
+/// Computes kDown x kAcross tiles of C, at most 2 x 2, over all of K. Everything is inlined so that
+/// the members stay in registers: a load from the stack could stall behind a tile store.
 template <int kTerms, int kDown, int kAcross>
 struct Corner {
   const float *a, *b;
@@ -78,7 +81,8 @@ struct Corner {
       left<1>(0), add<1, 0>(), add<1, 1>();
       if constexpr (kTerms == 3) {
         if (prefetcher != nullptr) prefetcher->advance(1);
-        // Each of these replaces only one side. The three products left out are about an ulp.
+        // With a0 * b2 done above, add a0 * b1, a1 * b1, a1 * b0, a2 * b0 and a0 * b0. In this
+        // order each reloads only one operand. The three products left out amount to about an ulp.
         with_right(1), with_left(1), with_right(0);
         if (prefetcher != nullptr) prefetcher->advance(1);
         with_left(2), with_left(0);
@@ -101,7 +105,7 @@ struct Corner {
   [[gnu::always_inline]] void left(int64_t term) const {
     if (kRow < kDown) load_tile<kFirstLeft + kRow>(a + (kRow * lda + term) * kSide, lda);
   }
-  /// The right operand passes by, and should not push the left out of the first-level cache.
+  /// B is loaded with a streaming hint, so that it does not evict A from the L1 cache.
   template <int kColumn>
   [[gnu::always_inline]] void right(int64_t term) const {
     if (kColumn < kAcross)
@@ -124,7 +128,7 @@ struct Corner {
   }
 };
 
-/// One or two whole tiles of rows.
+/// Computes 16 * kDown full rows of C.
 template <int kTerms, int kDown>
 [[gnu::noinline]] void multiply_rows(const MicrokernelArgs& job, const float* a, const float* b,
                                      float* c, int64_t ldc, int64_t columns) {
@@ -146,7 +150,8 @@ void multiply_terms(const MicrokernelArgs& job) {
   constexpr int64_t kBoth = 2 * kSide, kWidth = 4 * kBoth;
   configure_tiles();
   if (kTerms == 3 && job.prefetcher != nullptr) {
-    // Fetches and loads of tiles wait for the same few buffers. With one term, none is to spare.
+    // Prefetches and tile loads compete for the same few buffers. With one term the tile loads use
+    // them all, so only bf16x3 prefetches, and at most about this many cache lines at a time.
     constexpr int64_t kMostAtOnce = 4;
     const int64_t turns =
         2 * ceil_div(job.m, kBoth) * ceil_div(job.n, kBoth) * ceil_div(job.k, Amx::kDepth);
@@ -161,6 +166,7 @@ void multiply_terms(const MicrokernelArgs& job) {
       mc_block(job, a, job.b, c, job.ldc, job.n);
       continue;
     }
+    // A tile always stores 16 rows, so a partial one goes through a buffer.
     for (int64_t column = 0; column < job.n; column += kWidth) {
       alignas(64) float whole[kBoth * kWidth];
       const int64_t width = std::min(round_up(job.n - column, kSide), kWidth);
@@ -177,7 +183,7 @@ void multiply_terms(const MicrokernelArgs& job) {
 
 bool has_amx() {
   static const bool is_granted = [] {
-    constexpr unsigned kTilesOfBfloat16 = 1U << 24 | 1U << 22;
+    constexpr unsigned kTilesOfBfloat16 = 1U << 24 | 1U << 22;  // CPUID's AMX-TILE and AMX-BF16.
     unsigned a = 0, b = 0, c = 0, d = 0;
     return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 &&
            (d & kTilesOfBfloat16) == kTilesOfBfloat16 && __builtin_cpu_supports("avx512bf16") &&
@@ -190,7 +196,7 @@ void fill_amx(Simd& simd) {
   simd.amx.multiply = [](const MicrokernelArgs& job, int terms) {
     terms == 1 ? multiply_terms<1>(job) : multiply_terms<3>(job);
   };
-  // On these CPUs, it is slower than float32.
+  // On CPUs with AMX, the AVX-512 bf16 dot product is slower than float32 FMA.
   simd.multiply_pairs = nullptr;
 }
 

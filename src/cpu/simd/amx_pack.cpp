@@ -1,4 +1,7 @@
-// Packing operands for AMX, which splits a float32 into three bfloat16.
+// Packs GEMM operands for the AMX microkernel. Each 32-bit word holds two bf16 along K. "Left" is
+// A, packed as [M, K / 32, terms, 16 words], and "right" is B, packed as [N / 16, K / 32, terms, 16
+// pairs, 16 columns]. The round_* functions make one bf16 term for each element, and the split_*
+// functions make three (bf16x3).
 #include "cpu/simd/targets.hpp"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/amx_pack.cpp"
@@ -15,23 +18,27 @@ constexpr int64_t kDepth = Amx::kDepth, kTile = kLanes * kLanes;
 
 HWY_INLINE Vector as_vector(__m512i words) { return Vector{_mm512_castsi512_ps(words)}; }
 
-/// Their upper halves add up to `x` exactly. An infinity becomes 1, 0 and itself, since the last
-/// term meets only the other operand's first, which has that one's sign and is zero only with it.
+/// Splits `x` into three bf16 that add up to it exactly, each in the upper half of a lane of
+/// `terms`. An infinity becomes 1 (with its sign), 0 and itself. That avoids a false inf * 0, since
+/// the last term is multiplied only by the other operand's first term, which has that operand's
+/// sign and is zero only if it is.
 HWY_INLINE void split(Vector x, __m512i* terms) {
-  constexpr int kNotFinite = 0x99;
+  constexpr int kNotFinite = 0x99;  // The vfpclass bits for both NaNs and both infinities.
   const __m512i upper = _mm512_set1_epi32(~0xFFFF), bits = _mm512_castps_si512(x.raw);
   const __mmask16 special = _mm512_fpclass_ps_mask(x.raw, kNotFinite);
   terms[0] = _mm512_mask_and_epi32(_mm512_and_si512(bits, upper), special, bits,
                                    _mm512_castps_si512(splat(-1).raw));
   const __m512 rest = _mm512_sub_ps(x.raw, _mm512_castsi512_ps(terms[0]));
-  // The second is rounded, so that the products which are left out have no bias.
+  // The second term is rounded, not truncated, so that the products which the microkernel leaves
+  // out have no bias.
   terms[1] = _mm512_maskz_and_epi32(
       _knot_mask16(special), _mm512_add_epi32(_mm512_castps_si512(rest), _mm512_set1_epi32(0x8000)),
       upper);
   terms[2] = _mm512_castps_si512(_mm512_sub_ps(rest, _mm512_castsi512_ps(terms[1])));
 }
 
-/// Pairs the lanes of two vectors in each term.
+/// Splits two vectors, and stores three vectors of pairs (first[i], second[i]), one for each term,
+/// `spacing` apart.
 HWY_INLINE void store_terms(Vector first, Vector second, float* target, int64_t spacing) {
   const __m512i down = _mm512_set4_epi32(0x0F0E, 0x0B0A, 0x0706, 0x0302);
   __m512i low[3], high[3];
@@ -46,7 +53,7 @@ HWY_INLINE void store_terms(Vector first, Vector second, float* target, int64_t 
 
 HWY_INLINE int64_t lanes_of(int64_t count) { return std::clamp<int64_t>(count, 0, kLanes); }
 
-/// Neighbours in memory, as pairs.
+/// Up to 32 contiguous elements as 16 bf16 pairs, zero-padded.
 template <class Stored>
 HWY_INLINE Vector pairs_along(const Stored* source, int64_t count) {
   if constexpr (sizeof(Stored) == 2)
@@ -55,7 +62,7 @@ HWY_INLINE Vector pairs_along(const Stored* source, int64_t count) {
   return as_vector(halves_of(source, lanes_of(count), source + kLanes, lanes_of(count - kLanes)));
 }
 
-/// Rows `2 * pair` and the next of `depth` rows, as pairs.
+/// Interleaves rows 2 * pair and 2 * pair + 1 as bf16 pairs. Rows from `depth` on count as zero.
 template <class Stored>
 HWY_INLINE Vector pairs_down(const Stored* source, int64_t stride, int64_t pair, int64_t depth,
                              int64_t lanes) {
@@ -116,9 +123,11 @@ void round_right(const Stored* source, const Block& block, float* packed, int64_
   });
 }
 
-// With three terms, each element is paired with the one that is 16 deeper.
+// With three terms, element k of a K step is paired with k + 16, not k + 1. A and B agree on
+// this, so the sum has the same products.
 
-/// Transposes a square, of which only the first `lines` and `lanes` are read.
+/// Transposes 16 x 16 floats. Only the first `lines` rows and `lanes` columns are read, and the
+/// rest count as zero.
 HWY_INLINE void turn(const float* source, int64_t stride, int64_t lines, int64_t lanes,
                      float* turned) {
   const auto write = [&](int i, Vector line) ONNXGRAD_LAMBDA { store(line, turned + i * kLanes); };

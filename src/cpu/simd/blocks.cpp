@@ -1,4 +1,6 @@
-// Moving blocks between any stored type and strides, and gapless floats.
+// Type conversion and packing: copies 2-D blocks of any type and strides to rows of float32 or of
+// bf16 pairs, and converts floats back to a stored type. GEMM packing and the loads and stores of
+// expressions are built on it.
 #include "core/convert.hpp"
 #include "cpu/simd/targets.hpp"
 
@@ -10,6 +12,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
 
+/// Copies contiguous rows. `read(address, count)` converts one vector of them to floats.
 template <class Stored, class Read>
 HWY_INLINE void load_rows(const void* source, const Block& block, float* values, int64_t pitch,
                           const Read& read) {
@@ -32,7 +35,7 @@ HWY_INLINE void load_rows(const void* source, const Block& block, float* values,
   }
 }
 
-/// For rows without gaps. Returns false if there is no vector code for the type.
+/// Loads a block whose rows are contiguous. Returns false if there is no vector code for the type.
 bool load_gapless(DType dtype, const void* source, const Block& block, float* values,
                   int64_t pitch) {
   if (dtype == DType::Float32) {
@@ -65,7 +68,8 @@ bool load_gapless(DType dtype, const void* source, const Block& block, float* va
   return true;
 }
 
-/// For columns without gaps. `read(column, row, count)` gives a vector of one.
+/// Loads a block whose columns are contiguous, by transposing squares in registers. `read(column,
+/// row, count)` gives `count` elements of a column, from `row` on.
 template <class Read>
 HWY_INLINE void load_columns(int64_t rows, int64_t columns, float* values, int64_t pitch,
                              const Read& read) {
@@ -81,7 +85,8 @@ HWY_INLINE void load_columns(int64_t rows, int64_t columns, float* values, int64
   });
 }
 
-/// Transposes 2 to 4 columns of at least a vector, such as an image's colours, into gapless rows.
+/// Transposes 2 to 4 columns, such as an image's colour planes, into contiguous rows. There must be
+/// at least kLanes rows.
 void interleave(const float* source, int64_t stride, int64_t rows, int64_t columns, float* values) {
   for (int64_t done = 0; done < rows; done += kLanes) {
     const int64_t row = std::min(done, rows - kLanes);
@@ -127,7 +132,8 @@ void load_transposed(DType dtype, const void* source, const Block& block, float*
   }
 }
 
-/// The compiler makes vector code for the strides that it knows.
+/// target[i] = source[i * stride]. Strides 2 and 4 are made constants, so that the compiler
+/// vectorizes them.
 template <class T>
 void close_gaps(const T* HWY_RESTRICT source, int64_t stride, int64_t count,
                 T* HWY_RESTRICT target) {
@@ -138,7 +144,8 @@ void close_gaps(const T* HWY_RESTRICT source, int64_t stride, int64_t count,
   stride == 4 ? copy(std::integral_constant<int64_t, 4>()) : copy(stride);
 }
 
-/// Narrow elements are brought together as they are stored, and converted in vectors.
+/// Loads one strided row. Narrow floats are first gathered in their stored type, so that they can
+/// be converted in whole vectors.
 void load_spaced(DType dtype, const void* source, int64_t stride, int64_t count, float* values) {
   if (dtype == DType::Float32)
     return close_gaps(static_cast<const float*>(source), stride, count, values);
@@ -190,7 +197,8 @@ void store_bfloat16(const float* values, int64_t count, uint16_t* target) {
   each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
     const Vector x = load(values + i, lanes);
 #if HWY_TARGET == HWY_AVX3
-    // The instruction flushes denormals, which a copy must keep.
+    // vcvtneps2bf16 flushes denormals, which a copy must keep, so it is used only on vectors that
+    // have none.
     const __m512i pattern = words_of(x).raw;
     const __mmask16 is_tiny = _mm512_testn_epi32_mask(pattern, bits(0x7F800000).raw);
     if (kHasInstruction &&

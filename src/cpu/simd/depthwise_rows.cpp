@@ -1,4 +1,6 @@
-// Depthwise convolution and pooling by sums. An element is loaded once for all teeth of a comb.
+// The row pass of depthwise convolution and sum pooling on NHWC images (see DepthwiseRow), and its
+// weight gradient. It is vectorized across channels. Eight output positions and up to seven taps
+// stay in registers, so each input element is loaded once for all the taps that read it.
 #include "cpu/simd/targets.hpp"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/depthwise_rows.cpp"
@@ -20,11 +22,12 @@ HWY_INLINE void unrolled(const Visit& visit) {
   (std::make_integer_sequence<int, kCount>());
 }
 
-/// Up to kPositions of a comb's, in one vector of channels.
+/// One register tile of a row pass: `count` positions, at most kPositions, by one vector of
+/// channels.
 struct Piece {
   int64_t count, channel, lanes;
   int64_t source_offset, result_offset;
-  uint32_t inside;  // A bit for each element of the sequence that it may see.
+  uint32_t inside;  // Bit i is set if the tile's i-th input pixel is inside the image, not padding.
 };
 
 template <class Visit>
@@ -44,11 +47,13 @@ HWY_INLINE void each_piece(const DepthwiseLines& job, const DepthwiseRow& pass,
   }
 }
 
-/// Calls `visit(position, row_tap, element)` for what the piece sees of a line.
+/// Loads each input pixel that the piece reads from `line` once, and calls `visit(position,
+/// row_tap, pixel)` for every position and tap that use it.
 template <int kRowTaps, class Visit>
 HWY_INLINE void each_seen(const DepthwiseRow& pass, const Piece& piece, const float* line,
                           const Visit& visit) {
-  // An address that is skipped may lie outside the line, where no pointer may.
+  // This is an integer, since the address of a padding pixel may lie outside the array, where
+  // pointer arithmetic is undefined.
   auto address = reinterpret_cast<uintptr_t>(line) + piece.source_offset * sizeof(float);
   uint32_t inside = piece.inside;
   unrolled<kPositions + kRowTaps - 1>([&](auto index) ONNXGRAD_LAMBDA {
@@ -66,7 +71,7 @@ HWY_INLINE void each_seen(const DepthwiseRow& pass, const Piece& piece, const fl
   });
 }
 
-/// Calls `visit(position, offset)` for those that the piece has.
+/// Calls `visit(position, offset in the result)` for each of the piece's positions.
 template <class Visit>
 HWY_INLINE void each_result(const DepthwiseRow& pass, const Piece& piece, const Visit& visit) {
   int64_t offset = piece.result_offset;
@@ -77,7 +82,7 @@ HWY_INLINE void each_result(const DepthwiseRow& pass, const Piece& piece, const 
   });
 }
 
-/// Calls `visit(row_tap, offset)` with the place of each one's weights.
+/// Calls `visit(row_tap, offset of its weights)` for each tap of the pass.
 template <int kRowTaps, class Visit>
 HWY_INLINE void each_tooth(const DepthwiseLines& job, const DepthwiseRow& pass, const Piece& piece,
                            const SourceLine& line, const Visit& visit) {
@@ -87,6 +92,7 @@ HWY_INLINE void each_tooth(const DepthwiseLines& job, const DepthwiseRow& pass, 
   });
 }
 
+/// result[p] (+)= sum over lines and taps t of weights[t] * x[p + t], for each channel.
 template <int kRowTaps>
 HWY_NOINLINE void weigh_with(const DepthwiseLines job, const DepthwiseRow pass,
                              const float* weights, float* result) {
@@ -114,6 +120,7 @@ HWY_NOINLINE void weigh_with(const DepthwiseLines job, const DepthwiseRow pass,
   });
 }
 
+/// totals[t] += sum over positions p of gradient[p] * x[p + t], for each line and channel.
 template <int kRowTaps>
 HWY_NOINLINE void correlate_with(const DepthwiseLines job, const DepthwiseRow pass,
                                  const float* gradient, float* totals) {
@@ -137,6 +144,7 @@ HWY_NOINLINE void correlate_with(const DepthwiseLines job, const DepthwiseRow pa
   });
 }
 
+/// Calls `visit` with `pass.row_taps` as a compile-time constant.
 template <class Visit>
 HWY_INLINE void with_row_taps(const DepthwiseRow& pass, const Visit& visit) {
   unrolled<DepthwiseRow::kSizes.size()>([&](auto i) ONNXGRAD_LAMBDA {

@@ -1,5 +1,6 @@
-// Convolution within small groups of channels. Each of a group's pairings of a channel with a
-// filter is a depthwise convolution, so lanes change places only outside the inner loops.
+// Convolution in small groups of channels on NHWC images, and its weight gradient. It runs as one
+// depthwise convolution for each pairing of a group's channels with its filters (see Groups in
+// simd.hpp). So the loops over taps are plain FMAs, and lanes are permuted only outside them.
 #include "cpu/simd/targets.hpp"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/grouped_conv.cpp"
@@ -12,12 +13,14 @@ namespace onnxgrad::cpu::HWY_NAMESPACE {
 
 constexpr int kFewestPairings = kLanes > 1 ? 2 : 1;
 
-/// Lane `i` takes lane `i ^ flip`.
+/// The permutation in which lane i takes lane i ^ flip.
 HWY_INLINE auto swapping(int64_t flip) {
   return hn::IndicesFromVec(
       kFloats, hn::Xor(hn::Iota(kIntegers, 0), hn::Set(kIntegers, static_cast<int32_t>(flip))));
 }
 
+/// Computes kPositions output pixels by one vector of channels. It accumulates kPairings pairings
+/// at a time, and then permutes each sum to its output channels.
 template <int kPairings, int kPositions>
 HWY_INLINE void mix_positions(const PixelRun& job, const Groups& groups, int64_t position,
                               int64_t channel, int64_t lanes, const float* weights, float* result) {
@@ -78,6 +81,8 @@ void grouped_conv(const PixelRun& job, const Groups& groups, const float* weight
   mix_by<kFewestPairings>(job, groups, weights, result);
 }
 
+/// Adds the weight gradient of kTaps taps and one vector of channels to `totals`. Here it is the
+/// output gradient that is permuted, once for all those taps.
 template <int kTaps>
 HWY_INLINE void correlate_pairings(const PixelRun& job, const Groups& groups, const TapSource* taps,
                                    int64_t channel, int64_t lanes, const float* gradient,

@@ -1,5 +1,6 @@
-// Attention's softmax, with its masks and dropout. Several rows go through each pass together, so
-// that one's reduction is under way while the next is read.
+// Attention's softmax, with its mask, bias and dropout, forward and backward. Scores in simd.hpp
+// has the formula. There are three passes: scale and mask, exponentiate and sum, and normalize.
+// Each pass takes several rows, so that one row's reduction overlaps the loads of the next.
 #include <cmath>
 
 #include "cpu/simd/targets.hpp"
@@ -17,7 +18,8 @@ HWY_INLINE hn::Mask<Floats> is_hidden(const float* visible, int64_t lanes) {
 }
 
 int64_t reach(const Scores& job) {
-  // Beside a key above the second, one below the first has no share, whatever their products are.
+  // If some key's mask is above kSeen, a key whose mask is at most kHidden gets a probability of
+  // zero, whatever Q K^T is. So scan from the end for the last vector of keys that is not hidden.
   constexpr float kHidden = -1e30F, kSeen = -1e29F;
   for (int64_t i = (job.keys - 1) / kLanes * kLanes; i >= 0; i -= kLanes) {
     const int64_t lanes = std::min(job.keys - i, kLanes);
@@ -31,7 +33,8 @@ int64_t reach(const Scores& job) {
   return job.keys;
 }
 
-/// Gives each row's largest score. The padding becomes minus infinity.
+/// Applies the scale, the mask (kSelects) and the bias (kAdds) in place, and writes each row's
+/// maximum to `largest`. The padding becomes minus infinity.
 template <bool kSelects, bool kAdds>
 void finish_scores(const Scores& given, float* largest) {
   const Scores job = given;
@@ -56,7 +59,8 @@ void finish_scores(const Scores& given, float* largest) {
   }
 }
 
-/// Writes `count` values, of two vectors at most, over the start of the row that they came from.
+/// Writes `count` values, two vectors at most, back to elements i and up of the row. With `narrows`
+/// they are bf16, and so fill only the first half of the row's memory.
 HWY_INLINE void put([[maybe_unused]] bool narrows, Vector first, Vector second, float* row,
                     int64_t i, int64_t count) {
 #if HWY_TARGET == HWY_AVX3
@@ -66,6 +70,8 @@ HWY_INLINE void put([[maybe_unused]] bool narrows, Vector first, Vector second, 
   if (count > kLanes) store(second, row + i + kLanes);
 }
 
+/// Turns scores into probabilities P, and applies dropout. The backward pass also computes the
+/// score gradient, scale * P * (dP - sum(P * dP)), where dP is the incoming gradient after dropout.
 template <bool kBackward, bool kDrops>
 void share_out(const Scores& given, const float* largest) {
   const Scores job = given;

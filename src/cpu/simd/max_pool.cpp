@@ -1,4 +1,6 @@
-// Max pooling and its gradient.
+// Max pooling on NHWC images and its gradient, vectorized across channels. The forward pass records
+// each argmax as a tap number in one byte. The gradient is a gather: each input pixel sums the
+// gradients of the windows that it won.
 #include "cpu/simd/targets.hpp"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/max_pool.cpp"
@@ -12,8 +14,9 @@ namespace onnxgrad::cpu::HWY_NAMESPACE {
 template <int kCount>
 struct Few {};
 
-/// Several positions at once share the cost of each tap, and hide each other's latency. This calls
-/// `visit(how many, position, channel, lanes)`.
+/// Calls `visit(Few<count>, position, channel, lanes)` for four positions at a time, and then for
+/// single ones. Positions that go together share the overhead of each tap, and hide each other's
+/// latency.
 template <class Visit>
 HWY_INLINE void each_few(const PixelRun& job, const Visit& visit) {
   int64_t position = 0;

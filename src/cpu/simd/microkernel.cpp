@@ -1,4 +1,7 @@
-// The register kernel under every matrix product and convolution.
+// The GEMM microkernel for vector units, under matmul and convolution: C[M, N] (+)= A[M, K] * B[K,
+// N]. As in BLIS, it keeps an MR x NR tile of C in registers, and for each k adds the outer product
+// of a column of A and a row of B. It uses float32 FMA, or with `kPairs` the AVX512-BF16 dot
+// product. Prefetches for the caller's next block are spread through the K loop.
 #include "cpu/simd/targets.hpp"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/microkernel.cpp"
@@ -9,20 +12,24 @@
 HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
 
-// As many sums as fit beside one row of b, in 16 or 32 registers.
+// MR, and NR in vectors: as many accumulators as fit beside one row of B, in 16 or 32 registers.
+// kPanel is NR in floats.
 constexpr int kRowsAtOnce = 6;
 constexpr int kVectorsAtOnce = kHasManyRegisters ? 4 : 2;
 constexpr int64_t kPanel = kVectorsAtOnce * kLanes;
 
-/// Lines of memory that a tile asks for, evenly over its loop. All at once, they would stall the
-/// core.
+/// The cache lines that tiles prefetch, spread evenly over their K loops. Issued all at once, the
+/// prefetches would stall the core.
 struct Requests {
+  // The unroll factor of the K loop, and the most cache lines in the list.
   static constexpr int64_t kRound = 4, kMost = 384;
   std::array<uintptr_t, kMost + Prefetcher::kSlack> lines;
-  uint64_t place, pace;  // In 65536ths of a line: the first one, and those for a step of depth.
+  // In 16.16 fixed point: the tile's first index into `lines`, and how far each k advances it.
+  uint64_t place, pace;
 };
 
-/// For a factor that no other product needs. AVX-512 reads it within the instruction.
+/// sum += a * b, for an element of A that is used only once. AVX-512 broadcasts it from memory
+/// within the FMA.
 HWY_INLINE void multiply_add_once(const float& a, Vector b, Vector& sum) {
 #if HWY_TARGET == HWY_AVX3
   asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum.raw) : "v"(b.raw), "m"(a));
@@ -31,10 +38,12 @@ HWY_INLINE void multiply_add_once(const float& a, Vector b, Vector& sum) {
 #endif
 }
 
-/// With Gapless, the depth of `a` and the rows of `b` have no gaps.
+/// How a tile addresses its operands. Strided takes any strides. Gapless is the fast path, where A
+/// is contiguous along K and B's rows follow each other. Placed reads A through `a_places`.
 enum class Walk : uint8_t { Strided, Gapless, Placed };
 
-/// A tile of more than kVectorsAtOnce spans several packed panels.
+/// Computes kRowCount rows by kVectors vectors of C. A tile that is wider than kVectorsAtOnce spans
+/// several packed panels of B.
 template <bool kPairs, int kRowCount, int kVectors, Walk kWalk>
 HWY_NOINLINE void multiply_tile(const MicrokernelArgs& job, int64_t first_row, const float* b,
                                 float* c, const Requests& requests) {
@@ -86,7 +95,7 @@ HWY_NOINLINE void multiply_tile(const MicrokernelArgs& job, int64_t first_row, c
     b += ldb;
     if constexpr (!kGapless) conceal(along_a), conceal(b);
   };
-  // Where a line for each round is enough, the loop is unrolled.
+  // The loop is unrolled if one prefetch for every kRound steps of K is enough.
   const uint64_t pace = requests.pace;
   uint64_t place = requests.place;
   int64_t left = job.k;
@@ -110,6 +119,7 @@ HWY_NOINLINE void multiply_tile(const MicrokernelArgs& job, int64_t first_row, c
   each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA { store(sum, target); });
 }
 
+/// `multiply_tile` for every size up to MR x NR, indexed by [rows - 1, vectors - 1].
 template <bool kPairs, Walk kWalk, int... kIndex>
 constexpr auto all_tiles(std::integer_sequence<int, kIndex...> /*indices*/) {
   return std::array{
@@ -122,7 +132,8 @@ void multiply(const MicrokernelArgs& job) {
   static constexpr auto kStrided = all_tiles<kPairs, Walk::Strided>(kKinds);
   static constexpr auto kPlaced = all_tiles<false, Walk::Placed>(kKinds);
   const auto& tiles = job.a_places.rows != nullptr ? kPlaced : kStrided;
-  // Shallow tiles share a list, which costs as much to make as one of them.
+  // With a short K, several tiles share one prefetch list, since making a list costs as much as
+  // computing such a tile.
   const auto depth = std::max(static_cast<uint32_t>(job.k), 1U);
   int64_t tiles_left = 0, sharing = 0, most_sharing = 1;
   if (job.prefetcher != nullptr && job.prefetcher->lines() > 0) {
@@ -133,6 +144,7 @@ void multiply(const MicrokernelArgs& job) {
   const bool is_gapless = job.a_places.rows == nullptr && job.a_depth_stride == 1 &&
                           (job.ldb == 0 || job.ldb == kPanel);
   Requests requests;
+  // With nothing to prefetch, the tiles prefetch this harmless address.
   requests.lines[0] = reinterpret_cast<uintptr_t>(&requests);
   requests.place = requests.pace = 0;
   for (int64_t row = 0, rows = 0; row < job.m; row += rows) {
@@ -145,7 +157,8 @@ void multiply(const MicrokernelArgs& job) {
            job.c + row * job.ldc + column, requests);
     };
     if (rows <= 2 && is_gapless && job.ldb == 0) {
-      // With fewer than eight sums, each FMA would wait for the one before it.
+      // Use wider tiles: with fewer than eight accumulators, each FMA would wait for an earlier
+      // one.
       for (const int64_t width = 8 / rows * kLanes; column + width <= job.n; column += width) {
         call(rows == 1 ? multiply_tile<kPairs, 1, 8, Walk::Gapless>
                        : multiply_tile<kPairs, 2, 4, Walk::Gapless>);

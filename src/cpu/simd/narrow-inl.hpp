@@ -1,5 +1,5 @@
-// Between vectors of floats and the bits of narrow ones. Highway includes this once for each
-// target.
+// Vector conversions between float32 and the narrow floats: bf16, fp16 and float8. It is included
+// once for each Highway target.
 #if defined(ONNXGRAD_NARROW_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef ONNXGRAD_NARROW_INL
 #undef ONNXGRAD_NARROW_INL
@@ -19,7 +19,7 @@ using Halves = hn::Vec<hn::Rebind<uint16_t, Floats>>;
 
 HWY_INLINE Bits bits(int value) { return hn::Set(kIntegers, value); }
 
-/// As decode_narrow, for any format but bfloat16.
+/// The vector form of decode_narrow (core/narrow.hpp), for any format but bf16.
 HWY_INLINE Vector decode(const NarrowFormat format, Bits code) {
   const Bits magnitude = hn::And(code, bits(format.sign - 1));
   const Bits steps =
@@ -38,7 +38,7 @@ HWY_INLINE Vector decode(const NarrowFormat format, Bits code) {
   return hn::BitCast(kFloats, hn::Or(value, sign));
 }
 
-/// As encode_narrow, for any format but bfloat16.
+/// The vector form of encode_narrow, for any format but bf16.
 HWY_INLINE Bits encode(const NarrowFormat format, Vector x) {
   const Vector size = at_most(hn::Abs(x), splat(0x1p20F));
   const Bits lowest = bits(128 - format.bias);
@@ -57,7 +57,7 @@ HWY_INLINE Bits encode(const NarrowFormat format, Vector x) {
   return hn::IfThenZeroElse(hn::Eq(code, bits(0)), hn::Or(code, sign));
 }
 
-// Highway's portable conversions of float16 truncate.
+// Highway's portable fp16 conversions truncate, so those targets use `encode` and `decode`.
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
 constexpr hn::Rebind<hwy::float16_t, Floats> kFloat16s;
 HWY_INLINE Vector from_float16(Halves x) {
@@ -75,7 +75,7 @@ HWY_INLINE Halves to_float16(Vector x) {
 
 HWY_INLINE Vector nearest_float16(Vector x) { return from_float16(to_float16(x)); }
 
-/// Ties go to even, and NaN stays.
+/// Rounds to the nearest bf16, with ties to even, and returns it as a float32. A NaN stays a NaN.
 HWY_INLINE Vector nearest_bfloat16(Vector x) {
   const auto word = hn::BitCast(kWords, x);
   const auto odd = hn::And(hn::ShiftRight<16>(word), hn::Set(kWords, 1));
@@ -93,13 +93,14 @@ HWY_INLINE Halves to_bfloat16(Vector x) {
 }
 
 #if HWY_TARGET == HWY_AVX3
-// Highway lacks the instruction, and its intrinsic would need a target of its own.
+// Rounds two vectors to 32 bf16, with `first` in the lower half. This needs AVX512-BF16. It is
+// assembly because Highway lacks the instruction, and the intrinsic would need a target of its own.
 HWY_INLINE __m512i to_halves(Vector first, Vector second) {
   __m512i halves;
   asm("vcvtne2ps2bf16 %2, %1, %0" : "=v"(halves) : "v"(second.raw), "v"(first.raw));
   return halves;
 }
-/// The bfloat16 nearest to `count` elements from each of two places.
+/// Loads up to 16 elements from each of two addresses, as 32 bf16. Missing ones are zero.
 HWY_INLINE __m512i halves_of(const float* first, int64_t count, const float* second,
                              int64_t other_count) {
   return to_halves(load(first, count), load(second, other_count));
@@ -110,7 +111,7 @@ HWY_INLINE __m512i halves_of(const uint16_t* first, int64_t count, const uint16_
                             load_part(kHalves, second, other_count).raw, 1);
 }
 
-/// The same in turns, as pairs.
+/// Like `halves_of`, but interleaved: lane i holds the pair (first[i], second[i]).
 HWY_INLINE Vector pairs_of(const float* first, int64_t count, const float* second,
                            int64_t other_count) {
   const auto in_turns = hn::Add(hn::Mul(hn::Iota(kIntegers, 0), bits(0x10001)), bits(16 << 16));

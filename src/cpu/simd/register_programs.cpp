@@ -1,4 +1,6 @@
-// The vector form of each scalar operation on floats. Truth values are the floats 0 and 1.
+// Runs register programs (cpu/expression/register_program.hpp), and holds the vector form of each
+// scalar operation on float32. Each instruction is applied to eight vectors, which spreads the cost
+// of its dispatch. Booleans are the floats 0 and 1.
 #include <atomic>
 
 #include "cpu/simd/targets.hpp"
@@ -13,9 +15,10 @@ namespace onnxgrad::cpu::HWY_NAMESPACE {
 
 using ir::ScalarOp;
 
-// Up to here, three floats are enough of pi.
+// Below this, pi as a sum of three floats is precise enough for range reduction.
 constexpr float kLargestAngle = 1e5F;
 
+/// Recomputes with libm the lanes of `result` whose angle is too large.
 HWY_NOINLINE Vector with_large_angles(Vector x, Vector result, bool is_cosine) {
   float angles[kLanes], values[kLanes];
   store(x, angles);
@@ -27,7 +30,8 @@ HWY_NOINLINE Vector with_large_angles(Vector x, Vector result, bool is_cosine) {
   return load(values);
 }
 
-/// Takes whole half turns off, and for a cosine a quarter turn more. It needs fused multiply-adds.
+/// sin(x), or cos(x). Cody-Waite range reduction subtracts a multiple of pi, which for the cosine
+/// is offset by pi / 2, and a polynomial gives the sine of the rest. It needs true FMA.
 template <bool kCosine>
 HWY_INLINE Vector sine(Vector x) {
   const Vector size = hn::Abs(x);
@@ -82,7 +86,8 @@ HWY_INLINE Vector compute(Vector a, Vector b, Vector c) {
   if constexpr (kOp == Select) return hn::IfThenElse(hn::Eq(a, splat(0)), c, b);
 }
 
-// The running value of an operation that commutes is always its first operand.
+// The instruction set. The running value can be the FIRST operand, EITHER of two, or ANY of three.
+// For a commutative operation it is always the first.
 // clang-format off
 #define ONNXGRAD_INSTRUCTIONS(FIRST, EITHER, ANY)                                            \
   FIRST(Neg) FIRST(Abs) FIRST(Relu) FIRST(Floor) FIRST(Ceil) FIRST(Round) FIRST(Sqrt)   \
@@ -103,6 +108,8 @@ HWY_INLINE void update_each(Vector (&x)[kCount], const Update& update) {
   for (int i = 0; i < kCount; ++i) x[i] = update(x[i], i * kLanes);
 }
 
+/// Applies kOp with the running value `x` as operand kPosition. The other operands come from
+/// memory.
 template <ScalarOp kOp, int kPosition, int kCount>
 HWY_INLINE void apply(Vector (&x)[kCount], const RegisterInstruction& instruction,
                       const Argument* bases, size_t index) {
@@ -117,7 +124,8 @@ HWY_INLINE void apply(Vector (&x)[kCount], const RegisterInstruction& instructio
   });
 }
 
-/// `left` elements are real. Large ones are rare, so they are first only looked for.
+/// Counts the elements of `x` that are NaN or at least `limit` in magnitude. Only the first `left`
+/// are valid. Overflows are rare, so it first checks whether there are any.
 template <int kCount>
 HWY_INLINE void overflow_count(Vector (&x)[kCount], float limit, int64_t left, float* counter) {
   auto small = hn::Lt(hn::Abs(x[0]), splat(limit));
@@ -134,11 +142,12 @@ HWY_INLINE void overflow_count(Vector (&x)[kCount], float limit, int64_t left, f
       .fetch_add(found, std::memory_order_relaxed);
 }
 
+/// Executes one instruction on the running value `x`.
 template <int kCount>
 HWY_INLINE void follow(Vector (&x)[kCount], const RegisterInstruction& instruction,
                        const Argument* bases, int64_t index, int64_t count) {
   using enum ScalarOp;
-  // Most links are one of these, and two comparisons cost far less than the switch.
+  // Most instructions are one of these, and two comparisons cost far less than the switch.
   if (instruction.code == RegisterInstruction::code_of(Mul, 0))
     return apply<Mul, 0>(x, instruction, bases, index);
   if (instruction.code == RegisterInstruction::code_of(Add, 0))
@@ -164,7 +173,8 @@ HWY_INLINE void follow(Vector (&x)[kCount], const RegisterInstruction& instructi
   }
 }
 
-/// Runs as many groups of `kCount` vectors as begin before `end`, and returns where the next would.
+/// Runs the program on groups of kCount vectors, from `index` for as long as a group starts before
+/// `end`. Returns the index after the last group.
 template <int kCount>
 int64_t run_groups(std::span<const RegisterInstruction> instructions, const Argument* bases,
                    int64_t index, int64_t end, int64_t count) {
@@ -192,7 +202,7 @@ int64_t run_groups(std::span<const RegisterInstruction> instructions, const Argu
 void run_register_program(std::span<const RegisterInstruction> instructions, const Argument* bases,
                           int64_t count) {
   int64_t done = 0;
-  // The portable target is a last resort, and not worth the time that this takes to compile.
+  // The portable target is a last resort, and not worth the compile time of the unrolled version.
   if constexpr (kHasVectors)
     done = run_groups<8>(instructions, bases, 0, count - 7 * kLanes, count);
   if (done < count) run_groups<1>(instructions, bases, done, count, count);
@@ -202,7 +212,7 @@ void fill_register_programs(Simd& simd) {
   simd.run_register_program = run_register_program;
 #define ONNXGRAD_ENTER(op) simd.has_instruction[static_cast<size_t>(ScalarOp::op)] = true;
   ONNXGRAD_INSTRUCTIONS(ONNXGRAD_ENTER, ONNXGRAD_ENTER, ONNXGRAD_ENTER)
-  // The portable forms of these are wrong for large numbers.
+  // On the portable target these are wrong for large numbers, so it uses plain C++ for them.
   for (const ScalarOp op : {ScalarOp::Floor, ScalarOp::Ceil, ScalarOp::Sin, ScalarOp::Cos}) {
     simd.has_instruction[static_cast<size_t>(op)] = kHasVectors;
   }

@@ -1,4 +1,5 @@
-// Softmax over one row, and one sample's recurrent cell.
+// Loops over a single row: softmax and log-softmax, and the elementwise part of an LSTM or GRU cell
+// for one sample, forward and backward.
 #include <cmath>
 
 #include "cpu/simd/targets.hpp"
@@ -23,7 +24,8 @@ LogSumExp softmax(const float* row, int64_t count, bool logarithm, float* result
   largest = hn::MaxOfLanes(kFloats, largest);
 
   const bool keeps = result != nullptr && !logarithm;
-  // The largest terms are exactly 1. Summed apart, they do not swallow the small ones.
+  // The terms exp(x - max) at the maximum are exactly 1. Summing them apart keeps the precision of
+  // the small terms, for log1p.
   Vector ones = splat(0), others = splat(0);
   each_vector(count, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
     const Vector power = decay(hn::Sub(read(i, lanes), largest));
@@ -52,7 +54,9 @@ LogSumExp softmax(const float* row, int64_t count, bool logarithm, float* result
 
 using namespace ir::gate;
 
-/// In short loops, since a core overlaps their turns and not those of a long one.
+/// cell = forget * previous_cell + input * candidate, and hidden = output * tanh(cell). It is three
+/// short loops, since an out-of-order core overlaps the iterations of a short loop, but not of a
+/// long one.
 void lstm_forward(const CellRow& given, float* cell, float* hidden) {
   const CellRow job = given;
   const auto total = [&](int64_t at, int64_t lanes) ONNXGRAD_LAMBDA {
@@ -96,6 +100,8 @@ void lstm_backward(const CellRow& job, const float* cell, const float* hidden_gr
   });
 }
 
+/// candidate = tanh(its input projection + reset * memory), and hidden = candidate + update *
+/// (previous - candidate). This is ONNX's GRU with linear_before_reset.
 void gru_forward(const CellRow& job, float* cell, float* hidden) {
   each_vector(job.size, [&](int64_t i, int64_t lanes) ONNXGRAD_LAMBDA {
     const auto of = [&](const float* gates, int gate)

@@ -1,4 +1,4 @@
-// Choosing an instruction set.
+// Run-time dispatch: detects the CPU's instruction sets, and fills a Simd table for each.
 #include "cpu/simd/simd.hpp"
 
 #include <cstdlib>
@@ -8,14 +8,15 @@
 #include "cpu/simd/targets.hpp"
 #include "onnxgrad/threads.hpp"
 
-// After the choice of targets.
+// This must come after targets.hpp, which configures Highway.
 #include <hwy/targets.h>
 
 namespace onnxgrad::cpu {
 
 namespace {
 
-/// AMX is apart, since asking for it changes the process.
+/// The instruction sets other than AMX. Detecting AMX asks the operating system for permission to
+/// use it, which changes the process's state, so that is done only when needed.
 std::vector<Isa> vector_isas() {
   const auto supported = hwy::SupportedTargets() & HWY_TARGETS;
   std::vector<Isa> isas{Isa::Portable};

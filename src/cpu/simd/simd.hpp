@@ -1,4 +1,7 @@
-// The inner loops, compiled once for each instruction set. All else on the CPU is plain C++.
+// The CPU's vectorized inner loops, as a table of function pointers (Simd) and their arguments. The
+// files in this folder are compiled once for each instruction set, with Google's Highway, and one
+// table is chosen at run time. Blocking, threading and everything else in src/cpu is plain C++ that
+// calls through the table. Strides and pitches count elements, unless a comment says bytes.
 #pragma once
 
 #include <array>
@@ -16,125 +19,145 @@ enum class Isa : uint8_t { Portable, Neon, Avx2, Avx512, Amx };
 /// No instruction set has more floats in a vector.
 constexpr int64_t kMostLanes = 16;
 
+/// The shape and strides of a 2-D array.
 struct Block {
   int64_t rows, columns, row_stride, column_stride;
 
-  /// As one row, if each row goes on where the last one ends.
+  /// The same elements as a single row, if each row starts where the one before it ends.
   Block joined() const {
     return row_stride == columns * column_stride ? Block{1, rows * columns, 0, column_stride}
                                                  : *this;
   }
 };
 
+/// An elementwise operation over the `count` elements of one tile of an expression.
 using TileFunction = void (*)(void* result, const Argument* operands, size_t count);
-/// Combines gapless `values` into `totals`, whose strides `block` gives. Along columns, that is 0
-/// or 1.
+/// Reduces the contiguous values[rows, columns] into `totals`, whose strides `block` gives. A
+/// stride of 0 reduces along that axis. The column stride must be 0 or 1.
 using Accumulate = void (*)(void* totals, const void* values, const Block& block);
 
-/// Unless they are null, a matrix's element lies at the sum of its row's and its depth's entries.
+/// Offset tables for indirect addressing: A[i, k] is at a[rows[i] + depths[k]]. A convolution uses
+/// them to read its patches without im2col. They are null if A has plain strides.
 struct Places {
   const int32_t *rows = nullptr, *depths = nullptr;
 };
 
-/// `c = a * b`, or `c += a * b`. Whole vectors of `b` are read, and of `c` written.
+/// C[M, N] = A[M, K] * B[K, N], or += with `accumulate`. Rows of B are read, and rows of C written,
+/// in whole vectors, so both must be padded.
 struct MicrokernelArgs {
   int64_t m, n, k;
   const float* a;
   int64_t a_row_stride, a_depth_stride;
   const float* b;
-  int64_t ldb;  // 0 if packed: in gapless panels of `panel_columns`, the last maybe narrower.
+  // 0 if B is packed into contiguous panels [K, panel_columns], of which the last may be narrower.
+  // On AMX, B is always packed, and this is the distance between its panels.
+  int64_t ldb;
   float* c;
   int64_t ldc;
   bool accumulate;
-  Prefetcher* prefetcher = nullptr;  // It is spread over the whole product.
-  Places a_places{};    // In place of its strides. On AMX, only one for each step of depth.
-  int64_t b_depth = 0;  // Of those panels, if they are deeper than the product.
+  Prefetcher* prefetcher = nullptr;  // Its prefetches are spread over the whole GEMM.
+  // Replaces A's strides. AMX takes only `depths`, with one entry for each K step of 32.
+  Places a_places{};
+  // The K with which B's panels were packed, if that is larger than `k`.
+  int64_t b_depth = 0;
 };
 
-/// `c += a * b` for a few rows of `a`, which has no gaps. Whole vectors of `c` are written.
+/// C[M, N] += A[M, K] * B[K, N] for a small M. A is contiguous, and B is read in place, unpacked.
+/// Rows of C are written in whole vectors.
 struct SmallMArgs {
   int64_t m, n, k;
   const float* a;
-  DType dtype, rounding;  // Of `b`: float32, maybe rounded, or one of 16 bits.
+  // B is stored as bf16, fp16 or float32. A float32 is rounded to `rounding`, if that is set.
+  DType dtype, rounding;
   const void* b;
   int64_t ldb;
-  bool is_transposed;  // Its columns have no gaps, and not its rows.
+  bool is_transposed;  // B is stored as [N, K], so its columns are contiguous.
   float* c;
   int64_t ldc;
 };
 
-/// Intel's matrix unit multiplies tiles of 16 lines by 32 bfloat16 of depth. An element has one
-/// term, or three that add up to a float32. Both operands are padded with zeros to whole steps of
-/// depth, and each step has its terms one after another.
+/// GEMM on Intel's Advanced Matrix Extensions, whose tiles hold 16 rows of 32 bf16 along K. Each
+/// element is packed as one bf16 "term", or as three that add up to a float32 (bf16x3). Both
+/// operands are zero-padded to whole K steps of 32, and each step holds its terms one after
+/// another.
 struct Amx {
   static constexpr int64_t kSide = 16, kDepth = 32;
-  /// From float32, or bfloat16 for one term, with one stride of 1.
+  /// The source is float32, or bf16 if there is one term. One of the block's strides must be 1.
   using Pack = void (*)(DType, const void* source, const Block&, int terms, float* packed,
                         int64_t pitch);
 
-  Pack pack_left;   // Into rows that are `pitch` apart. It may write up to a multiple of 16.
-  Pack pack_right;  // Into panels of 16 columns that are `pitch` apart.
-  void (*multiply)(const MicrokernelArgs&, int terms);  // Null without the unit.
+  // Packs A[M, K] into rows that are `pitch` apart. It may write M rounded up to 16 rows.
+  Pack pack_left;
+  // Packs B[K, N] into panels of 16 columns that are `pitch` apart.
+  Pack pack_right;
+  void (*multiply)(const MicrokernelArgs&, int terms);  // Null without AMX.
 };
 
-/// A line of the source that a line of the window reads.
+/// One row of the input image, which one row of the convolution window reads.
 struct SourceLine {
   const float* values;
-  int64_t offset;  // Of its first element in the source.
-  int64_t first_tap;
+  int64_t offset;     // Of its first element in the source.
+  int64_t first_tap;  // The number of the first tap in that row of the window.
 };
 
-/// Evenly spaced positions of a line, and taps that lie as far apart. So from position `p`, tooth
-/// `t` sees element `p + t` of a sequence. Offsets and pitches count floats.
+/// One row pass of a depthwise convolution: evenly spaced output positions along an image row, and
+/// `row_taps` taps that lie one stride apart in the input. With x[i] as the input pixel at
+/// source_offset + i * source_pitch, each channel gets y[p] += sum over t of w[t] * x[p + t]. So
+/// one load of x serves all taps. A wide or strided window takes several passes. Offsets and
+/// pitches count floats.
 struct DepthwiseRow {
-  static constexpr std::array<int64_t, 5> kSizes{7, 5, 3, 2, 1};
+  static constexpr std::array<int64_t, 5> kSizes{7, 5, 3, 2, 1};  // The values of `row_taps`.
   int64_t row_taps, first_tap, tap_step;
   int64_t positions, result_offset, result_pitch;
   int64_t source_offset, source_pitch;
-  int64_t first, end;  // The elements of the sequence that lie inside the source.
-  bool adds;           // An earlier comb has written these positions.
+  int64_t first, end;  // x[i] is inside the image for i in [first, end), and else padding.
+  bool adds;           // An earlier pass has written these positions, so this one adds to them.
 };
 
-/// The lines that a comb goes over.
+/// The input rows that a row pass sums over, one for each row of the window.
 struct DepthwiseLines {
   std::span<const SourceLine> lines;
   int64_t channels;
-  int64_t tap_pitch;       // Between the taps' weights.
-  Prefetcher* prefetcher;  // Its units are the elements of the result.
+  int64_t tap_pitch;       // From the weights of one tap to those of the next.
+  Prefetcher* prefetcher;  // It is advanced by one for each element of the result.
 };
 
-/// What one tap of a window sees from the first of some evenly spaced positions.
+/// One tap of a window: the input pixel that it reads for the first position of a PixelRun.
 struct TapSource {
   const float* source;
-  const uint8_t* winners;  // For MaxPoolGrad: the taps that held the maxima there.
-  int64_t number;
+  const uint8_t* winners;  // For MaxPoolGrad: the argmax, as a tap number, at that pixel.
+  int64_t number;          // The tap's index in the window.
 };
 
-/// Evenly spaced positions that all see the same taps.
+/// Evenly spaced output pixels of an NHWC image, for which the same taps fall inside the input.
 struct PixelRun {
   const TapSource* taps;
   int64_t tap_count, positions, channels, source_pitch, result_pitch;
-  Prefetcher* prefetcher;  // Its units are the elements of the result.
+  Prefetcher* prefetcher;  // It is advanced by one for each element of the result.
 };
 
-/// Groups of `size` channels and as many filters, which is a power of two. Each has `size`
-/// pairings. With `near = pairing % lanes` and `far = pairing - near`, a pairing's weight number
-/// `i` leads from channel `i ^ far` of the source to `i ^ near` of the result.
+/// The weight layout of a convolution whose groups have `size` channels and as many filters, where
+/// `size` is a power of two. It runs as `size` depthwise convolutions, called pairings: pairing p
+/// connects each channel c to filter c ^ p. Split p into near = p % lanes, which moves within a
+/// vector, and far = p - near, which picks another vector. Then the pairing's weight i connects
+/// input channel i ^ far to output channel i ^ near.
 struct Groups {
   int64_t size, taps;
 
-  /// Of the vector of weights from number `first` on.
+  /// The offset of the vector of weights that starts at i = `first`. The layout is
+  /// [channels / lanes, taps, pairings, lanes].
   int64_t place(int64_t lanes, int64_t first, int64_t tap, int64_t pairing) const {
     return first * taps * size + (tap * size + pairing) * lanes;
   }
 };
 
-/// In two terms, since a large first one would swallow the second.
+/// log(sum(exp(x))) = largest + rest. The terms are kept apart, since adding a large maximum would
+/// round the rest away.
 struct LogSumExp {
   float largest, rest;
 };
 
-/// Rows that lie `pitch` apart. Absent ones are null, with a pitch of 0.
+/// A matrix with a row stride of `pitch`. An absent one is null, with a pitch of 0.
 template <class T>
 struct Lines {
   T* first = nullptr;
@@ -143,27 +166,35 @@ struct Lines {
   T* operator[](int64_t row) const { return first + row * pitch; }
 };
 
-/// What turns some queries' products with the keys into their shares of the values.
+/// The arguments of attention's softmax, for a block [rows, keys] of queries by keys. With
+/// S = Q K^T:
+///   P = softmax((visible ? scale * S : fill) + bias), followed by dropout.
+/// The backward pass computes P again, and also turns its gradient into that of S.
 struct Scores {
   static constexpr int64_t kMostRows = 16;
   int64_t rows, keys;
   float scale, fill;
-  bool zero_if_undefined;
-  float ratio;  // A share is dropped if its drawn number is below this.
+  bool zero_if_undefined;  // A row whose scores are all minus infinity gives zeros, not NaN.
+  float ratio;  // Dropout zeroes a probability whose random number in `drawn` is below this.
   Lines<const float> visible, bias, drawn{};
-  // Both are padded to whole vectors. The first has the products, and gets the shares. The second
-  // has the gradient of the shares, and gets that of the products.
+  // Both are updated in place, and their rows are padded to whole vectors. The first holds S and
+  // gets P after dropout. The second holds the gradient of that and gets the gradient of S. It is
+  // absent in the forward pass.
   Lines<float> probabilities{}, score_gradients{};
-  bool narrows = false;              // They get bfloat16, padded with zeros to a multiple of 32.
-  Lines<float> for_bias{};           // It gets the gradient of the bias.
-  Prefetcher* prefetcher = nullptr;  // Its units are rows.
+  // Whether those two are written as bf16, with rows zero-padded to a multiple of 32.
+  bool narrows = false;
+  Lines<float> for_bias{};           // If present, it gets the gradient of the bias.
+  Prefetcher* prefetcher = nullptr;  // It is advanced by one for each row.
 };
 
+/// One sample of an LSTM or GRU at one time step. Gates are [4, size], in the order of ir::gate.
 struct CellRow {
-  int64_t size;
-  const float* gates;      // Forward: from the input. Backward: activated.
-  float* new_gates;        // Forward: activated. Backward: their gradient. May be `gates`.
-  const float* recurrent;  // What the product with the recurrence gave.
+  int64_t size;        // The hidden size.
+  const float* gates;  // Forward: the input's projection. Backward: the activated gates.
+  float* new_gates;    // Forward: activated gates. Backward: their gradient. May be `gates`.
+  // The result of the GEMM with the recurrent weight. Forward: the previous hidden state's part of
+  // the gates. Backward: the next time step's part of the hidden state's gradient.
+  const float* recurrent;
   const float* previous_cell;
 };
 
@@ -174,65 +205,76 @@ struct CellFunctions {
                    float* cell_gradient);
 };
 
-/// Between a line or a square of pixels, and their rows in 6 or 36 planes that lie `stride` apart.
-/// Each reads and writes `count` channels, in whole vectors.
+/// Winograd's transforms for one tile, in 1-D or 2-D. On one side are pointers to the tile's
+/// pixels. On the other is one row in each of 6 or 36 planes, which lie `stride` apart: a plane is
+/// the matrix for one point of the transformed tile. Each reads and writes `count` channels, in
+/// whole vectors.
 struct WinogradTransforms {
   using ToPlanes = void (*)(const float* const* pixels, int64_t count, float* planes,
                             int64_t stride);
   using FromPlanes = void (*)(const float* planes, int64_t stride, int64_t count,
                               float* const* pixels);
   ToPlanes from_image, from_weight, from_gradient;  // Of 6, 3 and 4 pixels a side.
-  FromPlanes to_result, to_weight;                  // Of 4 and 3.
+  FromPlanes to_result, to_weight;                  // To 4 and 3 pixels a side.
 };
 
+/// The inner loops of one instruction set.
 struct Simd {
   const char* name;
-  int64_t lanes, panel_columns;
-  bool has_jit, converts_bfloat16;
+  int64_t lanes, panel_columns;     // Floats in a vector, and the microkernel's NR.
+  bool has_jit, converts_bfloat16;  // The latter means that the CPU has AVX512-BF16.
 
   int64_t padded(int64_t count) const { return (count + lanes - 1) & -lanes; }
+  /// The float32 GEMM microkernel.
   void (*multiply)(const MicrokernelArgs&);
-  /// The same where each element of `a` and `b` is a pair of bfloat16, neighbours in depth. Null
-  /// unless the CPU has an instruction for it.
+  /// The same where each 32-bit element of A and B is a pair of bf16 that are adjacent along K.
+  /// Null unless the CPU has a bf16 dot product instruction.
   void (*multiply_pairs)(const MicrokernelArgs&);
-  /// As `load_block`, but two rows become one of such pairs.
+  /// Like `load_block`, but interleaves every two rows into one row of such bf16 pairs.
   void (*load_pairs)(DType, const void* source, const Block&, float* pairs, int64_t pitch);
   void (*small_m_gemm)(const SmallMArgs&);
-  /// Does nothing but multiply and add, and returns how often.
+  /// Measures peak throughput: runs FMAs that touch no memory, and returns the number of FLOPs.
   double (*multiply_in_registers)(int64_t rounds);
   Amx amx;
-  std::array<WinogradTransforms, 2> winograd;  // Of lines, and of squares.
+  std::array<WinogradTransforms, 2> winograd;  // F(4, 3) and F(4x4, 3x3).
 
+  /// Converts a block of any type and strides to float32 rows that are `pitch` apart.
   void (*load_block)(DType, const void* source, const Block&, float* values, int64_t pitch);
+  /// Converts `count` contiguous floats to the given type.
   void (*store_run)(const float* values, int64_t count, DType, void* target);
-  /// Rounds floats to float16 or bfloat16 where they are. Undefined leaves them.
+  /// Rounds floats in place to the nearest fp16 or bf16. DType::Undefined does nothing.
   void (*round_run)(float* values, int64_t count, DType);
 
   RunRegisterProgram run_register_program;
-  std::array<bool, std::size(ir::kScalarOps)> has_instruction;  // For the others, plain C++ serves.
+  // Which scalar operations a register program can run. The others use plain C++.
+  std::array<bool, std::size(ir::kScalarOps)> has_instruction;
   TileFunction power, random;
-  /// Random numbers for a block of counters from `first` on. It writes whole vectors, in gapless
-  /// rows.
+  /// Uniform random numbers in [0, 1), for the counters first + i * row_stride + j * column_stride.
+  /// The result is contiguous, but is written in whole vectors.
   void (*draw)(uint64_t key, int64_t first, const Block&, float* uniform);
   Accumulate sum_floats, max_floats, min_floats, sum_doubles;
   Accumulate sum_widened, sum_widened_squares;  // Of floats, into doubles.
 
-  /// `result` may be `row`, or null. Only the logarithm returns anything.
+  /// Softmax or log-softmax of one row. `result` may be `row`, or null. The return value is valid
+  /// only with `logarithm` or a null `result`.
   LogSumExp (*softmax)(const float* row, int64_t count, bool logarithm, float* result);
   void (*masked_softmax)(const Scores&);
-  /// A number of keys after which the first row's masks leave all others a share of exactly zero.
+  /// How many leading keys the first row needs: its masks give all later keys a probability of
+  /// exactly zero.
   int64_t (*reach)(const Scores&);
   std::array<CellFunctions, 2> cells;  // For each ir::CellKind.
 
+  /// One row pass of a depthwise convolution.
   void (*depthwise)(const DepthwiseLines&, const DepthwiseRow&, const float* weights,
                     float* result);
-  /// Adds each tap's products with `gradient` to `totals`, which lie as weights do.
+  /// totals[t] += sum over p of gradient[p] * x[p + t]. `totals` has the layout of the weights.
   void (*depthwise_weight_gradient)(const DepthwiseLines&, const DepthwiseRow&,
                                     const float* gradient, float* totals);
-  /// As those two, within groups.
+  /// The same two for a convolution in small groups.
   void (*grouped_conv)(const PixelRun&, const Groups&, const float* weights, float* result);
   void (*grouped_weight_gradient)(const PixelRun&, const Groups&, const float* gradient,
                                   float* totals);
+  /// `winners` gets the argmax of each result, as a tap number.
   void (*max_pool)(const PixelRun&, float* result, uint8_t* winners);
   void (*max_pool_gradient)(const PixelRun&, float* result);
 };
@@ -240,6 +282,7 @@ struct Simd {
 /// The instruction sets that this CPU runs, the best last.
 std::vector<Isa> available_isas();
 const Simd& simd_for(Isa isa);
+/// The best table for this CPU, or the one that the environment variable ONNXGRAD_ISA names.
 const Simd& default_simd();
 
 }  // namespace onnxgrad::cpu

@@ -1,4 +1,6 @@
-// Products of a few rows, which read the right operand once and where it lies.
+// The inner loops of the small-M GEMM, C[M, N] += A[M, K] * B[K, N], which reads B from memory once
+// and does not pack it. If B's rows are contiguous, scaled rows of B are added to C (add_rows). If
+// its columns are, each element of C is a dot product (add_columns).
 #include "cpu/simd/targets.hpp"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/small_m.cpp"
@@ -9,10 +11,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
 
-/// The elements that a loop takes from each line of `b` at a time. It asks for memory that often.
+/// The loops issue one prefetch for this many contiguous elements of B.
 constexpr int64_t kStride = 16;
 
-/// Elements of type `kSeen`, stored as that or as floats.
+/// Reads B as floats with the precision of kSeen. B is stored in that type, or as float32 that must
+/// be rounded to it.
 template <class Element, DType kSeen>
 struct Reader {
   using Stored = Element;
@@ -30,12 +33,14 @@ struct Reader {
   }
 };
 
+/// Prefetches the element `distance` after `line` into the L2 cache.
 template <class Stored>
 HWY_INLINE void ask_for(const Stored* line, int64_t distance) {
   Prefetcher::fetch(reinterpret_cast<uintptr_t>(line) + distance * sizeof(Stored), Prefetcher::Far);
 }
 
-/// Keeps some vectors of `kLines` rows of `b` in registers, while all rows of `a` pass.
+/// Adds the contribution of kLines rows of B, from k = `first` on. A few vectors of each stay in
+/// registers while all rows of A and C go by.
 template <class Read, int kLines>
 HWY_INLINE void add_lines(const SmallMArgs& job, int64_t first) {
   const int64_t pitch = job.ldb, columns = job.n, rows = job.m;
@@ -87,7 +92,7 @@ void add_rows(const SmallMArgs& job) {
   for (; first < job.k; ++first) add_lines<Read, 1>(job, first);
 }
 
-/// Adds the sum of each vector's lanes to one of four floats.
+/// totals[i] += the sum of the lanes of vectors[i], for four vectors.
 template <class D>
 HWY_INLINE void add_totals(D d, const hn::Vec<D> (&vectors)[4], float* totals) {
 #if HWY_TARGET == HWY_SCALAR
@@ -112,7 +117,8 @@ HWY_INLINE void add_totals(D d, const hn::Vec<D> (&vectors)[4], float* totals) {
 
 constexpr int kDotRows = kHasManyRegisters ? 6 : 3, kDotColumns = 4;
 
-/// `distances` lead from the columns to memory that is needed later.
+/// Computes kRows x kDotColumns dot products over K. While it reads column i, it prefetches
+/// `distances[i]` elements further on.
 template <class Read, int kRows>
 HWY_NOINLINE void add_dots(const SmallMArgs& job, int64_t first_row, int64_t first_column,
                            const int64_t* distances) {
@@ -161,7 +167,7 @@ void add_columns(const SmallMArgs& job) {
   const int64_t fewest = job.m / passes, longer = job.m % passes;
   for (int64_t column = 0; column < job.n; column += kDotColumns) {
     for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
-      // Each pass over these columns asks for its share of the next ones.
+      // Prefetching the next columns is divided among the passes over these ones.
       int64_t distances[kDotColumns];
       for (int i = 0; i < kDotColumns; ++i) {
         const bool is_due = i * passes / kDotColumns == pass;

@@ -1,4 +1,6 @@
-// The targets that Highway compiles for, and how each family of loops enters the table.
+// The targets that Highway compiles for, and how the loops get into the Simd table. Each file of
+// loops includes itself once for each target, through hwy/foreach_target.h, and exports one Fillers
+// array, whose functions set that file's entries of the table.
 #pragma once
 
 #include "cpu/simd/simd.hpp"
@@ -6,7 +8,8 @@
 #define HWY_COMPILE_ALL_ATTAINABLE
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
 
-/// In the order of Isa, as far as AVX-512.
+/// Each target's version of `function`, in the order of Isa. AMX has none: it extends AVX-512's
+/// table.
 #define ONNXGRAD_FOR_EACH_ISA(function)                                                  \
   {                                                                                      \
     HWY_CHOOSE_FALLBACK(function), HWY_CHOOSE_NEON(function), HWY_CHOOSE_AVX2(function), \

@@ -1,4 +1,5 @@
-// What runs on whole tiles, outside chains: reductions, widening, powers and random numbers.
+// Vector loops that expressions run on whole tiles, outside register programs: pow, random numbers,
+// and reductions (sum, sum of squares, max and min), some of which accumulate floats in double.
 #include <bit>
 #include <numbers>
 
@@ -13,7 +14,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
 
-/// In doubles, so that a result that a float can hold comes out exact.
+/// pow(x, y) = 2^(y * log2(x)) for floats. It works in double, so that a result that a float can
+/// hold comes out exact. Special cases, and results near the ends of the range, go to std::pow.
 void power(void* result, const Argument* operands, size_t count) {
   constexpr hn::ScalableTag<double> kWide;
   constexpr hn::RebindToUnsigned<decltype(kWide)> kBits;
@@ -63,7 +65,8 @@ void power(void* result, const Argument* operands, size_t count) {
   }
 }
 
-// The compiler vectorizes the first loop where there is a 64-bit multiplication.
+/// Uniform numbers in [0, 1), from the top 24 bits of random_bits(key, counter). The compiler
+/// vectorizes the first loop on targets with a 64-bit multiply.
 void random(void* result, const Argument* operands, size_t count) {
   auto* uniform = static_cast<float*>(result);
   const auto* keys = static_cast<const uint64_t*>(operands[0].data);
@@ -80,8 +83,10 @@ void random(void* result, const Argument* operands, size_t count) {
   }
 }
 
+/// The same numbers as `random`, for evenly spaced counters, so that SplitMix64's state advances by
+/// an addition.
 void draw(uint64_t key, int64_t first, const Block& block, float* uniform) {
-  // Highway has no product of 64-bit lanes.
+  // Highway cannot multiply 64-bit lanes, so this uses the compiler's vector extension.
   constexpr int64_t kWidth = std::max<int64_t>(kLanes / 2, 1);
   using States [[gnu::vector_size(8 * kWidth)]] = uint64_t;
   const auto [rows, columns, row_stride, stride] = block;
@@ -139,6 +144,7 @@ HWY_INLINE hn::Vec<D> load_terms(D d, const Term* terms, int64_t count) {
   }
 }
 
+/// Reduces one contiguous row into `total`.
 template <Fold kFold, class Total, class Term>
 HWY_INLINE Total fold_row(Total total, const Term* terms, int64_t columns) {
   const hn::ScalableTag<Total> d;
@@ -164,7 +170,8 @@ HWY_INLINE Total fold_row(Total total, const Term* terms, int64_t columns) {
   return total + hn::GetLane(hn::SumOfLanes(d, all));
 }
 
-/// Rows of 2 to 4 terms, for totals with no gaps.
+/// Reduces each row of 2 to 4 terms into one of the contiguous `totals`, a vector of rows at a
+/// time.
 template <Fold kFold>
 void fold_short_rows(float* totals, const float* terms, int64_t rows, int64_t columns) {
   each_vector(rows, [&](int64_t row, int64_t count) ONNXGRAD_LAMBDA {
@@ -188,7 +195,8 @@ void fold_short_rows(float* totals, const float* terms, int64_t rows, int64_t co
   });
 }
 
-/// Rows are added one after another, so that the sum does not depend on how they are grouped.
+/// An Accumulate function. Rows are added strictly in order, so that a sum does not depend on how
+/// its rows are divided among calls.
 template <Fold kFold, class Total, class Term = Total>
 void fold(void* sums, const void* values, const Block& block) {
   const hn::ScalableTag<Total> d;

@@ -1,4 +1,6 @@
-// Partial vectors and elementary functions. Highway includes this once for each target.
+// Helpers for all vector loops: short names for Highway's types, loads and stores of partial
+// vectors, a transpose in registers, and exp, log and the like. It is included once for each
+// target, which is why its include guard toggles.
 #if defined(ONNXGRAD_VECTORS_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef ONNXGRAD_VECTORS_INL
 #undef ONNXGRAD_VECTORS_INL
@@ -13,6 +15,7 @@
 #include <cstring>
 #include <limits>
 
+/// A lambda that uses vectors needs the target's attributes, and must be inlined.
 #define ONNXGRAD_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
@@ -26,17 +29,20 @@ constexpr hn::RebindToSigned<Floats> kIntegers;
 constexpr hn::Rebind<uint8_t, Floats> kBytes;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 constexpr bool kHasVectors = HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128;
-constexpr bool kHasManyRegisters = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;
+constexpr bool kHasManyRegisters = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON;  // 32, not 16.
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 
-/// With `kPairs`, each element of `a` and `b` is a pair of bfloat16.
+/// sum += a * b. With `kPairs`, each lane of `a` and `b` is a pair of bf16, and their dot product
+/// is added.
 template <bool kPairs = false>
 HWY_INLINE void multiply_add(Vector a, Vector b, Vector& sum) {
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
-  // Highway lacks the first. With its own form of the second, sums move between registers.
-  auto raw = sum.raw;  // An element of an array as the operand can keep the array in memory.
+  // This is assembly because Highway lacks vdpbf16ps, and with its MulAdd the compiler moves
+  // accumulators between registers. `sum` is copied first, since an array element as an asm operand
+  // can force the whole array into memory.
+  auto raw = sum.raw;
   if constexpr (kPairs) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
   } else {
@@ -48,13 +54,15 @@ HWY_INLINE void multiply_add(Vector a, Vector b, Vector& sum) {
 #endif
 }
 
-/// Keeps the compiler from deriving further addresses from this, for which it has no registers.
+/// An optimization barrier. It keeps the compiler from precomputing addresses from `value`, for
+/// which it has too few registers.
 template <class T>
 HWY_INLINE void conceal(T& value) {
   asm("" : "+r"(value));
 }
 
-/// Fewer than kLanes elements, in pieces of known sizes. A loop would become a slow call.
+/// Copies fewer than kLanes elements, in pieces whose sizes are constant powers of two. The
+/// compiler would turn a plain loop into a slow library call.
 template <class T>
 HWY_INLINE void copy_few(const T* source, int64_t count, T* target) {
 #pragma GCC unroll 4
@@ -66,12 +74,12 @@ HWY_INLINE void copy_few(const T* source, int64_t count, T* target) {
   }
 }
 
-/// The first `count` lanes. The others are zero.
+/// Loads the first `count` lanes, and zeroes the others.
 template <class D>
 HWY_INLINE hn::Vec<D> load_part(D d, const hn::TFromD<D>* source, int64_t count) {
   if (count == static_cast<int64_t>(hn::MaxLanes(d))) return hn::LoadU(d, source);
 #if HWY_MEM_OPS_MIGHT_FAULT
-  // A load of what was stored in pieces would wait for them.
+  // Prefer a masked load: a vector load of what was just stored in pieces stalls on those stores.
   if constexpr (HWY_TARGET == HWY_AVX2 && sizeof *source >= 4)
     return hn::MaskedLoad(hn::FirstN(d, count), d, source);
   hn::TFromD<D> lanes[kLanes] = {};
@@ -116,7 +124,8 @@ HWY_INLINE void each_vector(int64_t count, const Visit& visit) {
   if (index < count) visit(index, count - index);
 }
 
-/// Gives `write(i, vector)` the columns of the square whose rows are `read(i)`.
+/// Transposes kLanes x kLanes floats in registers. `read(i)` gives row i, and `write(i, vector)`
+/// gets column i.
 template <class Read, class Write>
 HWY_INLINE void transpose_square(const Read& read, const Write& write) {
   Vector square[kLanes];
@@ -130,7 +139,7 @@ HWY_INLINE void transpose_square(const Read& read, const Write& write) {
     for (int64_t i = 0; i < kLanes / 2; ++i) {
       const Vector a = square[2 * i], b = square[2 * i + 1];
 #if HWY_TARGET == HWY_AVX2
-      // Only the last round crosses the halves, which is slow.
+      // Shuffles across the 128-bit halves are slow, so only the last round uses them.
       next[i].raw = round < 4 ? _mm256_shuffle_ps(a.raw, b.raw, 0x88)
                               : _mm256_permute2f128_ps(a.raw, b.raw, 0x20);
       next[i + 4].raw = round < 4 ? _mm256_shuffle_ps(a.raw, b.raw, 0xDD)
@@ -148,7 +157,8 @@ HWY_INLINE void transpose_square(const Read& read, const Write& write) {
   for (int i = 0; i < kLanes; ++i) write(i, square[i]);
 }
 
-// Unlike Highway's own, these pass NaN on everywhere. x86 gives its second operand for a NaN.
+// max(x, low) and min(x, high). Unlike Highway's Max and Min, they propagate a NaN in `x` on every
+// target. The x86 instructions return their second operand if either is NaN.
 template <class V>
 HWY_INLINE V at_least(V x, V low) {
   if constexpr (HWY_ARCH_X86 && kHasVectors) return hn::Max(low, x);
@@ -160,12 +170,13 @@ HWY_INLINE V at_most(V x, V high) {
   return hn::IfThenElse(hn::Gt(x, high), high, x);
 }
 
+/// max(a, b), which is NaN if either is.
 template <class V>
 HWY_INLINE V larger(V a, V b) {
   return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b));
 }
 
-// What the elementary functions are made of.
+// The operations that elementary-inl.hpp is written in. A "word" is a lane's bits as a uint32.
 constexpr hn::RebindToUnsigned<Floats> kWords;
 HWY_INLINE auto words_of(Vector x) { return hn::BitCast(kWords, x); }
 HWY_INLINE Vector word(uint32_t bits) { return hn::BitCast(kFloats, hn::Set(kWords, bits)); }
@@ -198,7 +209,7 @@ HWY_INLINE Vector shift_right(Vector x) {
   return hn::BitCast(kFloats, hn::ShiftRight<kBits>(words_of(x)));
 }
 constexpr bool can_scale() { return HWY_TARGET == HWY_AVX3; }
-/// By `2^n`, if it can.
+/// x * 2^n. Call it only if can_scale().
 HWY_INLINE Vector scaled(Vector x, [[maybe_unused]] Vector n) {
 #if HWY_TARGET == HWY_AVX3
   x.raw = _mm512_scalef_ps(x.raw, n.raw);

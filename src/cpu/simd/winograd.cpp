@@ -1,4 +1,7 @@
-// The transforms of Winograd's F(4x4, 3x3) and F(4, 3), across channels.
+// The transforms of Winograd convolution, F(4x4, 3x3) and F(4, 3), vectorized across channels
+// (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2016). In 1-D,
+// y = A^T ((G w) * (B^T x)). Each struct below applies one matrix along one axis: FromImage is B^T,
+// FromWeight is G, and ToResult is A^T. The weight gradient uses the transposes of the last two.
 #include "cpu/simd/targets.hpp"
 
 #define HWY_TARGET_INCLUDE "cpu/simd/winograd.cpp"
@@ -9,9 +12,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
 
-// The points are 0, a, -a, b, -b and infinity. These round several times less than 1 and 2 do.
+// The interpolation points are 0, a, -a, b, -b and infinity. These values of a and b give several
+// times less rounding error than the usual 1 and 2.
 constexpr float kA = 0.625F, kB = 1.5F, kAA = kA * kA, kBB = kB * kB;
-// What the Lagrange polynomials of 0, a and b are divided by.
+// One over the denominators of the Lagrange polynomials for 0, a and b.
 constexpr float kAtZero = 1 / (kAA * kBB);
 constexpr float kAtA = 1 / (2 * kAA * (kAA - kBB)), kAtB = 1 / (2 * kBB * (kBB - kAA));
 
@@ -20,7 +24,8 @@ HWY_INLINE Vector times(float factor, Vector x, Vector plus) {
   return hn::MulAdd(splat(factor), x, plus);
 }
 
-/// The values at a point and at its opposite.
+/// y[0] = even + point * odd and y[1] = even - point * odd: a polynomial at a point and at its
+/// negative.
 HWY_INLINE void both_signs(float point, Vector even, Vector odd, Vector* y) {
   y[0] = times(point, odd, even);
   y[1] = hn::NegMulAdd(splat(point), odd, even);
@@ -81,7 +86,7 @@ struct ToWeight {
   }
 };
 
-/// Down the columns of a square of vectors, and then along its rows.
+/// The 2-D transform: applies Rule down the columns of a tile, and then along its rows.
 template <class Rule, class Read, class Write>
 HWY_INLINE void on_both_axes(const Read& read, const Write& write) {
   Vector half[Rule::kTo][Rule::kFrom];
