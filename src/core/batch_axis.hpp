@@ -1,4 +1,4 @@
-// Where a model's inputs hold their samples, as far as the names of their axes say.
+// Finds the batch axis of a model's inputs from the names of their symbolic dimensions.
 #pragma once
 
 #include <span>

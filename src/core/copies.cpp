@@ -1,4 +1,4 @@
-// Tasks end where huge pages do, so that no two threads wait for the same one.
+// Tasks are split at huge page boundaries, so that no two threads fault on the same page.
 #include "core/copies.hpp"
 
 #include <cstring>
@@ -10,7 +10,8 @@ namespace onnxgrad {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
-// What waits is resident twice when it is copied, and may hold a mapping for each tensor.
+// Limits on a batch. Its source and target are both resident while it is copied, and each pending
+// copy may keep a file mapped.
 constexpr size_t kMostBytes = 32 << 20, kMostCopies = 1024;
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Copies into new tensors, which wait until there are enough for all threads.
+// Batches copies into freshly allocated tensors, until there is enough work for all threads.
 #pragma once
 
 #include <string_view>
@@ -9,7 +9,7 @@
 
 namespace onnxgrad {
 
-/// Most of the time goes to the first touch of each page, which threads can wait for together.
+/// Most of the time goes to first-touch page faults, which threads can take in parallel.
 class Copies {
  public:
   /// `source` must last until `finish`, or lie in `file`, whose pages are then released.

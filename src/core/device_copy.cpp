@@ -1,4 +1,4 @@
-// One table, by host address, of all mirrors in the process.
+// One process-wide table holds the device copies, keyed by the end of their host address range.
 #include "core/device_copy.hpp"
 
 #include <algorithm>
@@ -61,7 +61,8 @@ std::pair<char*, char*> extent_of(const Tensor& tensor) {
   return {first + low, first + high};
 }
 
-/// Drops those for which `visit` returns true, and those of memory that has been freed.
+/// Visits the device copies that overlap `tensor`. Drops those for which `visit` returns true, and
+/// those whose host memory has been freed.
 template <class Visit>
 void each_overlapping(const Tensor& tensor, const Visit& visit) {
   const auto [start, end] = extent_of(tensor);

@@ -1,14 +1,14 @@
-// Copies of tensors in a GPU's memory.
+// Copies of tensors in a GPU's memory, kept coherent lazily.
 //
-// A tensor's home is always on the host. Its mirror may be newer, and any access to the tensor's
-// elements then first brings them back. So no code above the runtime knows where they are.
+// Every tensor has host memory. Its device copy may be newer, in which case any access to the
+// tensor's elements first downloads them. So no code above the runtime needs to know of devices.
 #pragma once
 
 #include "onnxgrad/tensor.hpp"
 
 namespace onnxgrad {
 
-/// Work for one GPU, which is done in order.
+/// An in-order queue of work for one GPU, like a CUDA stream.
 class Queue {
  public:
   virtual ~Queue() = default;
@@ -25,26 +25,27 @@ class Queue {
 /// What a GPU's kernels may assume of a tensor's first element.
 constexpr size_t kDeviceAlignment = 16;
 
-/// A hold on a tensor's mirror. Tensors that lie within one another share one.
+/// A handle that keeps a tensor's device copy alive. Tensors that lie within one another share one.
 class DeviceCopy {
  public:
   /// Tensors that may be written, and that overlap, must not be in use at once.
   DeviceCopy(Tensor tensor, bool may_be_written);
 
-  /// Brings the mirror up to date, and returns the address of the first element.
+  /// Brings the device copy up to date, and returns the device address of the first element.
   void* on(const std::shared_ptr<Queue>& queue, bool will_write);
 
   /// The host's address, for comparing only.
   static const void* identity_of(const Tensor& tensor) { return tensor.data_; }
-  /// Precedes the host's use of the elements.
+  /// Downloads the elements if the GPU's are newer. It must precede any access by the host.
   static void bring_home(const Tensor& tensor, bool will_write);
-  /// Frees the mirrors that nothing holds or needs.
+  /// Frees the device copies that have no handle, unless they hold a live tensor's newest data.
   static void sweep();
 
-  /// A tensor whose elements are now those at `address` on the queue's GPU, which `owner` keeps.
+  /// Wraps existing memory at `address` on the queue's GPU as a tensor. `owner` keeps it alive.
   static Tensor borrow(DType dtype, const Shape& shape, const Strides& strides, void* address,
                        std::shared_ptr<const void> owner, const std::shared_ptr<Queue>& queue);
-  /// That address, if the GPU can still use it as it is. Else null.
+  /// The device address of a tensor from `borrow`, if the GPU can still use it as is. Otherwise
+  /// null.
   static void* borrowed(const Tensor& tensor, const Queue& queue);
 
   struct Copy;

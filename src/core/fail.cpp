@@ -1,4 +1,4 @@
-// The parts of messages.
+// Helpers for error messages: lists of names, and spelling suggestions.
 #include "core/fail.hpp"
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 namespace onnxgrad {
 namespace {
 
-/// The fewest letters to add, drop, change or swap.
+/// The edit distance, counting insertions, deletions, substitutions and swaps of adjacent letters.
 size_t edit_distance(const std::string& a, const std::string& b) {
   std::vector<size_t> before(b.size() + 1), last(b.size() + 1), row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);

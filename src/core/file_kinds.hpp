@@ -1,12 +1,12 @@
-// Telling a file that is of the wrong kind for what it is.
+// Recognises file formats by their magic bytes, to give a helpful error for the wrong kind of file.
 #pragma once
 
 #include <string_view>
 
 namespace onnxgrad {
 
-/// Refuses an empty file, and one of a known kind other than `wanted`, which is as in "an ONNX
-/// model".
+/// Raises an error for an empty file, and for one of a known kind other than `wanted`, which is a
+/// description such as the constants below.
 void refuse_other_kinds(std::string_view bytes, std::string_view wanted);
 
 constexpr std::string_view kNpzFile = "an .npz file", kSafetensorsFile = "a safetensors file",

@@ -7,7 +7,8 @@
 
 namespace onnxgrad {
 
-/// Float32 for narrow floats and truth values, and a type of 64 bits for all else.
+/// The type in which kernels compute values of `dtype`: float32 for bool and floats of up to 32
+/// bits, and a 64-bit type for all others.
 constexpr DType lane_of(DType dtype) {
   if (dtype == DType::Float32 || dtype == DType::Float64 || dtype == DType::UInt64) return dtype;
   const bool is_small = dtype == DType::Int4 || dtype == DType::UInt4 || dtype == DType::Int2 ||

@@ -1,4 +1,5 @@
-// Floats of 16 bits and fewer: their formats, and exact conversion one value at a time.
+// "Narrow" floats, of 16 bits and fewer (fp16, bf16, FP8, FP6, FP4): their formats, and exact
+// scalar conversion.
 #pragma once
 
 #include <cstdint>

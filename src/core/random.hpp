@@ -7,7 +7,8 @@ namespace onnxgrad {
 
 constexpr uint64_t kRandomStep = 0x9E3779B97F4A7C15U;
 
-/// Takes a state, or a vector of them, as far as the highest 31 of its random bits.
+/// SplitMix64's mixing function, for a scalar or a SIMD vector, without its last xor-shift. That
+/// would not change the highest 31 bits.
 template <class Bits>
 [[gnu::always_inline]] constexpr void scramble(Bits& bits) {
   bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9U;

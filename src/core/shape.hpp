@@ -16,7 +16,7 @@ using Axes = std::vector<int>;
 
 constexpr int kMaxRank = 32;
 #ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
-constexpr int64_t kMaxElements = int64_t{1} << 20;  // Or honest work would look like a hang.
+constexpr int64_t kMaxElements = int64_t{1} << 20;  // Or valid inputs would look like a hang.
 #else
 constexpr int64_t kMaxElements = int64_t{1} << 40;
 #endif
@@ -25,8 +25,8 @@ struct Division {
   int64_t quotient, rest;
 };
 
-/// For loops that find their place often. Older x86 cores take several times as long to divide 64
-/// bits as 32.
+/// Divides in 32 bits when both numbers fit, for index arithmetic in hot loops. Older x86 cores
+/// take several times as long to divide 64 bits.
 constexpr Division divide(int64_t number, int64_t divisor) {
   if (static_cast<uint64_t>(number | divisor) >> 32 != 0)
     return {number / divisor, number % divisor};
@@ -35,7 +35,7 @@ constexpr Division divide(int64_t number, int64_t divisor) {
 }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return divide(a + b - 1, b).quotient; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-/// The largest that is at most `limit`, but at least 1.
+/// The largest power of two that is at most `limit`, but at least 1.
 constexpr int64_t power_of_two_below(int64_t limit) {
   return limit < 1 ? 1 : static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(limit)));
 }
@@ -66,9 +66,9 @@ int normalize_axis(int64_t axis, int rank);
 Shape broadcast_shapes(Shape a, const Shape& b);
 
 Strides row_major(const Shape& shape);
-/// Gapless strides under which `order` lists the axes from the outermost in memory.
+/// Contiguous strides for the axis order `order`, which goes from outermost to innermost.
 Strides dense_strides(const Shape& shape, const Axes& order);
-/// The axes from the outermost in memory. Those of size 1 or stride 0 keep their place.
+/// The axes by decreasing stride. Those of size 1 or stride 0 keep their place.
 Axes memory_order(const Shape& shape, const Strides& strides);
 /// Equal on every axis longer than 1.
 bool same_strides(const Shape& shape, const Strides& a, const Strides& b);

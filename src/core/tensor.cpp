@@ -13,7 +13,7 @@
 namespace onnxgrad {
 namespace {
 
-/// Evenly spaced elements.
+/// A one-dimensional strided sequence of elements.
 struct Run {
   DType dtype;
   void* data;

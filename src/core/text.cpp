@@ -27,7 +27,7 @@ Letter first_letter(std::string_view text) {
   return letter;
 }
 
-/// The last two ranges turn the direction of writing.
+/// The last two ranges are Unicode's bidirectional controls.
 bool is_control(int32_t code) {
   return code < 0x20 || (code >= 0x7F && code < 0xA0) || (code >= 0x202A && code <= 0x202E) ||
          (code >= 0x2066 && code <= 0x2069);

@@ -31,11 +31,11 @@ class FlushDenormals {
 
  private:
 #if defined(__x86_64__)
-  static constexpr uint64_t kBits = 0x8040;
+  static constexpr uint64_t kBits = 0x8040;  // MXCSR's flush-to-zero and denormals-are-zero.
   static uint64_t read() { return _mm_getcsr(); }
   static void write(uint64_t bits) { _mm_setcsr(static_cast<unsigned>(bits)); }
 #elif defined(__aarch64__)
-  static constexpr uint64_t kBits = 1 << 24;
+  static constexpr uint64_t kBits = 1 << 24;  // FPCR's flush-to-zero.
   static uint64_t read() {
     uint64_t bits = 0;
     asm volatile("mrs %0, fpcr" : "=r"(bits));
@@ -169,7 +169,7 @@ void run_tasks(int64_t tasks, int workers, TaskFunction function, const void* co
   if (workers > 1 && pool().try_run(tasks, workers, function, context)) return;
   for (int64_t task = 0; task < tasks; ++task) function(context, task, 0);
 #if defined(__x86_64__)
-  _mm_sfence();  // For stores that passed the caches. In the pool, its atomic operations do this.
+  _mm_sfence();  // Orders non-temporal stores. In the pool, its atomic operations do this.
 #endif
 }
 

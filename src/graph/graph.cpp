@@ -140,7 +140,8 @@ Tensor Graph::known(Value value) {
 }
 
 const Tensor& Graph::evaluate(ValueId id) {
-  // Results are kept, so a loop that asks for its condition at each trip computes each trip once.
+  // Results are cached, so unrolling a loop that tests its condition in every iteration computes
+  // each iteration once.
   std::vector<ValueId> pending{id};
   while (!pending.empty()) {
     if (computed_.contains(pending.back())) {

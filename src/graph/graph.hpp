@@ -1,4 +1,6 @@
-// A graph of primitives with known shapes, and the handle to a value in it.
+// The graph IR: primitives in SSA form with static shapes, and Value, the handle to a result. One
+// graph holds a whole training step. The functions in builders/ add its nodes, and the passes turn
+// it into a schedule of kernel launches.
 #pragma once
 
 #include <deque>
@@ -43,8 +45,8 @@ using Values = std::vector<Value>;
 /// Computes one node's results from its operands. A graph needs one to fold constants.
 using Evaluator = std::function<std::vector<Tensor>(const Node&, std::span<const Tensor>)>;
 
-/// Nodes are only ever appended, so their order is a valid order of execution. As they are added,
-/// equal nodes are merged and constants are folded.
+/// Nodes are only ever appended, so their order is a valid order of execution. Common subexpression
+/// elimination (by hash-consing) and constant folding happen as they are added.
 class Graph {
  public:
   explicit Graph(Evaluator evaluator = nullptr) : evaluator_(std::move(evaluator)) {}
@@ -63,10 +65,11 @@ class Graph {
   /// If `commit_if` is set and is false in a run, the state stays as it was.
   void assign(Value state, Value value);
 
+  /// Marks the effect at this node index as dead, since nodes cannot be removed.
   void withdraw(size_t effect) { nodes_[effect].withdrawn = true; }
 
-  /// The elements of `value`. Unless it is fixed, they are computed from the samples, and a guard
-  /// limits the program to runs where they are the same.
+  /// The contents of `value` at compile time. Unless it is fixed, they are computed from the sample
+  /// inputs, and a Guard node limits the program to runs in which they are the same.
   Tensor known(Value value);
   /// Whether `value` depends on no input and no state.
   bool is_fixed(Value value) const { return fixed_[producers_[value.id()]]; }
@@ -77,6 +80,7 @@ class Graph {
   int value_count() const { return static_cast<int>(producers_.size()); }
   const Evaluator& evaluator() const { return evaluator_; }
 
+  /// An optional bool that predicates every later `assign`.
   Value commit_if;
   /// Which passes to skip, and where to dump the others. It may be null.
   std::shared_ptr<PassTrace> trace;

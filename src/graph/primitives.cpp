@@ -1,4 +1,4 @@
-// What follows from a primitive's data alone.
+// Names of primitives, equality of stored tensors, and the stride arithmetic of views.
 #include "graph/primitives.hpp"
 
 #include <cstring>

@@ -1,4 +1,5 @@
-// The primitives that every graph is made of, as plain data.
+// The primitive operations of the graph IR, their attributes, and Node. ONNX operators, losses and
+// optimizers are all built from these, and only these have gradient rules.
 #pragma once
 
 #include <functional>
@@ -12,47 +13,48 @@
 
 namespace onnxgrad::ir {
 
-// Images are [batch, positions..., channels], and conv weights [taps..., channels / groups,
-// filters].
-#define ONNXGRAD_PRIMITIVES(X)                                                                    \
-  X(Input)       /* Slot: given anew at each run */                                               \
-  X(State)       /* Stored: memory that outlives programs, never folded */                        \
-  X(Constant)    /* Stored */                                                                     \
-  X(Iota)        /* each element is its row-major index */                                        \
-  X(Elementwise) /* ScalarOp, on operands of one shape */                                         \
-  X(Reshape)                                                                                      \
-  X(Transpose)      /* Axes */                                                                    \
-  X(Broadcast)      /* along axes of size 1 */                                                    \
-  X(Slice)          /* Regions, of which there is one */                                          \
-  X(Proxy)          /* Name: marks the gradient that passes it as one that loss scaling tracks */ \
-  X(StopGradient)   /* (value, and perhaps another that gets the gradient in its place) */        \
-  X(Assemble)       /* Regions: (fill, pieces...), the pieces not overlapping; pad and concat */  \
-  X(Gather)         /* Along: (data, indices) */                                                  \
-  X(Scatter)        /* Along: (base, indices, updates) */                                         \
-  X(Reduce)         /* Combiner, over the axes that become size 1 */                              \
-  X(OverflowCount)  /* float: the int64 count of elements that are not smaller in size */         \
-  X(MatMul)         /* ([batch..., m, k], [batch..., k, n]) */                                    \
-  X(Conv)           /* Window: (image, weight) */                                                 \
-  X(ConvDataGrad)   /* Window: (output gradient, weight) */                                       \
-  X(ConvWeightGrad) /* Window: (image, output gradient) */                                        \
-  X(MaxPool)        /* Window: image -> (maximum, uint8 tap that held it) */                      \
-  X(MaxPoolGrad)    /* Window: (output gradient, taps) */                                         \
-  X(SumPool)        /* Window */                                                                  \
-  X(SumPoolGrad)    /* Window */                                                                  \
-  X(Softmax)        /* along the last axis, as are the next two */                                \
-  X(LogSoftmax)                                                                                   \
-  X(CrossEntropy)   /* (logits, labels) -> (loss, log of the sum of exponentials) */              \
-  X(Norm)           /* Normalization: (x, scale, bias) -> (y, mean, variance) */                  \
-  X(Recurrence)     /* CellKind: (gate inputs, weight, h, c) -> (all h, last c, all c, gates) */  \
-  X(RecurrenceGrad) /* (gates, weight, all c, c, d all h, d last c) -> (d gates, dh, dc) */       \
-  X(Attention)      /* Scoring: see AttentionOperand */                                           \
-  X(AttentionGrad)  /* Scoring: the same and a gradient -> those of query, key, value, [bias] */  \
-  X(HostCall)       /* HostFunction */                                                            \
-  X(List)           /* bool, false if absent: a sequence while it is lowered, which never runs */ \
-  X(Check)          /* Bounds: fails the run unless all elements are within them */               \
-  X(Guard)          /* Stored: ends the run as a miss unless the operand equals it */             \
-  X(Assign)         /* (state, value), after every Check and Guard */                             \
-  X(Send)           /* Parcel: (states...), once they are assigned */                             \
+// Each comment gives the primitive's attribute type, and then (operands) -> (results). Images are
+// channels-last, as [batch, positions..., channels]. Convolution weights are [taps..., channels /
+// groups, filters], where a tap is one position of the window.
+#define ONNXGRAD_PRIMITIVES(X)                                                                   \
+  X(Input)       /* Slot: given anew at each run */                                              \
+  X(State)       /* Stored: memory that outlives programs, never folded */                       \
+  X(Constant)    /* Stored */                                                                    \
+  X(Iota)        /* each element is its row-major index */                                       \
+  X(Elementwise) /* ScalarOp, on operands of one shape */                                        \
+  X(Reshape)                                                                                     \
+  X(Transpose)      /* Axes */                                                                   \
+  X(Broadcast)      /* along axes of size 1 */                                                   \
+  X(Slice)          /* Regions, of which there is one */                                         \
+  X(Proxy)          /* Name: an identity whose gradient loss scaling tracks */                   \
+  X(StopGradient)   /* (value, and perhaps another that gets the gradient in its place) */       \
+  X(Assemble)       /* Regions: (fill, pieces...), the pieces not overlapping; pad and concat */ \
+  X(Gather)         /* Along: (data, indices) */                                                 \
+  X(Scatter)        /* Along: (base, indices, updates) */                                        \
+  X(Reduce)         /* Combiner, over the axes that become size 1 */                             \
+  X(OverflowCount)  /* float: the int64 count of elements with |x| >= it, or NaN */              \
+  X(MatMul)         /* ([batch..., m, k], [batch..., k, n]) */                                   \
+  X(Conv)           /* Window: (image, weight) */                                                \
+  X(ConvDataGrad)   /* Window: (output gradient, weight) */                                      \
+  X(ConvWeightGrad) /* Window: (image, output gradient) */                                       \
+  X(MaxPool)        /* Window: image -> (maximum, uint8 tap that held it) */                     \
+  X(MaxPoolGrad)    /* Window: (output gradient, taps) */                                        \
+  X(SumPool)        /* Window */                                                                 \
+  X(SumPoolGrad)    /* Window */                                                                 \
+  X(Softmax)        /* along the last axis, as are the next two */                               \
+  X(LogSoftmax)                                                                                  \
+  X(CrossEntropy)   /* (logits, labels) -> (loss, log of the sum of exponentials) */             \
+  X(Norm)           /* Normalization: (x, scale, bias) -> (y, mean, variance) */                 \
+  X(Recurrence)     /* CellKind: (gate inputs, weight, h, c) -> (all h, last c, all c, gates) */ \
+  X(RecurrenceGrad) /* (gates, weight, all c, c, d all h, d last c) -> (d gates, dh, dc) */      \
+  X(Attention)      /* Scoring: see AttentionOperand */                                          \
+  X(AttentionGrad)  /* Scoring: (Attention's operands, dy) -> (dq, dk, dv, [dbias]) */           \
+  X(HostCall)       /* HostFunction */                                                           \
+  X(List)           /* bool, false if absent: an ONNX sequence, only during lowering */          \
+  X(Check)          /* Bounds: fails the run unless all elements are within them */              \
+  X(Guard)          /* Stored: ends the run as a miss unless the operand equals it */            \
+  X(Assign)         /* (state, value), after every Check and Guard */                            \
+  X(Send)           /* GradientBucket: (states...), once they are assigned */                    \
   X(Output)         /* Slot */
 
 enum class Op : uint8_t {
@@ -63,10 +65,11 @@ enum class Op : uint8_t {
 
 std::string_view name_of(Op op);
 
-/// Shares its operand's memory.
+/// Whether the result shares its operand's memory.
 constexpr bool is_view(Op op) { return op >= Op::Reshape && op <= Op::StopGradient; }
+/// Whether it is a matmul, a convolution, or one of a convolution's gradients.
 constexpr bool is_product(Op op) { return op >= Op::MatMul && op <= Op::ConvWeightGrad; }
-/// Has no result, and is kept for what it does.
+/// Whether it has no result, and is kept for its side effect.
 constexpr bool is_effect(Op op) { return op >= Op::Check; }
 
 struct Type {
@@ -80,14 +83,14 @@ struct Slot {
   bool operator==(const Slot&) const = default;
 };
 
-/// Small tensors are equal by their bits, and all others only to themselves.
+/// A tensor as an attribute. Small ones compare by their bits, and all others by identity.
 struct Stored {
   static constexpr int64_t kSmall = 16;
   Tensor tensor;
   bool operator==(const Stored& other) const;
 };
 
-/// Evenly spaced elements of a larger tensor. The smaller tensor's shape gives their number.
+/// A strided slice of a larger tensor. The counts come from the smaller tensor's shape.
 struct Region {
   std::vector<int64_t> starts, steps;
   bool operator==(const Region&) const = default;
@@ -103,8 +106,9 @@ struct Along {
   bool operator==(const Along&) const = default;
 };
 
-/// Position `o` of the output reads `o * stride + tap * dilation - pad`. The padding at the end
-/// follows from the shapes.
+/// The geometry of a convolution or pooling, with one entry for each spatial axis. Output position
+/// `o` reads the input at `o * stride + tap * dilation - pad`. The padding at the end follows from
+/// the shapes.
 struct Window {
   std::vector<int64_t> kernel, strides, dilations, pads;
   int64_t groups = 1;
@@ -123,21 +127,24 @@ struct Normalization {
   bool operator==(const Normalization&) const = default;
 };
 
+/// How attention computes its scores. The formula is in builders/attention.hpp.
 struct Scoring {
   double scale = 1;
   double fill = 0;                 // The score of a key that is not visible.
-  bool zero_if_undefined = false;  // For a query whose scores are all minus infinity.
+  bool zero_if_undefined = false;  // A query whose scores are all -inf gives 0, and not NaN.
   bool is_plain = false;           // It has no mask, bias or dropout.
-  bool may_drop = true;
+  bool may_drop = true;            // False if the dropout ratio is known to be 0.
   bool operator==(const Scoring&) const = default;
 };
 
-/// Both have four gates, and the rows of the recurrent weight feed the first of them.
+/// Both cells have four gate blocks, in the orders below. The recurrent weight feeds all four of an
+/// LSTM's, and the first three of a GRU's.
 enum class CellKind : uint8_t { Lstm, Gru };
 
 namespace gate {
 enum OfLstm : uint8_t { Input, Output, Forget, Candidate };
-/// Memory is what the reset gate scales. The input's part of the candidate comes last here too.
+/// Memory is the recurrent part of the candidate, which the reset gate scales. The input's part is
+/// the fourth block, at the index of the LSTM's Candidate.
 enum OfGru : uint8_t { Memory, Update, Reset };
 }  // namespace gate
 
@@ -155,24 +162,26 @@ struct Bounds {
 /// Fills contiguous results from contiguous operands. It must be safe on any operand values.
 using HostKernel = std::function<void(std::span<const Tensor>, std::span<const Tensor>)>;
 class Value;
-/// From the operands, the results and the results' gradients, the operands' gradients.
+/// Builds the operands' gradients from (operands, results, the results' gradients).
 using HostGradient = std::function<std::vector<Value>(
     const std::vector<Value>&, const std::vector<Value>&, const std::vector<Value>&)>;
+/// An operation that plain C++ computes on the CPU.
 struct Host {
   HostKernel kernel;
   HostGradient gradient{};
-  /// All tensors share this many first axes, whose items are independent. Then any thread may call
-  /// the kernel for some items, with those axes as one, and it must not fail.
+  /// The number of leading batch axes that all tensors share. If it is positive, any thread may
+  /// call the kernel on a part of the batch, with those axes flattened into one, and it must not
+  /// fail.
   int batch_rank = 0;
 };
 using HostFunction = std::shared_ptr<const Host>;
 
-/// Exchanges state with other replicas while a program goes on. Neither call can fail.
+/// All-reduces gradient buckets with other replicas while a program runs. Neither call can fail.
 class BucketSender {
  public:
   virtual ~BucketSender() = default;
   virtual void send(int bucket) = 0;
-  /// Is called after each step, from the first Send on.
+  /// Is called after each launch, from the first Send on.
   virtual void progress() = 0;
 };
 
@@ -198,7 +207,7 @@ struct Node {
   std::vector<Type> types;  // Of its results, whose ids follow one another.
   ValueId first_result = 0;
   Phase phase = Phase::Forward;
-  std::shared_ptr<const std::string> origin;  // What it was built for, in the user's terms.
+  std::shared_ptr<const std::string> origin;  // Its source for messages, such as an ONNX node.
   bool withdrawn = false;                     // An effect that another has replaced.
 
   template <class T>
@@ -208,12 +217,12 @@ struct Node {
   bool is(ScalarOp scalar) const { return op == Op::Elementwise && get<ScalarOp>() == scalar; }
 };
 
-/// Where a view's elements lie, given where its operand's do.
+/// A view's strides, and its offset from its operand's first element.
 struct Placement {
   Strides strides;
   int64_t offset = 0;
 };
-/// Nothing for a Reshape that needs a copy.
+/// Places a view whose operand has `shape` and `strides`. Empty for a Reshape that needs a copy.
 std::optional<Placement> place_view(const Node& view, const Shape& shape, const Strides& strides);
 Placement place_region(const Region& region, const Strides& strides);
 

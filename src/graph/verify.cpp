@@ -1,4 +1,4 @@
-// The rules that builders and transforms must keep.
+// The type and shape invariants of each primitive.
 #include "graph/verify.hpp"
 
 #include "core/fail.hpp"

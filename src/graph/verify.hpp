@@ -1,4 +1,4 @@
-// The graph verifier, which finds faults of the compiler itself.
+// The graph verifier, which catches bugs in builders and passes.
 #pragma once
 
 #include "graph/graph.hpp"

@@ -1,4 +1,8 @@
-// Each rewrite finds something else to put in the lanes: neighbours, phases or the other channels.
+// Images are NHWC, and weights are [taps..., channels / groups, filters]. Each rewrite fills the
+// SIMD lanes with something else:
+// - Neighbours: adjacent output positions.
+// - mirrored: the positions within one stride (the phases) of a data gradient.
+// - with_roles_exchanged and by_channels: the input channels.
 #include "passes/few_filters.hpp"
 
 #include <algorithm>
@@ -12,16 +16,19 @@ namespace {
 constexpr int64_t kFewestPositions =
     4096;  // With fewer, the rewritten weights cost more than they save.
 
-/// The window grows to cover its neighbours', and each gets a copy of the weights among zeros.
+/// Computes `count_` adjacent outputs along the last spatial axis as one position with
+/// count_ * filters channels. The joined window covers all of their windows, and its weight holds a
+/// shifted copy of the original for each of them, padded with zeros.
 class Neighbours {
  public:
-  /// `result` is an image that `window` makes.
+  /// `result` is the shape of the convolution's output.
   Neighbours(const Window& window, const Shape& result, int64_t lanes)
       : window_(window), joined_(window), result_(result), shape_(result) {
     const int64_t filters = result.back(), taps = window.kernel.back();
     const int64_t stride = window.strides.back();
     if (window.dilations.back() != 1) return;
     for (int64_t count = 2; count * filters <= lanes; ++count) {
+      // The joined window must have at most 3/4 of the taps of the separate ones.
       const bool gains = 4 * (taps + (count - 1) * stride) <= 3 * taps * count;
       if (gains && result.end()[-2] % count == 0) count_ = count;
     }
@@ -55,6 +62,7 @@ class Neighbours {
   }
 
  private:
+  /// Where each copy of the weight lies within the joined weight.
   Regions places() const {
     Regions regions(count_, whole_region(window_.rank() + 2));
     for (int64_t i = 0; i < count_; ++i) {
@@ -69,8 +77,9 @@ class Neighbours {
   int64_t count_ = 1;
 };
 
-/// The data gradient is a convolution by the mirrored weights, with no stride. The positions within
-/// one stride become its filters.
+/// Computes the data gradient as a forward convolution of stride 1 with flipped weights. Each phase
+/// gets its own filters, and a depth-to-space shuffle then interleaves them. Absent if this does
+/// not apply.
 Value mirrored(Value gradient, Value weight, const Window& window, const Type& type,
                int64_t lanes) {
   const int rank = window.rank();
@@ -107,7 +116,8 @@ Value mirrored(Value gradient, Value weight, const Window& window, const Type& t
   return image;
 }
 
-/// Whether the phases fill vectors that the channels alone would not, with few zeros among them.
+/// Whether phases * channels fills vectors that the channels alone would not, without many zeros in
+/// the weights.
 bool suits_mirroring(const Window& window, const Shape& image, int64_t lanes) {
   int64_t filters = image.back();
   bool is_covered = 4 * filters <= lanes;
@@ -119,7 +129,8 @@ bool suits_mirroring(const Window& window, const Shape& image, int64_t lanes) {
   return is_covered || filters <= lanes;
 }
 
-/// Without strides, the image and the gradient can change roles, which mirrors the taps.
+/// Computes a weight gradient of stride 1 with the image and the output gradient swapped, so that
+/// the lanes hold input channels. The result is then transposed, and its taps are flipped.
 Value with_roles_exchanged(Value image, Value gradient, const Window& window, DType dtype,
                            int64_t lanes) {
   const int64_t channels = image.size(-1), filters = gradient.size(-1);
@@ -136,7 +147,8 @@ Value with_roles_exchanged(Value image, Value gradient, const Window& window, DT
   return weight;
 }
 
-/// Where each group has one filter, that is the sum of a depthwise filter for each channel.
+/// Rewrites a grouped convolution with one filter per group, or one of its gradients, as a
+/// depthwise convolution followed by a sum over each group's channels.
 Value by_channels(const Node& pass, const Values& x) {
   const Type& type = pass.types[0];
   const Shape& weight = pass.op == Op::ConvWeightGrad ? type.shape : x[1].shape();
@@ -179,8 +191,8 @@ Value with_fuller_vectors(const Node& pass, const Values& x, int64_t lanes) {
                              : neighbours.weight_gradient(x[0], x[1], type);
 }
 
-/// Each rewrite needs a narrow image or result, or groups with one filter each. This test spares
-/// most graphs a copy.
+/// A quick test that spares most graphs a copy. Each rewrite needs an image or result with few
+/// channels, or groups with one filter each.
 bool may_gain(const Graph& graph, const Node& node, int64_t lanes) {
   if (!is_product(node.op) || node.op == Op::MatMul) return false;
   const int64_t groups = node.get<Window>().groups;

@@ -1,4 +1,5 @@
-// Wishes for an order flow backwards from readers, and then orders are settled forwards.
+// Two walks. The first propagates preferred layouts backwards, from readers to producers. The
+// second goes forwards, fixes each value's layout and emits the launches.
 #include "passes/layout.hpp"
 
 #include "graph/builders/attention.hpp"
@@ -17,7 +18,8 @@ bool only_moves_unit_axes(Shape a, Shape b) {
   return a == b;
 }
 
-/// The strides under which `node` would read operand `index` without a copy, if it cares.
+/// The strides under which `node` would read operand `index` without a copy, if it cares. `own` is
+/// the preferred layout of the node's result.
 PreferredLayout preference_for_operand(const Graph& graph, const Node& node, size_t index,
                                        const PreferredLayout& own) {
   const Shape& shape = graph.type(node.inputs[index]).shape;
@@ -60,8 +62,8 @@ std::vector<PreferredLayout> find_preferences(const Graph& graph, const std::vec
   return preferences;
 }
 
-/// For each value, whether a reader needs it in memory in its own type. Products can instead round
-/// their weights as they pack them.
+/// For each value, whether a reader needs it materialized in its own type. Matmuls do not, nor do
+/// convolutions for their weights, since they can round a float32 operand as they pack it.
 std::vector<bool> find_needed_whole(const Graph& graph, const std::vector<bool>& live) {
   std::vector<bool> needed(graph.value_count());
   for (size_t index = live.size(); index-- > 0;) {
@@ -75,7 +77,7 @@ std::vector<bool> find_needed_whole(const Graph& graph, const std::vector<bool>&
   return needed;
 }
 
-/// The axis along which neighbours are nearest in memory, or -1.
+/// The axis with the smallest stride, among those longer than 1. It is -1 if there is none.
 int innermost_axis(const View& view) {
   const Axes order = memory_order(view.shape, view.strides);
   const auto found =
@@ -89,9 +91,10 @@ View swap_last_axes(View view) {
   return view;
 }
 
-/// The first of the innermost axes, if a view repeats along them in short runs, and again far
-/// outside. Such are the statistics of groups of channels. Kernels are faster with whole rows of
-/// them. `walked` is the view as coalesced for `order`.
+/// Detects a view that coalesces to [..., rows, groups, run] and is broadcast along both many rows
+/// and a short run, as group norm's statistics are in NHWC. Kernels are faster if the runs are
+/// expanded into whole rows. Returns the position in `order` at which the run's axes begin.
+/// `walked` is the view as coalesced for `order`.
 std::optional<size_t> short_repeats_from(const View& view, const View& walked, const Axes& order) {
   constexpr int64_t kLongestRun = 32, kFewestRows = 16;
   if (walked.shape.size() < 3 || walked.strides.back() != 0 || walked.shape.back() > kLongestRun ||
@@ -103,8 +106,7 @@ std::optional<size_t> short_repeats_from(const View& view, const View& walked, c
   return first;
 }
 
-/// `view` with a single position on each of the first `count` axes of `order` along which it
-/// repeats.
+/// Shrinks to size 1 each broadcast axis of `view` among the first `count` axes of `order`.
 View without_repeats(View view, const Axes& order, size_t count) {
   for (const int axis : std::span(order).first(count)) {
     if (view.strides[axis] == 0) view.shape[axis] = 1;
@@ -112,6 +114,7 @@ View without_repeats(View view, const Axes& order, size_t count) {
   return view;
 }
 
+/// Broadcasts `view` to `shape`.
 View repeated_to(View view, const Shape& shape) {
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (view.shape[axis] == 1) view.strides[axis] = 0;
@@ -120,6 +123,7 @@ View repeated_to(View view, const Shape& shape) {
   return view;
 }
 
+/// The forward walk. `node_` is the current node, and `views_` says where each value lies.
 class Layout {
  public:
   Layout(const Graph& graph, const Target& target)
@@ -167,12 +171,13 @@ class Layout {
 
   void copy(const View& from, const View& to) {
     if (to.size() == 0) return;
-    // In the source's order, the copy can join the step that makes it. Scattered writes would cost
-    // more than that saves.
+    // A copy that loops in the source's order can fuse with the source's producer. But if the
+    // innermost axes differ, the scattered writes would cost more than that saves.
     const View& lead = !from.repeats() && innermost_axis(from) == innermost_axis(to) ? from : to;
     transfer(from, to, memory_order(lead.shape, lead.strides), Combiner::Replace);
   }
 
+  /// Emits a launch that copies or reduces `from` into `to`, looping in `order`.
   void transfer(const View& from, const View& to, const Axes& order, Combiner combiner) {
     Expression& expression = add_launch(Op::Elementwise).expression;
     expression.size = from.size();
@@ -205,7 +210,8 @@ class Layout {
     return preference ? memory_order(type().shape, *preference) : all_axes(type().shape);
   }
 
-  /// The order of the largest operands from `first` on. If they disagree, the wish decides.
+  /// The order of the full-size operands, from index `first` on. If they disagree, the preferred
+  /// order wins if one of them has it, and otherwise the first one's.
   Axes inherited_order(size_t first) const {
     Axes preferred = preferred_order();
     std::optional<Axes> chosen;
@@ -221,7 +227,8 @@ class Layout {
     return chosen.value_or(preferred);
   }
 
-  /// As an expression loads it. As in dense_operand, a copy serves later readers too.
+  /// The operand as an expression that loops in `order` loads it. It is copied first if that access
+  /// would be slow. As in dense_operand, the copy serves later readers too.
   View walked_operand(size_t index, const Axes& order) {
     View& view = views_[node_->inputs[index]];
     View walked = coalesced(view, order);
@@ -234,7 +241,8 @@ class Layout {
   }
 
   void place_elementwise() {
-    // A narrow copy of what is in memory anyway would only add to it.
+    // A bf16/fp16 copy of a weight, input or constant would only take more memory. Its readers
+    // round it as they pack it instead.
     if (node_->is(ScalarOp::Cast) && !needed_whole_[node_->first_result] &&
         is_narrow(type().dtype) && !is_compact(type().dtype) &&
         operand(0).dtype == DType::Float32 && kind_of(operand(0)) != Buffer::Temporary) {
@@ -253,6 +261,8 @@ class Layout {
     add_launch(Op::Elementwise).expression = std::move(expression);
   }
 
+  /// A reduction over short runs (see short_repeats_from) takes two stages: over the rows, and then
+  /// within the runs.
   void place_reduce() {
     View source = operand(0);
     const Axes order = memory_order(source.shape, source.strides);
@@ -313,6 +323,7 @@ class Layout {
                 type().shape,  std::move(place->strides),     source.rounding};
   }
 
+  /// Emits a matmul, convolution or pooling, with the trivial epilogue that stores `product`.
   void add_product(std::vector<View> inputs, const View& product) {
     Launch& launch = add_launch(node_->op);
     launch.inputs = std::move(inputs);
@@ -330,6 +341,7 @@ class Layout {
                          dense_strides(type().shape, preferred_order())};
     const int inner = innermost_axis(preferred);
     result() = temporary(type(), inner >= last - 1 ? preferred_order() : all_axes(type().shape));
+    // A column-major result is computed as C^T = B^T A^T.
     if (inner == last - 1) {
       add_product({swap_last_axes(operand(1)), swap_last_axes(operand(0))},
                   swap_last_axes(result()));
@@ -338,6 +350,7 @@ class Layout {
     }
   }
 
+  /// For kernels whose operands and results are all row-major.
   void place_kernel() {
     std::vector<View> inputs;
     for (size_t i = 0; i < node_->inputs.size(); ++i) inputs.push_back(dense_operand(i));
@@ -357,7 +370,7 @@ class Layout {
 
   /// The kernel takes operands of any strides, and writes rows that may lie anywhere.
   void place_attention() {
-    // A table of relative positions gives a bias whose heads lie innermost.
+    // A gathered relative position bias has its heads innermost. Make its keys contiguous.
     if (View& bias = views_[node_->inputs[Bias]]; bias.shape.back() > 1 &&
                                                   std::abs(bias.strides.back()) > 1 &&
                                                   kind_of(bias) != Buffer::State) {
@@ -429,7 +442,8 @@ class Layout {
       case Op::Output: return place_output();
       case Op::Send: return place_send();
       case Op::Assign:
-        // Through a temporary, so that no write to state has to wait for another.
+        // State is copied to state through a temporary, so that no write to state has to wait for
+        // another.
         return copy(kind_of(operand(1)) == Buffer::State ? copy_of(operand(1)) : operand(1),
                     operand(0));
       default: return is_view(node_->op) ? place_view() : place_kernel();

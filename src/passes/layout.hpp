@@ -1,4 +1,5 @@
-// Giving every value a buffer and an order in memory.
+// Layout assignment: turns a graph into a schedule, by giving every value a buffer and strides. An
+// "order" is a permutation of a value's axes, from the outermost in memory to the innermost.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -6,8 +7,8 @@
 
 namespace onnxgrad::ir {
 
-/// One step for each node of a simplified graph that computes, and copies where a kernel needs
-/// another order. Views become strides. All writes to state come last.
+/// Emits a launch for each computing node of a simplified graph, and a copy wherever a kernel needs
+/// another order. View nodes become strides. All writes to state come last.
 Schedule lay_out(const Graph& graph, const Target& target);
 
 }  // namespace onnxgrad::ir

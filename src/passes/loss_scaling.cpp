@@ -11,13 +11,13 @@
 namespace onnxgrad::ir {
 namespace {
 
-/// What `x` has all and only the elements of.
+/// The value underneath all views of `x` but slices, which would drop elements.
 Value beneath(Value x) {
   while (is_view(x.node().op) && x.node().op != Op::Slice) x = x.operand(0);
   return x;
 }
 
-/// For each value, whether it is only a step within one operator's elementwise formula. Such a
+/// For each value, whether it is only an intermediate of one operator's elementwise formula. Such a
 /// value is no tensor's gradient, and stays in a register as float32.
 std::vector<bool> find_inner_values(const Graph& graph, const std::vector<bool>& live) {
   std::vector<bool> inner(graph.value_count()), read(inner.size());
@@ -69,7 +69,8 @@ Values tracked_gradients(Value scale, const Values& gradients, Tracking tracking
     if (!found.contains(name))
       fail("the loss scale tracks \"{}\", which gets no float16 gradient", name);
   }
-  // The products of a single layer make only the weights' gradients, which are wide.
+  // In a model of one layer, the backward matmuls make only weight gradients, which are float32.
+  // `products` is then empty, so all gradients are tracked.
   if (tracking != Tracking::OnlyProxies)
     chosen.merge(tracking == Tracking::All || products.empty() ? all : products);
   Values values;
@@ -78,7 +79,7 @@ Values tracked_gradients(Value scale, const Values& gradients, Tracking tracking
 }
 
 Value count_large(Graph& graph, const Values& values, double limit) {
-  // A float is below the limit exactly if it is below the first float that is not.
+  // Round the limit up to a float, which changes no float's comparison with it.
   auto rounded = static_cast<float>(limit);
   if (rounded < limit) rounded = std::nextafter(rounded, INFINITY);
   Values counts;

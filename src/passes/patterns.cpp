@@ -1,4 +1,5 @@
-// Attention is matched from its end: each step peels off one optional part.
+// Attention is matched backwards from its last matmul. Each `peel_` function strips one optional
+// part, such as dropout or a scale, and returns the value before it.
 #include "passes/patterns.hpp"
 
 #include "graph/builders.hpp"
@@ -15,7 +16,7 @@ Value scalar_in(Value x) {
   return x.size() == 1 ? reshape(x, {}) : Value();
 }
 
-/// Narrow files often widen for the softmax.
+/// Skips float casts, since bf16/fp16 models often compute the softmax in float32.
 Value peel_casts(Value x) {
   while (x.node().is(ScalarOp::Cast) && is_float(x.operand(0).dtype()) &&
          wide(x.operand(0).dtype()) == wide(x.dtype()) && !is_compact(x.dtype())) {
@@ -24,15 +25,16 @@ Value peel_casts(Value x) {
   return x;
 }
 
-/// The axes before the last two, which count the matrices of all samples and heads.
+/// The batch axes of `x`: all but the last two. They cover both samples and heads.
 Shape heads_of(Value x) { return {x.shape().begin(), x.shape().end() - 2}; }
 
+/// The shape [heads..., rows, columns], with the last two sizes taken from `like`.
 Shape matrices(Shape heads, Value like) {
   heads.insert(heads.end(), like.shape().end() - 2, like.shape().end());
   return heads;
 }
 
-/// The same matrices, counted by other axes. What they repeat within themselves is not copied.
+/// Reshapes the batch axes of `x` to `heads`. A broadcast within the matrices stays a broadcast.
 Value regrouped(Value x, const Shape& heads) {
   if (heads_of(x) == heads) return x;
   const Value distinct = unbroadcast(x);
@@ -43,7 +45,7 @@ Value regrouped(Value x, const Shape& heads) {
   return broadcast_to(moved, matrices(heads, x));
 }
 
-/// Casts, and reshapes that only regroup the heads, as those around a batched product do.
+/// Skips casts, and reshapes that only regroup the batch axes, like those around a batched matmul.
 Value peel_moves(Value x) {
   x = peel_casts(x);
   const bool regroups = x.node().op == Op::Reshape && x.operand(0).rank() >= 2 &&
@@ -51,6 +53,7 @@ Value peel_moves(Value x) {
   return regroups ? peel_moves(x.operand(0)) : x;
 }
 
+/// Matches `select(ratio <= random, x * (1 / (1 - ratio)), 0)`.
 Value peel_dropout(Value x, AttentionInputs& found) {
   if (!x.node().is(ScalarOp::Select) || !x.operand(0).node().is(ScalarOp::LessEqual)) return x;
   const Value drawn = x.operand(0).operand(1);
@@ -67,7 +70,7 @@ Value peel_dropout(Value x, AttentionInputs& found) {
   return peel_moves(x.operand(1).operand(0));
 }
 
-/// `select(is_nan(p), 0, p)` gives zeros where all keys are hidden.
+/// Matches `select(is_nan(p), 0, p)`, which zeroes the rows in which all keys are masked.
 Value peel_nan_guard(Value x, AttentionInputs& found) {
   if (!x.node().is(ScalarOp::Select) || uniform_value(x.operand(1)) != 0) return x;
   const Value probabilities = x.operand(2);
@@ -76,6 +79,7 @@ Value peel_nan_guard(Value x, AttentionInputs& found) {
   return peel_moves(probabilities);
 }
 
+/// Strips multiplications and divisions by constants, and accumulates them in `scale`.
 Value peel_scale(Value x, double& scale, Value (*peel)(Value) = peel_casts) {
   for (;;) {
     x = peel(x);
@@ -89,14 +93,15 @@ Value peel_scale(Value x, double& scale, Value (*peel)(Value) = peel_casts) {
   }
 }
 
-/// The operands of a product, or those that give it as it has been transposed. Absent for all else.
+/// {A, B} such that x = A @ B, if `x` is a matmul, or a transpose or reshape of one. Otherwise both
+/// are absent.
 std::array<Value, 2> factors_of(Value x) {
   const bool is_moved = x.node().op == Op::Transpose || x.node().op == Op::Reshape;
   const Value product = is_moved ? x.operand(0) : x;
   if (product.node().op != Op::MatMul || product.dtype() != product.operand(0).dtype()) return {};
   if (!is_moved) return {x.operand(0), x.operand(1)};
   if (x.node().op == Op::Reshape) {
-    // All heads share their keys. With few queries in each, one tall product is faster.
+    // All heads share their keys. With few queries per head, the single tall GEMM is faster.
     constexpr int64_t kFewestQueries = 32;
     if (product.rank() != 2 || product.size(1) != x.size(-1) || x.size(-2) < kFewestQueries)
       return {};
@@ -111,7 +116,8 @@ std::array<Value, 2> factors_of(Value x) {
   return {transpose(product.operand(first), order), transpose(product.operand(1 - first), order)};
 }
 
-/// A factor that is the same for all keys, such as a head's learned temperature, goes to the query.
+/// Matches Q K^T. A factor that is the same for all keys, such as a head's learned temperature, is
+/// folded into the query.
 bool match_product(Value scores, const Shape& heads, AttentionInputs& found) {
   const bool divides = scores.node().is(ScalarOp::Div);
   for (int side = divides ? 1 : 0; side < 2 && (divides || scores.node().is(ScalarOp::Mul));
@@ -132,8 +138,8 @@ bool match_product(Value scores, const Shape& heads, AttentionInputs& found) {
   return true;
 }
 
-/// Takes scales, masks that select and biases off `scores`, in any order. `found` has those that
-/// come after it, grouped as `heads`.
+/// Strips scales, Select masks and up to `terms` added biases from `scores`, in any order, down to
+/// Q K^T. On entry, `found` holds those that are applied after `scores`, with batch axes `heads`.
 bool match_scores(Value scores, const Shape& heads, AttentionInputs& found, int terms = 3) {
   Scoring& scoring = found.scoring;
   scores = peel_scale(scores, scoring.scale, peel_moves);

@@ -165,8 +165,9 @@ Schedule schedule_graph(std::unique_ptr<Graph> graph, const Target& target, bool
       after_pass(schedule, pass.name, trace.get());
     }
   }
-  // A copy, made now that the graphs are freed. The original lies strewn over the heap that they
-  // took, and a few dozen cached programs like that would halve the speed of compiling.
+  // Return a copy, allocated after the graphs are freed. The original is scattered among their
+  // allocations, and a few dozen cached programs like that would fragment the heap enough to halve
+  // the speed of compiling.
   return std::as_const(schedule);
 }
 

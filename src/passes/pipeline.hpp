@@ -10,6 +10,7 @@
 
 namespace onnxgrad::ir {
 
+/// One entry of the pass list in pipeline.cpp.
 struct Pass {
   enum Need : uint8_t { Required, Optional };
   /// A pass that is called while the graph is built, or by the runtime. The others are called by
@@ -32,8 +33,8 @@ std::span<const Pass> passes();
 /// The passes that ONNXGRAD_SKIP names. A name that is unknown, or of a required pass, is an error.
 std::vector<std::string> skipped_passes();
 
-/// The two switches, as they stood when one program began to compile. A graph without a trace, such
-/// as one that only folds a constant, runs every pass and is not dumped.
+/// ONNXGRAD_DUMP and ONNXGRAD_SKIP, as they were when one program began to compile. A graph without
+/// a trace, such as one that only folds a constant, runs every pass and is not dumped.
 class PassTrace {
  public:
   PassTrace();
@@ -56,8 +57,8 @@ void after_pass(const Graph& graph, std::string_view pass, const Values& roots =
 /// Dumps the schedule. It is also verified if there is a dump, and always in a debug build.
 void after_pass(const Schedule& schedule, std::string_view pass, PassTrace* trace);
 
-/// Runs the passes from "simplify" to "drop-stores". Without `fuses`, each node stays a step of its
-/// own: the optional passes after "layout" are left out.
+/// Runs the passes from "simplify" to "drop-stores". Without `fuses`, each node stays a launch of
+/// its own: the optional passes after "layout" are left out.
 Schedule schedule_graph(std::unique_ptr<Graph> graph, const Target& target, bool fuses);
 
 }  // namespace onnxgrad::ir

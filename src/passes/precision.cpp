@@ -1,5 +1,5 @@
-// Deciding which values go narrow. Since this follows differentiation, no gradient rule knows of
-// it, and an elementwise node may mix float types: they are all computed as float32.
+// One forward walk rebuilds each node and chooses its type. Afterwards, an elementwise node may mix
+// float types, since kernels compute them all in float32.
 #include "passes/precision.hpp"
 
 #include <cmath>
@@ -15,7 +15,11 @@
 namespace onnxgrad::ir {
 namespace {
 
-/// Held values come from products too, but may be out of a narrow type's range.
+/// What the pass has made of a value:
+/// - Plain: this pass does not narrow it.
+/// - Held: it derives from a matmul or convolution, but is held in float32, since it may be out of
+///   the narrow type's range.
+/// - Narrow: it has the narrow type.
 enum class Kind : uint8_t { Plain, Held, Narrow };
 
 struct Rebuilt {
@@ -25,8 +29,8 @@ struct Rebuilt {
 
 bool can_narrow(DType dtype) { return wide(dtype) == DType::Float32 && size_of(dtype) > 1; }
 
-/// For each value, whether it leads to an operand of a node that `matches`, through nodes that
-/// `pass`.
+/// Backward reachability: for each value, whether it flows into a node that `matches`. If `pass` is
+/// given, the path may only cross nodes that it accepts.
 std::vector<bool> leads_to(const Graph& graph, const std::vector<bool>& live,
                            bool (*matches)(const Node&), bool (*pass)(const Node&) = nullptr) {
   std::vector<bool> leads(graph.value_count());
@@ -54,8 +58,8 @@ bool is_one_of(const Node& node, std::initializer_list<ScalarOp> ops) {
   return node.op == Op::Elementwise && contains(ops, node.get<ScalarOp>());
 }
 
-/// `convert` of what `x` is a view of, seen through the same views. So a value and its transpose
-/// share one conversion.
+/// Applies `convert` to the value underneath the views of `x`, and reapplies the views. So a value
+/// and its transpose share one conversion.
 Value beneath_views(Value x, const std::function<Value(Value)>& convert) {
   const Node& node = x.node();
   if (!is_view(node.op) || node.op == Op::Slice) return convert(x);
@@ -63,6 +67,7 @@ Value beneath_views(Value x, const std::function<Value(Value)>& convert) {
   return x.graph().add(node.op, {inner}, {{inner.dtype(), x.shape()}}, node.attributes);
 }
 
+/// Casts to `dtype`, clamping finite values to its range. Infinities and NaN are not clamped.
 Value saturated(Value x, DType dtype) {
   const double largest = largest_finite(dtype);
   x = widen(x);
@@ -88,7 +93,7 @@ class Rewriter {
         learned_(rebuilt_.size()),
         masks_(rebuilt_.size()) {
     const std::vector<bool> live = find_live(graph_, results);
-    // A guard expects exactly what lowering computed.
+    // A guard expects exactly what lowering computed, so its inputs keep their precision.
     decides_ = leads_to(graph_, live, [](const Node& node) { return node.op == Op::Guard; });
     multiplied_ = leads_to(graph_, live, multiplies);
     before_head_ = leads_to(graph_, live, [](const Node& node) {
@@ -118,7 +123,8 @@ class Rewriter {
     return std::ranges::any_of(node_->inputs,
                                [&](ValueId id) { return rebuilt_[id].kind == kind; });
   }
-  /// A gradient that no product reads is on its way to a weight, whose gradient stays wide.
+  /// Narrow, except within the loss, and for a gradient that feeds no matmul or convolution. Such a
+  /// gradient is on its way to a weight, whose gradient stays in float32.
   Kind narrowest() const {
     const bool stays = node_->phase == Phase::Loss ||
                        (node_->phase == Phase::Backward && !multiplied_[node_->first_result]);
@@ -142,7 +148,7 @@ class Rewriter {
       masks_[id] = learned ? has_mask() : is_mask(Value(graph_, id));
       decides = decides || decides_[id];
     }
-    // A forward product that no weight leads to makes positions or angles.
+    // A forward matmul that depends on no weight computes positions or angles, and stays wide.
     const auto fits = [&](ValueId id) { return can_narrow(graph_.type(id).dtype); };
     if (decides) return;
     if (is_product(node.op) && (learned || node.phase == Phase::Backward) &&
@@ -152,7 +158,8 @@ class Rewriter {
     if (changed || (attends && learned && fits(node.inputs[Query]))) rebuild();
   }
 
-  /// Adds the node again, on `operands_`. Results that `narrowed` lists are narrow as well.
+  /// Adds the node again, on `operands_`. Its first result gets `kind` and `dtype`, and the results
+  /// that `narrowed` lists get the narrow type.
   void emit(Kind kind, DType dtype, std::initializer_list<int> narrowed = {}) {
     std::vector<Type> types = node_->types;
     types[0].dtype = dtype;
@@ -176,6 +183,8 @@ class Rewriter {
     });
   }
 
+  /// Narrows the operands of a matmul or convolution. For FP8, each is first multiplied by a
+  /// per-tensor scale, which is divided out of the result. Gradients use E5M2, and the rest E4M3.
   void rebuild_product() {
     if (!how_.eight_bit_products) {
       narrow_operand(0);
@@ -185,7 +194,7 @@ class Rewriter {
     Value scale = scalar(graph_, DType::Float32, 1);
     for (Value& each : operands_) {
       each = beneath_views(each, [&](Value x) {
-        // The backward pass may have joined activations.
+        // Autodiff may have concatenated forward activations, so check the first piece's phase.
         const Value source = x.node().op == Op::Assemble ? x.operand(1) : x;
         const DType dtype =
             source.node().phase == Phase::Backward ? DType::Float8E5M2 : DType::Float8E4M3FN;
@@ -199,7 +208,8 @@ class Rewriter {
     result = {cast(result.value * (1 / scale), type_of(narrowest())), narrowest()};
   }
 
-  /// Whether a value that no weight leads to may be a mask, which no narrow type could hold.
+  /// Whether a value that depends on no weight may be an additive mask, with entries such as -1e9
+  /// that are too large for the narrow type.
   bool is_mask(Value x) const {
     const std::optional<double> number = uniform_value(x);
     return is_float(x.dtype()) && (!number || (std::isfinite(*number) &&
@@ -214,9 +224,11 @@ class Rewriter {
                        (is_one_of(*node_, {Mul, Div}) && std::ranges::any_of(operands_, is_number));
     return keeps && std::ranges::any_of(node_->inputs, [&](ValueId id) { return masks_[id]; });
   }
-  /// After the last product come probabilities, and often their logarithms.
+  /// Whether the node follows the last forward matmul or convolution. There, the values are
+  /// probabilities and often their logarithms, which stay in float32.
   bool is_in_head() const { return !before_head_[node_->first_result]; }
 
+  /// Whether an elementwise result must stay in float32.
   bool is_held() const {
     using enum ScalarOp;
     if (node_->phase == Phase::Backward) return !has_operand(Kind::Narrow);
@@ -238,13 +250,15 @@ class Rewriter {
       return;
     }
     if (op == ScalarOp::Equal && has_operand(Kind::Narrow)) {
-      // A gradient rule may be looking for the operand that became a narrow result.
+      // Gradient rules such as Max's compare an operand with the narrow result, so both sides must
+      // be rounded alike.
       for (Value& x : operands_) x = cast(x, how_.dtype);
     }
     if (!has_operand(Kind::Narrow) && !has_operand(Kind::Held)) return emit(Kind::Plain);
     emit(is_held() ? Kind::Held : narrowest());
   }
 
+  /// If a named value is no longer Plain in the forward pass, its gradient is made narrow.
   void rebuild_proxy() {
     const std::string& name = node_->get<Name>().text;
     if (node_->phase != Phase::Backward && operand(0).kind != Kind::Plain)
@@ -307,9 +321,10 @@ class Rewriter {
   Graph& graph_;
   Narrowing how_;
   std::vector<Rebuilt> rebuilt_;
-  // For each old value: whether state leads to it, and whether it may hold a mask.
+  // For each original value: whether it depends on state, and whether it may hold a mask.
   std::vector<bool> learned_, masks_;
-  // Whether it leads to a guard, to any product, to a forward one, and straight to an index.
+  // Whether it flows into, in this order: a guard, any matmul-like node, a forward one, and a cast
+  // to an integer (through elementwise nodes and views only).
   std::vector<bool> decides_, multiplied_, before_head_, coordinates_;
   std::set<std::string> narrow_proxies_;
   const Node* node_ = nullptr;

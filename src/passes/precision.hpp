@@ -1,4 +1,6 @@
-// Mixed precision, as a rewrite of a graph that already has its backward pass.
+// Automatic mixed precision. It rewrites a graph that already has its backward pass, so gradient
+// rules need not know of it, and weight gradients can stay in float32. "Narrow" means the
+// low-precision float type (bf16 or fp16), and "wide" means float32.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -10,8 +12,9 @@ struct Narrowing {
   bool eight_bit_products;  // Operands of matmuls and convolutions are scaled, and then FP8.
 };
 
-/// Builds `results` anew, with the operands of matmuls and convolutions narrow, and with them what
-/// is computed from their results. Each comes back in the type that it had.
+/// Rebuilds `results` so that the operands of matmuls and convolutions are narrow, as are the
+/// values computed from their results where that is safe. Each result is cast back to its original
+/// type.
 Values narrow(const Values& results, const Narrowing& how);
 
 }  // namespace onnxgrad::ir

@@ -1,5 +1,7 @@
-// Walks the steps with a model of memory. When that is full, it drops the activation that frees the
-// most, for the longest, at the least cost. A dropped one is made again when a step reads it.
+// Simulates the schedule with a memory budget. When memory is full, it greedily evicts the buffer
+// with the lowest
+//   cost of recomputing / (bytes * launches until its next use),
+// and it emits the launches that recompute an evicted buffer when a later launch reads it.
 #include "passes/rematerialize.hpp"
 
 #include <algorithm>
@@ -11,13 +13,15 @@ namespace onnxgrad::ir {
 namespace {
 
 constexpr int kNever = std::numeric_limits<int>::max();
-constexpr double kMostWork = 4;  // Times that of the plain schedule.
+constexpr double kMostWork = 4;  // Limit on the total cost, relative to the original schedule.
 constexpr size_t kNegligible =
-    64;  // A buffer that many times smaller than the largest is just kept.
+    64;  // Buffers this many times smaller than the largest are always kept.
 
+/// A rough cost in FLOPs: a byte of traffic counts as 8, and each launch adds a fixed overhead.
 double cost_of(const Launch& launch) { return flops_of(launch) + 8 * bytes_of(launch) + 1000; }
 
-/// The step with only the plain stores that `keeps`, and with only the code that those need.
+/// A copy of `launch` with only the non-reducing stores whose buffers `keeps` accepts, and without
+/// the code that is then dead.
 template <class Keeps>
 Launch narrowed_to(const Launch& launch, const Keeps& keeps) {
   const Expression& old = launch.expression;
@@ -45,7 +49,8 @@ Launch narrowed_to(const Launch& launch, const Keeps& keeps) {
     }
     for (int& operand : instruction.operands) operand = operand < 0 ? -1 : seen[operand];
     seen[i] = made[i] = code.add(instruction);
-    // Storing a narrow value rounds it for the code that follows too.
+    // Storing a bf16/fp16 value also rounds it for the code that follows. If the store is removed,
+    // a Cast must do that rounding.
     const auto rounded_it = [&](const Store& store) {
       return store.value == i && !store.reduces() && !keeps(store.view.buffer) &&
              store.view.dtype == instruction.dtype;
@@ -58,19 +63,22 @@ Launch narrowed_to(const Launch& launch, const Keeps& keeps) {
   return result;
 }
 
+/// How one buffer is used, and how to recompute it.
 struct Facts {
-  size_t bytes = 0;                // 0 for all that is always there.
-  std::vector<int> writers, uses;  // Steps. Writing is a use.
+  size_t bytes = 0;                // 0 if it is never evicted: small, or not a temporary.
+  std::vector<int> writers, uses;  // Launch indices. A write counts as a use.
   std::vector<Launch> recipe;      // The writers, cut down to this buffer.
   std::vector<int> sources,
       users;  // The buffers that the recipe reads, and those whose recipes read it.
   double cost = 0;
-  int latest = -1;  // The last step before which it can be made again.
+  int latest = -1;  // The last launch before which it can be recomputed, or -1 if it never can.
 
   int last_use() const { return uses.empty() ? -1 : uses.back(); }
 };
 
-/// `overwritten` has, for each buffer, the first step that writes it if it is state.
+/// Works out how `buffer` can be recomputed, and until when: not after an optimizer update has
+/// overwritten a weight that it depends on. `overwritten` holds the first launch that writes each
+/// state buffer.
 void find_recipe(const Schedule& schedule, const std::vector<int>& overwritten, int buffer,
                  std::vector<Facts>& all) {
   Facts& own = all[buffer];
@@ -79,7 +87,7 @@ void find_recipe(const Schedule& schedule, const std::vector<int>& overwritten, 
     const Launch& launch = schedule.launches[writer];
     const Launch& cut =
         own.recipe.emplace_back(narrowed_to(launch, [&](int each) { return each == buffer; }));
-    // Sums are not made again, since their order could differ.
+    // Reductions are not recomputed, since their order of summation could differ.
     const bool is_plain = !cut.expression.stores.empty() ||
                           (launch.expression.stores.empty() && !launch.outputs.empty());
     if (launch.phase >= Phase::Backward || launch.op == Op::HostCall || !is_plain) return;
@@ -124,6 +132,7 @@ std::vector<Facts> find_facts(const Schedule& schedule) {
   return all;
 }
 
+/// The simulation. It builds `result`, and gives up once `spare_work` is negative.
 class Walk {
  public:
   Walk(const Schedule& schedule, size_t budget)
@@ -160,7 +169,9 @@ class Walk {
     std::erase(held_, buffer);
   }
 
-  /// Of making what `buffer` is made of at `time`, and all that is dropped and made of it.
+  /// The indirect cost of evicting `buffer`, followed transitively. Along `sources`, it is that of
+  /// recomputing the inputs that will be gone at `time`. Along `users`, it is that of the evicted
+  /// buffers that are computed from this one.
   double neighbours_cost(int buffer, int time, std::vector<int> Facts::*direction) {
     double cost = 0;
     for (const int other : facts_[buffer].*direction) {
@@ -174,6 +185,7 @@ class Walk {
     return cost;
   }
 
+  /// Evicts buffers until `bytes` more fit the budget, or until none can be evicted.
   void make_room(size_t bytes) {
     while (used_ + bytes > budget_) {
       int chosen = -1;
@@ -212,11 +224,12 @@ class Walk {
     }
   }
 
-  /// If it is a step that runs again, only `wanted` is kept of its results.
+  /// Appends `launch` to the result, after recomputing its evicted inputs. If it is itself a
+  /// recomputation, only the buffer `wanted` is kept of its results.
   void emit(Launch launch, int wanted = -1) {
     std::vector<int> locked;
     const auto lock = [&](const View& view) { ++locks_[locked.emplace_back(view.buffer)]; };
-    // What is not there has a lock before it is made, and nothing that has one is dropped.
+    // Lock each missing input before recomputing it. A locked buffer is never evicted.
     launch.each_read([&](const View& view) {
       if (places_[view.buffer] >= 0) return;
       lock(view);
@@ -248,11 +261,12 @@ class Walk {
   std::vector<Facts> facts_;
   size_t budget_, used_ = 0;
   int now_ = 0, visit_ = 0;
-  std::vector<int> places_;  // For each buffer, the result's that holds it now, or -1.
+  std::vector<int> places_;  // For each original buffer, its current one in `result`, or -1.
+  // Each buffer's lock count and the last `visit_` that reached it, and the resident buffers.
   std::vector<int> locks_, seen_, held_;
 };
 
-/// What was dropped before any step read it need not be stored.
+/// Removes the stores of values that were evicted before any launch read them.
 void drop_needless_stores(Schedule& schedule) {
   std::vector<bool> is_read(schedule.buffers.size());
   for (auto launch = schedule.launches.rbegin(); launch != schedule.launches.rend(); ++launch) {

@@ -1,12 +1,14 @@
-// Fitting a schedule into less memory, by running steps of the forward pass again.
+// Rematerialization (activation checkpointing): fits a schedule into less memory by evicting
+// activations and running their forward launches again when they are needed. It works on the fused
+// schedule, so recomputed values have the same bits.
 #pragma once
 
 #include "passes/schedule/schedule.hpp"
 
 namespace onnxgrad::ir {
 
-/// Tries to keep the temporaries that are alive at once within `budget` bytes, and passes it where
-/// it must. Results keep their bits. Nothing, if it would take several times the work.
+/// Tries to keep the live temporaries within `budget` bytes, and exceeds it where nothing can be
+/// evicted. Returns nothing if the result would take several times the original work.
 std::optional<Schedule> rematerialize(const Schedule& schedule, size_t budget);
 
 }  // namespace onnxgrad::ir

@@ -6,6 +6,7 @@
 namespace onnxgrad::ir {
 namespace {
 
+/// Whether a batched matmul is so small that a fused multiply and sum beats a GEMM kernel.
 bool suits_expression(Value a, Value b, const Target::TinyMatmul& limits) {
   const std::array sizes{a.size(-2), a.size(-1), b.size(-1)};
   const auto ones = std::ranges::count(sizes, 1);

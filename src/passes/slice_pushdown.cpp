@@ -1,4 +1,5 @@
-// Cuts flow backwards while all readers of a value agree. Then the nodes are built again, smaller.
+// A backward walk propagates the demanded range of each value (a Cut) for as long as all its
+// readers demand the same one. A forward walk then rebuilds those nodes with smaller shapes.
 #include "passes/slice_pushdown.hpp"
 
 #include <algorithm>
@@ -10,7 +11,8 @@
 namespace onnxgrad::ir {
 namespace {
 
-/// With `axis` seen as [any, length, inner], the positions from `first` on of the middle one.
+/// The range [first, first + count) of the middle axis, with `axis` viewed as [any, length, inner].
+/// That form survives a reshape which merges the sliced axis with its neighbours.
 struct Cut {
   int axis;
   int64_t length, inner, first, count;
@@ -23,10 +25,11 @@ struct Cut {
   }
 };
 
-/// For each operand. One that has none is needed whole.
+/// One entry for each operand of a node. An operand without a cut is needed whole.
 using Cuts = std::vector<std::optional<Cut>>;
 
-/// That of a slice which keeps at most half of one axis. A longer one would not pay for copies.
+/// The cut that a Slice node makes, if it keeps at most half of one axis. A longer slice would not
+/// pay for the copies.
 std::optional<Cut> cut_made_by(Value sliced) {
   const Shape& whole = sliced.operand(0).shape();
   const Region& region = sliced.node().get<Regions>()[0];
@@ -38,6 +41,7 @@ std::optional<Cut> cut_made_by(Value sliced) {
   return cut;
 }
 
+/// The same cut on the operand of a Reshape, if it falls within a single axis there.
 std::optional<Cut> cut_before_reshape(Value reshaped, Cut cut) {
   const Shape& shape = reshaped.operand(0).shape();
   const Strides strides = row_major(shape);
@@ -50,7 +54,8 @@ std::optional<Cut> cut_before_reshape(Value reshaped, Cut cut) {
   return {};
 }
 
-/// The parts of the operands that make this part of `value`. Empty if there are no such parts.
+/// The cuts of the operands that suffice to compute `cut` of `value`. Empty if the cut cannot be
+/// pushed through this node.
 Cuts cuts_before(Value value, const Cut& cut) {
   const Node& node = value.node();
   Cuts cuts(node.inputs.size());
@@ -74,7 +79,7 @@ Cuts cuts_before(Value value, const Cut& cut) {
       if (from_end < 2) cuts[from_end].reset();
       return cuts;
     case Op::Attention:
-      // Dropout draws by position, so fewer queries would get other numbers.
+      // Dropout's random numbers depend on the element index, so a cut would change its mask.
       if (from_end == 0 || uniform_value(value.operand(Ratio)) != 0) return {};
       if (from_end == 1) cuts[Key] = cuts[Contents] = std::nullopt;
       return cuts;
@@ -82,6 +87,7 @@ Cuts cuts_before(Value value, const Cut& cut) {
   }
 }
 
+/// Applies `cut` to `x`, with views.
 Value part_of(Value x, const Cut& cut) {
   if (x.node().op == Op::Broadcast && x.operand(0).size(cut.axis) == 1)
     return broadcast_to(x.operand(0), cut.of(x.shape()));
@@ -110,12 +116,14 @@ class SlicePusher {
     graph_.phase = phase;
   }
 
+  /// The rebuilt value for `id`. It is sliced here if `cut` was not pushed into its producer.
   Value fetch(ValueId id, const std::optional<Cut>& cut = {}) const {
     const Value made = made_[id] ? made_[id] : Value(graph_, id);
     return !cut || demands_[id].cut ? made : part_of(made, *cut);
   }
 
  private:
+  /// What a value's readers need: `cut` if they all agree on it, and otherwise the whole value.
   struct Demand {
     bool is_read = false;
     std::optional<Cut> cut;
@@ -126,6 +134,7 @@ class SlicePusher {
     own = {true, !own.is_read || own.cut == cut ? cut : std::nullopt};
   }
 
+  /// Chooses the cuts of a node's operands. A node is pinned if an effect depends on it.
   void plan(size_t index, bool is_pinned) {
     const Node& node = graph_.nodes()[index];
     const auto results = std::span(demands_).subspan(node.first_result, node.types.size());
@@ -167,8 +176,8 @@ class SlicePusher {
 
   Graph& graph_;
   std::vector<Demand> demands_;
-  Values made_;              // Absent for a value that stays.
-  std::vector<Cuts> plans_;  // For each node that is needed.
+  Values made_;              // Each value's replacement, or absent.
+  std::vector<Cuts> plans_;  // The operands' cuts, for each live node.
 };
 
 }  // namespace

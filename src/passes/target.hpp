@@ -18,20 +18,19 @@ struct Target {
     int64_t min_batch, max_volume, max_vector_volume;
   } tiny_matmul;
 
-  /// An operand of at least `min_size` elements, whose neighbours lie at least `min_stride` apart,
-  /// is first copied by a blocked transposition. Read in place, each element would cost a cache
-  /// line.
+  /// An operand of at least `min_size` elements, whose innermost stride is at least `min_stride`,
+  /// is first copied by a blocked transpose. Read in place, each element would cost a cache line.
   struct Strided {
     int64_t min_stride, min_size;
   } strided;
 
-  /// A value of fewer elements stays in a cache, so that making it in a prologue saves nothing.
+  /// A value of fewer elements stays in cache, so computing it in a prologue saves nothing.
   int64_t min_prologue_size;
 
-  /// Whether the step's kernel reads its first input about once, and can compute it as it does.
+  /// Whether the launch's kernel reads its first input about once, and can compute it on the fly.
   bool (*takes_prologue)(const Launch&);
 
-  /// `view` must be coalesced.
+  /// Whether `view` is large and strided enough to be copied first. It must be coalesced.
   bool needs_transposing(const View& view) const {
     return view.buffer != kIotaBuffer && view.strides.back() >= strided.min_stride &&
            view.size() >= strided.min_size && !view.repeats();

@@ -1,4 +1,5 @@
-// What the runtime needs from a device.
+// The interface that a backend (CPU or CUDA) implements: memory, a kernel for each launch, and an
+// executor for a whole program.
 #pragma once
 
 #include "passes/target.hpp"
@@ -14,7 +15,7 @@ struct Frame {
   void* const* buffers;
   std::byte* shared_scratch;
   std::byte* worker_scratch;
-  size_t worker_pitch;
+  size_t worker_pitch;  // Bytes from one worker's scratch to the next.
 
   template <class T = std::byte>
   T* at(const ir::View& view) const {
@@ -25,20 +26,23 @@ struct Frame {
   std::byte* scratch_of(int worker) const { return worker_scratch + worker * worker_pitch; }
 };
 
-/// One step, prepared for its shapes. Running it allocates nothing, and only a host call can fail.
+/// One launch, prepared for its shapes. Running it allocates nothing, and only a host call can
+/// fail.
 class Kernel {
  public:
   virtual ~Kernel() = default;
   virtual void run(const Frame& frame) = 0;
 
-  /// Of its algorithm, such as "winograd". Profiles, the report and dumps show it.
+  /// The algorithm's name, such as "winograd". Profiles, the report and dumps show it.
   std::string_view name;
-  /// What the device found of a kernel that it weighed: an obstacle, or an estimate of cycles.
+  /// One candidate kernel that the device considered: why it did not apply, or its estimated
+  /// cycles.
   struct Verdict {
     std::string_view kernel;
     std::variant<const char*, double> finding;
   };
   std::vector<Verdict> verdicts;
+  /// The scratch that it needs: one block for all workers, and one for each.
   size_t shared_bytes = 0;
   size_t worker_bytes = 0;
 };
@@ -69,7 +73,8 @@ class Device {
   virtual std::shared_ptr<void> allocate(size_t bytes) const = 0;
   /// How many workers a kernel prepared now may use.
   virtual int workers() const = 0;
-  /// How many more bytes an arena may have, so that steps need not wait for one another's memory.
+  /// Extra bytes that an arena may use to delay reuse, so that launches need not wait for one
+  /// another's memory.
   virtual size_t slack() const { return 0; }
   virtual ir::Target target() const = 0;
   /// `launch` outlives the kernel.

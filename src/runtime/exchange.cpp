@@ -1,4 +1,4 @@
-// A bucket is scattered in rounds, so that what arrives is added while it is still in cache.
+// A bucket's reduce-scatter goes in rounds, so that received data is added while still in cache.
 #include "runtime/exchange.hpp"
 
 #include <algorithm>
@@ -58,7 +58,7 @@ int Exchange::add(const Tensor& dense, Edges edges) {
   if (round > round_size_) received_ = Tensor(DType::Float64, {round * others});
   round_size_ = std::max(round_size_, round);
   buckets_.push_back({dense, std::move(edges), DeviceCopy(dense, links_ != nullptr)});
-  // The gradients within it then share this mirror.
+  // Create the device copy first, so that the gradients within the bucket share it.
   if (links_) buckets_.back().device_copy.on(links_->queue, false);
   return static_cast<int>(buckets_.size()) - 1;
 }

@@ -1,4 +1,5 @@
-// Summing buckets of floats over the replicas.
+// The all-reduce of gradient buckets over data-parallel replicas, overlapped with the backward
+// pass.
 #pragma once
 
 #include "graph/primitives.hpp"
@@ -12,22 +13,24 @@ using Edges = std::vector<int64_t>;
 
 Edges even_edges(int64_t size, int replicas);
 
-/// Each replica adds up one range of each bucket, always in the same order, and may then pass that
-/// on. So all get the same bits, whatever algorithms MPI chooses. Over links, all get each whole
-/// sum.
+/// A deterministic all-reduce. First comes a reduce-scatter: an all-to-all, after which each
+/// replica sums its range of the bucket in a fixed order. With `gathers`, an all-gather follows. So
+/// all get the same bits, whatever algorithms MPI chooses. With `links`, each whole bucket is
+/// all-reduced among the GPUs instead.
 class Exchange : public ir::BucketSender {
  public:
   Exchange(Replicas& replicas, bool gathers, std::unique_ptr<Links> links = nullptr)
       : replicas_(replicas), gathers_(gathers), links_(std::move(links)) {}
 
-  /// Returns its number. Buckets go in that order, whichever is ready first.
+  /// Registers a contiguous bucket, and returns its index. Buckets are exchanged in that order,
+  /// whichever becomes ready first.
   int add(const Tensor& dense, Edges edges);
 
-  /// Follows a meeting. Until then, `send` does nothing.
+  /// Starts an exchange, and must follow a barrier. Until then, `send` has no effect.
   void open();
   void send(int bucket) override;
   void progress() override;
-  /// Sends the rest as it is, and waits.
+  /// Sends the remaining buckets, ready or not, and waits for all of them.
   void finish();
 
   /// Starts to copy each replica's range of `dense` to all others.
@@ -42,7 +45,7 @@ class Exchange : public ir::BucketSender {
     bool is_ready = false;
   };
 
-  /// Of the part of a replica's range that the round under way is for.
+  /// How many elements of a replica's range the current round covers.
   int64_t count_for(int replica) const;
   void start_round();
   void finish_round();
@@ -55,10 +58,10 @@ class Exchange : public ir::BucketSender {
   int64_t round_size_ = 0;
   bool is_open_ = false, is_scattering_ = false;
   size_t current_ = 0;
-  int64_t done_ = 0;  // Of each range of the current bucket.
+  int64_t done_ = 0;  // Elements of each range of the current bucket that are summed.
 };
 
-/// Meets, and replaces the elements of a float tensor without gaps by their sums.
+/// A barrier, and then an in-place all-reduce of a contiguous float tensor.
 void sum_over(Replicas& replicas, std::string_view purpose, const Tensor& dense);
 void sum_over(Replicas& replicas, std::string_view purpose, std::vector<double>& numbers);
 

@@ -1,4 +1,4 @@
-// The loop that runs a program in the host's memory.
+// The CPU's executor: a loop over the launches that calls kernels and carries out the effects.
 #include <chrono>
 
 #include "core/convert.hpp"
@@ -68,7 +68,7 @@ class HostExecutor : public Executor {
       addresses_[buffer] = arena + offset;
     for (const int index : varying_) {
       const ir::Buffer& buffer = program_.schedule().buffers[index];
-      // A GPU may have newer state.
+      // Call data() on every run, since that downloads state that is newer on a GPU.
       addresses_[index] = (buffer.kind == ir::Buffer::State   ? buffer.tensor
                            : buffer.kind == ir::Buffer::Input ? inputs[buffer.slot]
                                                               : outputs[buffer.slot])
@@ -77,7 +77,7 @@ class HostExecutor : public Executor {
   }
 
   Program& program_;
-  std::vector<int> varying_;
+  std::vector<int> varying_;  // Inputs, outputs and state, which each run binds again.
   std::vector<void*> addresses_;
 };
 

@@ -1,4 +1,4 @@
-// Renumbering steps, and finding equal ones.
+// A launch's buffers are renumbered in order of appearance, so that equivalent launches are equal.
 #include "runtime/kernel_set.hpp"
 
 #include "core/random.hpp"

@@ -1,4 +1,5 @@
-// A program's kernels. Steps that differ only in their buffers share one, which is prepared once.
+// A program's kernels. Launches that differ only in their buffers share one, which is prepared
+// once.
 #pragma once
 
 #include <deque>
@@ -8,7 +9,7 @@
 
 namespace onnxgrad {
 
-/// A kernel, and the schedule's buffer for each of its own.
+/// A kernel and its arguments: `buffers[i]` is the schedule's buffer for the kernel's buffer i.
 struct Call {
   Kernel* kernel = nullptr;
   std::vector<int> buffers;

@@ -1,4 +1,4 @@
-// What replicas on GPUs need from NCCL.
+// The GPU-to-GPU collectives that data-parallel replicas need. NCCL provides them.
 #pragma once
 
 #include "core/device_copy.hpp"
@@ -10,7 +10,7 @@ namespace onnxgrad {
 class Links {
  public:
   virtual ~Links() = default;
-  /// All get the same bits.
+  /// An in-place all-reduce. All replicas get the same bits.
   virtual void start_sum(void* memory, DType dtype, int64_t count) = 0;
   virtual void start_broadcast(void* memory, size_t bytes, int root) = 0;
   virtual bool is_done() = 0;

@@ -1,4 +1,4 @@
-// Lifetimes, in-place reuse, and placement from the largest block down.
+// Liveness analysis and in-place reuse, followed by greedy-by-size offset assignment.
 #include "runtime/memory_plan.hpp"
 
 #include <numeric>
@@ -12,7 +12,7 @@ using ir::Launch;
 using ir::Op;
 using ir::View;
 
-/// Memory that is held from one step to another, both included.
+/// Memory that is held from one launch to another, both included.
 struct Lifetime {
   size_t bytes;
   int first, last;
@@ -24,7 +24,8 @@ bool same_walk(const View& a, const View& b) {
          a.strides == b.strides;
 }
 
-/// Whether the step reads `operand` only in step with its writing of `result`.
+/// Whether the launch reads `operand` only in lockstep with writing `result`, so that the two can
+/// share memory.
 bool reads_in_step(const Launch& launch, const View& operand, const View& result) {
   int reads = 0;
   launch.each_read([&](const View& view) { reads += view.buffer == operand.buffer ? 1 : 0; });
@@ -37,9 +38,10 @@ bool reads_in_step(const Launch& launch, const View& operand, const View& result
   return by_rows && &operand == launch.inputs.data();
 }
 
-/// At any step, the blocks that are held past their end have at most `slack` bytes.
+/// Extends lifetimes to delay reuse. At any launch, the blocks that are held past their real end
+/// total at most `slack` bytes.
 void linger(std::vector<Lifetime>& lifetimes, int launch_count, size_t slack) {
-  std::vector<size_t> freed(launch_count + 1);  // Before each step.
+  std::vector<size_t> freed(launch_count + 1);  // Before each launch.
   for (const Lifetime& lifetime : lifetimes) freed[lifetime.last + 1] += lifetime.bytes;
   std::partial_sum(freed.begin(), freed.end(), freed.begin());
   for (Lifetime& lifetime : lifetimes) {
@@ -48,6 +50,8 @@ void linger(std::vector<Lifetime>& lifetimes, int launch_count, size_t slack) {
   }
 }
 
+/// From the largest block down, gives each the lowest offset that is free throughout its lifetime.
+/// Returns the total size.
 size_t place(std::vector<Lifetime>& lifetimes) {
   std::vector<Lifetime*> waiting;
   for (Lifetime& lifetime : lifetimes) waiting.push_back(&lifetime);

@@ -1,4 +1,5 @@
-// From a graph to kernels.
+// Compiling a graph: run the passes, prepare the kernels, and plan the arena. The arena holds the
+// planned buffers, followed by one scratch block for each worker.
 #include "runtime/program.hpp"
 
 #include <cstring>
@@ -16,8 +17,8 @@ namespace {
 using ir::Op;
 
 constexpr int kMostTries = 200;
-// Up to this, a worker's scratch has one place for all steps, so that it stays in that worker's
-// cache.
+// Per-worker scratch up to this size has the same address in all launches, so that it stays in that
+// worker's cache. Larger scratch is planned like a temporary.
 constexpr size_t kMostKeptScratch = 2 << 20;
 
 }  // namespace
@@ -73,7 +74,8 @@ void Program::prepare(const Device& device, bool in_place, size_t slack) {
 void Program::fit_into(size_t limit, const Device& device, bool in_place) {
   const ir::Schedule plain = schedule_;
   size_t least = arena_bytes();
-  // The budgets do not depend on the limit, so the least that one try finds will fit the next.
+  // The sequence of budgets does not depend on the limit, so the minimum that the error reports is
+  // sure to work as a limit.
   size_t budget = plan_.bytes;
   for (int tries = 0; arena_bytes() > limit; ++tries) {
     budget -= budget / 32;

@@ -1,4 +1,5 @@
-// A compiled graph.
+// A Program is a compiled graph: its schedule, a kernel for each launch, a static memory plan, and
+// the executor that runs them on a device.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -7,7 +8,8 @@
 
 namespace onnxgrad {
 
-/// The memory that programs run in, one at a time. It only grows.
+/// The block of device memory for temporaries, shared by programs that run one at a time. It only
+/// grows, and growing discards its contents.
 class Arena {
  public:
   explicit Arena(const Device& device) : device_(device) {}
@@ -33,8 +35,8 @@ class Program {
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
-  /// Inputs and outputs are contiguous, and of the graph's types. After a miss or an error, no
-  /// state has changed.
+  /// Inputs and outputs are contiguous, and of the graph's types. Returns a Miss if a guard fails.
+  /// After a miss or an error, no state has changed.
   std::optional<Miss> run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                           Arena& arena);
   /// Makes `outputs` fit this program, and keeps the tensors that already do.
@@ -49,25 +51,26 @@ class Program {
   const MemoryPlan& memory_plan() const { return plan_; }
   /// What each guard expects.
   const std::vector<Tensor>& guards() const { return guards_; }
-  /// The schedule, with each step's kernel and why that was chosen.
+  /// The schedule, with each launch's kernel and why that was chosen.
   std::string to_string() const;
   size_t kernel_count() const { return kernels_.size(); }
-  /// Of what the forward pass keeps for the backward pass.
+  /// The size of the activations that the forward pass keeps for the backward pass.
   size_t activation_bytes() const;
   int workers() const { return workers_; }
   size_t arena_bytes() const { return plan_.bytes + workers_ * worker_bytes_; }
 
-  /// While this is not empty, a run adds each step's seconds to it.
+  /// While this is not empty, a run adds each launch's seconds to it.
   std::vector<double> launch_seconds;
 
  private:
-  /// Finds the kernels and the places for `schedule_`.
+  /// Chooses the kernels and plans the memory for `schedule_`.
   void prepare(const Device& device, bool in_place, size_t slack = 0);
+  /// Rematerializes under ever smaller budgets until the arena fits within `limit` bytes.
   void fit_into(size_t limit, const Device& device, bool in_place);
 
   ir::Schedule schedule_;
   KernelSet kernels_;
-  std::vector<Call> calls_;  // For each step. Checks and guards have no kernel.
+  std::vector<Call> calls_;  // For each launch. Checks and guards have no kernel.
   std::vector<Tensor> guards_;
   MemoryPlan plan_;
   std::vector<void*> arguments_;
@@ -82,7 +85,7 @@ ir::Evaluator evaluator_on(const Device& device);
 /// Raises the error of a Check that has seen `value`.
 [[noreturn]] void fail_check(const ir::Launch& launch, double value);
 
-/// Whether the bits of a contiguous tensor lie at `found`.
+/// Whether the memory at `found` equals the contiguous tensor `expected`, bit for bit.
 bool holds(const Tensor& expected, const void* found);
 /// Whether two contiguous tensors have the same type, shape and bits.
 bool identical(const Tensor& a, const Tensor& b);

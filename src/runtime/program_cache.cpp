@@ -8,7 +8,7 @@ namespace onnxgrad {
 namespace {
 
 constexpr size_t kMostPrograms = 64;
-constexpr size_t kMostLaunches = 20000;  // Over all programs, whose size follows their steps.
+constexpr size_t kMostLaunches = 20000;  // In all programs, as a measure of their memory.
 
 }  // namespace
 
@@ -53,9 +53,9 @@ void ProgramCache::run(std::string_view kind, std::span<const Tensor> inputs,
     return guards.size() >= seen.size() &&
            std::equal(seen.begin(), seen.end(), guards.begin(), identical);
   };
-  // Lowering computes a guarded value node by node, on the host. A program can round differently,
-  // and if the value lies on the edge, even a new one misses. It then gets a try without fusion,
-  // for which the device does that computing.
+  // Lowering computes a guarded value node by node, on the host. A compiled program can round
+  // differently, so for a borderline value even a fresh program can fail its guard. The second
+  // attempt is therefore unfused, and lowering computes the value on the device itself.
   for (int compiled = 0;;) {
     if (const auto found = std::ranges::find_if(entries_, agrees); found != entries_.end()) {
       entries_.splice(entries_.begin(), entries_, found);

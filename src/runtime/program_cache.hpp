@@ -1,4 +1,6 @@
-// Compiling on demand: one program for each set of input shapes and each outcome of its guards.
+// An LRU cache of compiled programs, with one for each set of input shapes and each outcome of the
+// guards. When a run fails a guard, the cache finds or compiles the program for the value that the
+// guard saw, and runs that instead.
 #pragma once
 
 #include <list>
@@ -47,7 +49,7 @@ class ProgramCache {
   std::list<Entry> entries_;  // The most recently used first.
 };
 
-/// While it lives, a run leaves each step's time in its program.
+/// While this object exists, each run records its launches' times in `Program::launch_seconds`.
 class Timing {
  public:
   explicit Timing(ProgramCache& cache, bool wanted = true) : cache_(cache) {

@@ -1,4 +1,5 @@
-// Meetings.
+// A barrier is two all-gathers: of the messages' lengths, and then of the messages. Each message is
+// a status byte, the purpose, a newline and the text.
 #include "runtime/replicas.hpp"
 
 #include <algorithm>

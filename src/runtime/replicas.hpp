@@ -1,7 +1,8 @@
-// The processes of one run, and how they stay in step.
+// The processes of a data-parallel run, and how they stay synchronized.
 //
-// They exchange data only right after they have met. A replica that fails tells the others at their
-// next meeting, whichever that is, and all raise. So none waits for one that will never come.
+// Data is exchanged only right after a barrier, at which each replica sends its status and a
+// `purpose` string that names the operation. A replica that fails reports that at the others' next
+// barrier, whichever it is, and all raise an error. So a failure cannot deadlock the rest.
 #pragma once
 
 #include <functional>
@@ -22,16 +23,16 @@ class Replicas {
   int rank() const { return transport_.rank(); }
   int size() const { return transport_.size(); }
 
-  /// Runs `work`, and meets. If it raises on one replica, this raises on all.
+  /// Runs `work`, and then a barrier. If `work` raises on one replica, this raises on all.
   void together(std::string_view purpose, const std::function<void()>& work);
   /// Whether the last failure was only of exceptions other than Error, such as for Ctrl-C.
   bool were_interrupted() const { return were_interrupted_; }
 
-  // The rest is for use within `together`. Replicas that come with different purposes raise.
+  // The rest is for use within `together`. All raise an error if their `purpose` strings differ.
   void barrier(std::string_view purpose);
   /// Returns each replica's text.
   std::vector<std::string> gather(std::string_view purpose, std::string_view text);
-  /// Those of rank 0 replace the others'.
+  /// Overwrites each block of `memory` with rank 0's.
   void broadcast(std::string_view purpose, const std::vector<std::span<char>>& memory);
 
   Transport& transport() { return transport_; }
@@ -43,16 +44,19 @@ class Replicas {
   enum class Status : uint8_t { Well, Failed, Interrupted, Leaving };
 
   explicit Replicas(Transport& transport);
-  /// Returns each replica's text, and sets `fault_` if not all is well.
+  /// The barrier itself. Returns each replica's text, and sets `fault_` if a replica reports a
+  /// failure or another purpose.
   std::vector<std::string> convene(Status status, std::string_view purpose, std::string_view text);
+  /// Reports this replica's failure at a barrier, unless all know of one already.
   void tell(Status status, std::string_view cause);
+  /// Runs at exit: tells the others, and closes the transport.
   void leave();
 
   Transport& transport_;
   std::recursive_mutex mutex_;
-  int process_;
-  double patience_;    // In seconds.
-  std::string fault_;  // That all know of.
+  int process_;        // The process id at creation, to detect a forked child.
+  double patience_;    // The timeout, in seconds.
+  std::string fault_;  // The failure that all replicas know of, or empty.
   bool were_interrupted_ = false, has_ended_ = false;
 };
 

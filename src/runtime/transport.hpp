@@ -1,4 +1,4 @@
-// What replicas need from MPI. A plug-in gives it.
+// The nonblocking collectives that data-parallel replicas need. The MPI plug-in implements them.
 #pragma once
 
 #include <cstddef>
@@ -7,8 +7,9 @@
 
 namespace onnxgrad {
 
-/// Each call starts a collective and returns. All replicas start the same ones on a lane, in the
-/// same order. A failure of MPI itself ends all processes.
+/// Each call starts a collective and returns. A lane is an independent sequence of collectives:
+/// Scattering for `all_to_all`, and Gathering for the others. All replicas must start the same ones
+/// on a lane, in the same order. A failure of MPI itself ends all processes.
 class Transport {
  public:
   enum Lane : uint8_t { Scattering, Gathering, kLanes };
@@ -21,13 +22,15 @@ class Transport {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  /// Each replica is sent its range of `source`, and fills its range of `target`.
+  /// Sends range `sent[r]` of `source` to replica r, and receives from r into `received[r]` of
+  /// `target`.
   virtual void all_to_all(const void* source, Ranges sent, void* target, Ranges received,
                           size_t element_bytes) = 0;
-  /// Each replica's range of `memory` is copied to all others. This and the next are Gathering.
+  /// Copies each replica's range of `memory` to all others, in place.
   virtual void all_gather(void* memory, Ranges ranges, size_t element_bytes) = 0;
+  /// From rank 0.
   virtual void broadcast(void* memory, int bytes) = 0;
-  /// Also moves things along.
+  /// Whether the lane's collectives have all finished. Polling also drives MPI's progress.
   virtual bool is_done(Lane lane) = 0;
 
   /// Whether MPI's thread level lets the calling thread use it, beside threads that do not.

@@ -7,8 +7,8 @@
 
 namespace onnxgrad {
 
-/// The cores that the tightest CPU quota pays for, among the process's own cgroup and those above
-/// it. `root` is where /proc and /sys are found.
+/// The tightest CPU quota of the process's cgroup and its ancestors, rounded up to whole cores.
+/// `root` is where /proc and /sys are found.
 std::optional<int64_t> quota_cores(const std::filesystem::path& root = "/");
 
 }  // namespace onnxgrad

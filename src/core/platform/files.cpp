@@ -154,14 +154,14 @@ void AtomicFile::write(std::string_view bytes) {
 
 void AtomicFile::sync() {
   if (std::fflush(file_) != 0) fail_with_errno();
-  // By its name, since a writer that opened it so may have put another file in its place.
+  // Reopen it by name, since a writer that used `temporary_path` may have replaced the file.
   if (const InputFile written(temporary_); fsync(written.descriptor()) != 0) fail_with_errno();
 }
 
 void AtomicFile::commit() {
   sync();
   if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno();
-  // The new name must last too. Not every file system can sync a folder.
+  // Sync the folder, so that the rename is durable too. Not every file system supports that.
   if (const int folder = open(folder_of(target_).c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
     fsync(folder);
     close(folder);

@@ -57,7 +57,8 @@ class MappedFile {
   std::string_view bytes_;
 };
 
-/// Is written beside its target, which it replaces only in `commit`.
+/// A file that is written under a temporary name beside its target, and renamed over it by
+/// `commit`.
 class AtomicFile {
  public:
   /// What to replace if the target is a symbolic link.
@@ -67,7 +68,7 @@ class AtomicFile {
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
 
-  /// Where the contents lie until then, for writers that open files by name.
+  /// The file's path until `commit`, for writers that open files by name.
   const std::filesystem::path& temporary_path() const { return temporary_; }
   void write(std::string_view bytes);
   /// Puts the contents on disk. After it, `commit` needs no more space.

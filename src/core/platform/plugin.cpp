@@ -11,7 +11,7 @@
 namespace onnxgrad {
 namespace {
 
-/// Of the program, module or library that this is linked into.
+/// The folder of the executable, module or library that this code is linked into.
 std::filesystem::path own_folder() {
   Dl_info info{};
   link_map* object = nullptr;

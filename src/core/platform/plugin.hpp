@@ -1,4 +1,5 @@
-// Parts that are loaded on demand, so that only their users need what they link.
+// Plug-ins: shared libraries that are loaded on demand, so that dependencies such as MPI are needed
+// only by those who use them.
 #pragma once
 
 #include <string>

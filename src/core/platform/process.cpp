@@ -1,4 +1,4 @@
-// For Linux.
+// The Linux implementation.
 #include "core/platform/process.hpp"
 
 #include <fnmatch.h>

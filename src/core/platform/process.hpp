@@ -1,4 +1,4 @@
-// Small questions to the operating system about this process.
+// Process-level services of the operating system: memory use, signals and the terminal.
 #pragma once
 
 #include <cstddef>
@@ -10,18 +10,18 @@ namespace onnxgrad {
 int process_id();
 /// The most memory that has been resident at once.
 size_t peak_resident_bytes();
-/// Asks for leave to use Intel's AMX, whose registers enlarge each signal's frame.
+/// Asks the OS for permission to use Intel's AMX, whose registers enlarge each signal frame.
 bool request_amx();
 
 /// For a command: the first SIGINT, SIGTERM or SIGHUP only sets `was_interrupted`, and a second
 /// kills. A file that grows past the system's limit is then an error, like a full disk.
 void catch_interrupts();
 bool was_interrupted();
-/// For a command whose work should outlive a reader such as `| head`.
+/// Ignores SIGPIPE, for a command whose work should outlive a reader such as `| head`.
 void survive_closed_pipes();
 
 bool is_stderr_a_terminal();
-/// Of standard error's terminal, or 80.
+/// The width of standard error's terminal, or 80.
 size_t terminal_columns();
 
 /// Whether `name` fits a shell's pattern, with `*`, `?` and `[a-z]`.

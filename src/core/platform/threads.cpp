@@ -1,4 +1,4 @@
-// For Linux.
+// The Linux implementation.
 #include "core/platform/threads.hpp"
 
 #include <pthread.h>

@@ -6,12 +6,12 @@
 
 namespace onnxgrad {
 
-/// Those that the process's affinity and the CPU quotas of its cgroups allow. It is at least 1.
+/// The number of cores that the process's affinity and cgroup CPU quotas allow. It is at least 1.
 int usable_cores();
-/// Is equal for processes that may run on the same cores of the same machine.
+/// A key that is equal for processes on the same machine with the same CPU affinity.
 std::string name_of_cores();
 
-/// The one that the calling thread is on.
+/// The core that the calling thread is running on.
 int current_core();
 /// A thread that starts or wakes can share its waker's core for a long time. If the calling thread
 /// is on `core`, this moves it `distance` cores on, and then lets the scheduler move it again.
@@ -21,7 +21,7 @@ void move_away(int core, int distance);
 /// program's own. If the system has no more threads to give, those that exist do all the work.
 void start_threads(const std::function<void()>& start);
 
-/// Has `action` called in the child after each fork.
+/// Registers `action` to run in the child after each fork.
 void in_forked_child(void (*action)());
 
 }  // namespace onnxgrad

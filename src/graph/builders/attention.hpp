@@ -1,4 +1,4 @@
-// Attention as one primitive, which never holds the whole matrix of scores.
+// Fused scaled dot-product attention: one primitive, which never stores the whole score matrix.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -13,11 +13,12 @@ struct AttentionInputs {
   Scoring scoring;
 };
 
-/// The operands of Attention, which AttentionGrad follows with the arriving gradient.
+/// The operand indices of Attention, where Contents is V. AttentionGrad has one more, Arriving,
+/// which is the gradient of the output.
 enum AttentionOperand : uint8_t { Query, Key, Contents, Visible, Bias, RandomKey, Ratio, Arriving };
 
-/// The result of AttentionGrad that follows those three, if it is asked for. It is float32, and as
-/// large as the scores.
+/// The index of AttentionGrad's optional result after dQ, dK and dV. It is float32, and as large as
+/// the scores.
 constexpr size_t kBiasGradient = 3;
 
 Value attention(const AttentionInputs& inputs);

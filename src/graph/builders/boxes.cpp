@@ -51,7 +51,7 @@ Value with_box(Value base, const Box& box, Value piece) {
   if (std::ranges::max(box.region.steps) > kLongestStep) return {};
   Values pieces{piece};
   Regions regions{box.region};
-  // Axis by axis, this narrows to the box, and what it leaves is kept.
+  // `rest` shrinks to the box one axis at a time. The parts that it sheds are kept from `base`.
   Box rest{whole_region(base.rank()), base.shape()};
   for (int axis = 0; axis < base.rank(); ++axis) {
     const auto narrow = [&](int64_t start, int64_t count, int64_t step) {

@@ -1,5 +1,5 @@
-// Constant indices that count evenly, and so mean a slice. Exporters spell `x[:, a:b] = y` that
-// way.
+// Recognises constant gather and scatter indices that are evenly spaced, and so describe a strided
+// slice (a Box). Exporters write `x[:, a:b] = y` that way.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,8 @@
 
 namespace onnxgrad::ir {
 
-/// Constant indices as a broadcast of their distinct ones. An exporter may have folded its Expand.
+/// Rewrites constant indices as a broadcast along the axes on which they repeat, since an exporter
+/// may have constant-folded their Expand.
 Value with_known_repeats(Value indices);
 
 struct Box {
@@ -16,8 +17,8 @@ struct Box {
   Shape shape;
 };
 
-/// What `coordinates` pick from the first axes of `data`, if that is a slice in its own order.
-/// They have one shape, and are within range.
+/// The slice that `coordinates` (one tensor for each leading axis of `data`) select, if they list
+/// its elements in row-major order. They all have one shape, and are within range.
 std::optional<Box> box_of(Value data, const Values& coordinates);
 
 /// `base`, with `piece` in place of a box. Absent if the rest would be cut into too many slices.

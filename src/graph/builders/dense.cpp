@@ -28,8 +28,8 @@ Value as_matrix(Value x) {
   return reshape(x, {element_count(std::span(x.shape()).first(x.rank() - 1)), x.size(-1)});
 }
 
-/// W + A B with a thin A, as LoRA adapts a weight. x W + (x A) B then spares the sum and its
-/// gradient.
+/// Whether `x` is W + A B with a low-rank A B, as in LoRA. Multiplying by W and by A and B
+/// separately then avoids forming that sum and its gradient.
 bool is_low_rank_update(Value x) {
   if (x.rank() != 2 || !x.node().is(ScalarOp::Add) || x.operand(0).type() != x.type()) return false;
   const Value update = x.operand(1);
@@ -47,8 +47,8 @@ bool is_pointwise(const Window& window, const Shape& from, const Shape& to) {
          all(window.pads, 0);
 }
 
-/// Along an axis with a single position, any stride will do. With one as long as the window, each
-/// element of the image is known to meet one tap.
+/// An axis with a single output position can have any stride. Making it as long as the window lets
+/// the kernel see that each input element meets only one tap.
 Window without_overlap(Window window, const Shape& positions) {
   for (int axis = 0; axis < window.rank(); ++axis) {
     if (positions[axis] == 1 && window.dilations[axis] == 1)
@@ -89,7 +89,7 @@ Value matmul(Value a, Value b, DType result) {
   const Shape batch = broadcast_shapes(batch_of(a), batch_of(b));
   const Shape shape = with_matrix(batch, a.size(-2), b.size(-1));
   if (a.size() == 0 || b.size() == 0) return full(a.graph(), {dtype, shape}, 0);
-  // With one right-hand matrix, one tall product does it, and its gradient needs no sum.
+  // If the whole batch shares B, fold the batch into M. B's gradient then needs no extra sum.
   if (!batch.empty() && element_count(batch_of(b)) == 1) {
     return reshape(matmul(as_matrix(a), as_matrix(b), dtype), shape);
   }
@@ -111,7 +111,7 @@ Value conv(Value image, Value weight, const Window& window, const Shape& positio
     return reshape(matmul(as_matrix(image), as_matrix(weight), type.dtype), type.shape);
   }
   if (window.groups > 1 && weight.size(-2) == 1 && weight.size(-1) > window.groups) {
-    // With a copy of its channel for each filter, it is depthwise.
+    // Repeating each input channel once per filter makes this a depthwise convolution.
     Window depthwise = window;
     depthwise.groups = weight.size(-1);
     return conv(repeat_each(image, image.rank() - 1, depthwise.groups / window.groups), weight,

@@ -1,4 +1,5 @@
-// Builders of matrix products and convolutions. Images are channels-last.
+// Builders of matmuls and convolutions. Images are channels-last (NHWC), and weights are [taps...,
+// channels / groups, filters].
 #pragma once
 
 #include "graph/graph.hpp"

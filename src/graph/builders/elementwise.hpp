@@ -14,7 +14,7 @@ inline Value full_like(Value x, double number) { return full(x.graph(), x.type()
 Value iota(Graph& graph, const Shape& shape);
 /// The index along `axis`, in a shape that broadcasts against `like`.
 Value iota_along(Value like, int axis);
-/// 0, 1, ... along the first of `1 + unit_axes` axes.
+/// 0, 1, ..., count - 1, in the shape [count, 1, ...] with `unit_axes` ones.
 Value count_up(Graph& graph, int64_t count, DType dtype = DType::Int64, int unit_axes = 0);
 /// The number that every element of `x` is known to hold, if any.
 std::optional<double> uniform_value(Value x);
@@ -86,7 +86,7 @@ inline Value select(Value condition, Operand a, Operand b) {
 Value pow(Value base, Operand exponent);
 /// As a float32.
 Value power_of_two(Value exponent);
-/// The last step of a norm. Its gradient at zero is zero.
+/// total^(1 / power), the last step of a p-norm. Its gradient at zero is zero.
 Value root_of_sum(Value total, double power);
 Value sign(Value x);
 /// log(1 + exp(x)), without overflow.

@@ -41,8 +41,9 @@ Complex viewed(const Complex& x, const View& view) {
   return {view(x.real), x.imaginary ? view(x.imaginary) : Value()};
 }
 
-/// The largest factor that is small, or else the smallest. Products by tiny matrices are slow, so
-/// the rest is never the smaller.
+/// The radix for length `n`: its largest factor up to kLargestRadix, or else its smallest factor.
+/// Matmuls with tiny matrices are slow, so a split never has radix > n / radix. It returns `n` for
+/// a direct DFT.
 int64_t radix_of(int64_t n) {
   if (n <= kLongestDirect) return n;
   for (int64_t factor = kLargestRadix; factor > 1; --factor) {

@@ -1,4 +1,4 @@
-// The discrete Fourier transform, as products with small matrices.
+// The discrete Fourier transform, as a mixed-radix FFT made of matmuls with small DFT matrices.
 #pragma once
 
 #include "graph/graph.hpp"

@@ -25,8 +25,8 @@ void list_true_positions(Arguments operands, Arguments results) {
   std::fill(position, end, 0);
 }
 
-/// An integer that orders as `key` does. All NaN are equal and the largest, and so are both zeros
-/// equal.
+/// Maps `key` to an unsigned integer with the same ordering. All NaNs are equal and the largest,
+/// and -0 equals +0.
 template <class T>
 uint64_t rank_of(T key) {
   if constexpr (std::is_floating_point_v<T>) {
@@ -40,7 +40,8 @@ uint64_t rank_of(T key) {
   }
 }
 
-/// Sorts by each key from the last to the first. An Entry holds a rank above the place so far.
+/// One stable sort for each column, from the last to the first. An Entry holds the key's rank in
+/// its high half, and the row's current position, which breaks ties, in its low half.
 template <class T, class Entry>
 void sort_rows(const Tensor& rows, const Tensor& result, bool descending) {
   constexpr int kHalf = 4 * sizeof(Entry);
@@ -58,7 +59,7 @@ void sort_rows(const Tensor& rows, const Tensor& result, bool descending) {
       }
       const int64_t wanted = column == 0 ? count : length;
       const auto end = entries.begin() + wanted;
-      if (wanted * 32 <= length) {  // A heap pays only for a few.
+      if (wanted * 32 <= length) {  // A heap pays off only for a few results.
         std::partial_sort(entries.begin(), end, entries.end());
       } else {
         std::nth_element(entries.begin(), end, entries.end());

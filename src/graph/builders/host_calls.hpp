@@ -1,4 +1,5 @@
-// What plain C++ computes, because no other primitive can.
+// Host calls: operations such as sorting that have no form in other primitives, and so run as plain
+// C++ on the CPU.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -11,8 +12,8 @@ Value host_call(const Values& operands, const Type& type, HostKernel kernel, int
 /// The row-major positions of the true elements. A guard fixes how many there are.
 Value true_positions(Value mask);
 
-/// For `rows` of the shape [..., n, width], the numbers of the first `count` in lexicographic
-/// order. NaN is the largest, and equal rows keep their order.
+/// A partial argsort of `rows`, [..., n, width]: the indices of the first `count` rows in
+/// lexicographic order. NaN is the largest, and the sort is stable.
 Value sorted_order(Value rows, int64_t count, bool descending = false);
 
 /// The same bits as another type.

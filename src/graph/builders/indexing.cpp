@@ -62,7 +62,7 @@ Value scatter(Value base, Value indices, Value updates, int axis, Combiner combi
          updates.shape());
   }
   if (updates.size() == 0) return base;
-  // Many small updates would be lost if each sum were rounded to a narrow type.
+  // Many small updates would be lost if each sum were rounded to bf16/fp16.
   const Value result =
       base.graph().add(Op::Scatter, {widen(base), indices, widen(updates)},
                        {{wide(base.dtype()), base.shape()}}, Along{axis, combiner});

@@ -17,7 +17,8 @@ Value gather(Value data, Value indices, int axis);
 /// The opposite of gather: `base`, with `updates` combined into it.
 Value scatter(Value base, Value indices, Value updates, int axis, Combiner combiner);
 
-/// Data with some axes joined into one, and positions along that.
+/// An elementwise gather or scatter, reduced to a one-axis one: `rows` is the data with some axes
+/// flattened into `axis`, and `positions` indexes that axis.
 struct Table {
   Value rows, positions;
   int axis = 0;
@@ -28,9 +29,9 @@ struct Table {
   }
 };
 
-/// For the elements whose `axis` coordinate is `indices`, and whose other coordinates are their
-/// own. The first and last axes stay apart for as long as the indices only repeat along the whole
-/// of them.
+/// The Table for GatherElements and ScatterElements, where `indices` replaces each element's
+/// coordinate along `axis`. Leading and trailing axes over which the indices are merely broadcast
+/// are not flattened, so whole rows move at once.
 Table table_along(Value data, Value indices, int axis);
 /// Picks one element of `data` for each element of `indices`, which has the same rank.
 Value gather_along(Value data, Value indices, int axis);

@@ -1,4 +1,5 @@
-// Class labels, as the losses inside a graph and those of a trainer both take them.
+// Class labels with an ignore index and class weights, shared by ONNX's loss operators and the
+// trainer's losses.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -10,7 +11,7 @@ struct Labels {
   Value valid;    // Not ignored.
   Value weights;  // Of each label's class, and 0 where ignored.
 
-  /// `losses`, weighted. What an ignored label has there does not matter, even if it is NaN.
+  /// Multiplies `losses` by the weights. An ignored label gives 0, even if its loss is NaN.
   Value weigh(Value losses) const;
 };
 

@@ -112,7 +112,8 @@ Normalized norm_definition(Value x, Value scale, Value bias, const Normalization
     center = mean(input, how.axes);
     variance = mean(square(input - center), how.axes);
   } else {
-    // Both moments come from one pass. In float64, their difference loses nothing that float32 has.
+    // One pass computes E[x] and E[x^2]. In float64, the cancellation in E[x^2] - E[x]^2 loses
+    // nothing that float32 has.
     const Value exact = cast(input, DType::Float64);
     const Value first = mean(exact, how.axes);
     center = cast(first, input.dtype());

@@ -32,7 +32,7 @@ bool scale_is_shared(Value scale, const Axes& axes);
 Value softmax_definition(Value x);
 Value log_softmax_definition(Value x);
 ClassLoss cross_entropy_definition(Value logits, Value labels);
-/// Its `y` is wide.
+/// Its `y` is at least float32.
 Normalized norm_definition(Value x, Value scale, Value bias, const Normalization& how);
 
 }  // namespace onnxgrad::ir

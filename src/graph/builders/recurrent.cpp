@@ -48,8 +48,8 @@ Recurred recur(CellKind kind, Value gates, Value recurrence, Value hidden, Value
   return {cast(result, dtype), cast(result.sibling(1), dtype)};
 }
 
-/// A step that does not count gets the `idle` gates, which are wholly open or shut. So they keep
-/// the cell exactly, and get no gradient.
+/// Gives masked time steps the pre-activations `idle`, which saturate the gates to exactly 0 or 1.
+/// So those steps keep the cell exactly, and get no gradient.
 Value idle_unless(Value counts, Value gates, const std::array<double, 4>& idle) {
   if (!counts) return gates;
   Values pieces;

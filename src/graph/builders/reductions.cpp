@@ -37,12 +37,13 @@ Value sum_to(Value x, const Shape& shape) { return sum(x, reduced_axes(x.shape()
 Value log_sum_exp(Value x, const Axes& axes) {
   const Value largest = stop_gradient(reduce(Combiner::Max, x, axes));
   const Value shift = select(abs(largest) < std::numeric_limits<double>::infinity(), largest, 0);
-  // The largest terms are exactly 1. Summed apart, they do not swallow the small ones.
+  // The largest terms are exactly 1. Summing them separately keeps the small terms from being lost
+  // to rounding.
   const Value ones = cast(equal(x, shift), x.dtype());
   return log1p(sum(exp(x - shift) - ones, axes) + (sum(ones, axes) - 1)) + shift;
 }
 
-// Each round takes in what lies twice as far back.
+// A Hillis-Steele scan: log2(n) rounds, each of which shifts twice as far.
 Value cumulative(Value x, int axis, Value (*combine)(Operand, Operand), double neutral,
                  bool reverse, bool exclusive) {
   const auto shifted = [&](int64_t distance) {

@@ -12,12 +12,12 @@ double neutral_element(Combiner combiner, DType dtype);
 Value reduce(Combiner combiner, Value x, const Axes& axes);
 inline Value sum(Value x, const Axes& axes) { return reduce(Combiner::Sum, x, axes); }
 Value mean(Value x, const Axes& axes);
-/// A scalar.
+/// The sum of all elements, as a scalar.
 Value sum_all(Value x);
 /// Undoes a broadcast from `shape`, which has the rank of `x`.
 Value sum_to(Value x, const Shape& shape);
 Value log_sum_exp(Value x, const Axes& axes);
-/// Each element combined with all before it along `axis`, or with all after it.
+/// A prefix scan along `axis`, or a suffix scan if `reverse`.
 Value cumulative(Value x, int axis, Value (*combine)(Operand, Operand), double neutral,
                  bool reverse = false, bool exclusive = false);
 /// The position of the first (or last) maximum or minimum. NaN counts as the extreme.

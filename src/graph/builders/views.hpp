@@ -19,12 +19,12 @@ Value broadcast_to(Value x, const Shape& shape);
 /// What `x` is a broadcast of, or else `x`.
 Value unbroadcast(Value x);
 Value stop_gradient(Value x);
-/// `x`, whose gradient goes to `receiver`.
+/// An identity on `x`, whose gradient goes to `receiver` instead (a straight-through estimator).
 Value pass_gradient(Value x, Value receiver);
-/// `x`, whose gradient a loss scale tracks under `name`.
+/// An identity on `x`, whose gradient loss scaling tracks under `name`.
 Value proxy(Value x, const std::string& name);
 
-/// The region that starts at the origin, with no gaps.
+/// The region that starts at the origin and has step 1 on every axis.
 Region whole_region(int rank);
 Value slice(Value x, const Region& region, const Shape& shape);
 Value slice(Value x, int axis, int64_t start, int64_t count, int64_t step = 1);
@@ -43,11 +43,11 @@ Value stack(const Values& pieces, int axis);
 Value pad(Value x, const std::vector<int64_t>& before, const std::vector<int64_t>& after,
           Value fill);
 Value pad_axis(Value x, int axis, int64_t before, int64_t after, double fill = 0);
-/// Each position of `axis`, `times` in a row.
+/// Repeats each position of `axis` that many times, like numpy.repeat.
 Value repeat_each(Value x, int axis, int64_t times);
-/// `axis` as two, of which the first has `count` positions.
+/// Splits `axis` of size n into [count, n / count].
 Value split_axis(Value x, int axis, int64_t count);
-/// `count` axes from `first` on, as one.
+/// Flattens `count` axes, from `first` on, into one.
 Value join_axes(Value x, int first, int count = 2);
 inline Value flat(Value x) { return reshape(x, {x.size()}); }
 

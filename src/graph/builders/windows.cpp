@@ -39,7 +39,7 @@ Value padded_for(Value image, const Window& window, const Shape& positions, doub
   return pad(image, padding.before, padding.after, scalar(image.graph(), image.dtype(), fill));
 }
 
-/// A copy of each window, as [batch, positions..., taps, channels].
+/// im2col: a copy of each window, as [batch, positions..., taps, channels].
 Value all_windows(Value image, const Window& window, const Shape& positions, double fill) {
   Value x = padded_for(image, window, positions, fill);
   const int rank = window.rank();
@@ -96,7 +96,7 @@ Value sum_tap_terms(const Values& terms, const Window& window, const Shape& posi
 
 Maximum max_pool(Value image, const Window& window, const Shape& positions) {
   const Shape shape = image_shape(image.size(0), positions, image.size(-1));
-  constexpr int64_t kMostTaps = 256;  // The kernel keeps the winner in a byte.
+  constexpr int64_t kMostTaps = 256;  // The kernel stores the argmax in a byte.
   const int64_t taps = element_count(window.kernel);
   if (has_window_kernel(image.dtype(), window) && taps <= kMostTaps && image.size() > 0) {
     const Value value = image.graph().add(Op::MaxPool, {image},

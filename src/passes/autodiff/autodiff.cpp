@@ -1,4 +1,5 @@
-// The backward walk, and the summing of gradients.
+// Walks the nodes in reverse, applies their rules (gradient_rules.cpp), and sums each value's
+// gradient terms.
 #include "passes/autodiff/autodiff.hpp"
 
 #include "graph/builders.hpp"
@@ -8,6 +9,7 @@
 namespace onnxgrad::ir {
 namespace {
 
+/// Whether the bounding boxes of two regions are disjoint.
 bool are_apart(const Region& a, const Shape& a_shape, const Region& b, const Shape& b_shape) {
   for (size_t axis = 0; axis < a_shape.size(); ++axis) {
     const auto span = [&](const Region& region, const Shape& shape) {
@@ -22,8 +24,9 @@ bool are_apart(const Region& a, const Shape& a_shape, const Region& b, const Sha
   return false;
 }
 
-/// A scatter into a large table, as a gather from a small one that has a row for each index and one
-/// of zeros. Whatever reads it then needs no table of its own.
+/// Rewrites a scatter-add into a large table of zeros (an embedding's gradient) as a gather from a
+/// small table, which has one row per index and one row of zeros. The gather fuses into its
+/// readers, so the dense gradient is never stored.
 Value as_gather(Value scattered) {
   Graph& graph = scattered.graph();
   const Value indices = scattered.operand(1);
@@ -43,15 +46,17 @@ bool is_mostly_zeros(Value scattered) {
          scattered.size() >= 32 * scattered.size(0);
 }
 
-/// A product that is larger than its operands, as a weight's gradient from one turn of a loop is.
+/// Whether `term` is a matmul with so small a K that its result is larger than its operands, like a
+/// weight's gradient from one iteration of an unrolled loop.
 bool is_thin_product(Value term) {
   return term.node().op == Op::MatMul && term.rank() == 2 &&
          term.operand(0).size() + term.operand(1).size() < term.size() &&
          term.operand(0).dtype() == term.dtype() && term.operand(1).dtype() == term.dtype();
 }
 
-/// The sum of one value's gradients. Those of slices and gathers are mostly zeros, so they are
-/// kept small until the total is needed. Thin products are joined into deep ones.
+/// Accumulates the gradient terms of one value. Terms from slices and gathers are mostly zeros, so
+/// they stay sparse until the total is needed. Matmuls with a small K are concatenated along K:
+///   A1 B1 + A2 B2 + ... = [A1 A2 ...] [B1; B2; ...].
 class GradientSum {
  public:
   void add(Value term) {
@@ -91,7 +96,7 @@ class GradientSum {
   void add_dense(Value term) { dense_ = dense_ ? dense_ + term : term; }
 
   void add_product(Value term) {
-    constexpr int64_t kDeepEnough = 512;  // More would keep more operands waiting, for no gain.
+    constexpr int64_t kDeepEnough = 512;  // A larger K keeps more operands alive, for no gain.
     products_.push_back(term);
     depth_ += term.operand(1).size(0);
     if (depth_ >= kDeepEnough) join_products();
@@ -133,11 +138,11 @@ class GradientSum {
   Type type_;
   Value dense_;
   Values pieces_, scatters_, products_;
-  int64_t depth_ = 0;
+  int64_t depth_ = 0;  // The total K of `products_`.
   Regions regions_;
 };
 
-/// For each value, whether it varies with a source.
+/// Activity analysis: for each value, whether it depends differentiably on a source.
 std::vector<bool> find_active(const Graph& graph, const Values& sources) {
   std::vector<bool> active(graph.value_count());
   for (const Value source : sources) active[source.id()] = true;

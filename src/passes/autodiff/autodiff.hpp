@@ -1,4 +1,4 @@
-// Reverse-mode differentiation.
+// Reverse-mode automatic differentiation, which appends the backward pass to the same graph.
 #pragma once
 
 #include "graph/graph.hpp"

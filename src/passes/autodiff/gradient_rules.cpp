@@ -1,4 +1,5 @@
-// The gradient of each primitive. At ties and kinks, the choices are PyTorch's.
+// The vector-Jacobian product of each primitive. Throughout, `x` is an operand, `y` the result, and
+// `g` the result's gradient. At ties and non-differentiable points, the choices are PyTorch's.
 #include "passes/autodiff/gradient_rules.hpp"
 
 #include <numbers>
@@ -10,7 +11,8 @@
 namespace onnxgrad::ir {
 namespace {
 
-/// By a known float32 number, it multiplies. A second division is a quarter of GELU's gradient.
+/// g / divisor. In float32, a constant divisor becomes a multiplication by its reciprocal, since
+/// that division would be a quarter of the cost of GELU's gradient.
 Value divided(Value g, Value divisor) {
   const double inverse = 1 / uniform_value(divisor).value_or(NAN);
   const bool multiplies =
@@ -18,8 +20,8 @@ Value divided(Value g, Value divisor) {
   return multiplies ? g * inverse : g / divisor;
 }
 
-/// Whether a square, a power or an absolute value is among the few nodes that lead to `x`, since
-/// the last layer.
+/// Whether `x` derives from a square, a power or an absolute value. The search visits only a few
+/// nodes, and stops at the previous layer.
 bool comes_from_squares(Value x) {
   constexpr size_t kMostVisited = 48;
   Values found{x};
@@ -95,7 +97,8 @@ Value scalar_gradient(Value y, int index, Value g) {
 Value is_zero(Value x) { return cast(equal(x, 0), x.dtype()); }
 Value without_zeros(Value x) { return select(equal(x, 0), 1, x); }
 
-/// The product of all factors but `x`, given the number of zeros and the product of the rest.
+/// The product of all factors but `x`, given how many factors are zero and the product of the
+/// nonzero ones.
 Value other_factors(Value x, Value zeros, Value product) {
   return select(zeros > is_zero(x), 0, product / without_zeros(x));
 }
@@ -169,8 +172,8 @@ void assemble_rule(const Backward& b, Value g) {
   });
 }
 
-// Operand 0's gradient comes first: it reads the weight, which can then be updated by the very
-// kernel that makes its gradient.
+// The rule for matmuls and convolutions. Operand 0's gradient comes first, because it reads the
+// weight. The optimizer's update can then fuse into the kernel that computes the weight's gradient.
 void dense_rule(const Backward& b, Value g) {
   const Node& node = b.result.node();
   const Value x = b.operand(0);
@@ -213,13 +216,14 @@ Value pool_gradient(Value y, Value g) {
   }
 }
 
+/// (softmax(logits) - one_hot(label)) * g, plus softmax(logits) times the log-sum-exp's gradient.
 Value cross_entropy_gradient(const Backward& b) {
   const Value logits = widen(b.operand(0));
   const auto per_row = [](Value x) { return unsqueeze(x, -1); };
   const Value probabilities = exp(logits - per_row(b.result.sibling(1)));
   Value total = full_like(logits, 0);
   if (b.gradients[0]) {
-    // Floats compare faster, and hold any such index exactly.
+    // Floats compare faster, and hold indices up to 2^24 exactly.
     const DType index = logits.size(-1) <= 1 << 24 ? DType::Float32 : DType::Int64;
     const Value hot =
         equal(cast(iota_along(logits, -1), index), cast(per_row(b.operand(1)), index));
@@ -228,6 +232,9 @@ Value cross_entropy_gradient(const Backward& b) {
   return b.gradients[1] ? total + probabilities * per_row(b.gradients[1]) : total;
 }
 
+/// With xhat = (x - mean) / sqrt(variance + epsilon) and h = g * scale,
+///   dx = (h - mean(h) - xhat * mean(h * xhat)) / sqrt(variance + epsilon).
+/// A norm that is not centered omits the terms `mean` and mean(h).
 void norm_rule(const Backward& b) {
   const auto& how = b.result.node().get<Normalization>();
   const Value x = widen(b.operand(0));
@@ -255,6 +262,8 @@ void norm_rule(const Backward& b) {
   });
 }
 
+/// RecurrenceGrad backpropagates through time to the gates. The recurrent weight's gradient is then
+/// the sum over t of d_gates[t]^T h[t - 1], as matmuls.
 void recurrence_rule(const Backward& b) {
   const Value all = b.result;
   const auto arriving = [&](int index) {
@@ -328,7 +337,8 @@ Value first_gradient(const Backward& b, Value g) {
     case Op::SumPool:
     case Op::SumPoolGrad: return pool_gradient(y, g);
     case Op::Softmax: {
-      // A row that is wholly masked is NaN. If the graph discards it, it must not come back here.
+      // A fully masked row is NaN. If the graph discards it, so that g is 0, the NaN must not leak
+      // into the gradient.
       const Value shares = select(equal(g, 0), select(equal(y, y), widen(y), 0), widen(y));
       return (widen(g) - sum(widen(g) * shares, last)) * shares;
     }

@@ -1,12 +1,14 @@
-// What the gradient rule of a primitive works with.
+// The interface between the backward walk and each primitive's vector-Jacobian product.
 #pragma once
 
 #include "graph/graph.hpp"
 
 namespace onnxgrad::ir {
 
+/// What the rule for one node is given. `active` marks the values that need a gradient, and
+/// `receive(value, gradient)` adds a term to a value's gradient.
 struct Backward {
-  Value result;      // The node's first.
+  Value result;      // The node's first result.
   Values gradients;  // For each result. Some may be absent.
   const std::vector<bool>& active;
   std::function<void(Value, Value)> receive;

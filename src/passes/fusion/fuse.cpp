@@ -1,4 +1,5 @@
-// Inlining and merging of expressions.
+// Inlining moves a producer's code down into its readers. Merging moves a launch (the guest) up
+// into the expression of an earlier one (the host).
 #include "passes/fusion/fuse.hpp"
 
 #include <map>
@@ -10,12 +11,14 @@ namespace onnxgrad::ir {
 namespace {
 
 // Inlining keeps a value's operands alive until its reader runs, so these bound memory too.
-constexpr size_t kMostInlined = 40;
-constexpr int kMostInlinedOperands = 4;
-constexpr int kMostRecomputed = 20;
-constexpr size_t kMostMerged = 96;
-constexpr int kFarthestMerge = 32;
+constexpr size_t kMostInlined = 40;      // Instructions.
+constexpr int kMostInlinedOperands = 4;  // Loads that are not broadcasts.
+constexpr int kMostRecomputed = 20;      // Total cost_of a value that several readers recompute.
+constexpr size_t kMostMerged = 96;       // Instructions of host and guest together.
+constexpr int kFarthestMerge = 32;       // How many launches back to look for a host.
 
+/// The relative cost of an instruction. Pow, trigonometric functions and the inverse hyperbolic
+/// ones cost too much to be duplicated.
 int cost_of(const Instruction& instruction) {
   if (instruction.kind != Instruction::Apply) return 0;
   if (instruction.op == ScalarOp::Pow ||
@@ -53,7 +56,8 @@ std::vector<Usage> find_usage(const Schedule& schedule) {
   return usage;
 }
 
-/// Alone, such a copy goes in square blocks. Within other code, it would read single elements.
+/// Whether the expression is only a large transposing copy. It must stay unfused: alone it runs as
+/// a blocked transpose, whereas within other code it would make strided scalar loads.
 bool is_large_transposition(const Expression& expression, const Target& target) {
   return expression.code.size() == 1 && expression.loads.size() == 1 &&
          target.needs_transposing(expression.loads[0]);
@@ -64,7 +68,7 @@ bool should_inline(const Schedule& schedule, const Expression& expression,
   if (expression.stores.empty() || is_large_transposition(expression, target)) return false;
   const Store& store = expression.stores[0];
   const Usage& usage = all[store.view.buffer];
-  // Its tallies go to its first reader, which must still come before they are read.
+  // Its overflow counts move to its first reader, which must run before the counts are read.
   for (const OverflowCount& overflow_count : expression.overflow_counts) {
     if (usage.readers == 0 || usage.first_reader >= all[overflow_count.view.buffer].first_reader)
       return false;
@@ -87,7 +91,8 @@ bool should_inline(const Schedule& schedule, const Expression& expression,
   return cost <= kMostRecomputed && bytes <= size_of(store.view.dtype);
 }
 
-/// The one kind of reduction that a product's kernel can split without races.
+/// Whether the store reduces C[M, N] over M, to one value per column. That is the only reduction
+/// that an epilogue can split among threads without races.
 bool reduces_columns(const View& view, const Launch& host) {
   const View& product = host.product;
   return (host.op != Op::MatMul || product.shape.size() == 2) && view.shape.size() == 2 &&
@@ -119,7 +124,8 @@ bool can_merge(const Launch& host, const Launch& guest, const Target& target) {
   }
   if (code.stores.empty()) return legal && gains;
   const Store& store = code.stores[0];
-  // That would keep the result through the rest of the forward pass.
+  // Hoisting backward work into the forward pass would keep its result alive through the rest of
+  // it.
   if (host.phase == Phase::Forward && guest.phase == Phase::Backward && !store.reduces())
     return false;
   const auto apart = [&](const View& view) { legal = legal && view.buffer != store.view.buffer; };
@@ -133,7 +139,7 @@ bool can_merge(const Launch& host, const Launch& guest, const Target& target) {
          (!store.reduces() || host.op == Op::Elementwise || reduces_columns(store.view, host));
 }
 
-/// The position of an earlier step that `guest` can join, or -1.
+/// The position of an earlier launch that `guest` can join, or -1.
 int find_host(const std::vector<Launch>& launches, const Hazards& hazards, const Launch& guest,
               const Target& target) {
   if (guest.op != Op::Elementwise || guest.expression.stores.size() > 1) return -1;
@@ -191,7 +197,7 @@ void attach_overflow_counts(Schedule& schedule) {
 void inline_gathers(Schedule& schedule) {
   constexpr int64_t kShortestRow = 32;
   const std::vector<Usage> usage = find_usage(schedule);
-  std::map<int, View> picked;  // By the buffer of the copy.
+  std::map<int, View> picked;  // The indexed load that replaces each Gather's output buffer.
   for (Launch& launch : schedule.launches) {
     for (View& load : launch.expression.loads) {
       if (const auto found = picked.find(load.buffer); found != picked.end()) load = found->second;
@@ -241,7 +247,7 @@ void inline_values(Schedule& schedule, const Target& target) {
 }
 
 void merge_launches(Schedule& schedule, const Target& target) {
-  // Twice, since a host may gain the operands of a step only after that step has had its turn.
+  // Two rounds, since a host may acquire a guest's operands only after that guest was considered.
   merge_once(schedule, target);
   merge_once(schedule, target);
 }

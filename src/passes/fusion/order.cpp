@@ -1,4 +1,5 @@
-// List scheduling.
+// Hoisting is list scheduling. Of the launches that are ready, writes to state go first, then the
+// eager ones, and then the rest, each group in its original order.
 #include "passes/fusion/order.hpp"
 
 #include <queue>
@@ -6,6 +7,7 @@
 namespace onnxgrad::ir {
 namespace {
 
+/// Whether a launch should run as soon as its operands are ready.
 bool is_eager(const Launch& launch) {
   constexpr int64_t kSmall = 4096;
   if (launch.phase == Phase::Update || is_effect(launch.op)) return true;
@@ -48,6 +50,7 @@ void delay_large_results(Schedule& schedule) {
     const Buffer& buffer = schedule.buffers[view.buffer];
     return buffer.kind == Buffer::State ? buffer.tensor.bytes() : buffer.bytes;
   };
+  // For each buffer, whether it depends on an input of the program.
   std::vector<bool> varies(schedule.buffers.size());
   const auto reads_varying = [&](const Launch& launch) {
     bool found = false;

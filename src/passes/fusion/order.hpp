@@ -1,11 +1,13 @@
-// Choosing the order of steps.
+// Dependencies between launches, and two passes that reorder launches to shorten the lifetimes of
+// buffers and to bring together those that can fuse.
 #pragma once
 
 #include "passes/schedule/schedule.hpp"
 
 namespace onnxgrad::ir {
 
-/// Follows steps in order, and tells which earlier ones a further step must wait for. Checks and
+/// Tracks read-after-write, write-after-read and write-after-write hazards. `record` takes launches
+/// in order, and `before` lists the recorded ones that another launch must follow. Checks and
 /// guards keep their order, and state is written after all of them: that is the commit point.
 class Hazards {
  public:
@@ -13,7 +15,7 @@ class Hazards {
 
   std::vector<int> before(const Launch& launch) const;
   void record(const Launch& launch, int position);
-  /// The steps that have read a buffer since it was last written.
+  /// The launches that have read a buffer since it was last written.
   const std::vector<int>& readers(int buffer) const { return readers_[buffer]; }
 
  private:
@@ -23,12 +25,12 @@ class Hazards {
   int last_effect_ = -1;
 };
 
-/// Moves to just before its first reader a product that is much larger than its operands, and what
-/// is made of weights alone, such as a dequantized one.
+/// Moves two kinds of launch to just before their first reader: matmuls whose result is much larger
+/// than their operands, and elementwise work on weights alone, such as dequantization.
 void delay_large_results(Schedule& schedule);
 
-/// Moves updates, reductions and small steps as early as they can go. Their operands then die
-/// sooner, and they stand next to the steps that they can join.
+/// Moves updates, reductions and small launches as early as they can go. Their operands then die
+/// sooner, and they stand next to the launches that they can join.
 void hoist_eager_launches(Schedule& schedule);
 
 }  // namespace onnxgrad::ir

@@ -1,4 +1,4 @@
-// One walk finds the makers that all of their readers can take in, and a second moves them.
+// One walk finds the producers that all their readers can take as a prologue. A second moves them.
 #include "passes/fusion/prologues.hpp"
 
 #include "graph/builders/elementwise.hpp"
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kMostMakingOperations = 8;
 
-/// `latest` has, for each buffer, the last large step that it depends on.
+/// `latest` has, for each buffer, the last large launch that it depends on.
 bool can_be_prologue(const Schedule& schedule, const Launch& launch, const std::vector<int>& latest,
                      const Target& target) {
   const Expression& code = launch.expression;
@@ -31,7 +31,7 @@ bool can_be_prologue(const Schedule& schedule, const Launch& launch, const std::
          });
 }
 
-/// For each buffer, the position of the step that can move into its readers, or -1.
+/// For each buffer, the position of the launch that can move into its readers, or -1.
 std::vector<int> find_prologues(const Schedule& schedule, const Target& target) {
   std::vector<int> makers(schedule.buffers.size(), -1), written = makers, latest = makers;
   for (int position = 0; position < std::ssize(schedule.launches); ++position) {
@@ -60,7 +60,8 @@ std::vector<int> find_prologues(const Schedule& schedule, const Target& target) 
   return makers;
 }
 
-/// The value is rounded as it would have been in memory.
+/// Redirects the store to the kernel, as float32. The value is first rounded to its stored type, so
+/// that fusion does not change it.
 Expression as_prologue(Expression code) {
   Store& store = code.stores[0];
   if (store.view.dtype != DType::Float32) {

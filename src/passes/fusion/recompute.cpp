@@ -1,5 +1,6 @@
-// An expression computes the value itself. For other readers, a copy of the step goes ahead of the
-// first, where it can often join a kernel that loads the same operands.
+// A reader that is an expression inlines the producer's code. For other readers, a copy of the
+// producer's launch goes before the first of them, where it can often fuse with a kernel that loads
+// the same operands.
 #include "passes/fusion/recompute.hpp"
 
 namespace onnxgrad::ir {
@@ -9,7 +10,7 @@ constexpr size_t kSmallest = 256 << 10;  // In bytes. Less is not worth a second
 
 bool is_backward(const Launch& launch) { return launch.phase >= Phase::Backward; }
 
-/// For each buffer, the step that can make it again, if any.
+/// For each buffer, the launch that can recompute it, or null.
 using Makers = std::vector<std::unique_ptr<Launch>>;
 
 Makers find_makers(const Schedule& schedule) {
@@ -26,6 +27,7 @@ Makers find_makers(const Schedule& schedule) {
         !code.overflow_counts.empty())
       continue;
     const int buffer = code.stores[0].view.buffer;
+    // An operand is cheap to keep if it is no temporary, is small, or is kept anyway.
     const auto is_at_hand = [&](const View& view) {
       const Buffer& source = schedule.buffers[view.buffer];
       return source.kind != Buffer::Temporary ||

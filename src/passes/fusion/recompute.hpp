@@ -1,11 +1,12 @@
-// Computing activations again, in place of keeping them.
+// Recomputes elementwise activations in the backward pass, so that they need not be kept. Unlike
+// rematerialize.hpp, this needs no memory limit and never repeats a matmul or convolution.
 #pragma once
 
 #include "passes/schedule/schedule.hpp"
 
 namespace onnxgrad::ir {
 
-/// An elementwise result of the forward pass is made anew for the backward pass, if that keeps its
+/// Recomputes an elementwise result of the forward pass if the backward pass keeps its large
 /// operands anyway.
 void recompute_activations(Schedule& schedule);
 

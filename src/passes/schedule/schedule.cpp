@@ -1,4 +1,4 @@
-// Views and expressions.
+// Coalescing of views, and building of expressions with common subexpression elimination.
 #include "passes/schedule/schedule.hpp"
 
 namespace onnxgrad::ir {

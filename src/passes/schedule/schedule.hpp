@@ -1,4 +1,7 @@
-// What a graph becomes once every value has a place: steps that read and write buffers.
+// The low-level IR. A Schedule is an ordered list of kernel launches that read and write buffers
+// through strided views. The layout pass builds it from a graph, the fusion passes rewrite it, and
+// the runtime picks a kernel for each launch. Elementwise work is an Expression: straight-line
+// scalar code that runs as a kernel of its own, or as the prologue or epilogue of another.
 #pragma once
 
 #include <array>
@@ -15,10 +18,11 @@ struct Buffer {
   Tensor tensor;     // Of a constant or state.
 };
 
-/// The first buffer has no memory: each of its elements is its own offset. It also stands for the
-/// place between a prologue and its kernel.
+/// Buffer 0 has no memory: loading from it yields the element's offset, which implements Iota. It
+/// is also the placeholder for the value that a prologue passes to its kernel.
 constexpr int kIotaBuffer = 0;
 
+/// A strided view of a buffer. The offset and the strides are in elements.
 struct View {
   int buffer = -1;
   int64_t offset = 0;
@@ -27,14 +31,15 @@ struct View {
   Strides strides;
   /// For an operand of a matmul or convolution: the kernel rounds it to this type as it packs.
   DType rounding = DType::Undefined;
-  /// For a load of two axes: perhaps the int64 numbers of the rows to read, of `table_rows`.
+  /// Row indices, for a 2-D load with a fused Gather. It is empty, or holds one int64 view that
+  /// selects rows from a table of `table_rows` rows.
   std::vector<View> picks{};
   int64_t table_rows = 0;
 
   int64_t size() const { return element_count(shape); }
-  /// A whole buffer's elements in their own order. Only meaningful once coalesced.
+  /// Whether the view is contiguous from the start of its buffer. Only meaningful once coalesced.
   bool is_plain() const { return offset == 0 && shape.size() == 1 && strides[0] == 1; }
-  /// Without the repeats along axes of stride 0.
+  /// The number of elements, not counting broadcast axes (those of stride 0).
   int64_t distinct_size() const;
   bool repeats() const { return distinct_size() < size(); }
   /// The type whose values a kernel sees.
@@ -42,19 +47,23 @@ struct View {
   bool operator==(const View&) const = default;
 };
 
-/// The same elements, walked in `order`, on as few axes as possible but at least one.
+/// The view with its axes permuted to `order` (outermost first), and then merged wherever the
+/// strides allow. At least one axis remains.
 View coalesced(const View& view, const Axes& order);
 
+/// One scalar operation in SSA form. Its value is named by its index in `Expression::code`.
 struct Instruction {
-  /// Product is what the kernel that owns the expression has just computed.
+  /// Load reads a view, and Apply computes `op`. Product occurs in epilogues, and yields the
+  /// element that the matmul, convolution or pooling has just computed.
   enum Kind : uint8_t { Load, Product, Apply };
   Kind kind = Apply;
   DType dtype = DType::Undefined;
   ScalarOp op = ScalarOp::Cast;
-  std::array<int, 3> operands{-1, -1, -1};  // Earlier instructions, or for a Load its view.
+  std::array<int, 3> operands{-1, -1, -1};  // Earlier instructions. A Load's indexes `loads`.
   bool operator==(const Instruction&) const = default;
 };
 
+/// Writes the result of instruction `value` to `view`.
 struct Store {
   int value;
   View view;
@@ -64,7 +73,7 @@ struct Store {
   bool operator==(const Store&) const = default;
 };
 
-/// Counts, into one int64, the floats that are not smaller in size than `limit`.
+/// Counts the results x of instruction `value` with |x| >= limit, or NaN, into one int64.
 struct OverflowCount {
   int value;
   View view;
@@ -72,9 +81,9 @@ struct OverflowCount {
   bool operator==(const OverflowCount&) const = default;
 };
 
-/// Runs once for each index below `size`. Every view has that many elements, and is walked in
-/// row-major order, so views of different shapes can meet. For each index, all loads come before
-/// all stores.
+/// A fused elementwise loop, whose code runs once for each index below `size`. Every view has that
+/// many elements and is walked in its own row-major order, so the views' shapes may differ. For
+/// each index, all loads come before all stores.
 struct Expression {
   int64_t size = 0;
   std::vector<View> loads;
@@ -82,37 +91,40 @@ struct Expression {
   std::vector<Store> stores;
   std::vector<OverflowCount> overflow_counts;
 
-  /// These return an instruction's number, which is an earlier one's if that is equal.
+  /// These two return the instruction's index. An equal earlier instruction is reused.
   int load(View view);
   int add(const Instruction& instruction);
-  /// Gives the instruction that stands for a view. By default, it is loaded.
+  /// Returns the index of the instruction that supplies a view's values. Fusion uses it to replace
+  /// a load by the code that computes it. A null Loader just loads the view.
   using Loader = std::function<int(View)>;
-  /// Adds the code and loads of another, and returns each of its instructions' new numbers.
+  /// Appends another expression's code and loads, and returns the new index of each instruction.
   std::vector<int> append_code(std::span<const Instruction> source, std::vector<View> views,
                                const Loader& loader = nullptr);
   void append_overflow_counts(std::vector<OverflowCount> more, const std::vector<int>& numbers);
-  /// With its stores and tallies.
+  /// Like `append_code`, but also takes over the stores and overflow counts.
   void append(Expression source, const Loader& loader);
-  /// Whether all it does is to store the product.
+  /// Whether this is the trivial epilogue, which only stores the kernel's result contiguously.
   bool only_stores_product() const;
   bool operator==(const Expression&) const = default;
 };
 
-/// One kernel. Elementwise steps are their expression alone. Matmuls, convolutions and pools hand
-/// their first result to theirs, while it is still in cache.
+/// One kernel launch, or one effect. An Elementwise launch is just its `expression`. For matmul,
+/// convolution and pooling, `expression` is the epilogue: it receives the first result while that
+/// is still in cache, and `outputs` lists only the other results.
 struct Launch {
   Op op = Op::Elementwise;
   Attributes attributes;
   std::vector<View> inputs, outputs;
-  View product;  // Its strides lead from the result's coordinates to the expression's index.
+  View product;  // The first result. Its strides map coordinates to the epilogue's index.
   Expression expression;
-  /// Unless its size is 0, this makes the first input as floats, piece by piece as it is needed.
+  /// Unless its size is 0, this computes the first input as float32, block by block, as the kernel
+  /// needs it.
   Expression prologue;
   Phase phase = Phase::Forward;
   bool commits = false;  // It writes state. This is set only for preparing its kernel.
   std::shared_ptr<const std::string> origin;
 
-  /// A check, a guard, or a user's kernel, which may throw.
+  /// True for checks, guards and host calls, which may run a user's code that throws.
   bool can_fail() const { return (is_effect(op) && op != Op::Send) || op == Op::HostCall; }
 
   template <class Visit>

@@ -1,4 +1,4 @@
-// One walk over the steps, which follows what has been written so far.
+// One walk over the launches, which tracks the buffers that have been written so far.
 #include "passes/schedule/verify.hpp"
 
 #include "core/fail.hpp"

@@ -1,4 +1,4 @@
-// Counting from shapes.
+// The counts follow from shapes alone, whichever kernel runs.
 #include "passes/schedule/work.hpp"
 
 #include "graph/builders/attention.hpp"
@@ -31,7 +31,7 @@ double bytes_of(const Launch& launch) {
     if (view.buffer != kIotaBuffer)
       total += static_cast<double>(view.distinct_size() * size_of(view.dtype));
   };
-  // These touch only the rows that they pick.
+  // Gather and Scatter touch only the indexed rows, and not the whole table.
   if (launch.op == Op::Gather || launch.op == Op::Scatter) {
     add(launch.op == Op::Gather ? launch.outputs[0] : launch.inputs[1]);
     return 2 * total;

@@ -1,13 +1,14 @@
-// How much work a step is, for profiles.
+// FLOP and byte counts of a launch, for profiles and for the cost model of rematerialization.
 #pragma once
 
 #include "passes/schedule/schedule.hpp"
 
 namespace onnxgrad::ir {
 
-/// Multiplications and additions in its products, as their definitions count them.
+/// Multiplications plus additions in the launch's matmuls and convolutions, as the direct algorithm
+/// would need them. Elementwise work is not counted.
 double flops_of(const Launch& launch);
-/// What it reads and writes, each element counted once.
+/// The bytes that the launch reads and writes. A broadcast element counts once.
 double bytes_of(const Launch& launch);
 
 }  // namespace onnxgrad::ir
