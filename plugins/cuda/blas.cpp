@@ -1,4 +1,5 @@
-// cuBLASLt. Its matrices lie by columns, so it is asked for the transpose: c' = b' a'.
+// GEMM through cuBLASLt. The library is column-major and our C is row-major, so it is asked for C^T
+// = B^T * A^T. That is why A and B are swapped in every call.
 #include <cublasLt.h>
 
 #include "driver.hpp"
@@ -41,7 +42,7 @@ class Matmul : public Routine {
     describe(c_, spec.c, spec.batches, spec.rows, spec.columns);
   }
 
-  /// Returns whether there is one.
+  /// Takes the heuristic's first algorithm. Returns false if there is none.
   bool choose_algorithm(const MatmulSpec& spec) {
     cublasLtMatmulPreferenceOpaque_t preference{};
     check_blas(cublasLtMatmulPreferenceInit(&preference), "cublasLtMatmulPreferenceInit");
@@ -50,7 +51,7 @@ class Matmul : public Routine {
                  "cublasLtMatmulPreferenceSetAttribute");
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kLargestBlasWorkspace);
-    // The other ways to join the parts of a split sum round them, or depend on timing.
+    // The other split-K reduction schemes round the partial sums, or are not deterministic.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, spec.b.alignment);

@@ -1,4 +1,4 @@
-// NVRTC.
+// Compiles generated CUDA source to a cubin, with NVRTC.
 #include <nvrtc.h>
 
 #include "driver.hpp"
@@ -11,7 +11,7 @@ void check_nvrtc(nvrtcResult status, const char* call, const std::string& log = 
     throw Error(std::string(call) + " failed: " + nvrtcGetErrorString(status) + log);
 }
 
-/// Products are not fused into sums, so that fusing two steps changes no bit.
+/// FMA contraction is off, so that fusing two launches into one kernel does not change any bit.
 std::vector<std::string> options_for(int architecture) {
   return {"--gpu-architecture=sm_" + std::to_string(architecture), "--std=c++17", "--fmad=false",
           "--minimal", "--no-cache"};

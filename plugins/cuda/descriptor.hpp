@@ -1,4 +1,4 @@
-// A descriptor of cuDNN's graph interface.
+// An RAII wrapper for the backend descriptors of cuDNN's graph API, and cuDNN's error handling.
 #pragma once
 
 #include <cudnn.h>
@@ -7,7 +7,7 @@
 
 namespace onnxgrad::cuda {
 
-/// The Error for a status that says that something is not supported.
+/// Thrown for cuDNN's NOT_SUPPORTED statuses, so that callers can fall back on something else.
 class Unsupported : public Error {
  public:
   using Error::Error;
@@ -23,7 +23,7 @@ inline void check_dnn(cudnnStatus_t status, const char* call) {
   throw Error(text);
 }
 
-/// A handle. It keeps the descriptors that it refers to.
+/// A shared handle to a descriptor. It keeps alive the descriptors that it refers to.
 class Descriptor {
  public:
   using Name = cudnnBackendAttributeName_t;
@@ -58,7 +58,8 @@ class Descriptor {
     return *this;
   }
 
-  /// Returns how many there are. Descriptors to be filled must have been made.
+  /// Reads up to `most` values of an attribute, and returns their count. If the values are
+  /// descriptors, the caller must have created them.
   int64_t read(Name name, Kind kind, int64_t most, void* values) const {
     int64_t count = 0;
     check_dnn(cudnnBackendGetAttribute(get(), name, kind, most, &count, values),

@@ -1,5 +1,6 @@
-// Convolution and attention, each as a graph of one operation. The engine is the first that cuDNN's
-// heuristics name and whose numerics are fit, so no choice depends on timing.
+// Convolution and attention through cuDNN, each as a graph of one operation. The engine is the
+// first in the heuristics' ranking whose numerical notes are acceptable. Nothing is autotuned, so
+// no choice depends on timing.
 #include <numeric>
 
 #include "descriptor.hpp"
@@ -27,6 +28,7 @@ Descriptor tensor_of(const Operand& operand, size_t index, bool is_by_value = fa
       .finish();
 }
 
+/// Whether the configuration's engine has none of the `forbidden` numerical notes.
 bool is_free_of(const Descriptor& configuration, const Notes& forbidden) try {
   const Descriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
   cudnnBackendDescriptor_t filled = engine.get();
@@ -55,7 +57,7 @@ std::vector<Descriptor> configurations_in(const Descriptor& heuristic) {
 
 class Engine : public Routine {
  public:
-  /// `scale` is for a last tensor that is passed by value.
+  /// `scale`, if given, is passed by value as one more tensor after the operands.
   Engine(Stream stream, std::shared_ptr<void>& handle, std::optional<float> scale)
       : stream_(stream), scale_(scale) {
     if (!handle) {
@@ -67,7 +69,7 @@ class Engine : public Routine {
     check_dnn(cudnnSetStream(handle_.get(), stream.handle), "cudnnSetStream");
   }
 
-  /// Returns whether there is one.
+  /// Picks a deterministic engine without the `forbidden` notes. Returns false if there is none.
   bool choose(const Descriptor& operation, Notes forbidden) {
     forbidden.insert(forbidden.end(), {CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC,
                                        CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS});
@@ -110,7 +112,7 @@ class Engine : public Routine {
     plan_.emplace(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
         .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, configuration)
         .set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle_.get());
-    // Heuristics name engines that then refuse, with a status of any kind.
+    // An engine that the heuristics propose may still fail to finalize, with any status.
     if (cudnnBackendFinalize(plan_->get()) != CUDNN_STATUS_SUCCESS) return false;
     int64_t bytes = 0;
     plan_->read(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &bytes);
@@ -124,7 +126,7 @@ class Engine : public Routine {
   std::optional<Descriptor> heuristic_, plan_;
 };
 
-/// The names in one pass of a convolution.
+/// cuDNN's descriptor type and attribute names for one pass of a convolution.
 struct PassNames {
   cudnnBackendDescriptorType_t type;
   Descriptor::Name alpha, beta, window;
@@ -151,7 +153,7 @@ std::unique_ptr<Routine> make_routine(const ConvSpec& spec, Stream stream,
                            : spec.pass == ir::Op::ConvDataGrad ? kDataGradient
                                                                : kWeightGradient;
   auto engine = std::make_unique<Engine>(stream, handle, std::nullopt);
-  // The groups follow from the shapes.
+  // cuDNN infers the group count from the shapes.
   Descriptor window(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR), operation(names.type);
   window.set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
       .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_TYPE_CONVOLUTION_MODE, CUDNN_CROSS_CORRELATION)

@@ -1,4 +1,5 @@
-// The plug-in's entry, and memory, streams, graphs and modules through the driver.
+// The CUDA plug-in's entry point. It implements Gpu with the driver API: memory, streams, graph
+// capture and modules.
 #include "driver.hpp"
 
 #include <algorithm>
@@ -18,7 +19,7 @@ class DriverGpu : public Gpu {
                     attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     if (architecture_ < kOldestArchitecture)
       throw Error(DriverGpu::name() + " is too old: it needs compute capability 8.0 or higher");
-    // It is never released, since loaded functions stay.
+    // The context is never released, since loaded kernels stay until the process ends.
     check(cuDevicePrimaryCtxRetain(&context_, device_), "cuDevicePrimaryCtxRetain");
     const Current current(context_);
     stream_ = make_stream(context_);
@@ -111,7 +112,8 @@ class DriverGpu : public Gpu {
   }
   void mark() override {
     const Current current(context_);
-    // Without the flag, a graph would take the event for an edge, and not record it.
+    // Without the external flag, capture would treat the event as a dependency, and the graph would
+    // not record it.
     const unsigned flags = is_capturing_ ? CU_EVENT_RECORD_EXTERNAL : CU_EVENT_RECORD_DEFAULT;
     check(cuEventRecordWithFlags(mark_.get(), stream_.get(), flags), "cuEventRecordWithFlags");
   }
@@ -187,8 +189,10 @@ class DriverGpu : public Gpu {
   }
 
  private:
+  /// Captures all tasks from one stream. Resetting the stream's capture dependencies before each
+  /// task gives the graph the tasks' own edges, instead of a chain.
   void add_to_graph(std::span<const Task> tasks) {
-    std::vector<std::vector<CUgraphNode>> ends;  // Of each task.
+    std::vector<std::vector<CUgraphNode>> ends;  // The final nodes of each task.
     for (const Task& task : tasks) {
       std::vector<CUgraphNode> before;
       for (const int earlier : task.after)
@@ -223,7 +227,7 @@ class DriverGpu : public Gpu {
   int ordinal_, architecture_ = 0;
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
-  std::shared_ptr<CUstream_st> stream_, side_;
+  std::shared_ptr<CUstream_st> stream_, side_;  // `side_` uploads the inputs.
   std::shared_ptr<CUevent_st> sent_, mark_;
   std::shared_ptr<void> blas_, dnn_;
   bool is_capturing_ = false;

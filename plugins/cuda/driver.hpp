@@ -1,4 +1,4 @@
-// What the files of the plug-in share.
+// Helpers for the CUDA driver API, and the functions that the plug-in's files give one another.
 #pragma once
 
 #include <cuda.h>
@@ -28,7 +28,8 @@ class Current {
   Current& operator=(const Current&) = delete;
 };
 
-/// Releasing can fail only once the context is lost, and then there is nothing left to release.
+/// Wraps a handle in a shared_ptr that releases it with `context` current. Errors are ignored:
+/// releasing can fail only once the context is lost, and then nothing is left to release.
 template <class T, class Release>
 std::shared_ptr<T> owned(CUcontext context, T* handle, Release release) {
   return {handle, [context, release](T* dying) {
@@ -41,13 +42,14 @@ std::shared_ptr<T> owned(CUcontext context, T* handle, Release release) {
 
 std::shared_ptr<CUstream_st> make_stream(CUcontext context);
 std::shared_ptr<CUevent_st> make_event(CUcontext context);
-/// Later work on `waiting` follows the work so far on `other`.
+/// Makes later work on `waiting` wait for the work queued so far on `other`.
 void follow(CUstream waiting, CUstream other, CUevent event);
 
 std::string describe_compiler(int architecture);
 std::string compile_source(const std::string& source, int architecture);
 
-// The context is current for these. A handle is made when it is first needed.
+// Call these with the context current. `handle` caches the library's handle, which is created on
+// first use.
 std::unique_ptr<Routine> make_routine(const MatmulSpec& spec, Stream stream,
                                       std::shared_ptr<void>& handle);
 std::unique_ptr<Routine> make_routine(const ConvSpec& spec, Stream stream,

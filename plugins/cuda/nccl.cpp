@@ -1,4 +1,5 @@
-// NCCL, on a stream of its own, so that sums overlap the rest of the backward pass.
+// Implements Links with NCCL. Collectives run on their own stream, so that the all-reduce of
+// gradients overlaps the rest of the backward pass.
 #include <nccl.h>
 
 #include "driver.hpp"
@@ -20,7 +21,7 @@ class Nccl : public Links {
     group.copy(id.internal, sizeof(id.internal));
     ncclComm_t made = nullptr;
     check_nccl(ncclCommInitRank(&made, size, id, rank), "ncclCommInitRank");
-    // Unlike ncclCommDestroy, this does not wait for the others.
+    // Unlike ncclCommDestroy, ncclCommAbort does not wait for the other ranks.
     communicator_ = owned(stream.context, made, ncclCommAbort);
   }
 

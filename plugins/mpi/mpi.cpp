@@ -1,4 +1,5 @@
-// The plug-in that links MPI.
+// The MPI plug-in, which implements Transport with non-blocking collectives. Each lane has its own
+// communicator. It is loaded on demand, so that the main library does not link MPI.
 #include <mpi.h>
 
 #include <array>
@@ -80,7 +81,7 @@ class Mpi : public Transport {
   }
 
  private:
-  /// MPI reads the ranges until the call is done.
+  /// A pending collective. It owns the counts and offsets, which MPI reads until it completes.
   struct Call {
     Ranges sent, received;
     MPI_Request request = MPI_REQUEST_NULL;

@@ -1,4 +1,4 @@
-// State and large constants have mirrors. Small constants lie together, as do inputs and outputs.
+// Placing buffers on the GPU, and transferring inputs and outputs.
 #include "cuda/bindings.hpp"
 
 #include <cstring>
@@ -8,7 +8,7 @@
 namespace onnxgrad::cuda {
 namespace {
 
-constexpr size_t kLargestPacked = 1 << 14;
+constexpr size_t kLargestPacked = 1 << 14;  // In bytes, for constants that share an allocation.
 
 }  // namespace
 
@@ -115,7 +115,7 @@ bool Bindings::bind(std::span<const Tensor> inputs, std::byte* arena) {
   for (const auto& [buffer, offset] : outputs_)
     addresses_[buffer] = context_.outputs.start() + offset;
   addresses_[evidence()] = context_.outputs.start() + output_bytes_;
-  // A graph holds these two as well.
+  // A CUDA graph has these two built in as well, so the comparison below must cover them.
   addresses_[evidence() + 1] = context_.pinned_outputs.start();
   addresses_[evidence() + 2] = arena;
   send(inputs);

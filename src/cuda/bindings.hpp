@@ -1,4 +1,6 @@
-// Where a program's buffers lie on the GPU, and how inputs and outputs get there and back.
+// Gives each buffer of a program its address on the GPU, and transfers inputs and outputs. State
+// and large constants use device copies of their tensors. Small constants are packed into one
+// allocation, and so are the inputs and the outputs, which then move in one transfer each.
 #pragma once
 
 #include "cuda/context.hpp"
@@ -10,14 +12,17 @@ class Bindings {
  public:
   Bindings(Context& context, const Program& program);
 
-  /// Makes all that can fail for want of memory happen, and starts to send the inputs. Returns
-  /// whether every address is what it was the last time.
+  /// Makes all allocations up front, so that a run cannot fail for want of memory, and starts to
+  /// upload the inputs. Returns whether every address is unchanged since the last call, which a
+  /// captured CUDA graph needs.
   bool bind(std::span<const Tensor> inputs, std::byte* arena);
-  /// Queues the way back of the outputs, and copies them once that is done.
+  /// `fetch_outputs` queues the download to pinned memory. Once that is done, `deliver` copies it
+  /// to the caller's tensors.
   void fetch_outputs() const;
   void deliver(std::span<const Tensor> outputs) const;
 
-  /// One for each buffer, then for what each guard expects, and then the evidence of a failure.
+  /// The address of each buffer, then of each guard's expected value, and then of the evidence: the
+  /// value that a failed check or guard saw. The next two functions give indices into this.
   const std::vector<void*>& addresses() const { return addresses_; }
   int expectation(size_t guard) const { return static_cast<int>(buffers_.size() + guard); }
   int evidence() const { return expectation(program_.guards().size()); }
@@ -39,14 +44,14 @@ class Bindings {
   const Program& program_;
   const std::vector<ir::Buffer>& buffers_;
   std::vector<CopiedTensor> copied_;
-  std::vector<int> inputs_;                      // Of the buffers.
+  std::vector<int> inputs_;                      // Indices into `buffers_`.
   std::vector<std::pair<int, size_t>> outputs_;  // Each buffer, and its offset.
   size_t output_bytes_ = 0, evidence_bytes_ = sizeof(double);
   std::shared_ptr<void> constants_;
   std::vector<void*> addresses_, before_;
   bool borrows_ = false;
-  // A graph holds addresses. So once borrowed inputs have moved, they are copied to a place that
-  // stays.
+  // A CUDA graph has its addresses built in. So once an input that is read in place has changed its
+  // address, this is set, and such inputs are copied to a fixed buffer.
   bool lenders_move_ = false;
 };
 

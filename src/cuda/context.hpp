@@ -1,4 +1,5 @@
-// What the programs of one device share.
+// The state that all programs of one CUDA device share: the stream, the buffers for inputs and
+// outputs, the pending tasks, and a cache of library routines.
 #pragma once
 
 #include "cuda/cuda_device.hpp"
@@ -6,7 +7,7 @@
 
 namespace onnxgrad::cuda {
 
-/// It only grows.
+/// A reusable allocation in device or pinned memory, which only grows.
 struct Room {
   std::shared_ptr<void> memory;
   size_t bytes = 0;
@@ -17,13 +18,15 @@ struct Room {
 struct Context {
   std::shared_ptr<Gpu> gpu;
   Options options;
-  /// An int32: the number, from 1, of the step whose check has failed in this run, or 0.
+  /// An int32 on the GPU: 1 + the index of the launch whose check or guard failed in this run, or
+  /// 0.
   std::shared_ptr<void> status;
   Room pinned_status{};
+  // Data moves through these in order: host to GPU as in Gpu::send, and then back to the host.
   Room pinned_inputs{}, staged_inputs{}, inputs{}, outputs{}, pinned_outputs{};
   TaskList tasks{};  // Running a plan adds to these.
 
-  /// Null if the library has nothing for it.
+  /// The cached routine for a spec, or null if the library has no algorithm for it.
   template <class Spec>
   std::shared_ptr<Routine> routine(const Spec& spec) {
     constexpr size_t kMostKept = 4096;

@@ -1,4 +1,4 @@
-// Opening a GPU, and which plan runs which step.
+// Opens a GPU through the plug-in, and dispatches each launch to the builder of its plan.
 #include "cuda/cuda_device.hpp"
 
 #include <charconv>
@@ -13,6 +13,7 @@ namespace {
 
 using ir::Op;
 
+/// Downloads the operands, runs a C++ function on the host, and uploads its results.
 class HostCall : public Plan {
  public:
   HostCall(Context& shared, const ir::Launch& launch) : Plan(shared, launch), launch_(launch) {
@@ -131,7 +132,7 @@ std::shared_ptr<Gpu> open_gpu(int ordinal, bool is_exact) {
   return std::shared_ptr<Gpu>(reinterpret_cast<OpenGpu>(entry)(ordinal, is_exact));
 }
 
-/// -1 unless all of it is a number.
+/// Parses an integer. Returns -1 unless the whole text is one.
 int ordinal_in(std::string_view text) {
   int number = -1;
   const char* const end = text.data() + text.size();

@@ -1,7 +1,8 @@
-// Runs a program as one graph, or as one between each two steps that the host takes part in.
+// Runs a program on the GPU. Once its addresses repeat, it is replayed as one CUDA graph, or as
+// several if launches need the host (host calls, and sends of gradient buckets).
 //
-// A run returns once its checks have held and its outputs have arrived. The rest of it, which is
-// most of a training step, goes on while the caller makes the next batch and that is sent.
+// A run returns once its checks have passed and its outputs have arrived. The rest of it, which is
+// most of a training step, overlaps with the caller's making and uploading the next batch.
 #include <chrono>
 
 #include "cuda/bindings.hpp"
@@ -10,7 +11,7 @@
 namespace onnxgrad::cuda {
 namespace {
 
-constexpr int kLanes = 8;  // So many kernels of a graph may run at once.
+constexpr int kLanes = 8;  // The most kernels of a graph that may run at once.
 
 class GpuExecutor : public Executor {
  public:
@@ -60,7 +61,8 @@ class GpuExecutor : public Executor {
   }
 
  private:
-  /// The steps up to `end`, which needs the host or is past the last.
+  /// The launches of one CUDA graph. They stop before launch `end`, which needs the host or is past
+  /// the last.
   struct Part {
     size_t end;
     std::function<void()> replay{};
@@ -70,6 +72,8 @@ class GpuExecutor : public Executor {
     return launches_[index].op == ir::Op::HostCall || launches_[index].op == ir::Op::Send;
   }
 
+  /// Builds the kernel for a Check, which tests bounds, or for a Guard, which compares bytes with
+  /// the expected value.
   void add_check(size_t index) {
     const ir::Launch& launch = launches_[index];
     View seen = launch.inputs[0];
@@ -138,8 +142,8 @@ class GpuExecutor : public Executor {
     }
   }
 
-  /// Returns the status. A graph is made only once the addresses repeat, so the libraries have by
-  /// then done all that they do on first use.
+  /// Returns the status word. A graph is captured only once the addresses repeat, so by then the
+  /// libraries have done their lazy initialization.
   int32_t run_parts(bool may_replay) {
     ir::BucketSender* sender = nullptr;
     size_t first = 0;
@@ -167,6 +171,7 @@ class GpuExecutor : public Executor {
     return *static_cast<int32_t*>(context_.pinned_status.memory.get());
   }
 
+  /// Downloads the value that made launch `index` fail. A check throws, and a guard gives a Miss.
   Miss explain(size_t index) {
     const ir::Launch& launch = launches_[index];
     const bool is_guard = launch.op == ir::Op::Guard;
@@ -182,9 +187,9 @@ class GpuExecutor : public Executor {
   Program& program_;
   const std::vector<ir::Launch>& launches_;
   Bindings bindings_;
-  std::vector<std::unique_ptr<Plan>> checks_;  // For each step.
-  std::vector<size_t> guarded_;                // The step of each guard.
-  size_t reported_ = 0;                        // The first step after all checks and outputs.
+  std::vector<std::unique_ptr<Plan>> checks_;  // By launch. Null but for checks and guards.
+  std::vector<size_t> guarded_;                // The launch of each guard.
+  size_t reported_ = 0;                        // The first launch after all checks and outputs.
   std::vector<Part> parts_;
   std::byte* arena_ = nullptr;
 };

@@ -1,4 +1,5 @@
-// The caches. A file on disk is a binary and its checksum, under a digest of all that made it.
+// A cache file holds a checksum and then the cubin. It is named by a digest of the source and of
+// the compiler's version and options.
 #include "cuda/functions.hpp"
 
 #include <mutex>

@@ -1,4 +1,4 @@
-// Generated kernels: compiled once, and kept in the process and on disk.
+// The cache of generated kernels. Each is compiled once with NVRTC, and kept in memory and on disk.
 #pragma once
 
 #include <atomic>
@@ -7,6 +7,8 @@
 
 namespace onnxgrad::cuda {
 
+/// One kernel. Its source is `head`, then the prelude (all of kernels/*.cuh), and then a __global__
+/// function around `body`.
 struct Function {
   std::string head, body;
   std::atomic<void*> loaded = nullptr;
@@ -14,7 +16,7 @@ struct Function {
 
 /// The same text on the same GPU gives the same function, which stays until the process ends.
 Function& function_for(const Gpu& gpu, const std::string& head, const std::string& body);
-/// Compiles those that are not on disk, on all cores.
+/// Loads the functions that are not loaded yet. Those not on disk are compiled in parallel.
 void load_all(Gpu& gpu, std::vector<Function*> functions);
 
 }  // namespace onnxgrad::cuda

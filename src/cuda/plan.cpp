@@ -1,4 +1,4 @@
-// Scratch, and queueing a plan's work.
+// Grids, view helpers and scratch allocation, and turning a plan's actions into tasks.
 #include "cuda/plan.hpp"
 
 #include <bit>
@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kWorkspaceAlignment = 256;
 constexpr int kUnplaced = -1;
 
-/// The first byte of its buffer that a view reaches, and the one after the last.
+/// The half-open byte range that a view spans in its buffer.
 std::pair<int64_t, int64_t> bytes_of(View view) {
   if (view.size() == 0) return {0, 0};
   if (!view.picks.empty()) view.shape[0] = view.table_rows;
@@ -34,7 +34,7 @@ Grid grid_of_items(int64_t count) {
 }
 
 Grid grid_of_rows(int64_t rows, int64_t length) {
-  // Once the GPU is full, a thread does well to take several columns.
+  // Once there are enough elements to fill the GPU, each thread takes up to four columns.
   const int64_t along =
       threads_for(ceil_div(length, std::clamp<int64_t>(rows * length >> 16, 1, 4)));
   const int64_t together = threads_for(rows, kBlockThreads / along);
@@ -140,6 +140,8 @@ void Plan::run(const Frame& frame) {
   for (const Action& action : actions_) {
     std::vector<Access> accesses;
     for (const Extent& extent : extents_) {
+      // An action is taken to access an extent if one of its arguments points to that buffer, or
+      // for scratch, into that extent.
       const auto leads_there = [&](const Word& word) {
         return word.buffer == extent.buffer &&
                (extent.buffer != kScratchBuffer ||

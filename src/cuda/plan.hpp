@@ -1,4 +1,7 @@
-// One step on the GPU: a list of launches and library calls, and the functions that add to it.
+// The GPU's implementation of one ir::Launch. A Plan records a list of generated kernels and
+// library calls, and the scratch memory between them. The add_ and try_ functions, which are
+// defined in steps/, append to a plan. Running it adds those actions to the context's TaskList,
+// with the bytes that each reads and writes.
 #pragma once
 
 #include "cuda/context.hpp"
@@ -13,19 +16,19 @@ constexpr int64_t kBlockThreads = 256;
 int64_t threads_for(int64_t count, int64_t limit = kBlockThreads);
 /// A thread for each of `count` items.
 Grid grid_of_items(int64_t count);
-/// The threads along x share a row.
+/// For row-wise kernels: the threads along x share a row, and a block takes one row for each y.
 Grid grid_of_rows(int64_t rows, int64_t length);
 
-/// Gapless, and in scratch, but with no place there yet.
+/// A contiguous view that has no memory yet. Plan::scratch gives it some.
 View dense_view(DType dtype, const Shape& shape, const Axes& order);
 View dense_view(DType dtype, const Shape& shape);
 View transposed(const View& view, const Axes& order);
 /// The last two axes swapped.
 View transposed(const View& view);
 View sliced(View view, size_t axis, int64_t first, int64_t count);
-/// One entry of the first axis.
+/// view[index], without the first axis.
 View entry_of(View view, int64_t index);
-/// Of its first element, up to kDeviceAlignment.
+/// The alignment in bytes of the view's first element, up to kDeviceAlignment.
 uint32_t alignment_of(const View& view);
 
 class Plan : public Kernel {
@@ -33,18 +36,20 @@ class Plan : public Kernel {
   Plan(Context& shared, const ir::Launch& launch);
   void run(const Frame& frame) override;
 
-  /// Gives a view its place, unless it has one.
+  /// Allocates scratch for a view from `dense_view`. A view that has memory is returned as it is.
   View scratch(View view);
-  /// Says that what is added from now on does not write this scratch, and so need not take turns.
+  /// Promises that actions added after this call only read this scratch, so they may run
+  /// concurrently.
   void only_read(const View& scratch);
   void launch(const Source& source, const Grid& grid);
   void call(std::shared_ptr<Routine> routine, const std::vector<View>& operands);
 
   Context& context;
-  const bool commits;
+  const bool commits;  // It writes state, so its stores are skipped after a failed check.
   std::vector<Function*> functions;  // They must be loaded before a run.
 
  private:
+  /// A launch of a generated `function`, or a call of a library's `routine`.
   struct Action {
     std::vector<Word> words;
     Function* function = nullptr;
@@ -52,11 +57,11 @@ class Plan : public Kernel {
     std::shared_ptr<Routine> routine{};
   };
 
-  /// Bytes of a buffer that the step uses.
+  /// A byte range of a buffer that the launch uses, for finding dependencies.
   struct Extent {
     int buffer;
     int64_t first, end;
-    size_t writers;  // So many actions, from the first, may write it.
+    size_t writers;  // Only the first `writers` actions may write it.
   };
 
   std::vector<Action> actions_;
@@ -64,56 +69,60 @@ class Plan : public Kernel {
   size_t scratch_bytes_ = 0, workspace_bytes_ = 0;
 };
 
-/// Makes an expression's products, a Pack of `width` from `first` on. Their code runs even if
+/// Generates the code for an expression's Product instructions. This is how a pool, a gather or a
+/// generated convolution shares one kernel with its epilogue. `code` returns a CUDA expression for
+/// a Pack of `width` elements, from the kernel's variable `first` on. That code runs even if
 /// nothing uses its value.
 struct Maker {
   /// `which` is the operand of the Product instruction.
   std::function<std::string(Source&, int64_t width, int which)> code{};
-  int64_t grain = 0;  // The width must divide this.
+  int64_t grain = 0;  // The vector width must divide this. 0 allows any.
 };
-/// What the width must divide, for rows of `length` in these views.
+/// The Maker::grain that keeps vector accesses aligned, for rows of `length` in these views.
 int64_t grain_of(int64_t length, const std::vector<View>& views);
 
 void add_expression(Plan& plan, const ir::Expression& expression, const Maker& maker = {});
-/// Stores or reduces what `maker` gives.
+/// Stores or reduces into `target` the elements that `maker` generates, with no other epilogue.
 void add_made(Plan& plan, const Maker& maker, const View& target,
               ir::Combiner combiner = ir::Combiner::Replace);
-/// Of the same shape. It converts, and does nothing if they are the same.
+/// Copies between views of one shape, converting the type. It does nothing if they are equal.
 void add_copy(Plan& plan, const View& source, const View& target);
 
-/// Where a library may write a step's product, with its strides: the place of a store, if that is
-/// safe, and else scratch that has no place yet.
+/// Where a library may write the launch's result before the epilogue, with the strides of
+/// `launch.product`. That is the target of one of the epilogue's stores if this is safe, and else a
+/// view that still needs Plan::scratch.
 View home_of_product(const Plan& plan, const ir::Launch& launch);
-/// Runs the step's expression on a product, of any strides, that lies in memory.
+/// Runs the launch's expression as a separate kernel, on a result in memory with any strides.
 void add_epilogue(Plan& plan, const ir::Launch& launch, const View& product);
 
-/// Returns where the product lies: at `preferred`, which may have no place yet, if that is
-/// possible.
+/// A batched GEMM, C[..., M, N] = A[..., M, K] * B[..., K, N]. Returns the view that holds C, which
+/// is `preferred` if that is possible. `preferred` need not have memory yet.
 View add_product(Plan& plan, const View& a, const View& b, const View& preferred);
-/// `target` has a place.
+/// The same, but C always ends up in `target`, which must have memory.
 void add_product_into(Plan& plan, const View& a, const View& b, const View& target);
 
 /// Returns the name of the algorithm that it has chosen.
 std::string_view add_conv(Plan& plan, const ir::Launch& launch);
-/// Returns false if it does not suit.
+/// Returns false, and adds nothing, if the convolution does not suit Winograd's algorithm.
 bool try_winograd(Plan& plan, const ir::Launch& launch);
 /// Pools, their gradients, and convolutions without a library.
 void add_window(Plan& plan, const ir::Launch& launch);
-/// Each filter has one channel of its own.
+/// Whether it is a convolution with one input channel and one filter in each group.
 bool is_depthwise(const ir::Launch& launch);
-/// The matrix of what the window sees of `image`: [pixels of `output`, taps * channels].
+/// im2col of `image` into scratch. The result is [pixels of `output`, taps * channels].
 View add_patches(Plan& plan, const ir::Window& window, const View& image, const View& output,
                  DType dtype);
 void add_softmax(Plan& plan, const ir::Launch& launch);
 void add_attention(Plan& plan, const ir::Launch& launch);
-/// Returns false if the heads are too wide for a block.
+/// FlashAttention-style kernels. Returns false if the heads are too wide for a thread block.
 bool try_tiled_attention(Plan& plan, const ir::Launch& launch);
-/// The kernels' Scoring.
+/// Source text that constructs the Scoring of kernels/03_rows.cuh.
 std::string scoring_of(Source& source, const ir::Launch& launch, const std::string& first_row,
                        int64_t rows);
-/// An array, and the place in it of a `row` and a `key`.
+/// Gives source text for a view's Array, and for the offset in it of the variables `row` and `key`.
 using Locate = std::function<std::pair<std::string, std::string>(const View&)>;
-/// The kernels' functions that read the two masks, and the one that takes the bias's gradient.
+/// Source text for three lambdas, which read the mask, read the bias, and store the bias's
+/// gradient.
 std::string masks_of(const ir::Launch& launch, bool gives_gradient, const Locate& locate);
 void add_recurrence(Plan& plan, const ir::Launch& launch);
 void add_indexing(Plan& plan, const ir::Launch& launch);

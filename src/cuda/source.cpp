@@ -1,4 +1,4 @@
-// Names, numbers and addresses in generated code.
+// How types, numbers and addresses are spelled in generated code.
 #include "cuda/source.hpp"
 
 #include <bit>
@@ -9,6 +9,7 @@
 namespace onnxgrad::cuda {
 namespace {
 
+/// The struct of kernels/01_scalars.cuh that loads and stores this type.
 std::string definition_of(DType dtype) {
   switch (dtype) {
     case DType::Bool: return "Truth";

@@ -1,4 +1,6 @@
-// The text of one kernel, and the words that it is launched with.
+// Builds the CUDA source of one generated kernel, along with its arguments. Sizes, strides and
+// addresses are passed as 64-bit "words" instead of being written into the text, so that one
+// compiled kernel serves many shapes.
 #pragma once
 
 #include <set>
@@ -10,29 +12,30 @@ namespace onnxgrad::cuda {
 
 using ir::View;
 
-/// Beside a frame's buffers, a view may lie in the kernel's scratch, or be the device's status.
+/// Pseudo-buffers, besides those of a Frame: the plan's scratch, and the device's status word.
 constexpr int kScratchBuffer = -2, kStatusBuffer = -3;
 inline View status_view() { return {kStatusBuffer, 0, DType::Int32, {1}, {1}}; }
 
-/// A number, or an address so many bytes into a buffer.
+/// One kernel argument: a number, or with `buffer`, the address `value` bytes into that buffer.
 struct Word {
   int64_t value;
   std::optional<int> buffer{};
 };
 Word address_of(const View& view);
 
-/// For `x / divisor` as `(high 32 bits of x * multiplier + x) >> shift`, with both below 2^31.
+/// Magic numbers for division by multiplication. If `x` and the divisor are below 2^31, then `x /
+/// divisor` is `(umulhi(x, multiplier) + x) >> shift`.
 struct Inverse {
   uint32_t multiplier;
   int shift;
 };
 Inverse inverse_of(int64_t divisor);
 
-/// In row-major order, on as few axes as possible.
+/// The same elements in row-major order, with axes merged wherever the strides allow.
 View flattened(const View& view);
-/// The C++ type that a type is computed in.
+/// The name of the C++ type in which kernels compute values of `dtype`.
 std::string_view lane_name(DType dtype);
-/// The function that combines two values.
+/// The name of the device function for a combiner, such as "Add".
 std::string_view function_name(ir::Combiner combiner);
 
 template <class Range>
@@ -40,7 +43,8 @@ std::string listed(const Range& items) {
   return fmt::format("{}", fmt::join(items, ", "));
 }
 
-/// Each function that returns text returns an expression.
+/// `line` appends a statement. `number`, `real`, `divisor`, `array` and `offset` add the words that
+/// they need, and return a CUDA expression that reads them.
 class Source {
  public:
   template <class... Arguments>
@@ -52,14 +56,15 @@ class Source {
   std::string real(double value);
   std::string divisor(int64_t value);
   std::string type(DType dtype);
-  /// Starts at the view's first element, and reads as the view is seen.
+  /// An Array that starts at the view's first element. Its loads apply the view's `rounding`.
   std::string array(const View& view);
-  /// From `index` in row-major order to the element's distance from the first.
+  /// The offset in elements, from the view's first, of the element at the row-major `index`.
   std::string offset(const View& view, std::string_view index);
-  /// Says how large an index can get.
+  /// Records a value that index arithmetic can reach, to choose between 32-bit and 64-bit indices.
   void reaches(int64_t value) { largest_ = std::max(largest_, std::abs(value)); }
 
-  /// The function's body, and what precedes the prelude. Indices have 64 bits from `wide_from` on.
+  /// `body` goes inside the kernel, and `head` before the prelude. Indices have 64 bits if a
+  /// recorded value reaches `wide_from`.
   std::string body() const;
   std::string head(int64_t wide_from) const;
   const std::vector<Word>& words() const { return words_; }

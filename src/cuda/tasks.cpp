@@ -1,4 +1,4 @@
-// Hazards between ranges of addresses, and chains of tasks.
+// Finds hazards between address ranges, and assigns the tasks to a bounded number of lanes.
 #include "cuda/tasks.hpp"
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 namespace onnxgrad::cuda {
 namespace {
 
+/// An interval map from addresses to their last writer and the readers after it.
 class Ranges {
  public:
   /// Adds to `after` the tasks that this access must follow.
@@ -27,10 +28,10 @@ class Ranges {
  private:
   struct Users {
     int writer = -1;
-    std::vector<int> readers{};  // Since then.
+    std::vector<int> readers{};  // Since that write.
   };
 
-  /// Makes a range start here.
+  /// Splits the range that contains `address`, and returns the part that starts there.
   std::map<uintptr_t, Users>::iterator cut(uintptr_t address) {
     return ranges_.try_emplace(address, std::prev(ranges_.upper_bound(address))->second).first;
   }
@@ -38,12 +39,13 @@ class Ranges {
   std::map<uintptr_t, Users> ranges_{{0, {}}};  // Each ends where the next starts.
 };
 
-/// Each task joins a lane, and follows all that is in it.
+/// A lane is like a stream: a task that joins it depends on all earlier tasks in it. Each task has
+/// a vector clock over the lanes, which shows the dependencies that others already imply.
 class Lanes {
  public:
   explicit Lanes(int count) : ends_(count, -1) {}
 
-  /// From what the next task must follow to what it has to name.
+  /// Adds the next task. Takes all tasks that it must follow, and returns those that need an edge.
   std::vector<int> add(std::vector<int> hazards) {
     std::ranges::sort(hazards, std::greater<>());
     std::vector<int> named, known(ends_.size(), -1);
@@ -54,7 +56,8 @@ class Lanes {
         known[lane] = std::max(known[lane], known_[task][lane]);
     };
     std::ranges::for_each(hazards, follow);
-    // The latest lane that it waits for anyway, or else the one that has been idle longest.
+    // Prefer the most recently used lane that the task waits for anyway. Otherwise take the lane
+    // that has been idle longest.
     size_t lane = std::ranges::min_element(ends_) - ends_.begin();
     for (size_t other = 0; other < ends_.size(); ++other) {
       if (known[other] == ends_[other] && ends_[other] > ends_[lane]) lane = other;
@@ -70,9 +73,10 @@ class Lanes {
   }
 
  private:
-  std::vector<int> ends_;
+  std::vector<int> ends_;  // The last task in each lane.
   std::vector<size_t> lane_of_;
-  std::vector<std::vector<int>> known_;  // For each task and lane, the last there that it follows.
+  // The vector clocks: known_[task][lane] is the last task of that lane that `task` is or follows.
+  std::vector<std::vector<int>> known_;
 };
 
 }  // namespace

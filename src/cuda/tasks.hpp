@@ -1,4 +1,4 @@
-// Work for the GPU, and which parts of it may run side by side.
+// Dependency analysis for CUDA graphs: which queued pieces of GPU work may run concurrently.
 #pragma once
 
 #include "cuda/gpu.hpp"
@@ -11,12 +11,13 @@ struct Access {
   bool writes;
 };
 
-/// A task follows the earlier ones that write what it uses, or use what it writes.
+/// Orders tasks by their hazards on byte ranges: read after write, write after read, and write
+/// after write.
 class TaskList {
  public:
   void add(std::function<void()> queue, std::vector<Access> accesses);
-  /// Leaves the list empty. No more than `lanes` of the tasks can run at once, and none names a
-  /// task that it follows anyway.
+  /// Returns the tasks with their dependencies, less redundant edges, and leaves the list empty. At
+  /// most `lanes` tasks can run at once, so 1 gives the order in which they were added.
   std::vector<Task> take(int lanes);
 
  private:

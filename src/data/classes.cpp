@@ -1,4 +1,4 @@
-// Ordering names, and classes that are numbers.
+// Orders class names, and handles classes whose names are numbers.
 #include "data/classes.hpp"
 
 #include <algorithm>
@@ -40,7 +40,9 @@ std::vector<std::string> classes_for(std::vector<std::string> names, const Wante
     });
   }
   if (!wanted.outputs) return names;
+  // A model with one output is a binary classifier, and so has two classes.
   const int64_t room = std::max<int64_t>(*wanted.outputs, 2);
+  // Names that are valid output indices keep those positions, even if the data lacks some.
   if (are_numbers && std::stoi(names.back()) < room) {
     std::vector<std::string> numbered(std::stoi(names.back()) + 1);
     for (size_t i = 0; i < numbered.size(); ++i) numbered[i] = std::to_string(i);

@@ -19,12 +19,12 @@ namespace {
 constexpr uint64_t kSplitKey = 0;
 constexpr int64_t kMostSamples = int64_t{1} << 32;
 
-constexpr int64_t kMostSurveyed = int64_t{1} << 22;  // Elements of one array.
+constexpr int64_t kMostSurveyed = int64_t{1} << 22;  // The element limit of Loader::array.
 
 /// The batch with that number, or nothing past the end.
 using BatchAt = std::function<std::optional<Tensors>(int64_t)>;
 
-/// Makes each batch while the one before it is used.
+/// Prefetches the next batch on another thread while the current one is used.
 class ReadAhead {
  public:
   ReadAhead(BatchAt batch_at, int64_t first) : batch_at_(std::move(batch_at)), next_(first) {}
@@ -35,7 +35,7 @@ class ReadAhead {
   std::optional<Tensors> next() {
     forget_if_forked();
     std::optional<Tensors> batch = coming_.valid() ? coming_.get() : batch_at_(next_);
-    // It falls back on waiting if the system gives no thread.
+    // With `deferred`, the batch is read on demand if no thread can be started.
     if (batch)
       coming_ =
           std::async(std::launch::async | std::launch::deferred, std::ref(batch_at_), ++next_);
@@ -43,8 +43,8 @@ class ReadAhead {
   }
 
  private:
-  /// A forked child lacks the thread that was reading. Even to destroy its future would wait for
-  /// it.
+  /// A forked child lacks the prefetching thread, and even the future's destructor would wait for
+  /// it. So the future is overwritten without being destroyed.
   void forget_if_forked() {
     if (std::exchange(process_, process_id()) != process_id()) std::construct_at(&coming_);
   }
@@ -137,7 +137,7 @@ NextBatch Loader::start(std::optional<uint64_t> shuffle_key, int64_t skipped) co
     NextBatch next = batches_();
     for (int64_t done = 0; done < skipped; ++done) {
       if (next()) continue;
-      // Replicas need not have equally many.
+      // Replicas need not have equally many batches.
       if (part_.second > 1) return [] { return std::nullopt; };
       fail("{} ended after {} batches, but the checkpoint is {} into its epoch", name_, done,
            skipped);

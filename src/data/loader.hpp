@@ -1,11 +1,13 @@
-// Passes over data of any kind, in batches.
+// The data loader: it iterates over any kind of data in batches, with shuffling, a validation
+// split, and sharding among replicas. `Batches` is the caller's own source of ready-made batches,
+// which is passed through unchanged.
 #pragma once
 
 #include "data/samples.hpp"
 
 namespace onnxgrad::data {
 
-/// Unless it is arrays or batches.
+/// The file or folder that `data` names, or nothing if it is arrays in memory or Batches.
 std::optional<Dataset> dataset_of(const Data& data);
 
 class Loader {
@@ -13,31 +15,32 @@ class Loader {
   /// `purpose` names the data in messages, if no file does.
   Loader(const Data& data, const Wanted& wanted, std::string purpose);
 
-  /// It starts as 1.
+  /// The default is 1.
   void set_batch_size(int64_t size);
   int64_t batch_size() const { return batch_size_; }
-  /// For images whose scale is open.
+  /// Changes the normalization of images. Only if `samples().rescaled` is set.
   void rescale(const std::vector<double>& mean, const std::vector<double>& deviation) {
     samples_ = Samples(samples_).rescaled(mean, deviation);
   }
 
-  /// Takes out that share of the samples. They are the same ones in every run.
+  /// Moves that fraction of the samples to a new loader. They are the same ones in every run.
   Loader split_off(double share);
-  /// At most that many samples, from all over.
+  /// A loader for a fixed pseudo-random subset of at most `count` samples.
   Loader some(int64_t count) const;
 
-  /// From now on, each batch is only this part of it, or empty if that has no samples. Batches stay
-  /// as they are.
+  /// Shards among replicas: each later batch is cut into `parts`, and only part `index` is read.
+  /// That part may be empty. Batches are not cut.
   void take_part(int index, int parts) { part_ = {index, parts}; }
 
-  /// With a key, all but Batches are shuffled, and images varied. The last batch may be short.
+  /// Starts an epoch, after its first `skipped` batches. A key seeds the shuffling (except of
+  /// Batches) and the augmentation of images. The last batch may be short.
   NextBatch start(std::optional<uint64_t> shuffle_key, int64_t skipped = 0) const;
   /// At most that many samples as one batch, the same on each replica. Not for Batches.
   Tensors sample(int64_t count) const;
-  /// One array of all samples, or of an even choice of them if it has many millions of elements.
-  /// Undefined for images, for Batches, and for a name that the data lacks.
+  /// One named array for all samples, or for a pseudo-random subset if it has many millions of
+  /// elements. Undefined for images, for Batches, and for a name that the data lacks.
   Tensor array(const std::string& name) const;
-  /// Of the samples that are left in it. It is 0 for Batches.
+  /// The number of samples, less those split off. It is 0 for Batches.
   int64_t size() const { return std::ssize(rows_); }
   /// Known for all but Batches.
   std::optional<int64_t> batch_count() const;
@@ -51,8 +54,8 @@ class Loader {
   int64_t batch_size_ = 1;
   Batches batches_;
   Samples samples_;
-  std::vector<int64_t> rows_;
-  std::pair<int64_t, int64_t> part_{0, 1};
+  std::vector<int64_t> rows_;               // The indices into `samples_` that this loader covers.
+  std::pair<int64_t, int64_t> part_{0, 1};  // The index and the count, from `take_part`.
 };
 
 }  // namespace onnxgrad::data

@@ -1,4 +1,4 @@
-// Choosing a reader.
+// Chooses the reader for a path: an image folder, CSV, safetensors or .npz.
 #include "data/samples.hpp"
 
 #include "core/fail.hpp"

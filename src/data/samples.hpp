@@ -1,4 +1,5 @@
-// Data whose samples can be read in any order, whatever holds them.
+// A random-access interface to a data set, whether it is arrays, a CSV file or a folder of images.
+// Each reader fills in a Samples, and the Loader makes batches from it.
 #pragma once
 
 #include <span>
@@ -8,7 +9,8 @@
 
 namespace onnxgrad::data {
 
-/// How a model's training data was read, so that other data is read alike. Each may be empty.
+/// Preprocessing metadata: how a model's training data was read, so that other data is read in the
+/// same way. Each field may be empty.
 struct Preprocessing {
   std::vector<std::string> classes{}, columns{};
   std::vector<int64_t> image_size{};
@@ -20,11 +22,11 @@ inline const std::vector<std::string> kBgr{"blue", "green", "red"};
 /// What a model needs of its data.
 struct Wanted {
   std::vector<ValueInfo> inputs{};
-  std::vector<std::string> labels{};  // Their keys in a batch.
-  std::optional<int64_t> outputs{};   // For each sample, if the file declares it.
+  std::vector<std::string> labels{};  // The labels' keys in a batch.
+  std::optional<int64_t> outputs{};   // Per sample, if the model's file declares it.
   Preprocessing preprocessing{};
   bool is_training = false;  // Only then may the data bring new classes and columns.
-  /// Whether the loss can take the labels for classes, and the label that it skips.
+  /// Whether the loss can treat labels as classes, and the label that it ignores.
   bool takes_classes = false;
   int64_t ignore_index = -100;
 
@@ -33,19 +35,21 @@ struct Wanted {
 
 struct Samples {
   int64_t count = 0;
-  /// With a key, the samples may be varied at random, each by its row and that key.
+  /// Reads those rows as one batch. With a key, each sample may be augmented at random, seeded by
+  /// its row and that key.
   std::function<Tensors(std::span<const int64_t> rows, std::optional<uint64_t> key)> gather{};
-  /// One array of such a batch, without the cost of images. Undefined if there is none.
+  /// One array of such a batch, without decoding any image. Undefined if there is none.
   std::function<Tensor(const std::string& name, std::span<const int64_t> rows)> array{};
-  /// Tells these samples from others, when a run is resumed.
+  /// A fingerprint of the data, to notice other data when a run is resumed.
   std::function<uint32_t()> checksum{};
-  /// Only for images whose scale nothing has settled: the same with another mean and deviation.
+  /// Returns the same samples with another normalization. It is set only for images whose mean and
+  /// std neither the user nor the model has given.
   std::function<Samples(const std::vector<double>& mean, const std::vector<double>& std)>
       rescaled{};
   enum Kind : uint8_t { OfArrays, OfTable, OfImages } kind = OfArrays;
   bool has_named_labels = false;
   Preprocessing preprocessing{};
-  std::string summary{};               // Of the choices that were made in reading.
+  std::string summary{};               // Tells the user how the data was interpreted.
   std::vector<std::string> skipped{};  // Each damaged file that is left out, and the cause.
 };
 

@@ -1,5 +1,6 @@
-// Element types, and each scalar operation under its name in the table. These files precede every
-// generated kernel, after the definitions of Index and kWords. They include nothing.
+// Element types, and one device function for each ir::ScalarOp, under the same name. The files of
+// this folder form the prelude of every generated kernel, which first defines Index and kWords.
+// They include nothing.
 #define DEVICE __device__ __forceinline__
 
 using Int64 = long long;
@@ -10,7 +11,7 @@ constexpr bool kIsFloat = T(0.5) != T(0);
 template <class T>
 constexpr bool kIsSigned = T(-1) < T(0);
 
-/// A float saturates at the ends of an integer, and NaN gives 0.
+/// Float to integer conversion saturates, and NaN gives 0.
 template <class To, class From>
 DEVICE To convert(From x) {
   if constexpr (kIsFloat<From> && !kIsFloat<To>) {
@@ -24,8 +25,8 @@ DEVICE To convert(From x) {
   }
 }
 
-/// For a narrow type. An inexact result takes the odd one of its two neighbours, so that rounding
-/// it once more gives what a single rounding would.
+/// Rounds to odd, so that a second rounding, to a smaller float type, gives what a single rounding
+/// would.
 DEVICE float to_odd(double x) {
   const auto nearest = float(x);
   const unsigned bits = __float_as_uint(nearest);
@@ -33,7 +34,7 @@ DEVICE float to_odd(double x) {
   return __uint_as_float((bits - (fabs(double(nearest)) > fabs(x) ? 1 : 0)) | 1);
 }
 
-// A type is Stored in memory, and computed in its Lane.
+// An element type has a memory format, Stored, and a type to compute in, Lane.
 template <class S, class L>
 struct Plain {
   using Stored = S;
@@ -47,6 +48,7 @@ struct Truth : Plain<unsigned char, float> {
   static DEVICE Stored write(float x) { return x != 0; }
 };
 
+/// An integer of under 8 bits, in a byte. kSign is its sign bit, or 0.
 template <int kMask, int kSign>
 struct Small : Plain<unsigned char, Int64> {
   static DEVICE Int64 read(Stored x) { return ((x & kMask) ^ kSign) - kSign; }
@@ -55,7 +57,7 @@ struct Small : Plain<unsigned char, Int64> {
 
 DEVICE float power_of_two(int exponent) { return __uint_as_float(unsigned(exponent + 127) << 23); }
 
-/// As NarrowFormat describes it.
+/// A float of at most 16 bits, converted in software. The parameters are NarrowFormat's.
 template <class S, int kMantissa, int kBias, int kSign, int kLargest, int kNan, bool kHasInfinity>
 struct Narrow : Plain<S, float> {
   static DEVICE float read(S bits) {
@@ -95,6 +97,7 @@ struct Half : Narrow<unsigned short, 10, 15, 0x8000, 0x7BFF, 0x7E00, true> {
 #endif
 };
 
+/// bfloat16.
 struct Brain : Plain<unsigned short, float> {
   static DEVICE float read(Stored bits) { return __uint_as_float(unsigned(bits) << 16); }
   static DEVICE unsigned write_two(float low, float high) {
@@ -106,7 +109,7 @@ struct Brain : Plain<unsigned short, float> {
     return to_bfloat16(low) | to_bfloat16(high) << 16;
 #endif
   }
-  /// The instruction for two is faster than that for one.
+  /// The paired conversion is faster than the scalar one.
   static DEVICE Stored write(float x) { return Stored(write_two(x, 0)); }
 };
 
@@ -115,7 +118,7 @@ constexpr bool kIsBrain = false;
 template <>
 constexpr bool kIsBrain<Brain> = true;
 
-/// Powers of two alone. Ties round up.
+/// FP8 E8M0, which holds only powers of two. Ties round up.
 struct Exponent : Plain<unsigned char, float> {
   static DEVICE float read(Stored bits) {
     return __uint_as_float(bits == 0 ? 0x400000 : bits == 0xFF ? 0x7FC00000 : unsigned(bits) << 23);
@@ -133,7 +136,7 @@ DEVICE typename Type::Lane rounded(typename Type::Lane x) {
   return Type::read(Type::write(x));
 }
 
-/// Float32 that is read as if it were of a narrow type.
+/// Stored as float32, but rounded to Type on each load.
 template <class Type>
 struct Rounding : Plain<float, float> {
   static DEVICE float read(float x) { return rounded<Type>(x); }

@@ -1,4 +1,4 @@
-// Arguments, addresses, and what the threads of a block do together.
+// Kernel arguments, index arithmetic, vector loads and stores, and block-wide reductions.
 
 /// A kernel's one argument. Sizes are among its words, so one kernel serves all shapes.
 struct Words {
@@ -17,7 +17,7 @@ DEVICE char* shared_memory() {
 
 struct Divisor {
   Index size;
-  Int64 inverse;  // A multiplier, and in the low byte a shift.
+  Int64 inverse;  // multiplier << 8 | shift, as in Inverse of source.hpp.
 
   /// Returns the remainder, and leaves the quotient in `x`.
   DEVICE Index split(Index& x) const {
@@ -31,7 +31,8 @@ struct Divisor {
   }
 };
 
-/// `axes` has the outermost stride, and then for each other axis its stride and its Divisor.
+/// Maps a row-major index to a strided offset. `axes` has the outermost stride, and then for each
+/// other axis its stride and its Divisor.
 template <int kRank>
 DEVICE Index offset_of(const Int64* axes, Index index) {
   if constexpr (kRank == 1) {
@@ -58,7 +59,7 @@ struct Array {
     return static_cast<Stored*>(__cvta_global_to_generic(address))[index];
   }
   DEVICE Lane operator[](Index index) const { return Type::read(raw(index)); }
-  /// Returns what a read would now give.
+  /// Returns the value as it was rounded for storing.
   DEVICE Lane set(Index index, Lane value) const {
     return Type::read(raw(index) = Type::write(value));
   }
@@ -80,7 +81,7 @@ struct Array {
     return Type::read(Stored(word >> 8 * sizeof(Stored) * place));
   }
 
-  /// Neighbouring values, or zeros.
+  /// A vector load of kCount values, or zeros unless `is_there`.
   template <int kCount>
   DEVICE Pack<Lane, kCount> lanes(Index index, bool is_there = true) const {
     Pack<Lane, kCount> all;
@@ -118,7 +119,7 @@ DEVICE Index clamped(Int64 index, Index length) {
   return Index(Clamp<Int64>(index, 0, length - 1));
 }
 
-/// Within a warp, combines the threads whose numbers differ in the bits from `first` up to `end`.
+/// Butterfly reduction within a warp, over the XOR masks first, 2 * first, ... below `end`.
 template <class T, T (*kCombine)(T, T), int kCount>
 DEVICE void across_lanes(T (&values)[kCount], unsigned first, unsigned end) {
   for (unsigned gap = first; gap < end; gap *= 2) {
@@ -132,8 +133,8 @@ DEVICE T* room_for_threads() {
   return room;
 }
 
-/// Combines the values of the threads along one axis of the block, in a fixed order, and gives all
-/// of them the results. Every thread of the block must call it. Its sizes are powers of two.
+/// All-reduce along x or y of the block, in a fixed order. Every thread of the block must call it,
+/// and the block's sizes must be powers of two.
 template <bool kAlongX, class T, T (*kCombine)(T, T), int kCount>
 DEVICE void across(T (&values)[kCount]) {
   const unsigned first = kAlongX ? 1 : blockDim.x, end = blockDim.x * (kAlongX ? 1 : blockDim.y);
@@ -163,8 +164,8 @@ DEVICE T across_row(T value) {
   return values[0];
 }
 
-/// Copies a square of 32 by 32 in each block, whose threads are 32 by 8. The source's rows and the
-/// target's columns lie along memory.
+/// Each block of 32x8 threads transposes a 32x32 tile through shared memory. The source is
+/// row-major, and the target column-major.
 template <class Source, class Target>
 DEVICE void transpose(Source source, Index source_pitch, Target target, Index target_pitch,
                       Index first_row, Index rows, Index first_column, Index columns) {

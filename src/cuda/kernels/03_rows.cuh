@@ -1,4 +1,4 @@
-// Softmax, cross-entropy and attention's shares. The threads along x share a row.
+// Row-wise softmax, cross-entropy and attention's masked softmax. The threads along x share a row.
 
 #define EACH_COLUMN(column, count) \
   for (Index column = threadIdx.x; column < (count); column += blockDim.x)
@@ -7,10 +7,10 @@ DEVICE float row_sum(float x) { return across_row<float, Add<float>>(x); }
 
 struct Exponentials {
   float largest;
-  float excess;  // Of the sum of the exponentials of the rest, over 1.
+  float excess;  // sum(exp(x - largest)) - 1
 };
 
-/// This thread's columns, and minus infinity. Several loads are under way at once.
+/// Visits this thread's columns, padded with minus infinity, with 8 loads in flight.
 template <class X, class Visit>
 DEVICE void each_in_row(X x, Index count, Visit visit) {
   for (Index first = threadIdx.x; first < count; first += 8 * blockDim.x) {
@@ -60,6 +60,7 @@ DEVICE void cross_entropy(X x, Labels labels, Y loss, Y log_sum_exp, Index rows,
   log_sum_exp.set(row, all.largest + rest);
 }
 
+/// Attention's parameters. `fill` is a masked key's score, and `ratio` the dropout rate.
 struct Scoring {
   Index first_row, rows, keys;
   float scale, fill;
@@ -74,10 +75,10 @@ struct Scoring {
   }
 };
 
-/// From the products of queries and keys in `scores`, which it overwrites, the shares after
-/// dropout. Backwards, from the shares' gradients in `arriving`, also those of the products. The
-/// results may lie where their sources do. `visible` and `bias` take a row and a key, and
-/// `for_bias` also the gradient of the bias there.
+/// Unfused attention. Overwrites Q K^T in `scores` with S = (visible ? scale * Q K^T : fill) +
+/// bias, and writes dropout(P), where P = softmax(S). The backward pass takes dO V^T in `arriving`,
+/// and also writes the gradient of Q K^T. Results may alias their sources. `visible(row, key)` and
+/// `bias(row, key)` load, and `for_bias(row, key, x)` stores the bias's gradient.
 template <bool kBackwards, class Visible, class Bias, class ForBias, class Wide, class Result>
 DEVICE void attend(Scoring job, Visible visible, Bias bias, ForBias for_bias, Wide scores,
                    Result probabilities, Wide arriving, Result score_gradients) {

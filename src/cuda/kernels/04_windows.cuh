@@ -1,6 +1,8 @@
-// Neighbouring channels of a pool or a depthwise convolution, and one element of any convolution.
+// Pooling, convolution and im2col on NHWC images. A call computes kCount consecutive elements from
+// the linear index `first`, or one element for a general convolution.
 
-/// Always on three axes. If it is transposed, the source is the window's output.
+/// A window's geometry, always on three spatial axes. A transposed sweep, for data gradients, reads
+/// the window's output and writes its input.
 struct Sweep {
   Index kernel[3], stride[3], dilation[3], pad[3];
   bool is_transposed;
@@ -10,7 +12,8 @@ struct Sweep {
 
   DEVICE Index taps() const { return kernel[0] * kernel[1] * kernel[2]; }
 
-  /// A transposed sweep skips the taps that fall between two pixels, where they are easy to tell.
+  /// The step between taps. Without dilation, a transposed sweep skips those that fall between two
+  /// source pixels. `turns` counts the rest.
   DEVICE Index leap(int axis) const {
     return is_transposed && dilation[axis] == 1 ? stride[axis] : 1;
   }
@@ -21,8 +24,8 @@ struct Sweep {
     bool is_inside;
   };
 
-  /// What a pixel of the result reads in one turn. Unless taps are skipped, that is the tap's
-  /// number.
+  /// The source pixel and tap that a result pixel reads in iteration `turn`. Unless taps are
+  /// skipped, the tap is `turn`.
   DEVICE Reach reach(Index pixel, Index turn) const {
     Reach found{0, 0, true};
     Index pitch = 1, tap_pitch = 1;
@@ -61,7 +64,7 @@ struct Sweep {
     }
   }
 
-  /// Of an image with the result's channels.
+  /// Loads from an image with as many channels as the result. Padding gives zeros.
   template <int kCount, class X>
   DEVICE auto read(X x, Reach at, Index channel) const {
     return x.template lanes<kCount>(at.pixel * channels.size + channel, at.is_inside);
@@ -112,7 +115,7 @@ DEVICE Pack<float, kCount> max_pool_gradient(const Sweep& sweep, Index first, X 
   return total;
 }
 
-/// Or its gradient for the image, if the sweep is transposed.
+/// Depthwise convolution, or its data gradient if the sweep is transposed.
 template <int kCount, class X, class Weight>
 DEVICE Pack<float, kCount> depthwise(const Sweep& sweep, Index first, X x, Weight weight) {
   Pack<float, kCount> total{};
@@ -124,7 +127,7 @@ DEVICE Pack<float, kCount> depthwise(const Sweep& sweep, Index first, X x, Weigh
   return total;
 }
 
-/// What the result's elements see through one tap.
+/// The source elements that the result's elements read through one tap.
 template <int kCount, class X>
 DEVICE Pack<float, kCount> shifted(const Sweep& sweep, Index first, X x, Index tap) {
   const Index channel = sweep.channels.split(first);
@@ -136,7 +139,7 @@ struct Groups {
   Index count, channels, filters;  // The last two are of one group.
 };
 
-/// Or its gradient for the image, if the sweep is transposed.
+/// Direct convolution, or its data gradient if the sweep is transposed.
 template <int kCount, class X, class Weight>
 DEVICE Pack<float, 1> convolve(const Sweep& sweep, Index index, X x, Weight weight, Groups groups) {
   const Index depth = sweep.is_transposed ? groups.filters : groups.channels;
@@ -157,7 +160,8 @@ DEVICE Pack<float, 1> convolve(const Sweep& sweep, Index index, X x, Weight weig
   return {total};
 }
 
-/// One term of the weight's gradient. `index` runs over [pixels of the output, the weight].
+/// One term of the weight gradient, which the caller sums. `index` runs over [output pixels, taps,
+/// channels of a group, filters].
 template <int kCount, class X, class Y>
 DEVICE Pack<float, 1> correlate(const Sweep& sweep, Index index, X x, Y gradient, Groups groups) {
   const Index filter = sweep.channels.split(index);
@@ -170,8 +174,8 @@ DEVICE Pack<float, 1> correlate(const Sweep& sweep, Index index, X x, Y gradient
   return {at.is_inside ? term : 0.0F};
 }
 
-/// Neighbouring elements of the matrix with a row for each pixel of the output: all that its window
-/// sees, and then zeros up to `pitch`. The sweep has the source's channels.
+/// im2col: elements of the matrix [output pixels, taps * channels], whose rows are padded with
+/// zeros up to `pitch`. The sweep has the source's channels.
 template <int kCount, class X>
 DEVICE Pack<float, kCount> patches(const Sweep& sweep, Index first, X x, Divisor pitch) {
   const Index column = pitch.split(first);

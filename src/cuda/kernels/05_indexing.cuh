@@ -1,4 +1,4 @@
-// Gather and scatter. An index out of range is a Check's to report: here it is clamped.
+// Gather and scatter. An index out of range is clamped here, and reported by a separate Check.
 
 /// The table is [outer, length, inner], and what is picked from it [outer, count, inner].
 struct Picking {
@@ -13,7 +13,8 @@ DEVICE auto gather(Picking how, Index index, Table table, Indices indices) {
       (index * how.length + clamped(indices[pick], how.length)) * how.inner.size + within);
 }
 
-/// In the order of their keys, the updates of one entry follow one another, in their own order.
+/// key = table index * padded + position, so sorting groups the updates of each entry, in their
+/// original order. `padded` is the count rounded up to a power of two.
 template <class Keys, class Indices>
 DEVICE void make_keys(Picking how, Indices indices, Keys keys, Index padded) {
   const Index pick = thread_number();
@@ -22,8 +23,8 @@ DEVICE void make_keys(Picking how, Indices indices, Keys keys, Index padded) {
   keys.set(pick, entry * padded + pick);
 }
 
-/// Some rounds of a bitonic sort, with a thread for each pair. They may be several only while all
-/// pairs lie within their blocks.
+/// Rounds of a bitonic sort, for run lengths first_run..last_run and gaps farthest..nearest, with a
+/// thread for each pair. Several rounds may share a call only if no pair crosses blocks.
 template <class Keys>
 DEVICE void sort(Keys keys, Index first_run, Index last_run, Index farthest, Index nearest) {
   const Index pair = thread_number();
@@ -40,7 +41,7 @@ DEVICE void sort(Keys keys, Index first_run, Index last_run, Index farthest, Ind
   }
 }
 
-/// The thread of an entry's first update makes them all, so no atomic operation is needed.
+/// With sorted keys, the thread of an entry's first update applies them all, without atomics.
 template <class Lane, Lane (*kCombine)(Lane, Lane), class Table, class Updates, class Keys>
 DEVICE void scatter(Picking how, Table table, Updates updates, Keys keys, Index padded) {
   Index index = thread_number();

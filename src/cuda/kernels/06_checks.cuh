@@ -1,7 +1,7 @@
-// Checks and guards, each in one block. The first that fails leaves its number as the status, and
-// what it saw as the evidence. Kernels that write state then do nothing.
+// Checks and guards, each run by one block. The first that fails writes its number to `status`, and
+// the value that it saw to `evidence`. Kernels that write state then do nothing.
 
-/// Or `count`, if there is none or an earlier check has failed.
+/// The first index that `is_wrong`, or `count` if there is none or an earlier check has failed.
 template <class Status, class IsWrong>
 DEVICE Index first_wrong(Status status, Index count, IsWrong is_wrong) {
   Index index = status[0] != 0 ? count : Index(threadIdx.x);

@@ -1,8 +1,8 @@
-// A warp's products on the tensor cores, of tiles in shared memory. Their elements are float32, or
-// the bits of bfloat16.
+// Warp-level tensor core GEMMs (mma.sync) on tiles in shared memory, which hold float32 or the bits
+// of bfloat16.
 //
-// The sums of 16 rows are in groups of 8 columns. Of each group, a thread has two neighbouring
-// columns in the row of its quad, and the same two 8 rows further down.
+// Accumulators are 16x8 fragments. In each, lane l holds columns 2 * (l % 4) and the next, of
+// row l / 4 in elements 0 and 1, and of row l / 4 + 8 in elements 2 and 3.
 
 using Sums = float[4];
 using Registers = unsigned[4];
@@ -24,7 +24,7 @@ DEVICE void mma_bf16(Sums& sums, const Registers& a, unsigned b0, unsigned b1) {
                : "=r"(into[0]), "=r"(into[1]), "=r"(into[2]), "=r"(into[3])              \
                : "r"(unsigned(__cvta_generic_to_shared(line)))                           \
                : "memory")
-/// Four matrices of 8 by 8. Each thread names one of their rows.
+/// Loads four 8x8 matrices. Each thread passes the address of one of their rows.
 DEVICE void ldmatrix(Registers& into, const unsigned short* line, bool transposes) {
   if (transposes) LOAD_MATRICES(".trans");
   if (!transposes) LOAD_MATRICES("");
@@ -44,20 +44,21 @@ struct Halves {
   }
 };
 
-/// To a depth of 8. Tensor cores round their sums towards zero, so the sum so far stays out of
-/// them.
+/// C[16, 8] += A[16, 8] * B[8, 8] as 3xTF32. Tensor cores accumulate with rounding towards zero, so
+/// the running sum is added outside them.
 DEVICE void multiply(Sums& sums, const Halves<4>& a, float b0, float b1) {
   const Halves<2> b({b0, b1});
   Sums own = {};
   mma_tf32(own, a.low, b.high[0], b.high[1]);
   mma_tf32(own, a.high, b.low[0], b.low[1]);
-  // An infinite operand has made NaN, where the high halves alone are right.
+  // An infinite operand makes these terms NaN. Make them finite, so the high halves decide.
   UNROLLED(i, 4) own[i] = fmaxf(own[i], -3.4e38F);
   mma_tf32(own, a.high, b.high[0], b.high[1]);
   UNROLLED(i, 4) sums[i] += own[i];
 }
 
-/// To a depth of 16, for two groups of columns. Each thread names one line of 8 elements of `b`.
+/// C[16, 16] += A[16, 16] * B[16, 16] in bf16. Each thread points to 8 contiguous elements of B,
+/// which run along K if `is_along_depth`.
 DEVICE void multiply(Sums* sums, const Registers& a, const unsigned short* line,
                      bool is_along_depth) {
   Registers b;
@@ -65,7 +66,7 @@ DEVICE void multiply(Sums* sums, const Registers& a, const unsigned short* line,
   UNROLLED(i, 2) mma_bf16(sums[i], a, b[2 * i], b[2 * i + 1]);
 }
 
-/// Adds the product of each of 16 rows of `a` with each of 64 rows of `b`.
+/// sums[16, 64] += a[16, kWidth] * b[64, kWidth]^T
 template <int kWidth, class T, int kPitch>
 DEVICE void add_row_products(float (&sums)[8][4], const T (*a)[kPitch], const T (*b)[kPitch]) {
   const int lane = threadIdx.x, quad = lane / 4;
@@ -86,13 +87,13 @@ DEVICE void add_row_products(float (&sums)[8][4], const T (*a)[kPitch], const T 
   }
 }
 
-/// Adds `weights`, of 16 by 64, times 64 rows.
+/// sums[16, kWidth] += weights[16, 64] * rows[64, kWidth], with `weights` in accumulator layout.
 template <int kWidth, class T, int kPitch>
 DEVICE void add_mixed_rows(float (&sums)[kWidth / 8][4], const float (&weights)[8][4],
                            const T (*rows)[kPitch]) {
   const int lane = threadIdx.x;
   if constexpr (sizeof(T) == 4) {
-    // The depth is taken in the order in which the threads have it.
+    // K is permuted to match the accumulator layout, so no shuffle is needed.
     UNROLLED(k, 8) {
       const Halves<4> left({weights[k][0], weights[k][2], weights[k][1], weights[k][3]});
       const T(*pair)[kPitch] = rows + 8 * k + lane % 4 * 2;

@@ -1,14 +1,15 @@
-// Attention in tiles of 64 queries by 64 keys, whose scores stay in registers. A block of four
-// warps has 64 queries of one head and passes all its keys, or the other way round.
+// Attention in the style of FlashAttention (Dao et al., 2022), in tiles of 64 queries by 64 keys
+// whose scores stay in registers. A block of four warps owns 64 queries of one head and loops over
+// its keys, or the reverse for dK and dV. P is the softmax of the scores S, and `arriving` is dO.
 
 /// One head of an operand or result. If it is packed, its rows can be moved 16 bytes at a time.
 template <class Values, bool kIsPacked>
 struct Head {
   Values values;
-  Index rows, width, pitch, step;
+  Index rows, width, pitch, step;  // The last two are the row and column strides.
 };
 
-/// For each of a thread's sums: its group, its place in that, and which of its two rows it is in.
+/// Loops over a thread's accumulators: element i of fragment n, in the thread's row i / 2.
 #define EACH_SUM(groups) UNROLLED(n, groups) UNROLLED(i, 4)
 DEVICE Index row_of_sum(int half) { return threadIdx.y * 16 + threadIdx.x / 4 + half * 8; }
 DEVICE Index column_of_sum(int n, int i) { return n * 8 + threadIdx.x % 4 * 2 + i % 2; }
@@ -18,7 +19,7 @@ struct Tile {
   static constexpr int kPack = 16 / sizeof(T), kPacks = kWidth / kPack;
   alignas(16) T at[64][kWidth + kPack];
 
-  /// What is beyond the head becomes zero.
+  /// Loads 64 rows from `first` on, padded with zeros.
   template <class Values, bool kIsPacked>
   DEVICE void load(const Head<Values, kIsPacked>& head, Index first) {
     const int own = threadIdx.y * 32 + threadIdx.x, column = own % kPacks * kPack;
@@ -40,7 +41,7 @@ struct Tile {
     }
   }
 
-  /// Each row of this warp with each row of `other`.
+  /// products[16, 64] = this warp's 16 rows * other^T
   DEVICE void times(const Tile& other, float (&products)[8][4]) const {
     EACH_SUM(8) products[n][i] = 0;
     add_row_products<kWidth>(products, at + threadIdx.y * 16, other.at);
@@ -61,13 +62,13 @@ DEVICE void store_sums(const float (&sums)[kGroups][4], const Head<Values, kIsPa
   }
 }
 
-/// `visible` and `bias` take a query and a key of this head, and `for_bias` also the gradient of
-/// the bias there.
+/// `visible(query, key)` and `bias(query, key)` load for this head, and `for_bias(query, key, x)`
+/// stores the bias's gradient.
 template <class T, int kWidth, class Visible, class Bias, class ForBias>
 struct Attention {
   using Rows = Tile<T, kWidth>;
   Scoring job;
-  Index first;  // Of the block's own queries or keys.
+  Index first;  // The first query or key that the block owns.
   Visible visible;
   Bias bias;
   ForBias for_bias;
@@ -80,18 +81,18 @@ struct Attention {
                       bias(Min(query, job.rows - 1), Min(key, job.keys - 1));
     return key < job.keys ? own : -INFINITE;
   }
-  /// It is 0 for a query whose shares are all to be 0, whatever its exponentials are.
+  /// 1 / total, or 0 for a query whose probabilities must all be 0, whatever its exponentials are.
   DEVICE float inverse_of(float total) const {
     return job.zero_if_undefined && !(total > 0) ? 0 : 1 / total;
   }
 
-  /// The softmax of a thread's two queries, over the keys so far.
+  /// Online softmax: the maximum and the sum over the keys so far, for a thread's two queries.
   struct Running {
     float largest[2] = {-INFINITE, -INFINITE}, total[2] = {};
     DEVICE float base(int half) const { return largest[half] == -INFINITE ? 0 : largest[half]; }
   };
 
-  /// From products to exponentials. Earlier sums must be multiplied by `factors`.
+  /// Turns Q K^T into exp(S - running maximum). Earlier sums must be rescaled by `factors`.
   DEVICE void exponentiate(float (&x)[8][4], Index first_key, Running& running,
                            float (&factors)[2]) const {
     UNROLLED(half, 2) factors[half] = running.largest[half];
@@ -135,8 +136,8 @@ struct Attention {
     store_sums(sums, result, first);
   }
 
-  /// For each query, four numbers: what to subtract from its scores, what to multiply their
-  /// exponentials by, the mean of its shares' gradients, and one that is unused.
+  /// Recomputes four floats for each query: max(S), 1 / sum(exp(S - max)), D = sum(P * dP), and an
+  /// unused one.
   template <class Q, class K, class V, class G, class Summaries>
   DEVICE void summarize(Q query, K key, V value, G arriving, Summaries summaries) const {
     Rows* const tiles = reinterpret_cast<Rows*>(shared_memory());
@@ -166,7 +167,8 @@ struct Attention {
     }
   }
 
-  /// The gradients for the block's keys and values, or else for its queries.
+  /// With dS = P * (dP - D), computes dK = scale * dS^T Q and dV = P^T dO for the block's keys, or
+  /// else dQ = scale * dS K for its queries.
   template <bool kForKeys, class Q, class K, class V, class G, class Summaries, class Y, class Z>
   DEVICE void backward(Q query, K key, V value, G arriving, Summaries summaries, Y result,
                        Z for_values) const {

@@ -1,8 +1,10 @@
-// All steps of an LSTM in one kernel. A block has one or two sequences, and holds the whole matrix
-// of the recurrence in its registers and shared memory. `kSize` is the size rounded up to a power
-// of two, and the block has twice as many threads.
+// A persistent LSTM kernel, which runs all time steps. A block has kRows (1 or 2) sequences, and
+// keeps all recurrent weights in its registers and shared memory. `kSize` is the hidden size
+// rounded up to a power of two, and the block has twice as many threads.
 
-/// A thread makes part of four sums, which `kParts` neighbours complete together.
+/// The recurrent matrix-vector product. Each set of `kParts` adjacent threads computes four dot
+/// products of length kDepth. A thread has kGroups groups of four terms, with the weights of the
+/// first kHeld in registers, and the rest in shared memory.
 template <int kSize, int kRows, int kParts>
 struct Recurrence {
   static constexpr int kThreads = 2 * kSize, kGroups = kSize / 8,
@@ -15,7 +17,7 @@ struct Recurrence {
   };
 
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-  Four held[kHeld][4];  // Of each group of four terms, the weights in each sum.
+  Four held[kHeld][4];  // [group][dot product], four weights each.
 
   /// `read(first, weights)` fills in the group of terms from `first` on.
   template <class Read>
@@ -37,7 +39,7 @@ struct Recurrence {
     shared.vectors[time & 1][row][term / 4].at[term % 4] = value;
   }
 
-  /// The four sums for a row, with the vectors of a time. All threads call it.
+  /// The four dot products for `own_row`, with the vectors `put` for `time`. All threads call it.
   DEVICE Four times(Index time, int own_row) {
     __syncthreads();
     float sums[kRows * 4] = {};
@@ -67,6 +69,8 @@ enum Gate { kInput, kOutput, kForget, kCandidate };
 
 template <int kSize, int kRows, class X, class R, class H, class C, class Y, class Last,
           class Cells, class Gates>
+/// `given` is the input's part of the gates, [steps, batch, 4 * size], and `matrix` is [4 * size,
+/// size].
 DEVICE void lstm(Sequences all, X given, R matrix, H first_hidden, C first_cell, Y hidden,
                  Last last_cell, Cells cells, Gates gates) {
   const int unit = threadIdx.x / 2, row = threadIdx.x % 2;

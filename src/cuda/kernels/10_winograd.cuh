@@ -1,5 +1,6 @@
-// The transforms of Winograd's F(4x4, 3x3), with a thread for each square of each channel. The
-// points are the CPU's: 0, a, -a, b, -b and infinity.
+// The transforms of Winograd's F(4x4, 3x3), with a thread for each tile and channel. The
+// interpolation points are the CPU's: 0, a, -a, b, -b and infinity. Each rule is a constant matrix
+// [kTo, kFrom].
 
 constexpr float kPointA = 0.625F, kPointB = 1.5F;
 DEVICE constexpr float point(int i) {
@@ -8,8 +9,8 @@ DEVICE constexpr float point(int i) {
 /// The square of the other pair's points.
 DEVICE constexpr float other_square(int i) { return i < 3 ? kPointB * kPointB : kPointA * kPointA; }
 
-/// A polynomial's values at the points. For weights, they are divided as Lagrange's polynomials
-/// are.
+/// Evaluates a polynomial at the points. With 4 terms this is the usual matrix A. With 3 it is G,
+/// for weights, which includes the denominators of the Lagrange polynomials.
 template <int kTerms>
 struct Evaluation {
   static constexpr int kFrom = kTerms, kTo = 6;
@@ -22,7 +23,7 @@ struct Evaluation {
   }
 };
 
-/// The coefficients of Lagrange's polynomials, before that division.
+/// The input transform B^T: the coefficients of the Lagrange polynomials' numerators.
 struct FromImage {
   static constexpr int kFrom = 6, kTo = 6;
   static DEVICE constexpr float at(int i, int j) {
@@ -42,7 +43,7 @@ struct Transposed {
   static DEVICE constexpr float at(int i, int j) { return Rule::at(j, i); }
 };
 
-/// Each element of the square lies in a plane of its own.
+/// A tile whose elements lie in separate planes, `pitch` apart.
 template <class Values>
 struct InPlanes {
   Values values;
@@ -63,7 +64,7 @@ DEVICE InPlanes<Values> in_planes(Index index, Values values, Index pitch) {
   return {values.from(index), pitch};
 }
 
-/// The square may reach beyond the image, which is zero there.
+/// A tile of an NHWC image. Outside the image, it reads zeros and writes nothing.
 template <class Values>
 struct InImage {
   Values values;
@@ -83,7 +84,7 @@ struct InImage {
   }
 };
 
-/// `index` runs over [samples, squares down, squares across, channels], and perhaps further.
+/// `index` runs over [samples, tiles down, tiles across, channels], and then over empty tiles.
 template <class Values>
 DEVICE InImage<Values> in_image(Index index, Values values, Divisor down, Divisor across,
                                 Divisor channels, Index samples, Index height, Index width,
@@ -106,7 +107,7 @@ DEVICE float weigh(int i, const float (&terms)[Rule::kFrom]) {
   return total;
 }
 
-/// Along the rows of a square, and then down its columns.
+/// target = R * source * R^T, where R is the rule's matrix.
 template <class Rule, class Source, class Target>
 DEVICE void transform(Source source, Target target) {
   float given[Rule::kFrom][Rule::kFrom], half[Rule::kTo][Rule::kFrom];

@@ -1,5 +1,8 @@
-// Attention. cuDNN has the forward pass, if that is narrow and has no mask or dropout. Heads that
-// are too wide for tiles get products around one kernel, for some heads at a time.
+// Attention and its gradient, by the first of three methods that applies:
+// 1. cuDNN, for a bf16 or fp16 forward pass with no mask, bias or dropout.
+// 2. The tiled kernels of tiled_attention.cpp.
+// 3. For heads too wide for those, unfused GEMMs around a masked softmax kernel. This stores whole
+// score matrices, so it takes a limited number of heads at a time.
 #include "graph/builders/attention.hpp"
 
 #include "cuda/plan.hpp"
@@ -24,7 +27,8 @@ bool try_fused_attention(Plan& plan, const ir::Launch& launch) {
   return routine != nullptr;
 }
 
-/// [heads, positions, width]: the view itself if that is possible, and else scratch.
+/// An operand as a batch of matrices. `whole` is the view itself if cuBLASLt can take it, and else
+/// scratch. `joined` is the same memory as [heads, positions, width].
 struct Heads {
   Heads(Plan& plan, const View& view)
       : whole(matrix_of(view) ? view : plan.scratch(dense_view(view.dtype, view.shape))),
@@ -38,13 +42,14 @@ struct Heads {
   View whole, joined;
 };
 
-/// For a `row` and a `key`.
+/// Source text for the offset in `view` of the kernel's variables `row` and `key`.
 std::string place_in(Source& source, const View& view) {
   const std::string row = source.offset(sliced(view, view.shape.size() - 1, 0, 1), "row");
   return fmt::format("{} + key * {}", row, source.number(view.strides.back()));
 }
 
-/// `matrices` are the scores and the shares, and backwards the gradients of the shares and scores.
+/// `matrices` are the scores S and the probabilities P, and for the backward pass dP and dS. Each
+/// is [heads, queries, keys].
 void add_masked_softmax(Plan& plan, const ir::Launch& launch, int64_t first_head,
                         const std::array<View, 4>& matrices) {
   const Shape& shape = matrices[0].shape;
@@ -109,9 +114,10 @@ void add_attention(Plan& plan, const ir::Launch& launch) {
   const Shape shape{
       std::clamp<int64_t>(plan.context.options.most_scores / (queries * keys), 1, heads), queries,
       keys};
+  // Scratch for S, P, dP and dS. In float32, P overwrites S and dS overwrites dP.
   std::array<View, 4> room;
   for (size_t i = 0; i < room.size(); ++i) {
-    // No loss scale watches these, so they are never float16.
+    // The loss scale does not check these for overflow, so they are never float16.
     const DType dtype = i % 2 == 1 && all.dtype == DType::BFloat16 ? all.dtype : DType::Float32;
     room[i] = forward && i >= 2                       ? room[i - 2]
               : i % 2 == 1 && dtype == DType::Float32 ? room[i - 1]
@@ -131,6 +137,7 @@ void add_attention(Plan& plan, const ir::Launch& launch) {
       add_product_into(plan, probabilities, value, some(results[0]));
       continue;
     }
+    // dQ = dS K, dK = dS^T Q, and dV = P^T dO.
     add_product_into(plan, score_gradients, key, some(results[ir::Query]));
     add_product_into(plan, transposed(score_gradients), query, some(results[ir::Key]));
     add_product_into(plan, transposed(probabilities), gradient, some(results[ir::Contents]));

@@ -1,13 +1,14 @@
-// Convolutions: as a matmul, as a generated kernel, or through cuDNN, whose weights are
-// channels-last too.
+// Chooses how to run a convolution or one of its gradients. In order of preference: a generated
+// depthwise kernel, a GEMM (1x1, or im2col), Winograd, cuDNN, and a slow generated direct kernel.
+// cuDNN gets both images and weights in channels-last layout.
 #include "cuda/plan.hpp"
 #include "cuda/steps/specs.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
 
-/// `view`, whose axes are in ONNX's order, if that is of this type and suits. Else a place for a
-/// copy.
+/// Returns `view`, whose axes are in ONNX's order, if it is aligned, contiguous in NHWC and of
+/// `dtype`. Otherwise returns such a view, without memory yet, to copy it to.
 View as_channels_last(const View& view, DType dtype) {
   const View dense = dense_view(dtype, view.shape, image_order(view.shape.size()));
   const bool suits = view.dtype == dtype && view.rounding == DType::Undefined &&
@@ -18,6 +19,7 @@ View as_channels_last(const View& view, DType dtype) {
 
 /// Returns false if cuDNN has nothing for these types.
 bool try_conv(Plan& plan, const ir::Launch& launch, Arithmetic arithmetic, DType result) {
+  // The result's index in {image, weight, output}.
   const size_t written = launch.op == ir::Op::Conv ? 2 : launch.op == ir::Op::ConvDataGrad ? 0 : 1;
   std::array<View, 3> given{launch.inputs[0], launch.inputs[1], home_of_product(plan, launch)},
       used;
@@ -45,17 +47,18 @@ bool try_conv(Plan& plan, const ir::Launch& launch, Arithmetic arithmetic, DType
   return true;
 }
 
-/// Of a row-major view, all axes but the last as one.
+/// A row-major view as a matrix, with all axes but the last merged.
 View as_rows(View view) {
   view.shape = {view.size() / view.shape.back(), view.shape.back()};
   view.strides = row_major(view.shape);
   return view;
 }
 
-/// Returns false unless each pixel reads only itself, or so little that a copy of that is cheap.
+/// Runs the convolution as one GEMM. Returns false unless it is pointwise (1x1, with no stride or
+/// padding), or has so few channels and taps that im2col is cheap.
 bool try_as_matmul(Plan& plan, const ir::Launch& launch, DType dtype) {
   constexpr int64_t kFewChannels = 4;
-  constexpr int64_t kMostGrowth = 3;  // Of the copy, over the output.
+  constexpr int64_t kMostGrowth = 3;  // The im2col matrix's size over the output's.
   const auto& window = std::get<ir::Window>(launch.attributes);
   const bool for_image = launch.op == ir::Op::ConvDataGrad,
              for_weight = launch.op == ir::Op::ConvWeightGrad;
@@ -99,7 +102,8 @@ std::string_view add_conv(Plan& plan, const ir::Launch& launch) {
                            ? arithmetic.operands
                            : DType::Float32;
   if (try_conv(plan, launch, arithmetic, result)) return "cudnn";
-  // Few engines give a wide result of narrow operands, but TF32 holds those exactly.
+  // Few cuDNN engines give a float32 result from bf16 or fp16 operands, but TF32 holds those
+  // exactly.
   if (arithmetic.operands != DType::Float32 &&
       try_conv(plan, launch, {DType::Float32, true}, DType::Float32))
     return "cudnn";

@@ -1,10 +1,12 @@
-// Copies, which may convert and transpose.
+// Copies between views, with type conversion: a tiled transpose through shared memory where the
+// contiguous axes differ, and else an elementwise expression.
 #include "cuda/plan.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
 
-/// Returns false unless both are large, and lie along memory on different axes.
+/// Returns false unless source and target are contiguous along different axes, each at least
+/// kShortest long.
 bool try_transpose(Plan& plan, const View& source, const View& target) {
   constexpr int64_t kSide = 32, kShortest = 16;
   const auto inner_axis = [](const View& view) {

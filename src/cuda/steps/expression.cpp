@@ -1,5 +1,8 @@
-// Expressions as source. Reductions over the same axes share a pass, and the last pass also makes
-// the other stores, which may overwrite what is loaded.
+// The CUDA code generator for fused elementwise expressions and reductions.
+//
+// Reductions over the same axes share one kernel, called a pass. The last pass also makes the
+// elementwise stores, since those may overwrite what the passes load. A reduction that is spread
+// over several blocks writes partial results, which a second kernel combines without atomics.
 #include <cmath>
 #include <numeric>
 
@@ -14,12 +17,14 @@ namespace {
 using ir::Instruction;
 using ir::ScalarOp;
 
-/// A store or a tally.
+/// An output of the expression: a store, or with `limit`, an overflow count.
 struct Sink {
   ir::Store store;
   std::optional<float> limit{};
 };
 
+/// Writes the source of one kernel. A thread handles `split.width` consecutive elements at a time,
+/// from the index `first` on, with vector loads and stores where the views allow.
 class Pass {
  public:
   Pass(const ir::Expression& expression, const Maker& maker, const Split& split, bool commits)
@@ -28,7 +33,7 @@ class Pass {
     source.reaches(expression.size);
   }
 
-  /// `totals` has, for each sink that reduces, where each part of the grid puts its results.
+  /// For each sink that reduces, `totals` has the view [blocks_y, kept...] that gets its results.
   void write(const std::vector<Sink>& sinks, const std::vector<View>& totals) {
     const bool inside = split_.reduces_innermost;
     const int64_t width = split_.width, kept_width = inside ? 1 : width;
@@ -71,6 +76,7 @@ class Pass {
 
   /// Whether the elements of one thread share a row.
   bool stays_in_row(const View& view) const { return view.shape.back() % split_.width == 0; }
+  /// Whether those elements can move as one aligned vector.
   bool is_packed(const View& view) const {
     const auto fits = [&](int64_t step) { return step % split_.width == 0; };
     return split_.width > 1 && stays_in_row(view) && view.strides.back() == 1 &&
@@ -114,8 +120,8 @@ class Pass {
     return fmt::format("rounded<{}>({})", source.type(dtype), value);
   }
 
-  /// Narrow floats are rounded where the CPU rounds them: by a cast, for a comparison, and if they
-  /// are also stored.
+  /// Floats of fewer than 32 bits are rounded where the CPU rounds them: at a cast, for an equality
+  /// test, and if they are also stored.
   std::string operand(int number, bool is_compared) {
     const DType dtype = expression_.code[number].dtype;
     const bool is_stored = std::ranges::any_of(expression_.stores, [&](const ir::Store& store) {
@@ -142,7 +148,7 @@ class Pass {
     return wraps || (casts && is_narrow(dtype)) ? rounded(dtype, text) : text;
   }
 
-  /// Adds the code of an instruction and of all that it needs, unless that is there.
+  /// Emits an instruction and its operands, each only once, and returns its variable's name.
   std::string value(int number) {
     if (!values_[number].empty()) return values_[number];
     const Instruction& instruction = expression_.code[number];
@@ -167,6 +173,7 @@ class Pass {
                                              offset(store.view, "(first + j)"), number));
   }
 
+  /// Declares a reduction's `count` accumulators, and emits their update.
   void start_total(size_t number, const Sink& sink, int64_t count) {
     const ir::Store& store = sink.store;
     const std::string_view lane = lane_name(store.view.dtype);
@@ -182,6 +189,7 @@ class Pass {
                            function_name(store.combiner), lane, term);
   }
 
+  /// Reduces the accumulators across the block, and stores the results.
   void finish_total(size_t number, const ir::Store& store, const View& totals, int64_t count) {
     const bool inside = split_.reduces_innermost;
     const std::string array = source.array(totals), pitch = source.number(totals.strides[0]);
@@ -218,6 +226,7 @@ void add_pass(Plan& plan, const ir::Expression& expression, const Maker& maker, 
   plan.launch(pass.source, split.grid);
   if (parts == 1) return;
 
+  // The second stage reduces the blocks' partial results.
   ir::Expression joining{parts * split.kept.size(), {}, {}, {}, {}};
   std::vector<Sink> joined;
   for (size_t i = 0; i < sinks.size(); ++i) {
@@ -227,7 +236,8 @@ void add_pass(Plan& plan, const ir::Expression& expression, const Maker& maker, 
   add_pass(plan, joining, {}, Split(joined[0].store.view, 1, false), joined);
 }
 
-/// A thread moves up to 16 bytes of each operand, unless that leaves too few threads or registers.
+/// The largest vector width, 4 or 8 elements. A thread moves up to 16 bytes of each operand, unless
+/// that leaves too few threads or registers.
 int64_t widest_for(const ir::Expression& expression, const Maker& maker) {
   constexpr int64_t kSmallestWidened = 1 << 19, kMostSums = 4;
   const auto is_wide = [](const View& view) { return !view.repeats() && size_of(view.dtype) > 2; };

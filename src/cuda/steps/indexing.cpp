@@ -1,9 +1,12 @@
-// Gather, and a scatter that sorts its indices first, so that its sums repeat bit for bit.
+// Gather and scatter. Scatter sorts its indices instead of using atomics, so its sums are
+// deterministic.
 #include "cuda/plan.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
 
+/// Bitonic sort of `keys`, whose count is a power of two. Rounds that stay within a block share a
+/// kernel, and each round that crosses blocks gets its own.
 void add_sort(Plan& plan, const View& keys) {
   const int64_t count = keys.size(), within = std::min(count, 2 * kBlockThreads);
   const auto add_rounds = [&](const std::array<int64_t, 4>& runs_and_gaps) {

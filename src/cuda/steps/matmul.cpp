@@ -1,4 +1,6 @@
-// Matrix products through cuBLASLt. An operand that it cannot take as it lies is copied first.
+// Batched GEMM through cuBLASLt, C[M, N] = A[M, K] * B[K, N], with split-K for small results. An
+// operand whose type or layout the library cannot take is copied first. If the library has no
+// algorithm, a generated reduction takes over.
 #include <limits>
 
 #include "cuda/plan.hpp"
@@ -7,8 +9,9 @@
 namespace onnxgrad::cuda {
 namespace {
 
-/// `view` if that is of this type and suits, and else a place for a copy. Its lines must start at
-/// multiples of `alignment` bytes.
+/// Returns `view` if cuBLASLt can take it as `dtype`, in the order that `by_rows` asks for (if
+/// any), with each row or column starting at a multiple of `alignment` bytes. Otherwise returns a
+/// padded view that meets all this, without memory yet, to copy it to.
 View as_matrix(const View& view, DType dtype, std::optional<bool> by_rows, uint32_t alignment) {
   const std::optional<MatmulSpec::Matrix> given = matrix_of(view);
   if (view.dtype == dtype && given && by_rows.value_or(given->by_rows) == given->by_rows &&
@@ -24,8 +27,8 @@ View as_matrix(const View& view, DType dtype, std::optional<bool> by_rows, uint3
   return stays ? copy : transposed(copy);
 }
 
-/// Tensor cores are several times slower on lines that are not aligned, which is worth a copy if
-/// the product is large.
+/// The alignment to ask for. Tensor cores are several times slower on unaligned rows, so a large
+/// GEMM is worth a copy.
 uint32_t alignment_for(const View& a, const View& b, bool has_tensor_cores) {
   constexpr int64_t kShortestSide = 64, kLeastTerms = 1 << 27;
   const int64_t columns = b.shape.back();
@@ -62,7 +65,7 @@ std::optional<View> try_product(Plan& plan, const View& a, const View& b, const 
   return placed[2];
 }
 
-/// FP8 kernels want both operands to lie along the depth, in whole groups of 16 bytes.
+/// FP8 kernels need both operands contiguous along K, in whole groups of 16 bytes.
 bool suits_eight_bits(const Gpu& gpu, const View& a, const View& b) {
   const std::array types{a.dtype, b.dtype};
   return gpu.architecture() >= 89 && contains(types, DType::Float8E4M3FN) &&
@@ -70,7 +73,7 @@ bool suits_eight_bits(const Gpu& gpu, const View& a, const View& b) {
          b.shape.back() % 16 == 0;
 }
 
-/// As a sum over [batch..., rows, depth, columns].
+/// The slow fallback: an expression over [batch..., M, K, N] that multiplies, and sums over K.
 View add_plain_product(Plan& plan, View a, View b, const View& preferred) {
   const auto spread = [](View view, int64_t place, int64_t size) {
     view.shape.insert(view.shape.end() - place, size);
@@ -93,6 +96,7 @@ View add_plain_product(Plan& plan, View a, View b, const View& preferred) {
   return result;
 }
 
+/// A GEMM without split-K. It tries FP8, then the type from `arithmetic_for`, then the fallback.
 View add_whole_product(Plan& plan, const View& a, const View& b, const View& preferred) {
   std::optional<View> result;
   if (suits_eight_bits(*plan.context.gpu, a, b))
@@ -106,8 +110,8 @@ View add_whole_product(Plan& plan, const View& a, const View& b, const View& pre
   return result ? *result : add_plain_product(plan, a, b, preferred);
 }
 
-/// A deep product with a small result would leave most of the GPU idle. So parts of its depth
-/// become batches, and their results are added.
+/// Split-K. With a large K and a small result, most of the GPU would be idle. So slices of K become
+/// a batch axis, and a second kernel adds their results.
 std::optional<View> try_in_parts(Plan& plan, View a, View b, const View& preferred) {
   constexpr int64_t kEnoughTiles = 256, kTileSide = 64, kLeastDepth = 256, kFewestParts = 4;
   const auto rank = static_cast<int>(a.shape.size());

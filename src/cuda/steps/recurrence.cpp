@@ -1,11 +1,13 @@
-// A recurrence in both directions: one kernel for an LSTM whose matrix fits into a block, and else
-// a product and an expression at each time.
+// The forward and backward passes of LSTM and GRU. An LSTM whose recurrent weights fit in one
+// thread block runs as a persistent kernel (kernels/09_lstm.cuh). Otherwise each time step is a
+// GEMM and an elementwise kernel.
 #include "cuda/plan.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
 
-/// An expression over [batch, size], in float32.
+/// Builds the gate arithmetic of one time step, as a float32 expression over [batch, hidden size].
+/// Each int is the number of an instruction in it.
 class Cell {
  public:
   using Gates = std::array<int, 4>;
@@ -51,7 +53,8 @@ class Cell {
     return {apply(Mul, gates[Output], apply(Tanh, state)), state};
   }
 
-  /// Turns activated `gates` into their gradients, and returns that of the previous cell.
+  /// Replaces the activated `gates` with the gradients of their pre-activations, and returns the
+  /// gradient of the previous cell state.
   int backward(Gates& gates, const View& cells, int previous, States arriving) {
     using enum ir::ScalarOp;
     const Gates x = gates;
@@ -80,7 +83,7 @@ class Cell {
   ir::Expression expression;
 
  private:
-  /// The gradient before a tanh or a sigmoid that gave `value`.
+  /// Backpropagates `gradient` through a tanh or a sigmoid whose output was `value`.
   int through(bool is_tanh, int value, int gradient) {
     using enum ir::ScalarOp;
     const int once = apply(Mul, gradient, value);
@@ -132,6 +135,7 @@ void add_backward_times(Plan& plan, const ir::Launch& launch) {
 }
 
 bool try_resident_lstm(Plan& plan, const ir::Launch& launch) {
+  // kHeldGroups and the shared memory size below must match Recurrence in kernels/09_lstm.cuh.
   constexpr int64_t kSmallest = 16, kLargest = 128, kHeldGroups = 11, kFour = 4 * sizeof(float);
   const Shape& shape = launch.inputs[0].shape;
   const int64_t size = launch.inputs[1].shape[1];
@@ -139,6 +143,7 @@ bool try_resident_lstm(Plan& plan, const ir::Launch& launch) {
       grain_of(size, {launch.inputs[1]}) % 4 != 0)
     return false;
   const int64_t padded = std::max(threads_for(size), kSmallest);
+  // A block takes two sequences if there are more sequences than SMs.
   const int64_t rows = shape[1] > plan.context.gpu->processors() ? 2 : 1;
   Source source;
   std::vector<std::string> sizes, arguments;

@@ -1,4 +1,5 @@
-// Softmax, its logarithm and cross-entropy.
+// Launches the softmax, log-softmax and cross-entropy kernels of kernels/03_rows.cuh, which work
+// along the last axis.
 #include "cuda/plan.hpp"
 
 namespace onnxgrad::cuda {

@@ -1,4 +1,4 @@
-// Strides, pitches, alignments and paddings.
+// Works out the strides, leading dimensions, alignments and padding for the libraries.
 #include "cuda/steps/specs.hpp"
 
 #include <numeric>
@@ -58,7 +58,8 @@ std::optional<ConvSpec> conv_spec(ir::Op pass, const ir::Window& window,
                 {},   tf32, window.direct,  window.half_sums};
   for (int axis = 0; axis < window.rank(); ++axis) {
     const int64_t before = window.pads[axis], stride = window.strides[axis];
-    // Any padding from `least` to a stride more gives as many positions. Most engines want it even.
+    // Any end padding in [least, least + stride) gives the same output size. Most engines want
+    // symmetric padding, so take the value nearest to `before`.
     const int64_t least = (operands[2].shape[axis + 2] - 1) * stride + window.extent(axis) -
                           operands[0].shape[axis + 2] - before;
     const int64_t after = std::clamp(before, least, least + stride - 1);
@@ -69,7 +70,7 @@ std::optional<ConvSpec> conv_spec(ir::Op pass, const ir::Window& window,
   for (size_t i = 0; i < operands.size(); ++i) {
     Shape shape = operands[i].shape;
     if (is_line) shape.insert(shape.begin() + 2, 1);
-    // cuDNN tells the layout by the strides, those of axes of size 1 included.
+    // cuDNN infers the layout from the strides, including those of axes of size 1.
     spec.operands[i] = {operands[i].dtype, shape, dense_strides(shape, image_order(shape.size()))};
   }
   if (is_line) {

@@ -1,4 +1,4 @@
-// Blocks and grids for expressions.
+// Chooses the vector width, block shape and grid for an expression.
 #include "cuda/steps/split.hpp"
 
 #include <numeric>
@@ -8,11 +8,12 @@
 namespace onnxgrad::cuda {
 namespace {
 
-constexpr int64_t kSmallestPacked = 4096;
+constexpr int64_t kSmallestPacked = 4096;  // Smaller expressions are not vectorized.
 constexpr int64_t kEnoughBlocks = 1024, kShortestLoop = 2;
-constexpr int64_t kLongestUnparted = 8;  // So many turns of a loop cost less than a second kernel.
+// A reduction loop of up to this many iterations costs less than a second kernel.
+constexpr int64_t kLongestUnparted = 8;
 
-/// Of `view`, the axes on which `target` reduces, or the others.
+/// `view` with only the axes that `target` reduces, or if not `reduced`, with only the others.
 View some_axes(View view, const View& target, bool reduced) {
   for (size_t axis = 0; axis < view.shape.size(); ++axis) {
     if ((target.strides[axis] == 0) != reduced) view.shape[axis] = 1;

@@ -1,4 +1,4 @@
-// How the indices of an expression are shared out among threads.
+// Maps the index space of an expression or reduction to CUDA threads and blocks.
 #pragma once
 
 #include "cuda/gpu.hpp"
@@ -6,14 +6,16 @@
 
 namespace onnxgrad::cuda {
 
-/// An index is the offset of a kept number in `kept`, plus that of a reduced number in `reduced`.
-/// The threads along x run through the innermost axis, `width` elements each. Along y, the grid
-/// parts the reduced numbers. All follows from sizes alone, so sums repeat bit for bit.
+/// Splits the index space into kept and reduced axes. For output k and term r, the expression's
+/// index is the offset of k in `kept` plus that of r in `reduced`. The threads along x run through
+/// the innermost axis, `width` elements each. The blocks along y divide the terms among them, if
+/// `may_part` allows. All of this depends only on sizes, so sums are deterministic.
 struct Split {
-  /// `target` is a store's view, whose axes of stride 0 are reduced. `widest` is a power of two.
+  /// `target` is a store's view, whose axes of stride 0 are reduced. `widest` is the limit on
+  /// `width`, and a power of two.
   Split(const View& target, int64_t widest, bool may_part = true);
 
-  /// What a store with this split keeps of its view.
+  /// A store's view without its reduced axes.
   static View kept_of(const View& target);
   bool operator==(const Split& other) const { return kept == other.kept; }
 

@@ -1,4 +1,6 @@
-// The launches of attention in tiles.
+// Launches the FlashAttention-style kernels of kernels/08_attention.cuh. The forward pass is one
+// kernel. The backward pass is three: softmax statistics for each query, then dK and dV, and dQ.
+// The last two only read the statistics, so they may run concurrently.
 #include "cuda/plan.hpp"
 #include "graph/builders/attention.hpp"
 
@@ -15,7 +17,7 @@ class TiledAttention {
       if (index < launch.inputs.size()) operands_.push_back(launch.inputs[index]);
     }
     for (const View& view : operands_) {
-      // No loss scale watches the scores, so they are never float16.
+      // The loss scale does not check the scores for overflow, so they are never float16.
       if (view.dtype != DType::BFloat16) dtype_ = DType::Float32;
       width_ = std::max(width_, threads_for(view.shape.back(), kMaxElements));
     }
@@ -46,7 +48,7 @@ class TiledAttention {
            static_cast<int64_t>(size_of(dtype_));
   }
 
-  /// The array from the block's head on.
+  /// Source text for the view's Array, advanced to the head that this block works on.
   static std::string start_of(Source& source, const View& view) {
     const size_t rank = view.shape.size();
     const std::string array = source.array(view);
@@ -78,7 +80,7 @@ class TiledAttention {
     return {start, row + " + " + key};
   }
 
-  /// With a block for each tile of `rows`.
+  /// Launches a method of Attention, with one block for each head and tile of `rows`.
   void launch(std::string_view function, int64_t rows, const std::optional<View>& summaries,
               const std::vector<View>& results) {
     const int64_t tiles = ceil_div(rows, kTileRows);

@@ -1,4 +1,6 @@
-// Sliding windows, computed within the step's expression.
+// Builds the sliding-window kernels of kernels/04_windows.cuh: pooling, depthwise and direct
+// convolution, and im2col. Each is generated inside an expression, so its epilogue is fused. Weight
+// gradients are reductions, and run their epilogue afterwards.
 #include "cuda/plan.hpp"
 
 namespace onnxgrad::cuda {
@@ -6,7 +8,8 @@ namespace {
 
 using ir::Op;
 
-/// The window is spelled out, so that its loops unroll. The images' sizes are words.
+/// Source text that constructs a Sweep. The window's size, strides and dilations are literals, so
+/// that its loops unroll. Padding and image sizes are run-time arguments.
 std::string sweep_of(Source& source, const ir::Window& window, const View& from, const View& to,
                      bool is_transposed) {
   const auto padded = [&](std::vector<int64_t> numbers, int64_t filler) {
@@ -24,7 +27,7 @@ std::string sweep_of(Source& source, const ir::Window& window, const View& from,
   for (const int64_t pad : padded(window.pads, 0)) pads.push_back(source.number(pad));
   for (const int64_t size : positions(from)) sources.push_back(source.number(size));
   for (const int64_t size : positions(to)) results.push_back(source.divisor(size));
-  // Axes that were added cost nothing if their sizes are known.
+  // The axes added to reach three get literal sizes, so the compiler removes their arithmetic.
   for (int axis = 0; axis < 3 - window.rank(); ++axis) {
     pads[axis] = "0";
     sources[axis] = "1";
@@ -50,12 +53,13 @@ const View& weight_of(const ir::Launch& launch) {
   return launch.op == Op::ConvWeightGrad ? launch.product : launch.inputs[1];
 }
 
-/// For each tap, a sum over the pixels. One pass makes several.
+/// The depthwise weight gradient: sums[tap, c] is the sum over output pixels p of image[p shifted
+/// by tap, c] * gradient[p, c]. One kernel handles up to kMostTaps taps.
 void add_depthwise_sums(Plan& plan, const ir::Launch& launch, const View& sums) {
   constexpr int kMostTaps = 9;
   const View &image = launch.inputs[0], &gradient = launch.inputs[1];
   const int64_t channels = image.shape.back(), taps = sums.size() / channels;
-  // All taps read the same words, so that they share their arithmetic.
+  // The taps of one kernel use the same arguments, so that they share their index arithmetic.
   std::string arguments;
   const auto code = [&](Source& source, int64_t width, int tap) {
     if (tap % kMostTaps == 0) {

@@ -1,4 +1,7 @@
-// Convolutions of 3 by 3 in float32, as 36 products of transformed squares.
+// Winograd convolution F(4x4, 3x3) in float32, for all three passes (Lavin and Gray, "Fast
+// Algorithms for Convolutional Neural Networks", 2016). The output is cut into 4x4 tiles, called
+// squares here. Both operands are transformed to 6x6, each of those 36 positions (a plane) is one
+// GEMM of a batch, and the results are transformed back. See kernels/10_winograd.cuh.
 #include "cuda/plan.hpp"
 
 namespace onnxgrad::cuda {
@@ -8,8 +11,8 @@ constexpr int64_t kPlanes = 36, kSquareSide = 4;
 
 class Winograd {
  public:
-  /// The squares cover `covered`. Their number is rounded up, so that a sum over them can be
-  /// parted.
+  /// The tiles cover the NHWC image `covered`. Their count is rounded up, so that the weight
+  /// gradient's GEMM, which sums over tiles, can use split-K.
   Winograd(Plan& plan, const View& covered)
       : plan_(plan),
         down_(ceil_div(covered.shape[1], kSquareSide)),
@@ -19,7 +22,7 @@ class Winograd {
     squares_ = grain * ceil_div(count, grain);
   }
 
-  /// [planes, squares, channels]
+  /// Transforms an image to [planes, tiles, channels]. `rule` names the transform's matrix.
   View from_image(std::string_view rule, const View& image, int64_t pad_top = 0,
                   int64_t pad_left = 0) {
     View planes = plan_.scratch(dense_view(DType::Float32, {kPlanes, squares_, image.shape[3]}));
@@ -27,7 +30,7 @@ class Winograd {
     return planes;
   }
 
-  /// [planes, channels, filters]
+  /// Transforms a weight to [planes, channels, filters]. The data gradient flips its taps.
   View from_weight(View weight, bool is_flipped) {
     View planes =
         plan_.scratch(dense_view(DType::Float32, {kPlanes, weight.shape[2], weight.shape[3]}));
@@ -40,7 +43,7 @@ class Winograd {
     return planes;
   }
 
-  /// `result` is an image, or else a weight.
+  /// The batched GEMM, and the inverse transform into `result`, which is an image or a weight.
   void multiply(const View& a, const View& b, const View& result, bool is_image) {
     const View planes =
         plan_.scratch(dense_view(DType::Float32, {kPlanes, a.shape[1], b.shape[2]}));
@@ -96,7 +99,7 @@ bool suits_winograd(const Plan& plan, const ir::Launch& launch) {
   const Shape &weight = (for_weight ? launch.product : launch.inputs[1]).shape,
               &covered = (for_weight ? launch.inputs[1] : launch.product).shape;
   const int64_t squares = ceil_div(covered[1], kSquareSide) * ceil_div(covered[2], kSquareSide);
-  // It must save half of the multiplications.
+  // The last condition asks for at most half the multiplications of a direct convolution.
   return launch.inputs[0].seen_as() == DType::Float32 &&
          launch.inputs[1].seen_as() == DType::Float32 &&
          std::min(weight[2], weight[3]) >= kFewestChannels &&

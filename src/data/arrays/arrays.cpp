@@ -1,4 +1,4 @@
-// Finding the axis along which each array holds its samples, and taking some of them.
+// Finds each array's batch axis, and gathers rows along it.
 #include "data/arrays/arrays.hpp"
 
 #include <algorithm>
@@ -13,13 +13,13 @@
 namespace onnxgrad::data {
 namespace {
 
-constexpr size_t kMappedAround = size_t{64} << 10;  // What reading one byte of a mapping brings in.
+constexpr size_t kMappedAround = size_t{64} << 10;  // What one page fault may map in.
 constexpr size_t kChecksumChunk = size_t{1} << 20;
 
 /// For each array that has samples, the axis along which they lie.
 using SampleAxes = std::map<std::string, int>;
 
-/// Copies bytes of a row-major array, wherever it lies.
+/// Copies bytes of a row-major array, from the file or from memory.
 void copy_bytes(const Arrays& arrays, const std::string& name, const Tensor& array, size_t start,
                 std::span<char> target) {
   if (const auto stored = arrays.offsets.find(name); stored != arrays.offsets.end()) {
@@ -57,9 +57,9 @@ Tensor rows_of(const Arrays& arrays, const std::string& name, int axis,
   return batch;
 }
 
-/// The first of an input's open axes that has the size `count`, or else axis 0, unless the input is
-/// the same for all samples: then the file fixes all of its sizes, or names its first axis as
-/// something else than the batch.
+/// Guesses an input's batch axis: the first dynamic axis of size `count`, or else axis 0. Returns
+/// nothing if all samples share the input, which is when the model fixes all its sizes, or names
+/// its first axis as something other than the batch.
 std::optional<int> guess_sample_axis(const ValueInfo& input, const Shape& shape, int64_t count,
                                      const std::string& batch_name) {
   if (shape[0] == count || !input.shape || input.shape->size() != shape.size()) return 0;
@@ -75,7 +75,7 @@ std::optional<int> guess_sample_axis(const ValueInfo& input, const Shape& shape,
   return is_shared ? std::nullopt : std::optional(0);
 }
 
-/// Returns the number of samples.
+/// Fills in `axes`, and returns the number of samples.
 int64_t find_sample_axes(const Tensors& arrays, const Wanted& wanted, SampleAxes& axes) {
   const auto rank_of = [&](const std::string& name) {
     return arrays.contains(name) ? arrays.at(name).rank() : 0;
@@ -155,7 +155,7 @@ Samples samples_of(Arrays given, const Wanted& wanted) {
   SampleAxes axes;
   Samples samples{.count = find_sample_axes(given.tensors, wanted, axes),
                   .preprocessing = wanted.preprocessing};
-  // The names of the others are kept, for the message about an input that is missing.
+  // Unwanted arrays are dropped, but their names stay for the error about a missing input.
   for (auto& [name, array] : given.tensors) {
     if (!contains(wanted.keys(), name)) array = {};
   }
@@ -173,6 +173,7 @@ Samples samples_of(Arrays given, const Wanted& wanted) {
       touched += part.bytes() + rows.size() * kMappedAround;
     }
     if (const auto& file = arrays->file) within(file->name(), [&] { file->check_unchanged(); });
+    // `touched` estimates the mapped bytes that have become resident since the last release.
     if (touched < kLargestInMemory) return batch;
     touched = 0;
     arrays->release_pages();

@@ -1,4 +1,4 @@
-// The header is a Python dictionary with three keys.
+// An .npy header is a Python dict literal with the keys descr, fortran_order and shape.
 #include "data/arrays/npy.hpp"
 
 #include <charconv>

@@ -20,11 +20,12 @@ namespace {
 
 constexpr size_t kChunk = size_t{8} << 20;
 constexpr uint64_t kLargestUnpacked = uint64_t{256} << 30;
-constexpr uint64_t kBestRatio = 1032;  // That deflate can reach.
+constexpr uint64_t kBestRatio = 1032;  // The highest compression ratio of deflate.
 
 using Archive = std::unique_ptr<zip_t, decltype(&zip_discard)>;
 
-/// Large arrays stay in the file if they are stored as they are used. Others are unpacked once.
+/// A large array stays in the file if it is uncompressed, little-endian and row-major. All others
+/// are unpacked once.
 class NpzReader {
  public:
   explicit NpzReader(const std::filesystem::path& path)
@@ -94,7 +95,7 @@ class NpzReader {
       fail("it is damaged: its checksum is wrong");
   }
 
-  /// Leaves in `size` what follows the header.
+  /// Subtracts the header's length from `size`, which leaves the bytes of the elements.
   data::NpyHeader read_header(uint64_t& size) {
     std::array<char, 8> start{};
     read_exactly(start.data(), start.size());
@@ -130,11 +131,12 @@ class NpzReader {
         bytes > data::kLargestInMemory)
       return leave_in_file(name, header, bytes);
     const Tensor array = unpack(header);
-    arrays_.offsets.erase(name);  // Of an earlier entry with that name.
+    arrays_.offsets.erase(name);  // In case an earlier entry had the same name.
     arrays_.tensors[name] = is_transposed ? by_rows(array) : array;
   }
 
-  /// It is read once, for its checksum. libzip tells no offsets, but its stream's position does.
+  /// Reads through the array once, to verify its checksum. libzip does not report an entry's
+  /// offset, so that is taken from the position of the underlying stream.
   void leave_in_file(const std::string& name, const data::NpyHeader& header, size_t bytes) {
     const auto offset = static_cast<size_t>(ftello(stream_));
     std::string chunk(size_t{1} << 20, '\0');
@@ -159,7 +161,7 @@ class NpzReader {
     return array;
   }
 
-  /// From Fortran's order, a few samples at a time, so that what is read stays in cache.
+  /// Converts column-major to row-major, a few samples at a time, so that reads stay in cache.
   Tensor by_rows(const Tensor& stored) {
     constexpr int64_t kRows = 64;
     Shape shape = stored.shape();
@@ -180,6 +182,7 @@ class NpzReader {
     return array;
   }
 
+  /// Allocates in memory, or for a large array in a mapped temporary file.
   Tensor room_for(DType dtype, const Shape& shape) {
     const size_t bytes = element_count(shape) * size_of(dtype);
     if (bytes <= data::kLargestInMemory) return {dtype, shape};
@@ -194,7 +197,7 @@ class NpzReader {
   uint64_t unpacked_ = 0;
 };
 
-/// What libzip reads when the archive is closed.
+/// libzip reads an entry's data only when the archive is closed, so this must live until then.
 struct NpyEntry {
   std::string preamble;
   Tensor array;
@@ -210,7 +213,7 @@ bool add_entry(zip_t* archive, const std::string& name, const NpyEntry& entry) {
       zip_source_buffer_fragment(archive, parts.data(), entry.array.size() > 0 ? 2 : 1, 0);
   const int64_t index = zip_file_add(archive, (name + ".npy").c_str(), source, 0);
   if (index < 0) zip_source_free(source);
-  // With a fixed date, the first that zip has, equal arrays give equal files.
+  // A fixed date, zip's earliest (1980-01-01), makes equal arrays give equal files.
   return index >= 0 && zip_set_file_compression(archive, index, ZIP_CM_STORE, 0) == 0 &&
          zip_file_set_dostime(archive, index, 0, 0x21, 0) == 0;
 }

@@ -42,7 +42,8 @@ std::vector<int64_t> counts_in(const Json& list) {
   return list.get<std::vector<int64_t>>();
 }
 
-/// The parser's own way to limit the depth, a callback, takes quadratic time in an object's keys.
+/// Limits the nesting depth. The JSON parser's own way, a callback, takes time quadratic in the
+/// number of an object's keys.
 void check_depth(std::string_view json) {
   int depth = 0;
   bool in_string = false;
@@ -81,7 +82,7 @@ struct Layout {
 };
 
 Layout lay_out(const Safetensors& contents) {
-  // With the widest first, each lies at a multiple of its elements' size.
+  // Writing the largest element types first keeps each tensor aligned, without padding.
   std::vector<const Tensors::value_type*> order;
   for (const size_t size : {8, 4, 2, 1}) {
     for (const auto& entry : contents.tensors) {

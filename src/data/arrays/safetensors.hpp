@@ -18,10 +18,10 @@ struct Safetensors {
 /// The tensors lie in the mapped file, and must not be written.
 Safetensors read_safetensors(const std::filesystem::path& path,
                              const std::vector<std::string>& needed);
-/// The tensors lie in `bytes`, at any address, and keep `owner`.
+/// The tensors point into `bytes`, may be misaligned, and keep `owner` alive.
 Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner,
                               const std::vector<std::string>& needed = {});
-/// Copies the tensors that do not lie at a multiple of their elements' size.
+/// Copies each tensor whose address is not a multiple of its element size.
 Safetensors aligned(Safetensors contents);
 
 void write_safetensors(const std::filesystem::path& path, const Safetensors& contents);

@@ -1,5 +1,5 @@
-// libjpeg-turbo and libpng report errors by a long jump, so no object may begin its life after
-// setjmp.
+// Format detection, and JPEG and PNG decoding. libjpeg-turbo and libpng report errors by longjmp,
+// which skips destructors, so no object that has one may be created after setjmp.
 #include "data/images/image.hpp"
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 #include <memory>
 #include <span>
 
-// These need <cstdio>, and the second the first.
+// Both need <cstdio> first, and jerror.h needs jpeglib.h.
 #include <jpeglib.h>
 // clang-format off
 #include <jerror.h>
@@ -38,7 +38,7 @@ class JpegDecoder {
     info_.client_data = this;
     errors_.error_exit = give_up;
     errors_.emit_message = [](j_common_ptr info, int /*level*/) {
-      // With these, the library would go on and make up pixels.
+      // After these warnings, the library would go on and make up pixels.
       const int code = info->err->msg_code;
       if (code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE)
         give_up(info);
@@ -76,7 +76,7 @@ class JpegDecoder {
       JSAMPROW row = &image.pixels[info_.output_scanline * image.width * Image::kChannels];
       jpeg_read_scanlines(&info_, &row, 1);
     }
-    // Adobe stores inks as what they leave of the light, and so does all that writes such files.
+    // CMYK to RGB. Adobe stores CMYK inverted (255 is no ink), and so do all other writers.
     for (size_t at = 0; info_.num_components == 4 && at < image.pixels.size(); at += 4) {
       for (uint8_t& ink : std::span(image.pixels).subspan(at, 3))
         ink = static_cast<uint8_t>((ink * image.pixels[at + 3] + 127) / 255);
@@ -97,7 +97,7 @@ class JpegDecoder {
   std::array<char, JMSG_LENGTH_MAX> message_{};
 };
 
-/// libpng takes memory for a chunk before it finds that the file is too short for it.
+/// Checks the chunk lengths, as libpng allocates a chunk before it finds the file too short.
 void check_chunks(std::string_view png) {
   for (size_t at = 8; at + 8 <= png.size() && png.substr(at + 4, 4) != "IEND";) {
     size_t length = 0;

@@ -16,15 +16,16 @@ struct Image {
   /// Only one of these is used: the second for a file of 16 bits a channel.
   std::vector<uint8_t> pixels;
   std::vector<uint16_t> deep_pixels;
-  /// As EXIF numbers the ways to turn and mirror the stored pixels for showing them.
+  /// The EXIF orientation, 1 to 8: how to rotate and mirror the stored pixels for display.
   int orientation = 1;
 };
 
-/// The format is told by the contents. A JPEG may come out smaller, but with `least` pixels or more
-/// on each side.
+/// Detects the format from the contents. A JPEG may be downscaled while it is decoded, but not to
+/// fewer than `least` pixels on a side.
 Image decode_image(std::string_view bytes, int64_t least);
 
-/// From EXIF's first directory. Damage there does not make the pixels wrong, so it is no error.
+/// Reads the orientation tag (0x112) in EXIF's first directory. Damaged EXIF data does not make the
+/// pixels wrong, so it gives 1 instead of an error.
 int orientation_in(std::string_view exif);
 
 // In image_formats.cpp.

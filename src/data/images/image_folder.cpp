@@ -22,10 +22,10 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kDeepestFolder = 32;
-// Damaged images are skipped up to this number, or up to one in so many.
+// Up to kFewDamaged damaged images are skipped, or one in kImagesPerDamaged if that is more.
 constexpr size_t kFewDamaged = 2, kImagesPerDamaged = 20;
 
-/// What systems and programs leave in folders.
+/// Dot files, and the metadata folders that systems and programs leave behind.
 bool is_hidden(const fs::path& path) {
   const std::string name = path.filename().string();
   return name.starts_with('.') || name == "__MACOSX" || name == "@eaDir";
@@ -58,8 +58,8 @@ class Listing {
 
   std::vector<std::string> classes;
   std::vector<fs::path> files;
-  std::vector<size_t> folders;  // For each file, its place in `classes`.
-  size_t strays = 0, other_formats = 0;
+  std::vector<size_t> folders;           // For each file, its index in `classes`.
+  size_t strays = 0, other_formats = 0;  // Skipped files: non-images, and unsupported images.
 
  private:
   static std::vector<fs::directory_entry> entries_of(const fs::path& folder) {
@@ -89,7 +89,8 @@ class Listing {
   }
 };
 
-/// Decodes each image once, so that damage shows before training does. Returns the causes.
+/// Decodes each image once, so that damage shows before training starts. Removes the images that
+/// fail from the listing, and returns their errors.
 std::vector<std::string> remove_damaged(Listing& listing) {
   std::vector<std::string> causes(listing.files.size());
   run_without_pool(static_cast<int64_t>(causes.size()), get_threads(), [&](size_t i) {
@@ -115,7 +116,7 @@ std::vector<std::string> remove_damaged(Listing& listing) {
   return causes;
 }
 
-/// Of the images' names within `root`, and their sizes.
+/// A CRC of the images' paths relative to `root`, and of their file sizes.
 uint32_t checksum_of(const Listing& listing, const fs::path& root) {
   uint32_t crc = 0;
   std::error_code ignored;
@@ -127,7 +128,7 @@ uint32_t checksum_of(const Listing& listing, const fs::path& root) {
   return crc;
 }
 
-/// Adds to `samples` the reading of their pixels.
+/// Returns `samples` with a `gather` that decodes the images, and with its summary.
 Samples with_pixels(Samples samples, const std::shared_ptr<const Listing>& listing,
                     const Dataset& dataset, const Wanted& wanted) {
   const bool is_open = dataset.mean.empty() && dataset.std.empty() &&

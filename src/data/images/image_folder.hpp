@@ -1,4 +1,4 @@
-// A folder with one subfolder of images for each class.
+// Reads an image classification data set: a folder with one subfolder of images for each class.
 #pragma once
 
 #include "data/samples.hpp"

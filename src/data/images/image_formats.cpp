@@ -31,7 +31,7 @@ struct ByteStream {
 using Tiff = std::unique_ptr<TIFF, decltype(&TIFFClose)>;
 
 Tiff open_tiff(ByteStream& stream) {
-  // Or the library would print its messages. Its results say whether it failed.
+  // Keep libtiff from printing messages. Its return values say whether it failed.
   [[maybe_unused]] static const auto silenced =
       std::pair(TIFFSetErrorHandler(nullptr), TIFFSetWarningHandler(nullptr));
   const auto read = [](thandle_t self, void* target, tmsize_t count) {
@@ -57,7 +57,7 @@ T tiff_field(const Tiff& tiff, uint32_t tag) {
   return value;
 }
 
-/// Grey or RGB in strips, which the library's conversion to RGBA would cut to 8 bits.
+/// Reads 16-bit grey or RGB strips, which libtiff's conversion to RGBA would cut to 8 bits.
 bool read_deep_tiff(const Tiff& tiff, int64_t samples, Image& image) {
   std::vector<uint16_t> line(TIFFScanlineSize(tiff.get()) / 2);
   if (std::ssize(line) < image.width * samples) return false;
@@ -111,7 +111,7 @@ Image decode_tiff(std::string_view bytes) {
     fail("this kind of TIFF is not supported: {}", cause.data());
   const auto height = tiff_field<uint32_t>(tiff, TIFFTAG_IMAGELENGTH),
              width = tiff_field<uint32_t>(tiff, TIFFTAG_IMAGEWIDTH);
-  // Told that the colours hold the alpha already, the library leaves them as they are.
+  // Declaring the alpha as premultiplied keeps libtiff from multiplying the colours by it.
   uint16_t extras = 0, *kinds = nullptr, associated = EXTRASAMPLE_ASSOCALPHA;
   if (TIFFGetField(tiff.get(), TIFFTAG_EXTRASAMPLES, &extras, &kinds) != 0 && extras == 1)
     TIFFSetField(tiff.get(), TIFFTAG_EXTRASAMPLES, 1, &associated);

@@ -12,7 +12,8 @@ namespace onnxgrad::data {
 namespace {
 
 constexpr int64_t kUsualSide = 224, kLongestSide = 16384;
-constexpr double kSmallestCrop = 0.35, kMostStretch = 4.0 / 3;  // Of the area, and of its shape.
+// A random crop's smallest fraction of the area, and the most that it changes the aspect ratio.
+constexpr double kSmallestCrop = 0.35, kMostStretch = 4.0 / 3;
 
 std::vector<double> per_channel(const char* name, std::vector<double> values, double fallback,
                                 int64_t channels) {
@@ -44,7 +45,7 @@ ImageInput::ImageInput(const ValueInfo& input, const Dataset& dataset, Preproces
 
 void ImageInput::read_shape(const ValueInfo& input, const Dataset& dataset,
                             Preprocessing& preprocessing) {
-  Shape sizes;  // 0 where open.
+  Shape sizes;  // 0 for a dynamic axis.
   for (const Dimension& size : input.shape.value_or(std::vector<Dimension>(4)))
     sizes.push_back(std::holds_alternative<int64_t>(size) ? std::get<int64_t>(size) : 0);
   rank_ = static_cast<int>(sizes.size());
@@ -102,13 +103,15 @@ void ImageInput::decode_into(const Tensor& batch, int64_t sample, std::string_vi
     columns.length = std::min(side / stretch, 1.0);
     for (Extent* part : {&rows, &columns}) part->start = (1 - part->length) * uniform();
   }
-  // Half as many again leaves the filter something to do, so that a small JPEG looks alike.
+  // Decode at least 1.5 times the size needed, so that the resampling filter still does the last
+  // reduction, and a JPEG decoded at reduced size looks like one decoded in full.
   const int64_t least = std::llround(1.5 * static_cast<double>(std::max(height_, width_)) /
                                      std::min(rows.length, columns.length));
   std::vector<float> pixels =
       resample(decode_image(file, least), rows, columns, height_, width_, mirror);
 
   const int64_t area = height_ * width_, stride = channels_last_ ? channels_ : 1;
+  // RGB to grey, with the luma weights of ITU-R BT.601.
   for (int64_t i = 0; channels_ == 1 && i < 4 * area; i += 4)
     pixels[i] = 0.299F * pixels[i] + 0.587F * pixels[i + 1] + 0.114F * pixels[i + 2];
   for (int64_t channel = 0; channel < channels_; ++channel) {

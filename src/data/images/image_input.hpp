@@ -1,4 +1,5 @@
-// How a model takes its images.
+// Preprocesses images for a model's input: decoding, random crop and flip, resizing, normalization,
+// and the layout (NCHW, NHWC, grey without a channel axis, or flattened).
 #pragma once
 
 #include "data/samples.hpp"
@@ -7,12 +8,13 @@ namespace onnxgrad::data {
 
 class ImageInput {
  public:
-  /// Settles the size, mean and deviation in `preprocessing`, from the dataset, the input, and what
-  /// is there already.
+  /// Fills in the size, mean and std of `preprocessing`, from the dataset's options, the input's
+  /// shape, and what is there already.
   ImageInput(const ValueInfo& input, const Dataset& dataset, Preprocessing& preprocessing);
 
   Tensor new_batch(int64_t samples) const;
-  /// With a key, it is flipped and cropped at random, as far as the dataset asks.
+  /// Decodes the bytes of `file` into batch[sample]. A key seeds the random flip and crop, if the
+  /// dataset asks for those.
   void decode_into(const Tensor& batch, int64_t sample, std::string_view file,
                    std::optional<uint64_t> key) const;
   bool takes_bytes() const { return takes_bytes_; }

@@ -1,4 +1,4 @@
-// A triangle filter, first down the rows and then along them.
+// A separable triangle filter: a vertical pass, and then a horizontal one, for each output row.
 #include "data/images/resample.hpp"
 
 #include <algorithm>
@@ -10,7 +10,8 @@ namespace {
 
 using Pixel [[gnu::vector_size(16), gnu::aligned(4), gnu::may_alias]] = float;
 
-/// For each new pixel of an axis, the old ones that it is a mean of.
+/// Resampling weights for one axis. Output pixel i is the weighted mean of `taps` input pixels,
+/// from firsts[i] on.
 struct Filter {
   Filter(Extent part, int64_t before, int64_t after) {
     const double size = static_cast<double>(before);
@@ -37,7 +38,8 @@ struct Filter {
   std::vector<float> weights;
 };
 
-/// One of the axes that the pixels are stored along.
+/// An axis of the stored image, and where it goes in the result. Rotations and flips only change
+/// `part`, `start` and `stride`.
 struct StoredAxis {
   Extent part;
   int64_t size, start, stride;  // In the result.

@@ -1,4 +1,4 @@
-// CSV as spreadsheets and people write it.
+// A lenient CSV parser, for files as spreadsheets and people write them.
 #include "data/tables/csv.hpp"
 
 #include <iconv.h>
@@ -37,7 +37,8 @@ std::string_view take_digits(std::string_view& text) {
   return digits;
 }
 
-/// The share of numbers among the cells of the rows that have the most usual width.
+/// Scores a separator. It groups the first rows by their width, and returns the best group's
+/// fraction of numeric cells, weighted by its fraction of the rows.
 double likeness_to_table(std::string_view text, char separator) {
   constexpr int kRows = 200;
   std::map<size_t, std::pair<double, double>> by_width;  // Rows, and numbers in them.
@@ -50,7 +51,7 @@ double likeness_to_table(std::string_view text, char separator) {
       numbers += static_cast<double>(std::ranges::count_if(rows.cells(), is_number));
     }
   } catch (const Error&) {
-    // The rows so far must tell. If it is the right separator, reading meets this again.
+    // Score the rows read so far. If this separator wins, the real read reports the error.
   }
   double best = 0;
   for (const auto& [width, found] : by_width) {

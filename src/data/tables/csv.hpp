@@ -1,4 +1,4 @@
-// The rows, cells and numbers of CSV files.
+// Low-level CSV parsing: text encodings, rows and cells, numbers, and detecting the separator.
 #pragma once
 
 #include <deque>
@@ -9,10 +9,12 @@
 
 namespace onnxgrad::data {
 
-/// As UTF-8, from that, UTF-16 with a byte order mark, or Windows-1252. It may lie in `storage`.
+/// Converts UTF-8, UTF-16 with a byte order mark, or Windows-1252 to UTF-8. The result points into
+/// `bytes` or `storage`.
 std::string_view decoded_text(std::string_view bytes, std::string& storage);
 
-/// Walks the rows that are not empty. A space as the separator stands for any run of them.
+/// Iterates over the rows that are not empty. If the separator is a space, a run of spaces counts
+/// as one.
 class CsvRows {
  public:
   CsvRows(std::string_view text, char separator) : rest_(text), separator_(separator) {}
@@ -37,13 +39,13 @@ class CsvRows {
   int64_t line_ = 0, next_line_ = 1;
 };
 
-/// With `mark` before the decimals, and perhaps the other mark, a space or an apostrophe between
-/// thousands. True and false are 1 and 0. It is finite.
+/// Parses a finite number whose decimal mark is `mark`. Thousands may be grouped by the other mark,
+/// a space or an apostrophe. "true" and "false" are 1 and 0.
 std::optional<double> number_in_cell(std::string_view cell, char mark);
-/// Under either mark.
+/// Whether it parses with either a decimal point or a decimal comma.
 bool is_number(std::string_view cell);
 
-/// The one under which the first rows look most like a table of numbers.
+/// The separator that makes the first rows look most like a table of numbers.
 char find_separator(std::string_view text);
 
 }  // namespace onnxgrad::data

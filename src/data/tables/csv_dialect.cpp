@@ -1,4 +1,4 @@
-// Finding the header under any titles, and the decimal mark.
+// Heuristics that find the header row, below any title lines, and the decimal mark.
 #include "data/tables/csv_dialect.hpp"
 
 #include <algorithm>
@@ -19,7 +19,8 @@ std::string loosely(std::string_view name) {
   return loose;
 }
 
-/// As pandas names columns that have no names, perhaps with a named one at either end.
+/// Whether the cells are 0, 1, 2, ..., the header that pandas writes for unnamed columns. A named
+/// column may stand at either end.
 bool counts_from_zero(std::span<const std::string_view> cells) {
   if (!is_number(cells.front())) cells = cells.subspan(1);
   if (!cells.empty() && !is_number(cells.back())) cells = cells.first(cells.size() - 1);
@@ -82,7 +83,7 @@ void CsvFile::find_header(const std::vector<std::string>& expected) {
       continue;
     }
     if (!is_named && is_data) break;
-    // Of several rows that could be it, the first is taken, unless a later one has a known name.
+    // The first candidate is the header, unless a later one has a known name.
     if (has_header_ && !is_named) continue;
     names_.assign(cells.begin(), cells.end());
     has_header_ = true;
@@ -117,7 +118,7 @@ size_t CsvFile::column(const std::string& name) const {
 
 void CsvFile::each_row(const std::function<bool(const Row&)>& visit) const {
   for (CsvRows rows(text_, separator_); rows.next();) {
-    // Files that were joined repeat their header.
+    // Concatenated files repeat their header.
     if (rows.line() < first_line_ || (has_header_ && std::ranges::equal(rows.cells(), names_)))
       continue;
     if (rows.cells().size() > names_.size()) {

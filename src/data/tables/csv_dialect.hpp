@@ -1,4 +1,5 @@
-// The table within a CSV file: its header, its rows, and how its numbers are written.
+// Detects a CSV file's dialect (separator, header row and decimal mark), and gives access to its
+// rows, and to its columns by name.
 #pragma once
 
 #include <functional>
@@ -24,14 +25,15 @@ class CsvFile {
   /// Without a header, they are the columns' numbers, from 1.
   const std::vector<std::string>& names() const { return names_; }
   bool has_header() const { return has_header_; }
-  /// Case, spaces, hyphens and underscores count only if they must.
+  /// Finds a column by name. An exact match wins, and otherwise case, spaces, hyphens and
+  /// underscores are ignored.
   std::optional<size_t> find(const std::string& name) const;
-  /// The same, but it must be there. It also takes "first" and "last".
+  /// Like `find`, but it throws if there is none. It also takes "first" and "last".
   size_t column(const std::string& name) const;
 
   /// Stops when `visit` returns false.
   void each_row(const std::function<bool(const Row&)>& visit) const;
-  /// Settles the decimal mark from the numbers in those columns.
+  /// Infers the decimal mark from the numbers in those columns, unless the dataset gave one.
   void find_decimal_mark(const std::vector<size_t>& columns);
   double number(const Row& row, size_t column) const;
   /// Such as `row 7, column "age"`.
@@ -47,7 +49,7 @@ class CsvFile {
   std::vector<std::string> names_;
   std::multimap<std::string, size_t> by_name_;
   bool has_header_ = false;
-  int64_t first_line_ = 0;  // Of data.
+  int64_t first_line_ = 0;  // The line on which the data starts.
 };
 
 }  // namespace onnxgrad::data

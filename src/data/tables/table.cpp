@@ -1,4 +1,5 @@
-// Which columns feed which input, and what kind of labels there are.
+// Assigns a CSV file's columns to the model's inputs and labels, and decides whether the labels are
+// class names, class numbers or regression targets.
 #include "data/tables/table.hpp"
 
 #include <algorithm>
@@ -18,7 +19,7 @@ namespace {
 
 using Columns = std::vector<size_t>;
 
-/// One array of a batch.
+/// The columns that make up one array of a batch.
 struct ColumnGroup {
   std::string key;
   Columns columns;
@@ -45,7 +46,8 @@ Columns label_columns(const CsvFile& csv_file, const Dataset& dataset, const Wan
   return columns;
 }
 
-/// Columns without a name are a spreadsheet's margin, or the index that pandas writes.
+/// The candidates for features: the named columns that are neither `taken` nor ignored. Unnamed
+/// ones are a spreadsheet's margin, or the index that pandas writes.
 Columns free_columns(const CsvFile& csv_file, const Dataset& dataset, Columns taken) {
   for (const std::string& name : dataset.ignore) taken.push_back(csv_file.column(name));
   const std::vector<std::string>& names = csv_file.names();
@@ -56,12 +58,13 @@ Columns free_columns(const CsvFile& csv_file, const Dataset& dataset, Columns ta
   return columns;
 }
 
-/// Those that the model was trained on, wherever they are now.
+/// Finds by name the columns that the model was trained on. Returns nothing if the `free` columns
+/// are to be used by position instead.
 Columns known_columns(const CsvFile& csv_file, const Dataset& dataset, const Wanted& wanted,
                       const Columns& free) {
   Columns columns;
   if (!csv_file.has_header()) return {};
-  // Training may bring other columns, but not take known ones for each other.
+  // Training may bring new columns, but not if a known one has moved, which would mix them up.
   bool has_moved = false;
   for (size_t i = 0; i < std::min(free.size(), wanted.preprocessing.columns.size()); ++i)
     has_moved =
@@ -121,7 +124,7 @@ std::vector<ColumnGroup> input_blocks(const CsvFile& csv_file, const Dataset& da
   return blocks;
 }
 
-/// Such as "$12" or "4,5 %".
+/// Whether it is a number, perhaps with a currency or percent sign, such as "$12" or "4,5 %".
 bool is_amount(std::string_view cell) {
   for (const std::string_view sign : {"$", "€", "£", "¥", "%"}) {
     if (cell.starts_with(sign)) cell.remove_prefix(sign.size());
@@ -132,7 +135,8 @@ bool is_amount(std::string_view cell) {
 
 using FirstRows = std::map<std::string, int64_t, std::less<>>;
 
-/// Refuses labels that are text, but hardly classes.
+/// Refuses text labels that are unlikely to be classes: nearly unique values, a header that was
+/// read as data, or a last row of totals.
 void check_classes(const CsvFile& csv_file, size_t column, const FirstRows& names) {
   int64_t rows = 0, first_count = 0, last_line = 0;
   std::string first, last;
@@ -172,7 +176,7 @@ FirstRows names_in_column(const CsvFile& csv_file, size_t column,
     unknown += is_known ? 0 : 1;
     return true;
   });
-  // Among numbers, some text is a mistake, which reading them will name.
+  // If most labels are numbers, the rest are mistakes, which parsing them as numbers reports.
   if (2 * numbers > rows && unknown > 0) return names;
   csv_file.each_row([&](const CsvFile::Row& row) {
     if (!is_utf8(row[column])) fail("{}: it is not UTF-8", csv_file.place(row.line, column));
@@ -183,7 +187,7 @@ FirstRows names_in_column(const CsvFile& csv_file, size_t column,
   return names;
 }
 
-/// Nothing if the labels are numbers.
+/// Encodes class names as integer labels. Returns an undefined tensor if the labels are numbers.
 Tensor named_labels(const CsvFile& csv_file, size_t column, const Wanted& wanted,
                     Preprocessing& preprocessing) {
   const auto first_rows = names_in_column(csv_file, column, wanted.preprocessing.classes);
@@ -237,7 +241,8 @@ Tensor read_block(const CsvFile& csv_file, const ColumnGroup& block, int64_t row
   return array;
 }
 
-/// Whole numbers are classes, unless the model's one output is for a quantity.
+/// Reads numeric labels. Integers are classes, unless the model has one output and they look like
+/// regression targets.
 Tensor numeric_labels(const CsvFile& csv_file, const Columns& columns, int64_t rows,
                       const Wanted& wanted) {
   const bool is_single = columns.size() == 1;
@@ -301,7 +306,8 @@ Samples open_table(const Dataset& dataset, const Wanted& wanted) {
                            : Tensor();
   if (blocks.empty())
     return {.count = rows, .preprocessing = named.defined() ? preprocessing : Preprocessing()};
-  // Each number takes a byte or more, so empty cells cannot ask for more memory than the file has.
+  // Each number takes at least a byte, so more cells than bytes means that some are missing. Report
+  // that before allocating arrays far larger than the file.
   if (static_cast<size_t>(rows) * (numeric.size() - labels.size()) > bytes.size()) {
     csv_file.each_row([&](const CsvFile::Row& row) {
       if (row.cells.size() < csv_file.names().size()) csv_file.number(row, row.cells.size());
