@@ -1,4 +1,4 @@
-// Following names through a graph, and making new weights.
+// Shapes and constant values are found by lowering the model into a scratch graph.
 #include "onnx/edit/editing.hpp"
 
 #include <algorithm>
@@ -82,7 +82,7 @@ std::vector<std::string> drop_unused(GraphProto& graph, std::set<std::string> ca
                                      const std::set<std::string>& reshaped) {
   std::set<std::string>& gone = candidates;
   for (const std::string& name : names_in_use(graph)) gone.erase(name);
-  // What leads to no output is kept as it came, with all that it reads.
+  // Nodes that were already dead before the edit are kept, with everything that they read.
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
     if (std::ranges::all_of(node->outputs,
                             [&](const std::string& name) { return gone.contains(name); }))

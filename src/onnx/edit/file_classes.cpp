@@ -15,7 +15,8 @@ namespace {
 
 using ClassNames = std::vector<std::string>;
 
-/// From Python's text for a dict, such as {0: 'cat', 1: "man's hat"}, or from JSON.
+/// Parses the values of a Python dict literal, such as {0: 'cat', 1: "man's hat"}, or of a JSON
+/// object.
 ClassNames parse_names(std::string_view text) {
   ClassNames names;
   if (!text.starts_with('{')) return names;

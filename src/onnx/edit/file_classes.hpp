@@ -1,16 +1,18 @@
-// The classes that other exporters write into a file: skl2onnx as attributes or a tensor, and
-// Ultralytics as the metadata "names".
+// Reads and updates the class names that exporters store in a model: skl2onnx in attributes or a
+// tensor, and Ultralytics in the metadata entry "names".
 #pragma once
 
 #include "onnx/io/proto.hpp"
 
 namespace onnxgrad::onnx {
 
-/// In the order of the outputs. Empty if the file has none, or only counts them from 0.
+/// The class names, in output order. Empty if the file has none, or if they are just 0, 1, 2 and so
+/// on.
 std::vector<std::string> file_classes(const ModelProto& model);
-/// Updates those that the file has, wherever the new ones are as many and of the same type.
+/// Overwrites the stored names. skl2onnx's are updated only if the count is unchanged and the new
+/// names fit their type.
 void update_file_classes(ModelProto& model, const std::vector<std::string>& classes);
-/// For a new head with that many outputs, whose classes have no names yet.
+/// Resets the names to 0, 1, 2 and so on, for a new head with `count` unnamed classes.
 void forget_file_classes(ModelProto& model, int64_t count);
 
 }  // namespace onnxgrad::onnx

@@ -1,4 +1,5 @@
-// A copy of the graph is edited and tried, and only then takes the model's place.
+// Replaces the last layer. The edit is made and checked on a copy of the model, which replaces the
+// original only on success.
 #include "onnx/edit/head.hpp"
 
 #include <algorithm>
@@ -13,8 +14,8 @@
 namespace onnxgrad::onnx {
 namespace {
 
-/// Changes the size that holds the classes: the last that fits, or for an image the first after the
-/// batch.
+/// Changes the class dimension from `before` to `after`. It is the last axis of that size, or for
+/// an NCHW image the first after the batch axis. Returns false if there is none.
 template <class Size>
 bool resize(std::vector<Size>& sizes, int64_t before, int64_t after, bool is_image) {
   for (size_t i = 0; i < sizes.size(); ++i) {
@@ -26,6 +27,8 @@ bool resize(std::vector<Size>& sizes, int64_t before, int64_t after, bool is_ima
   return false;
 }
 
+/// Performs the replacement in its constructor. `before_` and `after_` are the old and new numbers
+/// of classes.
 class Replacement {
  public:
   Replacement(const ModelProto& original, const Weights& weights, const NewHead& head,
@@ -72,7 +75,8 @@ class Replacement {
     node.opset = model.opsets.contains("") ? model.opsets.at("") : kDefaultOpset;
   }
 
-  /// From the first float output back. The new head is in floats, and so is all that follows it.
+  /// Walks back from the first float output to the last layer. A quantized head becomes a float
+  /// one, and the quantization nodes after it are removed.
   NodeProto& find_head(const std::vector<Layer>& layers) {
     constexpr std::array kPassed{"Add",           "AveragePool", "Cast",
                                  "Div",           "Dropout",     "Flatten",
@@ -145,13 +149,13 @@ class Replacement {
       }
       later_.insert(node.outputs.begin(), node.outputs.end());
     }
-    // One probability becomes those of several classes.
+    // A binary classifier's Sigmoid becomes a Softmax over the new classes.
     if (before_ == 1 && after_ > 1 && !path_.empty() && path_[0]->is("Sigmoid"))
       rewrite(*path_[0], "Softmax", path_[0]->inputs,
               {{"axis", int64_t{is_image_ || path_[0]->opset < 11 ? 1 : -1}}});
   }
 
-  /// Copies what the old head has learned of the classes that stay. They lie along `axis`.
+  /// Copies the old head's weights for the kept classes into `fresh`. `axis` is the class axis.
   void keep_rows(ir::Value old, const Tensor& fresh, int axis) const {
     if (kept_.empty() || old.size(axis) != before_ || before_ < 2) return;
     const Tensor learned = old.graph().known(old);
@@ -169,6 +173,8 @@ class Replacement {
     node.inputs[input].clear();
   }
 
+  /// Adapts a constant input at or after the head to the new number of classes: a target shape is
+  /// updated and a bias is reinitialised. Any other per-class constant is an error.
   void follow(NodeProto& node, size_t input, ir::Value value, bool is_bias) {
     Shape shape = value.shape();
     if ((node.is("Reshape") && input == 1) || (node.is("Resize") && input == 3)) {
@@ -188,7 +194,8 @@ class Replacement {
     }
   }
 
-  /// Where the model can be lowered on made-up inputs, that shows which sizes change.
+  /// Updates the declared output shapes. If the model can be lowered on dummy inputs, comparing the
+  /// old and new shapes shows which dimensions change.
   void redeclare(const ModelProto& original) {
     std::map<std::string, Shape> old_shapes, new_shapes;
     for (const int64_t length : kExampleLengths) {

@@ -1,4 +1,5 @@
-// A new last layer for a classifier.
+// Gives a model a new classifier head for fine-tuning, either in place of its last layer (head.cpp)
+// or after a backbone that has none (pooled_head.cpp).
 #pragma once
 
 #include "graph/graph.hpp"
@@ -9,37 +10,40 @@ namespace onnxgrad::onnx {
 struct NewHead {
   int64_t classes;
   uint64_t seed = 0;
-  /// Whether it is added behind a backbone, and not put in the place of a last layer.
+  /// Whether the head is appended to a backbone, instead of replacing a last layer.
   bool is_pooled = false;
-  bool keeps_positions = false;  // Such a head is then for each position, as a tagger's.
+  bool keeps_positions = false;  // An appended head skips pooling, to classify each position.
   /// For each class, the output of the old head whose weights it takes, or -1.
   std::vector<int64_t> kept{};
 };
 
-/// Returns the names of the new weights. If it refuses, nothing has changed.
+/// Returns the names of the new weights. On failure, the model is unchanged.
 std::vector<std::string> replace_head(ModelProto& model, Weights& weights, const NewHead& head,
                                       const ir::Evaluator& evaluator);
 
 // In pooled_head.cpp.
 /// Whether an output is a layer's result, with no activation or norm after it.
 bool ends_in_layer(const GraphProto& graph, const std::string& output);
-/// Whether its last operator, such as a ReLU, gives nothing below zero.
+/// Whether an output's last operator, such as a ReLU, is never negative.
 bool ends_in_rectifier(const GraphProto& graph, const std::string& output);
 
+/// An output that may hold features: `width` of them for each sample, or for each position.
 struct Features {
   std::string output;
   int64_t width;
   bool has_positions;
 
-  /// Whether they cannot be the scores of that many classes, as after SqueezeNet's final ReLU.
+  /// Whether the width rules out that these are scores for `classes` classes. Scores can look like
+  /// features, as they do after SqueezeNet's final ReLU.
   bool differ_from(int64_t classes) const;
-  /// For labels that are one for each sample.
+  /// Whether a head is needed, given one label for each sample.
   bool need_head(int64_t classes) const { return has_positions || differ_from(classes); }
 };
 /// The first float output, unless it is a layer's result, or probabilities that are made from one.
 std::optional<Features> features_of(const ModelProto& model, const Weights& weights,
                                     const ir::Evaluator& evaluator);
-/// The mean over positions, and a linear layer. Its result, "logits", becomes the first output.
+/// Appends a mean over positions and a linear layer, whose result, "logits", becomes the first
+/// output. Returns the names of the new weights.
 std::vector<std::string> add_pooled_head(ModelProto& model, Weights& weights, const NewHead& head,
                                          const ir::Evaluator& evaluator);
 

@@ -1,4 +1,5 @@
-// Those of the main graph come first, in its order, and then those that only a weight stands for.
+// Layers of the main graph are listed first, in graph order. Those inside subgraphs or fused
+// attention follow, and are identified only by their weight.
 #include "onnx/edit/layers.hpp"
 
 #include "core/fail.hpp"
@@ -9,7 +10,9 @@
 namespace onnxgrad::onnx {
 namespace {
 
-/// Dynamic quantization is DynamicQuantizeLinear, the product, Cast, and Mul by the scales.
+/// Moves the layer's input and result out to the float values around a dynamically quantized layer:
+/// DynamicQuantizeLinear, the integer operator, Cast, and Mul by the scales. False if it has
+/// another form.
 bool find_float_ends(const GraphProto& graph, const Wiring& wiring, Layer& layer) {
   const NodeProto* quantizer = wiring.maker(layer.input);
   if (quantizer == nullptr || !quantizer->is("DynamicQuantizeLinear") || quantizer->inputs.empty())
@@ -27,8 +30,7 @@ bool find_float_ends(const GraphProto& graph, const Wiring& wiring, Layer& layer
   return true;
 }
 
-/// Adds the float matrices that products within subgraphs, and fused attention,
-/// multiply by.
+/// Adds a layer for each float weight of a matmul inside a subgraph, or of a fused Attention node.
 void find_inner_layers(const GraphProto& graph, const Weights& weights,
                        std::vector<Layer>& layers) {
   std::map<std::string, std::string> sources;  // For a transposed or adapted weight.

@@ -1,4 +1,4 @@
-// The layers of a file, which LoRA adapts and a new head replaces.
+// Finds a model's linear and convolution layers, which LoRA adapts and a new head replaces.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -6,13 +6,13 @@
 
 namespace onnxgrad::onnx {
 
-/// A product or convolution with a constant weight, which may be quantized.
+/// A matmul or convolution with a constant weight, which may be quantized.
 struct Layer {
   std::vector<std::string>
-      names;  // Of the stored weight first, of what is made of it, and of the node.
+      names;  // The stored weight, the values derived from it, and then the node.
   NodeProto node;
-  std::string input, result;  // In floats, so beyond any quantizing around the node.
-  ir::Type weight;            // For a product, [inputs, outputs].
+  std::string input, result;  // The float values, outside any quantization around the node.
+  ir::Type weight;            // For a matmul, [inputs, outputs].
   int64_t groups = 1;
   bool is_shared = false;
   /// Within a subgraph or fused attention, there is no place for a branch. The adapter is then

@@ -1,4 +1,4 @@
-// Adding branches to layers, and folding those away.
+// A saved model's adapters are found again by the ".lora_" suffixes in their value names.
 #include "onnx/edit/lora.hpp"
 
 #include <algorithm>
@@ -24,6 +24,8 @@ double alpha_of(const Tensor& scale, int64_t rank, const NodeProto& node) {
   return gemm_alpha(node) == 0 ? 1 : scale.item() * static_cast<double>(rank) / gemm_alpha(node);
 }
 
+/// Adds the branch beside the layer. For a convolution, A is a convolution with the layer's window
+/// and `rank` filters in each group, and B is a 1x1 convolution.
 Adapter add_branch(ModelProto& model, Weights& weights, Wiring& wiring, const Layer& layer,
                    const AdapterOptions& options, uint64_t key) {
   const auto name = [&](const char* suffix) {
@@ -97,7 +99,7 @@ void hoist(GraphProto& graph, const std::shared_ptr<TensorProto>& tensor) {
   graph.initializers.push_back(tensor);
 }
 
-/// All readers of W read W + (scale A) B instead.
+/// Adapts the weight itself: all readers of W read W + (scale * A) B instead.
 Adapter add_to_weight(ModelProto& model, Weights& weights, Wiring& wiring, const Layer& layer,
                       const AdapterOptions& options, uint64_t key) {
   const auto name = [&](const char* suffix) {
@@ -127,7 +129,7 @@ Adapter add_to_weight(ModelProto& model, Weights& weights, Wiring& wiring, const
   return adapter;
 }
 
-/// The reverse of adding it, without a change to any weight.
+/// Removes the adapter's nodes and tensors from the graph, without changing any weight.
 void take_out(GraphProto& graph, const Adapter& adapter) {
   std::erase_if(graph.initializers, [&](const auto& tensor) {
     return contains(std::array{adapter.down, adapter.up, adapter.scale}, tensor->name);
@@ -140,8 +142,8 @@ void take_out(GraphProto& graph, const Adapter& adapter) {
     std::ranges::replace(each.outputs, adapter.base, adapter.result);
 }
 
-/// Whether the stored weight is the transpose of [inputs, outputs]. Nothing if it cannot take a
-/// sum.
+/// Whether the stored weight is the transpose of [inputs, outputs]. Returns nullopt if an adapter
+/// cannot be merged into it, because it is shared or computed.
 std::optional<bool> is_stored_transposed(const Wiring& wiring, const NodeProto& node) {
   if (!node.is("MatMul") && !node.is("Gemm") && !node.is("Conv")) return std::nullopt;
   bool transposed = integer_of(node, "transB") != 0;
@@ -169,6 +171,7 @@ std::shared_ptr<TensorProto>* stored_tensor(GraphProto& graph, const std::string
   return nullptr;
 }
 
+/// Computes W + scale * A B, in the shape of the stored weight.
 Tensor merged(const Tensor& weight, const Tensor& down, const Tensor& up, double scale,
               const NodeProto& node, bool transposed, const ir::Evaluator& evaluator) {
   ir::Graph graph(evaluator);

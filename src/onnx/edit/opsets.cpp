@@ -1,4 +1,4 @@
-// Most changes only move an attribute to an input.
+// Most opset changes only turn an attribute into an input. kMoves lists those.
 #include "onnx/edit/opsets.hpp"
 
 #include "core/fail.hpp"
@@ -10,6 +10,7 @@ namespace {
 
 using OpNames = std::initializer_list<std::string_view>;
 
+/// From opset `version` on, this attribute of `op` is its input number `input`.
 struct Move {
   std::string_view op;  // A prefix, if it ends in "*".
   std::string_view attribute;
@@ -78,7 +79,7 @@ void move_to_input(NodeProto& node, const Move& move, NodeWriter& writer) {
   remove_attributes(node, {move.attribute});
 }
 
-/// Before version 13, it works on all axes from `axis` on together.
+/// Before opset 13, Softmax, LogSoftmax and Hardmax flatten all axes from `axis` on into one.
 void add_old_softmax(NodeProto node, NodeWriter& writer) {
   const Attribute* given = node.find("axis");
   const int64_t axis = given != nullptr && !given->integers.empty() ? given->integers[0] : 1;
@@ -132,7 +133,8 @@ void add_converted(NodeProto node, int64_t from, int64_t to, NodeWriter& writer)
   if (passes(11, {"Scatter"})) {
     node = make_node("ScatterElements", node.inputs, node.outputs, attributes_of(node));
   } else if (passes(11, {"OneHot"})) {
-    // A negative index was out of range, and must stay so.
+    // Before opset 11 a negative index was out of range, and later it counts from the end. Replace
+    // it by a huge one, which stays out of range.
     const Symbol indices = call("Cast", {writer.symbols(node.inputs).at(0)},
                                 {{"to", static_cast<int64_t>(DType::Int64)}});
     node.inputs[0] = call("Where", {call("Less", {indices, indices.constant(0)}),

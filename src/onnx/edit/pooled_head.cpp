@@ -1,4 +1,5 @@
-// A classifier for a backbone or an encoder, which gives only features.
+// Detects a model that outputs features and not logits, such as a backbone or an encoder, and
+// appends a classifier head to it: mean pooling and a linear layer. Declared in head.hpp.
 #include "core/fail.hpp"
 #include "core/random.hpp"
 #include "core/shape.hpp"
@@ -18,11 +19,13 @@ bool is_layer(const NodeProto& node) {
          });
 }
 
-/// Of [batch, positions, features], [batch, channels, length], or an image in either order.
+/// Infers the feature axis of [batch, positions, features], [batch, channels, length], or an NCHW
+/// or NHWC image.
 int feature_axis(const Wiring& wiring, const std::string& name, const Shape& shape) {
   const int last = static_cast<int>(shape.size()) - 1;
   if (last != 2) return last == 3 && shape[1] == shape[2] && shape[2] != shape[3] ? last : 1;
-  // A convolution leaves its features first, and other layers and norms leave them last.
+  // Walk back to the last layer, tracking transposes. A convolution puts the features on axis 1,
+  // and other layers and norms put them last.
   bool is_swapped = false;
   const NodeProto* node = wiring.maker(name);
   while (node != nullptr && !is_layer(*node) && !node->op_type.ends_with("LayerNormalization") &&
@@ -37,7 +40,8 @@ int feature_axis(const Wiring& wiring, const std::string& name, const Shape& sha
   return convolves != is_swapped ? 1 : last;
 }
 
-/// Whether a softmax, in any spelling, or a soft cap on logits lies between a value and its layers.
+/// Whether a softmax, fused or decomposed, or a tanh soft cap on logits lies between a value and
+/// the layers before it.
 bool is_from_logits(const Wiring& wiring, const std::string& name) {
   constexpr std::array kSigns{"Exp", "Log", "LogSoftmax", "ReduceLogSumExp", "Softmax"};
   if (const NodeProto* last = wiring.maker(name);
@@ -51,7 +55,7 @@ bool is_from_logits(const Wiring& wiring, const std::string& name) {
   for (std::vector<std::string> open{name}; !open.empty();) {
     const NodeProto* node = wiring.is_constant(open.back()) ? nullptr : wiring.maker(open.back());
     open.pop_back();
-    // A softmax before a sum weighs positions.
+    // Stop at a ReduceSum: a softmax before it weights positions, as in attention pooling.
     if (!seen.insert(node).second || is_layer(*node) || node->is("ReduceSum") || node->is("Shape"))
       continue;
     if (contains(kSigns, node->op_type)) return true;
@@ -60,7 +64,7 @@ bool is_from_logits(const Wiring& wiring, const std::string& name) {
   return false;
 }
 
-/// The node that computes a value, before any pooling, picking or reshaping.
+/// The node that computes a value, looking back through pooling, indexing, casts and reshaping.
 const NodeProto* computing_node(const Wiring& wiring, const std::string& name) {
   constexpr std::array kPassed{"AveragePool",       "Cast",           "DequantizeLinear",
                                "Dropout",           "Flatten",        "Gather",

@@ -1,5 +1,5 @@
-// Standardising a table's columns and its target inside the model, so that the file still takes and
-// gives raw numbers.
+// Standardises tabular inputs and regression targets by adding nodes to the model, so that the
+// exported model still takes and returns raw values.
 #pragma once
 
 #include "onnx/parameters/weights.hpp"
@@ -11,21 +11,21 @@ namespace onnxgrad::onnx {
 struct Scaling {
   enum Side : uint8_t { Input, Output };
   Side side;
-  std::string tensor;  // The input or output.
+  std::string tensor;  // The name of the graph input or output.
   std::vector<double> mean, deviation;
-  int later_axes = 0;  // After the one that has a number for each column.
+  int later_axes = 0;  // How many axes follow the feature axis: 0 or 1.
 };
 
-/// The layers that an input reaches as it is, but for being moved, picked from or joined.
+/// The layers that read an input unscaled, through at most reshaping, slicing and concatenation.
 struct FirstLayers {
   /// Empty if anything else reads it, such as arithmetic that may scale it already.
   std::vector<const NodeProto*> nodes;
-  bool are_direct = true;           // Each is a product with the columns as they are.
+  bool are_direct = true;  // Each is a matmul that reads the columns in their original order.
   bool has_channels_first = false;  // A convolution takes axis 1 for the channels.
 };
 FirstLayers layers_reading(const GraphProto& graph, const std::string& input);
 
-/// Adds two nodes and their constants, in place of any that are on that side.
+/// Adds the two scaling nodes and their constants, replacing any earlier scaling on that side.
 void set_scaling(ModelProto& model, Weights& weights, const Scaling& scaling);
 void remove_scaling(ModelProto& model, Weights& weights, Scaling::Side side);
 std::optional<Scaling> scaling_of(const GraphProto& graph, Scaling::Side side);

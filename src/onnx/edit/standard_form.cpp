@@ -1,4 +1,5 @@
-// One pass spells nodes out and finds the opset that they need. A second converts to that opset.
+// One pass expands the nodes and finds the opset that the expansions need. A second converts every
+// node to that opset.
 #include "onnx/edit/standard_form.hpp"
 
 #include <set>
@@ -15,7 +16,8 @@ namespace {
 
 class Standardizer : public NodeWriter {
  public:
-  /// Calls `visit` for each node, those of subgraphs first, and replaces it by what that adds.
+  /// Calls `visit` for each node, those of subgraphs first. The nodes that `visit` adds to this
+  /// writer replace the visited one.
   void rewrite(GraphProto& graph, const std::function<void(NodeProto)>& visit) {
     for (const ValueInfo& input : graph.inputs) types[input.name] = input.dtype;
     for (const auto& tensor : graph.initializers) types[tensor->name] = tensor->dtype;
@@ -33,7 +35,8 @@ class Standardizer : public NodeWriter {
     graph.nodes = std::exchange(nodes, std::move(outer));
   }
 
-  /// `depth` is how many definitions it lies within. The file's own nodes lie in none.
+  /// Expands a node's definition recursively. `depth` is the nesting level, 0 for the file's own
+  /// nodes.
   void spell_out(NodeProto node, int depth = 0) {
     if (depth > kDeepestDefinition) fail("its definition calls itself without end");
     const Definition definition = definition_of(node);
@@ -62,7 +65,8 @@ class Standardizer : public NodeWriter {
     if (node.is_standard() && is_float8(first)) {
       if (contains(std::array{"Conv", "ConvTranspose", "MatMul"}, node.op_type))
         return scaled_product_form(node.op_type);
-      // Few operators that move elements take FP8 in opset 19. All take float16, where it is exact.
+      // Few data-movement operators accept FP8 in opset 19. All accept float16, which holds every
+      // FP8 value exactly.
       if (contains(std::array{"Concat", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice",
                               "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"},
                    node.op_type)) {

@@ -1,12 +1,13 @@
-// Rewriting a model so that any runtime takes it.
+// Rewrites a model into standard ONNX operators for export, so that other runtimes can load it.
 #pragma once
 
 #include "onnx/io/proto.hpp"
 
 namespace onnxgrad::onnx {
 
-/// Spells out PopART's operators, scaled FP8 products, and operators that were registered with a
-/// definition. The opset rises only as far as those need. The result shares the tensors.
+/// Expands PopART's operators, scaled FP8 matmuls and convolutions, and custom operators that have
+/// a definition. The opset is raised only as far as those need. The result shares its tensors with
+/// `model`.
 ModelProto standard_form(ModelProto model);
 
 }  // namespace onnxgrad::onnx

@@ -1,5 +1,5 @@
-// A mask is Bernoulli(p), Floor(p + U) or Cast(U < p), for a uniform U and a p that the data does
-// not change, and it only scales other values.
+// A mask is Bernoulli(p), Floor(p + U) or Cast(U < p), where U is uniform in [0, 1) and p does not
+// depend on the data. It must be used only to scale other values.
 #include "onnx/edit/stochastic_depth.hpp"
 
 #include "onnx/edit/editing.hpp"
@@ -27,7 +27,7 @@ class MaskFinder {
     return node.op_type.starts_with("Random") || node.is("Bernoulli");
   }
 
-  /// Empty unless the node makes a mask.
+  /// The nodes that compute the mask's expectation. Empty unless `node` produces a mask.
   std::vector<NodeProto> expectation(const NodeProto& node) {
     if (node.inputs.size() != 1 || node.outputs.size() != 1) return {};
     const NodeProto* source = wiring_.maker(node.inputs[0]);
@@ -95,7 +95,7 @@ class MaskFinder {
   }
 
   Wiring wiring_;
-  Names fixed_;  // By the inputs' shapes alone.
+  Names fixed_;  // The values that depend only on constants and shapes.
   std::multimap<std::string_view, const NodeProto*> readers_;
 };
 
@@ -116,7 +116,7 @@ void remove_stochastic_depth(GraphProto& graph) {
   const Replacements masks = expected_masks(graph);
   if (masks.empty()) return;
   const std::set<std::string> before = names_in_use(graph);
-  std::set<std::string> reshaped;  // The masks, and what is made of them alone.
+  std::set<std::string> reshaped;  // The masks and their rescaled forms, whose shapes change.
   for (NodeProto& node : std::exchange(graph.nodes, {})) {
     const auto mask = node.outputs.empty() ? masks.end() : masks.find(node.outputs[0]);
     const bool is_rescaled = (node.is("Div") || node.is("Cast") || node.is("Mul")) &&

@@ -1,17 +1,18 @@
-// Stochastic depth (Huang et al., 2016) drops whole branches while training. Exporters spell it as
-// a random mask of zeros and ones, which no mode switches off.
+// Switches off stochastic depth (Huang et al., 2016), which drops whole residual branches during
+// training. Exporters write it as a random mask of zeros and ones that has no inference mode, so
+// evaluation and export must find the mask and replace it.
 #pragma once
 
 #include "onnx/io/proto.hpp"
 
 namespace onnxgrad::onnx {
 
-/// For a value's name, the nodes that make it in place of the file's.
+/// Maps a value's name to the nodes that compute it in place of the original node.
 using Replacements = std::map<std::string, std::vector<NodeProto>>;
 
-/// Makes each such mask of the main graph its expectation: the share that is kept.
+/// Nodes that replace each such mask of the main graph by its expectation, the keep probability.
 Replacements expected_masks(const GraphProto& graph);
-/// Puts those in the graph, and removes the nodes that drew the masks.
+/// Applies those replacements, and removes the random nodes that are left unused.
 void remove_stochastic_depth(GraphProto& graph);
 
 }  // namespace onnxgrad::onnx

@@ -1,4 +1,5 @@
-// Sorting, pruning and rewriting a file's nodes.
+// The sort is Kahn's algorithm. It takes the earliest ready node first, so a sorted graph keeps its
+// order.
 #include "onnx/edit/structure.hpp"
 
 #include <queue>
@@ -34,7 +35,7 @@ void rewrite_for_inference(GraphProto& graph, int64_t opset) {
       if (opset < 7) node.attributes.push_back(make_attribute("is_test", 1));
       if (!normalizes && node.inputs.size() > 2) node.inputs.resize(node.inputs[1].empty() ? 1 : 2);
     }
-    // Whoever reads the new statistics gets the stored ones.
+    // Readers of BatchNormalization's statistics outputs get the stored running statistics instead.
     for (size_t i = 1; normalizes && i < node.outputs.size() && node.inputs.size() == 5; ++i) {
       if (node.outputs[i].empty() || !read.contains(node.outputs[i])) continue;
       graph.nodes.push_back(make_node("Identity", {node.inputs[4 - i % 2]}, {node.outputs[i]}));

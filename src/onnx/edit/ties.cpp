@@ -1,4 +1,4 @@
-// Comparing weights, and joining them.
+// Weights are compared bit for bit, both as stored and transposed.
 #include "onnx/edit/ties.hpp"
 
 #include <algorithm>
@@ -40,7 +40,8 @@ std::vector<std::pair<std::string, std::string>> find_copies(const Weights& weig
     const Tensor& own = weight.storage();
     if (weight.kind != Weight::Parameter || own.rank() != 2 || contains(own.shape(), 1)) continue;
     const double corner = own.view({}, {}).item();
-    // Matrices that only start out alike are filled with zeros or ones.
+    // Skip matrices that start with 0 or 1: those that are equal only by initialisation are filled
+    // with zeros or ones.
     if (!(std::abs(corner) > 0) || corner == 1) continue;
     const auto [first, last] = by_corner.equal_range(corner);
     const auto same = std::find_if(first, last, [&](const auto& entry) {

@@ -1,4 +1,4 @@
-// Each fused node becomes its layer, any sum, and its activation.
+// Each fused node becomes its layer, an Add for any extra addend, and its activation.
 #include "onnx/edit/unfuse.hpp"
 
 #include "core/fail.hpp"
@@ -10,14 +10,14 @@
 namespace onnxgrad::onnx {
 namespace {
 
-/// The operator that is left when the activation is taken away.
+/// Maps each fused operator to the one that remains without the activation.
 const std::map<std::string, std::string> kFusedLayers{
     {"com.microsoft.FusedConv", "Conv"},
     {"com.microsoft.FusedGemm", "Gemm"},
     {"com.microsoft.FusedMatMulActivation", "com.microsoft.FusedMatMul"},
     {"com.microsoft.GemmFastGelu", "MatMul"}};
 
-/// Dynamic quantization, with and without its DynamicQuantizeLinear.
+/// ONNX Runtime's fused dynamically quantized matmuls, with and without the DynamicQuantizeLinear.
 bool is_quantized_product(const NodeProto& node) {
   return node.outputs.size() == 1 &&
          ((node.full_type() == "com.microsoft.DynamicQuantizeMatMul" && node.inputs.size() >= 3) ||
@@ -49,7 +49,7 @@ class Unfuser {
   }
 
  private:
-  /// Returns what appends a node, and gives the name of its output.
+  /// Returns a function that appends a node to `graph` and returns the name of its output.
   auto adder(const NodeProto& fused, GraphProto& graph) {
     return [&](std::string_view type, std::vector<std::string> inputs,
                const NodeAttributes& attributes = {}) {
@@ -117,7 +117,8 @@ class Unfuser {
     graph.nodes.back().outputs = fused.outputs;
   }
 
-  /// A convolution lists them, and a product names each.
+  /// The activation's parameters. FusedConv has them in one list, and the matmuls in one attribute
+  /// each.
   static std::vector<float> parameters_of(const NodeProto& fused) {
     std::vector<float> numbers;
     for (const char* name :

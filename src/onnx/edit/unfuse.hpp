@@ -1,4 +1,4 @@
-// ONNX Runtime's optimizer joins a layer and its activation in one node.
+// Undoes the layer and activation fusions that ONNX Runtime's optimizer writes into a model.
 #pragma once
 
 #include "onnx/io/proto.hpp"

@@ -1,4 +1,4 @@
-// Packing, and the two ways back.
+// Packing, and unpacking both on the host and as graph operations.
 #include "onnx/io/int4_packing.hpp"
 
 #include "graph/builders.hpp"
@@ -32,7 +32,8 @@ Tensor unpacked(const TensorProto& proto) {
 ir::Value unpacked(ir::Graph& graph, const TensorProto& proto) {
   const ir::Value stored = graph.constant(proto.tensor);
   if (!proto.packed_shape) return stored;
-  // In floats, which have the vector kernels.
+  // Shift and mask in float arithmetic, which has the vector kernels. Row 0 of `shifted` is the
+  // byte and row 1 is byte >> 4. Both are then reduced modulo 16, into [-8, 7] if signed.
   const ir::Value shifts = graph.constant(Tensor::from<float>({2, 1}, {1, 0.0625F}));
   const ir::Value shifted =
       ir::floor(ir::cast(ir::broadcast_to(stored, {2, stored.size()}), DType::Float32) * shifts);

@@ -1,5 +1,6 @@
-// Large tensors of 4-bit integers, which are kept two to a byte. A byte has one element of each
-// half of the tensor, so that unpacking walks long rows.
+// Int4 packing: large 4-bit integer tensors are kept in memory two elements to a byte. Unlike in
+// the file, byte i holds element i in its low bits and element i + size / 2 in its high bits, so
+// that unpacking runs over long contiguous rows.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -7,11 +8,11 @@
 
 namespace onnxgrad::onnx {
 
-/// Does nothing to any other tensor.
+/// Packs an int4 or uint4 tensor of even size and at least 2^17 elements. Others are left alone.
 void pack_int4(TensorProto& proto);
-/// The elements as the file has them, packed or not.
+/// The tensor in its logical shape and type, whether or not it is packed.
 Tensor unpacked(const TensorProto& proto);
-/// The same, computed at each run if they are packed.
+/// The same as a graph value. A packed tensor is unpacked each time the program runs.
 ir::Value unpacked(ir::Graph& graph, const TensorProto& proto);
 
 }  // namespace onnxgrad::onnx

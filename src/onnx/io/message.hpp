@@ -1,4 +1,5 @@
-// Walking the fields of one protobuf message, whatever its bytes are.
+// Iterates over the fields of one protobuf message. It is safe on malformed input: a wrong wire
+// type or a truncated field throws a protozero exception.
 #pragma once
 
 #include <protozero/pbf_reader.hpp>
@@ -52,7 +53,7 @@ class Field {
 
 enum class Keep : uint8_t { No, Yes };
 
-/// Calls `visit` for each field, and returns those that it wants kept as they are.
+/// Calls `visit` for each field, and returns the raw bytes of those for which it returns Keep::Yes.
 template <class Visit>
 RawFields each_field(std::string_view message, const Visit& visit) {
   RawFields kept;

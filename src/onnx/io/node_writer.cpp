@@ -1,4 +1,4 @@
-// The types of results. Most are that of the first input.
+// Element type inference for nodes. Most results have the type of the first input.
 #include "onnx/io/node_writer.hpp"
 
 #include "core/fail.hpp"

@@ -1,4 +1,5 @@
-// A scope that collects nodes for a file. It follows their types, but knows no shapes.
+// A Symbol::Scope that records calls as ONNX nodes, to be written to a file. It infers element
+// types but not shapes, so `shape` always fails.
 #pragma once
 
 #include <unordered_map>
@@ -20,6 +21,7 @@ class NodeWriter : public Symbol::Scope {
   std::vector<NodeProto> nodes;
   std::unordered_map<std::string, DType> types;
   Opsets opsets;
+  /// Set when `shape` fails, so that a caller can tell this from other errors.
   bool was_asked_for_shape = false;
 
  private:

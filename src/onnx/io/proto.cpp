@@ -1,4 +1,4 @@
-// Describing the parts of a file.
+// Attribute lookup, and the names of types and nodes for error messages.
 #include "onnx/io/proto.hpp"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// An ONNX file in memory. Only the fields that matter here are decoded, and all others are kept as
-// they came, so that writing loses nothing.
+// An ONNX model in memory, mirroring onnx.proto. Only the fields that onnxgrad needs are decoded.
+// All others stay as raw bytes in each struct's `rest`, so that writing the model loses nothing.
 #pragma once
 
 #include <filesystem>
@@ -15,7 +15,7 @@ using RawFields = std::vector<std::pair<uint32_t, std::string>>;
 
 inline size_t file_bytes(DType dtype, int64_t count) { return (count * bits_of(dtype) + 7) / 8; }
 
-/// For messages about a type that is not supported.
+/// Names an unsupported ONNX element type, for error messages.
 std::string type_named(int64_t number);
 
 struct TensorProto {
@@ -23,10 +23,12 @@ struct TensorProto {
   DType dtype = DType::Undefined;  // In the file. A weight may be held in a wider type.
   Tensor tensor;                   // Undefined if the type is not supported.
   int64_t type_number = 0;
-  uint32_t data_field = 0;  // Where the elements go as plain bytes, or 0 if they are in `rest`.
+  /// The field number that the writer puts the element bytes in, or 0 if they are in `rest`.
+  uint32_t data_field = 0;
   bool external = false;
   RawFields rest;
-  std::optional<Shape> packed_shape{};  // If so, `tensor` is as `pack_int4` leaves it.
+  /// If set, the logical shape of an int4 tensor that `pack_int4` has packed into bytes.
+  std::optional<Shape> packed_shape{};
 };
 
 struct GraphProto;
@@ -73,7 +75,7 @@ struct FunctionProto {
   std::string name, domain, overload;
   std::vector<std::string> inputs, outputs;
   std::vector<Attribute> defaults;
-  GraphProto body;  // Its nodes alone.
+  GraphProto body;  // Only `nodes` is set.
   Opsets opsets;
 };
 
@@ -82,20 +84,21 @@ struct ModelProto {
   Opsets opsets;
   RawFields rest;                          // All but the graph.
   std::vector<FunctionProto> functions{};  // They are in `rest` too.
-  /// What it was read from: the file itself, and then those of its external data.
+  /// The files that it was read from: the model file, and then its external data files.
   std::vector<std::filesystem::path> files{};
 };
 
-/// Refuses external data, which is looked for beside a file.
+/// Fails on external data, which can only be located relative to a model's path.
 ModelProto parse_model(std::string_view bytes);
 ModelProto read_model(const std::filesystem::path& path);
 
 std::string serialize_model(const ModelProto& model);
-/// Tensors that came as external data, or all large ones if the file would pass 2 GB, go to a
-/// second file, whose name is that of the first with ".data" added, or a free one like it if that
-/// belongs to another model. At every moment, `path` is a whole model: the old one or the new.
+/// Tensors that came as external data, or all large ones if the file would exceed 2 GB, go to a
+/// second file. That is `path` plus ".data", or a numbered variant if another model uses that name.
+/// The write is atomic: at every moment, `path` is a complete model, either the old or the new.
 void write_model(const ModelProto& model, const std::filesystem::path& path);
-/// Refuses a path that leads to one of the model's files. `what` is as in "the checkpoint".
+/// Fails if `path` is one of the model's files. `what` names the output in the error message, as in
+/// "the checkpoint".
 void keep_off_files(const ModelProto& model, const std::filesystem::path& path, const char* what);
 /// Refuses a path that `write_model` must not, or cannot, write.
 void check_model_path(const ModelProto& model, const std::filesystem::path& path);

@@ -1,4 +1,5 @@
-// Each part gets both its decoded fields and the bytes that the writer copies.
+// Each builder sets both the decoded members and the encoded bytes in `rest`, which the writer
+// copies.
 #include "onnx/io/proto_builders.hpp"
 
 #include <protozero/pbf_writer.hpp>
@@ -29,7 +30,7 @@ void add(RawFields& fields, uint32_t number, const RawFields& message) {
   add(fields, number, bytes);
 }
 
-/// The name and the fields of a graph's field of that number.
+/// Decodes a ValueInfoProto, which is field `number` of a graph, into its name and its fields.
 std::pair<std::string, RawFields> declaration_in(const std::string& bytes, uint32_t number) {
   std::string name;
   RawFields info = each_field(find_field(bytes, number).value().bytes(), [&](const Field& field) {
@@ -55,7 +56,8 @@ RawFields encoded(const ValueInfo& info) {
   return result;
 }
 
-/// Empty unless `kept` is a sound entry of metadata, in a field of that number.
+/// The key or value (`part`) of a metadata entry. Empty unless `kept` is a well-formed entry with
+/// field number `number`.
 std::string_view metadata_part(const RawFields::value_type& kept, uint32_t number,
                                uint32_t part) try {
   if (kept.first != number) return {};
@@ -66,6 +68,7 @@ std::string_view metadata_part(const RawFields::value_type& kept, uint32_t numbe
   return {};
 }
 
+/// The ir_version to write for an opset. It rises by one at each opset listed.
 int64_t format_version_for(int64_t opset) {
   int64_t version = 4;  // Before it, each initializer had to be an input too.
   for (const int64_t first : {10, 11, 12, 15, 19, 21, 23, 24, 25})
@@ -73,7 +76,8 @@ int64_t format_version_for(int64_t opset) {
   return version;
 }
 
-/// The index in AttributeValue. A file may leave the type out.
+/// The attribute's variant index in AttributeValue. If the file omits the type, the contents
+/// decide.
 size_t kind_of(const Attribute& attribute) {
   for (const auto& [number, bytes] : attribute.rest) {
     const std::optional<Field> type =
@@ -230,7 +234,8 @@ void rename_declarations(GraphProto& graph,
     add(rest, number, info);
   }
   graph.rest = std::move(rest);
-  // Those that are removed only lose their names here, since callers point to the others.
+  // Removed inputs and outputs only lose their names here, since callers hold pointers to the
+  // others.
   for (auto* declared : {&graph.inputs, &graph.outputs}) {
     for (ValueInfo& info : *declared) info.name = renamed(info.name);
   }

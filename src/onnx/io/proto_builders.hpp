@@ -1,4 +1,5 @@
-// Making the parts of a file.
+// Builds and edits the structs of proto.hpp, keeping their decoded members and raw fields in sync.
+// A "declaration" here is a ValueInfoProto: an input, output or value_info entry of a graph.
 #pragma once
 
 #include <functional>
@@ -19,9 +20,9 @@ NodeProto make_node(std::string_view op, std::vector<std::string> inputs,
                     std::vector<std::string> outputs, const NodeAttributes& attributes = {});
 ModelProto make_model(GraphProto graph, const Opsets& opsets);
 
-/// Also raises the version of the file's format, as far as these need.
+/// Also raises the model's ir_version as far as these opsets need.
 void set_opsets(ModelProto& model, const Opsets& opsets);
-/// The entry of metadata_props, which are the fields of that number, or "".
+/// The value for `key` in metadata_props, or "". `number` is that field's number in this message.
 std::string_view metadata_of(const RawFields& fields, uint32_t number, std::string_view key);
 std::string metadata_of(const ModelProto& model, std::string_view key);
 /// An empty value removes the entry.
@@ -29,19 +30,19 @@ void set_metadata(ModelProto& model, const std::string& key, const std::string& 
 /// Replaces all fields of that number by these texts, or by one.
 void set_texts(RawFields& fields, uint32_t number, const std::vector<std::string>& texts);
 void set_text(RawFields& fields, uint32_t number, const std::string& text);
-/// Renames the graph's declarations of inputs, outputs and values, or for an empty name removes
-/// them.
+/// Renames the graph's declarations of inputs, outputs and intermediate values. An empty new name
+/// removes the declaration.
 void rename_declarations(GraphProto& graph,
                          const std::function<std::string(const std::string&)>& renamed);
-/// Declares each second name as the first is declared, if that is an inner value.
+/// For each (original, copy) pair, duplicates the original's value_info under the copy's name.
 void copy_declarations(GraphProto& graph, const std::multimap<std::string, std::string>& copies);
 
-/// Makes it the graph's first output.
+/// Inserts `info` as the graph's first output.
 void prepend_output(GraphProto& graph, const ValueInfo& info);
-/// Declares anew each output for which `change` returns true. It must then have a shape.
+/// Re-encodes each output for which `change` returns true. That output must then have a shape.
 void redeclare_outputs(GraphProto& graph, const std::function<bool(ValueInfo&)>& change);
 
-/// Without hints for other hardware. Refuses a subgraph.
+/// The node's attributes, except the hardware hints that start with "__". Fails on a subgraph.
 NodeAttributes attributes_of(const NodeProto& node);
 
 }  // namespace onnxgrad::onnx

@@ -1,4 +1,5 @@
-// Decoding a model.
+// Parses an ONNX model from protobuf wire format with protozero, without generated code. Bare
+// numbers are field numbers and enum values from onnx.proto.
 #include "core/file_kinds.hpp"
 #include "core/platform/files.hpp"
 #include "onnx/io/fields.hpp"
@@ -20,7 +21,7 @@ ValueInfo parse_value_info(std::string_view bytes) {
   ValueInfo info;
   if (const auto name = find_field(bytes, 1)) info.name = name->text();
   std::optional<Field> type = find_field(bytes, 2);
-  // An optional, a sequence and a map each hold the type of their elements.
+  // Unwrap TypeProto's optional_type (9), sequence_type (4) and map_type (5) to the element type.
   const auto enter = [&](uint32_t kind, uint32_t inner) {
     const std::optional<Field> found = type ? find_field(type->bytes(), kind) : type;
     if (found) type = find_field(found->bytes(), inner);
@@ -29,7 +30,7 @@ ValueInfo parse_value_info(std::string_view bytes) {
   info.is_optional = enter(9, 1);
   info.is_sequence = enter(4, 1);
   const bool is_map = enter(5, 2);
-  // ZipMap's sequence of maps stays the matrix that it is made from.
+  // ZipMap's sequence of maps is represented by the matrix that it is built from.
   if (is_map) info.is_sequence = false;
   const auto tensor = type ? find_field(type->bytes(), 1) : type;
   if (!tensor) return info;
@@ -78,7 +79,8 @@ struct Reader {
       }
       return Keep::Yes;
     });
-    // Some writers leave out a single value that is zero or empty.
+    // Some writers omit a single value that is zero or empty. Types 1 to 3 are FLOAT, INT and
+    // STRING.
     if (const auto type = find_field(bytes, Number::Type)) {
       if (type->integer() == 1) result.floats.resize(1);
       if (type->integer() == 2) result.integers.resize(1);
@@ -128,7 +130,7 @@ struct Reader {
     return result;
   }
 
-  /// Protobuf lets a message come in several parts, which add up.
+  /// Parses a graph into `result`. Protobuf allows a message to come in several parts, which merge.
   void merge_graph(std::string_view bytes, int depth, GraphProto& result) const {
     using Number = field::Graph;
     if (depth > kDeepestSubgraph) fail("subgraphs nest more than {} deep", kDeepestSubgraph);
@@ -166,6 +168,7 @@ ModelProto model_from(std::string_view bytes, Loading loading) {
       return Keep::Yes;
     });
   } catch (const protozero::end_of_buffer_exception&) {
+    // An ONNX file normally starts with byte 8, the tag of its ir_version field.
     if (bytes[0] != 8) fail("it is cut short or damaged, or not an ONNX model");
     fail(
         "it is cut short, as by a download that did not finish, or damaged: it ends after {} bytes",

@@ -1,4 +1,4 @@
-// The three ways that a file holds elements: raw bytes, typed lists, and external data.
+// ONNX stores elements in one of three ways: as raw bytes, as typed lists, or as external data.
 #include "onnx/io/tensor_reader.hpp"
 
 #include <bit>
@@ -19,7 +19,8 @@ static_assert(std::endian::native == std::endian::little, "ONNX stores elements 
 namespace fs = std::filesystem;
 using Entries = std::map<std::string, std::string>;
 
-/// With `copies`, the bytes must outlast them or lie in `file`.
+/// If `copies` is given, the copy may be deferred, so `bytes` must lie in `file` or stay valid
+/// until the copies finish.
 Tensor from_bytes(DType dtype, const Shape& shape, std::string_view bytes, Copies* copies = nullptr,
                   std::shared_ptr<const MappedFile> file = nullptr) {
   check_shape(shape);
@@ -47,9 +48,11 @@ std::string_view bytes_of(const std::vector<T>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
 }
 
-/// Narrow floats are listed as their bits, so each element is the low bytes of its integer.
+/// Decodes an integer list. Floats of under 32 bits are listed as their bit patterns, so each
+/// element is the low bytes of its integer.
 Tensor from_integers(DType dtype, const Shape& shape, const std::vector<int64_t>& values) {
-  // Of the types that raw bytes pack, only these are listed one by one.
+  // Of the sub-byte types, only the 6-bit ones have one list entry for each element. The others are
+  // packed, as in raw data.
   if (bits_of(dtype) == 6) {
     const Tensor bytes = from_integers(DType::UInt8, shape, values);
     return Tensor(dtype, shape, bytes.strides(), bytes.data()).clone();

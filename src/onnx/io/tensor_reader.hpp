@@ -1,4 +1,4 @@
-// Decoding one tensor, from the file itself or from external data.
+// Decodes one TensorProto, whose elements are in the model file or in external data.
 #pragma once
 
 #include "core/copies.hpp"
@@ -6,15 +6,16 @@
 
 namespace onnxgrad::onnx {
 
-/// What the tensors of one model share while they are read.
+/// State shared by all tensors while one model is read.
 struct Loading {
-  std::shared_ptr<const MappedFile> file;     // Null if the bytes are the caller's.
-  std::optional<std::filesystem::path> path;  // The model's. Without it, external data is refused.
+  std::shared_ptr<const MappedFile> file;  // Null if the bytes are the caller's.
+  /// The model's path. Without it, external data is an error.
+  std::optional<std::filesystem::path> path;
   std::map<std::filesystem::path, std::weak_ptr<const MappedFile>> external_files{};
   Copies copies{};
 };
 
-/// Its elements may arrive only when the copies finish.
+/// The elements may be filled in only when `loading.copies.finish()` is called.
 std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, Loading& loading);
 
 }  // namespace onnxgrad::onnx

@@ -1,4 +1,5 @@
-// Encoding a model. Weights are converted one at a time as they are written.
+// Writes a ModelProto in protobuf wire format, with external data if needed, and replaces files
+// atomically. Weights are converted to their file type one at a time as they are streamed out.
 #include <protozero/buffer_string.hpp>
 #include <protozero/varint.hpp>
 
@@ -22,6 +23,7 @@ size_t bytes_of(const TensorProto& proto) {
   return proto.packed_shape ? proto.tensor.bytes() : file_bytes(proto.dtype, proto.tensor.size());
 }
 
+/// Emits the elements in row-major order and in the file's type, bit-packing types of under 8 bits.
 void write_elements(const TensorProto& proto, const Sink& sink) {
   const Tensor held = unpacked(proto);
   const Tensor plain =
@@ -43,7 +45,8 @@ std::string varint(uint64_t value) {
   return bytes;
 }
 
-/// Fields in the order of their numbers, as protobuf itself writes them.
+/// A protobuf message that knows its encoded size up front and reads tensor elements only while
+/// writing. Fields are written in order of their numbers, as protobuf itself does.
 class Message {
  public:
   explicit Message(const RawFields& kept = {}) {
@@ -98,7 +101,7 @@ class Message {
 
 class Encoder {
  public:
-  /// With an empty `location`, all tensors stay inside.
+  /// `location` names the external data file. If it is empty, all tensors are stored inline.
   Encoder(std::string location, bool all_external)
       : location_(std::move(location)), all_external_(all_external) {}
 
@@ -129,7 +132,7 @@ class Encoder {
       message.add_elements(proto.data_field, proto);
       return message;
     }
-    // Large tensors start on a page, so that readers can map them.
+    // Large tensors are aligned to 64 KiB, so that readers can memory-map them.
     const size_t alignment = bytes > 1 << 20 ? 1 << 16 : 64;
     const size_t offset = (external_bytes_ + alignment - 1) / alignment * alignment;
     external_.emplace_back(&proto, offset);
@@ -185,8 +188,8 @@ AtomicFile::Link link_rule(const ModelProto& model, const fs::path& path) {
   return is_the_input(model, path) ? AtomicFile::Link::Itself : AtomicFile::Link::ItsTarget;
 }
 
-/// "NAME.data", or else "NAME.1.data" and so on: the first that is free, or that serves only the
-/// model that is being replaced.
+/// The path for external data: the first of "NAME.data", "NAME.1.data" and so on that is free, or
+/// that is used only by the model being replaced.
 fs::path data_path_for(const ModelProto& model, const fs::path& path) {
   std::error_code ignored;
   const std::optional<MappedFile> old =
@@ -253,8 +256,9 @@ void write_model(const ModelProto& model, const fs::path& path) {
     data.commit();
     return file.commit();
   }
-  // Two files cannot be replaced at once. So the new data first gets a spare name, and a graph that
-  // reads it there stands in while the usual name changes hands.
+  // Two files cannot be replaced in one atomic operation. So commit the new data under a spare
+  // name, and a temporary model that refers to it. Then hard-link the data to its usual name, and
+  // commit the final model.
   AtomicFile stand_in(path, link_rule(model, path));
   write_graph(stand_in, spare);
   data.commit();

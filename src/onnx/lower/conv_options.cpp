@@ -1,4 +1,4 @@
-// Options by name.
+// Parses the convolution options "partials" and "algorithm" from text.
 #include "onnxgrad/conv_options.hpp"
 
 #include "core/fail.hpp"
@@ -7,7 +7,7 @@ namespace onnxgrad {
 
 void ConvOptions::set(std::string_view key, std::string_view value) {
   const auto is_second = [&](std::string_view first, std::string_view second) {
-    // PopART's files spell these in either case.
+    // Compare without case: PopART's files use both upper and lower case.
     const auto is = [&](std::string_view word) {
       return std::ranges::equal(value, word, {},
                                 [](unsigned char letter) { return std::tolower(letter); });

@@ -1,4 +1,5 @@
-// Lowering the operators that users register.
+// Implements register_op. A custom operator is either a definition in other ONNX operators, which
+// is lowered inline, or a user kernel, which becomes a host call with an optional gradient rule.
 #include "onnx/io/proto_builders.hpp"
 #include "onnx/lower/node.hpp"
 #include "onnx/lower/scope.hpp"

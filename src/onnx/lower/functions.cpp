@@ -44,7 +44,8 @@ class Call {
     return found != names_.end() ? found->second : name.empty() ? name : prefix_ + name;
   }
 
-  /// Returns false if the attribute is one that the caller leaves out.
+  /// Resolves a reference to a caller's attribute. Returns false if the caller omits it and there
+  /// is no default.
   bool specialize(Attribute& attribute) const {
     if (attribute.reference.empty()) {
       if (attribute.graph)
@@ -61,7 +62,7 @@ class Call {
     return true;
   }
 
-  /// Each call's tensors are trained apart.
+  /// Float tensors are cloned, so that each call trains its own.
   static std::shared_ptr<TensorProto> copy_of(const TensorProto& proto) {
     auto copy = std::make_shared<TensorProto>(proto);
     if (is_float(copy->dtype)) copy->tensor = copy->tensor.clone();
@@ -146,7 +147,8 @@ void inline_functions(ModelProto& model) {
   Inliner inliner{model.functions, model.opsets};
   inliner.expand(model.graph, model.opsets, 0);
   if (inliner.opsets != model.opsets) set_opsets(model, inliner.opsets);
-  // The definitions are written back as they came, so they would point into the old data file.
+  // Function definitions are saved as their original bytes, which would point into the old external
+  // data file. So drop them if any has external data.
   if (std::ranges::any_of(model.functions, has_external_data, &FunctionProto::body))
     std::erase_if(model.rest,
                   [](const auto& kept) { return kept.first == field::Model::Function; });

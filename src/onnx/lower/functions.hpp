@@ -1,11 +1,11 @@
-// A model's own functions.
+// Inlines the model-local functions (FunctionProto) of an ONNX file.
 #pragma once
 
 #include "onnx/io/proto.hpp"
 
 namespace onnxgrad::onnx {
 
-/// Puts the body in the place of each call, unless an operator of that name is registered.
+/// Replaces each call by the function's body, unless an operator of that name is registered.
 void inline_functions(ModelProto& model);
 
 }  // namespace onnxgrad::onnx

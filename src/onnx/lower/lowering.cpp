@@ -1,4 +1,4 @@
-// Scopes, and the walk over nodes.
+// Name lookup through nested scopes, one for each subgraph, and the walk over the nodes.
 #include "onnx/lower/lowering.hpp"
 
 #include "onnx/io/int4_packing.hpp"

@@ -1,4 +1,6 @@
-// Turning a file's nodes into primitives, for one set of input shapes.
+// Lowers an ONNX graph to primitives, for one set of input shapes. It walks the nodes that the
+// requested outputs need and calls each operator's function from the registry. Weights become
+// state, other stored tensors become constants, and control flow is unrolled.
 #pragma once
 
 #include "onnx/edit/stochastic_depth.hpp"
@@ -10,22 +12,26 @@
 
 namespace onnxgrad::onnx {
 
-/// What BatchNormalization and Dropout do.
+/// Whether BatchNormalization and Dropout train. AsWritten follows the file's own attributes.
 enum class Mode : uint8_t { AsWritten, Training, Inference };
 
 struct LoweringOptions {
   Mode mode = Mode::AsWritten;
   ir::Value random_key;  // An int64 scalar.
-  /// In training, whether a node is left as it is for inference.
+  /// In training, whether a node stays in inference mode, as a frozen batch norm does.
   std::function<bool(const NodeProto&)> is_frozen;
   ConvOptions conv{};
-  /// Under an automatic loss scale, the tensors that get a Proxy beside those in the file.
+  /// Set under automatic loss scaling: the tensors whose gradients it tracks through a Proxy,
+  /// besides those that the file marks with AutoLossScaleProxy.
   std::optional<std::vector<std::string>> proxies{};
-  /// Is shown each input and weight, and each node's results, with the graph's origin set to them.
+  /// Called for each input, weight and non-constant node result, with the graph's origin naming it.
   std::function<void(ir::Value)> watch{};
-  /// In training, the most of its old value that a running statistic keeps in a step.
+  /// In training, an upper bound on batch norm's momentum, the fraction of a running statistic that
+  /// a step keeps.
   double most_momentum = 1;
-  /// In training, whether batch norms may differ from the file, to keep their statistics sound.
+  /// In training, whether batch norms may depart from the file to keep their statistics sound: the
+  /// momentum is limited, and a norm that sees one value for each channel uses its running
+  /// statistics.
   bool mends_norms = true;
 };
 
@@ -41,19 +47,20 @@ class Lowering {
   void lower(const NamedValues& inputs, std::span<const Tensor> samples,
              const std::vector<std::string>& outputs);
   ir::Value value(const std::string& name);
-  /// The state that holds a weight, in the type that it is kept in, or a view of the one that it
-  /// follows.
+  /// The state value that holds a weight, in its storage type. For a tied weight, it is a view of
+  /// the leader's.
   ir::Value state_of(const Weight& weight);
   /// The state of each running statistic that a node has updated, and its new value.
   std::vector<std::pair<ir::Value, ir::Value>> statistic_updates();
 
   /// Lowers a node that is not in the file, but in an operator's definition.
   ir::Values lower_inner(NodeProto& proto, const ir::Values& inputs);
-  /// `result`, as it would be if some tensors had other values.
+  /// Lowers `result` again, with the `given` values substituted for the tensors of those names.
   ir::Value lower_again(const std::string& result, const NamedValues& given);
-  /// `x` behind a Proxy, if those mean anything.
+  /// Wraps `x` in a Proxy under automatic loss scaling, and otherwise returns it unchanged.
   ir::Value tracked(ir::Value x, const std::string& name) const;
-  /// In training, the row of that table that stays zero, as PyTorch's padding_idx does.
+  /// In training, the embedding row that gets no gradient and stays zero, like PyTorch's
+  /// padding_idx.
   std::optional<int64_t> padding_row(const std::string& table) const;
   Mode mode() const { return options_.mode; }
   /// What a BatchNormalization uses in place of the momentum in the file.
@@ -69,7 +76,7 @@ class Lowering {
   };
 
   void enter(const GraphProto& graph);
-  /// The elements of a sequence all come under its name.
+  /// Binds the graph inputs. A sequence input has one entry for each element, all under its name.
   void bind(const NamedValues& inputs);
   void lower_nodes(const GraphProto& graph, Names wanted);
   void lower_node(const NodeProto& proto);
@@ -87,8 +94,9 @@ class Lowering {
   std::vector<Scope> scopes_;
   std::unordered_map<const TensorProto*, ir::Value> states_;
   std::map<std::string, ir::Value> statistics_;  // As updated so far.
+  /// How many random tensors each node has drawn, by its first output's name.
   std::unordered_map<std::string, uint64_t> draws_;
-  Replacements expected_masks_;  // For inference.
+  Replacements expected_masks_;  // In inference mode, replaces stochastic depth's masks.
   int definitions_entered_ = 0;
   std::optional<Rebatching> rebatching_;
 };

@@ -1,4 +1,5 @@
-// What the lowering of one operator sees of its node.
+// The view of an ONNX node that an operator's lowering function gets: its lowered inputs, checked
+// access to its attributes, and services such as subgraphs and random numbers.
 #pragma once
 
 #include "core/convert.hpp"
@@ -33,7 +34,8 @@ class Node {
   ir::Values all_inputs() const;
   bool wants(size_t output) const;
 
-  /// These need an input's elements now. If it is not constant, they add a guard.
+  /// These read an input's values at lowering time. If it is not constant, they add a guard, which
+  /// checks at run time that the values are still the same.
   Integers known_integers(size_t index) const;
   double known_number(size_t index) const;
   int64_t known_integer(size_t index) const { return convert<int64_t>(known_number(index)); }
@@ -54,7 +56,8 @@ class Node {
   /// A list that is an attribute in older opsets and input `index` in newer ones.
   std::optional<Integers> integers(std::string_view name, std::optional<size_t> index = {});
   const Attribute* attribute(std::string_view name);
-  /// An attribute that no lowering reads might change the result, so it is never passed over.
+  /// Fails on an attribute that the lowering function did not read, since ignoring it might change
+  /// the result. To accept one without using it, call `attribute`.
   void refuse_unread_attributes() const;
 
   ir::Value constant(const Integers& values) const;
@@ -62,15 +65,15 @@ class Node {
   const GraphProto& body(std::string_view name);
   ir::Values subgraph(std::string_view name, const ir::Values& arguments);
 
-  /// `as_written` is asked only if the file decides.
+  /// Whether the node runs in training mode. `as_written` is called only under Mode::AsWritten.
   bool is_training(const std::function<bool()>& as_written) const;
-  /// A stream of its own for each node, and for each time that a loop comes by.
+  /// Uniform random numbers, from a separate stream for each node and each loop iteration.
   ir::Value random_uniform(const Shape& shape) const;
   /// In training, replaces the running statistic at input `index` with what `update` makes of it.
   void update_statistic(size_t index, const std::function<ir::Value(ir::Value)>& update) const;
 
-  /// If the file's batch size is being changed: where the samples of an input lie, and the shape
-  /// that this node must give its first input in place of what the file says.
+  /// When a fixed batch size is being changed (see Rebatching): the batch axis of an input, and the
+  /// shape that this node must reshape its first input to, in place of the file's.
   std::optional<int> batch_axis(size_t index) const;
   std::optional<Shape> rebatched_shape() const;
 

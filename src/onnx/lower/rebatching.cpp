@@ -40,7 +40,8 @@ std::optional<Shape> Rebatching::reshaped(const NodeProto& node, ir::Value input
   const std::optional<int> axis = batch_axis(node.inputs[0], input);
   const auto found = shapes_.find(node.outputs[0]);
   if (!axis || found == shapes_.end()) return {};
-  // The samples stay the slowest part of their axis, which has the same elements ahead of it.
+  // The batch must stay the outermost part of its axis. So find the output axis whose leading axes
+  // hold as many elements as those before the input's batch axis.
   const int64_t ahead = element_count(std::span(input.shape()).first(*axis));
   Shape shape = found->second;
   int64_t passed = 1;
@@ -55,7 +56,7 @@ std::optional<Shape> Rebatching::reshaped(const NodeProto& node, ir::Value input
 }
 
 bool Rebatching::mixes_samples(const NodeProto& node, ir::Value input) const {
-  // These keep the shape, so that alone does not give them away.
+  // These operators can mix samples without that showing in the shapes, so check their axis.
   const bool softens = node.is("Softmax") || node.is("LogSoftmax") || node.is("Hardmax");
   const bool spans = node.is("LayerNormalization") || node.is("RMSNormalization");
   const bool joins = node.is("Concat") || node.is("Split");

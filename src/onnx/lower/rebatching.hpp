@@ -1,4 +1,4 @@
-// Running a file whose batch size is fixed on batches of another size.
+// Runs a model that was exported with a fixed batch size on batches of another size.
 #pragma once
 
 #include <unordered_map>
@@ -8,8 +8,9 @@
 
 namespace onnxgrad::onnx {
 
-/// The file is first lowered at its own size. Comparing each value's shape with what it was then
-/// shows where its samples lie, and which node would mix or lose them.
+/// The model is first lowered at its declared batch size, and every shape is recorded. Comparing
+/// those with the shapes at the new size reveals each value's batch axis, and any node that would
+/// mix or lose samples.
 class Rebatching {
  public:
   /// A stand-in for `sample` that has the declared batch size.
@@ -19,9 +20,10 @@ class Rebatching {
 
   /// The axis of `value` that holds the samples, if any.
   std::optional<int> batch_axis(const std::string& name, ir::Value value) const;
-  /// The shape that a node which reshapes `input` must give, to keep its samples whole.
+  /// The target shape for a node that reshapes `input`: the recorded one, with its batch axis
+  /// rescaled. Returns nullopt if `input` has no batch axis.
   std::optional<Shape> reshaped(const NodeProto& node, ir::Value input) const;
-  /// Lowers a node, and refuses it unless it keeps the samples apart.
+  /// Lowers a node, and fails unless the samples stay independent.
   ir::Values checked(const NodeProto& node, const ir::Values& inputs,
                      const std::function<ir::Values()>& lower) const;
 

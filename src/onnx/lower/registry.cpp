@@ -18,7 +18,8 @@ std::shared_ptr<const Operator> Registry::find(const NodeProto& node) const {
   const std::lock_guard lock(mutex_);
   const auto found = operators_.find(node.full_type());
   if (found == operators_.end()) return nullptr;
-  // That the file imports no version is for the lowering to report.
+  // If the file imports no opset for the domain, take the newest version. Lowering reports the
+  // error.
   const auto newer = found->second.upper_bound(node.opset > 0 ? node.opset : kAnyVersion);
   return newer == found->second.begin() ? nullptr : std::prev(newer)->second;
 }
@@ -33,7 +34,7 @@ std::map<std::string, bool> Registry::list() const {
 }
 
 Registry& registry() {
-  // Never destroyed, since it may hold functions of an interpreter that has ended.
+  // Never destroyed, since it may hold callbacks into a Python interpreter that has shut down.
   static Registry* const all = [] {
     auto* filled = new Registry;
     for (const auto add : {add_activations,    add_arithmetic,

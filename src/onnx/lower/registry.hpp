@@ -1,4 +1,5 @@
-// The operators that can be lowered.
+// The operator registry. It maps each ONNX operator to the function that lowers it to primitives,
+// and to the roles of its inputs, from which parameters are found.
 #pragma once
 
 #include <atomic>
@@ -13,14 +14,14 @@ namespace onnxgrad::onnx {
 
 class Node;
 
-/// For a node of a domain that the file does not import, but that a definition calls.
+/// The opset of a node that a definition calls, if the file does not import that node's domain.
 constexpr int64_t kAnyVersion = std::numeric_limits<int64_t>::max();
 constexpr int kDeepestDefinition = 64;
 
 /// What an operator does with one of its inputs.
 enum class Role : char {
   Data = 'd',       // A gradient passes to it.
-  Weight = 'w',     // The same, and a constant here is a weight.
+  Weight = 'w',     // As Data, and a constant at this input is a weight.
   Affine = 'a',     // A norm's scale or bias.
   Statistic = 'r',  // A running statistic.
   Setting = 's',    // No gradient passes.
@@ -28,9 +29,11 @@ enum class Role : char {
 };
 
 struct Operator {
-  std::string roles;  // One letter for each input. The last repeats.
+  std::string roles;  // One Role letter for each input. The last repeats.
   std::function<ir::Values(Node&)> lower;
-  Definition definition{};  // What an export puts in its place, if anything.
+  Definition definition{};  // Its expansion into other operators for export, if any.
+  /// Whether inputs may be FP8 or sub-byte types, and whether they may be sequences or empty
+  /// optionals.
   bool takes_compact = false, takes_lists = false;
   std::vector<std::string> weight_attributes{};  // Lists of floats that are trained.
   bool is_built_in = true;
@@ -54,7 +57,7 @@ class Registry {
   std::map<std::string, bool> list() const;
   void add_custom(const std::string& name, int64_t version, Operator entry);
 
-  /// The newest that is not newer than the node's opset.
+  /// The newest registered version that is not newer than the node's opset, or null.
   std::shared_ptr<const Operator> find(const NodeProto& node) const;
   /// Changes when an operator is registered.
   uint64_t revision() const { return revision_; }

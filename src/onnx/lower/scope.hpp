@@ -1,4 +1,5 @@
-// What symbols belong to.
+// The graph that a Symbol belongs to, which receives a node for each call. NodeWriter records the
+// nodes for a file, and EagerScope (custom_operators.cpp) lowers each one at once.
 #pragma once
 
 #include "onnx/io/proto.hpp"
@@ -16,12 +17,12 @@ class Symbol::Scope : public std::enable_shared_from_this<Scope> {
   /// A name that no tensor has yet.
   virtual std::string new_name(std::string_view op) = 0;
 
-  /// Absent for an empty name.
+  /// A symbol for each name. An empty name gives an absent symbol.
   Symbols symbols(const std::vector<std::string>& names);
-  /// The names of `results`, which must be its own.
+  /// The names of `results`, which must belong to this scope.
   std::vector<std::string> names_of(const Symbols& results) const;
 
-  /// Symbols can outlive the call that they were given to.
+  /// Set when the user's callback has returned. A symbol that it kept then fails when used.
   bool is_closed = false;
 };
 

@@ -1,4 +1,5 @@
-// Turning calls into nodes.
+// Implements Symbol and `call`, the public API for writing operator definitions. Each call becomes
+// an ONNX node in the symbols' scope.
 #include <algorithm>
 
 #include "core/fail.hpp"

@@ -1,4 +1,5 @@
-// Each test gives up at the first element that a learned tensor would have.
+// Most tests stop at the first element that breaks the pattern, so they are cheap on learned
+// tensors.
 #include "onnx/parameters/constant_kinds.hpp"
 
 #include <cmath>
@@ -25,6 +26,7 @@ bool all_below(int64_t count, const Test& test) {
   return true;
 }
 
+/// Whether it starts as a falling geometric series, 1, r, r^2 and so on.
 bool is_frequencies(const Tensor& tensor, double tolerance) {
   const double ratio = element(tensor, 1);
   return element(tensor, 0) == 1 && ratio > 0 && ratio < 0.95 &&
@@ -33,7 +35,8 @@ bool is_frequencies(const Tensor& tensor, double tolerance) {
          });
 }
 
-/// Whether `test(rows, columns, at)` holds for a tensor with two long axes, or for its transpose.
+/// Whether `test(rows, columns, at)` holds for the tensor or its transpose. Apart from axes of size
+/// 1, it must be a matrix of at least 8 by 8.
 template <class Test>
 bool holds_either_way(const Tensor& tensor, const Test& test) {
   Shape sizes = tensor.shape();
@@ -75,7 +78,7 @@ bool is_repeated_row(const Tensor& tensor) {
 }
 
 bool is_position_table(const Tensor& tensor) {
-  // A float32 table may have passed through a narrow type, as Whisper's has.
+  // Loose, since a float32 table may have been rounded through a 16-bit type, as Whisper's has.
   constexpr double kTolerance = 2e-2;
   const auto longer = std::ranges::find_if(tensor.shape(), [](int64_t size) { return size > 1; });
   if (longer == tensor.shape().end() || *longer < 3) return false;
@@ -83,7 +86,8 @@ bool is_position_table(const Tensor& tensor) {
   const int64_t columns = tensor.size() / *longer;
   if (columns == 1)
     return *longer > 3 && is_frequencies(tensor, is_narrow(tensor.dtype()) ? kTolerance : 1e-4);
-  // Down each column, a wave starts at 0 or 1, and x[p]^2 - x[p - 1] * x[p + 1] stays sin(step)^2.
+  // Each column must be sin(w p) or cos(w p) over the positions p. It then starts at 0 or 1, and
+  // x[p]^2 - x[p - 1] * x[p + 1] = sin(w)^2 for every p.
   bool moves = false;
   const bool waves = all_below(columns, [&](int64_t column) {
     const auto at = [&](int64_t row) { return element(tensor, row * columns + column); };
@@ -104,7 +108,8 @@ bool is_position_table(const Tensor& tensor) {
 bool is_fourier_basis(const Tensor& tensor) {
   const double tolerance = is_narrow(tensor.dtype()) ? 2e-2 : 1e-4;
   return holds_either_way(tensor, [&](int64_t /*bins*/, int64_t length, const auto& at) {
-    // From one bin to the next, the wave at a place turns by the same angle. Five bins show that.
+    // At sample t, a windowed DFT basis obeys x[k - 1] + x[k + 1] = 2 cos(2 pi t / length) x[k]
+    // over the bins k. The first five bins are checked.
     double swing = 0;
     for (int64_t place = 0; place < length; ++place) {
       const double turn =
@@ -122,8 +127,8 @@ bool is_fourier_basis(const Tensor& tensor) {
 
 bool is_narrowband(const Tensor& tensor) {
   const auto holds = [](int64_t filters, int64_t taps, const auto& at) {
-    // For a wave of frequency w, x[t - 1] + x[t + 1] = 2 cos(w) x[t]. Least squares fit that
-    // factor.
+    // For a wave of frequency w, x[t - 1] + x[t + 1] = 2 cos(w) x[t]. Fit that factor by least
+    // squares for up to 32 filters, and sum the squared residuals in `missed`.
     double missed = 0, energy = 0;
     for (int64_t filter = 0; filter < filters; filter += ceil_div(filters, 32)) {
       double own = 0, across = 0, around = 0;
@@ -136,7 +141,7 @@ bool is_narrowband(const Tensor& tensor) {
       missed += own > 0 ? around - across * across / own : 0;
       energy += own;
     }
-    return taps >= 16 && missed < 0.25 * energy;  // Noise misses by twice its energy.
+    return taps >= 16 && missed < 0.25 * energy;  // White noise has missed = 2 * energy.
   };
   const bool is_one_filter = tensor.size() == tensor.shape().back();
   return !is_uniform(tensor) &&
@@ -147,7 +152,8 @@ bool is_narrowband(const Tensor& tensor) {
 
 bool is_filter_bank(const Tensor& tensor) {
   return holds_either_way(tensor, [](int64_t bins, int64_t bands, const auto& at) {
-    int64_t first = 0, shared = 0;  // The first band of the latest bin, and the bins that have two.
+    /// `first` is the previous bin's lowest band, and `shared` counts the bins that feed two bands.
+    int64_t first = 0, shared = 0;
     for (int64_t bin = 0; bin < bins && bins > bands; ++bin) {
       for (int64_t band = 0, found = 0; band < bands; ++band) {
         if (at(bin, band) == 0) continue;

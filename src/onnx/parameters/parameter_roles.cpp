@@ -1,4 +1,5 @@
-// One pass forwards finds where values come from, and one backwards what they are for.
+// A forward pass classifies where each value comes from (Source). A backward pass then collects
+// what it is used for (Use).
 #include "onnx/parameters/parameter_roles.hpp"
 
 #include "core/shape.hpp"
@@ -12,11 +13,12 @@ namespace {
 enum class Source : uint8_t {
   Constant,
   Input,  // A graph input that has at most been moved and rescaled.
+  /// A matmul or convolution with a constant operand.
   Product,
   Moment,      // Arithmetic on means.
-  Deviation,   // The square root of that.
-  Normalized,  // A quotient by that, or a multiple of one.
-  Shares,      // Of a softmax.
+  Deviation,   // The square root of a Moment.
+  Normalized,  // A quotient by a Deviation, or a multiple of such a quotient.
+  Shares,      // The probabilities of a softmax.
   Other
 };
 
@@ -54,7 +56,7 @@ class Analysis {
   Uses uses;
 
  private:
-  /// For a node that neither moves a value nor multiplies by a weight.
+  /// The Source of a node's result, if it neither moves a value nor multiplies by a weight.
   Source computed_by(const NodeProto& node) {
     const auto count = [&](Source source) {
       return std::ranges::count(node.inputs, source,
@@ -83,7 +85,8 @@ class Analysis {
            (variables == 1 && (is_product(node) || node.is("Mul") || node.is("Div")));
   }
 
-  /// Follows the integers of quantization, and the scale that a quantizer finds for them.
+  /// Marks the values that hold quantized integers, and the scale that DynamicQuantizeLinear
+  /// computes for them.
   void trace_quantized(const NodeProto& node) {
     if (node.outputs.empty() || node.inputs.empty()) return;
     const bool passes = role_of(node, 0) == Role::Moved || node.is("Gather") || node.is("Sub");
@@ -175,7 +178,7 @@ class Analysis {
     use.readers.insert(use.readers.end(), from.readers.begin(), from.readers.end());
   }
 
-  /// A magnitude is sqrt(re^2 + im^2), with or without the root.
+  /// Propagates the `bypasses_` flags backwards. A magnitude is re^2 + im^2, or its square root.
   void trace_magnitude(const NodeProto& node, Use& use, const Use& result) {
     const bool sums = (node.is("Add") || node.is("ReduceSum")) && result.feeds_layer;
     use.bypasses_sum |= !sums && (role_of(node, 0) != Role::Moved || result.bypasses_sum);
@@ -228,7 +231,7 @@ class Analysis {
   }
 
   std::unordered_map<std::string_view, Source> sources_;
-  Names linear_;  // What is a linear function of a graph input.
+  Names linear_;  // The values that are linear functions of a graph input.
   Names quantized_;
 };
 

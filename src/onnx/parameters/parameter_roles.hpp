@@ -1,4 +1,5 @@
-// How each value of a file is used, as far as that shows without shapes.
+// A dataflow analysis of the ONNX graph that finds how each value is used: as a weight, a bias, a
+// norm's scale and so on. It needs no shapes. The parameter rules read its results.
 #pragma once
 
 #include <unordered_map>
@@ -7,28 +8,32 @@
 
 namespace onnxgrad::onnx {
 
-/// Uses are seen through nodes that only move or convert a value.
+/// The uses of one value, looking through nodes that only move or convert it (Role::Moved).
 struct Use {
   bool is_read = false;
-  bool has_gradient = false;  // From some output.
+  bool has_gradient = false;  // A gradient reaches it from some graph output.
   bool as_weight = false, as_affine = false, as_statistic = false;
-  bool as_bias = false;               // Added to the result of a matmul or conv.
-  bool in_spelled_norm = false;       // It scales or shifts what a deviation has divided.
-  bool weighs_shares = false;         // It is the weight of a layer that reads a softmax.
-  bool as_canvas = false;             // Other values are scattered into it.
-  bool as_divisor_or_offset = false;  // Or as an exponent.
+  bool as_bias = false;          // Added to the result of a matmul or conv.
+  bool in_spelled_norm = false;  // The scale or shift of a norm that is decomposed into arithmetic.
+  bool weighs_shares = false;    // It is the weight of a layer that reads a softmax.
+  bool as_canvas = false;        // It is the base tensor of a scatter.
+  bool as_divisor_or_offset = false;  // The second operand of Div, Sub or Pow.
   bool as_placeholder = false;        // Where exporters fill in ones or zeros that the model lacks.
   bool as_quantization_scale = false;  // It scales or shifts what was quantized to integers.
-  bool as_table = false;               // Rows of it are looked up.
+  bool as_table = false;               // It is the data of a Gather, as an embedding table is.
   bool as_matrix = false;              // It is the weight of a MatMul or Gemm.
-  /// It filters the input, and nothing but the magnitude of pairs of results goes on to a layer.
+  /// It looks like a spectrogram's filter: it is applied to a linear function of a graph input, and
+  /// only the magnitude, sqrt(re^2 + im^2), of the result reaches a layer.
   bool in_front_end = false;
-  /// Some use of it leads to an output other than through linear steps and then such a magnitude,
-  /// and the same for one that must be a square.
+  /// Intermediate facts for `in_front_end`. bypasses_magnitude: some path from it to an output is
+  /// not linear operators followed by such a magnitude. bypasses_sum: the same for a value that is
+  /// already a square, so some path is not moves followed by the sum.
   bool bypasses_magnitude = false, bypasses_sum = false;
   bool convolves = false;    // It is itself a convolution's weight.
   bool feeds_layer = false;  // It leads to a node that has a weight.
-  bool after_input = false;  // Some use is not arithmetic on an input ahead of a layer.
+  /// False if its only uses are arithmetic on a graph input ahead of a layer, as for an input's
+  /// mean.
+  bool after_input = false;
   std::vector<std::string> readers;
 };
 using Uses = std::unordered_map<std::string_view, Use>;

@@ -1,4 +1,4 @@
-// The table, and the tests that its rules share.
+// The rule table, kRules, and the predicates that its rules share.
 #include "onnx/parameters/parameter_rules.hpp"
 
 #include <nlohmann/json.hpp>
@@ -16,7 +16,8 @@ bool is_named_as_parameter(std::string_view name) {
   return stem.ends_with(".w_") || stem.ends_with(".b_");
 }
 
-/// By the exporters of TensorFlow and PaddlePaddle, which give a scalar axes of size 1.
+/// Whether it has a name that the TensorFlow and PaddlePaddle exporters give to helper constants.
+/// They write scalars with axes of size 1, so the rank does not identify those.
 bool is_named_as_helper(std::string_view name) {
   return std::ranges::any_of(
       std::array{"const_fold_opt_", "helper.constant.", "auto.cast.", "pd_op.full."},
@@ -35,24 +36,28 @@ struct Case {
   bool is_vector() const { return std::ranges::count(tensor.shape(), 1) + 1 >= tensor.rank(); }
   /// It is neither a layer's weight nor a norm's scale or shift.
   bool is_loose() const { return !use.as_weight && !use.as_affine; }
-  /// Nor a bias.
+  /// It is not a weight, a norm's scale or shift, or a bias.
   bool is_operand() const { return is_loose() && !use.as_bias; }
 };
 
-/// Detection models spell out batch norms that they keep frozen. Only their names tell.
+/// Detection models export their frozen batch norms as plain arithmetic. The only sign is a sibling
+/// tensor named "running_var" that no BatchNormalization reads as a statistic.
 bool is_in_frozen_norm(const Case& c) {
   const auto variance = c.file.uses.find(c.name.substr(0, c.name.rfind('.') + 1) + "running_var");
   return variance != c.file.uses.end() && variance->second.has_gradient &&
          !variance->second.as_statistic;
 }
 
+/// Ones or zeros that the exporter made up: an input that the source model lacks, such as an RNN's
+/// initial state, or the base tensor of a scatter.
 bool is_placeholder(const Case& c) {
   const bool stands_in = c.use.as_placeholder ? is_made_up(c.name) || !c.is_stored()
                                               : c.use.as_canvas && c.name.starts_with("const_");
   return stands_in && is_uniform(c.tensor);
 }
 
-/// Exporters give a norm that has no scale and bias constant ones and zeros.
+/// A Constant node that is not used as a weight, a bias or a norm's scale or shift. A uniform input
+/// of a norm node counts as stray, as exporters add constant ones and zeros to a non-affine norm.
 bool is_stray_constant_node(const Case& c) {
   return !c.is_stored() && !c.use.as_weight && !c.use.as_bias &&
          !(c.use.as_affine && !is_uniform(c.tensor)) &&
@@ -64,7 +69,7 @@ struct Rule {
   std::string_view reason;  // Empty if the rule makes it a parameter.
 };
 
-/// The first that applies decides. What none applies to is a parameter.
+/// The first rule that applies decides. A tensor that matches none is a parameter.
 constexpr Rule kRules[] = {
     // What cannot be trained at all.
     {[](const Case& c) { return !c.use.is_read; }, "unused"},
@@ -79,7 +84,8 @@ constexpr Rule kRules[] = {
     {[](const Case& c) { return c.file.stored_as_fixed.contains(c.name); },
      "fixed by the file's metadata"},
 
-    // The exporter's declaration. It merges equal tensors, so ones and zeros may have another's.
+    // The exporter's declaration. It deduplicates equal tensors, so a placeholder of ones or zeros
+    // may carry a parameter's declaration.
     {[](const Case& c) { return c.file.declared.constants.contains(c.name); },
      "no parameter in PyTorch"},
     {[](const Case& c) {
@@ -159,9 +165,12 @@ ParameterRules::ParameterRules(const ModelProto& model, const std::vector<Candid
       declared(declarations_of(model.graph)),
       stored_as_trained(stored_names(model, kTrainedKey)),
       stored_as_fixed(stored_names(model, kFixedKey)) {
-  // PyTorch's older exporter notes nothing. But it keeps all parameters in initializers, unless it
-  // knew of none, and has a name of its own for a Constant node.
-  int64_t lead = 0;  // Of initializers in weights' places. A new head alone gives them none.
+  // PyTorch's TorchScript exporter writes no metadata. But it stores all parameters as
+  // initializers, unless it knew of none, and names its Constant nodes ".../Constant_N_output_0".
+  // So if most weights are initializers, Constant nodes of that name are not parameters.
+  /// Among weights, initializers minus Constant nodes. A new head alone does not make this
+  /// positive.
+  int64_t lead = 0;
   for (const auto& [name, proto, is_initializer] : candidates) {
     if (is_float(proto->dtype) && uses[name].as_weight) lead += is_initializer ? 1 : -1;
   }

@@ -1,5 +1,6 @@
-// Which float constants of a file are parameters. One ordered table of rules decides, and a
-// trainer's `trainable` and `frozen` come before all of them.
+// Decides which float constants of a model are trainable parameters, since ONNX does not say. One
+// ordered table of rules weighs the evidence: stored metadata, the exporter's declarations, the
+// tensor's role in the graph, and its values. A trainer's `trainable` and `frozen` override it.
 #pragma once
 
 #include "onnx/parameters/parameter_roles.hpp"
@@ -14,17 +15,17 @@ struct Candidate {
   bool is_initializer;
 };
 
-/// Of the graph and its subgraphs.
+/// All candidates of the graph and its subgraphs.
 std::vector<Candidate> list_constants(const GraphProto& graph);
 
-/// The keys of metadata that hold a stored decision, each as a JSON list of names.
+/// Model metadata keys that list, as JSON, the tensors to train and those to leave fixed.
 constexpr const char *kTrainedKey = "trained_tensors", *kFixedKey = "fixed_tensors";
 /// Adds names to one of those lists.
 void store_decision(ModelProto& model, const char* key, const std::vector<std::string>& names);
 
 struct Verdict {
   std::string_view reason;  // Why it is not trained. Empty for a parameter.
-  /// Whether it is trained only because something declares it, against what it looks like.
+  /// True if it is trained only because metadata says so, and a later rule would have excluded it.
   bool overrules = false;
 };
 
@@ -32,7 +33,7 @@ class ParameterRules {
  public:
   ParameterRules(const ModelProto& model, const std::vector<Candidate>& candidates);
 
-  /// For a float tensor with axes and elements.
+  /// `candidate` must be a non-empty float tensor of rank 1 or more.
   Verdict decide(const Candidate& candidate);
 
   // The evidence.

@@ -1,4 +1,4 @@
-// Reading metadata.
+// The metadata is parsed from the raw protobuf fields of the graph, its nodes and its value_info.
 #include "onnx/parameters/pytorch_metadata.hpp"
 
 #include "onnx/io/fields.hpp"
@@ -17,7 +17,7 @@ std::optional<std::string_view> note_in(const Field& field, std::string_view key
   return value ? value->bytes() : "";
 }
 
-/// What stands between each `opening` and the next apostrophe.
+/// The substrings between each occurrence of `opening` and the next apostrophe.
 std::set<std::string_view> quoted_after(std::string_view text, std::string_view opening) {
   std::set<std::string_view> found;
   for (size_t at = 0; (at = text.find(opening, at)) != std::string_view::npos;) {
@@ -52,8 +52,9 @@ std::map<std::string_view, Origin> noted_origins(const GraphProto& graph) {
   return origins;
 }
 
-/// Of equal tensors, the exporter keeps one, with its note alone. So where a module's parameter has
-/// left no trace, the ones or zeros that this module reads may be that parameter.
+/// The exporter keeps one of several equal tensors, with only that one's metadata. So if a module
+/// has a parameter that is missing from the file (`unseen`), a uniform tensor that the module reads
+/// may be that parameter. This removes such tensors from `constants`.
 void doubt_merged(const GraphProto& graph, const std::set<std::string_view>& unseen,
                   std::set<std::string>& constants) {
   std::set<std::string_view> owners, read;
@@ -72,8 +73,8 @@ void doubt_merged(const GraphProto& graph, const std::set<std::string_view>& uns
 
 }  // namespace
 
-/// From a note such as "['', 'encoder', 'encoder.norm', 'layer_norm']", whose last entry is the
-/// call.
+/// Parses an entry such as "['', 'encoder', 'encoder.norm', 'layer_norm']". The last item is the
+/// function call, and the one before it is the module.
 std::optional<std::string> module_of(const NodeProto& node) {
   const auto scopes = metadata_of(node.rest, field::Node::Metadata, "pkg.torch.onnx.name_scopes");
   if (scopes.empty()) return std::nullopt;
@@ -85,11 +86,13 @@ Declarations declarations_of(const GraphProto& graph) try {
   const auto signature = metadata_of(graph.rest, field::Graph::Metadata,
                                      "pkg.torch.export.ExportedProgram.graph_signature");
   const auto parameters = quoted_after(signature, ": PARAMETER target='");
-  // A module that a function only refers to has all its weights noted as constants.
+  // If the exported function only refers to its module, all weights are recorded as constants, and
+  // the metadata is then of no use.
   if (parameters.empty()) return {};
   const auto listed = quoted_after(signature, " target='");
   const auto may_be_learned = [&](std::string_view name) {
-    // One with a dot that is not listed is from another module, whose graph was joined to this.
+    // A dotted name that the signature does not list comes from another module, whose graph was
+    // merged into this one.
     return parameters.contains(name) || (name.find('.') != name.npos && !listed.contains(name));
   };
   Declarations found;

@@ -1,6 +1,6 @@
-// PyTorch's older exporter leaves an Identity for each copy. Its newer one lets the readers share
-// the tensor, but notes which module each came from. A simplifier leaves no trace, so there the
-// graph must show which readers are different layers.
+// There are three cases. PyTorch's TorchScript exporter leaves an Identity node for each duplicate.
+// Its dynamo exporter lets the readers share the tensor, but records each node's module. A
+// simplifier leaves no trace, so there the graph must show which readers are different layers.
 #include "onnx/parameters/undo_deduplication.hpp"
 
 #include <algorithm>
@@ -27,6 +27,7 @@ void add_copy(GraphProto& graph, Initializers& uniform, const TensorProto& sourc
   graph.initializers.push_back(uniform[name] = copy);
 }
 
+/// Replaces each Identity of a uniform initializer by a copy of that initializer.
 void part_identities(GraphProto& graph, Initializers& uniform) {
   std::erase_if(graph.nodes, [&](const NodeProto& node) {
     if (!node.is("Identity") || node.inputs.size() != 1 || node.outputs.size() != 1 ||
@@ -39,7 +40,7 @@ void part_identities(GraphProto& graph, Initializers& uniform) {
   });
 }
 
-/// What PyTorch most likely calls it.
+/// The likely PyTorch name of `module`'s own copy of `tensor`, such as "MODULE.bias".
 std::string name_in(const std::string& module, const NodeProto& node, size_t input,
                     const TensorProto& tensor) {
   if (is_made_up(tensor.name) || module.empty()) return tensor.name;
@@ -48,13 +49,14 @@ std::string name_in(const std::string& module, const NodeProto& node, size_t inp
   return module + (tensor.tensor.view({}, {}).item() == 0 ? ".bias" : ".weight");
 }
 
+/// Gives each PyTorch module that reads a uniform initializer its own copy.
 void part_shared(GraphProto& graph, Initializers& uniform) {
   std::set<std::string> taken;
   for (const auto& tensor : graph.initializers) taken.insert(tensor->name);
   for (const ValueInfo& input : graph.inputs) taken.insert(input.name);
   each_node(graph,
             [&](const NodeProto& node) { taken.insert(node.outputs.begin(), node.outputs.end()); });
-  // For each tensor, its name in each place: a module, and which of a norm's inputs.
+  // Maps each tensor, and then (module, BatchNormalization input index or 0), to the copy's name.
   std::map<std::string, std::map<std::pair<std::string, size_t>, std::string>> names;
   std::multimap<std::string, std::string> copies;
   for (NodeProto& node : graph.nodes) {
@@ -77,10 +79,11 @@ void part_shared(GraphProto& graph, Initializers& uniform) {
       node.inputs[i] = name;
     }
   }
-  if (!copies.empty()) copy_declarations(graph, copies);  // With what the exporter noted on them.
+  if (!copies.empty()) copy_declarations(graph, copies);  // The copies inherit the metadata.
 }
 
-/// Whether a tensor that holds only `value` is a bias, a scale or a statistic of the node's own.
+/// Whether a uniform tensor at this input looks like the node's own bias, scale or running
+/// statistic, and not like a literal.
 bool is_own_state(const NodeProto& node, size_t input, const Tensor& tensor) {
   const double value = tensor.view({}, {}).item();
   if (node.is("Add") || node.is("Mul"))
@@ -118,6 +121,7 @@ std::vector<uint64_t> layer_keys(const GraphProto& graph, const Initializers& un
   return keys;
 }
 
+/// Gives each distinct layer (see layer_keys) its own copy, where nodes have no module metadata.
 std::map<std::string, std::string> part_by_layer(GraphProto& graph, Initializers& uniform) {
   struct Place {
     size_t node, input;
@@ -138,7 +142,8 @@ std::map<std::string, std::string> part_by_layer(GraphProto& graph, Initializers
   const std::vector<uint64_t> keys = layer_keys(graph, uniform);
   Wiring wiring(graph);
   for (auto& [source, readers] : places) {
-    // A statistic keeps the name, as that is what a checkpoint of the merged tensor holds.
+    // A running statistic goes first and so keeps the original name, because a checkpoint of the
+    // deduplicated tensor holds that statistic.
     std::stable_partition(readers.begin(), readers.end(), [&](const Place& place) {
       return graph.nodes[place.node].is("BatchNormalization") && place.input > 2;
     });

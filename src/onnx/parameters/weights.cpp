@@ -1,4 +1,4 @@
-// Keeping a file's weights, in the layout that their kernels like.
+// Builds the list of weights, and maintains it as edits add, tie and remove tensors.
 #include "onnx/parameters/weights.hpp"
 
 #include "core/fail.hpp"
@@ -38,7 +38,8 @@ Weights::Weights(ModelProto& model) {
       continue;
     }
     const Use& use = rules.uses[candidate.name];
-    // Most scalars are literals, and the exporter merges those with any parameter that is equal.
+    // Most scalars are literals, and the exporter deduplicates those with any parameter of equal
+    // value. So a scalar is a parameter only if PyTorch declares it and it has a single reader.
     const bool is_scalar = tensor.rank() == 0;
     if (is_scalar && !(use.has_gradient && !is_compact(tensor.dtype()) &&
                        rules.declared.parameters.contains(candidate.name) &&
@@ -86,7 +87,7 @@ std::function<void()> Weights::snapshot() {
   std::vector<Tensor> storages;
   for (const Weight& weight : weights_) storages.push_back(weight.storage());
   return [this, storages, before = *this] {
-    // Trainers point to the weights, so each stays where it is.
+    // Trainers hold pointers to the weights, so each is restored in place.
     for (size_t i = 0; i < weights_.size(); ++i) {
       Weight& weight = weights_[i];
       const Weight old =
@@ -145,7 +146,7 @@ void Weights::erase(const std::string& name) {
     if (other.leader != nullptr && (&other == found->second || other.leader == found->second))
       follow(other, nullptr);
   }
-  // A trainer may still point to it.
+  // A trainer may still point to the Weight, so it stays in `weights_` and is only unlisted.
   found->second->was_trained = false;
   found->second->kind = Weight::Other;
   by_tensor_.erase(found->second->proto.get());
@@ -157,6 +158,7 @@ Weight& Weights::add(const std::string& name, Weight::Kind kind, std::vector<std
   const std::shared_ptr<TensorProto>& proto = constants_.at(name);
   const Tensor& given = proto->tensor;
   Axes order = axis_range(0, given.rank());
+  // A conv weight [filters, channels, taps...] is stored as [taps..., channels, filters].
   if (convolves && given.rank() > 2) {
     order = axis_range(2, given.rank());
     order.insert(order.end(), {1, 0});

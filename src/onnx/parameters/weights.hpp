@@ -1,4 +1,6 @@
-// The tensors of a file that can change: which they are, and how they are kept.
+// The model's mutable tensors: parameters, running statistics and LoRA adapters. Weights finds them
+// with the rules in parameter_rules.hpp and stores each in the layout that its kernels prefer.
+// Lowering treats these as state, and every other stored tensor as a constant.
 #pragma once
 
 #include <deque>
@@ -17,20 +19,26 @@ struct Weight {
   Kind kind;
   std::shared_ptr<TensorProto> proto;
   std::vector<std::string> readers;  // The names of the nodes that use it, and of their modules.
-  /// For a constant that one release may take for a parameter, and another not.
+  /// A hash of the values as loaded, set only for borderline tensors that one release may classify
+  /// as a parameter and another not. Checkpoint migration uses it to tell whether they have
+  /// changed.
   std::optional<size_t> hash_in_file{};
-  bool was_trained = false;                  // Matters only for Other.
-  bool is_table = false, is_matrix = false;  // Whether it is looked up, and multiplied by.
-  std::optional<int64_t> padding_row{};      // Of a table: the one row of zeros that it came with.
-  std::set<std::string> declared_as{};       // The parameters in PyTorch that it came from.
-  std::string parted_from{};                 // If a simplifier had merged it with that tensor.
-  /// If set, this is only another name for that weight, or for its transpose, and shares its
-  /// memory.
+  bool was_trained = false;  // Whether an Other weight counts as part of the model's state.
+  /// Whether it is read as an embedding table (Gather), and as the weight of a MatMul or Gemm.
+  bool is_table = false, is_matrix = false;
+  /// An embedding's padding row: its only all-zero row when the file was loaded.
+  std::optional<int64_t> padding_row{};
+  std::set<std::string> declared_as{};  // The PyTorch parameters that it was exported from.
+  std::string parted_from{};            // The deduplicated tensor that it was split from, if any.
+  /// For tied weights: if set, this weight is an alias of `leader`, or of its transpose, and shares
+  /// its memory.
   const Weight* leader = nullptr;
   bool is_transposed = false;
 
-  /// Of the file's shape, but in the order that its kernels like, and never narrower than float32.
+  /// The values, with the file's shape but the strides that the kernels prefer. Floats of fewer
+  /// than 32 bits are held as float32.
   const Tensor& storage() const { return proto->tensor; }
+  /// Whether `hash_in_file` is set and still matches the values.
   bool is_as_in_file() const;
 };
 
@@ -47,7 +55,8 @@ struct Exclusion {
 
 class Weights {
  public:
-  /// Also parts tensors that the exporter merged only because they start out equal.
+  /// Also edits `model`, to split tensors that the exporter deduplicated only because their initial
+  /// values are equal.
   explicit Weights(ModelProto& model);
 
   const std::deque<Weight>& all() const { return weights_; }
@@ -55,20 +64,21 @@ class Weights {
   const Weight* find(std::string_view name) const;
   const Weight* find(const TensorProto& tensor) const;
   bool is_float_constant(std::string_view name) const { return constants_.contains(name); }
-  /// Makes a float constant a weight. Programs that were compiled before hold its old value.
+  /// Turns a float constant into a weight of kind Other. Programs that were already compiled keep
+  /// its old value.
   const Weight& promote(const std::string& name, const std::vector<std::string>& readers);
   /// Forgets `copy`, whose readers now read `kept`.
   void merge(const std::string& kept, const std::string& copy);
-  /// For a tensor that joins the file, and one that leaves it.
+  /// Register a tensor that an edit adds to the model, or forget one that it removes.
   void insert(const std::shared_ptr<TensorProto>& tensor, Weight::Kind kind,
               const NodeProto& reader);
   void erase(const std::string& name);
   void mark_as_adapter(const std::string& name);
   void mark_as_trained(const Weight& weight);
-  /// Sets a weight's leader. Without one, it gets memory of its own again.
+  /// Ties `follower` to `leader`. A null leader unties it, and gives it its own memory again.
   void follow(const Weight& follower, const Weight* leader, bool is_transposed = false);
 
-  /// Returns what undoes all later changes to which tensors are weights.
+  /// Returns a function that rolls back all later changes to the set of weights and their ties.
   std::function<void()> snapshot();
 
  private:

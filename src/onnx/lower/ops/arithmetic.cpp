@@ -1,4 +1,4 @@
-// Elementwise arithmetic, comparisons, casts and matrix products.
+// Elementwise arithmetic, comparisons, MatMul and Gemm.
 #include <limits>
 
 #include "onnx/lower/ops/float8.hpp"
@@ -72,8 +72,8 @@ Value gemm(Node& node) {
   return product + broadcast_to(node.input(2) * beta, product.shape());
 }
 
-/// Exporters spell atan2(y, x) as Atan(y / x). Through the quotient, its gradient would be NaN
-/// where x is 0, so it passes through the tangent plane instead.
+/// Exporters write atan2(y, x) as Atan(y / x). Through the quotient, its gradient would be NaN
+/// where x is 0, so it goes through the linearisation (x dy - y dx) / (x^2 + y^2) instead.
 Value arctangent(Value slope) {
   const Value angle = elementwise(ScalarOp::Atan, {slope});
   if (!slope.node().is(ScalarOp::Div)) return angle;
@@ -123,8 +123,8 @@ void add_unary(Registry& registry) {
   add("Not", "s", [](Value x) { return logical_not(truth(x)); });
 }
 
-/// x + (q - x) is a straight-through estimator, x + (q - x).detach(), whose detach the exporter has
-/// dropped. Nothing else is a reason to write q so.
+/// Treats x + (q - x) as the straight-through estimator x + (q - x).detach(), whose detach the
+/// exporter has dropped. There is no other reason to write q that way.
 Value addition(Value a, Value b) {
   for (const auto& [x, difference] : {std::pair(a, b), {b, a}}) {
     if (is_float(x.dtype()) && difference.node().is(ScalarOp::Sub) &&

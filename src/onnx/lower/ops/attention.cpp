@@ -126,7 +126,8 @@ Value key_distances(const AttentionInputs& inputs) {
          count_up(graph, inputs.query.size(2), DType::Int64, 1);
 }
 
-// What no output needs is dropped, so that the scores are held only if they are asked for.
+// All stages are built, but unused ones are dropped as dead code, so the scores are materialised
+// only if an output needs them.
 Attended attend(const AttentionInputs& inputs, double softcap) {
   const DType dtype = inputs.query.dtype();
   Attended found;

@@ -12,24 +12,26 @@ inline ir::Value split_heads(ir::Value x, int64_t heads) {
 }
 inline ir::Value join_heads(ir::Value x) { return ir::join_axes(ir::move_axis(x, 1, 2), 2); }
 
-/// Each of its heads serves as many of `heads`.
+/// Grouped-query attention: repeats each head of `x`, to make `heads` in all.
 ir::Value shared_among(ir::Value x, int64_t heads);
 
-/// Checks the shapes, shares the heads of keys and values, and takes 0 for the usual scale. Keys
-/// that are not visible count for nothing.
+/// Checks the shapes, and repeats the key and value heads to match the query's. A scale of 0 means
+/// 1 / sqrt(width). Masked keys get a score of -infinity.
 ir::AttentionInputs attention_of(ir::Value query, ir::Value key, ir::Value value, double scale);
 /// Makes keys invisible where `visible` is false.
 void restrict_to(ir::AttentionInputs& inputs, ir::Value visible);
-/// For each query and key, by how much the key's position lies after the query's.
+/// The key's position minus the query's, as [queries, keys].
 ir::Value key_distances(const ir::AttentionInputs& inputs);
 
-/// The result, with all that leads to it. Scores are capped unless `softcap` is 0.
+/// The stages of attention: scores = scale * Q K^T, capped = softcap * tanh(scores / softcap)
+/// unless `softcap` is 0, then masks and bias, the softmax, and result = P V.
 struct Attended {
   ir::Value scores, capped, masked, probabilities, result;
 };
 Attended attend(const ir::AttentionInputs& inputs, double softcap = 0);
 
-/// Turns pairs of the first elements of each head by the angles of `cosines` and `sines`.
+/// Rotary position embedding (RoPE): rotates pairs among each head's leading elements by the given
+/// angles. A pair is adjacent if `interleaved`, and otherwise half the rotated width apart.
 ir::Value rotated(ir::Value x, ir::Value cosines, ir::Value sines, bool interleaved);
 
 }  // namespace onnxgrad::onnx

@@ -8,7 +8,7 @@ namespace {
 
 using namespace ir;
 
-/// How Pack and Unpack put `group` digits of base `radix` into a code of `width` bits.
+/// How Pack and Unpack combine a group of digits of base `radix` into one code of `width` bits.
 struct Packing {
   explicit Packing(Node& node) {
     const bool by_bits = node.proto().find("bits") != nullptr;
@@ -26,7 +26,7 @@ struct Packing {
   }
 
   int64_t radix, width;
-  Integers places;  // The value of each digit.
+  Integers places;  // The place value of each digit: 1, radix, radix^2 and so on.
 };
 
 /// The last axis in rows of `length`, with zeros after its end.
@@ -39,7 +39,8 @@ Value in_rows(Value x, int64_t rows, int64_t length) {
 
 Value sum_rows(Value x) { return squeeze(sum(x, {x.rank() - 1}), -1); }
 
-/// The stream of bits in words of `from` bits, as `count` words of `to`.
+/// Repacks words of `from` bits along the last axis into `count` words of `to` bits, lowest bit
+/// first.
 Value regrouped(Value words, int64_t from, int64_t to, int64_t count) {
   Graph& graph = words.graph();
   const Value bits = join_axes((unsqueeze(words, -1) >> count_up(graph, from)) & 1, -2);

@@ -9,7 +9,7 @@ namespace {
 
 using namespace ir;
 
-/// The type that has only powers of two, and is stored as their exponents.
+/// Converts to float8e8m0, which holds only powers of two: the exponent plus 127, or 255 for NaN.
 Value to_exponents(Value given, size_t round_mode, bool saturates) {
   const Value x = abs(cast(given, DType::Float64));
   const Value bounded = clamp(x, 0x1p-130, 0x1p130);

@@ -1,4 +1,4 @@
-// The fusions that ONNX Runtime's optimizer writes into transformers.
+// The com.microsoft fused operators that ONNX Runtime's optimizer writes into transformers.
 #include "onnx/lower/node.hpp"
 #include "onnx/lower/ops/attention.hpp"
 
@@ -13,7 +13,8 @@ Value plus_optional(Node& node, Value x, size_t index) {
   return node.optional(index) ? x + broadcast_to(node.input(index), x.shape()) : x;
 }
 
-/// A length for each sample, perhaps followed by a start for each, or a mask of two to four axes.
+/// Converts ONNX Runtime's mask input to a boolean mask of the keys. The input is a length for each
+/// sample, perhaps followed by a start for each, or a mask of two to four axes.
 Value visible_keys(Value mask, const AttentionInputs& inputs) {
   const int64_t batch = inputs.key.size(0), keys = inputs.key.size(2);
   mask = cast(mask, DType::Int64);
@@ -30,7 +31,8 @@ Value visible_keys(Value mask, const AttentionInputs& inputs) {
   return mask.size() == batch ? key < bound(0) : logical_and(key < bound(0), key >= bound(batch));
 }
 
-/// A masked key's score is only lowered.
+/// `heads` holds Q, K and V, and `mask` and `bias` are input indices. A masked key is not excluded:
+/// mask_filter_value is added to its score.
 Attended attend_masked(Node& node, const Values& heads, size_t mask, size_t bias) {
   AttentionInputs inputs = attention_of(heads[0], heads[1], heads[2], node.number("scale", 0));
   const Value zero = scalar(node.graph(), wide(heads[0].dtype()), 0);

@@ -1,4 +1,5 @@
-// Branches and loops. They are followed while lowering, and guards record the way taken.
+// If, Loop and Scan. Only the taken branch is lowered and loops are unrolled. Guards check at run
+// time that the conditions and trip counts are still the same.
 #include "onnx/lower/node.hpp"
 
 namespace onnxgrad::onnx {
@@ -18,7 +19,7 @@ Values branch(Node& node) {
   return node.subgraph(node.known_number(0) != 0 ? "then_branch" : "else_branch", {});
 }
 
-/// With no trips, the type is what the body declares.
+/// Stacks a scan output over the iterations. With none, its type is what the body declares.
 Value stacked(Graph& graph, const Values& all, const ValueInfo& declared) {
   if (std::ranges::any_of(all, is_list))
     fail("\"{}\" is stacked, so it must be a tensor", declared.name);
@@ -30,6 +31,7 @@ Value stacked(Graph& graph, const Values& all, const ValueInfo& declared) {
   return full(graph, none, 0);
 }
 
+/// Whether the body returns its input condition unchanged, so that the loop cannot exit early.
 bool passes_condition_on(const GraphProto& body) {
   std::string name = body.outputs[0].name;
   for (auto node = body.nodes.rbegin(); node != body.nodes.rend(); ++node) {
@@ -117,7 +119,8 @@ Values scan_once(Node& node, const Values& inputs, int64_t limit = kMostTrips) {
   return results;
 }
 
-/// In version 8, all has a batch axis in front, and each sample may have its own length.
+/// Scan of opset 8, where every tensor has a leading batch axis and each sample may have its own
+/// length.
 Values scan_each_sample(Node& node) {
   const int64_t batch = node.input(1).size(0);
   const Integers lengths = node.optional(0) ? node.known_integers(0) : Integers(batch, kMostTrips);

@@ -1,4 +1,5 @@
-// Conv and ConvTranspose.
+// Conv and ConvTranspose. Both lower to channels-last primitives, and ConvTranspose is the data
+// gradient of a convolution.
 #include "onnx/lower/ops/float8.hpp"
 #include "onnx/lower/ops/window_attributes.hpp"
 
@@ -40,11 +41,12 @@ WindowAttributes conv_attributes(Node& node) {
   return attributes;
 }
 
+/// From ONNX's [filters, channels, taps...] to [taps..., channels, filters].
 Value taps_first(Value weight) { return move_axis(move_axis(weight, 1, -1), 0, -1); }
 
 DType product_type(Value x) { return is_float8(x.dtype()) ? DType::Float32 : x.dtype(); }
 
-/// With the bias or the scale.
+/// Applies the bias or the FP8 scale, and converts back to channels-first.
 Value finished(Node& node, Value y) {
   if (is_scaled_product(node)) return channels_first(scaled_result(node, y));
   if (const Value bias = node.optional(2)) {

@@ -1,4 +1,4 @@
-// Choosing among boxes that overlap.
+// NonMaxSuppression. The greedy selection runs as a host call.
 #include <algorithm>
 
 #include "onnx/lower/node.hpp"
@@ -12,6 +12,7 @@ struct Box {
   float top, left, bottom, right;
 
   float area() const { return (bottom - top) * (right - left); }
+  /// Intersection over union.
   float overlap(const Box& other) const {
     const float height = std::min(bottom, other.bottom) - std::max(top, other.top);
     const float width = std::min(right, other.right) - std::max(left, other.left);
@@ -19,8 +20,9 @@ struct Box {
   }
 };
 
-/// From the corners, the boxes' order for each class, the most to keep and the largest overlap,
-/// marks the places in that order whose boxes are kept.
+/// Greedy suppression. The operands are the corners [batch, boxes, 4], the box indices by falling
+/// score [batch, classes, boxes] with -1 for those below the score threshold, the most boxes to
+/// keep, and the IoU threshold. The result marks the kept entries of that order.
 void suppress(std::span<const Tensor> operands, std::span<const Tensor> results) {
   const Shape& shape = results[0].shape();
   const int64_t most = *operands[2].data<int64_t>();

@@ -1,4 +1,4 @@
-// Sums of products over named axes, and products with chosen matrices.
+// Einsum, contracted pairwise from left to right as batched matmuls, and GroupedMatMul.
 #include <algorithm>
 
 #include "onnx/lower/node.hpp"
@@ -9,7 +9,8 @@ namespace {
 
 using namespace ir;
 
-/// A tensor with a label for each axis. Those under an ellipsis are numbered, below all letters.
+/// A tensor with a label for each axis. Axes under an ellipsis get the character codes 1, 2 and so
+/// on, counted from the right, which cannot clash with letters.
 struct Term {
   Value value;
   std::string labels;
@@ -47,6 +48,7 @@ void drop_repeats(Term& term) {
   }
 }
 
+/// Sums over each axis whose label is not in `needed`.
 void keep_only(Term& term, const std::string& needed) {
   for (int axis = term.value.rank(); axis-- > 0;) {
     if (contains(needed, term.labels[axis])) continue;
@@ -55,14 +57,15 @@ void keep_only(Term& term, const std::string& needed) {
   }
 }
 
-/// Either operand may be an attention's shares.
+/// A matmul, recognised as attention if either operand holds attention probabilities.
 Value product_of(Value left, Value right) {
   if (const Value attended = raise_attention(left, right)) return attended;
   const Value turned = raise_attention(transpose_matrix(right), transpose_matrix(left));
   return turned ? transpose_matrix(turned) : matmul(left, right);
 }
 
-/// One matrix product. `needed` are the labels that the result or later operands have.
+/// Contracts two terms in one batched matmul. `needed` holds the labels that the result or later
+/// operands have.
 Term contract(Term a, Term b, const std::string& needed) {
   keep_only(a, needed + b.labels);
   keep_only(b, needed + a.labels);
@@ -137,7 +140,8 @@ Value einsum(Node& node) {
   return cast(total.in_order(wanted), node.input(0).dtype());
 }
 
-/// Each row meets every group, so that no shape depends on the choices.
+/// Multiplies each row by every group's matrix and then gathers the chosen results, so that no
+/// shape depends on the choices.
 Value grouped_matmul(Node& node) {
   const Value x = node.ranked(0, 2);
   const Value weights =

@@ -1,4 +1,4 @@
-// The refusals of scaled products.
+// Validates the operands and the log2_scale of FP8 operators.
 #include "onnx/lower/ops/float8.hpp"
 
 namespace onnxgrad::onnx {

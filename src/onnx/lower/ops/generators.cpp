@@ -1,4 +1,4 @@
-// Operators that make values from attributes, sizes or chance.
+// Constants, ranges, random tensors and Dropout.
 #include <cmath>
 #include <numbers>
 
@@ -100,7 +100,7 @@ Value bernoulli(Node& node) {
   return cast(node.random_uniform(type.shape) < cast(node.input(0), DType::Float32), type.dtype);
 }
 
-/// The largest logit after Gumbel noise is a draw from their softmax.
+/// The Gumbel-max trick: the argmax of the logits plus Gumbel noise is a sample from their softmax.
 Value multinomial(Node& node) {
   node.attribute("seed");
   const Value logits = cast(node.ranked(0, 2), DType::Float32);

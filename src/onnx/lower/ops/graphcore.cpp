@@ -1,4 +1,4 @@
-// The operators of PopART's domain.
+// Lowers ai.graphcore, the operator domain of Graphcore's PopART.
 #include "onnx/lower/ops/graphcore.hpp"
 
 #include <limits>
@@ -108,7 +108,7 @@ Values group_norm(Node& node) {
   return {result.y, listed(result.mean), listed(inverse_deviation(result.variance, epsilon))};
 }
 
-/// `count` is what a mean is over.
+/// Applies the node's reduction. A mean divides by `count`.
 Value reduced(Node& node, Value losses, Operand count) {
   const size_t reduction = node.choice("reduction", {"Mean", "Sum", "None"});
   if (reduction < 2) losses = sum_all(losses);

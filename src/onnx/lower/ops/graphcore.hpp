@@ -1,4 +1,5 @@
-// PopART's operators, and its products of FP8 operands, written with standard operators.
+// Definitions in standard ONNX operators, which an export uses in place of the operators of
+// Graphcore's PopART and of its scaled FP8 matmuls and convolutions.
 #pragma once
 
 #include "onnxgrad/operators.hpp"
@@ -6,7 +7,7 @@
 namespace onnxgrad::onnx {
 
 constexpr const char* kGraphcore = "ai.graphcore";
-/// The share of large gradients above which LossScaleUpdate halves its factor.
+/// The fraction of large gradients above which LossScaleUpdate halves its factor.
 constexpr double kLossScaleThreshold = 1e-7;
 
 Definition graphcore_form(std::string_view name);

@@ -1,5 +1,5 @@
-// The standard forms hold for any shapes, use old operators where they can, and compute in float32
-// or more, which every runtime has.
+// Expansions of PopART's operators into standard ones, for export. They hold for any shapes, use
+// old opsets where they can, and compute in float32 or wider, which every runtime supports.
 #include <limits>
 #include <numbers>
 
@@ -47,7 +47,7 @@ Symbol cast(const Symbol& x, DType dtype) {
   return x.dtype() == dtype ? x : call("Cast", {x}, {{"to", static_cast<int64_t>(dtype)}});
 }
 Symbol widen(const Symbol& x) { return is_narrow(x.dtype()) ? cast(x, DType::Float32) : x; }
-/// In the type of the first input.
+/// Casts `y` back to the type of the first input.
 Symbol restored(const Call& node, const Symbol& y) { return cast(y, node.input(0).dtype()); }
 
 Symbol reshape(const Call& node, const Symbol& x, const Integers& shape) {
@@ -81,7 +81,7 @@ Symbols loss_scale_update(const Call& node) {
   const Symbol falls =
       call("Greater", {bin(1) * (1 - kLossScaleThreshold), bin(0) * kLossScaleThreshold});
   const Symbol next = call("Where", {falls, old * 0.5, old * 2});
-  // The least and the largest sizes that round to neither zero nor infinity.
+  // Keep the old factor if the new one would round to zero or infinity in `dtype`.
   const bool is_half = dtype == DType::Float16;
   const Symbol size = call("Abs", {next});
   const Symbol fits = call(
@@ -153,7 +153,7 @@ Symbols group_norm(const Call& node) {
 
 Symbol total(const Symbol& x) { return call("ReduceSum", {x}, {{"keepdims", 0}}); }
 
-/// `weights`, if given, add up to what a mean is over.
+/// Applies the node's reduction. A mean divides by the sum of `weights`, if they are given.
 Symbols reduced(const Call& node, const Symbol& losses, const Symbol& weights = {}) {
   const auto reduction = node.get<std::string>("reduction", "Mean");
   if (reduction == "None" || reduction == "Sum")

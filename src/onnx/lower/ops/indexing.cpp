@@ -11,7 +11,7 @@ size_t reduction_of(Node& node) {
   return node.choice("reduction", {"none", "add", "mul", "max", "min", "mean"});
 }
 
-/// `places` are in input 0.
+/// Scatters the updates (input 2) into input 0 at `places`, with the node's reduction.
 Value scattered(Node& node, const Table& places) {
   const Value table = places.rows;
   constexpr std::array kCombiners{Combiner::Replace, Combiner::Sum, Combiner::Product,
@@ -48,7 +48,8 @@ Value gather_elements(Node& node) { return indexed_elements(node).picked(); }
 
 Value scatter_elements(Node& node) { return scattered(node, indexed_elements(node)); }
 
-/// One of the numbers that the last axis holds. Where it was joined in, it may show its repeats.
+/// Component `number` of the index tuples along the last axis. If the tuples were concatenated, it
+/// takes the original piece, where a broadcast may still be visible.
 Value coordinate_of(Value indices, int64_t number) {
   const int last = indices.rank() - 1;
   if (indices.node().op == Op::Assemble) {
@@ -64,13 +65,13 @@ Value coordinate_of(Value indices, int64_t number) {
   return with_known_repeats(pick(indices, last, number));
 }
 
-/// A zero for each tuple of input 1.
+/// A zero for each index tuple of input 1.
 Value no_positions(Node& node) {
   const Shape& shape = node.input(1).shape();
   return full(node.graph(), {DType::Int64, {shape.begin(), shape.end() - 1}}, 0);
 }
 
-/// Of what input 1 picks, along each of the first axes of input 0.
+/// The coordinates that input 1 selects: one tensor for each indexed leading axis of input 0.
 Values coordinates_of(Node& node, int64_t batch_axes) {
   const Value data = node.input(0), indices = node.input(1);
   if (indices.rank() < 1 || batch_axes < 0 || batch_axes >= indices.rank() ||
@@ -101,7 +102,7 @@ Table table_of(Node& node, const Values& coordinates) {
   return {reshape(data, shape), positions};
 }
 
-/// Of what the coordinates pick.
+/// The shape of the elements that the coordinates select.
 Shape picked_shape(Value data, const Values& coordinates) {
   Shape shape = coordinates[0].shape();
   shape.insert(shape.end(), data.shape().begin() + std::ssize(coordinates), data.shape().end());
@@ -117,8 +118,8 @@ Value gather_nd(Node& node) {
 }
 
 Value scatter_nd(Node& node) {
-  // A scatter works in place, and a box takes a copy of all. An index costs as much as copying
-  // this.
+  // A scatter works in place, while writing a slice (a box) copies the whole tensor. One scatter
+  // index costs about as much as copying this many elements.
   constexpr int64_t kElements = 16;
   const Value data = node.input(0), updates = node.input(2);
   const Values coordinates = coordinates_of(node, 0);

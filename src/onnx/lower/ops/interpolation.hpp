@@ -1,9 +1,10 @@
-// The weights of interpolation, on numbers and on values alike.
+// Cubic interpolation weights, as templates over both plain numbers and graph values.
 #pragma once
 
 namespace onnxgrad::onnx {
 
-/// Keys' cubic, for a distance of up to 1, and for one from 1 to 2.
+/// Keys' cubic convolution kernel with coefficient `a`: near_cubic for a distance of up to 1, and
+/// far_cubic for one from 1 to 2.
 template <class T>
 T near_cubic(T distance, double a) {
   return ((a + 2) * distance - (a + 3)) * distance * distance + 1;

@@ -1,4 +1,5 @@
-// The layers that take attention's place in models with a state of fixed size.
+// LinearAttention and CausalConvWithState, the layers of models that replace attention with a
+// recurrent state of fixed size.
 #include <cmath>
 
 #include "onnx/lower/node.hpp"
@@ -9,6 +10,8 @@ namespace {
 
 using namespace ir;
 
+/// Unrolled over time, with a state S[key width, value width] for each head and rows q, k, v: S =
+/// decay * S, then S += k^T v, and y = scale * q S. The delta rule uses rate * (v - k S) for v.
 Values linear_attention(Node& node) {
   const size_t rule = node.choice("update_rule", {"gated_delta", "linear", "gated", "delta"});
   const bool decays = rule == 0 || rule == 2, corrects = rule == 0 || rule == 3;

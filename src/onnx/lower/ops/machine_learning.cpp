@@ -64,7 +64,7 @@ Value scaler(Node& node) {
 Value normalizer(Node& node) {
   const Value x = floats(node.input(0));
   const size_t norm = node.choice("norm", {"MAX", "L1", "L2"});
-  // Written as a softmax, probabilities are trained through their logits.
+  // Keep the probabilities in softmax form, so that a loss can train on their logits.
   if (norm == 1 && x.node().op == Op::Softmax) return x;
   if (norm == 1 && x.node().is(ScalarOp::Sigmoid)) return softmax(-softplus(-x.operand(0)), -1);
   const Axes last{normalize_axis(-1, x.rank())};

@@ -1,4 +1,4 @@
-// Norms.
+// Batch, layer, RMS, instance, group and other normalizations.
 #include "onnx/lower/node.hpp"
 
 namespace onnxgrad::onnx {
@@ -78,7 +78,7 @@ Value rms_normalization(Node& node) {
 
 Value instance_normalization(Node& node) {
   const Value x = node.input(0);
-  // Exporters spell a group norm as this one, on the shape [batch, groups, rest].
+  // Exporters write a group norm as an InstanceNormalization of a reshape to [batch, groups, rest].
   if (const Value image = x.node().op == Op::Reshape ? x.operand(0) : x;
       x.rank() == 3 && image.rank() >= 3 && image.shape() != x.shape() && x.size() > 0 &&
       image.size(0) == x.size(0) && image.size(1) % x.size(1) == 0) {

@@ -1,4 +1,4 @@
-// Pooling, and its opposites.
+// The pooling operators, and MaxUnpool and Col2Im, which scatter windows back into an image.
 #include "onnx/lower/ops/window_attributes.hpp"
 
 namespace onnxgrad::onnx {
@@ -87,7 +87,7 @@ Axes spatial_axes(Value x) { return axis_range(std::min(x.rank(), 2), x.rank());
 Value global_lp_pool(Node& node) {
   const Value x = abs(widen(node.input(0)));
   const double power = power_of(node);
-  // In units of the largest element, no power overflows.
+  // Divide by the largest element first, so that no power overflows.
   const Value largest = stop_gradient(reduce(Combiner::Max, x, spatial_axes(x)));
   const Value unit = select(logical_and(largest > 0, largest < INFINITY), largest, 1);
   return cast(unit * root_of_sum(sum(pow(x / unit, power), spatial_axes(x)), power),

@@ -1,4 +1,5 @@
-// Quantized tensors and their products.
+// QuantizeLinear, DequantizeLinear, and the quantized matmuls and convolutions. All compute in
+// floats, with straight-through gradients (see quantized.hpp).
 #include <cmath>
 
 #include "onnx/io/proto_builders.hpp"
@@ -12,7 +13,7 @@ using namespace ir;
 
 Value real(Value x) { return unquantized(x, DType::Float32); }
 
-/// A scale or zero point for the whole tensor, for each position of `axis`, or for blocks along it.
+/// Broadcasts a per-tensor, per-axis or blocked scale or zero point against `x`.
 Value spread(Value given, Value x, int64_t axis, int64_t block = 0) {
   if (given.size() == 1) return reshape(given, {});
   const int own = normalize_axis(axis, x.rank());
@@ -33,7 +34,8 @@ Value spread_input(Node& node, size_t index) {
                               : scalar(node.graph(), DType::Float32, 0);
 }
 
-/// `steps` is a number of scales from the zero point.
+/// Computes saturate(round(steps) + zero_point), where `steps` is x / scale. The gradient passes
+/// straight through, except where it saturates.
 Value to_integers(Value steps, Value zero_point, DType dtype) {
   if (!is_integer(dtype)) fail("it makes integers, and cannot make {}", dtype);
   const auto [lowest, highest] = integer_range(dtype);
@@ -75,8 +77,9 @@ Values quantize_dynamically(Node& node) {
   return {to_integers(x / scale, zero, DType::UInt8), scale, zero};
 }
 
-/// The exact product, as float64, of floats that hold whole numbers of size up to 255. Where sums
-/// of `depth` terms could pass what float32 holds exactly, `b` is cut into smaller digits.
+/// The exact matmul or convolution, as float64, of floats that hold integers of magnitude up to
+/// 255. `depth` is K. If a sum of K terms could exceed 2^24, where float32 stops being exact, `b`
+/// is split into smaller digits that are multiplied separately.
 template <class Multiply>
 Value exact_product(Value a, Value b, int64_t depth, const Multiply& multiply) {
   const double largest =
@@ -93,16 +96,17 @@ Value exact_product(Value a, Value b, int64_t depth, const Multiply& multiply) {
   return total + cast(multiply(a, b), DType::Float64) * place;
 }
 
-/// A list of scales or zero points for a left operand goes with its rows.
+/// Makes the per-row scales or zero points of A[M, K] a column, [M, 1].
 Value by_rows(Value given) {
   return given.rank() == 1 && given.size() > 1 ? unsqueeze(given, 1) : given;
 }
 
-/// The inputs that hold two operands and their zero points.
+/// The input indices of A, B and their zero points.
 struct Places {
   size_t a, a_zero, b, b_zero;
 };
 
+/// (A - a_zero) (B - b_zero), as float64.
 Value centered_matmul(Node& node, const Places& at) {
   const Value a = node.optional(at.a_zero)
                       ? real(node.input(at.a)) - by_rows(real(node.input(at.a_zero)))
@@ -152,7 +156,7 @@ Value linear_conv(Node& node) {
   return requantized(node, product, real(node.input(1)) * spread(real(node.input(4)), product, 1));
 }
 
-/// The fields of `bits` in each byte, along a new last axis, from the lowest.
+/// Unpacks the `bits`-wide fields of each byte along a new last axis, lowest first.
 Value fields_of(Value bytes, int64_t bits) {
   return (unsqueeze(bytes, -1) >> count_up(bytes.graph(), 8 / bits, DType::UInt8) * bits) &
          ((1 << bits) - 1);
@@ -189,11 +193,13 @@ Value dequantize_packed(Node& node) {
   return cast(reshape(y, shape), node.dtype("output_dtype", DType::Float32));
 }
 
+/// MatMulNBits: y = x W^T + bias, where W[N, K] is dequantized from 2-, 4- or 8-bit codes with a
+/// scale and a zero point for each block along K.
 Value matmul_few_bits(Node& node) {
   const Value x = node.input(0);
   const int64_t depth = node.integer("K"), columns = node.integer("N");
   const int64_t bits = node.integer("bits", 4), block = node.integer("block_size");
-  node.attribute("accuracy_level");  // It only permits less.
+  node.attribute("accuracy_level");  // It only permits lower precision.
   check_shape({depth, columns, block});
   if (!contains(std::array{2, 4, 8}, bits) || block < 8 || columns == 0)
     fail("{} bits in blocks of {} are not supported", bits, block);

@@ -1,4 +1,5 @@
-// Integers that were rounded from floats. The gradient passes straight through them.
+// Casts between floats and quantized integers that keep the gradient, by a straight-through
+// estimator.
 #pragma once
 
 #include <cmath>
@@ -7,18 +8,19 @@
 
 namespace onnxgrad::onnx {
 
-/// Of a type of at most 32 bits.
+/// The lowest and highest values of an integer type of at most 32 bits.
 inline std::pair<double, double> integer_range(DType dtype) {
   const double span = std::ldexp(1, bits_of(dtype)), lowest = is_unsigned(dtype) ? 0 : -span / 2;
   return {lowest, lowest + span - 1};
 }
 
-/// `whole`, a float that holds whole numbers, as an integer type. Its gradient goes to `receiver`.
+/// Casts `whole`, a float that holds whole numbers, to an integer type. The result's gradient goes
+/// to `receiver`.
 inline ir::Value quantized(ir::Value whole, ir::Value receiver, DType dtype) {
   return ir::cast(ir::pass_gradient(whole, receiver), dtype);
 }
 
-/// As `cast`, but what `quantized` made keeps its gradient.
+/// As `cast`, but it looks through the integer cast of `quantized`, so that the gradient flows.
 inline ir::Value unquantized(ir::Value x, DType dtype) {
   const bool has_form =
       is_integer(x.dtype()) && is_float(dtype) && x.node().is(ir::ScalarOp::Cast) &&

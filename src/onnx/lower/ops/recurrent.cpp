@@ -1,5 +1,5 @@
-// RNN, GRU and LSTM. The usual forms of the last two are one primitive, and all else is written out
-// step by step.
+// RNN, GRU and LSTM. The common forms of GRU and LSTM lower to one recurrence primitive for each
+// direction. All other forms are unrolled over time.
 #include <strings.h>
 
 #include "onnx/io/proto_builders.hpp"
@@ -10,10 +10,11 @@ namespace {
 
 using namespace ir;
 
-/// What one direction works with.
+/// The operands of one direction. `size` is the hidden size.
 struct Direction {
   int64_t index, size;
-  Value projected;   // The input times its weight, with the biases that can be added at once.
+  /// X W^T plus the biases that can be added up front, as [time, batch, gates * size].
+  Value projected;
   Value recurrence;  // [gates * size, size]
   Value late_bias;   // GRU: the candidate's recurrent bias, if it lies inside the reset gate.
   std::vector<std::function<Value(Value)>> activations;
@@ -24,10 +25,12 @@ struct Direction {
   }
 };
 
-/// From the projected input of one step and the states, the new states. The first is the output.
+/// One time step: maps its projected input and the states to the new states, of which the first is
+/// the output.
 using Cell = std::function<Values(const Direction&, Value, const Values&)>;
 
-/// All steps at once, from the projected inputs, the states and which steps count.
+/// All time steps as one primitive, from the projected inputs, the initial states, and a mask of
+/// the steps within each sample's length.
 using Whole = Recurred (*)(const Direction&, Value, const Values&, Value);
 
 struct Kind {
@@ -36,7 +39,7 @@ struct Kind {
   std::vector<std::string> activations;
   Cell cell;
   bool has_late_bias = false;
-  Whole whole = nullptr;  // It knows only the default activations.
+  Whole whole = nullptr;  // Supports only the default activations. Null forces unrolling.
 };
 
 /// Hands out the node's alphas and betas, in order, to the activations that take them.
@@ -113,7 +116,7 @@ Value unroll(const Kind& kind, const Direction& direction, bool reverse, Value l
   return full(states[0].graph(), {states[0].dtype(), {0, states[0].size(0), direction.size}}, 0);
 }
 
-/// As `unroll`.
+/// As `unroll`, but with the recurrence primitive.
 Value recur_at_once(const Kind& kind, const Direction& direction, bool reverse, Value lengths,
                     Values& states) {
   const auto ordered = [&](Value all) { return all && reverse ? flip(all, 0) : all; };
@@ -191,7 +194,8 @@ Values recurrent(Node& node, const Kind& kind) {
           node.optional(5 + i) ? swapped(node.input(5 + i)) : scalar(x.graph(), x.dtype(), 0);
       states.push_back(pick(broadcast_to(given, {directions, x.size(1), size}), 0, index));
     }
-    // An LSTM's idle steps, which come first in reverse, would lose the given hidden state.
+    // In reverse, the masked steps past a sample's length come first, and the LSTM primitive would
+    // lose a nonzero initial hidden state over them.
     if (kind.states > 1 && lengths && reverse && uniform_value(states[0]) != 0) plain = false;
     results[0].push_back(
         (plain ? recur_at_once : unroll)(kind, direction, reverse, lengths, states));

@@ -1,4 +1,5 @@
-// Resize and Upsample, one axis at a time, with positions and weights worked out while lowering.
+// Resize and Upsample as separable interpolation: one axis at a time, as a weighted sum of gathers
+// whose indices and weights are computed during lowering.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -21,10 +22,12 @@ struct Method {
   double cubic = -0.75, outside = 0;
 };
 
+/// The resizing of one axis, from `from` elements to `to`.
 struct Stretch {
   int64_t from, to;
-  double scale = 1, start = 0, end = 1;  // The last two are the part that is cropped.
+  double scale = 1, start = 0, end = 1;  // `start` and `end` are the crop's roi.
 
+  /// The input coordinate of output `index`, under a coordinate_transformation_mode.
   double source_of(int64_t index, size_t mapping) const {
     const auto x = static_cast<double>(index), last = static_cast<double>(from - 1),
                steps = static_cast<double>(to - 1);
@@ -44,13 +47,13 @@ struct Stretch {
   }
 };
 
-/// For each position of the result: where one tap reads, and its weight.
+/// One tap of the interpolation filter: its source index and weight for each output position.
 struct FixedTap {
   Integers sources;
   std::vector<double> weights;
 };
 
-/// Scales are float32, so a tie is one if it is in that type.
+/// Rounds a coordinate for nearest mode. Scales are float32, so ties are judged in float32 too.
 double nearest(double position, size_t rounding) {
   const double x = static_cast<float>(position);
   const double shift = rounding >= Floor ? 0 : 0.5;
@@ -76,7 +79,8 @@ std::vector<FixedTap> taps_of(const Stretch& axis, const Method& method) {
                                                      : 0;
       if (method.excludes_outside && (place < 0 || place > last)) weight = 0;
       total += tap.weights.emplace_back(method.interpolation == Nearest ? 1 : weight);
-      // A tap of no weight reads the first's element, so that no infinity beside it gets in.
+      // A zero-weight tap reads the first tap's element, so that a neighbouring infinity cannot
+      // give 0 * inf = NaN.
       const int64_t source = convert<int64_t>(std::clamp(place++, 0.0, last));
       tap.sources.push_back(weight == 0 && &tap != taps.data() ? taps[0].sources.back() : source);
     }
@@ -112,6 +116,7 @@ Value resize_axis(Value x, int axis, const Stretch& stretch, const Method& metho
   return total;
 }
 
+/// For tf_crop_and_resize: puts extrapolation_value where the source lies outside the input.
 Value with_outside(Value x, int axis, const Stretch& stretch, const Method& method) {
   std::vector<uint8_t> inside;
   for (int64_t index = 0; index < stretch.to; ++index) {
@@ -135,7 +140,7 @@ Value resize(Value given, std::vector<Stretch> axes, const Method& method) {
   Value x = rounds                            ? cast(given, DType::Float64)
             : method.interpolation == Nearest ? given
                                               : widen(given);
-  // Images lie channels-last, so that whole pixels are moved.
+  // Images are stored channels-last, so gather in that order to copy whole pixels.
   const bool is_image = x.rank() > 2 && axes[1].from == axes[1].to;
   if (is_image) {
     x = move_axis(x, 1, -1);

@@ -1,4 +1,5 @@
-// Operators that read an image at positions that are data.
+// Operators that sample an image at coordinates computed at run time: GridSample, RoiAlign,
+// MaxRoiPool and DeformConv, and also AffineGrid. Interpolation is a weighted sum of gathers.
 #include "onnx/lower/node.hpp"
 #include "onnx/lower/ops/interpolation.hpp"
 #include "onnx/lower/ops/window_attributes.hpp"
@@ -8,7 +9,7 @@ namespace {
 
 using namespace ir;
 
-/// A whole position along one axis, as a float, and its weight.
+/// One interpolation tap: an integer coordinate along one axis, held as a float, and its weight.
 struct Neighbour {
   Value place, weight;
 };
@@ -34,8 +35,9 @@ Taps zero_outside(Taps taps, int64_t size) {
   return taps;
 }
 
-/// For each combination of one tap on each axis, the weighted pixels that it reads from the
-/// channels-last `image`. A place outside reads the edge.
+/// Returns weight * pixel for each combination of one tap per axis, such as the four corners of
+/// bilinear interpolation. `image` is channels-last, and `sample` is the batch index. Coordinates
+/// outside are clamped to the edge.
 Values weighted_pixels(Value image, Value sample, const std::vector<Taps>& axes) {
   std::vector<Neighbour> joined{{sample, scalar(image.graph(), image.dtype(), 1)}};
   for (int axis = 0; axis < std::ssize(axes); ++axis) {
@@ -118,13 +120,14 @@ Value affine_grid(Node& node) {
   return cast(reshape(grid, image_shape(theta.size(0), positions, rank)), node.input(0).dtype());
 }
 
-/// The points of all bins along one axis, as [boxes, bins, points].
+/// RoiAlign's sampling points along one axis, as [boxes, bins, points]. `count` is each box's
+/// number of points in a bin, and `is_real` is false for those that only pad it.
 struct BinPoints {
   BinPoints(Value start, Value length, int64_t bins, int64_t ratio, int64_t size) {
     Graph& graph = start.graph();
     const Value bin = length / bins;
     count = ratio > 0 ? full_like(bin, static_cast<double>(ratio)) : relu(ceil(bin));
-    // Each box has as many points as the largest needs. Those that are too many get no weight.
+    // All boxes are padded to the largest number of points. The extra points get zero weight.
     const double most = ratio > 0 || bin.size() == 0
                             ? static_cast<double>(ratio)
                             : graph.known(reduce(Combiner::Max, count, {0})).item();
@@ -215,7 +218,7 @@ Value deformable_conv(Node& node) {
   const int rank = window.rank();
   const int64_t batch = x.size(0), taps = element_count(kernel), count = element_count(positions);
   const int64_t parts = node.integer("offset_group", 1), groups = node.integer("group", 1);
-  // Each part of the channels has offsets of its own, and so is read as an image of its own.
+  // Each offset group of channels has its own offsets, so it is sampled as a separate image.
   const Value images = join_axes(move_axis(split_axis(x, -1, parts), -2, 1), 0);
   const auto per_tap = [&](size_t index, int64_t numbers) {
     Shape shape = positions;
@@ -236,6 +239,7 @@ Value deformable_conv(Node& node) {
   Value seen = combined(
       weighted_pixels(images, count_up(node.graph(), batch * parts, DType::Int64, 2), axes));
   if (node.optional(4)) seen = seen * transpose_matrix(per_tap(4, 1));
+  // The samples form an im2col matrix, which a grouped matmul multiplies by the weight.
   const Value patches = reshape(move_axis(seen, 3, 1), {batch, x.size(-1) * taps, count});
   Value y = join_axes(
       matmul(split_axis(join_axes(weight, 1, rank + 1), 0, groups), split_axis(patches, 1, groups)),

@@ -1,4 +1,5 @@
-// Sequences and optionals.
+// Sequence and optional operators. A sequence is a list of values whose length is known, so it
+// exists only during lowering.
 #include <algorithm>
 
 #include "onnx/lower/node.hpp"
@@ -19,7 +20,7 @@ Value sequence_of(Node& node, const Values& elements) {
   return list(node.graph(), elements);
 }
 
-/// The place that input `index` names, or else the last of `places`.
+/// The position given by input `index`, which must be below `places`. The default is the last.
 int64_t position(Node& node, size_t index, const Values& all, int64_t places) {
   const int64_t given = node.optional(index) ? node.known_integer(index) : places - 1;
   const int64_t place = given < 0 ? given + std::ssize(all) : given;

@@ -1,4 +1,4 @@
-// Operators that move elements, or tell about shapes.
+// Shape queries and data movement: Reshape, Transpose, Concat, Slice, Pad and their kin.
 #include <numeric>
 
 #include "onnx/lower/node.hpp"
@@ -90,7 +90,8 @@ Value concatenate(Node& node) {
   Values pieces = node.all_inputs();
   const int axis = node.axis("axis", node.opset() < 4 ? std::optional<int64_t>(1) : std::nullopt,
                              pieces[0].rank());
-  // A piece that was made for one sample, such as a class token, serves every sample.
+  // When the batch size is changed, a piece made for one sample, such as a class token, is
+  // broadcast over the batch.
   for (size_t i = 0; i < pieces.size(); ++i) {
     const std::optional<int> samples = node.batch_axis(i);
     for (Value& piece : pieces) {
@@ -181,7 +182,7 @@ Value tile(Node& node) {
 
 enum PadMode : uint8_t { Constant, Reflect, Edge, Wrap };
 
-/// Pads one axis with its own elements.
+/// Pads one axis in reflect, edge or wrap mode, as a gather.
 Value pad_by_index(Value x, int axis, int64_t before, int64_t after, size_t mode) {
   const auto size = static_cast<double>(x.size(axis));
   if (size == 0) fail("an empty axis has nothing to pad with");
@@ -210,7 +211,7 @@ Value pad_node(Node& node) {
   Value fill = scalar(x.graph(), x.dtype(), node.number("value", 0));
   if (node.optional(2) && node.input(2).size() > 0) fill = node.input(2);
   if (mode == Constant) return pad(x, before, after, fill);
-  // What is cropped is gone before the rest is repeated.
+  // Negative pads crop first, so that the padding repeats only what remains.
   const auto crops = [](Integers amounts) {
     for (int64_t& amount : amounts) amount = std::min<int64_t>(amount, 0);
     return amounts;
@@ -220,7 +221,7 @@ Value pad_node(Node& node) {
     const int64_t first = std::clamp<int64_t>(before[axis], 0, kMaxElements);
     const int64_t last = std::clamp<int64_t>(after[axis], 0, kMaxElements);
     if (first + last == 0) continue;
-    // Images lie channels-last, so that whole pixels are moved.
+    // Images are stored channels-last, so gather in that order to copy whole pixels.
     x = axis > 1 ? move_axis(pad_by_index(move_axis(x, 1, -1), axis - 1, first, last, mode), -1, 1)
                  : pad_by_index(x, axis, first, last, mode);
   }

@@ -10,21 +10,22 @@ namespace {
 
 using namespace ir;
 
-/// From [..., length, 1 or 2] to [..., frequencies, 2], or for a real result [..., length, 1].
+/// The DFT or its inverse, from [..., length, 1 or 2] to [..., frequencies, 2], or for a real
+/// result [..., length, 1]. The last axis holds the real and imaginary parts.
 Value transform(Value given, int64_t length, bool inverse, bool one_sided) {
   if (!is_float(given.dtype()) || given.rank() < 2 || given.size(-1) < 1 || given.size(-1) > 2)
     fail("the signal must be floats whose last axis has size 1 or 2, but is {} {}", given.dtype(),
          given.shape());
   if (length < 1 || length > kMaxElements) fail("the length is {}, but must be at least 1", length);
-  // Frequencies that should cancel keep the rounding of the largest, so float64 serves while it is
-  // cheap.
+  // Bins that should cancel to zero keep the rounding error of the largest bin, so small inputs,
+  // where it is cheap, use float64.
   const Value x = given.size() <= 1 << 14 ? cast(given, DType::Float64) : widen(given);
   const bool is_real_result = inverse && one_sided;
   const int64_t half = length / 2 + 1;
   const auto part = [&](int64_t index) {
     Value own = pad_axis(pick(x, -1, index), -1, 0, (is_real_result ? half : length) - x.size(-2));
     if (!is_real_result) return own;
-    // Each frequency stands for its mirror image too.
+    // In a one-sided spectrum, each bin but DC and Nyquist also stands for its conjugate.
     const Value frequency = iota_along(own, -1);
     return pad_axis(select(logical_and(frequency > 0, 2 * frequency < length), 2 * own, own), -1, 0,
                     length - half);
@@ -65,7 +66,7 @@ Value stft(Node& node) {
   return transform(frames, length, false, node.flag("onesided", true));
 }
 
-/// A sum of cosines, with these weights for the multiples of the angle.
+/// A cosine-sum window: w[n] = the sum over i of weights[i] * cos(2 pi i n / period).
 Value window(Node& node, const std::vector<double>& weights) {
   const int64_t size = node.known_integer(0);
   check_shape({size});

@@ -1,4 +1,4 @@
-// Operators that put elements in order.
+// TopK and Unique. The sort is a host call that yields indices, and the rest is ordinary graph.
 #include "onnx/lower/node.hpp"
 
 namespace onnxgrad::onnx {
@@ -17,6 +17,7 @@ Values top_k(Node& node) {
   return {move_axis(gather_along(x, order, x.rank() - 1), -1, axis), move_axis(order, -1, axis)};
 }
 
+/// The inverse of a permutation.
 Value inverted(Value order) {
   return scatter(full_like(order, 0), order, iota_along(order, 0), 0, Combiner::Replace);
 }

@@ -1,4 +1,4 @@
-// The training domain: gradients and optimizers as nodes.
+// The ai.onnx.preview.training domain: Gradient, and the Adagrad, Momentum and Adam optimizers.
 #include "onnx/lower/node.hpp"
 #include "passes/autodiff/autodiff.hpp"
 
@@ -13,7 +13,7 @@ Values gradient(Node& node) {
   for (const std::string list : {"xs", "zs"}) {
     const Attribute* names = node.attribute(list);
     for (size_t i = 0; names != nullptr && i < names->texts.size(); ++i) {
-      // Each is a variable of its own, even if it is a constant or equals another.
+      // The Proxy makes each of xs a distinct variable, even if it is constant or equals another.
       const Value x = node.input(given.size());
       given.emplace_back(names->texts[i],
                          list == "xs" ? sources.emplace_back(proxy(x, names->texts[i])) : x);
@@ -33,7 +33,9 @@ struct Inputs {
   Values states;
 };
 
-/// `update` returns the new tensor and its `states` new states.
+/// Applies `update` to each tensor. The inputs are the rate, the update count, all tensors, all
+/// gradients, and `states` lists of optimizer state. `update` returns the new tensor and then its
+/// new states.
 Values each_tensor(Node& node, size_t states, const std::function<Values(const Inputs&)>& update) {
   const Values all = node.all_inputs();
   const size_t tensors = all.size() < 2 ? 0 : (all.size() - 2) / (2 + states);

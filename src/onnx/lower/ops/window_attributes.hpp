@@ -10,7 +10,8 @@ enum class AutoPad : uint8_t { NotSet, Valid, SameUpper, SameLower };
 struct WindowAttributes {
   /// Reads and checks the strides, dilations and pads.
   WindowAttributes(Node& node, const Shape& kernel);
-  /// Settles automatic pads for an image of `sizes`, and returns the output's sizes.
+  /// Resolves auto_pad for an input of spatial shape `sizes`, and returns the output's spatial
+  /// shape.
   Shape slide_over(const Shape& sizes, bool ceil_mode = false);
   void split_padding(int axis, int64_t total);
 
@@ -19,10 +20,10 @@ struct WindowAttributes {
   AutoPad auto_pad;
 };
 
-/// A list with `count` numbers, none below `lowest`.
+/// Reads an attribute of `count` integers, none below `lowest`. If absent, each is `fallback`.
 Integers per_axis(Node& node, const char* name, size_t count, int64_t fallback, int64_t lowest);
 
-/// Refuses an image without a spatial axis.
+/// NCHW to NHWC, for any number of spatial axes. Fails if there is none.
 ir::Value channels_last(ir::Value image);
 inline ir::Value channels_first(ir::Value image) { return ir::move_axis(image, -1, 1); }
 
