@@ -151,7 +151,9 @@ class Model:
 
     @property
     def class_names(self) -> list[str]:
-        """In the order of its outputs, if the file names them or it was trained on named classes."""
+        """In the order of its outputs, if the file names them or it was trained on named
+        classes.
+        """
 
     def run(
         self,
@@ -198,8 +200,8 @@ class Model:
         """
 
     def fit_head(self, data: str | os.PathLike[str] | Dataset, *, seed: int = 0) -> int:
-        """Gives it the head that the data needs, if it lacks that. Returns the number of outputs
-        if so, and else 0.
+        """Gives it the head that the data needs, if it lacks that. Returns the number of
+        outputs if so, and else 0.
 
         Args:
             data: A file or a folder.
@@ -248,7 +250,8 @@ def load(
         model: A path, bytes, or an onnx.ModelProto.
         conv: "partials" is "float" or "half", and "algorithm" is "auto" or "direct".
         device: cpu, cuda, or such as cuda:1.
-        tf32: Let a GPU round the float32 operands of matmuls and convolutions to 11 bits.
+        tf32: Let a GPU round the float32 operands of matmuls and convolutions to 11
+            bits.
         class_names: The class of each output, where the file does not say.
     """
 
@@ -330,14 +333,14 @@ class AdamW(Optimizer):
 
     Args:
         lr: The learning rate, or the peak of its schedule. It must be at least 0.
-        betas: How much of each of its two running means is kept. It must be at least 0 and
-            below 1.
+        betas: How much of each of its two running means is kept. It must be at least 0
+            and below 1.
         eps: Keeps a divisor away from zero. It must be at least 0.
         weight_decay: The strength of the pull towards zero. It must be at least 0.
         amsgrad: Divide by the largest second moment so far.
         maximize: Raise the loss, and not lower it.
-        groups: Other options for the weights that a glob pattern matches. A later pattern
-            overrides an earlier.
+        groups: Other options for the weights that a glob pattern matches. A later
+            pattern overrides an earlier.
     """
 
     lr: float | Schedule = field(default=0.001, kw_only=False)
@@ -356,14 +359,14 @@ class Adam(Optimizer):
 
     Args:
         lr: The learning rate, or the peak of its schedule. It must be at least 0.
-        betas: How much of each of its two running means is kept. It must be at least 0 and
-            below 1.
+        betas: How much of each of its two running means is kept. It must be at least 0
+            and below 1.
         eps: Keeps a divisor away from zero. It must be at least 0.
         weight_decay: The strength of the pull towards zero. It must be at least 0.
         amsgrad: Divide by the largest second moment so far.
         maximize: Raise the loss, and not lower it.
-        groups: Other options for the weights that a glob pattern matches. A later pattern
-            overrides an earlier.
+        groups: Other options for the weights that a glob pattern matches. A later
+            pattern overrides an earlier.
     """
 
     lr: float | Schedule = field(default=0.001, kw_only=False)
@@ -388,8 +391,8 @@ class SGD(Optimizer):
         weight_decay: The strength of the pull towards zero. It must be at least 0.
         nesterov: Use Nesterov's look-ahead momentum.
         maximize: Raise the loss, and not lower it.
-        groups: Other options for the weights that a glob pattern matches. A later pattern
-            overrides an earlier.
+        groups: Other options for the weights that a glob pattern matches. A later
+            pattern overrides an earlier.
     """
 
     lr: float | Schedule = field(default=0.001, kw_only=False)
@@ -414,8 +417,8 @@ class RMSprop(Optimizer):
         momentum: How much of the last direction is kept. It must be at least 0.
         centered: Divide by the deviation, and not by the root mean square.
         maximize: Raise the loss, and not lower it.
-        groups: Other options for the weights that a glob pattern matches. A later pattern
-            overrides an earlier.
+        groups: Other options for the weights that a glob pattern matches. A later
+            pattern overrides an earlier.
     """
 
     lr: float | Schedule = field(default=0.01, kw_only=False)
@@ -437,11 +440,12 @@ class Adagrad(Optimizer):
         lr: The learning rate, or the peak of its schedule. It must be at least 0.
         lr_decay: The rate is divided by 1 + lr_decay * updates. It must be at least 0.
         weight_decay: The strength of the pull towards zero. It must be at least 0.
-        initial_accumulator_value: Where the sum of squares starts. It must be at least 0.
+        initial_accumulator_value: Where the sum of squares starts. It must be at least
+            0.
         eps: Keeps a divisor away from zero. It must be at least 0.
         maximize: Raise the loss, and not lower it.
-        groups: Other options for the weights that a glob pattern matches. A later pattern
-            overrides an earlier.
+        groups: Other options for the weights that a glob pattern matches. A later
+            pattern overrides an earlier.
     """
 
     lr: float | Schedule = field(default=0.01, kw_only=False)
@@ -464,8 +468,8 @@ class Adadelta(Optimizer):
         eps: Keeps a divisor away from zero. It must be at least 0.
         weight_decay: The strength of the pull towards zero. It must be at least 0.
         maximize: Raise the loss, and not lower it.
-        groups: Other options for the weights that a glob pattern matches. A later pattern
-            overrides an earlier.
+        groups: Other options for the weights that a glob pattern matches. A later
+            pattern overrides an earlier.
     """
 
     lr: float | Schedule = field(default=1.0, kw_only=False)
@@ -479,16 +483,17 @@ class Adadelta(Optimizer):
 
 @dataclass(frozen=True)
 class LAMB(Optimizer):
-    """As in its paper: AdamW's direction, scaled for each tensor to the size of the weight.
+    """As in its paper: AdamW's direction, scaled for each tensor to the size of the
+    weight.
 
     Args:
         lr: The learning rate, or the peak of its schedule. It must be at least 0.
-        betas: How much of each of its two running means is kept. It must be at least 0 and
-            below 1.
+        betas: How much of each of its two running means is kept. It must be at least 0
+            and below 1.
         eps: Keeps a divisor away from zero. It must be at least 0.
         weight_decay: The strength of the pull towards zero. It must be at least 0.
-        groups: Other options for the weights that a glob pattern matches. A later pattern
-            overrides an earlier.
+        groups: Other options for the weights that a glob pattern matches. A later
+            pattern overrides an earlier.
     """
 
     lr: float | Schedule = field(default=0.001, kw_only=False)
@@ -501,8 +506,8 @@ class LAMB(Optimizer):
 
 @dataclass(frozen=True)
 class Muon(Optimizer):
-    """Muon, as in PyTorch. A conv weight counts as a matrix of its first axis by the rest, and
-    a vector gets AdamW.
+    """Muon, as in PyTorch. A conv weight counts as a matrix of its first axis by the rest,
+    and a vector gets AdamW.
 
     Args:
         lr: The learning rate, or the peak of its schedule. It must be at least 0.
@@ -512,10 +517,10 @@ class Muon(Optimizer):
         ns_coefficients: Of the Newton-Schulz polynomial.
         eps: Keeps a divisor away from zero. It must be at least 0.
         ns_steps: The rounds of Newton-Schulz iteration. It must be from 0 to 99.
-        adjust_lr_fn: How the rate follows a matrix's shape, by default as originally. One
-            of "original", "match_rms_adamw".
-        groups: Other options for the weights that a glob pattern matches. A later pattern
-            overrides an earlier.
+        adjust_lr_fn: How the rate follows a matrix's shape, by default as originally.
+            One of "original", "match_rms_adamw".
+        groups: Other options for the weights that a glob pattern matches. A later
+            pattern overrides an earlier.
     """
 
     lr: float | Schedule = field(default=0.001, kw_only=False)
@@ -540,7 +545,8 @@ class Cosine(Schedule):
         peak: The highest rate. It must be at least 0.
         steps: The updates until the rate reaches its final value, with the warm-up. By
             default, those of each call of fit. It must be at least 1.
-        warmup: The updates over which the rate first rises from 0. It must be at least 0.
+        warmup: The updates over which the rate first rises from 0. It must be at least
+            0.
         final: The rate at the end, where it stays. It must be at least 0.
     """
 
@@ -557,7 +563,8 @@ class Linear(Schedule):
         peak: The highest rate. It must be at least 0.
         steps: The updates until the rate reaches its final value, with the warm-up. By
             default, those of each call of fit. It must be at least 1.
-        warmup: The updates over which the rate first rises from 0. It must be at least 0.
+        warmup: The updates over which the rate first rises from 0. It must be at least
+            0.
         final: The rate at the end, where it stays. It must be at least 0.
     """
 
@@ -573,9 +580,10 @@ class Step(Schedule):
     Args:
         peak: The highest rate. It must be at least 0.
         every: The updates from one fall to the next. It must be at least 1.
-        factor: What each fall multiplies the rate by. As a flag, it is 0.1 by default. It
-            must be at least 0.
-        warmup: The updates over which the rate first rises from 0. It must be at least 0.
+        factor: What each fall multiplies the rate by. As a flag, it is 0.1 by default.
+            It must be at least 0.
+        warmup: The updates over which the rate first rises from 0. It must be at least
+            0.
     """
 
     peak: float
@@ -585,8 +593,8 @@ class Step(Schedule):
 
 @dataclass(frozen=True)
 class AutomaticLoss(Loss):
-    """Is chosen from the model's last activation and the labels. A language model whose labels
-    are absent, or are its input ids, predicts the next token.
+    """Is chosen from the model's last activation and the labels. A language model whose
+    labels are absent, or are its input ids, predicts the next token.
 
     Args:
         output: The tensor that the loss reads. By default, the first float output.
@@ -598,20 +606,20 @@ class AutomaticLoss(Loss):
 
 @dataclass(frozen=True)
 class CrossEntropy(Loss):
-    """Takes class indices or class probabilities. It trains on what feeds a final Softmax or
-    LogSoftmax.
+    """Takes class indices or class probabilities. It trains on what feeds a final Softmax
+    or LogSoftmax.
 
     Args:
         output: The tensor that the loss reads. By default, the first float output.
         labels: The labels' key in a batch or a file of arrays.
         ignore_index: A label to skip.
-        label_smoothing: How much of each label is spread over all classes. It must be from
-            0 to 1.
+        label_smoothing: How much of each label is spread over all classes. It must be
+            from 0 to 1.
         weight: A weight for each class.
-        axis: The axis of the classes. By default, the one that fits the labels. It must be
-            from -32 to 32.
-        shift: Each position predicts the label this many places later. It must be at least
-            0.
+        axis: The axis of the classes. By default, the one that fits the labels. It must
+            be from -32 to 32.
+        shift: Each position predicts the label this many places later. It must be at
+            least 0.
         finds_shift: Predict the next token wherever the automatic loss would.
     """
 
@@ -683,8 +691,8 @@ class Contrastive(Loss):
         temperature: The cosines are divided by it. It must be positive.
         output: The tensor that the loss reads. By default, the first float output.
         labels: The labels' key in a batch or a file of arrays.
-        pooling: For an output with positions: their mean under any input attention_mask, or
-            the first. One of "mean", "cls".
+        pooling: For an output with positions: their mean under any input
+            attention_mask, or the first. One of "mean", "cls".
     """
 
     temperature: float = field(default=0.05, kw_only=False)
@@ -708,8 +716,8 @@ class Graph:
         """Loads the model.
 
         Args:
-            model: Its inputs are the trained model's tensors of the same names, and else the
-                batch's arrays.
+            model: Its inputs are the trained model's tensors of the same names, and else
+                the batch's arrays.
         """
 
 @dataclass(frozen=True)
@@ -717,17 +725,17 @@ class Dataset:
     """A file or a folder of images, and how to read it.
 
     Args:
-        path: An .npz, .safetensors or CSV file, or a folder with a subfolder of images for
-            each class.
-        label: CSV: the columns that hold the labels. By default, the one called label or
-            labels.
+        path: An .npz, .safetensors or CSV file, or a folder with a subfolder of images
+            for each class.
+        label: CSV: the columns that hold the labels. By default, the one called label
+            or labels.
         ignore: CSV: columns to leave out.
         separator: CSV: such as ';' or tab. By default, the file shows it.
         decimal: CSV: the decimal mark. By default, the file shows it.
-        image_size: Images: height and width, or one number, if the model leaves them open.
-            By default, 224.
-        mean: Images: pixels from 0 to 1 become (pixel - mean) / std. One number, or one for
-            each channel. By default, what the model expects.
+        image_size: Images: height and width, or one number, if the model leaves them
+            open. By default, 224.
+        mean: Images: pixels from 0 to 1 become (pixel - mean) / std. One number, or one
+            for each channel. By default, what the model expects.
         std: Images: the deviation that goes with mean.
         flip: Images: mirror half of them while training.
         crop: Images: take a random part of each while training.
@@ -751,8 +759,8 @@ class LoRA:
     Args:
         rank: The inner size of each adapter's two matrices. It must be from 1 to 65536.
         alpha: An adapter's result is scaled by alpha / rank. It must be positive.
-        targets: Glob patterns over layers and their weights. By default, each layer but for
-            shared weights, grouped convolutions and a replaced head.
+        targets: Glob patterns over layers and their weights. By default, each layer but
+            for shared weights, grouped convolutions and a replaced head.
     """
 
     rank: int = field(default=8, kw_only=False)
@@ -765,12 +773,12 @@ class AutoLossScale:
 
     Args:
         initial: Where an automatic scale starts. It must be from 2^-24 to 2^40.
-        edge: The fraction of float16's largest value from which a gradient counts as large.
-            It must be from 0 to 1.
-        threshold: The fraction of large gradients above which the scale halves. It must be
-            from 0 to 1.
-        period: The steps from one count of large gradients to the next. It must be at least
-            1.
+        edge: The fraction of float16's largest value from which a gradient counts as
+            large. It must be from 0 to 1.
+        threshold: The fraction of large gradients above which the scale halves. It must
+            be from 0 to 1.
+        period: The steps from one count of large gradients to the next. It must be at
+            least 1.
         track: The gradients that are counted. It may also be a list of tensors. One of
             "all", "conv_matmul".
     """
@@ -805,22 +813,23 @@ class Trainer:
 
         Args:
             model: From `load`. Training changes its weights.
-            loss: A name, a loss, or pairs of a weight and a loss. With None, steps take output
-                gradients.
+            loss: A name, a loss, or pairs of a weight and a loss. With None, steps take
+                output gradients.
             optimizer: By default, AdamW at rates that suit the weights and the run.
-            loss_scale: A fixed scale, or "auto". By default, it is automatic for fp16, and else
-                there is none.
+            loss_scale: A fixed scale, or "auto". By default, it is automatic for fp16, and
+                else there is none.
             lora: Adds adapters, and trains those in place of the weights.
-            trainable: Train only what these glob patterns match, among parameters and the nodes
-                that read them. An exact name can also make a constant trainable.
+            trainable: Train only what these glob patterns match, among parameters and the
+                nodes that read them. An exact name can also make a constant trainable.
             frozen: Do not train what these glob patterns match.
             seed: Fixes shuffling and dropout.
-            precision: Of activations and their gradients. One of "fp32", "bf16", "fp16", "fp8".
-            accumulate: The micro-batches for each update. Each batch is one of them. It must be
-                at least 1.
+            precision: Of activations and their gradients. One of "fp32", "bf16", "fp16",
+                "fp8".
+            accumulate: The micro-batches for each update. Each batch is one of them. It
+                must be at least 1.
             clip_norm: The largest norm of all gradients together. It must be positive.
-            memory_limit: Recompute activations until a step fits, beside weights and optimizer
-                state. In bytes, or such as 200MiB.
+            memory_limit: Recompute activations until a step fits, beside weights and
+                optimizer state. In bytes, or such as 200MiB.
             distributed: Each process of the MPI job is one replica. The command assumes it
                 under mpirun.
             shard_optimizer: Split the optimizer's state, and its work, among the replicas.
@@ -836,8 +845,8 @@ class Trainer:
 
         Args:
             batch: An array for each input of the model, and the labels.
-            output_gradients: Gradients that arrive at the named tensors, from a loss that is
-                computed elsewhere.
+            output_gradients: Gradients that arrive at the named tensors, from a loss that
+                is computed elsewhere.
         """
 
     def gradients(
@@ -850,8 +859,8 @@ class Trainer:
 
         Args:
             batch: An array for each input of the model, and the labels.
-            output_gradients: Gradients that arrive at the named tensors, from a loss that is
-                computed elsewhere.
+            output_gradients: Gradients that arrive at the named tensors, from a loss that
+                is computed elsewhere.
         """
 
     def fit(
@@ -884,23 +893,23 @@ class Trainer:
         """Trains for some epochs. Returns one dict of metrics for each.
 
         Args:
-            data: Whole arrays, a path, a Dataset, or an iterable of batches, which alone is not
-                shuffled.
+            data: Whole arrays, a path, a Dataset, or an iterable of batches, which alone is
+                not shuffled.
             validation: Data to evaluate on after each epoch, or a fraction to hold out.
             on_epoch: Gets each epoch's metrics.
-            batch_size: The samples in a batch. By default, up to 64, as suits the data. It must
-                be at least 1.
+            batch_size: The samples in a batch. By default, up to 64, as suits the data. It
+                must be at least 1.
             epochs: The passes over the data. It must be at least 0.
-            patience: Stop after this many epochs without a lower loss, and end with the best.
-                It must be at least 1.
-            keep_best: End with the epoch that had the lowest loss, on the validation data if
-                there is any.
-            checkpoint: A .safetensors file, saved after each epoch and when the run ends early.
-                One from another run is kept under another name.
+            patience: Stop after this many epochs without a lower loss, and end with the
+                best. It must be at least 1.
+            keep_best: End with the epoch that had the lowest loss, on the validation data
+                if there is any.
+            checkpoint: A .safetensors file, saved after each epoch and when the run ends
+                early. One from another run is kept under another name.
             checkpoint_every: Also save after this many updates. It must be at least 1.
             resume: Go on from the checkpoint, if there is one.
-            standardize: Let the model standardise a table's columns and a regression's target,
-                where that helps.
+            standardize: Let the model standardise a table's columns and a regression's
+                target, where that helps.
             report: Keep an HTML page about the run up to date.
             progress: Show progress on standard error.
         """
@@ -918,8 +927,8 @@ class Trainer:
         """The loss, and the accuracy if there are classes, with the model in inference form.
 
         Args:
-            data: Whole arrays, a path, a Dataset, or an iterable of batches, which alone is not
-                shuffled.
+            data: Whole arrays, a path, a Dataset, or an iterable of batches, which alone is
+                not shuffled.
             batch_size: By default, it suits the data.
         """
 
@@ -973,7 +982,9 @@ class Trainer:
 
     @property
     def nonfinite_steps(self) -> int:
-        """The updates in which some elements kept their values, as the new ones were not finite."""
+        """The updates in which some elements kept their values, as the new ones were not
+        finite.
+        """
 
     @property
     def loss_scale(self) -> float:

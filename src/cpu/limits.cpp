@@ -35,8 +35,7 @@ Limits measure_limits() {
   const Tensor totals = Tensor::zeros(DType::Float32, {kTasks * kTaskFloats});
   // A clone, since pages that were never written would all map to the same physical zero page.
   const Tensor terms = totals.clone();
-  return {rate_of(32 * get_threads(),
-                  [&](int64_t /*task*/) { return simd.multiply_in_registers(400000); }),
+  return {rate_of(32 * get_threads(), [&](int64_t /*task*/) { return simd.run_peak_fma(400000); }),
           rate_of(kTasks, [&](int64_t task) {
             simd.sum_floats(totals.data<float>() + task * kTaskFloats,
                             terms.data<float>() + task * kTaskFloats, {1, kTaskFloats, 0, 1});

@@ -9,9 +9,9 @@ namespace onnxgrad::cpu {
 const std::array<Prefetcher::Hint, 2> Prefetcher::kHints = []() -> std::array<Hint, 2> {
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  if (__builtin_cpu_is("amd")) return {Near, Alone};
+  if (__builtin_cpu_is("amd")) return {ToL1, ToL1Exclusive};
 #endif
-  return {Far, Far};
+  return {ToL2, ToL2};
 }();
 
 }  // namespace onnxgrad::cpu

@@ -15,9 +15,9 @@ namespace onnxgrad::cpu {
 class Prefetcher {
  public:
   enum Use : uint8_t { Read, Write };
-  /// Where a cache line is prefetched to: L2 (Far), L1 (Near), or L1 with exclusive ownership
-  /// (Alone).
-  enum Hint : uint8_t { Far, Near, Alone };
+  /// Where a cache line is prefetched to: L2 (ToL2), L1 (ToL1), or L1 with exclusive ownership
+  /// (ToL1Exclusive).
+  enum Hint : uint8_t { ToL2, ToL1, ToL1Exclusive };
   /// The best hint on this CPU, indexed by Use.
   static const std::array<Hint, 2> kHints;
 
@@ -42,9 +42,9 @@ class Prefetcher {
 
   [[gnu::always_inline]] static void fetch(uintptr_t address, Hint hint) {
     const auto* line = reinterpret_cast<const char*>(address);  // NOLINT(performance-no-int-to-ptr)
-    if (hint == Far) {
+    if (hint == ToL2) {
       __builtin_prefetch(line, 0, 2);
-    } else if (hint == Near) {
+    } else if (hint == ToL1) {
       __builtin_prefetch(line);
     } else {
 #if defined(__x86_64__)

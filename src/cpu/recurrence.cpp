@@ -39,11 +39,11 @@ class Recurrence : public Kernel {
         block_columns_(depth_ * columns_ < kLargeWeights
                            ? columns_
                            : round_up(ceil_div(kBlockOfWeights, depth_), simd_.panel_columns)),
-        packed_(shared_bytes, microkernel_.right_size(depth_, columns_)),
+        packed_(shared_bytes, microkernel_.b_size(depth_, columns_)),
         recurrent_(worker_bytes, task_samples_ * pitch_),
         gates_(worker_bytes, task_samples_ * 4 * size_),
         hidden_(worker_bytes, task_samples_ * size_),
-        left_(worker_bytes, microkernel_.left_size(task_samples_, depth_)) {}
+        packed_a_(worker_bytes, microkernel_.a_size(task_samples_, depth_)) {}
 
   void run(const Frame& frame) override {
     parallel_for(ceil_div(columns_, simd_.panel_columns), workers_, [&](int64_t panel, int) {
@@ -52,8 +52,8 @@ class Recurrence : public Kernel {
       const Block block{depth_, columns.count, forward_ ? 1 : size_, forward_ ? size_ : 1};
       const void* start =
           advance(frame.at(weight), columns.first * block.column_stride, size_of(weight.dtype));
-      microkernel_.pack_right({weight.dtype, start, block}, 0, depth_,
-                              weights_from(frame, columns.first));
+      microkernel_.pack_b({weight.dtype, start, block}, 0, depth_,
+                          weights_from(frame, columns.first));
     });
     parallel_for(ceil_div(batch_, task_samples_), splits_gemms_ ? 1 : workers_,
                  [&](int64_t task, int worker) {
@@ -67,7 +67,7 @@ class Recurrence : public Kernel {
  private:
   /// The packed weights from column `column` of B on.
   float* weights_from(const Frame& frame, int64_t column) const {
-    return packed_.in(frame.shared_scratch) + microkernel_.right_size(depth_, column);
+    return packed_.in(frame.shared_scratch) + microkernel_.b_size(depth_, column);
   }
   const float* input(const Frame& frame, int index) const {
     return frame.at<float>(launch_.inputs[index]);
@@ -100,12 +100,11 @@ class Recurrence : public Kernel {
   void multiply(const Frame& frame, Range samples, const float* rows, std::byte* scratch,
                 int64_t time, Prefetcher prefetcher) const {
     MicrokernelArgs all{};
-    microkernel_.set_left(
-        Matrix::of_floats(rows, samples.count, depth_, forward_ ? size_ : 4 * size_),
-        left_.in(scratch), all);
+    microkernel_.set_a(Matrix::of_floats(rows, samples.count, depth_, forward_ ? size_ : 4 * size_),
+                       packed_a_.in(scratch), all);
     const auto multiply_columns = [&](Range columns, Prefetcher* next) {
       MicrokernelArgs job = all;
-      microkernel_.set_right(weights_from(frame, columns.first), depth_, job);
+      microkernel_.set_b(weights_from(frame, columns.first), depth_, job);
       job.n = columns.count;
       job.c = recurrent_.in(scratch) + columns.first;
       job.ldc = pitch_;
@@ -119,7 +118,7 @@ class Recurrence : public Kernel {
         const int64_t end = std::min(first + block_columns_, columns_);
         if (block_columns_ < columns_)
           prefetcher.add(weights_from(frame, end % columns_),
-                         4 * microkernel_.right_size(depth_, block_columns_));
+                         4 * microkernel_.b_size(depth_, block_columns_));
         multiply_columns({first, end - first}, &prefetcher);
       }
       return;
@@ -203,7 +202,7 @@ class Recurrence : public Kernel {
   int workers_;
   bool splits_gemms_;  // Threads divide each GEMM's columns, and not the samples.
   int64_t task_samples_, block_columns_;
-  Scratch<float> packed_, recurrent_, gates_, hidden_, left_;
+  Scratch<float> packed_, recurrent_, gates_, hidden_, packed_a_;
 };
 
 }  // namespace

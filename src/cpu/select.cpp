@@ -128,7 +128,7 @@ Obstacle winograd_obstacle(Problem& problem) {
 
 Obstacle implicit_gemm_obstacle(Problem& problem) {
   if (problem.spec.simd.amx.multiply == nullptr) return "it needs AMX";
-  if (problem.is_weight_gradient() && !is_narrow_product(problem.launch))
+  if (problem.is_weight_gradient() && !has_bf16_operands(problem.launch))
     return "a float32 split into three bfloat16 cannot be shifted along K";
   return std::isinf(problem.implicit().cycles) ? "no block of it fits the cache" : nullptr;
 }
@@ -142,7 +142,7 @@ double fma_cycles(const Problem& problem, double multiplications) {
 /// From AMX's own cycles to those of vector code. AMX lowers the clock. But vector code must widen
 /// bfloat16 operands on these CPUs, which `fma_cycles` leaves out and which outweighs that.
 double from_amx(const Problem& problem, double cycles) {
-  return cycles * (is_narrow_product(problem.launch) ? 0.72 : 1.1);
+  return cycles * (has_bf16_operands(problem.launch) ? 0.72 : 1.1);
 }
 
 double im2col_cycles(Problem& problem) {

@@ -64,7 +64,7 @@ void Bindings::pack_constants(const std::vector<std::pair<int, Tensor>>& constan
   context_.gpu->upload(constants_.get(), all.data(), total);
 }
 
-void Bindings::reserve(Room& room, size_t bytes, bool is_pinned) const {
+void Bindings::reserve(GrowableBuffer& room, size_t bytes, bool is_pinned) const {
   if (room.memory && bytes <= room.bytes) return;
   room = {};
   room = {is_pinned ? context_.gpu->allocate_pinned(bytes) : context_.gpu->allocate(bytes), bytes};

@@ -37,7 +37,7 @@ class Bindings {
   };
 
   void pack_constants(const std::vector<std::pair<int, Tensor>>& constants);
-  void reserve(Room& room, size_t bytes, bool is_pinned = false) const;
+  void reserve(GrowableBuffer& room, size_t bytes, bool is_pinned = false) const;
   void send(std::span<const Tensor> inputs);
 
   Context& context_;

@@ -8,7 +8,7 @@
 namespace onnxgrad::cuda {
 
 /// A reusable allocation in device or pinned memory, which only grows.
-struct Room {
+struct GrowableBuffer {
   std::shared_ptr<void> memory;
   size_t bytes = 0;
 
@@ -21,9 +21,9 @@ struct Context {
   /// An int32 on the GPU: 1 + the index of the launch whose check or guard failed in this run, or
   /// 0.
   std::shared_ptr<void> status;
-  Room pinned_status{};
+  GrowableBuffer pinned_status{};
   // Data moves through these in order: host to GPU as in Gpu::send, and then back to the host.
-  Room pinned_inputs{}, staged_inputs{}, inputs{}, outputs{}, pinned_outputs{};
+  GrowableBuffer pinned_inputs{}, staged_inputs{}, inputs{}, outputs{}, pinned_outputs{};
   TaskList tasks{};  // Running a plan adds to these.
 
   /// The cached routine for a spec, or null if the library has no algorithm for it.

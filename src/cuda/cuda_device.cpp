@@ -43,7 +43,7 @@ std::string_view add_launch(Plan& plan, const ir::Launch& launch) {
     case Op::MatMul:
       add_epilogue(
           plan, launch,
-          add_product(plan, launch.inputs[0], launch.inputs[1], home_of_product(plan, launch)));
+          add_gemm(plan, launch.inputs[0], launch.inputs[1], result_buffer_for(plan, launch)));
       return "gemm";
     case Op::Conv:
     case Op::ConvDataGrad:

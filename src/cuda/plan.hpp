@@ -1,6 +1,6 @@
 // The GPU's implementation of one ir::Launch. A Plan records a list of generated kernels and
 // library calls, and the scratch memory between them. The add_ and try_ functions, which are
-// defined in steps/, append to a plan. Running it adds those actions to the context's TaskList,
+// defined in launches/, append to a plan. Running it adds those actions to the context's TaskList,
 // with the bytes that each reads and writes.
 #pragma once
 
@@ -73,7 +73,7 @@ class Plan : public Kernel {
 /// generated convolution shares one kernel with its epilogue. `code` returns a CUDA expression for
 /// a Pack of `width` elements, from the kernel's variable `first` on. That code runs even if
 /// nothing uses its value.
-struct Maker {
+struct ElementGenerator {
   /// `which` is the operand of the Product instruction.
   std::function<std::string(Source&, int64_t width, int which)> code{};
   int64_t grain = 0;  // The vector width must divide this. 0 allows any.
@@ -81,25 +81,26 @@ struct Maker {
 /// The Maker::grain that keeps vector accesses aligned, for rows of `length` in these views.
 int64_t grain_of(int64_t length, const std::vector<View>& views);
 
-void add_expression(Plan& plan, const ir::Expression& expression, const Maker& maker = {});
+void add_expression(Plan& plan, const ir::Expression& expression,
+                    const ElementGenerator& maker = {});
 /// Stores or reduces into `target` the elements that `maker` generates, with no other epilogue.
-void add_made(Plan& plan, const Maker& maker, const View& target,
-              ir::Combiner combiner = ir::Combiner::Replace);
+void add_generated(Plan& plan, const ElementGenerator& maker, const View& target,
+                   ir::Combiner combiner = ir::Combiner::Replace);
 /// Copies between views of one shape, converting the type. It does nothing if they are equal.
 void add_copy(Plan& plan, const View& source, const View& target);
 
 /// Where a library may write the launch's result before the epilogue, with the strides of
 /// `launch.product`. That is the target of one of the epilogue's stores if this is safe, and else a
 /// view that still needs Plan::scratch.
-View home_of_product(const Plan& plan, const ir::Launch& launch);
+View result_buffer_for(const Plan& plan, const ir::Launch& launch);
 /// Runs the launch's expression as a separate kernel, on a result in memory with any strides.
 void add_epilogue(Plan& plan, const ir::Launch& launch, const View& product);
 
 /// A batched GEMM, C[..., M, N] = A[..., M, K] * B[..., K, N]. Returns the view that holds C, which
 /// is `preferred` if that is possible. `preferred` need not have memory yet.
-View add_product(Plan& plan, const View& a, const View& b, const View& preferred);
+View add_gemm(Plan& plan, const View& a, const View& b, const View& preferred);
 /// The same, but C always ends up in `target`, which must have memory.
-void add_product_into(Plan& plan, const View& a, const View& b, const View& target);
+void add_gemm_into(Plan& plan, const View& a, const View& b, const View& target);
 
 /// Returns the name of the algorithm that it has chosen.
 std::string_view add_conv(Plan& plan, const ir::Launch& launch);
@@ -110,8 +111,8 @@ void add_window(Plan& plan, const ir::Launch& launch);
 /// Whether it is a convolution with one input channel and one filter in each group.
 bool is_depthwise(const ir::Launch& launch);
 /// im2col of `image` into scratch. The result is [pixels of `output`, taps * channels].
-View add_patches(Plan& plan, const ir::Window& window, const View& image, const View& output,
-                 DType dtype);
+View add_im2col(Plan& plan, const ir::Window& window, const View& image, const View& output,
+                DType dtype);
 void add_softmax(Plan& plan, const ir::Launch& launch);
 void add_attention(Plan& plan, const ir::Launch& launch);
 /// FlashAttention-style kernels. Returns false if the heads are too wide for a thread block.

@@ -68,7 +68,7 @@ std::string_view name_of(Op op);
 /// Whether the result shares its operand's memory.
 constexpr bool is_view(Op op) { return op >= Op::Reshape && op <= Op::StopGradient; }
 /// Whether it is a matmul, a convolution, or one of a convolution's gradients.
-constexpr bool is_product(Op op) { return op >= Op::MatMul && op <= Op::ConvWeightGrad; }
+constexpr bool is_matmul_or_conv(Op op) { return op >= Op::MatMul && op <= Op::ConvWeightGrad; }
 /// Whether it has no result, and is kept for its side effect.
 constexpr bool is_effect(Op op) { return op >= Op::Check; }
 

@@ -194,7 +194,7 @@ Value with_fuller_vectors(const Node& pass, const Values& x, int64_t lanes) {
 /// A quick test that spares most graphs a copy. Each rewrite needs an image or result with few
 /// channels, or groups with one filter each.
 bool may_gain(const Graph& graph, const Node& node, int64_t lanes) {
-  if (!is_product(node.op) || node.op == Op::MatMul) return false;
+  if (!is_matmul_or_conv(node.op) || node.op == Op::MatMul) return false;
   const int64_t groups = node.get<Window>().groups;
   const Shape& weight =
       node.op == Op::ConvWeightGrad ? node.types[0].shape : graph.type(node.inputs[1]).shape;

@@ -54,7 +54,8 @@ Values tracked_gradients(Value scale, const Values& gradients, Tracking tracking
       const bool is_half = node.types[i].dtype == DType::Float16;
       scaled[id] = true;
       if (is_half && !is_view(node.op) && !inner[id]) all.insert(id);
-      if (is_half && (is_product(node.op) || node.op == Op::AttentionGrad)) products.insert(id);
+      if (is_half && (is_matmul_or_conv(node.op) || node.op == Op::AttentionGrad))
+        products.insert(id);
       if (node.op != Op::Proxy) continue;
       chosen.insert(beneath(Value(graph, id)).id());
       if (is_half) found.insert(node.get<Name>().text);

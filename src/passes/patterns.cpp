@@ -169,7 +169,7 @@ bool match_scores(Value scores, const Shape& heads, AttentionInputs& found, int 
 
 }  // namespace
 
-Value raise_log(Value x) {
+Value match_log_sum_exp(Value x) {
   const Value total = peel_casts(x.node().op == Op::Reshape ? x.operand(0) : x);
   const bool is_sum =
       total.node().op == Op::Reduce && total.node().get<Combiner>() == Combiner::Sum;
@@ -181,7 +181,7 @@ Value raise_log(Value x) {
   return reshape(cast(result, x.dtype()), x.shape());
 }
 
-Value raise_attention(Value probabilities, Value value) {
+Value match_attention(Value probabilities, Value value) {
   if (is_skipped(value.graph(), "attention")) return {};
   if (wide(probabilities.dtype()) != DType::Float32 || probabilities.rank() != value.rank() ||
       value.rank() < 2 || value.size() == 0 || probabilities.size() == 0 ||

@@ -9,10 +9,10 @@ namespace onnxgrad::ir {
 
 /// Builds `log(x)`. If `x` is a sum of exponentials, it builds a stable log-sum-exp, which neither
 /// overflows nor loses small terms.
-Value raise_log(Value x);
+Value match_log_sum_exp(Value x);
 
 /// Builds `probabilities @ value` as one Attention node, if `probabilities` is softmax(Q K^T) with
 /// optional scales, masks, biases and dropout. Otherwise the result is absent.
-Value raise_attention(Value probabilities, Value value);
+Value match_attention(Value probabilities, Value value);
 
 }  // namespace onnxgrad::ir

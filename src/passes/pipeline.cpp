@@ -46,11 +46,11 @@ const Pass kPasses[] = {
      widen_few_filters},
 
     {"layout", Pass::Required,
-     "Gives each value a buffer and strides, and makes one step of each node", lay_out},
+     "Gives each value a buffer and strides, and makes one launch of each node", lay_out},
 
     // From schedule to schedule.
     {"attach-counts", Pass::Optional,
-     "Moves each count of overflows into the step that makes its operand",
+     "Moves each count of overflows into the launch that makes its operand",
      for_any_target<attach_overflow_counts>},
     {"inline-gathers", Pass::Optional, "Lets expressions read the rows of a table in place",
      for_any_target<inline_gathers>},
@@ -61,20 +61,22 @@ const Pass kPasses[] = {
      for_any_target<recompute_activations>},
     {"prologues", Pass::Optional, "Computes a large, cheap operand inside the kernels that read it",
      attach_prologues},
-    {"delay", Pass::Optional, "Moves steps with large results to just before their first reader",
+    {"delay", Pass::Optional, "Moves launches with large results to just before their first reader",
      for_any_target<delay_large_results>},
-    {"hoist", Pass::Optional, "Moves updates, reductions and small steps as early as they can go",
+    {"hoist", Pass::Optional,
+     "Moves updates, reductions and small launches as early as they can go",
      for_any_target<hoist_eager_launches>},
     {"merge", Pass::Optional,
-     "Makes expressions the epilogues of the steps that make, or also read, their operands",
+     "Makes expressions the epilogues of the launches that make, or also read, their operands",
      merge_launches},
     {"drop-stores", Pass::Optional, "Removes stores that nothing reads any more",
      for_any_target<drop_unread_stores>},
 
     // In runtime/program.cpp.
     {"rematerialize", Pass::Required,
-     "Under a memory limit, runs steps of the forward pass again until the arena fits"},
-    {"kernels", Pass::Required, "Chooses each step's kernel, and each buffer's place in the arena"},
+     "Under a memory limit, runs launches of the forward pass again until the arena fits"},
+    {"kernels", Pass::Required,
+     "Chooses each launch's kernel, and each buffer's place in the arena"},
 };
 
 bool verifies(const PassTrace* trace) {

@@ -45,7 +45,7 @@ std::vector<bool> leads_to(const Graph& graph, const std::vector<bool>& live,
 }
 
 bool multiplies(const Node& node) {
-  return is_product(node.op) ||
+  return is_matmul_or_conv(node.op) ||
          contains(std::array{Op::Recurrence, Op::RecurrenceGrad, Op::Attention, Op::AttentionGrad},
                   node.op);
 }
@@ -151,7 +151,7 @@ class Rewriter {
     // A forward matmul that depends on no weight computes positions or angles, and stays wide.
     const auto fits = [&](ValueId id) { return can_narrow(graph_.type(id).dtype); };
     if (decides) return;
-    if (is_product(node.op) && (learned || node.phase == Phase::Backward) &&
+    if (is_matmul_or_conv(node.op) && (learned || node.phase == Phase::Backward) &&
         std::ranges::all_of(node.inputs, fits))
       return rebuild_product();
     const bool attends = node.op == Op::Attention || node.op == Op::AttentionGrad;
@@ -300,10 +300,10 @@ class Rewriter {
       case Op::CrossEntropy: return emit(Kind::Plain);
       case Op::Attention:
       case Op::AttentionGrad:
-        for (const size_t index : {Query, Key, Contents}) narrow_operand(index);
+        for (const size_t index : {Query, Key, ValueHeads}) narrow_operand(index);
         if (node_->op == Op::Attention) return emit(narrowest());
-        narrow_operand(Arriving);
-        return emit(Kind::Narrow, how_.dtype, {Key, Contents});
+        narrow_operand(OutputGradient);
+        return emit(Kind::Narrow, how_.dtype, {Key, ValueHeads});
       case Op::Recurrence:
       case Op::RecurrenceGrad:
         // The cell is a running sum, and stays wide.

@@ -23,7 +23,7 @@ double cost_of(const Launch& launch) { return flops_of(launch) + 8 * bytes_of(la
 /// A copy of `launch` with only the non-reducing stores whose buffers `keeps` accepts, and without
 /// the code that is then dead.
 template <class Keeps>
-Launch narrowed_to(const Launch& launch, const Keeps& keeps) {
+Launch with_only_stores(const Launch& launch, const Keeps& keeps) {
   const Expression& old = launch.expression;
   Launch result = launch;
   Expression& code = result.expression = {old.size, {}, {}, {}, {}};
@@ -64,7 +64,7 @@ Launch narrowed_to(const Launch& launch, const Keeps& keeps) {
 }
 
 /// How one buffer is used, and how to recompute it.
-struct Facts {
+struct BufferInfo {
   size_t bytes = 0;                // 0 if it is never evicted: small, or not a temporary.
   std::vector<int> writers, uses;  // Launch indices. A write counts as a use.
   std::vector<Launch> recipe;      // The writers, cut down to this buffer.
@@ -80,20 +80,20 @@ struct Facts {
 /// overwritten a weight that it depends on. `overwritten` holds the first launch that writes each
 /// state buffer.
 void find_recipe(const Schedule& schedule, const std::vector<int>& overwritten, int buffer,
-                 std::vector<Facts>& all) {
-  Facts& own = all[buffer];
+                 std::vector<BufferInfo>& all) {
+  BufferInfo& own = all[buffer];
   int latest = kNever;
   for (const int writer : own.writers) {
     const Launch& launch = schedule.launches[writer];
     const Launch& cut =
-        own.recipe.emplace_back(narrowed_to(launch, [&](int each) { return each == buffer; }));
+        own.recipe.emplace_back(with_only_stores(launch, [&](int each) { return each == buffer; }));
     // Reductions are not recomputed, since their order of summation could differ.
     const bool is_plain = !cut.expression.stores.empty() ||
                           (launch.expression.stores.empty() && !launch.outputs.empty());
     if (launch.phase >= Phase::Backward || launch.op == Op::HostCall || !is_plain) return;
     own.cost += cost_of(cut);
     cut.each_read([&](const View& view) {
-      Facts& source = all[view.buffer];
+      BufferInfo& source = all[view.buffer];
       latest = std::min(latest, overwritten[view.buffer]);
       if (source.bytes == 0 || view.buffer == buffer || contains(own.sources, view.buffer)) return;
       latest = std::min(latest, std::max(source.last_use(), source.latest));
@@ -104,8 +104,8 @@ void find_recipe(const Schedule& schedule, const std::vector<int>& overwritten, 
   own.latest = latest;
 }
 
-std::vector<Facts> find_facts(const Schedule& schedule) {
-  std::vector<Facts> all(schedule.buffers.size());
+std::vector<BufferInfo> find_facts(const Schedule& schedule) {
+  std::vector<BufferInfo> all(schedule.buffers.size());
   const size_t largest = std::ranges::max(schedule.buffers, {}, &Buffer::bytes).bytes;
   std::vector<int> overwritten(all.size(), kNever);
   for (int index = 0; index < std::ssize(schedule.launches); ++index) {
@@ -124,7 +124,7 @@ std::vector<Facts> find_facts(const Schedule& schedule) {
   }
   for (int index = 0; index < std::ssize(schedule.launches); ++index) {
     schedule.launches[index].each_write([&](const View& view) {
-      const Facts& own = all[view.buffer];
+      const BufferInfo& own = all[view.buffer];
       if (own.bytes != 0 && own.writers.back() == index && own.recipe.empty())
         find_recipe(schedule, overwritten, view.buffer, all);
     });
@@ -133,9 +133,9 @@ std::vector<Facts> find_facts(const Schedule& schedule) {
 }
 
 /// The simulation. It builds `result`, and gives up once `spare_work` is negative.
-class Walk {
+class Rematerializer {
  public:
-  Walk(const Schedule& schedule, size_t budget)
+  Rematerializer(const Schedule& schedule, size_t budget)
       : result{schedule.buffers, {}, schedule.inputs, schedule.outputs},
         facts_(find_facts(schedule)),
         budget_(budget),
@@ -172,11 +172,11 @@ class Walk {
   /// The indirect cost of evicting `buffer`, followed transitively. Along `sources`, it is that of
   /// recomputing the inputs that will be gone at `time`. Along `users`, it is that of the evicted
   /// buffers that are computed from this one.
-  double neighbours_cost(int buffer, int time, std::vector<int> Facts::*direction) {
+  double neighbours_cost(int buffer, int time, std::vector<int> BufferInfo::*direction) {
     double cost = 0;
     for (const int other : facts_[buffer].*direction) {
-      const Facts& facts = facts_[other];
-      const bool is_gone = direction == &Facts::sources
+      const BufferInfo& facts = facts_[other];
+      const bool is_gone = direction == &BufferInfo::sources
                                ? places_[other] < 0 || facts.last_use() < time
                                : places_[other] < 0 && facts.writers.back() < now_;
       if (is_gone && std::exchange(seen_[other], visit_) != visit_)
@@ -191,7 +191,7 @@ class Walk {
       int chosen = -1;
       double lowest = std::numeric_limits<double>::infinity();
       for (const int buffer : held_) {
-        const Facts& facts = facts_[buffer];
+        const BufferInfo& facts = facts_[buffer];
         const int next = next_use(buffer, now_);
         if (locks_[buffer] > 0 ||
             (next != kNever && (next > facts.latest || facts.writers.back() >= now_)))
@@ -199,8 +199,8 @@ class Walk {
         ++visit_;
         const double cost = next == kNever
                                 ? 0
-                                : facts.cost + neighbours_cost(buffer, next, &Facts::sources) +
-                                      neighbours_cost(buffer, next, &Facts::users);
+                                : facts.cost + neighbours_cost(buffer, next, &BufferInfo::sources) +
+                                      neighbours_cost(buffer, next, &BufferInfo::users);
         if (const double price = cost / static_cast<double>(facts.bytes) / (1.0 + next - now_);
             price < lowest) {
           lowest = price;
@@ -258,7 +258,7 @@ class Walk {
     for (const int buffer : locked) --locks_[buffer];
   }
 
-  std::vector<Facts> facts_;
+  std::vector<BufferInfo> facts_;
   size_t budget_, used_ = 0;
   int now_ = 0, visit_ = 0;
   std::vector<int> places_;  // For each original buffer, its current one in `result`, or -1.
@@ -277,7 +277,7 @@ void drop_needless_stores(Schedule& schedule) {
     if (code.overflow_counts.empty() && std::ranges::none_of(code.stores, &Store::reduces) &&
         std::ranges::any_of(code.stores,
                             [&](const Store& store) { return matters(store.view.buffer); })) {
-      *launch = narrowed_to(*launch, matters);
+      *launch = with_only_stores(*launch, matters);
     }
     launch->each_read([&](const View& view) { is_read[view.buffer] = true; });
   }
@@ -286,7 +286,7 @@ void drop_needless_stores(Schedule& schedule) {
 }  // namespace
 
 std::optional<Schedule> rematerialize(const Schedule& schedule, size_t budget) {
-  Walk walk(schedule, budget);
+  Rematerializer walk(schedule, budget);
   if (walk.spare_work < 0) return std::nullopt;
   drop_needless_stores(walk.result);
   return std::move(walk.result);

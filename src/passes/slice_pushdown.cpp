@@ -81,7 +81,7 @@ Cuts cuts_before(Value value, const Cut& cut) {
     case Op::Attention:
       // Dropout's random numbers depend on the element index, so a cut would change its mask.
       if (from_end == 0 || uniform_value(value.operand(Ratio)) != 0) return {};
-      if (from_end == 1) cuts[Key] = cuts[Contents] = std::nullopt;
+      if (from_end == 1) cuts[Key] = cuts[ValueHeads] = std::nullopt;
       return cuts;
     default: return {};
   }

@@ -15,7 +15,7 @@ struct Frame {
   void* const* buffers;
   std::byte* shared_scratch;
   std::byte* worker_scratch;
-  size_t worker_pitch;  // Bytes from one worker's scratch to the next.
+  size_t worker_stride;  // Bytes from one worker's scratch to the next.
 
   template <class T = std::byte>
   T* at(const ir::View& view) const {
@@ -23,7 +23,7 @@ struct Frame {
                   view.offset * static_cast<int64_t>(size_of(view.dtype));
     return static_cast<T*>(start);
   }
-  std::byte* scratch_of(int worker) const { return worker_scratch + worker * worker_pitch; }
+  std::byte* scratch_of(int worker) const { return worker_scratch + worker * worker_stride; }
 };
 
 /// One launch, prepared for its shapes. Running it allocates nothing, and only a host call can

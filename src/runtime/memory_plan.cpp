@@ -26,7 +26,7 @@ bool same_walk(const View& a, const View& b) {
 
 /// Whether the launch reads `operand` only in lockstep with writing `result`, so that the two can
 /// share memory.
-bool reads_in_step(const Launch& launch, const View& operand, const View& result) {
+bool reads_in_lockstep(const Launch& launch, const View& operand, const View& result) {
   int reads = 0;
   launch.each_read([&](const View& view) { reads += view.buffer == operand.buffer ? 1 : 0; });
   if (reads != 1 || !same_walk(operand, result)) return false;
@@ -98,7 +98,7 @@ MemoryPlan plan_memory(const ir::Schedule& schedule, const std::vector<size_t>& 
         const int dying = lifetime_of[operand.buffer];
         if (in_place && lifetime < 0 && dying >= 0 && last_use[operand.buffer] == index &&
             schedule.buffers[operand.buffer].bytes == buffer.bytes &&
-            reads_in_step(launch, operand, result)) {
+            reads_in_lockstep(launch, operand, result)) {
           lifetime = dying;
           last_use[operand.buffer] = -1;  // It can be taken over only once.
         }

@@ -108,7 +108,7 @@ std::string Program::to_string() const {
     });
     return text;
   };
-  return fmt::format("# {} steps and {} kernels, in an arena of {} bytes.\n{}",
+  return fmt::format("# {} launches and {} kernels, in an arena of {} bytes.\n{}",
                      schedule_.launches.size(), kernel_count(), arena_bytes(),
                      ir::to_string(schedule_, note));
 }
@@ -145,7 +145,7 @@ void Program::run_kernel(size_t launch, std::span<void* const> addresses, std::b
   Frame frame{arguments_.data(), arena + plan_.scratch[launch], arena + plan_.bytes, worker_bytes_};
   if (call.kernel->worker_bytes > kMostKeptScratch) {
     frame.worker_scratch = frame.shared_scratch + aligned(call.kernel->shared_bytes);
-    frame.worker_pitch = aligned(call.kernel->worker_bytes);
+    frame.worker_stride = aligned(call.kernel->worker_bytes);
   }
   call.kernel->run(frame);
 }

@@ -48,7 +48,7 @@ Transport::Ranges end_to_end(const std::vector<int>& counts) {
 }  // namespace
 
 Replicas::Replicas(Transport& transport)
-    : transport_(transport), process_(process_id()), patience_(patience()) {}
+    : transport_(transport), process_(process_id()), timeout_seconds_(patience()) {}
 
 Replicas& Replicas::world() {
   static Replicas* const instance = [] {
@@ -64,8 +64,8 @@ void Replicas::leave() {
   if (process_id() != process_ || !transport_.is_open()) return;
   // A thread that is still exchanging would never finish.
   if (!mutex_.try_lock()) return transport_.abort();
-  patience_ = INFINITY;
-  if (!has_ended_) convene(Status::Leaving, "", "");
+  timeout_seconds_ = INFINITY;
+  if (!has_ended_) exchange_status(Status::Leaving, "", "");
   transport_.close();
 }
 
@@ -76,10 +76,10 @@ void Replicas::wait_until(const std::function<bool()>& is_done) {
     const double waited = std::chrono::duration<double>(Clock::now() - start).count();
     waited < 0.005 ? std::this_thread::yield()
                    : std::this_thread::sleep_for(std::chrono::microseconds(50));
-    if (waited < patience_) continue;
+    if (waited < timeout_seconds_) continue;
     fmt::print(stderr,
                "error: replica {} has waited {} s for the others. ONNXGRAD_TIMEOUT sets that\n",
-               rank(), patience_);
+               rank(), timeout_seconds_);
     transport_.abort();
   }
 }
@@ -88,8 +88,8 @@ void Replicas::wait_for_gathering() {
   wait_until([&] { return transport_.is_done(Transport::Gathering); });
 }
 
-std::vector<std::string> Replicas::convene(Status status, std::string_view purpose,
-                                           std::string_view text) {
+std::vector<std::string> Replicas::exchange_status(Status status, std::string_view purpose,
+                                                   std::string_view text) {
   const std::string own = fmt::format("{}{}\n{}", static_cast<char>(status), purpose, text);
   std::vector<int> lengths(size(), static_cast<int>(own.size()));
   transport_.all_gather(lengths.data(), end_to_end(std::vector(size(), 1)), sizeof(int));
@@ -131,7 +131,7 @@ std::vector<std::string> Replicas::convene(Status status, std::string_view purpo
 
 std::vector<std::string> Replicas::gather(std::string_view purpose, std::string_view text) {
   if (has_ended_) fail("a replica has ended");
-  std::vector<std::string> texts = convene(Status::Well, purpose, text);
+  std::vector<std::string> texts = exchange_status(Status::Well, purpose, text);
   if (!fault_.empty()) fail("{}", fault_);
   return texts;
 }
@@ -139,7 +139,7 @@ std::vector<std::string> Replicas::gather(std::string_view purpose, std::string_
 void Replicas::barrier(std::string_view purpose) { gather(purpose, ""); }
 
 void Replicas::tell(Status status, std::string_view cause) {
-  if (fault_.empty() && !has_ended_) convene(status, "", cause);
+  if (fault_.empty() && !has_ended_) exchange_status(status, "", cause);
 }
 
 void Replicas::together(std::string_view purpose, const std::function<void()>& work) {

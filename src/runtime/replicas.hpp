@@ -46,7 +46,8 @@ class Replicas {
   explicit Replicas(Transport& transport);
   /// The barrier itself. Returns each replica's text, and sets `fault_` if a replica reports a
   /// failure or another purpose.
-  std::vector<std::string> convene(Status status, std::string_view purpose, std::string_view text);
+  std::vector<std::string> exchange_status(Status status, std::string_view purpose,
+                                           std::string_view text);
   /// Reports this replica's failure at a barrier, unless all know of one already.
   void tell(Status status, std::string_view cause);
   /// Runs at exit: tells the others, and closes the transport.
@@ -54,9 +55,9 @@ class Replicas {
 
   Transport& transport_;
   std::recursive_mutex mutex_;
-  int process_;        // The process id at creation, to detect a forked child.
-  double patience_;    // The timeout, in seconds.
-  std::string fault_;  // The failure that all replicas know of, or empty.
+  int process_;             // The process id at creation, to detect a forked child.
+  double timeout_seconds_;  // The timeout, in seconds.
+  std::string fault_;       // The failure that all replicas know of, or empty.
   bool were_interrupted_ = false, has_ended_ = false;
 };
 

@@ -60,8 +60,8 @@ struct Trainer::State {
   // Of `fit`.
   bool is_fitting = false;
   std::optional<FitPlace> place;
-  bool resumes = false;      // The next `fit` keeps `place`.
-  double most_momentum = 1;  // Of running statistics.
+  bool resumes = false;     // The next `fit` keeps `place`.
+  double max_momentum = 1;  // Of running statistics.
   /// It goes on from a checkpoint of the first release: labels are neither shifted nor surveyed for
   /// the loss, and batch norms run as they are written.
   bool has_old_defaults = false;

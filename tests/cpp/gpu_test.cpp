@@ -1,9 +1,9 @@
 // The CUDA device's arithmetic of layouts, and what its kernels do only at some sizes and types.
 #include <bitset>
 
+#include "cuda/launches/specs.hpp"
+#include "cuda/launches/split.hpp"
 #include "cuda/plan.hpp"
-#include "cuda/steps/specs.hpp"
-#include "cuda/steps/split.hpp"
 #include "cuda/tasks.hpp"
 #include "support.hpp"
 

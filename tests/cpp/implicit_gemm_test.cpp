@@ -35,7 +35,7 @@ class InAnyLayout : public cpu::CpuDevice {
     for (const auto& axes : cpu::combinations(geometry.phases)) {
       cpu::ImplicitGemm::Ways ways{};
       for (size_t axis = 0; axis < axes.size(); ++axis) {
-        if (axes[axis].taps == 0 || (is_weight && !cpu::is_narrow_product(launch)))
+        if (axes[axis].taps == 0 || (is_weight && !cpu::has_bf16_operands(launch)))
           return cpu::gemm_kernel(spec, cpu::im2col_gemms(spec));
         const std::vector<cpu::ImplicitGemm::Way> all =
             cpu::ImplicitGemm::ways_along(launch, axes, axis);

@@ -39,21 +39,21 @@ std::vector<float> product_of(const Microkernel& microkernel, const Matrix& a, c
                               float start = 0) {
   const int64_t rows = a.block.rows, depth = a.block.columns, columns = b.block.columns;
   const int64_t pitch = round_up(columns, cpu::kMostLanes);
-  const Tensor left = filled(microkernel.left_size(rows, depth), NAN);
-  const Tensor right = filled(microkernel.right_size(depth, columns), NAN);
+  const Tensor left = filled(microkernel.a_size(rows, depth), NAN);
+  const Tensor right = filled(microkernel.b_size(depth, columns), NAN);
   const Tensor sums = filled((rows + 1) * pitch, start);
   const int64_t first = depth > 32 ? 32 : 0;
   for (const cpu::Range part : {cpu::Range{0, first}, {first, depth - first}}) {
     if (part.count > 0)
-      microkernel.pack_right(b.part(part, {0, columns}), part.first, depth, right.data<float>());
+      microkernel.pack_b(b.part(part, {0, columns}), part.first, depth, right.data<float>());
   }
   cpu::MicrokernelArgs job{};
   job.n = columns;
   job.c = sums.data<float>();
   job.ldc = pitch;
   job.accumulate = start != 0;
-  microkernel.set_left(a, left.data<float>(), job);
-  microkernel.set_right(right.data<float>(), depth, job);
+  microkernel.set_a(a, left.data<float>(), job);
+  microkernel.set_b(right.data<float>(), depth, job);
   microkernel.multiply(job);
   EXPECT_EQ(job.c[rows * pitch], start);
   std::vector<float> result;

@@ -187,3 +187,12 @@ def test_a_node_that_would_mix_samples_is_named(mixing):
     loaded.run({"x": ones(1, 2, 4)})
     with pytest.raises(og.Error, match=r'node "mix" .* fixes the batch size at 1, but 4'):
         loaded.run({"x": ones(4, 2, 4)})
+
+
+@pytest.mark.parametrize("attributes", [{}, {"axis": 0}])
+def test_an_old_softmax_spans_all_later_axes_and_so_can_mix_samples(attributes):
+    nodes = [node("Transpose", "x", "t", perm=[1, 0, 2]), node("Softmax", "t", **attributes)]
+    old, new = (og.load(model(nodes, inputs={"x": [1, 2, 4]}, opset=each)) for each in (12, 13))
+    assert new.run({"x": ones(3, 2, 4)})["y"].shape == (2, 3, 4)
+    with pytest.raises(og.Error, match="fixes the batch size at 1, but 3"):
+        old.run({"x": ones(3, 2, 4)})

@@ -40,8 +40,7 @@ int64_t backward_parts(int64_t heads, int64_t queries) {
 int64_t key_block_size(const Microkernel& microkernel, int64_t keys, int64_t width) {
   constexpr int64_t kMostFloats = l2_floats(3, 16), kStep = 64;
   return even_length(
-      keys, std::max<int64_t>(kMostFloats / microkernel.right_size(kStep, width), 2) * kStep,
-      kStep);
+      keys, std::max<int64_t>(kMostFloats / microkernel.b_size(kStep, width), 2) * kStep, kStep);
 }
 
 class Attention : public Kernel {
@@ -54,7 +53,7 @@ class Attention : public Kernel {
         queries_(launch_.inputs[ir::Query].shape[axis_]),
         keys_(launch_.inputs[ir::Key].shape[axis_]),
         width_(launch_.inputs[ir::Query].shape.back()),
-        value_width_(launch_.inputs[ir::Contents].shape.back()),
+        value_width_(launch_.inputs[ir::ValueHeads].shape.back()),
         heads_(launch_.inputs[ir::Query].size() / (queries_ * width_)),
         microkernel_(microkernel_for(spec, queries_, keys_, width_ + value_width_)),
         rows_(microkernel_.uses_amx() ? even_length(queries_, 128, 2 * Amx::kSide)
@@ -68,26 +67,26 @@ class Attention : public Kernel {
         workers_(workers_for(static_cast<double>(heads_ * queries_ * keys_), spec.workers)) {
     const int64_t widest = simd_.padded(std::max(width_, value_width_));
     const auto right = [&](int64_t depth, int64_t columns) {
-      return Scratch<float>(worker_bytes, microkernel_.right_size(depth, columns));
+      return Scratch<float>(worker_bytes, microkernel_.b_size(depth, columns));
     };
     const auto key_blocks = [&](int64_t columns) {
-      return Scratch<float>(worker_bytes,
-                            ceil_div(keys_, key_block_) *
-                                microkernel_.right_size(std::min(key_block_, keys_), columns));
+      return Scratch<float>(
+          worker_bytes,
+          ceil_div(keys_, key_block_) * microkernel_.b_size(std::min(key_block_, keys_), columns));
     };
-    keys_across_ = right(width_, keys_);
+    packed_keys_transposed_ = right(width_, keys_);
     values_ = forward_ ? key_blocks(value_width_) : right(value_width_, keys_);
     // The FMA microkernel reads an A that is in scratch, such as P, in place.
     const bool packs = microkernel_.form() != Microkernel::Fma;
-    left_ = {
+    packed_a_ = {
         worker_bytes,
-        std::max(microkernel_.left_size(rows_, widest),
-                 packs ? microkernel_.left_size(kPackedRows, std::max(key_block_, rows_)) : 0)};
+        std::max(microkernel_.a_size(rows_, widest),
+                 packs ? microkernel_.a_size(kPackedRows, std::max(key_block_, rows_)) : 0)};
     result_ = {worker_bytes, spare_for(launch_.outputs[0], rows_)};
     if (forward_) return;
-    keys_down_ = key_blocks(width_);
-    rows_down_ = right(rows_, widest);
-    for (const size_t operand : {ir::Key, ir::Contents}) {
+    packed_keys_ = key_blocks(width_);
+    packed_rows_ = right(rows_, widest);
+    for (const size_t operand : {ir::Key, ir::ValueHeads}) {
       sums_[operand] =
           parts_ > 1 ? Scratch<float>(shared_bytes, heads_ * parts_ * part_size(operand))
                      : Scratch<float>(worker_bytes, spare_for(launch_.outputs[operand], keys_));
@@ -99,15 +98,15 @@ class Attention : public Kernel {
       HeadTask task{{frame, frame.scratch_of(worker), index / parts_}, index % parts_};
       const Range queries = Range{0, queries_}.piece(task.part, task_rows_);
       const Matrix keys = rows_of(task, ir::Key, {0, keys_});
-      const Matrix values = rows_of(task, ir::Contents, {0, keys_});
-      pack(task, keys.transposed(), keys_across_);
+      const Matrix values = rows_of(task, ir::ValueHeads, {0, keys_});
+      pack(task, keys.transposed(), packed_keys_transposed_);
       if (!forward_) pack(task, values.transposed(), values_);
-      pack_key_blocks(task, forward_ ? values : keys, forward_ ? values_ : keys_down_);
+      pack_key_blocks(task, forward_ ? values : keys, forward_ ? values_ : packed_keys_);
       for (int64_t block = 0; block * rows_ < queries.count; ++block)
         run_block(task, queries.piece(block, rows_));
       if (forward_ || parts_ > 1) return;
-      for (const size_t operand : {ir::Key, ir::Contents}) {
-        if (!takes_sums(launch_.outputs[operand]))
+      for (const size_t operand : {ir::Key, ir::ValueHeads}) {
+        if (!writes_in_place(launch_.outputs[operand]))
           write(task, launch_.outputs[operand], {0, keys_}, sums_[operand].in(task.scratch));
       }
     });
@@ -115,7 +114,7 @@ class Attention : public Kernel {
     // Add up the parts' partial dK and dV.
     parallel_for(2 * heads_, workers_, [&](int64_t index, int /*worker*/) {
       const HeadTask task{{frame, nullptr, index / 2}, 0};
-      const size_t operand = index % 2 == 0 ? ir::Key : ir::Contents;
+      const size_t operand = index % 2 == 0 ? ir::Key : ir::ValueHeads;
       float* const total = sums_of(task, operand).c;
       simd_.sum_floats(total, total + part_size(operand), {parts_ - 1, part_size(operand), 0, 1});
       write(task, launch_.outputs[operand], {0, keys_}, total);
@@ -138,12 +137,12 @@ class Attention : public Kernel {
   }
 
   void pack(const HeadTask& task, const Matrix& matrix, const Scratch<float>& target) const {
-    microkernel_.pack_right(matrix, 0, matrix.block.rows, target.in(task.scratch));
+    microkernel_.pack_b(matrix, 0, matrix.block.rows, target.in(task.scratch));
   }
 
   float* key_block_in(const HeadTask& task, const Scratch<float>& key_blocks, int64_t index,
                       int64_t columns) const {
-    return key_blocks.in(task.scratch) + index * microkernel_.right_size(key_block_, columns);
+    return key_blocks.in(task.scratch) + index * microkernel_.b_size(key_block_, columns);
   }
   /// Packs a [keys, columns] matrix as the B of a GEMM that sums over keys, in KC blocks of
   /// `key_block_`.
@@ -151,8 +150,8 @@ class Attention : public Kernel {
                        const Scratch<float>& target) const {
     for (int64_t index = 0; index * key_block_ < keys_; ++index) {
       const Range keys = Range{0, keys_}.piece(index, key_block_);
-      microkernel_.pack_right(matrix.part(keys, {0, matrix.block.columns}), 0, keys.count,
-                              key_block_in(task, target, index, matrix.block.columns));
+      microkernel_.pack_b(matrix.part(keys, {0, matrix.block.columns}), 0, keys.count,
+                          key_block_in(task, target, index, matrix.block.columns));
     }
   }
 
@@ -160,16 +159,16 @@ class Attention : public Kernel {
   /// keys.
   void score(const HeadTask& task, bool of_gradient, Range rows, int64_t keys) const {
     const Lines<float> target = softmax_.products(task, of_gradient);
-    const float* const right = (of_gradient ? values_ : keys_across_).in(task.scratch);
+    const float* const right = (of_gradient ? values_ : packed_keys_transposed_).in(task.scratch);
     MicrokernelArgs job = into(target.first, 0, target.pitch);
     Prefetcher prefetcher;
     softmax_.prefetch(task, of_gradient, rows, prefetcher);
     job.prefetcher = &prefetcher;
-    microkernel_.set_left(rows_of(task, of_gradient ? ir::Arriving : ir::Query, rows),
-                          left_.in(task.scratch), job);
+    microkernel_.set_a(rows_of(task, of_gradient ? ir::OutputGradient : ir::Query, rows),
+                       packed_a_.in(task.scratch), job);
     for (int64_t first = 0; first < keys; first += key_block_, job.c += key_block_) {
       job.n = std::min(key_block_, keys - first);
-      microkernel_.set_right(right + microkernel_.right_size(job.k, first), job.k, job);
+      microkernel_.set_b(right + microkernel_.b_size(job.k, first), job.k, job);
       microkernel_.multiply(job);
     }
   }
@@ -177,11 +176,11 @@ class Attention : public Kernel {
   /// A GEMM whose B is `right`, which was packed with `depth` rows. `job` says where C goes.
   void multiply(const HeadTask& task, const Matrix& left, const float* right, int64_t depth,
                 MicrokernelArgs job) const {
-    microkernel_.set_right(right, depth, job);
+    microkernel_.set_b(right, depth, job);
     for (int64_t index = 0; index * kPackedRows < left.block.rows;
          ++index, job.c += kPackedRows * job.ldc) {
       const Range rows = Range{0, left.block.rows}.piece(index, kPackedRows);
-      microkernel_.set_left(left.part(rows, {0, left.block.columns}), left_.in(task.scratch), job);
+      microkernel_.set_a(left.part(rows, {0, left.block.columns}), packed_a_.in(task.scratch), job);
       microkernel_.multiply(job);
     }
   }
@@ -194,20 +193,20 @@ class Attention : public Kernel {
   }
 
   /// Whether the microkernel can accumulate straight into `output`, with no copy through scratch.
-  bool takes_sums(const View& output) const {
+  bool writes_in_place(const View& output) const {
     return !microkernel_.is_narrow() && output.dtype == DType::Float32 &&
            output.shape.back() == simd_.padded(output.shape.back());
   }
   int64_t spare_for(const View& output, int64_t rows) const {
-    return takes_sums(output) ? 0 : rows * simd_.padded(output.shape.back());
+    return writes_in_place(output) ? 0 : rows * simd_.padded(output.shape.back());
   }
   /// A job whose C is the rows of `output` from `first` on, or `spare` if it cannot write there.
   MicrokernelArgs into(const HeadTask& task, const View& output, int64_t first,
                        const Scratch<float>& spare) const {
     const int64_t columns = output.shape.back();
-    return takes_sums(output) ? into(static_cast<float*>(row_of(task, output, first)), columns,
-                                     output.strides[axis_])
-                              : into(spare.in(task.scratch), columns, simd_.padded(columns));
+    return writes_in_place(output) ? into(static_cast<float*>(row_of(task, output, first)), columns,
+                                          output.strides[axis_])
+                                   : into(spare.in(task.scratch), columns, simd_.padded(columns));
   }
 
   int64_t part_size(size_t operand) const {
@@ -241,20 +240,20 @@ class Attention : public Kernel {
       rows_of_head(task.frame, view, head, {first, rows.end() * length / queries_ - first})
           .prefetch(prefetcher, use);
     };
-    for (const size_t operand : {ir::Key, ir::Contents, ir::Query, ir::Arriving}) {
+    for (const size_t operand : {ir::Key, ir::ValueHeads, ir::Query, ir::OutputGradient}) {
       if (operand < launch_.inputs.size() && task.head + 1 < heads_ && parts_ == 1)
         add(task.head + 1, launch_.inputs[operand], Prefetcher::Read);
     }
-    for (const size_t result : {ir::Query, ir::Key, ir::Contents}) {
+    for (const size_t result : {ir::Query, ir::Key, ir::ValueHeads}) {
       if (result >= launch_.outputs.size() || (parts_ > 1 && result > 0)) continue;
-      if (microkernel_.uses_amx() || !takes_sums(launch_.outputs[result]))
+      if (microkernel_.uses_amx() || !writes_in_place(launch_.outputs[result]))
         add(task.head, launch_.outputs[result], Prefetcher::Write);
     }
   }
 
   /// Computes `rows` of O = P V, or of dQ = dS K. `right` holds V or K, from `pack_key_blocks`.
-  void weigh(const HeadTask& task, Matrix probabilities, const Scratch<float>& right,
-             const View& output, Range rows) const {
+  void multiply_over_keys(const HeadTask& task, Matrix probabilities, const Scratch<float>& right,
+                          const View& output, Range rows) const {
     if (microkernel_.is_narrow()) {
       // Rounded up to whole KR steps and AMX tiles, A can be read in place. The extra rows of the
       // result go no further than scratch.
@@ -270,18 +269,18 @@ class Attention : public Kernel {
                key_block_in(task, right, index, job.n),
                Range{0, keys_}.piece(index, key_block_).count, job);
     }
-    if (!takes_sums(output)) write(task, output, rows, result_.in(task.scratch));
+    if (!writes_in_place(output)) write(task, output, rows, result_.in(task.scratch));
   }
 
   /// Accumulates dK += dS^T Q, or dV += P^T dO, over the queries `rows`. The task's first block
   /// overwrites the sums, and zeroes those of the keys that it skips.
-  void add_up(const HeadTask& task, const Matrix& probabilities, size_t operand, Range rows,
-              MicrokernelArgs sums) const {
+  void accumulate_over_queries(const HeadTask& task, const Matrix& probabilities, size_t operand,
+                               Range rows, MicrokernelArgs sums) const {
     sums.accumulate = rows.first > task.part * task_rows_;
     for (int64_t key = probabilities.block.columns; !sums.accumulate && key < keys_; ++key)
       std::fill_n(sums.c + key * sums.ldc, simd_.padded(sums.n), 0.0F);
-    pack(task, rows_of(task, operand, rows), rows_down_);
-    multiply(task, probabilities.transposed(), rows_down_.in(task.scratch), rows.count, sums);
+    pack(task, rows_of(task, operand, rows), packed_rows_);
+    multiply(task, probabilities.transposed(), packed_rows_.in(task.scratch), rows.count, sums);
   }
 
   void run_block(HeadTask& task, Range rows) const {
@@ -292,11 +291,12 @@ class Attention : public Kernel {
     prefetch(task, rows, prefetcher);
     softmax_.compute(task, rows, keys, prefetcher);
     const Matrix probabilities = softmax_.result(task, false, rows, keys);
-    if (forward_) return weigh(task, probabilities, values_, launch_.outputs[0], rows);
+    if (forward_) return multiply_over_keys(task, probabilities, values_, launch_.outputs[0], rows);
     const Matrix score_gradients = softmax_.result(task, true, rows, keys);
-    weigh(task, score_gradients, keys_down_, launch_.outputs[ir::Query], rows);
-    add_up(task, score_gradients, ir::Query, rows, sums_of(task, ir::Key));
-    add_up(task, probabilities, ir::Arriving, rows, sums_of(task, ir::Contents));
+    multiply_over_keys(task, score_gradients, packed_keys_, launch_.outputs[ir::Query], rows);
+    accumulate_over_queries(task, score_gradients, ir::Query, rows, sums_of(task, ir::Key));
+    accumulate_over_queries(task, probabilities, ir::OutputGradient, rows,
+                            sums_of(task, ir::ValueHeads));
   }
 
   const Simd& simd_;
@@ -311,8 +311,8 @@ class Attention : public Kernel {
   int workers_;
   // The first four are packed as B: K^T, K, V (V^T in the backward pass), and a block of Q or dO.
   // The last two hold packed A, and a block of O or dQ.
-  Scratch<float> keys_across_, keys_down_, values_, rows_down_, left_, result_;
-  std::array<Scratch<float>, 3> sums_;  // dK and dV, indexed by ir::Key and ir::Contents.
+  Scratch<float> packed_keys_transposed_, packed_keys_, values_, packed_rows_, packed_a_, result_;
+  std::array<Scratch<float>, 3> sums_;  // dK and dV, indexed by ir::Key and ir::ValueHeads.
 };
 
 }  // namespace

@@ -20,7 +20,7 @@ using ir::View;
 
 int64_t group_size(const ir::Launch& launch) {
   const int64_t groups = std::get<ir::Window>(launch.attributes).groups;
-  return ir::is_product(launch.op) ? launch.inputs[0].shape.back() / groups : 1;
+  return ir::is_matmul_or_conv(launch.op) ? launch.inputs[0].shape.back() / groups : 1;
 }
 
 class Depthwise : public Kernel {
@@ -34,9 +34,10 @@ class Depthwise : public Kernel {
         channels_(source_.shape.back()),
         line_size_(geometry_.result[2] * channels_),
         groups_{group_size(launch_), element_count(geometry_.kernel)},
-        weight_size_((ir::is_product(launch_.op) ? groups_.taps * groups_.size : 1) * channels_),
-        held_size_(groups_.size > 1 ? groups_.taps * groups_.size * simd_.padded(channels_)
-                                    : weight_size_),
+        weight_size_((ir::is_matmul_or_conv(launch_.op) ? groups_.taps * groups_.size : 1) *
+                     channels_),
+        packed_weight_size_(groups_.size > 1 ? groups_.taps * groups_.size * simd_.padded(channels_)
+                                             : weight_size_),
         lines_{0, filtered_.size() / line_size_},
         part_lines_(ceil_div(lines_.count, most_parts())),
         parts_(ceil_div(lines_.count, part_lines_)),
@@ -55,7 +56,7 @@ class Depthwise : public Kernel {
     taps_ = {worker_bytes, groups_.taps};
     line_ = {worker_bytes, line_size_ + kMostLanes};
     weights_ = {shared_bytes,
-                held_size_ * (launch_.op == Op::ConvWeightGrad ? parts_ : 1) + kMostLanes};
+                packed_weight_size_ * (launch_.op == Op::ConvWeightGrad ? parts_ : 1) + kMostLanes};
     plain_ = groups_.size > 1 ? Scratch<float>(shared_bytes, weight_size_ + kMostLanes) : weights_;
   }
 
@@ -74,7 +75,7 @@ class Depthwise : public Kernel {
     epilogue_.begin(frame);
     parallel_for(parts_, workers_, [&](int64_t part, int worker) {
       if (launch_.op == Op::ConvWeightGrad)
-        std::fill_n(weights + part * held_size_, held_size_, 0.0F);
+        std::fill_n(weights + part * packed_weight_size_, packed_weight_size_, 0.0F);
       std::ranges::fill(held_lines(frame.scratch_of(worker)), -1);
       const Range lines = lines_.piece(part, part_lines_);
       for (int64_t line = lines.first; line < lines.end(); ++line)
@@ -82,7 +83,8 @@ class Depthwise : public Kernel {
     });
     if (launch_.op == Op::ConvWeightGrad) {
       parallel_for(1, 1, [&](int64_t part, int worker) {
-        simd_.sum_floats(weights, weights + held_size_, {parts_ - 1, held_size_, 0, 1});
+        simd_.sum_floats(weights, weights + packed_weight_size_,
+                         {parts_ - 1, packed_weight_size_, 0, 1});
         each_paired_weight([&](int64_t given, int64_t held) { plain[given] = weights[held]; });
         epilogue_.run(frame, worker, part, {0, weight_size_}, plain);
       });
@@ -214,17 +216,17 @@ class Depthwise : public Kernel {
     float* const direct = correlates ? nullptr : epilogue_.direct_target(frame);
     float* const result = direct != nullptr ? direct + start : line_.in(scratch);
     Prefetcher prefetcher;
-    const Line line{find_sources(frame, worker, index),
-                    start,
-                    correlates
-                        ? FloatRun(simd_, frame, filtered_, {start, line_size_}, result).read()
-                        : nullptr,
-                    result,
-                    weights_.in(frame.shared_scratch) + (correlates ? part * held_size_ : 0),
-                    &prefetcher};
+    const Line line{
+        find_sources(frame, worker, index),
+        start,
+        correlates ? FloatRun(simd_, frame, filtered_, {start, line_size_}, result).read()
+                   : nullptr,
+        result,
+        weights_.in(frame.shared_scratch) + (correlates ? part * packed_weight_size_ : 0),
+        &prefetcher};
     prefetch(frame, line.sources, start, prefetcher);
-    const DepthwiseLines job{line.sources, channels_, ir::is_product(launch_.op) ? channels_ : 0,
-                             &prefetcher};
+    const DepthwiseLines job{line.sources, channels_,
+                             ir::is_matmul_or_conv(launch_.op) ? channels_ : 0, &prefetcher};
     for (const DepthwiseRow& pass : row_passes_) {
       correlates ? simd_.depthwise_weight_gradient(job, pass, line.gradient, line.weights)
                  : simd_.depthwise(job, pass, line.weights, result);
@@ -280,7 +282,8 @@ class Depthwise : public Kernel {
   ConvGeometry geometry_;
   int64_t channels_, line_size_;
   Groups groups_;
-  int64_t weight_size_, held_size_;  // Floats in the tensor, and once packed into whole vectors.
+  int64_t weight_size_,
+      packed_weight_size_;  // Floats in the tensor, and once packed into whole vectors.
   Range lines_;
   int64_t part_lines_, parts_;
   int workers_;

@@ -17,8 +17,8 @@ Im2col::Im2col(const Simd& simd, const ir::View& image,
       spacing_(channels * groups),
       stretch_positions_(std::min<int64_t>(axes[2].count, 48)),
       stretch_pitch_(stretch_under(stretch_positions_)) {
-  // Decide whether `lay_lines` applies. Window lines must be short, since a block may hold only
-  // part of a long one, and all of it would still be copied.
+  // Decide whether `copy_shared_rows` applies. Window lines must be short, since a block may hold
+  // only part of a long one, and all of it would still be copied.
   constexpr int64_t kWidestStep = 48, kLongestLine = 256, kMostColumns = 1 << 16;
   if (groups > 1 || rows() == 0 || channels * axes[2].stride > kWidestStep ||
       line_width() > kLongestLine || columns() > kMostColumns ||
@@ -112,10 +112,10 @@ void Im2col::pack(const Frame& frame, int64_t group, Range rows, Range columns,
       if (source != nullptr && width >= low && width < high) {
         count = std::min(high, end) - width;
         const int64_t offset = axis.source(width, first_tap) * spacing_ + channel;
-        microkernel.pack_left({dtype_,
-                               advance(source, offset, size_of(dtype_)),
-                               {count, columns.count, axis.stride * spacing_, 1}},
-                              packed, pitch);
+        microkernel.pack_a({dtype_,
+                            advance(source, offset, size_of(dtype_)),
+                            {count, columns.count, axis.stride * spacing_, 1}},
+                           packed, pitch);
       } else if (source == nullptr || first_tap == last_tap) {
         std::fill_n(packed, size, 0.0F);
       } else {
@@ -123,8 +123,8 @@ void Im2col::pack(const Frame& frame, int64_t group, Range rows, Range columns,
           alignas(kAlignment) float values[kStaged];
           const Range part = Range{first, columns.count}.piece(index, kStaged);
           gather_line(source, {width, 1}, part, values, kStaged);
-          microkernel.pack_left(Matrix::of_floats(values, 1, part.count, kStaged),
-                                packed + microkernel.packed_depth(index * kStaged), pitch);
+          microkernel.pack_a(Matrix::of_floats(values, 1, part.count, kStaged),
+                             packed + microkernel.packed_depth(index * kStaged), pitch);
         }
       }
       width += count;
@@ -145,7 +145,8 @@ int64_t Im2col::size_of_lines(int64_t rows, int64_t columns) const {
   return round_up(rows, kMostLanes) + stretches * lines * stretch_pitch_;
 }
 
-Panel Im2col::lay_lines(const Frame& frame, Range rows, Range columns, float* scratch) const {
+Panel Im2col::copy_shared_rows(const Frame& frame, Range rows, Range columns,
+                               float* scratch) const {
   const AxisGeometry& axis = axes[2];
   const int64_t first_line = divide(columns.first, line_width()).quotient;
   const int64_t end_line = ceil_div(columns.end(), line_width());

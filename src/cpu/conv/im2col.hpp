@@ -1,7 +1,7 @@
 // im2col: a channels-last image seen as a matrix [positions, taps * channels], in which each row is
 // what one window covers. The matrix is never stored whole. The GEMM asks for one block at a time,
-// in one of three forms: `gather`, `pack` or `lay_lines`. A "line" is a row of the image or of the
-// window, along the last spatial axis.
+// in one of three forms: `gather`, `pack` or `copy_shared_rows`. A "line" is a row of the image or
+// of the window, along the last spatial axis.
 #pragma once
 
 #include "cpu/conv/geometry.hpp"
@@ -39,14 +39,14 @@ class Im2col {
   void pack(const Frame& frame, int64_t group, Range rows, Range columns,
             const Microkernel& microkernel, float* packed, int64_t pitch) const;
 
-  /// Whether `lay_lines` applies. It is for few channels, where a line of the window is too short
-  /// to copy efficiently by itself.
-  bool suits_lines() const { return !column_places_.empty(); }
+  /// Whether `copy_shared_rows` applies. It is for few channels, where a line of the window is too
+  /// short to copy efficiently by itself.
+  bool can_share_rows() const { return !column_places_.empty(); }
   /// Avoids im2col's duplication: copies only the zero-padded stretches of image lines under a
   /// block, which overlapping windows share. The microkernel finds element (i, j) through the
   /// returned offset tables, at rows[i] + depths[j].
-  Panel lay_lines(const Frame& frame, Range rows, Range columns, float* scratch) const;
-  /// The floats of scratch that `lay_lines` needs for a block of this size.
+  Panel copy_shared_rows(const Frame& frame, Range rows, Range columns, float* scratch) const;
+  /// The floats of scratch that `copy_shared_rows` needs for a block of this size.
   int64_t size_of_lines(int64_t rows, int64_t columns) const;
 
   const std::array<AxisGeometry, 3> axes;
@@ -66,8 +66,8 @@ class Im2col {
   const ir::View& image_;
   DType dtype_;
   int64_t spacing_;  // Elements from one pixel to the next.
-  // For `lay_lines`: the most windows in one stretch, the floats that a stretch takes, and each
-  // column's offset. There are no offsets if it does not apply.
+  // For `copy_shared_rows`: the most windows in one stretch, the floats that a stretch takes, and
+  // each column's offset. There are no offsets if it does not apply.
   int64_t stretch_positions_, stretch_pitch_;
   std::vector<int32_t> column_places_;
 };

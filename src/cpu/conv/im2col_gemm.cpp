@@ -66,77 +66,78 @@ class Im2colGemm : public GemmOperands {
              const std::array<AxisGeometry, 3>& axes)
       : GemmOperands(spec.simd),
         launch_(spec.launch),
-        transposes_(launch_.op == Op::ConvWeightGrad),
-        turns_(launch_.op == Op::ConvDataGrad),
-        weight_(transposes_ ? launch_.product : launch_.inputs[1]),
+        is_weight_gradient_(launch_.op == Op::ConvWeightGrad),
+        is_data_gradient_(launch_.op == Op::ConvDataGrad),
+        weight_(is_weight_gradient_ ? launch_.product : launch_.inputs[1]),
         im2col_(spec.simd, launch_.inputs[0], axes,
                 std::get<ir::Window>(launch_.attributes).groups),
         positions_(grid_of_positions(filtered_image_of(launch_), geometry, axes)),
         taps_(grid_of_taps(weight_, geometry, axes, im2col_.channels,
-                           turns_ ? 1 : weight_.shape.back())) {
+                           is_data_gradient_ ? 1 : weight_.shape.back())) {
     batches = std::get<ir::Window>(launch_.attributes).groups;
     n = launch_.product.shape.back() / batches;
     m = im2col_.rows();
     k = im2col_.columns();
-    if (transposes_) std::swap(m, k);
-    // Only the FMA microkernel can use `lay_lines`. The others need a full gather, which pays only
-    // with many filters and a large window.
-    if (!im2col_.suits_lines() || (is_narrow_product(launch_) && n * im2col_.columns() > 4096)) {
-      microkernel = Microkernel::best(spec.simd, {m, n, k}, is_narrow_product(launch_));
+    if (is_weight_gradient_) std::swap(m, k);
+    // Only the FMA microkernel can use `copy_shared_rows`. The others need a full gather, which
+    // pays only with many filters and a large window.
+    if (!im2col_.can_share_rows() || (has_bf16_operands(launch_) && n * im2col_.columns() > 4096)) {
+      microkernel = Microkernel::best(spec.simd, {m, n, k}, has_bf16_operands(launch_));
     }
-    reads_lines_ = im2col_.suits_lines() && microkernel.form() == Microkernel::Fma;
+    reads_lines_ = im2col_.can_share_rows() && microkernel.form() == Microkernel::Fma;
     const View& image = launch_.inputs[0];
     if (microkernel.is_narrow() && image.dtype == DType::BFloat16 && im2col_.channels % 2 == 0 &&
         image.offset % 2 == 0)
       pairs_.emplace(spec.simd, image, axes, batches, true);
   }
 
-  Panel left(const Frame& frame, int64_t group, Range row_range, Range depth_range,
-             float* scratch) const override {
-    const Range positions = transposes_ ? depth_range : row_range;
-    const Range taps = transposes_ ? row_range : depth_range;
+  Panel a_panel(const Frame& frame, int64_t group, Range row_range, Range depth_range,
+                float* scratch) const override {
+    const Range positions = is_weight_gradient_ ? depth_range : row_range;
+    const Range taps = is_weight_gradient_ ? row_range : depth_range;
     Panel panel{Matrix::of_floats(scratch, positions.count, taps.count, taps.count)};
     if (reads_lines_) {
-      panel = im2col_.lay_lines(frame, positions, taps, scratch);
+      panel = im2col_.copy_shared_rows(frame, positions, taps, scratch);
     } else if (pairs_) {
       pairs_->gather(frame, group, positions, {taps.first / 2, taps.count / 2}, scratch);
       panel.matrix.dtype = DType::BFloat16;
     } else {
       im2col_.gather(frame, group, positions, taps, scratch);
     }
-    if (!transposes_) return panel;
+    if (!is_weight_gradient_) return panel;
     return {panel.matrix.transposed(), {panel.places.depths, panel.places.rows}};
   }
 
-  int64_t left_size(int64_t row_count, int64_t depth_count) const override {
-    if (transposes_) std::swap(row_count, depth_count);
+  int64_t a_size(int64_t row_count, int64_t depth_count) const override {
+    if (is_weight_gradient_) std::swap(row_count, depth_count);
     return reads_lines_ ? im2col_.size_of_lines(row_count, depth_count) : row_count * depth_count;
   }
 
   /// For the data gradient, each tap's weights are transposed.
-  Matrix right(const Frame& frame, int64_t group, int64_t first) const override {
+  Matrix b_rows(const Frame& frame, int64_t group, int64_t first) const override {
     const View& view = launch_.inputs[1];
-    const Rows found = (transposes_ ? positions_ : taps_).from(first);
-    const int64_t offset = found.index + group * (turns_ ? im2col_.channels : n);
+    const Rows found = (is_weight_gradient_ ? positions_ : taps_).from(first);
+    const int64_t offset = found.index + group * (is_data_gradient_ ? im2col_.channels : n);
     return {view.dtype,
             advance(frame.at(view), offset, size_of(view.dtype)),
-            {found.count, n, found.pitch, turns_ ? view.shape.back() : 1},
+            {found.count, n, found.pitch, is_data_gradient_ ? view.shape.back() : 1},
             view.rounding};
   }
 
   Rows result(int64_t group, int64_t first) const override {
-    const Rows found = (transposes_ ? taps_ : positions_).from(first);
+    const Rows found = (is_weight_gradient_ ? taps_ : positions_).from(first);
     return {found.index + group * n, std::max(found.pitch, batches * n), found.count};
   }
 
  private:
   const ir::Launch& launch_;
-  bool transposes_, turns_;  // It is the weight gradient; it is the data gradient.
+  bool is_weight_gradient_,
+      is_data_gradient_;  // It is the weight gradient; it is the data gradient.
   const View& weight_;
   Im2col im2col_;
   Grid positions_, taps_;
   std::optional<Im2col> pairs_;  // Gathers bf16 as it is, without widening it.
-  bool reads_lines_;             // A comes from `lay_lines`.
+  bool reads_lines_;             // A comes from `copy_shared_rows`.
 };
 
 /// The estimated cost, in multiplications, of one GEMM for each combination of `phases`. Each GEMM

@@ -84,7 +84,7 @@ ImplicitGemm::ImplicitGemm(const KernelSpec& spec, std::shared_ptr<const GemmOpe
                            const std::array<AxisGeometry, 3>& axes, const Ways& ways)
     : product(std::move(operands)),
       microkernel(spec.simd,
-                  is_narrow_product(spec.launch) ? Microkernel::AmxBf16 : Microkernel::AmxBf16x3),
+                  has_bf16_operands(spec.launch) ? Microkernel::AmxBf16 : Microkernel::AmxBf16x3),
       image(spec.simd, spec.launch.inputs[0],
             {laid(axes[0], ways[0]), laid(axes[1], ways[1]), laid(axes[2], ways[2])},
             product->batches),

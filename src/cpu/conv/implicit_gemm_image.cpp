@@ -16,7 +16,7 @@ struct ImagePlan {
   ImagePlan(const ImplicitGemm& implicit, int workers)
       : tap_depth(round_up(implicit.channels, Amx::kDepth)),
         depth(tap_depth * std::ssize(implicit.taps)),
-        pitch(implicit.microkernel.left_pitch(implicit.channels)) {
+        pitch(implicit.microkernel.a_pitch(implicit.channels)) {
     const int64_t rows = implicit.image.rows(), filters = implicit.product->n;
     part_rows =
         round_up(ceil_div(rows, power_of_two_below(std::min<int64_t>(rows / 256, 64))), kStep);
@@ -25,7 +25,7 @@ struct ImagePlan {
         even_length(part_rows, std::max(kBlockSize / (implicit.planes * pitch), kStep), kStep);
     plane_size = (block_rows + implicit.halo()) * pitch;
     const int64_t widest =
-        kStep * std::max<int64_t>(kWeightsSize / implicit.microkernel.right_size(depth, kStep), 1);
+        kStep * std::max<int64_t>(kWeightsSize / implicit.microkernel.b_size(depth, kStep), 1);
     const int64_t wanted = ceil_div(workers, parts * implicit.product->batches);
     columns = even_length(filters, std::min(widest, ceil_div(filters, wanted)), kStep);
     mc = std::min(round_up(ceil_div(kSumsSize, columns), kStep), block_rows);
@@ -73,8 +73,7 @@ class ImplicitGemmImage : public Kernel {
               largest(phases_, [](const Phase& p) { return p.implicit.planes * p.plane_size; })),
         weights_(worker_bytes, largest(phases_,
                                        [](const Phase& p) {
-                                         return p.implicit.microkernel.right_size(p.depth,
-                                                                                  p.columns);
+                                         return p.implicit.microkernel.b_size(p.depth, p.columns);
                                        })),
         sums_(worker_bytes,
               largest(phases_, [](const Phase& p) { return p.mc * p.columns; }) + kMostLanes) {}
@@ -115,10 +114,9 @@ class ImplicitGemmImage : public Kernel {
   void pack_weights(const ImageTask& task) const {
     const ImplicitGemm& implicit = task.phase.implicit;
     for (int64_t tap = 0; tap < std::ssize(implicit.taps); ++tap) {
-      implicit.product->pack_right(task.frame, task.group,
-                                   {tap * implicit.channels, implicit.channels}, task.columns,
-                                   implicit.microkernel, tap * task.phase.tap_depth,
-                                   task.phase.depth, weights_.in(task.scratch()));
+      implicit.product->pack_b(task.frame, task.group, {tap * implicit.channels, implicit.channels},
+                               task.columns, implicit.microkernel, tap * task.phase.tap_depth,
+                               task.phase.depth, weights_.in(task.scratch()));
     }
   }
 
@@ -139,7 +137,7 @@ class ImplicitGemmImage : public Kernel {
     job.a_places.depths = phase.places.data();
     job.c = sums_.in(task.scratch());
     job.ldc = simd_.padded(job.n);
-    implicit.microkernel.set_right(weights_.in(task.scratch()), phase.depth, job);
+    implicit.microkernel.set_b(weights_.in(task.scratch()), phase.depth, job);
     for (int64_t index = 0; index * phase.mc < rows.count; ++index) {
       const Range mc_block = rows.piece(index, phase.mc);
       job.m = round_up(mc_block.count, Amx::kSide);
@@ -179,7 +177,7 @@ class ImplicitGemmImage : public Kernel {
 double implicit_gemm_cycles(const ImplicitGemm& implicit) {
   const ImagePlan plan(implicit, 1);
   const Microkernel& microkernel = implicit.microkernel;
-  if (implicit.planes * plan.plane_size + microkernel.right_size(plan.depth, plan.columns) >
+  if (implicit.planes * plan.plane_size + microkernel.b_size(plan.depth, plan.columns) >
       2 * (kBlockSize + kWeightsSize))
     return std::numeric_limits<double>::infinity();
   const int64_t rows = round_up(implicit.image.rows(), Amx::kSide), filters = implicit.product->n;

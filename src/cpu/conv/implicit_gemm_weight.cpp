@@ -64,13 +64,13 @@ class ImplicitGemmWeight : public Kernel {
                   in_rows_of(implicit_.image, geometry_of(spec.launch)),
                   implicit_.product->batches),
         plan_(implicit_, workers_),
-        pitch_(implicit_.microkernel.left_pitch(plan_.block_rows + implicit_.halo())),
+        pitch_(implicit_.microkernel.a_pitch(plan_.block_rows + implicit_.halo())),
         epilogue_(spec, *this, std::ssize(implicit_.taps) * ceil_div(implicit_.channels, kStep)),
         laid_(worker_bytes,
               (plan_.block_rows + implicit_.halo()) *
                   implicit_.microkernel.packed_depth(std::max(plan_.channels, plan_.filters))),
-        left_(worker_bytes, implicit_.planes * plan_.channels * pitch_),
-        right_(worker_bytes, implicit_.microkernel.right_size(plan_.block_rows, plan_.filters)) {
+        packed_a_(worker_bytes, implicit_.planes * plan_.channels * pitch_),
+        packed_b_(worker_bytes, implicit_.microkernel.b_size(plan_.block_rows, plan_.filters)) {
     if (plan_.k_splits > 1) {
       split_k_ = {shared_bytes, plan_.k_splits, plan_.tiles * plan_.size};
     } else {
@@ -133,23 +133,23 @@ class ImplicitGemmWeight : public Kernel {
     const Range reached{rows.first, round_up(rows.count, Amx::kDepth) + implicit_.halo()};
     for (int64_t plane = 0; plane < implicit_.planes; ++plane) {
       const Range columns{plane * implicit_.channels + tile.channels.first, tile.channels.count};
-      implicit_.microkernel.pack_left(lay(tile, implicit_.image, reached, columns).transposed(),
-                                      left_.in(scratch) + plane * plane_size, pitch_);
+      implicit_.microkernel.pack_a(lay(tile, implicit_.image, reached, columns).transposed(),
+                                   packed_a_.in(scratch) + plane * plane_size, pitch_);
     }
-    implicit_.microkernel.pack_right(lay(tile, gradient_, rows, tile.filters), 0, rows.count,
-                                     right_.in(scratch));
+    implicit_.microkernel.pack_b(lay(tile, gradient_, rows, tile.filters), 0, rows.count,
+                                 packed_b_.in(scratch));
     MicrokernelArgs job{};
     job.n = tile.filters.count;
     job.k = rows.count;
     job.a_row_stride = pitch_;
     job.ldc = plan_.filters;
     job.accumulate = accumulate;
-    implicit_.microkernel.set_right(right_.in(scratch), rows.count, job);
+    implicit_.microkernel.set_b(packed_b_.in(scratch), rows.count, job);
     for (int64_t first = 0; first < tile.channels.count; first += kStep) {
       job.m = round_up(std::min(tile.channels.count - first, kStep), Amx::kSide);
       job.c = sums + first * plan_.filters;
       for (const ImplicitGemm::TapRows& tap : implicit_.taps) {
-        const float* const start = left_.in(scratch) + tap.plane * plane_size + first * pitch_;
+        const float* const start = packed_a_.in(scratch) + tap.plane * plane_size + first * pitch_;
         job.a = static_cast<const float*>(advance(start, tap.shift, size_of(DType::BFloat16)));
         implicit_.microkernel.multiply(job);
         job.c += plan_.channels * plan_.filters;
@@ -182,7 +182,7 @@ class ImplicitGemmWeight : public Kernel {
   int64_t pitch_;  // The row stride of packed A, the image's transposed block.
   ExpressionRunner epilogue_;
   SplitK split_k_;
-  Scratch<float> laid_, left_, right_, sums_;
+  Scratch<float> laid_, packed_a_, packed_b_, sums_;
 };
 
 }  // namespace

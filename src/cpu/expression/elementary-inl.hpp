@@ -16,7 +16,7 @@ ONNXGRAD_ELEMENTARY Vector polynomial(Vector x, float highest, Lower... lower) {
 }
 
 /// abs(x).
-ONNXGRAD_ELEMENTARY Vector size_of_each(Vector x) { return bit_and(x, word(~kSignBit)); }
+ONNXGRAD_ELEMENTARY Vector magnitude(Vector x) { return bit_and(x, word(~kSignBit)); }
 ONNXGRAD_ELEMENTARY Vector negated(Vector x) { return bit_xor(x, word(kSignBit)); }
 /// copysign(value, x), for a `value` that is not negative wherever `x` is positive.
 ONNXGRAD_ELEMENTARY Vector signed_as(Vector value, Vector x) {
@@ -27,12 +27,12 @@ ONNXGRAD_ELEMENTARY Vector signed_as(Vector value, Vector x) {
 static constexpr float kBiasedRounder = kRounder + 127;
 
 /// The range reduction for exp: x = n * ln(2) + rest, with |rest| <= ln(2) / 2.
-struct Doublings {
+struct ExpReduction {
   Vector n, rounded, rest;  // `rounded` is n + kBiasedRounder.
 };
 
 /// ln(2) is subtracted in two parts for precision (Cody-Waite).
-ONNXGRAD_ELEMENTARY Doublings doublings_in(Vector x) {
+ONNXGRAD_ELEMENTARY ExpReduction reduce_for_exp(Vector x) {
   const Vector rounded = mul_add(x, splat(1.44269504F), splat(kBiasedRounder));
   const Vector n = minus(rounded, splat(kBiasedRounder));
   return {n, rounded, mul_add(n, splat(2.12194440e-4F), mul_add(n, splat(-0.693359375F), x))};
@@ -49,7 +49,7 @@ ONNXGRAD_ELEMENTARY Vector exp_of_rest(Vector rest) {
 }
 
 ONNXGRAD_ELEMENTARY Vector exp(Vector x) {
-  const Doublings split = doublings_in(short_of_overflow(x, -104));
+  const ExpReduction split = reduce_for_exp(short_of_overflow(x, -104));
   const Vector power = exp_of_rest(split.rest);
   if (can_scale()) return scaled(power, split.n);
   // 2^n can be out of range while the result is not, so it is applied as two factors.
@@ -60,12 +60,12 @@ ONNXGRAD_ELEMENTARY Vector exp(Vector x) {
 
 /// A cheaper exp(x) for x <= 0, as in softmax. A denormal result may be flushed to zero.
 ONNXGRAD_ELEMENTARY Vector decay(Vector x) {
-  const Doublings split = doublings_in(at_least(x, splat(-88)));
+  const ExpReduction split = reduce_for_exp(at_least(x, splat(-88)));
   return times(exp_of_rest(split.rest), shift_left<23>(split.rounded));
 }
 
 ONNXGRAD_ELEMENTARY Vector expm1(Vector x) {
-  const Doublings split = doublings_in(short_of_overflow(x, -20));
+  const ExpReduction split = reduce_for_exp(short_of_overflow(x, -20));
   const Vector tail = polynomial(split.rest, 1.387138618e-3F, 8.366478607e-3F, 4.166743159e-2F,
                                  1.666654497e-1F, 4.999999702e-1F);
   const Vector near = mul_add(times(tail, split.rest), split.rest, split.rest);
@@ -77,7 +77,7 @@ ONNXGRAD_ELEMENTARY Vector expm1(Vector x) {
 
 ONNXGRAD_ELEMENTARY Vector sigmoid(Vector x) {
   // 1 / (1 + exp(-x)). If 2^n overflows this gives zero, where the exact result is a denormal.
-  const Doublings split = doublings_in(short_of_overflow(negated(x), -88));
+  const ExpReduction split = reduce_for_exp(short_of_overflow(negated(x), -88));
   return over(splat(1), mul_add(exp_of_rest(split.rest), shift_left<23>(split.rounded), splat(1)));
 }
 
@@ -93,13 +93,13 @@ ONNXGRAD_ELEMENTARY Vector saturation(Vector a, Vector b) {
 
 /// tanh(|x|) = s / (2 - s), where s = 1 - exp(-2 |x|). The constant is -2 / ln(2).
 ONNXGRAD_ELEMENTARY Vector tanh(Vector x) {
-  const Vector share = saturation(at_most(size_of_each(x), splat(10)), splat(-2.88539008F));
+  const Vector share = saturation(at_most(magnitude(x), splat(10)), splat(-2.88539008F));
   return signed_as(over(share, minus(splat(2), share)), x);
 }
 
 /// erf(|x|) = 1 - 2^(|x| * p(|x|)), for a fitted polynomial p.
 ONNXGRAD_ELEMENTARY Vector erf(Vector x) {
-  const Vector size = at_most(size_of_each(x), splat(4));
+  const Vector size = at_most(magnitude(x), splat(4));
   const Vector rate =
       polynomial(size, -5.975327804e-5F, 5.573504022e-4F, -1.828160021e-3F, -2.651174145e-4F,
                  2.785221115e-2F, -1.483215690e-1F, -9.184446931e-1F, -1.627907038F);
@@ -134,7 +134,7 @@ ONNXGRAD_ELEMENTARY Vector log1p(Vector x) {
 
 /// Ties go to even.
 ONNXGRAD_ELEMENTARY Vector nearest_integer(Vector x) {
-  const Vector size = size_of_each(x), whole = splat(0x1p23F);
+  const Vector size = magnitude(x), whole = splat(0x1p23F);
   return choose(less(size, whole), signed_as(minus(plus(size, whole), whole), x), x);
 }
 
@@ -150,11 +150,11 @@ ONNXGRAD_ELEMENTARY Vector angle(Vector rise, Vector run) {
   return choose(is_steep, minus(splat(1.57079633F), flat), flat);
 }
 
-ONNXGRAD_ELEMENTARY Vector atan(Vector x) { return signed_as(angle(size_of_each(x), splat(1)), x); }
+ONNXGRAD_ELEMENTARY Vector atan(Vector x) { return signed_as(angle(magnitude(x), splat(1)), x); }
 
 ONNXGRAD_ELEMENTARY Vector asin(Vector x) {
   const Vector run = root(times(minus(splat(1), x), plus(splat(1), x)));
-  return signed_as(angle(size_of_each(x), run), x);
+  return signed_as(angle(magnitude(x), run), x);
 }
 
 ONNXGRAD_ELEMENTARY Vector acos(Vector x) {

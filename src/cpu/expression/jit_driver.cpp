@@ -75,7 +75,8 @@ std::unique_ptr<JitLoop> JitLoop::compile(const KernelSpec& spec, Kernel& owner)
   if (width != 0) return compile(spec, owner, width, width % kNarrowest != 0);
   // An epilogue gets one run for each row of the result. Without masked tails, runs that are not
   // whole vectors would fall back to the tile program.
-  if (ir::is_product(spec.launch.op) && spec.launch.product.shape.back() % spec.simd.lanes != 0) {
+  if (ir::is_matmul_or_conv(spec.launch.op) &&
+      spec.launch.product.shape.back() % spec.simd.lanes != 0) {
     if (std::unique_ptr<JitLoop> loop = compile(spec, owner, 0, true)) return loop;
   }
   return compile(spec, owner, 0, false);
@@ -92,7 +93,7 @@ std::unique_ptr<JitLoop> JitLoop::compile(const KernelSpec& spec, Kernel& owner,
   if (!is_alone) choose_order(*code, width);
   // A kernel normally prefetches for its epilogue or prologue, but an AMX GEMM has little room to.
   code->prefetches = is_alone || (spec.simd.amx.multiply != nullptr &&
-                                  ir::is_product(spec.launch.op) && !code->by_columns());
+                                  ir::is_matmul_or_conv(spec.launch.op) && !code->by_columns());
   std::unique_ptr<JitLoop> loop(new JitLoop(spec.simd));
   loop->width_ = width;
   loop->by_columns_ = code->by_columns();

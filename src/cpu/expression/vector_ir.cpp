@@ -38,7 +38,7 @@ class Writer {
     for (const Operation& operation : selection_.operations) {
       if (operation.kind != Operation::OverflowCount) continue;
       const int large =
-          add(NotLess, size_of_each(value_of(operation.operands[0])), splat(operation.limit));
+          add(NotLess, magnitude(value_of(operation.operands[0])), splat(operation.limit));
       code.lines.push_back(
           {Count, {large, -1, -1}, array({Array::OverflowCount, DType::Float32, operation.view})});
     }
@@ -178,7 +178,7 @@ class Writer {
     switch (op) {
       case ScalarOp::Cast: return a;
       case ScalarOp::Neg: return negated(a);
-      case ScalarOp::Abs: return size_of_each(a);
+      case ScalarOp::Abs: return magnitude(a);
       case ScalarOp::Relu: return at_least(a, splat(0));
       case ScalarOp::Floor: return add(Floor, a);
       case ScalarOp::Ceil: return add(Ceil, a);

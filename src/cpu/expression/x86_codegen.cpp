@@ -389,9 +389,9 @@ class Assembler : public Xbyak::CodeGenerator {
       add(rax, cursor(i, offsetof(Cursor, lead)));
       for (int at = 0; at < copies * lanes_ * size; at += 64) {
         const Address line = ptr[rax + column_ * size + at];
-        hint == Prefetcher::Alone  ? prefetchw(line)
-        : hint == Prefetcher::Near ? prefetcht0(line)
-                                   : prefetcht1(line);
+        hint == Prefetcher::ToL1Exclusive ? prefetchw(line)
+        : hint == Prefetcher::ToL1        ? prefetcht0(line)
+                                          : prefetcht1(line);
       }
     }
   }

@@ -11,7 +11,7 @@
 namespace onnxgrad::cpu {
 namespace {
 
-struct Product {
+struct PlannedGemm {
   std::unique_ptr<GemmOperands> operands;
   GemmPlan plan;
   SplitK split_k{};  // Its partial results are [batches * M, N padded to whole vectors].
@@ -27,11 +27,11 @@ struct GemmTask {
   int64_t batch;
   Range rows, columns, depth;
   int64_t split = 0;
-  int64_t right_number = 0;  // Tasks with the same number use the same block of B.
+  int64_t b_block_number = 0;  // Tasks with the same number use the same block of B.
 };
 
-std::vector<Product> planned(const KernelSpec& spec, Gemms all) {
-  std::vector<Product> products;
+std::vector<PlannedGemm> planned(const KernelSpec& spec, Gemms all) {
+  std::vector<PlannedGemm> products;
   for (std::unique_ptr<GemmOperands>& operands : all) {
     const GemmPlan plan = plan_gemm(*operands, spec.simd, spec.workers);
     products.push_back({std::move(operands), plan});
@@ -43,27 +43,27 @@ class Gemm : public Kernel {
  public:
   Gemm(const KernelSpec& spec, Gemms operands)
       : simd_(spec.simd),
-        left_view_(spec.launch.inputs[0]),
+        a_view_(spec.launch.inputs[0]),
         prologue_(Prologue::of(spec, *this)),
-        products_(planned(spec, std::move(operands))),
-        epilogue_(spec, *this, largest(products_, [](const Product& p) { return p.plan.parts; })) {
-    gathered_ = {worker_bytes, largest(products_, [&](const Product& p) {
+        gemms_(planned(spec, std::move(operands))),
+        epilogue_(spec, *this, largest(gemms_, [](const PlannedGemm& p) { return p.plan.parts; })) {
+    gathered_ = {worker_bytes, largest(gemms_, [&](const PlannedGemm& p) {
                    return prologue_ ? p.plan.mc * p.plan.kc
-                                    : p.operands->left_size(p.plan.mc, p.plan.kc);
+                                    : p.operands->a_size(p.plan.mc, p.plan.kc);
                  })};
-    left_ = {worker_bytes, largest(products_, [](const Product& p) {
-               return p.operands->microkernel.left_size(p.plan.mc, p.plan.kc);
-             })};
-    right_ = {worker_bytes, largest(products_, [](const Product& p) {
-                return ceil_div(p.plan.packed_depth, p.plan.kc) *
-                       p.operands->microkernel.right_size(p.plan.kc, p.plan.columns);
-              })};
-    sums_ = {worker_bytes, largest(products_, [](const Product& p) {
+    packed_a_ = {worker_bytes, largest(gemms_, [](const PlannedGemm& p) {
+                   return p.operands->microkernel.a_size(p.plan.mc, p.plan.kc);
+                 })};
+    packed_b_ = {worker_bytes, largest(gemms_, [](const PlannedGemm& p) {
+                   return ceil_div(p.plan.packed_depth, p.plan.kc) *
+                          p.operands->microkernel.b_size(p.plan.kc, p.plan.columns);
+                 })};
+    sums_ = {worker_bytes, largest(gemms_, [](const PlannedGemm& p) {
                              return p.plan.row_block * p.plan.columns;
                            }) + kMostLanes};
     // The GEMMs run one after another, so their partial results can take the same memory.
     const size_t start = shared_bytes;
-    for (auto& [gemm, plan, split_k] : products_) {
+    for (auto& [gemm, plan, split_k] : gemms_) {
       if (plan.k_splits == 1) continue;
       size_t end = start;
       split_k = {end, plan.k_splits, gemm->batches * gemm->m * simd_.padded(gemm->n)};
@@ -74,35 +74,35 @@ class Gemm : public Kernel {
   void run(const Frame& frame) override {
     if (prologue_) prologue_->begin(frame);
     epilogue_.begin(frame);
-    for (const Product& product : products_) run(frame, product);
+    for (const PlannedGemm& product : gemms_) run(frame, product);
     epilogue_.finish(frame);
   }
 
  private:
-  void run(const Frame& frame, const Product& product) {
+  void run(const Frame& frame, const PlannedGemm& product) {
     const GemmOperands& operands = *product.operands;
     const GemmPlan& plan = product.plan;
     const int64_t row_tasks = ceil_div(operands.m, plan.rows);
     const int64_t column_tasks = ceil_div(operands.n, plan.columns);
-    const int64_t right_blocks = operands.batches * plan.k_splits * column_tasks;
-    const int64_t tasks = right_blocks * row_tasks;
+    const int64_t b_blocks = operands.batches * plan.k_splits * column_tasks;
+    const int64_t tasks = b_blocks * row_tasks;
     // Tasks are numbered by band, batch, K split, column block and row block, with the last varying
     // fastest. So consecutive tasks reuse one packed block of B.
     const auto task_of = [&](int64_t number, int worker) -> GemmTask {
       const auto take = [&](int64_t count) {
         return std::exchange(number, number / count) % count;
       };
-      const int64_t band = ((number / right_blocks + 1) * plan.bands - 1) / row_tasks;
+      const int64_t band = ((number / b_blocks + 1) * plan.bands - 1) / row_tasks;
       const int64_t first = row_tasks * band / plan.bands,
                     end = row_tasks * (band + 1) / plan.bands;
-      number -= first * right_blocks;
+      number -= first * b_blocks;
       const Range rows = Range{0, operands.m}.piece(first + take(end - first), plan.rows);
-      const int64_t right_number = number;
+      const int64_t b_block_number = number;
       const Range columns = Range{0, operands.n}.piece(take(column_tasks), plan.columns);
       const int64_t split = take(plan.k_splits);
       const Range depth = Range{0, operands.k}.piece(split, plan.k_per_split);
-      return {frame, operands, plan,  product.split_k, worker,      number,
-              rows,  columns,  depth, split,           right_number};
+      return {frame, operands, plan,  product.split_k, worker,        number,
+              rows,  columns,  depth, split,           b_block_number};
     };
     for (int worker = 0; worker < plan.workers; ++worker) *held_.in(frame.scratch_of(worker)) = -1;
     parallel_for(tasks, plan.workers, [&](int64_t number, int worker) {
@@ -162,14 +162,15 @@ class Gemm : public Kernel {
         target = {direct + rows.index + task.columns.first, rows.pitch};
     }
     const bool emits = target.first == nullptr, is_resident = plan.is_resident();
-    const bool is_held = std::exchange(*held_.in(scratch), task.right_number) == task.right_number;
+    const bool is_held =
+        std::exchange(*held_.in(scratch), task.b_block_number) == task.b_block_number;
     const int64_t kc_blocks = std::max<int64_t>(ceil_div(task.depth.count, plan.kc), 1);
     for (int64_t block = 0; block * plan.row_block < task.rows.count; ++block) {
       Coming coming{&task, task.rows.piece(block + 1, plan.row_block), !is_resident};
       const bool is_last = coming.rows.count == 0;
       if (is_last && next != nullptr) {
         coming = {next, next->rows.piece(0, plan.row_block),
-                  !is_resident || next->right_number != task.right_number};
+                  !is_resident || next->b_block_number != task.b_block_number};
       }
       const Lines<float> sums = emits ? Lines<float>{sums_.in(scratch), width}
                                       : Lines<float>{target[block * plan.row_block], target.pitch};
@@ -182,18 +183,18 @@ class Gemm : public Kernel {
   void multiply(const GemmTask& task, Position at, bool is_packed, const Coming& coming) const {
     const GemmPlan& plan = task.plan;
     const Microkernel& microkernel = task.operands.microkernel;
-    float* const packed = right_.in(task.frame.scratch_of(task.worker));
-    const int64_t packed_size = microkernel.right_size(plan.kc, task.columns.count);
+    float* const packed = packed_b_.in(task.frame.scratch_of(task.worker));
+    const int64_t packed_size = microkernel.b_size(plan.kc, task.columns.count);
     MicrokernelArgs job{};
     job.n = task.columns.count;
     job.ldc = at.sums.pitch;
     for (; at.kc_block < at.kc_blocks; ++at.kc_block) {
       const Range depth = task.depth.piece(at.kc_block, plan.kc);
-      fetch_right(task, depth, packed + (plan.is_resident() ? at.kc_block * packed_size : 0),
-                  is_packed, job);
+      fetch_b(task, depth, packed + (plan.is_resident() ? at.kc_block * packed_size : 0), is_packed,
+              job);
       for (int64_t index = 0; index * plan.mc < at.rows.count; ++index) {
         at.mc_block = at.rows.piece(index, plan.mc);
-        fetch_left(task, at.mc_block, depth, job);
+        fetch_a(task, at.mc_block, depth, job);
         job.accumulate = at.kc_block > 0;
         job.c = at.sums[index * plan.mc];
         Prefetcher prefetcher;
@@ -210,38 +211,38 @@ class Gemm : public Kernel {
 
   /// The linear indices of A[rows, depth], for an A that a prologue computes. Such an A is
   /// contiguous, in row-major or column-major order.
-  Runs elements_of_left(Range rows, Range depth) const {
-    const int64_t row_stride = left_view_.strides[0], depth_stride = left_view_.strides[1];
+  Runs elements_of_a(Range rows, Range depth) const {
+    const int64_t row_stride = a_view_.strides[0], depth_stride = a_view_.strides[1];
     const int64_t first = rows.first * row_stride + depth.first * depth_stride;
     return depth_stride == 1 ? Runs{first, depth.count, rows.count, row_stride}
                              : Runs{first, rows.count, depth.count, depth_stride};
   }
 
   /// Makes A[rows, depth] the A of `job`, after computing, gathering or packing it as needed.
-  void fetch_left(const GemmTask& task, Range rows, Range depth, MicrokernelArgs& job) const {
+  void fetch_a(const GemmTask& task, Range rows, Range depth, MicrokernelArgs& job) const {
     std::byte* const scratch = task.frame.scratch_of(task.worker);
     float* const gathered = gathered_.in(scratch);
     Panel left{};
     if (prologue_) {
-      prologue_->make(task.frame, task.worker, elements_of_left(rows, depth), gathered);
+      prologue_->make(task.frame, task.worker, elements_of_a(rows, depth), gathered);
       left.matrix =
-          left_view_.strides[1] == 1
+          a_view_.strides[1] == 1
               ? Matrix::of_floats(gathered, rows.count, depth.count, depth.count)
               : Matrix::of_floats(gathered, depth.count, rows.count, rows.count).transposed();
     } else {
-      left = task.operands.left(task.frame, task.batch, rows, depth, gathered);
+      left = task.operands.a_panel(task.frame, task.batch, rows, depth, gathered);
     }
-    task.operands.microkernel.set_left(left.matrix, left_.in(scratch), job);
+    task.operands.microkernel.set_a(left.matrix, packed_a_.in(scratch), job);
     job.a_places = left.places;
   }
 
-  void prefetch_left(const GemmTask& task, Range rows, Range depth, Prefetcher& prefetcher) const {
-    prologue_ ? prologue_->prefetch(elements_of_left(rows, depth), prefetcher)
-              : task.operands.prefetch_left(task.frame, task.batch, rows, depth, prefetcher);
+  void prefetch_a(const GemmTask& task, Range rows, Range depth, Prefetcher& prefetcher) const {
+    prologue_ ? prologue_->prefetch(elements_of_a(rows, depth), prefetcher)
+              : task.operands.prefetch_a(task.frame, task.batch, rows, depth, prefetcher);
   }
 
-  static Matrix right_of(const GemmTask& task, Range depth) {
-    return task.operands.right_block(task.frame, task.batch, depth, task.columns);
+  static Matrix b_of(const GemmTask& task, Range depth) {
+    return task.operands.b_block(task.frame, task.batch, depth, task.columns);
   }
 
   void prefetch_result(const GemmTask& task, const Position& at, Prefetcher& prefetcher) const {
@@ -267,34 +268,33 @@ class Gemm : public Kernel {
     const Coming next = is_last_kc_block ? coming : Coming{&task, at.rows, !is_packed};
     const Range rest{at.mc_block.end(), at.rows.end() - at.mc_block.end()};
     if (rest.count > 0) {
-      prefetch_left(task, rest.piece(0, plan.mc), task.depth.piece(at.kc_block, plan.kc),
-                    prefetcher);
+      prefetch_a(task, rest.piece(0, plan.mc), task.depth.piece(at.kc_block, plan.kc), prefetcher);
     }
     if (next.rows.count == 0) return;
     const Range depth = next.task->depth.piece(is_last_kc_block ? 0 : at.kc_block + 1, plan.kc);
-    if (rest.count == 0) prefetch_left(*next.task, next.rows.piece(0, plan.mc), depth, prefetcher);
+    if (rest.count == 0) prefetch_a(*next.task, next.rows.piece(0, plan.mc), depth, prefetcher);
     if (!next.packs) return;
     const auto line_at = [&](int64_t row) {
       return depth.first + depth.count * (row - at.rows.first) / at.rows.count;
     };
     const int64_t first = line_at(at.mc_block.first), end = line_at(at.mc_block.end());
-    if (end > first) right_of(*next.task, {first, end - first}).prefetch(prefetcher);
+    if (end > first) b_of(*next.task, {first, end - first}).prefetch(prefetcher);
   }
 
   /// Makes the task's columns of B[depth, :] the B of `job`: in place if possible, and otherwise in
   /// `packed`, which is filled unless `is_packed`.
-  void fetch_right(const GemmTask& task, Range depth, float* packed, bool is_packed,
-                   MicrokernelArgs& job) const {
+  void fetch_b(const GemmTask& task, Range depth, float* packed, bool is_packed,
+               MicrokernelArgs& job) const {
     const Microkernel& microkernel = task.operands.microkernel;
-    microkernel.set_right(packed, depth.count, job);
+    microkernel.set_b(packed, depth.count, job);
     if (depth.count == 0) return;
-    const Matrix matrix = right_of(task, depth);
+    const Matrix matrix = b_of(task, depth);
     if (matrix.block.rows == depth.count && task.operands.reads_in_place(matrix)) {
       job.b = static_cast<const float*>(matrix.data);
       job.ldb = matrix.block.row_stride;
     } else if (!is_packed) {
-      task.operands.pack_right(task.frame, task.batch, depth, task.columns, microkernel, 0,
-                               depth.count, packed);
+      task.operands.pack_b(task.frame, task.batch, depth, task.columns, microkernel, 0, depth.count,
+                           packed);
     }
   }
 
@@ -309,13 +309,13 @@ class Gemm : public Kernel {
   }
 
   const Simd& simd_;
-  const ir::View& left_view_;
+  const ir::View& a_view_;
   std::unique_ptr<Prologue> prologue_;
-  std::vector<Product> products_;
+  std::vector<PlannedGemm> gemms_;
   ExpressionRunner epilogue_;
   // A as im2col or the prologue makes it, packed A, packed B, and C.
-  Scratch<float> gathered_, left_, right_, sums_;
-  Scratch<int64_t> held_{worker_bytes, 1};  // The `right_number` of the block in `right_`.
+  Scratch<float> gathered_, packed_a_, packed_b_, sums_;
+  Scratch<int64_t> held_{worker_bytes, 1};  // The `b_block_number` of the block in `packed_b_`.
 };
 
 }  // namespace
@@ -331,24 +331,24 @@ bool GemmOperands::reads_in_place(const Matrix& matrix) const {
   return stride <= simd.panel_columns || m <= (spreads ? 96 : 6);
 }
 
-Matrix GemmOperands::right_block(const Frame& frame, int64_t batch, Range lines,
-                                 Range column_range) const {
-  const Matrix matrix = right(frame, batch, lines.first);
+Matrix GemmOperands::b_block(const Frame& frame, int64_t batch, Range lines,
+                             Range column_range) const {
+  const Matrix matrix = b_rows(frame, batch, lines.first);
   return matrix.part({0, std::min(matrix.block.rows, lines.count)}, column_range);
 }
 
-void GemmOperands::pack_right(const Frame& frame, int64_t batch, Range lines, Range column_range,
-                              const Microkernel& form, int64_t first, int64_t packed_rows,
-                              float* packed) const {
+void GemmOperands::pack_b(const Frame& frame, int64_t batch, Range lines, Range column_range,
+                          const Microkernel& form, int64_t first, int64_t packed_rows,
+                          float* packed) const {
   constexpr int64_t kWidth = 64;
   const int64_t step = form.kr();
   for (int64_t done = 0, count = 0; done < lines.count; done += count) {
     const Range rest{lines.first + done, lines.count - done};
-    const Matrix matrix = right_block(frame, batch, rest, column_range);
+    const Matrix matrix = b_block(frame, batch, rest, column_range);
     count = matrix.block.rows == rest.count ? rest.count : matrix.block.rows & -step;
     if (count > 0) {
-      form.pack_right(matrix.part({0, count}, {0, column_range.count}), first + done, packed_rows,
-                      packed);
+      form.pack_b(matrix.part({0, count}, {0, column_range.count}), first + done, packed_rows,
+                  packed);
       continue;
     }
     // The microkernel packs KR rows together, and these are not evenly spaced. So they are first
@@ -360,12 +360,12 @@ void GemmOperands::pack_right(const Frame& frame, int64_t batch, Range lines, Ra
       Matrix joined = Matrix::of_floats(values, count, some.count, kWidth);
       joined.rounding = matrix.rounding;
       for (int64_t row = 0; row < count;) {
-        const Matrix part = right_block(frame, batch, {rest.first + row, count - row}, some);
+        const Matrix part = b_block(frame, batch, {rest.first + row, count - row}, some);
         form.simd().load_block(part.dtype, part.data, part.block, values + row * kWidth, kWidth);
         row += part.block.rows;
       }
-      form.pack_right(joined, first + done, packed_rows,
-                      packed + form.right_size(packed_rows, index * kWidth));
+      form.pack_b(joined, first + done, packed_rows,
+                  packed + form.b_size(packed_rows, index * kWidth));
     }
   }
 }

@@ -12,7 +12,7 @@ namespace onnxgrad::cpu {
 /// through those offset tables, and the matrix's strides are ignored.
 struct Panel {
   Matrix matrix;
-  Places places{};
+  OffsetTables places{};
 };
 
 /// `count` rows of C with row stride `pitch`. The first starts at `index` in the epilogue's linear
@@ -27,28 +27,28 @@ class GemmOperands {
  public:
   explicit GemmOperands(const Simd& simd) : microkernel(simd) {}
   virtual ~GemmOperands() = default;
-  /// Returns a block of A, either in place or built in `scratch`, which holds `left_size` floats.
-  virtual Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
-                     float* scratch) const = 0;
-  virtual int64_t left_size(int64_t /*row_count*/, int64_t /*depth_count*/) const { return 0; }
-  /// Queues for prefetching what `left` will read for the same ranges, if that is known.
-  virtual void prefetch_left(const Frame& /*frame*/, int64_t /*batch*/, Range /*row_range*/,
-                             Range /*depth_range*/, Prefetcher& /*ahead*/) const {}
+  /// Returns a block of A, either in place or built in `scratch`, which holds `a_size` floats.
+  virtual Panel a_panel(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
+                        float* scratch) const = 0;
+  virtual int64_t a_size(int64_t /*row_count*/, int64_t /*depth_count*/) const { return 0; }
+  /// Queues for prefetching what `a_panel` will read for the same ranges, if that is known.
+  virtual void prefetch_a(const Frame& /*frame*/, int64_t /*batch*/, Range /*row_range*/,
+                          Range /*depth_range*/, Prefetcher& /*ahead*/) const {}
   /// The rows of B from `first` on, for as long as they keep one row stride.
-  virtual Matrix right(const Frame& frame, int64_t batch, int64_t first) const = 0;
+  virtual Matrix b_rows(const Frame& frame, int64_t batch, int64_t first) const = 0;
   /// The rows of C from `first` on, for as long as they keep one row stride.
   virtual Rows result(int64_t batch, int64_t first) const = 0;
 
   /// B[lines, column_range], cut short where its rows stop being evenly spaced.
-  Matrix right_block(const Frame& frame, int64_t batch, Range lines, Range column_range) const;
+  Matrix b_block(const Frame& frame, int64_t batch, Range lines, Range column_range) const;
   /// Whether a block of B can be used without packing: it is laid out like a packed panel already,
   /// or M is so small that it is read only a few times. The limit on M is lower for a row stride
   /// that crowds into few cache sets.
   bool reads_in_place(const Matrix& matrix) const;
   /// Packs B[lines, column_range] for the microkernel `form`, as the rows from `first` on of a
   /// packed block with `packed_rows` rows in all.
-  void pack_right(const Frame& frame, int64_t batch, Range lines, Range column_range,
-                  const Microkernel& form, int64_t first, int64_t packed_rows, float* packed) const;
+  void pack_b(const Frame& frame, int64_t batch, Range lines, Range column_range,
+              const Microkernel& form, int64_t first, int64_t packed_rows, float* packed) const;
 
   Microkernel microkernel;
   int64_t batches = 1, m = 0, n = 0, k = 0;

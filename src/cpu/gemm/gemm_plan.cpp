@@ -12,9 +12,9 @@ namespace {
 
 /// Block sizes for one form of microkernel, which suit the caches of the CPUs that have it.
 struct Blocking {
-  int64_t mc, deepest, tallest;  // MC, the largest KC, and the largest row block.
+  int64_t mc, max_kc, max_row_block;  // MC, the largest KC, and the largest row block.
   // The most floats of B in one packed KC block, and in all the blocks that a task keeps packed.
-  int64_t largest, most_resident;
+  int64_t largest, max_resident_b;
   double packing;  // Cycles to pack one element.
 };
 
@@ -42,7 +42,7 @@ void plan_sums(const GemmOperands& x, GemmPlan& plan) {
       power_of_two_below(deep ? std::min<int64_t>({x.k / 768, (1 << 20) / results, 32}) : 1);
   plan.k_per_split = round_up(std::max<int64_t>(ceil_div(x.k, k_splits), 1), x.microkernel.kr());
   plan.k_splits = std::max<int64_t>(ceil_div(x.k, plan.k_per_split), 1);
-  plan.kc = even_length(plan.k_per_split, blocking_of(x).deepest,
+  plan.kc = even_length(plan.k_per_split, blocking_of(x).max_kc,
                         std::max<int64_t>(x.microkernel.kr(), 16));
   plan.part_rows = ceil_div(x.m, power_of_two_below(std::min<int64_t>(x.m / 24, 64)));
   // Round to whole AMX tiles, or to whole vectors of an A that is stored transposed.
@@ -53,11 +53,11 @@ void plan_sums(const GemmOperands& x, GemmPlan& plan) {
 /// Given a task's shape, decides whether its B stays resident, and how tall a row block is.
 void plan_blocks(const GemmOperands& x, GemmPlan& plan) {
   const bool resident =
-      x.microkernel.right_size(plan.k_per_split, plan.columns) <= blocking_of(x).most_resident;
+      x.microkernel.b_size(plan.k_per_split, plan.columns) <= blocking_of(x).max_resident_b;
   plan.packed_depth = resident ? plan.k_per_split : plan.kc;
   plan.row_block = plan.is_resident()
                        ? plan.mc
-                       : even_length(plan.rows, blocking_of(x).tallest, x.microkernel.mr());
+                       : even_length(plan.rows, blocking_of(x).max_row_block, x.microkernel.mr());
 }
 
 /// The estimated cycles of the busiest worker, for multiplying and packing.
@@ -86,8 +86,7 @@ GemmPlan plan_gemm(const GemmOperands& x, const Simd& simd, int workers) {
 
   const int64_t panel = x.microkernel.nr();
   const int64_t widest =
-      panel *
-      std::min(blocking_of(x).largest / x.microkernel.right_size(plan.kc, panel), 1024 / panel);
+      panel * std::min(blocking_of(x).largest / x.microkernel.b_size(plan.kc, panel), 1024 / panel);
   const int64_t fewest_columns = ceil_div(x.n, widest);
   const int64_t fewest_rows = ceil_div(x.m, kTallestTask);
   // Try grids of `down` by `across` tasks, from the coarsest that the size limits allow.

@@ -22,22 +22,22 @@ class Matrices : public GemmOperands {
     if (a_.strides[row_axis_] == 1) row_grain = kMostLanes;
     // A small float32 GEMM gains less from AMX than it costs to wake the unit.
     constexpr double kFewestProducts = 1 << 24;
-    const bool is_narrow = is_narrow_product(spec.launch);
+    const bool is_narrow = has_bf16_operands(spec.launch);
     if (is_narrow || static_cast<double>(c_.size()) * static_cast<double>(k) >= kFewestProducts)
       microkernel = Microkernel::best(spec.simd, {m, n, k}, is_narrow);
   }
 
-  Panel left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
-             float* /*scratch*/) const override {
+  Panel a_panel(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
+                float* /*scratch*/) const override {
     return {matrix_of(frame, a_, batch).part(row_range, depth_range)};
   }
 
-  void prefetch_left(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
-                     Prefetcher& prefetcher) const override {
+  void prefetch_a(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
+                  Prefetcher& prefetcher) const override {
     matrix_of(frame, a_, batch).part(row_range, depth_range).prefetch(prefetcher);
   }
 
-  Matrix right(const Frame& frame, int64_t batch, int64_t first) const override {
+  Matrix b_rows(const Frame& frame, int64_t batch, int64_t first) const override {
     return matrix_of(frame, b_, batch).part({first, k - first}, {0, n});
   }
 

@@ -24,7 +24,7 @@ void Matrix::prefetch(Prefetcher& prefetcher, Prefetcher::Use use) const {
   }
 }
 
-bool is_narrow_product(const ir::Launch& launch) {
+bool has_bf16_operands(const ir::Launch& launch) {
   return std::ranges::all_of(launch.inputs, [](const ir::View& view) {
     return view.seen_as() == DType::BFloat16 || is_float8(view.dtype);
   });
@@ -46,7 +46,7 @@ double Microkernel::cycles(const Extent& extent) const {
   const auto rows = static_cast<double>(round_up(extent.m, uses_amx() ? Amx::kSide : 1));
   const auto columns = static_cast<double>(simd_->padded(extent.n));
   const auto depth = static_cast<double>(round_up(extent.k, kr()));
-  const double packed = static_cast<double>(extent.m) + (extent.is_right_kept ? 0 : columns);
+  const double packed = static_cast<double>(extent.m) + (extent.is_b_kept ? 0 : columns);
   const double storing = uses_amx() ? 0.3 : 0.06;
   return rows * columns * (depth / macs_per_cycle() + storing) + packing_cycles() * packed * depth +
          (uses_amx() ? 1000 : 0);
@@ -56,15 +56,15 @@ int64_t Microkernel::packed_depth(int64_t depth) const {
   return form_ == Fma ? depth : round_up(depth, kr()) / 2 * terms();
 }
 
-int64_t Microkernel::left_pitch(int64_t depth) const {
+int64_t Microkernel::a_pitch(int64_t depth) const {
   return packed_depth(depth) | Amx::kSide;  // An odd number of cache lines.
 }
 
-int64_t Microkernel::left_size(int64_t rows, int64_t depth) const {
-  return uses_amx() ? round_up(rows, Amx::kSide) * left_pitch(depth) : rows * depth;
+int64_t Microkernel::a_size(int64_t rows, int64_t depth) const {
+  return uses_amx() ? round_up(rows, Amx::kSide) * a_pitch(depth) : rows * depth;
 }
 
-int64_t Microkernel::right_size(int64_t depth, int64_t columns) const {
+int64_t Microkernel::b_size(int64_t depth, int64_t columns) const {
   return (packed_depth(depth) + (uses_amx() ? 1 : 0)) * simd_->padded(columns);
 }
 
@@ -82,22 +82,22 @@ Matrix Microkernel::load(const Matrix& matrix, float* values) const {
   return Matrix::of_floats(values, block.rows, block.columns, block.columns);
 }
 
-void Microkernel::pack_left(const Matrix& matrix, float* packed, int64_t pitch) const {
+void Microkernel::pack_a(const Matrix& matrix, float* packed, int64_t pitch) const {
   const int64_t rows = matrix.block.rows, depth = matrix.block.columns;
   if (is_read_by_amx(matrix))
-    return simd_->amx.pack_left(matrix.dtype, matrix.data, matrix.block, terms(), packed, pitch);
+    return simd_->amx.pack_a(matrix.dtype, matrix.data, matrix.block, terms(), packed, pitch);
   for (int64_t i = 0; i * kStagedLines < rows; ++i) {
     for (int64_t k = 0; k * kStagedDepth < depth; ++k) {
       alignas(64) float values[kStagedLines * kStagedDepth];
       const Range lines = Range{0, rows}.piece(i, kStagedLines);
       const Matrix part = load(matrix.part(lines, Range{0, depth}.piece(k, kStagedDepth)), values);
-      simd_->amx.pack_left(part.dtype, values, part.block, terms(),
-                           packed + lines.first * pitch + packed_depth(k * kStagedDepth), pitch);
+      simd_->amx.pack_a(part.dtype, values, part.block, terms(),
+                        packed + lines.first * pitch + packed_depth(k * kStagedDepth), pitch);
     }
   }
 }
 
-void Microkernel::set_left(const Matrix& matrix, float* scratch, MicrokernelArgs& job) const {
+void Microkernel::set_a(const Matrix& matrix, float* scratch, MicrokernelArgs& job) const {
   const auto [rows, depth, row_stride, depth_stride] = matrix.block;
   const auto use = [&](const void* data, int64_t down, int64_t along) {
     job.a = static_cast<const float*>(data);
@@ -116,8 +116,8 @@ void Microkernel::set_left(const Matrix& matrix, float* scratch, MicrokernelArgs
     // Rows that lie a multiple of 2 KiB apart would crowd into few cache sets.
     if (is_paired && lies_on(64) && rows % Amx::kSide == 0 && row_stride % 1024 != 0)
       return use(matrix.data, row_stride / 2, 1);
-    pack_left(matrix, scratch, left_pitch(depth));
-    return use(scratch, left_pitch(depth), 1);
+    pack_a(matrix, scratch, a_pitch(depth));
+    return use(scratch, a_pitch(depth), 1);
   }
   constexpr int64_t kNear = 96;  // Strides along K up to this still use most of each cache line.
   const bool is_plain = matrix.dtype == DType::Float32 && matrix.rounding == DType::Undefined;
@@ -143,14 +143,12 @@ void Microkernel::set_left(const Matrix& matrix, float* scratch, MicrokernelArgs
   use(scratch, pairs, 1);
 }
 
-void Microkernel::pack_right(const Matrix& matrix, int64_t first, int64_t depth,
-                             float* packed) const {
+void Microkernel::pack_b(const Matrix& matrix, int64_t first, int64_t depth, float* packed) const {
   const Block& block = matrix.block;
   const Range all_rows{0, block.rows}, all_columns{0, block.columns};
   if (uses_amx() && is_read_by_amx(matrix)) {
-    return simd_->amx.pack_right(matrix.dtype, matrix.data, block, terms(),
-                                 packed + packed_depth(first) * Amx::kSide,
-                                 right_size(depth, Amx::kSide));
+    return simd_->amx.pack_b(matrix.dtype, matrix.data, block, terms(),
+                             packed + packed_depth(first) * Amx::kSide, b_size(depth, Amx::kSide));
   }
   // B is read in its memory order, which the hardware prefetcher can follow.
   const int64_t rows_at_once = uses_amx() ? kStagedDepth
@@ -163,10 +161,10 @@ void Microkernel::pack_right(const Matrix& matrix, int64_t first, int64_t depth,
     for (int64_t across = 0; across * panel_columns < block.columns; ++across) {
       const Range columns = all_columns.piece(across, panel_columns);
       const Matrix part = matrix.part(rows, columns);
-      float* const start = packed + right_size(depth, columns.first);
+      float* const start = packed + b_size(depth, columns.first);
       if (uses_amx()) {
         alignas(64) float values[kStagedLines * kStagedDepth];
-        pack_right(load(part, values), first + rows.first, depth, start);
+        pack_b(load(part, values), first + rows.first, depth, start);
         continue;
       }
       const int64_t width = simd_->padded(columns.count), size = packed_depth(rows.count) * width;
@@ -180,10 +178,10 @@ void Microkernel::pack_right(const Matrix& matrix, int64_t first, int64_t depth,
   }
 }
 
-void Microkernel::set_right(const float* packed, int64_t depth, MicrokernelArgs& job) const {
+void Microkernel::set_b(const float* packed, int64_t depth, MicrokernelArgs& job) const {
   job.b = packed;
   job.b_depth = packed_depth(depth);
-  job.ldb = uses_amx() ? right_size(depth, Amx::kSide) : 0;
+  job.ldb = uses_amx() ? b_size(depth, Amx::kSide) : 0;
 }
 
 void Microkernel::multiply(const MicrokernelArgs& job) const {

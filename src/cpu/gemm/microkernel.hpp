@@ -41,7 +41,7 @@ struct Matrix {
 /// The size of a GEMM, for estimating its cost.
 struct Extent {
   int64_t m, n, k;
-  bool is_right_kept = false;  // B is packed once for many GEMMs, so packing it is not counted.
+  bool is_b_kept = false;  // B is packed once for many GEMMs, so packing it is not counted.
 };
 
 class Microkernel {
@@ -77,27 +77,27 @@ class Microkernel {
   double cycles(const Extent& extent) const;
 
   /// The sizes of packed A[rows, depth] and B[depth, columns], in floats. If `columns` is a
-  /// multiple of the panel width, `right_size` is also the offset of that column in a wider packed
+  /// multiple of the panel width, `b_size` is also the offset of that column in a wider packed
   /// B.
-  int64_t left_size(int64_t rows, int64_t depth) const;
-  int64_t right_size(int64_t depth, int64_t columns) const;
+  int64_t a_size(int64_t rows, int64_t depth) const;
+  int64_t b_size(int64_t depth, int64_t columns) const;
 
   /// The floats that `depth` elements along K take once packed, and a row stride for packed A that
   /// avoids cache set conflicts.
   int64_t packed_depth(int64_t depth) const;
-  int64_t left_pitch(int64_t depth) const;
+  int64_t a_pitch(int64_t depth) const;
 
   /// Copies `matrix` to `values` as contiguous row-major float32, with its rounding applied.
   Matrix load(const Matrix& matrix, float* values) const;
   /// Packs A into rows with stride `pitch`. Only for the AMX forms.
-  void pack_left(const Matrix& matrix, float* packed, int64_t pitch) const;
+  void pack_a(const Matrix& matrix, float* packed, int64_t pitch) const;
   /// Makes `matrix` the A of `job`, and packs it into `scratch` unless it can be read in place.
-  void set_left(const Matrix& matrix, float* scratch, MicrokernelArgs& job) const;
+  void set_a(const Matrix& matrix, float* scratch, MicrokernelArgs& job) const;
   /// Packs `matrix` as the rows from `first` on of a B with `depth` rows in all. `first` must be a
   /// multiple of KR.
-  void pack_right(const Matrix& matrix, int64_t first, int64_t depth, float* packed) const;
+  void pack_b(const Matrix& matrix, int64_t first, int64_t depth, float* packed) const;
   /// Makes a block that was packed with `depth` rows the B of `job`.
-  void set_right(const float* packed, int64_t depth, MicrokernelArgs& job) const;
+  void set_b(const float* packed, int64_t depth, MicrokernelArgs& job) const;
   void multiply(const MicrokernelArgs& job) const;
 
  private:
@@ -111,6 +111,6 @@ class Microkernel {
 };
 
 /// Whether both operands of a matmul or convolution are exactly representable in bf16.
-bool is_narrow_product(const ir::Launch& launch);
+bool has_bf16_operands(const ir::Launch& launch);
 
 }  // namespace onnxgrad::cpu

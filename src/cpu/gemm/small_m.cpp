@@ -7,7 +7,7 @@ namespace onnxgrad::cpu {
 namespace {
 
 // The largest KC, and the most columns in a task.
-constexpr int64_t kDeepest = 1536, kWidest = 2048, kMostCached = l2_floats();
+constexpr int64_t kDeepest = 1536, kWidest = 2048;
 
 bool has_gapless_rows(const ir::View& view) { return view.strides.back() == 1; }
 
@@ -32,7 +32,7 @@ class SmallMGemm : public Kernel {
     width_ = round_up(ceil_div(x.n, pieces), kMostLanes);
     // An odd number of cache lines, so that rows do not crowd into few sets.
     pitch_ = (k_splits_ > 1 ? round_up(x.n, kMostLanes) : width_) | kMostLanes;
-    left_ = {worker_bytes, x.m * std::min(x.k, kDeepest)};
+    packed_a_ = {worker_bytes, x.m * std::min(x.k, kDeepest)};
     if (k_splits_ > 1) {
       split_k_ = {shared_bytes, k_splits_, x.m * pitch_};
     } else {
@@ -75,13 +75,13 @@ class SmallMGemm : public Kernel {
   void multiply(const Frame& frame, int worker, int64_t batch, Range depth, Range columns,
                 float* sums) const {
     const GemmOperands& x = *operands_;
-    float* const left = left_.in(frame.scratch_of(worker));
+    float* const left = packed_a_.in(frame.scratch_of(worker));
     for (int64_t row = 0; row < x.m; ++row)
       std::fill_n(sums + row * pitch_, round_up(columns.count, kMostLanes), 0.0F);
     for (int64_t index = 0; index * kDeepest < depth.count; ++index) {
       const Range kc_block = depth.piece(index, kDeepest);
-      x.microkernel.load(x.left(frame, batch, {0, x.m}, kc_block, nullptr).matrix, left);
-      const Matrix b = x.right(frame, batch, 0).part(kc_block, columns);
+      x.microkernel.load(x.a_panel(frame, batch, {0, x.m}, kc_block, nullptr).matrix, left);
+      const Matrix b = x.b_rows(frame, batch, 0).part(kc_block, columns);
       const bool is_transposed = b.block.column_stride != 1;
       simd_.small_m_gemm({x.m, columns.count, kc_block.count, left, b.dtype, b.rounding, b.data,
                           is_transposed ? b.block.column_stride : b.block.row_stride, is_transposed,
@@ -100,7 +100,7 @@ class SmallMGemm : public Kernel {
   int workers_;
   int64_t k_splits_, width_, pitch_;  // `width_` is a task's columns, and `pitch_` C's row stride.
   SplitK split_k_;
-  Scratch<float> left_, sums_;
+  Scratch<float> packed_a_, sums_;
 };
 
 }  // namespace

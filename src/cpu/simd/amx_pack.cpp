@@ -208,8 +208,8 @@ void pack(DType dtype, const void* source, const Block& block, int terms, float*
 }
 
 void fill_amx_packing(Simd& simd) {
-  simd.amx.pack_left = pack<round_left<uint16_t>, round_left<float>, split_left>;
-  simd.amx.pack_right = pack<round_right<uint16_t>, round_right<float>, split_right>;
+  simd.amx.pack_a = pack<round_left<uint16_t>, round_left<float>, split_left>;
+  simd.amx.pack_b = pack<round_right<uint16_t>, round_right<float>, split_right>;
 }
 #else
 void fill_amx_packing(Simd& /*simd*/) {}

@@ -36,8 +36,8 @@ HWY_INLINE void load_rows(const void* source, const Block& block, float* values,
 }
 
 /// Loads a block whose rows are contiguous. Returns false if there is no vector code for the type.
-bool load_gapless(DType dtype, const void* source, const Block& block, float* values,
-                  int64_t pitch) {
+bool load_contiguous(DType dtype, const void* source, const Block& block, float* values,
+                     int64_t pitch) {
   if (dtype == DType::Float32) {
     load_rows<float>(source, block, values, pitch,
                      [](const float* at, int64_t count)
@@ -159,7 +159,7 @@ void load_spaced(DType dtype, const void* source, int64_t stride, int64_t count,
     size == 2 ? close_gaps(static_cast<const uint16_t*>(start), stride, length, stored)
               : close_gaps(static_cast<const uint8_t*>(start), stride, length,
                            reinterpret_cast<uint8_t*>(stored));
-    if (!load_gapless(dtype, stored, {1, length, 0, 1}, values + done, 0))
+    if (!load_contiguous(dtype, stored, {1, length, 0, 1}, values + done, 0))
       load_elements(dtype, stored, 1, length, values + done);
   }
 }
@@ -168,7 +168,7 @@ void load_block(DType dtype, const void* source, const Block& block, float* valu
   // With few rows, most of each square that is transposed would be padding.
   const bool is_flat = 4 * block.rows <= kLanes && block.columns >= kLanes;
   if (block.column_stride == 1 || block.columns == 1) {
-    if (load_gapless(dtype, source, block, values, pitch)) return;
+    if (load_contiguous(dtype, source, block, values, pitch)) return;
   } else if (block.row_stride == 1 && block.rows > 1 && !is_flat &&
              (block.column_stride != 0 ||
               (block.columns <= 4 && pitch == block.columns && dtype == DType::Float32))) {
@@ -184,7 +184,7 @@ void load_block(DType dtype, const void* source, const Block& block, float* valu
     float element = 0;
     if (dtype == DType::Float32) {
       element = *static_cast<const float*>(start);
-    } else if (!load_gapless(dtype, start, {1, 1, 0, 1}, &element, 0)) {
+    } else if (!load_contiguous(dtype, start, {1, 1, 0, 1}, &element, 0)) {
       load_elements(dtype, start, 1, 1, &element);
     }
     each_vector(block.columns, [&](int64_t i, int64_t count)

@@ -84,8 +84,8 @@ HWY_INLINE void each_result(const DepthwiseRow& pass, const Piece& piece, const 
 
 /// Calls `visit(row_tap, offset of its weights)` for each tap of the pass.
 template <int kRowTaps, class Visit>
-HWY_INLINE void each_tooth(const DepthwiseLines& job, const DepthwiseRow& pass, const Piece& piece,
-                           const SourceLine& line, const Visit& visit) {
+HWY_INLINE void each_row_tap(const DepthwiseLines& job, const DepthwiseRow& pass,
+                             const Piece& piece, const SourceLine& line, const Visit& visit) {
   int64_t offset = (line.first_tap + pass.first_tap) * job.tap_pitch + piece.channel;
   unrolled<kRowTaps>([&](auto i) ONNXGRAD_LAMBDA {
     visit(i, std::exchange(offset, offset + pass.tap_step * job.tap_pitch));
@@ -94,8 +94,8 @@ HWY_INLINE void each_tooth(const DepthwiseLines& job, const DepthwiseRow& pass, 
 
 /// result[p] (+)= sum over lines and taps t of weights[t] * x[p + t], for each channel.
 template <int kRowTaps>
-HWY_NOINLINE void weigh_with(const DepthwiseLines job, const DepthwiseRow pass,
-                             const float* weights, float* result) {
+HWY_NOINLINE void forward_pass(const DepthwiseLines job, const DepthwiseRow pass,
+                               const float* weights, float* result) {
   each_piece(job, pass, [&](const Piece piece) ONNXGRAD_LAMBDA {
     Vector sums[kPositions];
     unrolled<kPositions>([&](auto i) ONNXGRAD_LAMBDA { sums[i] = splat(0); });
@@ -106,7 +106,7 @@ HWY_NOINLINE void weigh_with(const DepthwiseLines job, const DepthwiseRow pass,
     }
     for (const SourceLine& line : job.lines) {
       Vector own[kRowTaps];
-      each_tooth<kRowTaps>(job, pass, piece, line, [&](auto i, int64_t at) ONNXGRAD_LAMBDA {
+      each_row_tap<kRowTaps>(job, pass, piece, line, [&](auto i, int64_t at) ONNXGRAD_LAMBDA {
         own[i] = load(weights + at, piece.lanes);
       });
       each_seen<kRowTaps>(pass, piece, line.values,
@@ -122,8 +122,8 @@ HWY_NOINLINE void weigh_with(const DepthwiseLines job, const DepthwiseRow pass,
 
 /// totals[t] += sum over positions p of gradient[p] * x[p + t], for each line and channel.
 template <int kRowTaps>
-HWY_NOINLINE void correlate_with(const DepthwiseLines job, const DepthwiseRow pass,
-                                 const float* gradient, float* totals) {
+HWY_NOINLINE void weight_gradient_pass(const DepthwiseLines job, const DepthwiseRow pass,
+                                       const float* gradient, float* totals) {
   each_piece(job, pass, [&](const Piece piece) ONNXGRAD_LAMBDA {
     Vector factors[kPositions];
     unrolled<kPositions>([&](auto i) ONNXGRAD_LAMBDA { factors[i] = splat(0); });
@@ -137,7 +137,7 @@ HWY_NOINLINE void correlate_with(const DepthwiseLines job, const DepthwiseRow pa
                           [&](auto position, auto row_tap, Vector seen) ONNXGRAD_LAMBDA {
                             multiply_add(seen, factors[position], sums[row_tap]);
                           });
-      each_tooth<kRowTaps>(job, pass, piece, line, [&](auto i, int64_t at) ONNXGRAD_LAMBDA {
+      each_row_tap<kRowTaps>(job, pass, piece, line, [&](auto i, int64_t at) ONNXGRAD_LAMBDA {
         store(hn::Add(sums[i], load(totals + at, piece.lanes)), totals + at, piece.lanes);
       });
     }
@@ -156,13 +156,13 @@ HWY_INLINE void with_row_taps(const DepthwiseRow& pass, const Visit& visit) {
 void depthwise(const DepthwiseLines& job, const DepthwiseRow& pass, const float* weights,
                float* result) {
   with_row_taps(pass, [&](auto row_taps)
-                          ONNXGRAD_LAMBDA { weigh_with<row_taps>(job, pass, weights, result); });
+                          ONNXGRAD_LAMBDA { forward_pass<row_taps>(job, pass, weights, result); });
 }
 
 void depthwise_weight_gradient(const DepthwiseLines& job, const DepthwiseRow& pass,
                                const float* gradient, float* totals) {
   with_row_taps(pass, [&](auto row_taps) ONNXGRAD_LAMBDA {
-    correlate_with<row_taps>(job, pass, gradient, totals);
+    weight_gradient_pass<row_taps>(job, pass, gradient, totals);
   });
 }
 

@@ -73,7 +73,7 @@ HWY_INLINE void put([[maybe_unused]] bool narrows, Vector first, Vector second, 
 /// Turns scores into probabilities P, and applies dropout. The backward pass also computes the
 /// score gradient, scale * P * (dP - sum(P * dP)), where dP is the incoming gradient after dropout.
 template <bool kBackward, bool kDrops>
-void share_out(const Scores& given, const float* largest) {
+void normalize(const Scores& given, const float* largest) {
   const Scores job = given;
   const Vector boost = splat(1 / (1 - job.ratio));
   const auto dropped = [&](Vector x, const float* drawn) ONNXGRAD_LAMBDA {
@@ -107,21 +107,25 @@ void share_out(const Scores& given, const float* largest) {
     }
     const float *visible = job.visible[row], *drawn = job.drawn[row];
     const Vector inverse = splat(inverses[row]), mean = splat(means[row]);
-    const auto finish = [&](int64_t i, int64_t lanes, Vector& kept, Vector& slope) ONNXGRAD_LAMBDA {
-      const Vector share = times(load(probabilities + i), inverse);
-      kept = dropped(share, drawn + i);
+    const auto finish = [&](int64_t i, int64_t lanes, Vector& kept,
+                            Vector& score_gradient) ONNXGRAD_LAMBDA {
+      const Vector probability = times(load(probabilities + i), inverse);
+      kept = dropped(probability, drawn + i);
       if (!kBackward) return;
-      slope = times(minus(dropped(load(score_gradients + i), drawn + i), mean), share);
-      if (for_bias != nullptr) store(slope, for_bias + i, lanes);
-      slope = times(slope, splat(job.scale));
-      if (visible != nullptr) slope = hn::IfThenZeroElse(is_hidden(visible + i, lanes), slope);
+      score_gradient =
+          times(minus(dropped(load(score_gradients + i), drawn + i), mean), probability);
+      if (for_bias != nullptr) store(score_gradient, for_bias + i, lanes);
+      score_gradient = times(score_gradient, splat(job.scale));
+      if (visible != nullptr)
+        score_gradient = hn::IfThenZeroElse(is_hidden(visible + i, lanes), score_gradient);
     };
     each_vector<2 * kLanes>(job.keys, [&](int64_t i, int64_t count) ONNXGRAD_LAMBDA {
-      Vector kept[2]{splat(0), splat(0)}, slope[2]{splat(0), splat(0)};
-      finish(i, std::min(count, kLanes), kept[0], slope[0]);
-      if (count > kLanes) finish(i + kLanes, count - kLanes, kept[1], slope[1]);
+      Vector kept[2]{splat(0), splat(0)}, score_gradient[2]{splat(0), splat(0)};
+      finish(i, std::min(count, kLanes), kept[0], score_gradient[0]);
+      if (count > kLanes) finish(i + kLanes, count - kLanes, kept[1], score_gradient[1]);
       put(job.narrows, kept[0], kept[1], probabilities, i, count);
-      if (kBackward) put(job.narrows, slope[0], slope[1], score_gradients, i, count);
+      if (kBackward)
+        put(job.narrows, score_gradient[0], score_gradient[1], score_gradients, i, count);
     });
   }
 }
@@ -129,14 +133,14 @@ void share_out(const Scores& given, const float* largest) {
 void masked_softmax(const Scores& job) {
   constexpr std::array kFinishers{finish_scores<false, false>, finish_scores<false, true>,
                                   finish_scores<true, false>, finish_scores<true, true>};
-  constexpr std::array kSharers{share_out<false, false>, share_out<false, true>,
-                                share_out<true, false>, share_out<true, true>};
+  constexpr std::array kNormalizers{normalize<false, false>, normalize<false, true>,
+                                    normalize<true, false>, normalize<true, true>};
   const auto kind = [](const auto& high, const auto& low) {
     return (high.first != nullptr ? 2 : 0) + (low.first != nullptr ? 1 : 0);
   };
   float largest[Scores::kMostRows];
   kFinishers[kind(job.visible, job.bias)](job, largest);
-  kSharers[kind(job.score_gradients, job.drawn)](job, largest);
+  kNormalizers[kind(job.score_gradients, job.drawn)](job, largest);
 }
 
 void fill_masked_softmax(Simd& simd) {

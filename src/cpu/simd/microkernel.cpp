@@ -40,14 +40,14 @@ HWY_INLINE void multiply_add_once(const float& a, Vector b, Vector& sum) {
 
 /// How a tile addresses its operands. Strided takes any strides. Gapless is the fast path, where A
 /// is contiguous along K and B's rows follow each other. Placed reads A through `a_places`.
-enum class Walk : uint8_t { Strided, Gapless, Placed };
+enum class Walk : uint8_t { Strided, Contiguous, Placed };
 
 /// Computes kRowCount rows by kVectors vectors of C. A tile that is wider than kVectorsAtOnce spans
 /// several packed panels of B.
 template <bool kPairs, int kRowCount, int kVectors, Walk kWalk>
 HWY_NOINLINE void multiply_tile(const MicrokernelArgs& job, int64_t first_row, const float* b,
                                 float* c, const Requests& requests) {
-  constexpr bool kGapless = kWalk == Walk::Gapless, kPlaced = kWalk == Walk::Placed;
+  constexpr bool kGapless = kWalk == Walk::Contiguous, kPlaced = kWalk == Walk::Placed;
   const int64_t depth_stride = kWalk == Walk::Strided ? job.a_depth_stride : 1;
   const int64_t ldb = kGapless || job.ldb == 0 ? std::min(kVectors * kLanes, kPanel) : job.ldb;
   const int64_t panel_size = kPanel * std::max(job.k, job.b_depth);
@@ -72,7 +72,7 @@ HWY_NOINLINE void multiply_tile(const MicrokernelArgs& job, int64_t first_row, c
   };
   each_sum([](Vector& sum, float* target) ONNXGRAD_LAMBDA {
     sum = splat(0);
-    Prefetcher::fetch(reinterpret_cast<uintptr_t>(target), Prefetcher::Alone);
+    Prefetcher::fetch(reinterpret_cast<uintptr_t>(target), Prefetcher::ToL1Exclusive);
   });
   const auto step = [&]() ONNXGRAD_LAMBDA {
     const int64_t at = kPlaced ? depths[along_a] : along_a;
@@ -160,8 +160,8 @@ void multiply(const MicrokernelArgs& job) {
       // Use wider tiles: with fewer than eight accumulators, each FMA would wait for an earlier
       // one.
       for (const int64_t width = 8 / rows * kLanes; column + width <= job.n; column += width) {
-        call(rows == 1 ? multiply_tile<kPairs, 1, 8, Walk::Gapless>
-                       : multiply_tile<kPairs, 2, 4, Walk::Gapless>);
+        call(rows == 1 ? multiply_tile<kPairs, 1, 8, Walk::Contiguous>
+                       : multiply_tile<kPairs, 2, 4, Walk::Contiguous>);
       }
     }
     for (; column < job.n; column += kPanel) {
@@ -178,13 +178,13 @@ void multiply(const MicrokernelArgs& job) {
       const int64_t last_vector = (std::min(job.n - column, kPanel) - 1) / kLanes;
       const size_t kind = (rows - 1) * kVectorsAtOnce + last_vector;
       kind + 1 == tiles.size() && is_gapless
-          ? call(multiply_tile<kPairs, kRowsAtOnce, kVectorsAtOnce, Walk::Gapless>)
+          ? call(multiply_tile<kPairs, kRowsAtOnce, kVectorsAtOnce, Walk::Contiguous>)
           : call(tiles[kind]);
     }
   }
 }
 
-double multiply_in_registers(int64_t rounds) {
+double run_peak_fma(int64_t rounds) {
   constexpr int kCount = 12;
   volatile float unknown = 0.5F;
   const Vector factor = splat(unknown);
@@ -201,7 +201,7 @@ double multiply_in_registers(int64_t rounds) {
 }
 
 void fill_multiply(Simd& simd) {
-  simd.multiply_in_registers = multiply_in_registers;
+  simd.run_peak_fma = run_peak_fma;
   simd.lanes = kLanes;
   simd.panel_columns = kPanel;
   simd.multiply = multiply<false>;

@@ -38,7 +38,7 @@ using Accumulate = void (*)(void* totals, const void* values, const Block& block
 
 /// Offset tables for indirect addressing: A[i, k] is at a[rows[i] + depths[k]]. A convolution uses
 /// them to read its patches without im2col. They are null if A has plain strides.
-struct Places {
+struct OffsetTables {
   const int32_t *rows = nullptr, *depths = nullptr;
 };
 
@@ -57,7 +57,7 @@ struct MicrokernelArgs {
   bool accumulate;
   Prefetcher* prefetcher = nullptr;  // Its prefetches are spread over the whole GEMM.
   // Replaces A's strides. AMX takes only `depths`, with one entry for each K step of 32.
-  Places a_places{};
+  OffsetTables a_places{};
   // The K with which B's panels were packed, if that is larger than `k`.
   int64_t b_depth = 0;
 };
@@ -87,9 +87,9 @@ struct Amx {
                         int64_t pitch);
 
   // Packs A[M, K] into rows that are `pitch` apart. It may write M rounded up to 16 rows.
-  Pack pack_left;
+  Pack pack_a;
   // Packs B[K, N] into panels of 16 columns that are `pitch` apart.
-  Pack pack_right;
+  Pack pack_b;
   void (*multiply)(const MicrokernelArgs&, int terms);  // Null without AMX.
 };
 
@@ -234,7 +234,7 @@ struct Simd {
   void (*load_pairs)(DType, const void* source, const Block&, float* pairs, int64_t pitch);
   void (*small_m_gemm)(const SmallMArgs&);
   /// Measures peak throughput: runs FMAs that touch no memory, and returns the number of FLOPs.
-  double (*multiply_in_registers)(int64_t rounds);
+  double (*run_peak_fma)(int64_t rounds);
   Amx amx;
   std::array<WinogradTransforms, 2> winograd;  // F(4, 3) and F(4x4, 3x3).
 

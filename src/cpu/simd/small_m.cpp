@@ -36,7 +36,8 @@ struct Reader {
 /// Prefetches the element `distance` after `line` into the L2 cache.
 template <class Stored>
 HWY_INLINE void ask_for(const Stored* line, int64_t distance) {
-  Prefetcher::fetch(reinterpret_cast<uintptr_t>(line) + distance * sizeof(Stored), Prefetcher::Far);
+  Prefetcher::fetch(reinterpret_cast<uintptr_t>(line) + distance * sizeof(Stored),
+                    Prefetcher::ToL2);
 }
 
 /// Adds the contribution of kLines rows of B, from k = `first` on. A few vectors of each stay in

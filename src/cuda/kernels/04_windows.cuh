@@ -3,7 +3,7 @@
 
 /// A window's geometry, always on three spatial axes. A transposed sweep, for data gradients, reads
 /// the window's output and writes its input.
-struct Sweep {
+struct WindowGeometry {
   Index kernel[3], stride[3], dilation[3], pad[3];
   bool is_transposed;
   Index source[3];
@@ -72,9 +72,9 @@ struct Sweep {
 };
 
 template <int kCount, class X>
-DEVICE Pack<float, kCount> sum_pool(const Sweep& sweep, Index first, X x) {
+DEVICE Pack<float, kCount> sum_pool(const WindowGeometry& sweep, Index first, X x) {
   Pack<float, kCount> total{};
-  sweep.each(first, [&](Sweep::Reach at, Index channel) {
+  sweep.each(first, [&](WindowGeometry::Reach at, Index channel) {
     const auto seen = sweep.read<kCount>(x, at, channel);
     UNROLLED(j, kCount) total.at[j] += seen.at[j];
   });
@@ -82,12 +82,12 @@ DEVICE Pack<float, kCount> sum_pool(const Sweep& sweep, Index first, X x) {
 }
 
 template <int kCount, class X, class Taps>
-DEVICE Pack<float, kCount> max_pool(const Sweep& sweep, Index first, X x, Taps winners) {
+DEVICE Pack<float, kCount> max_pool(const WindowGeometry& sweep, Index first, X x, Taps winners) {
   Pack<float, kCount> best;
   int taps[kCount];
   UNROLLED(j, kCount) best.at[j] = -INFINITE, taps[j] = 0;
   bool is_first = true;
-  sweep.each(first, [&](Sweep::Reach at, Index channel) {
+  sweep.each(first, [&](WindowGeometry::Reach at, Index channel) {
     const auto seen = sweep.read<kCount>(x, at, channel);
     UNROLLED(j, kCount) {
       const bool wins =
@@ -104,10 +104,10 @@ DEVICE Pack<float, kCount> max_pool(const Sweep& sweep, Index first, X x, Taps w
 }
 
 template <int kCount, class X, class Taps>
-DEVICE Pack<float, kCount> max_pool_gradient(const Sweep& sweep, Index first, X gradient,
+DEVICE Pack<float, kCount> max_pool_gradient(const WindowGeometry& sweep, Index first, X gradient,
                                              Taps winners) {
   Pack<float, kCount> total{};
-  sweep.each(first, [&](Sweep::Reach at, Index channel) {
+  sweep.each(first, [&](WindowGeometry::Reach at, Index channel) {
     const auto seen = sweep.read<kCount>(gradient, at, channel);
     const auto taps = sweep.read<kCount>(winners, at, channel);
     UNROLLED(j, kCount) total.at[j] += int(taps.at[j]) == int(at.tap) ? seen.at[j] : 0.0F;
@@ -117,9 +117,9 @@ DEVICE Pack<float, kCount> max_pool_gradient(const Sweep& sweep, Index first, X 
 
 /// Depthwise convolution, or its data gradient if the sweep is transposed.
 template <int kCount, class X, class Weight>
-DEVICE Pack<float, kCount> depthwise(const Sweep& sweep, Index first, X x, Weight weight) {
+DEVICE Pack<float, kCount> depthwise(const WindowGeometry& sweep, Index first, X x, Weight weight) {
   Pack<float, kCount> total{};
-  sweep.each(first, [&](Sweep::Reach at, Index channel) {
+  sweep.each(first, [&](WindowGeometry::Reach at, Index channel) {
     const auto seen = sweep.read<kCount>(x, at, channel);
     const auto factors = sweep.read<kCount>(weight, {at.tap, 0, at.is_inside}, channel);
     UNROLLED(j, kCount) total.at[j] = fmaf(seen.at[j], factors.at[j], total.at[j]);
@@ -129,7 +129,7 @@ DEVICE Pack<float, kCount> depthwise(const Sweep& sweep, Index first, X x, Weigh
 
 /// The source elements that the result's elements read through one tap.
 template <int kCount, class X>
-DEVICE Pack<float, kCount> shifted(const Sweep& sweep, Index first, X x, Index tap) {
+DEVICE Pack<float, kCount> shifted(const WindowGeometry& sweep, Index first, X x, Index tap) {
   const Index channel = sweep.channels.split(first);
   return sweep.read<kCount>(x, sweep.reach(first, tap), channel);
 }
@@ -141,11 +141,12 @@ struct Groups {
 
 /// Direct convolution, or its data gradient if the sweep is transposed.
 template <int kCount, class X, class Weight>
-DEVICE Pack<float, 1> convolve(const Sweep& sweep, Index index, X x, Weight weight, Groups groups) {
+DEVICE Pack<float, 1> convolve(const WindowGeometry& sweep, Index index, X x, Weight weight,
+                               Groups groups) {
   const Index depth = sweep.is_transposed ? groups.filters : groups.channels;
   const Index filters = groups.count * groups.filters;
   float total = 0;
-  sweep.each(index, [&](Sweep::Reach at, Index own) {
+  sweep.each(index, [&](WindowGeometry::Reach at, Index own) {
     const Index group = own / (sweep.is_transposed ? groups.channels : groups.filters);
     float part = 0;
 #pragma unroll 1
@@ -163,11 +164,12 @@ DEVICE Pack<float, 1> convolve(const Sweep& sweep, Index index, X x, Weight weig
 /// One term of the weight gradient, which the caller sums. `index` runs over [output pixels, taps,
 /// channels of a group, filters].
 template <int kCount, class X, class Y>
-DEVICE Pack<float, 1> correlate(const Sweep& sweep, Index index, X x, Y gradient, Groups groups) {
+DEVICE Pack<float, 1> correlate(const WindowGeometry& sweep, Index index, X x, Y gradient,
+                                Groups groups) {
   const Index filter = sweep.channels.split(index);
   const Index channel = index % groups.channels, tap = index / groups.channels % sweep.taps();
   const Index own = index / groups.channels / sweep.taps();
-  const Sweep::Reach at = sweep.reach(own, tap);
+  const WindowGeometry::Reach at = sweep.reach(own, tap);
   // The pixel is always one of the image's. With a branch here, NVRTC 13.0 may never finish.
   const Index place = (at.pixel * groups.count + filter / groups.filters) * groups.channels;
   const float term = x[place + channel] * gradient[own * sweep.channels.size + filter];
@@ -177,13 +179,13 @@ DEVICE Pack<float, 1> correlate(const Sweep& sweep, Index index, X x, Y gradient
 /// im2col: elements of the matrix [output pixels, taps * channels], whose rows are padded with
 /// zeros up to `pitch`. The sweep has the source's channels.
 template <int kCount, class X>
-DEVICE Pack<float, kCount> patches(const Sweep& sweep, Index first, X x, Divisor pitch) {
+DEVICE Pack<float, kCount> patches(const WindowGeometry& sweep, Index first, X x, Divisor pitch) {
   const Index column = pitch.split(first);
   Pack<float, kCount> all;
   UNROLLED(j, kCount) {
     Index tap = column + j;
     const Index channel = sweep.channels.split(tap);
-    Sweep::Reach at = sweep.reach(first, tap);
+    WindowGeometry::Reach at = sweep.reach(first, tap);
     at.is_inside &= tap < sweep.taps();
     all.at[j] = sweep.read<1>(x, at, channel).at[0];
   }

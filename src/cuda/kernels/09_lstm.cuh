@@ -103,10 +103,10 @@ DEVICE void lstm(Sequences all, X given, R matrix, H first_hidden, C first_cell,
   if (is_live) last_cell.set(sequence * size + unit, cell);
 }
 
-template <int kSize, int kRows, class Gates, class R, class Cells, class C, class Arriving,
+template <int kSize, int kRows, class Gates, class R, class Cells, class C, class OutputGradient,
           class Last, class Y, class DH, class DC>
 DEVICE void lstm_gradient(Sequences all, Gates gates, R matrix, Cells cells, C first_cell,
-                          Arriving arriving, Last for_last_cell, Y result, DH for_hidden,
+                          OutputGradient arriving, Last for_last_cell, Y result, DH for_hidden,
                           DC for_cell) {
   const int first_unit = threadIdx.x / 8 * 4, unit = first_unit + threadIdx.x % 4,
             row = threadIdx.x / 4 % 2;

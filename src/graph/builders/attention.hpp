@@ -13,9 +13,18 @@ struct AttentionInputs {
   Scoring scoring;
 };
 
-/// The operand indices of Attention, where Contents is V. AttentionGrad has one more, Arriving,
-/// which is the gradient of the output.
-enum AttentionOperand : uint8_t { Query, Key, Contents, Visible, Bias, RandomKey, Ratio, Arriving };
+/// The operand indices of Attention, where ValueHeads is V. AttentionGrad has one more,
+/// OutputGradient, which is the gradient of the output.
+enum AttentionOperand : uint8_t {
+  Query,
+  Key,
+  ValueHeads,
+  Visible,
+  Bias,
+  RandomKey,
+  Ratio,
+  OutputGradient
+};
 
 /// The index of AttentionGrad's optional result after dQ, dK and dV. It is float32, and as large as
 /// the scores.

@@ -41,18 +41,19 @@ FirstLayers layers_reading(const GraphProto& graph, const std::string& input) {
     const bool keeps_columns =
         node.is("Identity") || node.is("Flatten") || is_scaling_node(node) ||
         (node.is("Cast") && is_float(static_cast<DType>(integer_of(node, "to"))));
-    const bool is_product = is_first && contains(kProducts, node.op_type);
+    const bool is_matmul_or_conv = is_first && contains(kProducts, node.op_type);
     const bool is_residual = node.is("Add") && std::ranges::none_of(node.inputs, [&](auto& name) {
                                return wiring.is_constant(name);
                              });
     if (keeps_columns || (node.is_standard() && contains(kMoves, node.op_type))) {
       same.insert(node.outputs.begin(), node.outputs.end());
-    } else if (is_product || is_residual || (is_first && contains(kOtherLayers, node.op_type))) {
+    } else if (is_matmul_or_conv || is_residual ||
+               (is_first && contains(kOtherLayers, node.op_type))) {
       layers.nodes.push_back(&node);
     } else {
       return {};
     }
-    layers.are_direct = layers.are_direct && (keeps_columns || is_product);
+    layers.are_direct = layers.are_direct && (keeps_columns || is_matmul_or_conv);
     is_transposed = is_transposed || node.is("Transpose");
     layers.has_channels_first = layers.has_channels_first || (node.is("Conv") && !is_transposed);
   }

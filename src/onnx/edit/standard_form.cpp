@@ -64,7 +64,7 @@ class Standardizer : public NodeWriter {
     const DType first = type_of(node.inputs, 0);
     if (node.is_standard() && is_float8(first)) {
       if (contains(std::array{"Conv", "ConvTranspose", "MatMul"}, node.op_type))
-        return scaled_product_form(node.op_type);
+        return scaled_fp8_form(node.op_type);
       // Few data-movement operators accept FP8 in opset 19. All accept float16, which holds every
       // FP8 value exactly.
       if (contains(std::array{"Concat", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice",

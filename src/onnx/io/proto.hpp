@@ -99,7 +99,8 @@ std::string serialize_model(const ModelProto& model);
 void write_model(const ModelProto& model, const std::filesystem::path& path);
 /// Fails if `path` is one of the model's files. `what` names the output in the error message, as in
 /// "the checkpoint".
-void keep_off_files(const ModelProto& model, const std::filesystem::path& path, const char* what);
+void refuse_overwriting_model(const ModelProto& model, const std::filesystem::path& path,
+                              const char* what);
 /// Refuses a path that `write_model` must not, or cannot, write.
 void check_model_path(const ModelProto& model, const std::filesystem::path& path);
 

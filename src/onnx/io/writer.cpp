@@ -221,7 +221,7 @@ std::string serialize_model(const ModelProto& model) {
   return bytes;
 }
 
-void keep_off_files(const ModelProto& model, const fs::path& path, const char* what) {
+void refuse_overwriting_model(const ModelProto& model, const fs::path& path, const char* what) {
   for (const fs::path& file : model.files) {
     if (is_same_file(file, path))
       fail("{}: {} would replace the model{}", path.string(), what,
@@ -230,7 +230,7 @@ void keep_off_files(const ModelProto& model, const fs::path& path, const char* w
 }
 
 void check_model_path(const ModelProto& model, const fs::path& path) {
-  if (!is_the_input(model, path)) keep_off_files(model, path, "the output");
+  if (!is_the_input(model, path)) refuse_overwriting_model(model, path, "the output");
   const AtomicFile trial(path, link_rule(model, path));
 }
 

@@ -27,10 +27,10 @@ std::optional<int64_t> Lowering::padding_row(const std::string& table) const {
 }
 
 double Lowering::momentum_for(double written) const {
-  if (!mends_norms()) return written;
+  if (!adjusts_batch_norms()) return written;
   // Old exporters write 1 for a norm in inference mode, under which the statistics would never
   // move.
-  return std::min(written < 1 ? written : 0.9F, options_.most_momentum);
+  return std::min(written < 1 ? written : 0.9F, options_.max_momentum);
 }
 
 void Lowering::enter(const GraphProto& graph) {

@@ -28,11 +28,11 @@ struct LoweringOptions {
   std::function<void(ir::Value)> watch{};
   /// In training, an upper bound on batch norm's momentum, the fraction of a running statistic that
   /// a step keeps.
-  double most_momentum = 1;
+  double max_momentum = 1;
   /// In training, whether batch norms may depart from the file to keep their statistics sound: the
   /// momentum is limited, and a norm that sees one value for each channel uses its running
   /// statistics.
-  bool mends_norms = true;
+  bool adjusts_batch_norms = true;
 };
 
 using NamedValues = std::vector<std::pair<std::string, ir::Value>>;
@@ -65,7 +65,9 @@ class Lowering {
   Mode mode() const { return options_.mode; }
   /// What a BatchNormalization uses in place of the momentum in the file.
   double momentum_for(double written) const;
-  bool mends_norms() const { return options_.mode == Mode::Training && options_.mends_norms; }
+  bool adjusts_batch_norms() const {
+    return options_.mode == Mode::Training && options_.adjusts_batch_norms;
+  }
   const ConvOptions& conv_options() const { return options_.conv; }
 
  private:

@@ -58,7 +58,9 @@ std::optional<Shape> Rebatching::reshaped(const NodeProto& node, ir::Value input
 bool Rebatching::mixes_samples(const NodeProto& node, ir::Value input) const {
   // These operators can mix samples without that showing in the shapes, so check their axis.
   const bool softens = node.is("Softmax") || node.is("LogSoftmax") || node.is("Hardmax");
-  const bool spans = node.is("LayerNormalization") || node.is("RMSNormalization");
+  // Before opset 13, a softmax is over all axes from `axis` on, which is 1 by default.
+  const bool is_old_softmax = softens && node.opset < 13;
+  const bool spans = is_old_softmax || node.is("LayerNormalization") || node.is("RMSNormalization");
   const bool joins = node.is("Concat") || node.is("Split");
   const std::optional<int> samples = batch_axis(node.inputs[0], input);
   if (!samples) return false;
@@ -66,7 +68,8 @@ bool Rebatching::mixes_samples(const NodeProto& node, ir::Value input) const {
   if (!softens && !spans && !joins) return false;
   const Attribute* attribute = node.find("axis");
   const bool given = attribute != nullptr && !attribute->integers.empty();
-  const int axis = normalize_axis(given ? attribute->integers[0] : joins ? 0 : -1, input.rank());
+  const int64_t fallback = joins ? 0 : is_old_softmax ? 1 : -1;
+  const int axis = normalize_axis(given ? attribute->integers[0] : fallback, input.rank());
   return spans ? axis <= *samples : axis == *samples;
 }
 

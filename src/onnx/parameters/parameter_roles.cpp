@@ -15,10 +15,10 @@ enum class Source : uint8_t {
   Input,  // A graph input that has at most been moved and rescaled.
   /// A matmul or convolution with a constant operand.
   Product,
-  Moment,      // Arithmetic on means.
-  Deviation,   // The square root of a Moment.
-  Normalized,  // A quotient by a Deviation, or a multiple of such a quotient.
-  Shares,      // The probabilities of a softmax.
+  Moment,         // Arithmetic on means.
+  Deviation,      // The square root of a Moment.
+  Normalized,     // A quotient by a Deviation, or a multiple of such a quotient.
+  Probabilities,  // The probabilities of a softmax.
   Other
 };
 
@@ -27,7 +27,7 @@ bool is_arithmetic(const NodeProto& node) {
          (node.is("Add") || node.is("Sub") || node.is("Mul") || node.is("Div"));
 }
 
-bool is_product(const NodeProto& node) {
+bool is_matmul_or_conv(const NodeProto& node) {
   return node.is("MatMul") || node.is("Gemm") || node.is("Conv") || node.is("ConvTranspose");
 }
 
@@ -62,7 +62,7 @@ class Analysis {
       return std::ranges::count(node.inputs, source,
                                 [&](const auto& name) { return sources_[name]; });
     };
-    if (node.is("Softmax")) return Source::Shares;
+    if (node.is("Softmax")) return Source::Probabilities;
     if (node.is("ReduceMean")) return Source::Moment;
     if (node.is("Sqrt") && count(Source::Moment) > 0) return Source::Deviation;
     const bool divides = (node.is("Div") || node.is("Reciprocal")) && !node.inputs.empty();
@@ -82,7 +82,7 @@ class Analysis {
         node.inputs, [&](const std::string& name) { return sources_[name] != Source::Constant; });
     return role_of(node, 0) == Role::Moved || node.is("Pad") || node.is("Neg") ||
            node.is("Gather") ||
-           (variables == 1 && (is_product(node) || node.is("Mul") || node.is("Div")));
+           (variables == 1 && (is_matmul_or_conv(node) || node.is("Mul") || node.is("Div")));
   }
 
   /// Marks the values that hold quantized integers, and the scale that DynamicQuantizeLinear
@@ -120,7 +120,7 @@ class Analysis {
         const bool keeps = role == Role::Moved || (is_arithmetic(node) && own == Source::Input);
         source = keeps && source == Source::Constant ? own : Source::Other;
       }
-      if (is_product(node)) {
+      if (is_matmul_or_conv(node)) {
         const auto is_constant = [&](const std::string& name) {
           return sources_[name] == Source::Constant;
         };
@@ -169,10 +169,10 @@ class Analysis {
   static void inherit(Use& use, const Use& from) {
     for (bool Use::*flag :
          {&Use::is_read, &Use::has_gradient, &Use::as_weight, &Use::as_affine, &Use::as_bias,
-          &Use::in_spelled_norm, &Use::as_canvas, &Use::weighs_shares, &Use::as_divisor_or_offset,
-          &Use::as_placeholder, &Use::feeds_layer, &Use::after_input, &Use::as_quantization_scale,
-          &Use::as_table, &Use::as_matrix, &Use::in_front_end, &Use::bypasses_magnitude,
-          &Use::bypasses_sum}) {
+          &Use::in_spelled_norm, &Use::as_scatter_base, &Use::weights_softmax_output,
+          &Use::as_divisor_or_offset, &Use::as_placeholder, &Use::feeds_layer, &Use::after_input,
+          &Use::as_quantization_scale, &Use::as_table, &Use::as_matrix, &Use::as_spectrogram_filter,
+          &Use::bypasses_magnitude, &Use::bypasses_sum}) {
       use.*flag |= from.*flag;
     }
     use.readers.insert(use.readers.end(), from.readers.begin(), from.readers.end());
@@ -215,12 +215,13 @@ class Analysis {
         is_arithmetic(node) && !node.is("Add") && quantized_.contains(node.inputs[1 - index]);
     use.as_table |= index == 0 && node.is("Gather");
     use.as_matrix |= index == 1 && (node.is("MatMul") || node.is("Gemm"));
-    use.in_front_end |=
-        is_product(node) && !result.bypasses_magnitude && linear_.contains(node.outputs[0]);
+    use.as_spectrogram_filter |=
+        is_matmul_or_conv(node) && !result.bypasses_magnitude && linear_.contains(node.outputs[0]);
     use.as_bias |= node.is("Add") && other == Source::Product;
     use.in_spelled_norm |= (node.is("Mul") || node.is("Add")) && other == Source::Normalized;
-    use.weighs_shares |= role == Role::Weight && sources_[node.inputs[0]] == Source::Shares;
-    use.as_canvas |= index == 0 && node.op_type.starts_with("Scatter");
+    use.weights_softmax_output |=
+        role == Role::Weight && sources_[node.inputs[0]] == Source::Probabilities;
+    use.as_scatter_base |= index == 0 && node.op_type.starts_with("Scatter");
     use.as_divisor_or_offset |= index == 1 && (node.is("Div") || node.is("Sub") || node.is("Pow"));
     const bool recurs = node.is("LSTM") || node.is("GRU") || node.is("RNN");
     use.as_placeholder |= node.is("InstanceNormalization") || (recurs && index > 4);

@@ -15,19 +15,19 @@ struct Use {
   bool as_weight = false, as_affine = false, as_statistic = false;
   bool as_bias = false;          // Added to the result of a matmul or conv.
   bool in_spelled_norm = false;  // The scale or shift of a norm that is decomposed into arithmetic.
-  bool weighs_shares = false;    // It is the weight of a layer that reads a softmax.
-  bool as_canvas = false;        // It is the base tensor of a scatter.
-  bool as_divisor_or_offset = false;  // The second operand of Div, Sub or Pow.
-  bool as_placeholder = false;        // Where exporters fill in ones or zeros that the model lacks.
+  bool weights_softmax_output = false;  // It is the weight of a layer that reads a softmax.
+  bool as_scatter_base = false;         // It is the base tensor of a scatter.
+  bool as_divisor_or_offset = false;    // The second operand of Div, Sub or Pow.
+  bool as_placeholder = false;  // Where exporters fill in ones or zeros that the model lacks.
   bool as_quantization_scale = false;  // It scales or shifts what was quantized to integers.
   bool as_table = false;               // It is the data of a Gather, as an embedding table is.
   bool as_matrix = false;              // It is the weight of a MatMul or Gemm.
   /// It looks like a spectrogram's filter: it is applied to a linear function of a graph input, and
   /// only the magnitude, sqrt(re^2 + im^2), of the result reaches a layer.
-  bool in_front_end = false;
-  /// Intermediate facts for `in_front_end`. bypasses_magnitude: some path from it to an output is
-  /// not linear operators followed by such a magnitude. bypasses_sum: the same for a value that is
-  /// already a square, so some path is not moves followed by the sum.
+  bool as_spectrogram_filter = false;
+  /// Intermediate facts for `as_spectrogram_filter`. bypasses_magnitude: some path from it to an
+  /// output is not linear operators followed by such a magnitude. bypasses_sum: the same for a
+  /// value that is already a square, so some path is not moves followed by the sum.
   bool bypasses_magnitude = false, bypasses_sum = false;
   bool convolves = false;    // It is itself a convolution's weight.
   bool feeds_layer = false;  // It leads to a node that has a weight.

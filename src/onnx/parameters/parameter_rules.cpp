@@ -51,8 +51,9 @@ bool is_in_frozen_norm(const Case& c) {
 /// Ones or zeros that the exporter made up: an input that the source model lacks, such as an RNN's
 /// initial state, or the base tensor of a scatter.
 bool is_placeholder(const Case& c) {
-  const bool stands_in = c.use.as_placeholder ? is_made_up(c.name) || !c.is_stored()
-                                              : c.use.as_canvas && c.name.starts_with("const_");
+  const bool stands_in = c.use.as_placeholder
+                             ? is_made_up(c.name) || !c.is_stored()
+                             : c.use.as_scatter_base && c.name.starts_with("const_");
   return stands_in && is_uniform(c.tensor);
 }
 
@@ -97,7 +98,7 @@ constexpr Rule kRules[] = {
     {[](const Case& c) { return c.use.as_quantization_scale; }, "a quantization scale"},
     {is_in_frozen_norm, "part of a frozen batch norm"},
     {is_placeholder, "the exporter's placeholder"},
-    {[](const Case& c) { return c.use.in_front_end && is_narrowband(c.tensor); },
+    {[](const Case& c) { return c.use.as_spectrogram_filter && is_narrowband(c.tensor); },
      "the filters of a spectrogram"},
     {is_stray_constant_node, "a Constant node outside a weight's place"},
     {[](const Case& c) {
@@ -117,7 +118,7 @@ constexpr Rule kRules[] = {
      "the basis of a Fourier transform"},
     {[](const Case& c) { return c.use.as_weight && is_filter_bank(c.tensor); },
      "a bank of triangular filters"},
-    {[](const Case& c) { return c.use.weighs_shares && is_count(c.tensor); },
+    {[](const Case& c) { return c.use.weights_softmax_output && is_count(c.tensor); },
      "the values of a softmax's bins"},
     {[](const Case& c) { return c.is_loose() && is_mask(c.tensor); }, "a mask"},
     {[](const Case& c) { return c.is_loose() && is_repeated_row(c.tensor); },

@@ -163,7 +163,7 @@ std::map<std::string, std::string> part_by_layer(GraphProto& graph, Initializers
 
 }  // namespace
 
-std::map<std::string, std::string> part_merged_tensors(GraphProto& graph) {
+std::map<std::string, std::string> undo_deduplication(GraphProto& graph) {
   Initializers uniform;
   for (const auto& each : graph.initializers) {
     const Tensor& tensor = each->tensor;

@@ -10,7 +10,7 @@ namespace onnxgrad::onnx {
 /// Gives each layer its own copy of a float initializer whose elements are all equal. Returns a map
 /// from copy to original for the copies that were inferred from the graph alone, without a hint
 /// from the exporter.
-std::map<std::string, std::string> part_merged_tensors(GraphProto& graph);
+std::map<std::string, std::string> undo_deduplication(GraphProto& graph);
 
 /// Whether a PyTorch exporter generated this name, for a tensor that has none in the source model.
 inline bool is_made_up(std::string_view name) {

@@ -27,7 +27,7 @@ Tensor transposed(const Tensor& x) {
 bool Weight::is_as_in_file() const { return hash_in_file == hash_of(storage()); }
 
 Weights::Weights(ModelProto& model) {
-  const std::map<std::string, std::string> parted = part_merged_tensors(model.graph);
+  const std::map<std::string, std::string> parted = undo_deduplication(model.graph);
   const std::vector<Candidate> candidates = list_constants(model.graph);
   ParameterRules rules(model, candidates);
   const Wiring wiring(model.graph);
@@ -57,7 +57,7 @@ Weights::Weights(ModelProto& model) {
     if (use.as_table) added.padding_row = only_zero_row(added.storage());
     added.is_matrix = use.as_matrix;
     added.declared_as = rules.declared.sources[candidate.name];
-    if (parted.contains(candidate.name)) added.parted_from = parted.at(candidate.name);
+    if (parted.contains(candidate.name)) added.split_from = parted.at(candidate.name);
     if (verdict.overrules || is_scalar ||
         (!candidate.is_initializer && !use.as_weight && !use.as_statistic))
       added.hash_in_file = hash_of(added.storage());

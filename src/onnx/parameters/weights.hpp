@@ -29,7 +29,7 @@ struct Weight {
   /// An embedding's padding row: its only all-zero row when the file was loaded.
   std::optional<int64_t> padding_row{};
   std::set<std::string> declared_as{};  // The PyTorch parameters that it was exported from.
-  std::string parted_from{};            // The deduplicated tensor that it was split from, if any.
+  std::string split_from{};             // The deduplicated tensor that it was split from, if any.
   /// For tied weights: if set, this weight is an alias of `leader`, or of its transpose, and shares
   /// its memory.
   const Weight* leader = nullptr;

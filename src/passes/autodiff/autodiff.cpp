@@ -48,7 +48,7 @@ bool is_mostly_zeros(Value scattered) {
 
 /// Whether `term` is a matmul with so small a K that its result is larger than its operands, like a
 /// weight's gradient from one iteration of an unrolled loop.
-bool is_thin_product(Value term) {
+bool is_small_k_matmul(Value term) {
   return term.node().op == Op::MatMul && term.rank() == 2 &&
          term.operand(0).size() + term.operand(1).size() < term.size() &&
          term.operand(0).dtype() == term.dtype() && term.operand(1).dtype() == term.dtype();
@@ -64,7 +64,7 @@ class GradientSum {
     type_ = term.type();
     const bool sparse = node.op == Op::Assemble ||
                         (node.op == Op::Scatter && node.get<Along>().combiner == Combiner::Sum);
-    if (is_thin_product(term)) {
+    if (is_small_k_matmul(term)) {
       add_product(term);
     } else if (!sparse || uniform_value(term.operand(0)) != 0) {
       join_products();

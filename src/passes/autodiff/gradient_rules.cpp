@@ -289,12 +289,12 @@ void recurrence_rule(const Backward& b) {
 
 void attention_rule(const Backward& b, Value g) {
   Values operands;
-  for (int i = 0; i < Arriving; ++i) operands.push_back(b.operand(i));
+  for (int i = 0; i < OutputGradient; ++i) operands.push_back(b.operand(i));
   operands.push_back(g);
-  std::vector types{operands[Query].type(), operands[Key].type(), operands[Contents].type()};
+  std::vector types{operands[Query].type(), operands[Key].type(), operands[ValueHeads].type()};
   if (b.wants(Bias)) types.push_back({DType::Float32, operands[Bias].shape()});
   const Value first = g.graph().add(Op::AttentionGrad, operands, types, b.result.node().attributes);
-  for (const int index : {Query, Key, Contents})
+  for (const int index : {Query, Key, ValueHeads})
     b.give(index, [&] { return first.sibling(index); });
   b.give(Bias, [&] { return first.sibling(kBiasGradient); });
 }

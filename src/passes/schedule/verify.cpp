@@ -87,14 +87,14 @@ void verify(const Schedule& schedule) {
       if (has_committed && launch.can_fail()) fail("it can fail, but state has been written");
       has_committed = has_committed || schedule.writes_state(launch);
     } catch (const Error& error) {
-      fail("internal error: step {}, {}: {}", index, summary_of(launch), error.what());
+      fail("internal error: launch {}, {}: {}", index, summary_of(launch), error.what());
     }
   }
   for (size_t index = 0; index < written.size(); ++index) {
     const Buffer& buffer = schedule.buffers[index];
     if (buffer.kind == Buffer::Output && !written[index] &&
         element_count(schedule.outputs[buffer.slot].shape) > 0)
-      fail("internal error: no step writes output {}", buffer.slot);
+      fail("internal error: no launch writes output {}", buffer.slot);
   }
 }
 

@@ -18,9 +18,9 @@ double flops_of(const Launch& launch) {
     case Op::ConvWeightGrad: return each_of(x[1], per_filter(launch.product));
     case Op::Recurrence:
     case Op::RecurrenceGrad: return each_of(x[1], x[0].shape[0] * x[0].shape[1]);
-    case Op::Attention: return each_of(x[Bias], x[Key].shape.back() + x[Contents].shape.back());
+    case Op::Attention: return each_of(x[Bias], x[Key].shape.back() + x[ValueHeads].shape.back());
     case Op::AttentionGrad:
-      return 2 * each_of(x[Bias], x[Key].shape.back() + x[Contents].shape.back());
+      return 2 * each_of(x[Bias], x[Key].shape.back() + x[ValueHeads].shape.back());
     default: return 0;
   }
 }

@@ -393,7 +393,7 @@ void with_contents(State& state, const std::string& name, bool for_all, const Wo
 
 void Trainer::save(const std::filesystem::path& path) const {
   with_contents(*state_, path.string(), false, [&](const Safetensors& contents) {
-    onnx::keep_off_files(state_->model.proto, path, "the checkpoint");
+    onnx::refuse_overwriting_model(state_->model.proto, path, "the checkpoint");
     data::write_safetensors(path, contents);
   });
   state_->model.use([&] { state_->checkpoint_file = std::filesystem::absolute(path); });

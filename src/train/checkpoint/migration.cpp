@@ -131,9 +131,9 @@ void Migration::follow_weights(const Tensors& stored) {
     if (model.weights.find(weight.name) != &weight || is_wanted == held.contains(&weight)) continue;
     if (is_wanted && weight.leader != nullptr) {
       model.weights.follow(weight, nullptr);
-    } else if (!is_wanted && stored.contains(weight.parted_from) &&
-               model.weights.find(weight.parted_from) != nullptr) {
-      model.weights.follow(weight, model.weights.find(weight.parted_from));
+    } else if (!is_wanted && stored.contains(weight.split_from) &&
+               model.weights.find(weight.split_from) != nullptr) {
+      model.weights.follow(weight, model.weights.find(weight.split_from));
     } else if (weight.hash_in_file &&
                // What the writer left out had the file's value. One that has lost it, or that the
                // caller has asked to train, makes this another run.

@@ -29,7 +29,7 @@ RunSaver::RunSaver(Trainer& trainer, Trainer::State& state, const Data& data,
       if (is_same_file(other, path)) fail("{}: {} needs a file of its own", path.string(), what);
     }
     others.push_back(path);
-    onnx::keep_off_files(state.model.proto, path, what);
+    onnx::refuse_overwriting_model(state.model.proto, path, what);
     // A path that cannot be written should not take an epoch to show.
     if (!path.empty() && state.strategy->is_leader()) const AtomicFile trial(path);
   }

@@ -177,7 +177,7 @@ class Fit {
         std::max(1 - 10 / static_cast<double>(std::max<int64_t>(updates.value_or(1), 1)),
                  recipe ? 0.5 : 0.9F);
     state_.model.edits +=
-        std::exchange(state_.most_momentum, momentum) != momentum && has_statistics() ? 1 : 0;
+        std::exchange(state_.max_momentum, momentum) != momentum && has_statistics() ? 1 : 0;
     state_.resumes = false;
     state_.is_fitting = true;
     follow_recipe(state_);

@@ -95,7 +95,7 @@ void StepBuilder::build(ir::Graph& graph, const ir::Values& inputs, const Watch&
       {mode, inputs[inputs_.key_slot],
        [this](const onnx::NodeProto& node) { return is_frozen(node); }, state_.model.conv,
        state_.scaler.proxies(), watches_gradients ? nullptr : watch,
-       state_.is_fitting ? state_.most_momentum : 1, !state_.has_old_defaults});
+       state_.is_fitting ? state_.max_momentum : 1, !state_.has_old_defaults});
   inputs_.feed.lower(lowering, inputs, inputs_.outputs_read());
 
   size_t slot = inputs_.key_slot + 2;

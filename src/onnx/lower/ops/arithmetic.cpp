@@ -44,8 +44,8 @@ Value modulo(Node& node) {
 
 Value matrix_product(Node& node) {
   const Value a = node.input(0), b = node.input(1);
-  if (is_scaled_product(node)) return scaled_result(node, matmul(a, b, DType::Float32));
-  const Value attended = raise_attention(a, b);
+  if (is_scaled_fp8_op(node)) return scaled_result(node, matmul(a, b, DType::Float32));
+  const Value attended = match_attention(a, b);
   return attended ? attended : matmul(a, b);
 }
 
@@ -99,7 +99,7 @@ void add_unary(Registry& registry) {
   add("Abs", "d", ir::abs);
   add("Sqrt", "d", ir::sqrt);
   add("Exp", "d", ir::exp);
-  add("Log", "d", raise_log);
+  add("Log", "d", match_log_sum_exp);
   add("Expm1", "d", ir::expm1);
   add("Log1p", "d", ir::log1p);
   for (const ScalarOp op : {ScalarOp::Asin, ScalarOp::Acos, ScalarOp::Asinh, ScalarOp::Acosh}) {

@@ -15,7 +15,7 @@ WindowAttributes conv_attributes(Node& node) {
   if (weight.rank() != x.rank()) {
     fail("the input {} and the weight {} must have the same rank", x.shape(), weight.shape());
   }
-  if (!is_scaled_product(node) && (!is_float(x.dtype()) || x.dtype() != weight.dtype())) {
+  if (!is_scaled_fp8_op(node) && (!is_float(x.dtype()) || x.dtype() != weight.dtype())) {
     fail("the input and the weight must be floats of one type, but are {} and {}", x.dtype(),
          weight.dtype());
   }
@@ -48,7 +48,7 @@ DType product_type(Value x) { return is_float8(x.dtype()) ? DType::Float32 : x.d
 
 /// Applies the bias or the FP8 scale, and converts back to channels-first.
 Value finished(Node& node, Value y) {
-  if (is_scaled_product(node)) return channels_first(scaled_result(node, y));
+  if (is_scaled_fp8_op(node)) return channels_first(scaled_result(node, y));
   if (const Value bias = node.optional(2)) {
     if (bias.shape() != Shape{y.size(-1)}) {
       fail("there are {} output channels, but the bias has the shape {}", y.size(-1), bias.shape());

@@ -59,8 +59,8 @@ void keep_only(Term& term, const std::string& needed) {
 
 /// A matmul, recognised as attention if either operand holds attention probabilities.
 Value product_of(Value left, Value right) {
-  if (const Value attended = raise_attention(left, right)) return attended;
-  const Value turned = raise_attention(transpose_matrix(right), transpose_matrix(left));
+  if (const Value attended = match_attention(left, right)) return attended;
+  const Value turned = match_attention(transpose_matrix(right), transpose_matrix(left));
   return turned ? transpose_matrix(turned) : matmul(left, right);
 }
 

@@ -14,7 +14,7 @@ ir::Value scale_from_log2(Node& node, size_t index) {
   return ir::power_of_two(exponent);
 }
 
-bool is_scaled_product(Node& node) {
+bool is_scaled_fp8_op(Node& node) {
   const DType a = node.input(0).dtype();
   const DType b = node.input(1).dtype();
   if (is_float8(a) != is_float8(b))

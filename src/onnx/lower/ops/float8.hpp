@@ -10,7 +10,7 @@ namespace onnxgrad::onnx {
 ir::Value scale_from_log2(Node& node, size_t index);
 
 /// Whether inputs 0 and 1 are FP8, so that input 2 is their scale. Refuses any mixture.
-bool is_scaled_product(Node& node);
+bool is_scaled_fp8_op(Node& node);
 /// The result of such a node, from its unscaled float32 matmul or convolution.
 inline ir::Value scaled_result(Node& node, ir::Value product) {
   return ir::cast(product * scale_from_log2(node, 2), DType::Float16);

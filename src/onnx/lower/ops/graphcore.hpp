@@ -11,7 +11,7 @@ constexpr const char* kGraphcore = "ai.graphcore";
 constexpr double kLossScaleThreshold = 1e-7;
 
 Definition graphcore_form(std::string_view name);
-Definition scaled_product_form(const std::string& op);
+Definition scaled_fp8_form(const std::string& op);
 /// The operator, with each FP8 input as float16, and its outputs back in the first input's type.
 Definition in_float16_form(const std::string& op, size_t outputs);
 

@@ -206,7 +206,7 @@ Definition graphcore_form(std::string_view name) {
   };
 }
 
-Definition scaled_product_form(const std::string& op) {
+Definition scaled_fp8_form(const std::string& op) {
   return [op](const Symbols& inputs, const NodeAttributes& attributes) {
     const Call node(inputs, attributes);
     const Symbol product = call(op, {widen(node.input(0)), widen(node.input(1))}, attributes);

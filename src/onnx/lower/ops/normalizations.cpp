@@ -36,7 +36,7 @@ Values batch_normalization(Node& node) {
       node.flag("training_mode", node.opset() < 14 && node.wants(1)) && !node.flag("is_test");
   node.attribute("is_test");
   // A single value has no variance, and would be normalised to zero.
-  const bool is_degenerate = node.lowering().mends_norms() && x.size() == x.size(1);
+  const bool is_degenerate = node.lowering().adjusts_batch_norms() && x.size() == x.size(1);
   if (!node.is_training([&] { return as_written; }) || is_degenerate) {
     const Value factor = channel(1) * inverse_deviation(channel(4), epsilon);
     const Value y = cast((widen(x) - channel(3)) * factor + channel(2), x.dtype());

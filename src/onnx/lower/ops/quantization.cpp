@@ -144,12 +144,12 @@ Value requantized(Node& node, Value product, Value scale) {
                                 : to_integers(steps, zero, zero.dtype());
 }
 
-Value linear_matmul(Node& node) {
+Value qlinear_matmul(Node& node) {
   return requantized(node, centered_matmul(node, {0, 2, 3, 5}),
                      by_rows(real(node.input(1))) * real(node.input(4)));
 }
 
-Value linear_conv(Node& node) {
+Value qlinear_conv(Node& node) {
   Value product = centered_conv(node, {0, 2, 3, 5});
   if (node.optional(8))
     product = product + spread(cast(node.input(8), product.dtype()), product, 1);
@@ -195,7 +195,7 @@ Value dequantize_packed(Node& node) {
 
 /// MatMulNBits: y = x W^T + bias, where W[N, K] is dequantized from 2-, 4- or 8-bit codes with a
 /// scale and a zero point for each block along K.
-Value matmul_few_bits(Node& node) {
+Value matmul_nbits(Node& node) {
   const Value x = node.input(0);
   const int64_t depth = node.integer("K"), columns = node.integer("N");
   const int64_t bits = node.integer("bits", 4), block = node.integer("block_size");
@@ -236,9 +236,9 @@ void add_quantization(Registry& registry) {
   registry.add("ConvInteger", "dds", [](Node& node) {
     return as_int32(centered_conv(node, {0, 2, 1, 3}));
   });
-  registry.add("QLinearMatMul", "dssds", linear_matmul).takes_compact = true;
-  registry.add("QLinearConv", "dssds", linear_conv);
-  registry.add("com.microsoft.MatMulNBits", "dssssw", matmul_few_bits);
+  registry.add("QLinearMatMul", "dssds", qlinear_matmul).takes_compact = true;
+  registry.add("QLinearConv", "dssds", qlinear_conv);
+  registry.add("com.microsoft.MatMulNBits", "dssssw", matmul_nbits);
 }
 
 }  // namespace onnxgrad::onnx

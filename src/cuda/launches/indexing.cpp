@@ -45,7 +45,7 @@ void add_indexing(Plan& plan, const ir::Launch& launch) {
                                                  source.array(indices)};
       return fmt::format("gather<{}>({})", width, listed(arguments));
     };
-    return add_made(
+    return add_generated(
         plan,
         {code, grain_of(element_count(std::span(table.shape).subspan(along.axis + 1)), {table})},
         picked);

@@ -47,7 +47,7 @@ class Winograd {
   void multiply(const View& a, const View& b, const View& result, bool is_image) {
     const View planes =
         plan_.scratch(dense_view(DType::Float32, {kPlanes, a.shape[1], b.shape[2]}));
-    add_product_into(plan_, a, b, planes);
+    add_gemm_into(plan_, a, b, planes);
     transform(is_image ? "Transposed<Evaluation<4>>" : "Transposed<Evaluation<3>>", planes,
               in_planes(planes),
               is_image ? in_image(result, 0, 0) : in_planes(entry_of(result, 0)));
@@ -120,7 +120,7 @@ bool try_winograd(Plan& plan, const ir::Launch& launch) {
   const View a =
       winograd.from_image("FromImage", launch.inputs[0], for_image ? 2 - pads[0] : pads[0],
                           for_image ? 2 - pads[1] : pads[1]);
-  const View product = plan.scratch(home_of_product(plan, launch));
+  const View product = plan.scratch(result_buffer_for(plan, launch));
   winograd.multiply(for_weight ? transposed(a) : a, for_image ? transposed(b) : b, product,
                     !for_weight);
   add_epilogue(plan, launch, product);

@@ -4,7 +4,7 @@
 
 namespace onnxgrad::cuda {
 
-View home_of_product(const Plan& plan, const ir::Launch& launch) {
+View result_buffer_for(const Plan& plan, const ir::Launch& launch) {
   const ir::Expression& expression = launch.expression;
   View home = launch.product;
   // The memory plan may let a store reuse the buffer of a load with the same layout. Writing the

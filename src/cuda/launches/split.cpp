@@ -1,5 +1,5 @@
 // Chooses the vector width, block shape and grid for an expression.
-#include "cuda/steps/split.hpp"
+#include "cuda/launches/split.hpp"
 
 #include <numeric>
 

@@ -5,8 +5,8 @@
 // score matrices, so it takes a limited number of heads at a time.
 #include "graph/builders/attention.hpp"
 
+#include "cuda/launches/specs.hpp"
 #include "cuda/plan.hpp"
-#include "cuda/steps/specs.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
@@ -15,7 +15,7 @@ bool try_fused_attention(Plan& plan, const ir::Launch& launch) {
   const auto& scoring = std::get<ir::Scoring>(launch.attributes);
   if (launch.op != ir::Op::Attention || !scoring.is_plain) return false;
   const std::vector views{launch.inputs[ir::Query], launch.inputs[ir::Key],
-                          launch.inputs[ir::Contents], launch.outputs[0]};
+                          launch.inputs[ir::ValueHeads], launch.outputs[0]};
   AttentionSpec spec{{}, static_cast<float>(scoring.scale)};
   for (size_t i = 0; i < views.size(); ++i) {
     const std::optional<Operand> operand = heads_of(views[i]);
@@ -102,7 +102,7 @@ void add_attention(Plan& plan, const ir::Launch& launch) {
   if (try_fused_attention(plan, launch) || try_tiled_attention(plan, launch)) return;
   const bool forward = launch.op == ir::Op::Attention;
   std::vector<Heads> operands, results;
-  for (const size_t index : {ir::Query, ir::Key, ir::Contents, ir::Arriving}) {
+  for (const size_t index : {ir::Query, ir::Key, ir::ValueHeads, ir::OutputGradient}) {
     if (index < launch.inputs.size())
       add_copy(plan, launch.inputs[index], operands.emplace_back(plan, launch.inputs[index]).whole);
   }
@@ -129,18 +129,18 @@ void add_attention(Plan& plan, const ir::Launch& launch) {
     for (View& view : room) view.shape[0] = count;
     const auto& [scores, probabilities, arriving, score_gradients] = room;
     const View query = some(operands[ir::Query]), key = some(operands[ir::Key]);
-    const View value = some(operands[ir::Contents]), gradient = some(operands.back());
-    add_product_into(plan, query, transposed(key), scores);
-    if (!forward) add_product_into(plan, gradient, transposed(value), arriving);
+    const View value = some(operands[ir::ValueHeads]), gradient = some(operands.back());
+    add_gemm_into(plan, query, transposed(key), scores);
+    if (!forward) add_gemm_into(plan, gradient, transposed(value), arriving);
     add_masked_softmax(plan, launch, first, room);
     if (forward) {
-      add_product_into(plan, probabilities, value, some(results[0]));
+      add_gemm_into(plan, probabilities, value, some(results[0]));
       continue;
     }
     // dQ = dS K, dK = dS^T Q, and dV = P^T dO.
-    add_product_into(plan, score_gradients, key, some(results[ir::Query]));
-    add_product_into(plan, transposed(score_gradients), query, some(results[ir::Key]));
-    add_product_into(plan, transposed(probabilities), gradient, some(results[ir::Contents]));
+    add_gemm_into(plan, score_gradients, key, some(results[ir::Query]));
+    add_gemm_into(plan, transposed(score_gradients), query, some(results[ir::Key]));
+    add_gemm_into(plan, transposed(probabilities), gradient, some(results[ir::ValueHeads]));
   }
   for (size_t i = 0; i < results.size(); ++i) add_copy(plan, results[i].whole, launch.outputs[i]);
 }

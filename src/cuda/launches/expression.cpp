@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "core/lane_types.hpp"
+#include "cuda/launches/split.hpp"
 #include "cuda/plan.hpp"
-#include "cuda/steps/split.hpp"
 #include "graph/builders/reductions.hpp"
 
 namespace onnxgrad::cuda {
@@ -27,7 +27,8 @@ struct Sink {
 /// from the index `first` on, with vector loads and stores where the views allow.
 class Pass {
  public:
-  Pass(const ir::Expression& expression, const Maker& maker, const Split& split, bool commits)
+  Pass(const ir::Expression& expression, const ElementGenerator& maker, const Split& split,
+       bool commits)
       : expression_(expression), maker_(maker), split_(split), values_(expression.code.size()) {
     if (commits) source.line("if ({}[0] != 0) return;", source.array(status_view()));
     source.reaches(expression.size);
@@ -202,15 +203,15 @@ class Pass {
   }
 
   const ir::Expression& expression_;
-  const Maker& maker_;
+  const ElementGenerator& maker_;
   const Split& split_;
   std::vector<std::string> values_;
   // Before, in and after the loop over one thread's neighbouring elements.
   std::string before_, within_ = "const Index index = first + j;\n", after_;
 };
 
-void add_pass(Plan& plan, const ir::Expression& expression, const Maker& maker, const Split& split,
-              const std::vector<Sink>& sinks) {
+void add_pass(Plan& plan, const ir::Expression& expression, const ElementGenerator& maker,
+              const Split& split, const std::vector<Sink>& sinks) {
   const int64_t parts = split.grid.blocks_y;
   std::vector<View> targets, totals;
   for (const Sink& sink : sinks) {
@@ -238,7 +239,7 @@ void add_pass(Plan& plan, const ir::Expression& expression, const Maker& maker, 
 
 /// The largest vector width, 4 or 8 elements. A thread moves up to 16 bytes of each operand, unless
 /// that leaves too few threads or registers.
-int64_t widest_for(const ir::Expression& expression, const Maker& maker) {
+int64_t widest_for(const ir::Expression& expression, const ElementGenerator& maker) {
   constexpr int64_t kSmallestWidened = 1 << 19, kMostSums = 4;
   const auto is_wide = [](const View& view) { return !view.repeats() && size_of(view.dtype) > 2; };
   const bool stays = expression.size < kSmallestWidened ||
@@ -250,7 +251,7 @@ int64_t widest_for(const ir::Expression& expression, const Maker& maker) {
 
 }  // namespace
 
-void add_expression(Plan& plan, const ir::Expression& expression, const Maker& maker) {
+void add_expression(Plan& plan, const ir::Expression& expression, const ElementGenerator& maker) {
   std::vector<Sink> sinks;
   for (const ir::OverflowCount& overflow_count : expression.overflow_counts)
     sinks.push_back(
@@ -274,7 +275,8 @@ void add_expression(Plan& plan, const ir::Expression& expression, const Maker& m
   }
 }
 
-void add_made(Plan& plan, const Maker& maker, const View& target, ir::Combiner combiner) {
+void add_generated(Plan& plan, const ElementGenerator& maker, const View& target,
+                   ir::Combiner combiner) {
   add_expression(plan,
                  {target.size(),
                   {},

@@ -33,7 +33,7 @@ std::string sweep_of(Source& source, const ir::Window& window, const View& from,
     sources[axis] = "1";
     results[axis] = "Divisor{1, 0}";
   }
-  return fmt::format("Sweep{{{{{}}}, {{{}}}, {{{}}}, {{{}}}, {}, {{{}}}, {{{}}}, {}}}",
+  return fmt::format("WindowGeometry{{{{{}}}, {{{}}}, {{{}}}, {{{}}}, {}, {{{}}}, {{{}}}, {}}}",
                      listed(padded(window.kernel, 1)), listed(padded(window.strides, 1)),
                      listed(padded(window.dilations, 1)), listed(pads), is_transposed,
                      listed(sources), listed(results), source.divisor(to.shape.back()));
@@ -45,7 +45,7 @@ std::string_view window_function(const ir::Launch& launch) {
     case Op::MaxPool: return "max_pool";
     case Op::MaxPoolGrad: return "max_pool_gradient";
     case Op::ConvWeightGrad: return "correlate";
-    default: return ir::is_product(launch.op) ? "convolve" : "sum_pool";
+    default: return ir::is_matmul_or_conv(launch.op) ? "convolve" : "sum_pool";
   }
 }
 
@@ -91,12 +91,12 @@ void add_depthwise_sums(Plan& plan, const ir::Launch& launch, const View& sums) 
 }  // namespace
 
 bool is_depthwise(const ir::Launch& launch) {
-  return ir::is_product(launch.op) && weight_of(launch).shape.end()[-2] == 1 &&
+  return ir::is_matmul_or_conv(launch.op) && weight_of(launch).shape.end()[-2] == 1 &&
          weight_of(launch).shape.back() == std::get<ir::Window>(launch.attributes).groups;
 }
 
-View add_patches(Plan& plan, const ir::Window& window, const View& image, const View& output,
-                 DType dtype) {
+View add_im2col(Plan& plan, const ir::Window& window, const View& image, const View& output,
+                DType dtype) {
   const int64_t depth = element_count(window.kernel) * image.shape.back();
   const int64_t pixels = output.size() / output.shape.back(), pitch = 8 * ceil_div(depth, 8);
   const View all = plan.scratch(dense_view(dtype, {pixels, pitch}));
@@ -107,14 +107,14 @@ View add_patches(Plan& plan, const ir::Window& window, const View& image, const 
                                                "first", source.array(image), source.divisor(pitch)};
     return fmt::format("patches<{}>({})", width, listed(arguments));
   };
-  add_made(plan, {code, pitch}, all);
+  add_generated(plan, {code, pitch}, all);
   return sliced(all, 1, 0, depth);
 }
 
 void add_window(Plan& plan, const ir::Launch& launch) {
   const auto& window = std::get<ir::Window>(launch.attributes);
   const bool correlates = launch.op == Op::ConvWeightGrad;
-  const bool mixes_channels = ir::is_product(launch.op) && !is_depthwise(launch);
+  const bool mixes_channels = ir::is_matmul_or_conv(launch.op) && !is_depthwise(launch);
   const View& swept = correlates ? launch.inputs[1] : launch.product;
   std::vector<View> views = launch.inputs;
   views.insert(views.end(), launch.outputs.begin(), launch.outputs.end());
@@ -138,17 +138,17 @@ void add_window(Plan& plan, const ir::Launch& launch) {
     }
     return fmt::format("{}<{}>({})", window_function(launch), width, listed(arguments));
   };
-  const Maker maker{code, mixes_channels ? 1 : grain_of(swept.shape.back(), views)};
+  const ElementGenerator maker{code, mixes_channels ? 1 : grain_of(swept.shape.back(), views)};
   if (!correlates) return add_expression(plan, launch.expression, maker);
   const View sums = plan.scratch(dense_view(DType::Float32, launch.product.shape));
   if (mixes_channels) {
-    add_made(plan, maker,
-             {sums.buffer,
-              sums.offset,
-              sums.dtype,
-              {swept.size() / swept.shape.back(), sums.size()},
-              {0, 1}},
-             ir::Combiner::Sum);
+    add_generated(plan, maker,
+                  {sums.buffer,
+                   sums.offset,
+                   sums.dtype,
+                   {swept.size() / swept.shape.back(), sums.size()},
+                   {0, 1}},
+                  ir::Combiner::Sum);
   } else {
     add_depthwise_sums(plan, launch, sums);
   }

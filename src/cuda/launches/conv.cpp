@@ -1,8 +1,8 @@
 // Chooses how to run a convolution or one of its gradients. In order of preference: a generated
 // depthwise kernel, a GEMM (1x1, or im2col), Winograd, cuDNN, and a slow generated direct kernel.
 // cuDNN gets both images and weights in channels-last layout.
+#include "cuda/launches/specs.hpp"
 #include "cuda/plan.hpp"
-#include "cuda/steps/specs.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
@@ -21,7 +21,7 @@ View as_channels_last(const View& view, DType dtype) {
 bool try_conv(Plan& plan, const ir::Launch& launch, Arithmetic arithmetic, DType result) {
   // The result's index in {image, weight, output}.
   const size_t written = launch.op == ir::Op::Conv ? 2 : launch.op == ir::Op::ConvDataGrad ? 0 : 1;
-  std::array<View, 3> given{launch.inputs[0], launch.inputs[1], home_of_product(plan, launch)},
+  std::array<View, 3> given{launch.inputs[0], launch.inputs[1], result_buffer_for(plan, launch)},
       used;
   if (written < 2) std::swap(given[written], given[2]);
   for (size_t i = 0; i < given.size(); ++i) {
@@ -75,10 +75,10 @@ bool try_as_matmul(Plan& plan, const ir::Launch& launch, DType dtype) {
       element_count(window.kernel) * image.shape.back() <= kMostGrowth * output.shape.back();
   if (window.groups > 1 || (!is_pointwise && (for_image || !reads_little))) return false;
   const View a =
-      is_pointwise ? as_rows(launch.inputs[0]) : add_patches(plan, window, image, output, dtype);
+      is_pointwise ? as_rows(launch.inputs[0]) : add_im2col(plan, window, image, output, dtype);
   const View b = as_rows(launch.inputs[1]);
-  View product = add_product(plan, for_weight ? transposed(a) : a, for_image ? transposed(b) : b,
-                             as_rows(home_of_product(plan, launch)));
+  View product = add_gemm(plan, for_weight ? transposed(a) : a, for_image ? transposed(b) : b,
+                          as_rows(result_buffer_for(plan, launch)));
   product.shape = launch.product.shape;
   Shape padded = product.shape;
   padded.back() = product.strides[0];
@@ -98,7 +98,7 @@ std::string_view add_conv(Plan& plan, const ir::Launch& launch) {
   }
   if (try_as_matmul(plan, launch, arithmetic.operands)) return "im2col";
   if (try_winograd(plan, launch)) return "winograd";
-  const DType result = arithmetic.operands == home_of_product(plan, launch).dtype
+  const DType result = arithmetic.operands == result_buffer_for(plan, launch).dtype
                            ? arithmetic.operands
                            : DType::Float32;
   if (try_conv(plan, launch, arithmetic, result)) return "cudnn";

@@ -3,8 +3,8 @@
 // algorithm, a generated reduction takes over.
 #include <limits>
 
+#include "cuda/launches/specs.hpp"
 #include "cuda/plan.hpp"
-#include "cuda/steps/specs.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
@@ -112,7 +112,7 @@ View add_whole_product(Plan& plan, const View& a, const View& b, const View& pre
 
 /// Split-K. With a large K and a small result, most of the GPU would be idle. So slices of K become
 /// a batch axis, and a second kernel adds their results.
-std::optional<View> try_in_parts(Plan& plan, View a, View b, const View& preferred) {
+std::optional<View> try_split_k(Plan& plan, View a, View b, const View& preferred) {
   constexpr int64_t kEnoughTiles = 256, kTileSide = 64, kLeastDepth = 256, kFewestParts = 4;
   const auto rank = static_cast<int>(a.shape.size());
   const int64_t rows = a.shape.end()[-2], depth = a.shape.back(), columns = b.shape.back();
@@ -140,13 +140,13 @@ std::optional<View> try_in_parts(Plan& plan, View a, View b, const View& preferr
 
 }  // namespace
 
-View add_product(Plan& plan, const View& a, const View& b, const View& preferred) {
-  const std::optional<View> result = try_in_parts(plan, a, b, preferred);
+View add_gemm(Plan& plan, const View& a, const View& b, const View& preferred) {
+  const std::optional<View> result = try_split_k(plan, a, b, preferred);
   return result ? *result : add_whole_product(plan, a, b, preferred);
 }
 
-void add_product_into(Plan& plan, const View& a, const View& b, const View& target) {
-  add_copy(plan, add_product(plan, a, b, target), target);
+void add_gemm_into(Plan& plan, const View& a, const View& b, const View& target) {
+  add_copy(plan, add_gemm(plan, a, b, target), target);
 }
 
 }  // namespace onnxgrad::cuda

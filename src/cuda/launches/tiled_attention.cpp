@@ -13,7 +13,7 @@ constexpr std::string_view kForQueries = "backward<false>";
 class TiledAttention {
  public:
   TiledAttention(Plan& plan, const ir::Launch& launch) : plan_(plan), launch_(launch) {
-    for (const size_t index : {ir::Query, ir::Key, ir::Contents, ir::Arriving}) {
+    for (const size_t index : {ir::Query, ir::Key, ir::ValueHeads, ir::OutputGradient}) {
       if (index < launch.inputs.size()) operands_.push_back(launch.inputs[index]);
     }
     for (const View& view : operands_) {
@@ -37,7 +37,7 @@ class TiledAttention {
     launch("summarize", queries_, summaries, {});
     plan_.only_read(summaries);
     launch("backward<true>", results[ir::Key].shape.end()[-2], summaries,
-           {results[ir::Key], results[ir::Contents]});
+           {results[ir::Key], results[ir::ValueHeads]});
     launch(kForQueries, queries_, summaries, {results[ir::Query], results[ir::Query]});
   }
 

@@ -1,5 +1,5 @@
 // Works out the strides, leading dimensions, alignments and padding for the libraries.
-#include "cuda/steps/specs.hpp"
+#include "cuda/launches/specs.hpp"
 
 #include <numeric>
 

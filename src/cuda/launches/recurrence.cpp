@@ -100,7 +100,7 @@ void add_forward_times(Plan& plan, const ir::Launch& launch) {
       plan.scratch(dense_view(DType::Float32, {given.shape[1], recurrence.shape[1]}));
   View hidden = launch.inputs[2], memory = launch.inputs[3];
   for (int64_t time = 0; time < given.shape[0]; ++time) {
-    add_product_into(plan, hidden, recurrence, recurrent);
+    add_gemm_into(plan, hidden, recurrence, recurrent);
     Cell cell(launch, hidden);
     Cell::Gates gates = cell.load_gates(entry_of(given, time));
     for (int i = 0; i < recurrence.shape[1] / recurrence.shape[0]; ++i)
@@ -130,7 +130,7 @@ void add_backward_times(Plan& plan, const ir::Launch& launch) {
     cell.store(carried, cell.backward(gates, entry_of(cells, time), previous, arriving));
     cell.store(result, gates);
     add_expression(plan, cell.expression);
-    add_product_into(plan, sliced(result, 1, 0, recurrence.shape[0]), recurrence, recurrent);
+    add_gemm_into(plan, sliced(result, 1, 0, recurrence.shape[0]), recurrence, recurrent);
   }
 }
 
