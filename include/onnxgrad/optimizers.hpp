@@ -247,4 +247,25 @@ struct Muon {
   }
 };
 
+/// Lion, as in its paper: steps by the sign of the momentum, with half of Adam's state.
+struct Lion {
+  /// The learning rate, or the peak of its schedule.
+  double lr = 0.0001;
+  /// How much of each of its two running means is kept.
+  std::pair<double, double> betas{0.9, 0.99};
+  /// The strength of the pull towards zero.
+  double weight_decay = 0.0;
+  LrSchedule schedule{};
+  Groups groups{};
+
+  operator Optimizer() const {  // NOLINT(google-explicit-constructor)
+    return {"lion",
+            {{"lr", option_value(lr)},
+             {"betas", option_value(betas)},
+             {"weight_decay", option_value(weight_decay)}},
+            schedule,
+            groups};
+  }
+};
+
 }  // namespace onnxgrad

@@ -36,6 +36,7 @@ __all__ = [
     "Graph",
     "Huber",
     "Linear",
+    "Lion",
     "LoRA",
     "Loss",
     "Model",
@@ -533,6 +534,26 @@ class Muon(Optimizer):
     eps: float = field(default=1e-07, kw_only=True)
     ns_steps: int = field(default=5, kw_only=True)
     adjust_lr_fn: str | None = field(default=None, kw_only=True)
+    groups: Mapping[str, Mapping[str, float | Sequence[float]]] | None = field(
+        default=None, kw_only=True
+    )
+
+@dataclass(frozen=True)
+class Lion(Optimizer):
+    """Lion, as in its paper: steps by the sign of the momentum, with half of Adam's state.
+
+    Args:
+        lr: The learning rate, or the peak of its schedule. It must be at least 0.
+        betas: How much of each of its two running means is kept. It must be at least 0
+            and below 1.
+        weight_decay: The strength of the pull towards zero. It must be at least 0.
+        groups: Other options for the weights that a glob pattern matches. A later
+            pattern overrides an earlier.
+    """
+
+    lr: float | Schedule = field(default=0.0001, kw_only=False)
+    betas: tuple[float, float] = field(default=(0.9, 0.99), kw_only=True)
+    weight_decay: float = field(default=0.0, kw_only=True)
     groups: Mapping[str, Mapping[str, float | Sequence[float]]] | None = field(
         default=None, kw_only=True
     )

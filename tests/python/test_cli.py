@@ -212,3 +212,8 @@ def test_inspect_sums_up_a_large_model_in_one_screen():
     assert "4800 numbers in 300 tensors" in summary
     assert "layer.*.weight: float32 [4, 4] (300 times)" in summary
     assert "layer.299.weight" in call("inspect deep.onnx --all").stdout
+
+
+def test_each_optimizer_of_python_is_one_of_the_command():
+    for kind in og.Optimizer.__subclasses__():
+        call(f"{TRAIN} --optimizer {kind.__name__.lower()} --lr 0.01 --weight-decay 0.1")

@@ -6,7 +6,7 @@ from support import assert_close, assert_same_state, images, linear, model, node
 
 import onnxgrad as og
 
-OPTIMIZERS = [og.SGD, og.Adam, og.AdamW, og.RMSprop, og.Adagrad, og.Adadelta, og.LAMB, og.Muon]
+OPTIMIZERS = og.Optimizer.__subclasses__()
 
 
 def two_heads():
@@ -250,3 +250,23 @@ def test_the_first_node_to_make_nan_is_named(precision):
 def test_refusals(options, message):
     with pytest.raises(og.Error, match=message):
         og.Trainer(og.load(linear()), **options())
+
+
+@pytest.mark.parametrize("options", [{}, {"lr": 0.03, "betas": (0.5, 0.8), "weight_decay": 0.4}])
+def test_lion_follows_its_paper(options):
+    """Its algorithm 2, on gradients that the test chooses: y is the weight itself."""
+    lr, (beta1, beta2), decay = (
+        {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0} | options
+    ).values()
+    generator = np.random.default_rng(0)
+    weight, momentum = generator.normal(size=(5, 40)).astype(np.float32), 0
+    loaded = og.load(model([node("MatMul", "x,w")], {"w": weight}))
+    trainer = og.Trainer(loaded, loss=None, optimizer=og.Lion(**options))
+    for _ in range(12):
+        gradient = generator.normal(size=weight.shape)
+        gradient[0] = 0  # The sign of 0 is 0.
+        trainer.step({"x": np.eye(5)}, output_gradients={"y": gradient})
+        weight = weight - lr * (np.sign(beta1 * momentum + (1 - beta1) * gradient) + decay * weight)
+        momentum = beta2 * momentum + (1 - beta2) * gradient
+        np.testing.assert_allclose(loaded.parameters["w"], weight, rtol=0, atol=lr / 20)
+    assert trainer.optimizer_bytes == 4 * weight.size

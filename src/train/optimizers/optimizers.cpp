@@ -154,6 +154,18 @@ Value muon(const OptionValues& options, const Update& update) {
          update.narrowed(update.lr * boost) * change;
 }
 
+/// Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023). Each element moves by the
+/// learning rate, in the direction of an interpolation between its momentum and its gradient.
+Value lion(const OptionValues& options, const Update& update) {
+  const double beta1 = options.numbers("betas")[0], beta2 = options.numbers("betas")[1];
+  Value direction;
+  update.remember("m", [&](Value old) {
+    direction = sign(beta1 * old + (1 - beta1) * update.gradient);
+    return beta2 * old + (1 - beta2) * update.gradient;
+  });
+  return decayed(update, options.number("weight_decay")) - update.narrowed(update.lr) * direction;
+}
+
 // Options that several optimizers have. Only the first three have flags of their own.
 
 Option lr(double initial) {
@@ -279,6 +291,12 @@ const std::vector<OptimizerKind>& all_optimizers() {
           {.choices = {"original", "match_rms_adamw"}, .key = "-"}}}},
        muon,
        {.needs_whole_tensors = true, .decouples_decay = true}},
+      {{"lion",
+        "Lion",
+        "Lion, as in its paper: steps by the sign of the momentum, with half of Adam's state.",
+        {lr(1e-4), betas(0.9, 0.99), weight_decay(0)}},
+       lion,
+       {.decouples_decay = true, .ignores_gradient_scale = true}},
   };
   return kinds;
 }
