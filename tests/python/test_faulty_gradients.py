@@ -124,6 +124,16 @@ def test_a_run_without_any_gradient_is_an_error(optimizer):
         )
 
 
+def test_a_run_whose_gradients_end_is_no_error():
+    # The first step silences the ReLU, and the momentum has decayed to zero by the epoch's end.
+    source = model([node("MatMul", "x,w", "z"), node("Relu", "z")], {"w": ones(3, 2)})
+    trainer = og.Trainer(og.load(source), loss=og.MSE(), optimizer=og.SGD(1.0, momentum=0.01))
+    data = {"x": ones(100, 3), "labels": 0 * ones(100, 2)}
+    for _ in range(2):
+        trainer.fit(data, epochs=1, batch_size=1, progress=False)
+    assert not trainer.model.run({"x": ones(1, 3)})["y"].any()
+
+
 def test_a_run_in_which_no_label_counts_is_an_error():
     trainer, data = og.Trainer(og.load(linear())), {"x": normal(8, 3), "labels": np.full(8, -100)}
     for work in trainer.fit, trainer.evaluate:

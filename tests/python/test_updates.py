@@ -239,7 +239,10 @@ def test_the_first_node_to_make_nan_is_named(precision):
         (lambda: {"optimizer": og.AdamW(groups={"b": {"lr": "low"}})}, "lr cannot be 'low'"),
         (lambda: {"optimizer": og.AdamW("fast")}, "a number or a schedule"),
         (lambda: {"optimizer": og.SGD(og.Step(1, 0, 0.5))}, "every must be"),
-        (lambda: {"optimizer": og.Muon(adjust_lr_fn="other")}, "adjust_lr_fn must be"),
+        (
+            lambda: {"optimizer": og.Muon(adjust_lr_fn="other")},
+            'no adjust_lr_fn "other": the choices',
+        ),
         (lambda: {"accumulate": 0}, "accumulate must be at least 1"),
         (lambda: {"clip_norm": 0}, "clip_norm must be positive"),
         (lambda: {"loss": []}, "the list of losses is empty"),

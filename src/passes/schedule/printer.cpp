@@ -57,8 +57,10 @@ std::string summary_of(const Launch& launch) {
   for (const View& input : launch.inputs) text += fmt::format(" {}", input.shape);
   if (launch.op == Op::Elementwise) text += fmt::format(" [{}]", launch.expression.size);
   const char* separator = " of ";
+  constexpr int kMostNamed = 8;
+  int operations = 0;
   const auto append = [&](std::string_view word) {
-    text.append(std::exchange(separator, " ")).append(word);
+    if (++operations <= kMostNamed) text.append(std::exchange(separator, " ")).append(word);
   };
   for (const Expression* part : {&launch.prologue, &launch.expression}) {
     for (const Instruction& instruction : part->code) {
@@ -70,6 +72,7 @@ std::string summary_of(const Launch& launch) {
     if (store.reduces()) append("Reduce");
   }
   if (!launch.expression.overflow_counts.empty()) append("Count");
+  if (operations > kMostNamed) text += fmt::format(" and {} more", operations - kMostNamed);
   return text;
 }
 

@@ -26,7 +26,8 @@ bool keeps_only_gradients(const Optimizer& optimizer) {
 GradientWatch::GradientWatch(Trainer::State& state)
     : state_(state),
       state_shows_gradients_(keeps_only_gradients(*state.options.optimizer)),
-      has_seen_gradient_(state.steps > 0 && !state_shows_gradients_),
+      has_seen_gradient_(state.steps > 0),
+      has_any_replica_seen_one_(has_seen_gradient_),
       first_step_(state.steps),
       first_nonfinite_(state.nonfinite.total()),
       nonfinite_(state.nonfinite.total()) {}
@@ -39,6 +40,14 @@ void GradientWatch::before_step(const Tensors& batch) {
 }
 
 void GradientWatch::after_step(const Tensors& batch) {
+  // The optimizer's state is read after each step, because it decays to zero once training has
+  // converged.
+  if (!has_seen_gradient_ && state_shows_gradients_) {
+    for (const Tensors& memory : state_.optimizer_memory) {
+      for (const auto& entry : memory)
+        has_seen_gradient_ = has_seen_gradient_ || has_nonzero(entry.second);
+    }
+  }
   // Reading the count makes a GPU wait, so a run that has begun well goes by the occasional
   // reading.
   const bool is_healthy = state_.steps - first_step_ > NonfiniteUpdates::kMostInARow &&
@@ -56,15 +65,10 @@ void GradientWatch::after_epoch(bool is_last) {
                 faulty = state_.nonfinite.total() - first_nonfinite_;
   if (2 * faulty > steps && (faulty >= 3 || (is_last && faulty == steps)))
     state_.runner.fail_on_gradients(faulty_batch_, fmt::format("{} of {} steps", faulty, steps));
-  if (has_seen_gradient_ || steps == 0 || faulty > 0) return;
-  std::vector<double> found{0};
-  for (const Tensors& memory : state_.optimizer_memory) {
-    for (const auto& entry : memory) {
-      if (state_shows_gradients_ && found[0] == 0 && has_nonzero(entry.second)) found[0] = 1;
-    }
-  }
+  if (has_any_replica_seen_one_ || steps == 0 || faulty > 0) return;
+  std::vector<double> found{has_seen_gradient_ ? 1.0 : 0.0};
   state_.strategy->sum("looking for gradients", found);
-  has_seen_gradient_ = found[0] > 0;
+  has_any_replica_seen_one_ = has_seen_gradient_ = found[0] > 0;
   if (!has_seen_gradient_)
     fail(
         "no gradient was ever nonzero, so nothing can be learned: the loss does not change with "

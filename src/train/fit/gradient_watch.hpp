@@ -12,7 +12,7 @@ class GradientWatch {
 
   void before_step(const Tensors& batch);
   void after_step(const Tensors& batch);
-  /// Among replicas, it meets.
+  /// A collective: every replica must call it.
   void after_epoch(bool is_last);
 
  private:
@@ -20,7 +20,9 @@ class GradientWatch {
   /// If the optimizer's state starts as zeros and holds only gradients, it shows whether there were
   /// any.
   bool state_shows_gradients_;
-  bool has_seen_gradient_;
+  /// A replica that holds a shard of the state may see none where another does. A trainer that has
+  /// taken steps before is not judged again: it may have converged.
+  bool has_seen_gradient_, has_any_replica_seen_one_;
   int64_t first_step_, first_nonfinite_, nonfinite_;
   Tensors faulty_batch_;
 };

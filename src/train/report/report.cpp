@@ -74,7 +74,7 @@ void Report::add_times() {
   for (const KernelTime& kernel : state_.runner.kernel_times()) {
     auto& [sum, calls] =
         kernels_
-            .try_emplace(kernel.step,
+            .try_emplace(kernel.kernel + kernel.step,
                          KernelTotal{{kernel.kernel, kernel.step, kernel.origin, 0, 0, 0}, 0})
             .first->second;
     sum.seconds += kernel.seconds;
