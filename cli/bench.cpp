@@ -22,7 +22,7 @@ void write_trace(const std::string& path, const std::vector<KernelTime>& kernels
   Json events = Json::array();
   double now = 0;
   for (const KernelTime& kernel : kernels) {
-    events.push_back({{"name", kernel.step},
+    events.push_back({{"name", kernel.computes},
                       {"ph", "X"},
                       {"pid", 0},
                       {"tid", 0},
@@ -45,9 +45,9 @@ void print_kernels(const std::vector<KernelTime>& kernels) {
   std::vector<std::pair<KernelTime, int>> lines;
   for (const KernelTime& kernel : kernels) {
     auto line =
-        std::ranges::find(lines, kernel.step, [](const auto& each) { return each.first.step; });
+        std::ranges::find(lines, kernel.computes, [](const auto& each) { return each.first.computes; });
     if (line == lines.end())
-      line = lines.insert(line, {{kernel.kernel, kernel.step, kernel.origin, 0, 0, 0}, 0});
+      line = lines.insert(line, {{kernel.kernel, kernel.computes, kernel.origin, 0, 0, 0}, 0});
     line->first.seconds += kernel.seconds;
     line->first.flops += kernel.flops;
     line->first.bytes += kernel.bytes;

@@ -139,10 +139,10 @@ struct FitOptions {
 };
 
 struct KernelTime {
-  /// The name of its algorithm, such as "winograd". It is "check" for a step that only checks.
+  /// The name of its algorithm, such as "winograd". It is "check" for a launch that only checks.
   std::string kernel;
   /// What it computes, such as "MatMul [64, 784] [784, 10] + Add Relu".
-  std::string step;
+  std::string computes;
   /// The ONNX node, loss or weight that it serves.
   std::string origin;
   double seconds;

@@ -74,8 +74,8 @@ void Report::add_times() {
   for (const KernelTime& kernel : state_.runner.kernel_times()) {
     auto& [sum, calls] =
         kernels_
-            .try_emplace(kernel.kernel + kernel.step,
-                         KernelTotal{{kernel.kernel, kernel.step, kernel.origin, 0, 0, 0}, 0})
+            .try_emplace(kernel.kernel + kernel.computes,
+                         KernelTotal{{kernel.kernel, kernel.computes, kernel.origin, 0, 0, 0}, 0})
             .first->second;
     sum.seconds += kernel.seconds;
     sum.flops += kernel.flops;
@@ -152,7 +152,7 @@ std::string Report::kernels() const {
   html::Rows rows;
   for (const auto& [sum, calls] :
        std::span(slowest).first(std::min(slowest.size(), kMostKernels))) {
-    rows.push_back({sum.kernel, sum.origin, sum.step,
+    rows.push_back({sum.kernel, sum.origin, sum.computes,
                     fmt::format("{:.3g}", static_cast<double>(calls) / steps),
                     fmt::format("{:.3f}", 1e3 * sum.seconds / steps),
                     fmt::format("{:.1f}%", 100 * sum.seconds / total),
