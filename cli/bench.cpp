@@ -40,12 +40,13 @@ void write_trace(const std::string& path, const std::vector<KernelTime>& kernels
   file.commit();
 }
 
-/// Steps that compute the same share a line, and the slowest come first.
+/// Launches of one kernel that compute the same share a line, and the slowest come first.
 void print_kernels(const std::vector<KernelTime>& kernels) {
   std::vector<std::pair<KernelTime, int>> lines;
   for (const KernelTime& kernel : kernels) {
-    auto line =
-        std::ranges::find(lines, kernel.computes, [](const auto& each) { return each.first.computes; });
+    auto line = std::ranges::find_if(lines, [&](const auto& each) {
+      return each.first.kernel == kernel.kernel && each.first.computes == kernel.computes;
+    });
     if (line == lines.end())
       line = lines.insert(line, {{kernel.kernel, kernel.computes, kernel.origin, 0, 0, 0}, 0});
     line->first.seconds += kernel.seconds;
@@ -60,7 +61,7 @@ void print_kernels(const std::vector<KernelTime>& kernels) {
   for (const auto& [total, calls] : lines) {
     fmt::print("{:9.3f} {:5} {:8.0f} {:6.1f}  {:14}  {}: {}\n", 1e3 * total.seconds, calls,
                1e-9 * total.flops / total.seconds, 1e-9 * total.bytes / total.seconds, total.kernel,
-               printable(total.origin), total.step);
+               printable(total.origin), total.computes);
   }
   fmt::print("\n");
 }
