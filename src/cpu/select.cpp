@@ -6,9 +6,11 @@
 // caches, so all CPUs with one instruction set choose alike and give the same bits.
 //
 // To see the verdicts for a model, set ONNXGRAD_DUMP=folder and read the file that ends in
-// "kernels.txt". Some convolutions never get here: a 1x1 one is built as a MatMul
-// (graph/builders/dense.cpp), and one with very few filters is first rewritten
-// (passes/few_filters.cpp).
+// "kernels.txt". Three kinds of convolution arrive in another form. graph/builders/dense.cpp builds
+// a 1x1 one without stride, padding or groups as a MatMul, and a depthwise one with several filters
+// for each channel as a plain depthwise one. passes/few_filters.cpp widens the window of one with
+// up to 8 filters. The cycles compare the candidates for one launch only: they leave out idle SIMD
+// lanes, which all share.
 #include "cpu/select.hpp"
 
 #include <bit>

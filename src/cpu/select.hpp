@@ -5,8 +5,8 @@
 
 namespace onnxgrad::cpu {
 
-/// If the kernel named `forced` can run the launch, it is taken whatever it costs. That is for
-/// tests.
+/// If the kernel named `forced` can run the launch, it is taken whatever it costs, unless a
+/// specialised kernel comes before it. That is for tests, which also assert what ran.
 std::unique_ptr<Kernel> select_kernel(const KernelSpec& spec, std::string_view forced = {});
 
 /// Whether the kernel that this launch will get can compute its first input on the fly.

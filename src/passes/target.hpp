@@ -7,8 +7,8 @@
 namespace onnxgrad::ir {
 
 struct Target {
-  /// A convolution whose result has fewer channels than this leaves SIMD lanes idle, and is
-  /// rewritten to have more (few_filters.cpp).
+  /// The lanes that a convolution's result should fill. One whose channels fill at most half of
+  /// them is rewritten to have more (few_filters.cpp).
   int64_t vector_floats;
 
   /// A batch of at least `min_batch` matmuls becomes a fused multiply and sum if each has at most

@@ -28,7 +28,7 @@ def files(tmp_path, monkeypatch):
     weights = {"embedding": normal(3, 8), "onnx::MatMul_5": normal(3, 8).T}
     weights |= {"fc.weight": normal(8, 4), "fc.bias": normal(4)}
     outputs = {"logits": ["n", 4], "boxes": ["n", 3]}
-    for name in "model.onnx", "mlp.onnx":
+    for name in "model.onnx", "mlp.onnx", "cnn.onnx":
         onnx.save(model(layers, weights, inputs={"x": ["n", 3]}, outputs=outputs), name)
     layers[:0] = [node("GlobalAveragePool", "image", "p"), node("Flatten", "p", "x")]
     onnx.save(

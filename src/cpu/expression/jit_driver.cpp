@@ -16,7 +16,8 @@ using Array = VectorIr::Array;
 
 // The JIT takes expressions of at least kSmallest elements, in rows of at least kNarrowest.
 constexpr int64_t kSmallest = 2048, kNarrowest = 8;
-// The largest block if there are sums along rows. Shorter rows have less rounding error.
+// Limits on a block that has sums along its rows. kMostRows sizes the scratch for the partial sums,
+// one vector for each row, and kMostColumns bounds their rounding error.
 constexpr int64_t kMostRows = 64, kMostColumns = 2048;
 constexpr int64_t kMostDrawn = kMostColumns;  // Random numbers in a block, for each array.
 

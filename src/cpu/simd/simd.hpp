@@ -138,9 +138,10 @@ struct PixelRun {
 
 /// The weight layout of a convolution whose groups have `size` channels and as many filters, where
 /// `size` is a power of two. It runs as `size` depthwise convolutions, called pairings: pairing p
-/// connects each channel c to filter c ^ p. Split p into near = p % lanes, which moves within a
-/// vector, and far = p - near, which picks another vector. Then the pairing's weight i connects
-/// input channel i ^ far to output channel i ^ near.
+/// connects input channel c to output channel c ^ p. For a size of 2, pairing 0 is 0->0 and 1->1,
+/// and pairing 1 is 0->1 and 1->0. The high bits of p (far = p - p % lanes) pick the input vector
+/// to load. Its low bits (near = p % lanes) permute the lanes once, after the taps are summed. So
+/// the pairing's weight i connects input channel i ^ far to output channel i ^ near.
 struct Groups {
   int64_t size, taps;
 

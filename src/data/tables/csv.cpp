@@ -37,8 +37,9 @@ std::string_view take_digits(std::string_view& text) {
   return digits;
 }
 
-/// Scores a separator. It groups the first rows by their width, and returns the best group's
-/// fraction of numeric cells, weighted by its fraction of the rows.
+/// Scores a separator on the first rows: higher is likelier. Rows of more than one cell are grouped
+/// by their number of cells. A group scores its fraction of numeric cells times its fraction of the
+/// rows, and the best group counts.
 double likeness_to_table(std::string_view text, char separator) {
   constexpr int kRows = 200;
   std::map<size_t, std::pair<double, double>> by_width;  // Rows, and numbers in them.

@@ -72,9 +72,13 @@ class Node {
   /// In training, replaces the running statistic at input `index` with what `update` makes of it.
   void update_statistic(size_t index, const std::function<ir::Value(ir::Value)>& update) const;
 
-  /// When a fixed batch size is being changed (see Rebatching): the batch axis of an input, and the
-  /// shape that this node must reshape its first input to, in place of the file's.
+  // These two are empty unless a model that was exported with a fixed batch size runs at another
+  // (see Rebatching).
+
+  /// The axis of input `index` that holds the samples, if it has one.
   std::optional<int> batch_axis(size_t index) const;
+  /// For a node that reshapes its first input: the shape that it gave at the exported batch size,
+  /// with the batch axis rescaled.
   std::optional<Shape> rebatched_shape() const;
 
  private:
