@@ -1,4 +1,5 @@
-// What the handles of the C interface hold, and how a call's failure becomes one.
+// The structs behind the C interface's opaque handles, and helpers that turn exceptions into error
+// handles.
 #pragma once
 
 #include <atomic>
@@ -47,10 +48,10 @@ struct onnxgrad_trainer {
 
 namespace onnxgrad::c {
 
-/// It is no Error, so `fit` saves its checkpoint.
+/// Thrown to cancel a run. It does not derive from Error, so `fit` always saves its checkpoint.
 struct Cancelled {};
 
-/// Of the exception that is being handled.
+/// An error handle for the exception that is being handled.
 onnxgrad_error* current_error() noexcept;
 
 template <class Work>
@@ -92,7 +93,7 @@ inline const Tensors& tensors_in(const onnxgrad_tensors* handle, const char* nam
 }
 
 Tensors contiguous(Tensors tensors);
-/// Refuses keys of other topics.
+/// The settings in `options`, which may be null. Refuses any key outside `topics`.
 settings::Settings settings_for(const onnxgrad_options* options, const char* call,
                                 const std::vector<settings::Topic>& topics);
 

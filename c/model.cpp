@@ -1,4 +1,4 @@
-// Models.
+// The C interface's onnxgrad_model_* functions, which wrap Model.
 #include <algorithm>
 
 #include "handles.hpp"

@@ -1,4 +1,4 @@
-// Trainers.
+// The C interface's onnxgrad_trainer_* functions, which wrap Trainer.
 #include <cmath>
 
 #include "core/interrupt.hpp"
@@ -28,7 +28,8 @@ Tensors as_scalars(const Metrics& metrics) {
   return tensors;
 }
 
-/// A resumed run may have metrics that its first epochs lack. Those are NaN.
+/// One array over the epochs for each metric. A resumed run may have metrics that its first epochs
+/// lack, and those are NaN.
 Tensors as_columns(const std::vector<Metrics>& history) {
   std::map<std::string, std::vector<double>> columns;
   for (size_t epoch = 0; epoch < history.size(); ++epoch) {

@@ -1,4 +1,4 @@
-// Errors, options, tensors, data and results.
+// The C interface's functions for errors, options, tensors, data and results.
 #include <algorithm>
 #include <cstring>
 
@@ -11,7 +11,7 @@ using namespace onnxgrad::c;
 
 namespace {
 
-/// It is there when no other can be made.
+/// A static error, for when none can be allocated.
 onnxgrad_error* out_of_memory() noexcept {
   static onnxgrad_error error{ONNXGRAD_OUT_OF_MEMORY, "out of memory"};
   return &error;

@@ -1,4 +1,4 @@
-// bench.
+// The command `bench`: times training steps on one batch, and breaks the time down by kernel.
 
 #include <chrono>
 

@@ -24,12 +24,12 @@ struct UsageError : std::runtime_error {
 /// Ctrl-C or SIGTERM.
 struct Interrupted {};
 
-/// A failure that rank 0 tells of.
+/// Thrown on other ranks for a failure that rank 0 reports, so that they exit silently.
 struct Reported {
   bool is_interrupted;
 };
 
-/// Makes options of the flags.
+/// Calls `make` on the flags, and turns its errors into UsageErrors.
 template <class Options>
 Options usable(Options (*make)(const settings::Settings&), const Arguments& arguments) try {
   return make(arguments);
@@ -42,7 +42,7 @@ extern std::string rescued;
 /// Refuses an output that leads to the model, its external data, or the data.
 void keep_off_inputs(const Arguments& arguments, const Model& model, const std::string& output);
 
-/// With its ties, and a head that fits the classes.
+/// Loads the model, applies --tie, and gives it a head that fits the classes.
 Model load_for_training(const Arguments& arguments, const Loss& loss,
                         int64_t* new_classes = nullptr);
 

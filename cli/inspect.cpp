@@ -39,13 +39,13 @@ Json list_of(const std::vector<Item>& items) {
   return list;
 }
 
-// A model whose lists do not fit is summed up, in about as many lines and columns.
+// If the full listing is longer than kScreenLines, a summary of about this size is printed.
 constexpr size_t kScreenLines = 40, kScreenColumns = 100;
 
 struct Section {
   std::string title;
   std::vector<std::string> lines;
-  /// In a summary, or 0 to put them all on the title's line.
+  /// The most lines that it gets in a summary, or 0 to put all its items on the title's line.
   size_t most_lines;
 };
 

@@ -8,7 +8,7 @@ namespace onnxgrad::cli {
 
 using Json = nlohmann::ordered_json;
 
-/// Names in a file need not be UTF-8, and as ASCII they do nothing to a terminal.
+/// Escapes to ASCII, since names in a file need not be UTF-8, and must not control the terminal.
 inline std::string to_text(const Json& json) {
   return json.dump(-1, ' ', true, Json::error_handler_t::replace);
 }

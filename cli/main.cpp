@@ -1,4 +1,5 @@
-// Flags, and exit statuses.
+// The command's entry point: it declares the subcommands and their flags with CLI11, and maps
+// failures to exit statuses.
 #include <CLI/CLI.hpp>
 #include <span>
 

@@ -1,4 +1,4 @@
-// train, eval and run.
+// The commands `train`, `eval` and `run`.
 #include "commands.hpp"
 #include "core/fail.hpp"
 #include "core/interrupt.hpp"
@@ -10,7 +10,7 @@
 namespace onnxgrad::cli {
 namespace {
 
-/// A run goes on if nobody reads what it says any more.
+/// Prints to standard error and ignores a failed write, so that a closed pipe does not end a run.
 template <class... Values>
 void say(fmt::format_string<Values...> format, Values&&... values) {
   std::fputs(fmt::format(format, std::forward<Values>(values)...).c_str(), stderr);
@@ -51,8 +51,7 @@ void check_npz_path(const std::filesystem::path& path) {
   if (extension != ".npz" && is_regular_file(path, ignored) && file_size(path, ignored) > 0 &&
       !MappedFile(path).bytes().starts_with("PK"))
     fail("{}: the output would replace a file of another kind", path.string());
-  const AtomicFile trial(
-      path);  // A path that cannot be written should not take a whole run to show.
+  const AtomicFile trial(path);  // An unwritable path fails before the run.
 }
 
 void announce(const FitOptions& options, int64_t new_classes) {
@@ -98,7 +97,7 @@ Tensor stacked(const std::string& name, const std::vector<Tensor>& parts) {
 }
 
 Tensors run_in_batches(const Arguments& arguments, Model& model) {
-  // `run` keeps to the file, and so to any batch size that it fixes.
+  // `run` follows the file exactly, and so uses any batch size that the file fixes.
   const auto& shape = model.inputs().empty() ? std::nullopt : model.inputs()[0].shape;
   const auto* fixed = shape && !shape->empty() ? std::get_if<int64_t>(shape->data()) : nullptr;
   std::map<std::string, std::vector<Tensor>> parts;
@@ -130,7 +129,8 @@ Model load_for_training(const Arguments& arguments, const Loss& loss, int64_t* n
   Model model = load(arguments.model, arguments.load);
   for (const auto& [kept, copy] : arguments.ties) model.tie(kept, copy);
   const uint64_t seed = arguments.trainer.seed;
-  // A checkpoint brings its own head, but patterns may name the head before that is read.
+  // A checkpoint brings its own head, so a resumed run can leave that to `fit`. But patterns may
+  // name the head's weights, and are matched before the checkpoint is read.
   const TrainerOptions& chosen = arguments.trainer;
   const bool is_left_to_fit = arguments.fit.resume && chosen.trainable.empty() &&
                               chosen.frozen.empty() && !arguments.lora_options.has("targets") &&
@@ -147,7 +147,7 @@ Model load_for_training(const Arguments& arguments, const Loss& loss, int64_t* n
 
 void train(const Arguments& arguments) {
   TrainerOptions chosen = usable(settings::trainer_options, arguments);
-  // The same line also works in one process.
+  // Sharding is dropped outside mpirun, so that the same command line works in one process.
   chosen.shard_optimizer = chosen.shard_optimizer && chosen.distributed;
   Arguments with_rescue = arguments;
   with_rescue.fit.rescue =

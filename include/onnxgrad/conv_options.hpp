@@ -9,7 +9,7 @@ namespace onnxgrad {
 
 /// A node overrides these with its attributes `__partials_type` and `__algorithm`.
 struct ConvOptions {
-  /// Half permits sums in float16, on a device that gains by them. The CPU does not.
+  /// Half permits accumulating in float16, on a device where that is faster. The CPU ignores it.
   enum class Partials : uint8_t { Float, Half };
   /// Direct forbids Winograd's algorithm.
   enum class Algorithm : uint8_t { Auto, Direct };

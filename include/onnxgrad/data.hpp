@@ -65,7 +65,7 @@ Tensors read_arrays(const std::filesystem::path& path, const std::vector<std::st
 /// NumPy has no bfloat16 or 8-bit floats, so those are written as float32.
 void write_npz(const std::filesystem::path& path, const Tensors& arrays);
 
-/// Whether `read_arrays` is for it, since it is neither a folder nor a CSV file.
+/// Whether `path` is for `read_arrays`: it is neither a folder nor a CSV file.
 bool holds_arrays(const std::filesystem::path& path);
 
 }  // namespace onnxgrad

@@ -46,20 +46,20 @@ std::string_view name_of(DType dtype);
 DType dtype_named(std::string_view name);
 DType dtype_numbered(int64_t onnx_number);
 
-/// In memory. An element of under 8 bits has a byte of its own there, as in ml_dtypes.
+/// The bytes of an element in memory. One of under 8 bits takes a whole byte, as in ml_dtypes.
 constexpr size_t size_of(DType dtype) {
   constexpr std::array<uint8_t, 21> kSizes{0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2,
                                            8, 4, 8, 0, 0, 2, 1, 1, 1, 1};
   return dtype >= DType::UInt4 ? 1 : kSizes[static_cast<size_t>(dtype)];
 }
-/// In a file.
+/// The bits of an element in a file, where those of under 8 bits are packed.
 int bits_of(DType dtype);
 bool is_float(DType dtype);
 bool is_integer(DType dtype);
 bool is_unsigned(DType dtype);
 /// A float of fewer than 32 bits.
 bool is_narrow(DType dtype);
-/// One of the four with a sign and a mantissa.
+/// One of the four 8-bit floats with a sign and a mantissa, which leaves out Float8E8M0.
 inline bool is_float8(DType dtype) {
   return dtype >= DType::Float8E4M3FN && dtype <= DType::Float8E5M2FNUZ;
 }

@@ -45,7 +45,7 @@ struct Inspection {
 /// A handle: copies are the same model. Calls from several threads take turns.
 class Model {
  public:
-  /// Without those that are also initializers.
+  /// The graph's inputs, without those that are also initializers.
   const std::vector<ValueInfo>& inputs() const;
   const std::vector<ValueInfo>& outputs() const;
 
@@ -53,7 +53,7 @@ class Model {
   std::vector<std::string> parameter_names() const;
   /// The parameters, the running statistics and any LoRA adapters.
   std::vector<std::string> state_names() const;
-  /// A copy, in the file's shape. A weight of a narrow type comes as the float32 that is trained.
+  /// A copy, in the file's shape. A bf16/fp16 weight comes as the float32 copy that is trained.
   Tensor get(const std::string& name) const;
   /// Replaces all of `values`, or none.
   void set(const Tensors& values);
@@ -73,16 +73,17 @@ class Model {
   /// puts a pooled head on a backbone. Earlier trainers of the model then refuse to run.
   void replace_head(int64_t classes, uint64_t seed = 0);
 
-  /// In the order of its outputs, if the file names them or it was trained on named classes.
+  /// The classes in the order of the outputs, if the file names them or it was trained on named
+  /// classes.
   std::vector<std::string> class_names() const;
   /// Gives it a new head if it is a backbone, or if the data names classes that the head is not
   /// for. Classes that stay keep their weights. Returns the number of outputs if so, and else 0.
   int64_t fit_head(const Dataset& data, uint64_t seed = 0);
-  /// One pass over the data in its own order, as this model takes it. With a key for them, the
-  /// batches have labels too.
+  /// One unshuffled pass over the data, preprocessed as this model expects. If `labels` is given,
+  /// the batches hold the labels under that key.
   NextBatch read(const Dataset& data, int64_t batch_size, const std::string& labels = "") const;
 
-  /// The same graph, with today's weights.
+  /// Writes the same graph, with the current weights.
   void save(const std::filesystem::path& path) const;
   std::string to_bytes() const;
   /// What it was loaded from: the file itself, and then those of its external data.

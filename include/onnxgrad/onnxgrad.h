@@ -91,7 +91,7 @@ onnxgrad_error* onnxgrad_tensors_get(const onnxgrad_tensors* tensors, const char
 /* The last element, whatever its type. Of a history, that is the last epoch's. */
 onnxgrad_error* onnxgrad_tensors_number(const onnxgrad_tensors* tensors, const char* name,
                                         double* number);
-/* Sorted. */
+/* The tensors' names, sorted. */
 onnxgrad_error* onnxgrad_tensors_names(const onnxgrad_tensors* tensors, onnxgrad_names** names);
 void onnxgrad_tensors_release(onnxgrad_tensors* tensors);
 
@@ -112,7 +112,7 @@ onnxgrad_error* onnxgrad_model_load(const char* path, const onnxgrad_options* op
                                     onnxgrad_model** model);
 onnxgrad_error* onnxgrad_model_load_bytes(const void* bytes, size_t size,
                                           const onnxgrad_options* options, onnxgrad_model** model);
-/* The same graph, with today's weights. */
+/* Writes the same graph, with the current weights. */
 onnxgrad_error* onnxgrad_model_save(const onnxgrad_model* model, const char* path);
 onnxgrad_error* onnxgrad_model_save_bytes(const onnxgrad_model* model, onnxgrad_bytes** bytes);
 
@@ -157,7 +157,7 @@ onnxgrad_error* onnxgrad_trainer_create(onnxgrad_model* model, const onnxgrad_op
 /* One update, and the loss before it. `output_gradients` and `loss` may be NULL. */
 onnxgrad_error* onnxgrad_trainer_step(onnxgrad_trainer* trainer, const onnxgrad_tensors* batch,
                                       const onnxgrad_tensors* output_gradients, double* loss);
-/* Those that `step` would use. Nothing changes. */
+/* The gradients that `step` would use. Nothing changes. */
 onnxgrad_error* onnxgrad_trainer_gradients(onnxgrad_trainer* trainer, const onnxgrad_tensors* batch,
                                            const onnxgrad_tensors* output_gradients,
                                            onnxgrad_tensors** gradients);

@@ -9,7 +9,8 @@
 namespace onnxgrad {
 
 struct OperatorOptions {
-  /// It serves files that import this version of its domain, or a later one that has no other.
+  /// The definition applies to files that import this version of its domain, or a later one that
+  /// has no definition of its own.
   int64_t version = 1;
   /// The types that its inputs may have. With none listed, any.
   std::vector<DType> dtypes{};

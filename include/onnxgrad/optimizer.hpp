@@ -22,12 +22,12 @@ struct Optimizer {
   Groups groups{};
 };
 
-/// Such as "adamw", in either case, with its defaults.
+/// The optimizer of that name, such as "adamw", with its defaults. Case is ignored.
 Optimizer optimizer_named(std::string_view name);
 inline std::string_view name_of(const Optimizer& optimizer) { return optimizer.name; }
 
-/// Sets a number, or a truth as 0 or 1. The parts of `betas` are "beta1" and "beta2", and those of
-/// `ns_coefficients` "ns_a", "ns_b" and "ns_c".
+/// Sets a number, or a boolean as 0 or 1. The parts of `betas` are "beta1" and "beta2", and those
+/// of `ns_coefficients` "ns_a", "ns_b" and "ns_c".
 void set_option(Optimizer& optimizer, std::string_view name, double value);
 
 /// Refuses arguments that are out of range.

@@ -17,7 +17,7 @@
 #pragma GCC visibility push(default)
 namespace onnxgrad {
 
-/// The first stands for "not given".
+/// std::monostate stands for "not given".
 using OptionValue = std::variant<std::monostate, bool, int64_t, double, std::string,
                                  std::vector<double>, std::vector<std::string>>;
 
@@ -76,11 +76,12 @@ struct OptionRules {
   std::vector<std::string> choices{};
   /// Its flag and C key, if that is not its name with hyphens. It has none if this is "-".
   std::string key{};
-  /// For a list of names on the command line: commas part them, and not spaces.
+  /// For a list of names on the command line: commas separate them instead of spaces.
   bool takes_commas = false;
-  /// In Python, it may come without its keyword, and may have to be given.
+  /// For Python: whether it can be passed by position, and whether it must be passed.
   bool is_positional = false, is_required = false;
-  /// If Python gives an empty list, this is the error, and not the default.
+  /// If set, an empty list from Python is an error with this message, instead of meaning the
+  /// default.
   std::string if_empty{};
   /// Replicas may differ in it.
   bool is_local = false;

@@ -1,4 +1,4 @@
-// Training in fewer bits.
+// Mixed-precision training, and loss scaling.
 #pragma once
 
 #include <cstdint>
@@ -11,15 +11,15 @@
 #pragma GCC visibility push(default)
 namespace onnxgrad {
 
-/// Of activations and their gradients. Weights, the optimizer's state, sums and the loss stay
-/// float32. Fp8 is bfloat16, with 8-bit operands for matmuls and convolutions.
+/// The type of activations and their gradients. Weights, the optimizer's state, sums and the loss
+/// stay float32. Fp8 is bfloat16, with 8-bit operands for matmuls and convolutions.
 enum class Precision : uint8_t { Fp32, Bf16, Fp16, Fp8 };
 
 /// "fp32", "bf16", "fp16" or "fp8".
 Precision precision_named(std::string_view name);
 std::string_view name_of(Precision precision);
 
-/// The scale halves if more than the share `threshold` of the tracked gradients' elements reach
+/// The scale halves if more than the fraction `threshold` of the tracked gradients' elements reach
 /// `edge` times float16's largest value, and else doubles.
 struct AutoLossScale {
   double initial = 1;

@@ -46,7 +46,7 @@ class Tensor {
     return static_cast<T*>(elements());
   }
 
-  /// Row-major, with no gaps.
+  /// Whether it is dense and row-major.
   bool is_contiguous() const;
   /// This tensor if it is contiguous, else a copy that is.
   Tensor contiguous() const { return is_contiguous() ? *this : clone(); }

@@ -1,4 +1,4 @@
-// How many threads do the work, and how fast they can.
+// The number of threads, the instruction set, and the CPU's measured peak rates.
 #pragma once
 
 #pragma GCC visibility push(default)
@@ -16,7 +16,7 @@ struct Limits {
   double gflops;                // Of fused multiply-adds in float32.
   double gigabytes_per_second;  // Read from and written to main memory.
 };
-/// With all threads. It takes about a second.
+/// Measures the CPU's peak rates with all threads. It takes about a second.
 Limits measure_limits();
 
 }  // namespace onnxgrad

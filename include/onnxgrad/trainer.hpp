@@ -10,7 +10,8 @@
 #pragma GCC visibility push(default)
 namespace onnxgrad {
 
-/// Trains two thin matrices beside each chosen weight, in place of the weight.
+/// Low-rank adaptation (Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models", 2021).
+/// Each chosen weight W stays frozen, and acts as W + (alpha / rank) B A, with A and B trained.
 struct LoRA {
   int64_t rank = 8;
   double alpha = 16;
@@ -46,7 +47,7 @@ struct TrainerOptions {
   std::optional<size_t> memory_limit{};
   bool distributed = false;
   bool shard_optimizer = false;
-  /// Replaces the rate of the AdamW that is given by the chosen one, and keeps its other options.
+  /// Keeps the given AdamW's other options, but chooses its learning rate automatically.
   bool choose_lr = false;
 
   template <class Schema>
@@ -96,7 +97,7 @@ struct FitOptions {
   std::filesystem::path checkpoint{};
   std::optional<int64_t> checkpoint_every{};
   bool resume = false;
-  /// How many there are in one pass over Batches, for a schedule that has no `steps`.
+  /// The number of batches in one pass over Batches, for a schedule that has no `steps`.
   std::optional<int64_t> batches{};
   /// In place of `validation`: the fraction of the data to hold out.
   std::optional<double> validation_share{};
@@ -146,7 +147,8 @@ struct KernelTime {
   /// The ONNX node, loss or weight that it serves.
   std::string origin;
   double seconds;
-  /// Of its products, with a convolution counted as direct, and of its operands and results.
+  /// The FLOPs of its matmuls, with a convolution counted as direct, and the bytes of its operands
+  /// and results.
   double flops, bytes;
   /// The part of the arena that is in use while it runs.
   double held_bytes = 0;
@@ -200,20 +202,20 @@ class Trainer {
   int64_t skipped_steps() const;
   /// The updates in which some elements kept their old values, as the new ones were not finite.
   int64_t nonfinite_steps() const;
-  /// That of the next step. It is 1 if nothing is scaled.
+  /// The loss scale of the next step. It is 1 if nothing is scaled.
   double loss_scale() const;
-  /// That of the next update.
+  /// The learning rate of the next update.
   double lr() const;
   /// Ends any schedule, and recompiles nothing.
   void set_lr(double lr);
 
-  /// Takes `repeats` steps after a first one, and returns each kernel's mean time, in order.
+  /// Takes `repeats` steps after a first one, and returns each launch's mean time, in order.
   std::vector<KernelTime> profile(const Tensors& batch, int repeats);
   /// The memory that the last program needed, beside weights and optimizer state.
   size_t arena_bytes() const;
   /// The part of that which its forward pass kept for its backward pass.
   size_t activation_bytes() const;
-  /// Of the state that the optimizer keeps in this process.
+  /// The size of the optimizer's state in this process.
   size_t optimizer_bytes() const;
 
   struct State;

@@ -74,14 +74,15 @@ void define_property(Scope& scope, const char* name, Getter&& getter, const char
                     nb::sig(signature_of(name, {}, type, true).c_str()), summary);
 }
 
-/// Checked, and in the option's own type.
+/// Converts a Python object to the option's type, and checks it.
 OptionValue to_value(const Option& option, nb::handle object);
 /// What is unset is None, and a list is a tuple.
 nb::object to_object(const Option& option, const OptionValue& value);
 /// Sets the fields that `keywords` name. Any other keyword is a TypeError of the function `call`.
 void set_keywords(const std::vector<Field>& fields, const nb::kwargs& keywords, const char* call);
 
-// From instances of the classes of options. Each also takes what stands for one, such as a name.
+// Conversions from instances of the option classes. Each also takes any shorthand for one, such as
+// a name.
 Optimizer to_optimizer(nb::handle object);
 Loss to_loss(nb::handle object);
 LossScale to_loss_scale(nb::handle object);

@@ -1,4 +1,5 @@
-// Between Python's objects and the library's.
+// Converts between Python objects and the library's tensors, paths and names. Arrays are shared
+// without a copy, through DLPack, where their type and alignment allow.
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 
@@ -51,7 +52,8 @@ Tensor through_numpy(nb::handle object) {
   return wrap(nb::cast<Array>(copy.attr("view")(fmt::format("u{}", size_of(dtype)))), dtype);
 }
 
-/// NumPy knows the narrow types only through ml_dtypes, which need not be installed.
+/// NumPy knows bfloat16, the floats of 8 bits or fewer, and 4-bit and 2-bit integers only through
+/// ml_dtypes, which need not be installed.
 DType type_for_numpy(DType dtype) {
   if (dtype < DType::BFloat16) return dtype;
   try {

@@ -18,7 +18,8 @@ const std::array<std::string, 11> kPythonTypes{"bool",
                                                "str | Sequence[str]",
                                                "str | Sequence[str]"};
 
-/// In whichever alternative is nearest. The option then decides whether that will do.
+/// Converts `object` to the closest alternative of OptionValue. Option::checked then decides
+/// whether that is acceptable.
 OptionValue nearest_value(const Option& option, nb::handle object) {
   if (object.is_none()) return {};
   if (option.type == Option::Path) return to_path(object).string();

@@ -1,4 +1,4 @@
-// Model, and its weights as a mapping.
+// Binds Model, and the mapping through which Python reads and writes its weights.
 #include <mutex>
 #include <span>
 
@@ -77,7 +77,8 @@ void bind_weights(nb::module_& module) {
   mapping.attr("register")(type);
 }
 
-/// Lists that are given for sequences become their elements, and None for an optional nothing.
+/// Flattens a list that is given for a sequence into entries "name[0]", "name[1]" and so on, and
+/// drops an optional that is None.
 Tensors to_elements(const std::vector<ValueInfo>& declared, nb::handle mapping, const char* what) {
   const auto is_plain = [](const ValueInfo& info) {
     return !info.is_sequence && !info.is_optional;

@@ -35,7 +35,8 @@ AttributeValue to_attribute(nb::handle given, const std::string& name) {
   return tensor.rank() == 0 ? AttributeValue(integers[0]) : integers;
 }
 
-/// An array keeps its type. Python's own numbers become `dtype`.
+/// Makes `given` a Symbol in the graph of `beside`. An array keeps its type, and Python's own
+/// numbers become `dtype`.
 Symbol to_symbol(nb::handle given, const Symbol& beside, DType dtype) {
   if (given.is_none()) return {};
   if (nb::isinstance<Symbol>(given)) return nb::cast<Symbol>(given);

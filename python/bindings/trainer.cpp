@@ -1,4 +1,5 @@
-// Trainer.
+// Binds Trainer. The GIL is released while it works, and taken back for callbacks, iterators and
+// signal checks.
 #include <csignal>
 
 #include "bindings.hpp"

@@ -1,4 +1,6 @@
-// From the keys that were given to the options of a trainer and of its run.
+// Turns Settings, the flags or C keys as they were given, into TrainerOptions and FitOptions. It
+// parses the small syntaxes of losses, optimizer options and groups, and refuses keys that do not
+// go together.
 #include "core/fail.hpp"
 #include "core/shape.hpp"
 #include "core/text.hpp"
@@ -16,7 +18,7 @@ const Option* find_option(const Kind& kind, const std::string& name) {
   return found != kind.options.end() ? &*found : nullptr;
 }
 
-/// Moves into `options` those of the `noted` values that it has members for.
+/// Sets each member of `options` that `noted` has a value for, and removes that value from `noted`.
 template <class Options>
 Options with_noted(Options options, OptionValues& noted) {
   for (const Field& field : fields_of(options)) {
@@ -41,15 +43,15 @@ bool has_options_beyond(const Kind& kind, const Kind& other, const OptionValues&
   });
 }
 
-/// From NAME[,output=TENSOR][,labels=KEY], output:TENSOR or graph:FILE.
+/// Parses NAME[,output=TENSOR][,labels=KEY], output:TENSOR or graph:FILE.
 Loss one_loss(std::string text, const OptionValues& noted) {
   if (text.starts_with("output:") || text.starts_with("graph:"))
     return take_until(text, ':') == "output" ? Loss("output", {{"name", text}})
                                              : Loss(LossGraph{load(text)});
   if (text == "none") return NoLoss();
   Loss loss = loss_named(take_until(text, ','));
-  // An option of cross-entropy settles the automatic loss, which still finds a language model's
-  // shift.
+  // Giving an option of cross-entropy turns the automatic loss into cross-entropy. It must still
+  // detect a language model and shift its labels, as the automatic loss would.
   if (loss.name == "auto" && has_options_beyond(kind_named(loss_kinds(), "cross_entropy"),
                                                 kind_named(loss_kinds(), "auto"), noted))
     (loss = loss_named("cross_entropy")).options["finds_shift"] = true;
@@ -99,7 +101,7 @@ LrSchedule chosen_schedule(const Settings& given, double peak) {
   return with_noted(StepDecay{peak, 1, name == "step" ? 0.1 : 1}, noted);
 }
 
-/// From KEY=VALUE,KEY=VALUE. A truth needs no value.
+/// Parses KEY=VALUE,KEY=VALUE. A boolean option without a value is true.
 std::map<std::string, std::string> pairs_in(std::string text, const Kind& kind) {
   std::map<std::string, std::string> pairs;
   while (!text.empty()) {

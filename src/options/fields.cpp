@@ -1,5 +1,6 @@
-// Between the members of the public structs of options and OptionValue. A member of a new type
-// needs a line at the end, and perhaps a case in the three functions above it.
+// Converts between the members of the public option structs and OptionValue, for FieldList::add. A
+// member of a new C++ type needs an explicit instantiation at the end, and perhaps a case in the
+// three functions above it.
 #include "options/schema.hpp"
 
 namespace onnxgrad {

@@ -1,5 +1,6 @@
-// The keys. Most come from the schema. Those written out here have a small syntax of their own, or
-// choose among kinds.
+// Builds the list of keys: the options that the command line takes as flags, and C as strings. Most
+// come from the schema. Those written out here have a small syntax of their own, or choose a kind
+// of optimizer, loss or schedule.
 #include "core/fail.hpp"
 #include "core/shape.hpp"
 #include "core/text.hpp"
@@ -51,7 +52,8 @@ class KeyList {
     for (const Field& field : fields_of(options)) add(field);
   }
 
-  /// A key that only notes its value, for a kind that another key chooses.
+  /// A key that only records its value in `noted`, since another key chooses the kind that it
+  /// applies to, and may come later.
   void add_noted(const Option& option, OptionValues& noted) {
     add({option,
          [&noted, name = option.name] { return noted.has(name) ? noted.at(name) : OptionValue(); },
@@ -63,7 +65,7 @@ class KeyList {
     for (const Field& field : fields_of(defaults)) add_noted(field, noted);
   }
 
-  /// For one member of the settings themselves.
+  /// A key for a member of Settings itself, which no `describe` lists.
   template <class Member>
   void add_own(Topic topic, const char* name, Member& member, const std::string& help,
                OptionRules rules = {}) {

@@ -1,5 +1,5 @@
-// Parsing, checking and describing one option. Every face goes through these, and so takes the same
-// values and gives the same errors.
+// Parsing, checking and describing one option. The command line, C and Python all go through these
+// functions, and so take the same values and give the same errors.
 #include "options/schema.hpp"
 
 #include <charconv>
@@ -20,7 +20,7 @@ std::optional<T> from_text(std::string_view text) {
   return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
 }
 
-/// From such as "500MB", which counts in thousands, or "1.5GiB" and "2G", which count in 1024s.
+/// Parses a size in bytes. "500MB" counts in thousands, while "1.5GiB" and "2G" count in 1024s.
 std::optional<double> bytes_in(std::string_view text) {
   const size_t end = std::min(text.find_first_not_of("0123456789.e+"), text.size());
   const std::optional<double> number = as_number(text.substr(0, end));
@@ -54,7 +54,8 @@ constexpr std::array kTypeWords{"true or false",
                                 "a list of strings",
                                 "a string or a list of strings"};
 
-/// Nothing, if it does not fit the type. A number may come in another type than the option's own.
+/// Converts `value` to `type`, or returns nothing if it does not fit. Numbers convert between bool,
+/// int64_t and double.
 std::optional<OptionValue> as_type(Option::Type type, OptionValue value) {
   const auto* text = std::get_if<std::string>(&value);
   auto* numbers = std::get_if<std::vector<double>>(&value);
@@ -190,7 +191,7 @@ OptionValue Option::parsed(const std::string& text) const {
       [[fallthrough]];
     case Integer:
       if (const std::optional<int64_t> number = from_text<int64_t>(text)) return *number;
-      // A seed has all 64 bits.
+      // A seed may use all 64 bits, so an integer without a range also takes uint64 values.
       if (const auto bits = from_text<uint64_t>(text); bits && range().empty())
         return static_cast<int64_t>(*bits);
       return text;

@@ -15,7 +15,7 @@
 namespace onnxgrad {
 
 struct Option {
-  /// With the alternative of OptionValue that each is held in.
+  /// Each type's comment names the alternative of OptionValue that holds it.
   enum Type : uint8_t {
     Flag,         // bool
     Integer,      // int64_t
@@ -50,26 +50,28 @@ struct Option {
 
   /// `value` in this option's own type. It raises if that cannot be, or if a rule is broken.
   OptionValue checked(OptionValue value) const;
-  /// From a word of the command line. For a list, that is some of its items. It is not yet checked.
+  /// Parses one word of the command line, which for a list gives some of its items. The result has
+  /// yet to be `checked`.
   OptionValue parsed(const std::string& text) const;
 };
 
-/// As a flag would give it.
+/// Formats `value` as it would be written on the command line.
 std::string to_string(const OptionValue& value);
-/// Whatever the locale.
+/// Parses a number, independently of the locale.
 std::optional<double> as_number(std::string_view text);
 
 /// An option that is a member of a particular struct, which must outlive it.
 struct Field : Option {
   std::function<OptionValue()> get;
-  /// It must be `checked`.
+  /// The value must come from `checked`.
   std::function<void(const OptionValue&)> set;
 };
 
-/// What `describe` is given. The member's C++ type says which type the option has.
+/// The visitor that a struct's `describe` is given, which collects a Field for each member. The
+/// member's C++ type decides the option's type.
 class FieldList {
  public:
-  /// For the members that follow. `prefix` goes in front of their keys.
+  /// Sets the topic of the members that follow. `prefix` goes in front of their keys.
   void topic(OptionTopic topic, std::string prefix = "") {
     topic_ = topic;
     prefix_ = std::move(prefix);
@@ -86,7 +88,7 @@ class FieldList {
   std::string prefix_;
 };
 
-/// Their `initial` values are those that the members have now.
+/// The fields of `options`. Each one's `initial` is the member's current value.
 template <class Options>
 std::vector<Field> fields_of(Options& options) {
   FieldList list;
@@ -100,14 +102,16 @@ void check_fields(Options options) {
   for (const Field& field : fields_of(options)) field.checked(field.initial);
 }
 
-/// Options that together make one class of Python and one struct of C++, such as an optimizer's.
+/// One kind of optimizer or loss, or another set of options that makes one Python class and one C++
+/// struct.
 struct Kind {
   std::string name;        // As the command line and checkpoints know it, such as "adamw".
   std::string class_name;  // Such as "AdamW".
   std::string summary;
   std::vector<Option> options;
 
-  /// With each option that is left out at its default. It refuses unknown names and bad values.
+  /// Returns `given` with defaults for the options that it leaves out. Refuses unknown names and
+  /// bad values.
   OptionValues completed(const OptionValues& given) const;
 };
 

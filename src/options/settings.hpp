@@ -8,7 +8,8 @@ namespace onnxgrad::settings {
 
 using Topic = OptionTopic;
 
-/// What has been given. Whether it goes together shows only when it is turned into options.
+/// The values of all keys given so far. Whether they are consistent is checked only by
+/// `trainer_options` and `fit_options`.
 struct Settings {
   LoadOptions load;
   Dataset dataset;
@@ -33,8 +34,8 @@ struct Settings {
 };
 
 struct Key {
-  /// How many words follow it on a command line. Each of Several is set by itself, and a Pair is
-  /// set as one value, with a space between.
+  /// How many words follow the flag on a command line. With Several, `set` is called once for each
+  /// word. With Pair, it is called once, with both words joined by a space.
   enum class Takes : uint8_t { Nothing, One, OneEachTime, Several, Pair };
 
   std::string name;  // With hyphens.

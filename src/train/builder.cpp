@@ -1,4 +1,5 @@
-// A model's parts, gathered until they are written and loaded like any file.
+// Builder collects ONNX nodes and tensors. `build` serializes them, and loads the bytes like any
+// model file.
 #include "onnxgrad/builder.hpp"
 
 #include "core/fail.hpp"

@@ -1,4 +1,5 @@
-// Checks and conversions of inputs.
+// Checks and converts a caller's arrays, and supplies empty key-value caches for a decoder's "past"
+// inputs that the batch lacks.
 #include "train/feed.hpp"
 
 #include <cmath>
@@ -16,7 +17,8 @@ bool is_cache(const ValueInfo& info) {
          });
 }
 
-/// Of its open sizes, the last is the length so far, and any other the batch.
+/// A key-value cache of length 0. The last open axis is the sequence length, and any other the
+/// batch.
 Tensor empty_cache(const ValueInfo& info, int64_t samples) {
   Shape shape;
   size_t length_axis = 0;

@@ -13,7 +13,8 @@ void check_fits(const ValueInfo& info, const Tensor& given);
 /// Contiguous and of type `dtype`. Refuses a conversion that would change what the numbers mean.
 Tensor converted(const Tensor& given, DType dtype);
 
-/// It keeps its memory, so filling it again with like arrays allocates nothing.
+/// The input tensors of one run of a program. It keeps its storage, so filling it again with arrays
+/// of the same types and layouts allocates nothing.
 class Feed {
  public:
   /// `purpose` tells apart programs that take the same inputs.
@@ -21,12 +22,13 @@ class Feed {
   /// Adds `declared` from `batch`. They must come first.
   void add_model_inputs(const Model::State& model, std::span<const ValueInfo* const> declared,
                         const Tensors& batch);
-  /// Returns its slot.
+  /// Appends an input, and returns its index.
   size_t add(std::string_view name, const Tensor& tensor);
 
   std::string_view kind() const { return kind_; }
   std::span<const Tensor> tensors() const { return std::span(tensors_).first(count_); }
-  /// Along the axis that is named for the batch, or else the first input's first size, or 1.
+  /// The batch size: that of the axis named for the batch, or else of the first input's axis 0, or
+  /// 1.
   int64_t samples() const;
 
   /// Lowers `outputs`. `values` are the graph's inputs, one for each tensor.
@@ -40,10 +42,11 @@ class Feed {
   std::vector<const ValueInfo*> model_inputs_;
 };
 
-/// Such as `"x", "labels"`, and any of them that seems to stand for `missing`.
+/// Lists the names for an error message, such as `"x", "labels"`, and suggests any that resembles
+/// `missing`.
 std::string names_in(const Tensors& tensors, std::string_view missing);
 
-/// `gradient` as the one that arrives at `value`, whose shape it must have.
+/// Makes `gradient` the seed of backpropagation at `value`, whose shape it must have.
 ir::Seed seed_for(const std::string& name, ir::Value value, ir::Value gradient);
 
 }  // namespace onnxgrad

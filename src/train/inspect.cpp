@@ -1,4 +1,4 @@
-// Describing a model without running it.
+// Model::inspect and Model::to_dot, which describe a model without running it.
 #include "core/text.hpp"
 #include "onnx/edit/structure.hpp"
 #include "onnx/edit/ties.hpp"
@@ -26,7 +26,7 @@ bool seems_folded(const Inspection& inspection) {
          });
 }
 
-/// For the output that a loss reads by default.
+/// The reasons why the model cannot be trained on the output that a loss reads by default.
 std::vector<std::string> obstacles_in(const onnx::GraphProto& graph, const Inspection& inspection) {
   const auto output = std::ranges::find_if(graph.outputs, is_float, &ValueInfo::dtype);
   onnx::Names names{(output != graph.outputs.end() ? *output : graph.outputs[0]).name};

@@ -57,8 +57,8 @@ std::string owner_of(const Model::State& model, const std::string& name) {
   return element ? element->first : name;
 }
 
-/// Lowers `outputs` as the file says, and lets `finish` add the rest. `extra` are further inputs,
-/// whose values it is given.
+/// Runs `outputs` in Mode::AsWritten, compiling them if need be. `finish` adds the graph's outputs
+/// after lowering, and is given the values of `extra`, which are further inputs.
 std::vector<Tensor> run_as_written(
     Model::State& model, const std::string& purpose, const Tensors& inputs,
     std::vector<std::string> outputs, const Tensors& extra,
@@ -73,7 +73,7 @@ std::vector<Tensor> run_as_written(
   std::vector<std::string> names;
   for (const ValueInfo& input : model.inputs) names.push_back(input.name);
   for (const auto& [name, given] : inputs) {
-    // A training batch may be run as it is.
+    // "labels" is tolerated, so that a training batch can be run as it is.
     if (name != "labels" && std::ranges::count(model.proto.graph.inputs, owner_of(model, name),
                                                &ValueInfo::name) == 0) {
       fail("it has no input \"{}\": its inputs are {}", name, choices_for(name, names));
@@ -248,7 +248,7 @@ Tensors Model::run(const Tensors& inputs, const std::vector<std::string>& output
     if (outputs.empty()) names.push_back(output.name);
   }
   const auto finish = [&](onnx::Lowering& lowering, std::span<const ir::Value> /*extra*/) {
-    // A last output tells how many elements each has, or -1 for a tensor.
+    // An extra last output gives each sequence's length, or -1 for a plain tensor.
     std::vector<int64_t> counts;
     ir::Graph& graph = lowering.value(names[0]).graph();
     for (const std::string& name : names) {

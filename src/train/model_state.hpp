@@ -14,7 +14,7 @@ namespace onnxgrad {
 struct Model::State {
   State(std::string name, onnx::ModelProto parsed, const LoadOptions& options);
 
-  /// Runs `work` as the model's only user, and puts the file's name in front of any error.
+  /// Runs `work` under the model's mutex, and puts the file's name in front of any error.
   template <class Work>
   decltype(auto) use(Work&& work) {
     const std::lock_guard lock(mutex);
@@ -30,7 +30,7 @@ struct Model::State {
   void replace_head(const onnx::NewHead& wanted);
   /// Removes those that `is_unwanted` holds for.
   void remove_adapters(const std::function<bool(const onnx::Adapter&)>& is_unwanted);
-  /// Returns what undoes all later edits of the graph.
+  /// Returns a function that undoes all later edits of the graph.
   std::function<void()> snapshot();
 
   /// Changes when compiled programs are no longer right.
@@ -47,12 +47,13 @@ struct Model::State {
   Arena arena;
   ProgramCache programs;
   std::vector<onnx::Adapter> adapters;
-  std::vector<std::string> head;  // The weights of a replaced one.
+  std::vector<std::string> head;  // The names of a replaced head's weights.
   std::optional<onnx::NewHead> new_head;
-  uint64_t heads = 0;  // How often it was replaced.
-  uint64_t edits = 0;  // To the graph, or to which of its constants are weights.
+  uint64_t heads = 0;  // How often the head was replaced.
+  uint64_t edits = 0;  // Counts changes to the graph, or to which of its constants are weights.
   uint64_t runs = 0;   // Keys the random values of `run`.
-  /// What `inputs_for` gave the latest run, as a walk over all nodes can take as long as that run.
+  /// Caches `inputs_for` for the latest run, since its walk over all nodes can take as long as the
+  /// run itself.
   struct Needs {
     std::vector<std::string> outputs;
     uint64_t revision = 0;

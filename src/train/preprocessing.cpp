@@ -1,4 +1,4 @@
-// Metadata, and the parts of a model that are about its data.
+// Reads and writes preprocessing metadata, and holds the methods of Model that depend on it.
 #include "train/preprocessing.hpp"
 
 #include <algorithm>

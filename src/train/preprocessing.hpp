@@ -1,4 +1,5 @@
-// What a model remembers, in its metadata, of how its training data was read.
+// Preprocessing metadata: what a model records in its ONNX metadata about how its training data was
+// read, such as class names and pixel scale.
 #pragma once
 
 #include "data/samples.hpp"
@@ -6,20 +7,20 @@
 
 namespace onnxgrad {
 
-/// Each is JSON.
+/// The metadata keys. Each value is a JSON list.
 inline constexpr std::array kPreprocessingKeys{"class_names", "column_names", "image_size",
                                                "image_mean",  "image_std",    "image_channels"};
 
-/// What is there under those keys in another form is passed over.
+/// Reads the metadata. A value that is not a list of the expected type is ignored.
 data::Preprocessing preprocessing_of(const onnx::ModelProto& model);
-/// Those that are empty leave what the model has.
+/// Writes the metadata. An empty member leaves the model's entry as it is.
 void remember(onnx::ModelProto& model, const data::Preprocessing& preprocessing);
 
-/// As the user gives them, in the order of the outputs.
+/// Checks and records the user's class names, which are in the order of the outputs.
 void name_classes(Model::State& model, const std::vector<std::string>& names);
 
-/// The numbers for one sample in `output`, or by default in the first float output, if that is
-/// fixed.
+/// The number of elements for one sample in `output`, or by default in the first float output, if
+/// that is fixed.
 std::optional<int64_t> outputs_per_sample(const Model::State& model, const std::string& output);
 
 }  // namespace onnxgrad

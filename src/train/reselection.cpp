@@ -66,7 +66,7 @@ WeightChoice choice_of(const Trainer::State& state, std::vector<const onnx::Weig
   std::vector<Tensors> memory;
   for (const onnx::Weight* weight : weights) {
     const auto found = places.find(weight);
-    // A replica's piece of the state follows from all the weights that are trained.
+    // A replica's shard depends on the whole set of trained weights, so it cannot be kept.
     memory.push_back(found != places.end() && !state.options.shard_optimizer
                          ? state.optimizer_memory[found->second]
                          : Tensors());

@@ -92,7 +92,8 @@ std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lo
   return layers;
 }
 
-/// They stay apart if only one of the two is trained, or if `trainable` names the copy exactly.
+/// Ties the two copies of each shared embedding. They stay apart if only one of the two is trained,
+/// or if `trainable` names the copy exactly.
 void tie_embeddings(Model::State& model, const TrainerOptions& options,
                     std::vector<const onnx::Weight*>& trained) {
   for (const auto& [table, copy, is_transposed] : onnx::find_shared_embeddings(model.weights)) {
@@ -157,7 +158,7 @@ std::vector<const onnx::Weight*> select_weights(Model::State& model,
       candidates.push_back(&weight);
     }
   }
-  // A model that lacks weights because it is of another kind is refused as that.
+  // If unsupported operators are why it has no weights, `inputs_for` gives the better error.
   if (candidates.empty()) model.inputs_for({model.proto.graph.outputs[0].name});
   if (candidates.empty())
     fail(

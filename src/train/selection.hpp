@@ -12,7 +12,7 @@ using Patterns = std::vector<std::string>;
 bool is_selected(const std::vector<std::string>& names, const Patterns& trainable,
                  const Patterns& frozen);
 
-/// Of a weight that can be trained.
+/// Whether `options` select `weight`, which must be one that can be trained.
 bool is_trained(const onnx::Weight& weight, const Model::State& model,
                 const TrainerOptions& options);
 
@@ -28,7 +28,7 @@ bool is_mostly_quantized(const Model::State& model);
 struct Grouped {
   Optimizer optimizer;
   std::optional<double> lr;
-  double factor = 1;  // Of the optimizer's rate, unless it has its own.
+  double factor = 1;  // Multiplies the optimizer's rate, unless `lr` is set.
 };
 std::vector<Grouped> group_weights(const Optimizer& optimizer, const Model::State& model,
                                    const std::vector<const onnx::Weight*>& trained);

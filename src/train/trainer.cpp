@@ -1,4 +1,5 @@
-// A trainer's single steps and settings.
+// Trainer's public methods for single steps, export, profiling and settings. `fit` and `evaluate`
+// are in fit/, and saving and restoring in checkpoint/.
 #include "onnx/edit/standard_form.hpp"
 #include "onnx/parameters/parameter_rules.hpp"
 #include "runtime/replicas.hpp"
@@ -8,7 +9,7 @@ namespace onnxgrad {
 
 namespace {
 
-/// A trainer that is refused leaves no adapters behind.
+/// If construction fails, the LoRA adapters that it added are removed from the model.
 std::shared_ptr<Trainer::State> make_state(const Model& handle, const TrainerOptions& options,
                                            Replicas* replicas) {
   const std::function<void()> undo = options.lora ? handle.state().snapshot() : [] {};
@@ -20,7 +21,7 @@ std::shared_ptr<Trainer::State> make_state(const Model& handle, const TrainerOpt
   }
 }
 
-/// As the model's only user, and raising on all replicas if it does on one.
+/// Runs `work` under the model's mutex. If it raises on one replica, it raises on all.
 template <class Work>
 void use_together(Trainer::State& state, std::string_view purpose, const Work& work) {
   state.strategy->together(purpose, [&] { state.model.use(work); });
@@ -30,7 +31,8 @@ onnx::ModelProto exported(Trainer::State& state) {
   Model::State& model = state.model;
   onnx::ModelProto result = onnx::standard_form(onnx::inference_form(onnx::merge_adapters(
       model.proto, model.weights, model.adapters, evaluator_on(model.device.host()))));
-  // Constants that were trained by name are parameters from now on.
+  // Record the constants that were trained by name, so that the exported file loads with them as
+  // parameters.
   std::vector<std::string> names;
   for (const onnx::Weight* weight : state.trained) {
     if (weight->kind == onnx::Weight::Other && weight->was_trained) names.push_back(weight->name);

@@ -1,4 +1,4 @@
-// Making a trainer, and what surrounds each of its runs.
+// Constructs a trainer's state, and does the checks and bookkeeping around each of its runs.
 #include "train/trainer_state.hpp"
 
 #include <cstring>

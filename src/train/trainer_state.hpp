@@ -30,7 +30,7 @@ struct Trainer::State {
   std::vector<Tensor>& run(Purpose purpose, const Tensors& batch, const Tensors& output_gradients);
   /// After each update, which the loss scale may have skipped.
   void record_update(bool was_applied);
-  /// And the micro-batches so far.
+  /// Zeroes the optimizer's state, and drops the micro-batches accumulated so far.
   void forget_optimizer();
   /// Refuses a trainer that is older than the model's head.
   void check_current() const;
@@ -61,11 +61,11 @@ struct Trainer::State {
   bool is_fitting = false;
   std::optional<FitPlace> place;
   bool resumes = false;     // The next `fit` keeps `place`.
-  double max_momentum = 1;  // Of running statistics.
-  /// It goes on from a checkpoint of the first release: labels are neither shifted nor surveyed for
-  /// the loss, and batch norms run as they are written.
+  double max_momentum = 1;  // Within `fit`, the cap on batch norms' momentum.
+  /// Set by restoring a checkpoint of the first release, to keep its behaviour: labels are neither
+  /// shifted nor scanned to choose the loss, and batch norms run as they are written.
   bool has_old_defaults = false;
-  std::filesystem::path checkpoint_file;  // That it last saved or restored.
+  std::filesystem::path checkpoint_file;  // The one last saved or restored.
 
   StepInputs inputs{*this};
   StepRunner runner{*this};

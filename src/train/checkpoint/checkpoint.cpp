@@ -1,4 +1,6 @@
-// Checkpoints. docs/checkpoints.md describes the format, which later releases must go on reading.
+// Saving and restoring checkpoints. One is a safetensors file, with the weights under their own
+// names and the trainer's state under "onnxgrad/". docs/checkpoints.md describes the format, which
+// later releases must go on reading.
 #include <algorithm>
 #include <cstring>
 
@@ -42,8 +44,9 @@ std::string checksum_of(const Safetensors& contents) {
   return fmt::format("{:08x}", crc);
 }
 
-/// Of what tells apart models whose weights have the same names and shapes: their operators and
-/// their quantized weights. It does not depend on any order, nor on what an export rewrites.
+/// A hash that tells apart models whose weights have the same names and shapes. It covers their
+/// operator types and quantized weights. It is a sum of CRCs, so no order matters, and it leaves
+/// out the nodes that an export rewrites.
 std::string fingerprint_of(const onnx::GraphProto& graph) {
   uint32_t total = 0;
   onnx::each_node(graph, [&](const onnx::NodeProto& node) {
@@ -69,7 +72,7 @@ std::map<std::string, std::string> metadata_of(const State& state) {
           {"accumulate", std::to_string(state.options.accumulate)}};
 }
 
-/// A trainer's single numbers, as they are stored.
+/// A trainer's scalar state. `each` gives the checkpoint key of each member.
 struct Numbers {
   int64_t steps, steps_remembered, pending, epochs, seed, skipped, skipped_in_a_row,
       schedule_origin, schedule_length;
@@ -267,6 +270,7 @@ class Restoration {
            wanted["accumulate"]);
   }
 
+  /// Removes a tensor from the checkpoint's contents, and checks its type and shape against `like`.
   Tensor take(const std::string& name, const Tensor& like) {
     const auto node = contents_.tensors.extract(name);
     if (node.empty()) fail("it is from another model: it lacks \"{}\"", name);
@@ -278,7 +282,7 @@ class Restoration {
     return found;
   }
 
-  /// The rest of each name that starts with `prefix`.
+  /// The names under "onnxgrad/" + `prefix` that are not yet taken, without that prefix.
   std::vector<std::string> names_under(const std::string& prefix) const {
     std::vector<std::string> names;
     const std::string start = own(prefix);
@@ -288,7 +292,8 @@ class Restoration {
     return names;
   }
 
-  /// Compiled programs point to the tensors that the trainer has already, so those stay.
+  /// Queues a copy of `found` into `kept`. An existing tensor is overwritten and not replaced,
+  /// because compiled programs point to it.
   void put_into(Tensor& kept, const Tensor& found, const Tensor& like) {
     if (!kept.defined()) kept = zeros_like(like);
     copies_.emplace_back(kept, found);
@@ -376,7 +381,8 @@ void restore_from(State& state, std::string_view bytes) {
   restoration.apply();
 }
 
-/// Where rank 0 has all of the state, the others need not take part.
+/// Calls `work` with the checkpoint's contents, on rank 0 or, with `for_all`, on every rank. This
+/// is a collective only if the state is spread over the replicas.
 template <class Work>
 void with_contents(State& state, const std::string& name, bool for_all, const Work& work) {
   const std::lock_guard lock(state.model.mutex);

@@ -1,4 +1,5 @@
-// The model's parameters stay those that this release finds. Only the trainer's choice changes.
+// A migration does not change which tensors this release takes for the model's parameters. It
+// changes only which of them the trainer trains and stores.
 #include "train/checkpoint/migration.hpp"
 
 #include <nlohmann/json.hpp>
@@ -135,8 +136,9 @@ void Migration::follow_weights(const Tensors& stored) {
                model.weights.find(weight.split_from) != nullptr) {
       model.weights.follow(weight, model.weights.find(weight.split_from));
     } else if (weight.hash_in_file &&
-               // What the writer left out had the file's value. One that has lost it, or that the
-               // caller has asked to train, makes this another run.
+               // A weight that the checkpoint leaves out had the model file's value. If it differs
+               // from that here, or the caller has asked to train it, the checkpoint is from
+               // another run.
                (is_wanted ||
                 (weight.is_as_in_file() && !contains(state_.options.trainable, weight.name)))) {
       is_stored[&weight] = is_wanted;
@@ -184,7 +186,7 @@ void Migration::undo() {
   follow_recipe(state_);
 }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): it redoes what has worked.
+// NOLINTNEXTLINE(bugprone-exception-escape): undo only repeats calls that have succeeded.
 Migration::~Migration() { undo(); }
 
 }  // namespace onnxgrad

@@ -1,5 +1,6 @@
-// A trainer follows its checkpoint. The writer's `fit` may have edited the model, and releases
-// differ in which tensors they train, tie and part.
+// Adapts a model and its trainer to a checkpoint, before any values are restored. The `fit` that
+// wrote it may have edited the model (a new head, LoRA, scaling), and releases differ in which
+// tensors they train, tie and split.
 #pragma once
 
 #include "data/arrays/safetensors.hpp"
@@ -10,11 +11,11 @@ namespace onnxgrad {
 
 /// The weights that a checkpoint of this trainer holds.
 std::vector<const onnx::Weight*> stored_weights(const Trainer::State& state);
-/// Adds what `fit` has done to the model, for a Migration to do again.
+/// Records in `metadata` the edits that `fit` has made to the model, for a Migration to repeat.
 void describe_edits(const Trainer::State& state, std::map<std::string, std::string>& metadata);
 
-/// Makes the model and the trainer what the writer of `stored` had. It is undone at its end, unless
-/// it was kept.
+/// Edits the model and the trainer to match those that wrote `stored`. The destructor rolls that
+/// back, unless `keep` was called.
 class Migration {
  public:
   Migration(Trainer::State& state, const data::Safetensors& stored);
@@ -22,7 +23,7 @@ class Migration {
   Migration(const Migration&) = delete;
   Migration& operator=(const Migration&) = delete;
 
-  /// Also does what cannot be undone.
+  /// Commits the migration, and makes the remaining changes, which cannot be undone.
   void keep();
 
  private:

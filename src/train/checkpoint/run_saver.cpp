@@ -1,4 +1,4 @@
-// Only rank 0 touches files.
+// RunSaver. Among replicas, only rank 0 touches files.
 #include "train/checkpoint/run_saver.hpp"
 
 #include "core/platform/files.hpp"
@@ -30,7 +30,7 @@ RunSaver::RunSaver(Trainer& trainer, Trainer::State& state, const Data& data,
     }
     others.push_back(path);
     onnx::refuse_overwriting_model(state.model.proto, path, what);
-    // A path that cannot be written should not take an epoch to show.
+    // Try the path here, so that an unwritable one fails before an epoch is spent.
     if (!path.empty() && state.strategy->is_leader()) const AtomicFile trial(path);
   }
   is_own_ = is_same_file(state.checkpoint_file, path_);

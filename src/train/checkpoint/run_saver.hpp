@@ -14,9 +14,10 @@ class RunSaver {
   void resume();
   /// Does nothing without `options.checkpoint`.
   void save();
-  /// For a run that has ended early. A model that has diverged replaces no sound checkpoint.
+  /// Saves a run that has ended early. A model that has diverged does not overwrite a good
+  /// checkpoint of the same run.
   void save_early(bool has_diverged);
-  /// Removes a rescue file that the run has now gone past.
+  /// After a completed run, removes its file at `options.rescue`, which is no longer needed.
   void finish() const;
 
  private:

@@ -1,4 +1,5 @@
-// The size of a sample comes from lowering the model on a few.
+// The default batch size is a power of two, limited by the size of the data set and by a budget for
+// activations. A sample's activations are estimated by lowering the model on a batch of two.
 #include "train/defaults/batch_size.hpp"
 
 #include "graph/builders.hpp"
@@ -9,7 +10,7 @@ namespace {
 
 constexpr int64_t kUsualBatch = 64, kBatchesPerEpoch = 32, kActivationBudget = int64_t{2} << 30;
 
-/// What a step keeps for each sample of the batch, by its shapes alone.
+/// Estimates the bytes of activations that a step keeps for each sample, from shapes alone.
 int64_t bytes_per_sample(const Model::State& model, const Objective& objective,
                          const Tensors& batch) {
   Feed own;

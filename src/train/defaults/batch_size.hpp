@@ -6,8 +6,8 @@
 
 namespace onnxgrad {
 
-/// It is 64, unless the samples are large, or with `suits_amount` few. Free memory has no part in
-/// it.
+/// Returns 64, or less if a sample's activations are large. With `suits_amount`, a small data set
+/// also gets smaller batches. The machine's free memory plays no part.
 int64_t choose_batch_size(Trainer::State& state, const data::Loader& loader, bool suits_amount);
 
 }  // namespace onnxgrad

@@ -1,4 +1,5 @@
-// Each class is matched with the output that most often answers it.
+// Greedily matches each class to an output, from the largest cell of the confusion matrix down, and
+// compares that matching with the sorted order.
 #include "train/defaults/class_order.hpp"
 
 #include "data/classes.hpp"
@@ -27,7 +28,8 @@ void check_class_order(const data::Loader& loader, const Confusion& confusion) {
     if (!output_of.contains(actual) && taken.insert(predicted).second)
       output_of[actual] = predicted;
   }
-  // Over the samples of the classes that the match moves.
+  // Count only the classes that are matched to another output than their own. The order is refused
+  // if the matching gets at least 60% of their samples right, and the sorted order at most 20%.
   int64_t samples = 0, as_matched = 0, as_sorted = 0;
   std::set<int64_t> moved;
   for (const auto& [pair, count] : confusion) {

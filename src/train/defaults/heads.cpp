@@ -1,4 +1,4 @@
-// Named classes decide on any model's head. Labels that are numbers do so only for a backbone.
+// Data with named classes can give any model a new head. Numeric labels do so only for a backbone.
 #include "train/defaults/heads.hpp"
 
 #include <cmath>
@@ -10,7 +10,7 @@
 namespace onnxgrad {
 namespace {
 
-/// The number of classes, or 1 for a quantity.
+/// Guesses the head's outputs from the labels: the number of classes, or 1 for a regression target.
 std::optional<int64_t> outputs_for(const Tensor& labels) {
   const std::vector<double> values = labels.to_vector<double>();
   if (std::ranges::any_of(values, [](double x) { return x != std::floor(x); })) return 1;
@@ -20,14 +20,16 @@ std::optional<int64_t> outputs_for(const Tensor& labels) {
   const double lowest = *found.begin(), highest = *found.rbegin();
   const auto count = static_cast<double>(found.size());
   if (found == std::set<double>{-1, 1} || (lowest == 1 && highest == count)) return found.size();
-  // Classes are counted from 0, unless a few of them are each there often.
+  // Labels are class indices if they start at 0 or 1 and fill about half of their range or more, or
+  // if a few small values each occur often.
   const bool are_few = count <= 10 && highest < 100 && values.size() >= 5 * found.size();
   return lowest >= 0 && (are_few || (lowest <= 1 && highest < 2 * count))
              ? std::llround(highest) + 1
              : 1;
 }
 
-/// `input` is the model's first, whose axis 1 may hold the positions.
+/// The head that a backbone needs for these labels, if any. `input` is the model's first input,
+/// whose axis 1 may hold the positions of a tagging task.
 std::optional<onnx::NewHead> head_for(const onnx::Features& features, const Tensor& labels,
                                       const Tensor& input, uint64_t seed) {
   if (!labels.defined() || labels.rank() == 0 || labels.size() == 0) return std::nullopt;

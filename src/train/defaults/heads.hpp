@@ -1,4 +1,4 @@
-// The head that a model needs for its data.
+// Decides whether a model needs a new head (last layer) for its data, and which.
 #pragma once
 
 #include "train/model_state.hpp"
@@ -10,7 +10,7 @@ struct HeadPlan {
   std::vector<std::string> classes;  // Empty unless the data names them.
 };
 
-/// Nothing if the model's own will do. `key` is that of the labels. It takes the model's mutex.
+/// Returns nothing if the model's own head fits. `key` names the labels. Takes the model's mutex.
 std::optional<HeadPlan> plan_head(Model::State& model, const Data& data, const std::string& key,
                                   uint64_t seed);
 

@@ -1,5 +1,5 @@
-// Every usual initialisation draws elements independently, or makes rows orthogonal. Training
-// correlates the rows, and spreads their lengths.
+// A statistical test on a sample of rows. Every usual initialisation draws elements independently,
+// or makes rows orthogonal. Training correlates the rows, and spreads their norms.
 #include "train/defaults/learned.hpp"
 
 #include <cmath>
@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kSampledRows = 32, kSampledColumns = 512;
 
-/// By its row-major index.
+/// The element at a row-major index, whatever the tensor's strides.
 double element_at(const Tensor& tensor, const void* elements, int64_t index) {
   int64_t offset = 0;
   for (int axis = tensor.rank(); axis-- > 0; index /= tensor.shape()[axis])
@@ -24,8 +24,8 @@ double element_at(const Tensor& tensor, const void* elements, int64_t index) {
   return value;
 }
 
-/// Part of the matrix of its first long axis by the rest, or of the transpose if that has fewer
-/// rows.
+/// Views the tensor as a matrix [first axis longer than 1, rest], transposed if that gives fewer
+/// rows, and returns an evenly spaced sample of its rows and columns.
 std::vector<std::vector<double>> sampled_rows(const Tensor& tensor) {
   const int64_t first =
       *std::ranges::find_if(tensor.shape(), [](int64_t size) { return size > 1; });
@@ -75,13 +75,14 @@ Age age_of(const onnx::Weight& weight) {
   const double pairs = count * (count - 1) / 2;
   const double mean = std::accumulate(squares.begin(), squares.end(), 0.0) / count;
   for (const double square : squares) spread += std::pow(square / mean - 1, 2);
-  // For independent normal elements, each ratio is 1, with the variance that its bound is made
-  // from.
+  // Test the rows' mean squared cosine, and the variance of their squared norms. For independent
+  // normal elements, each ratio below is about 1. The bounds are 5 and 6 standard deviations above
+  // that.
   if (pairs > 0 && (correlation * columns / pairs > 1 + 5 * std::sqrt(2 / pairs) ||
                     spread * columns / (2 * (count - 1)) > 1 + 6 * std::sqrt(2 / (count - 1))))
     return Age::Learned;
-  // PyTorch draws a layer's weights evenly within 1 / sqrt(fan_in), where fan_in is one of its
-  // sides.
+  // PyTorch draws a layer's weights uniformly within +-1 / sqrt(fan_in), where fan_in is one of the
+  // matrix's two sizes.
   const bool is_in_range =
       largest <= 1 / std::sqrt(narrowest) && largest >= 0.4 / std::sqrt(columns);
   return (count >= 8 && columns >= 32) || is_in_range ? Age::Fresh : Age::Unknown;
@@ -104,7 +105,7 @@ Age age_of(const Model::State& model) {
 }
 
 double typical_size(const onnx::Weight& weight) {
-  constexpr int64_t kSampled = 1021;  // A prime, so that the choice follows no axis.
+  constexpr int64_t kSampled = 1021;  // A prime, so that the sample aligns with no axis.
   const Tensor& tensor = weight.storage();
   const int64_t count = std::min(tensor.size(), kSampled);
   const void* const elements = tensor.data();

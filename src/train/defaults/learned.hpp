@@ -1,4 +1,5 @@
-// Telling from its values whether a weight has been trained.
+// Guesses from a weight's values whether it is freshly initialised or trained. The default learning
+// rates and preprocessing depend on that.
 #pragma once
 
 #include "train/model_state.hpp"
@@ -9,11 +10,12 @@ enum class Age : uint8_t { Fresh, Unknown, Learned };
 
 /// Whether it has two axes of more than one element, as a layer's weight has.
 bool is_layer_weight(const onnx::Weight& weight);
-/// Of a layer's weight. A small one may show nothing.
+/// `weight` must be a layer's weight. A small one may give Unknown.
 Age age_of(const onnx::Weight& weight);
-/// That of most of its layers, without a new head. Quantized ones count as learned.
+/// A vote among a sample of the model's layers, leaving out a new head. A mostly quantized model
+/// counts as Learned.
 Age age_of(const Model::State& model);
-/// The root mean square, of an even choice of elements.
+/// The root mean square of an evenly spaced sample of the elements.
 double typical_size(const onnx::Weight& weight);
 
 }  // namespace onnxgrad

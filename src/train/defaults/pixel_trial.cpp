@@ -1,4 +1,5 @@
-// Trying the usual pixel scales on a sample of the images, with the model as it came.
+// Finds a model's pixel normalisation by trial: it runs the model, before any training, on a sample
+// of the images under each of the usual scales, and keeps the best.
 #include <cmath>
 
 #include "core/interrupt.hpp"
@@ -38,7 +39,7 @@ double separability(std::vector<double> x, const std::vector<int64_t>& labels) {
   return right / static_cast<double>(count);
 }
 
-/// What a new head reads, or else the output.
+/// The name of the tensor that a new head reads, or else of the output that the loss reads.
 std::string features_of(const Trainer::State& state) {
   for (const onnx::NodeProto& node : state.model.proto.graph.nodes) {
     if (!state.model.head.empty() && contains(node.inputs, state.model.head[0]))
@@ -47,7 +48,7 @@ std::string features_of(const Trainer::State& state) {
   return state.objective.judged()->output().name;
 }
 
-/// Of all the loader's samples, end to end.
+/// The values of the tensor `name` for all of the loader's samples, concatenated.
 std::vector<double> features_on(Trainer::State& state, data::Loader loader,
                                 const std::string& name) {
   std::vector<double> all;
@@ -92,7 +93,8 @@ bool try_pixel_scales(Trainer::State& state, data::Loader& loader) {
     commonest = std::max<int64_t>(commonest, std::ranges::count(labels, label));
   const double chance = static_cast<double>(commonest) / static_cast<double>(labels.size());
 
-  // A head that knows these classes is the best judge. Else it is how well the features part them.
+  // A head that already knows these classes is the best judge, by its accuracy. If it is new, or
+  // near chance, score each scale by how well the features separate the classes.
   std::vector<double> scores, losses;
   for (size_t i = 0; !state.model.new_head && i < scales.size(); ++i) {
     Metrics metrics = metrics_of(state, evaluated(state, scaled(scales[i]), nullptr));
@@ -110,7 +112,7 @@ bool try_pixel_scales(Trainer::State& state, data::Loader& loader) {
   std::optional<size_t> chosen;
   for (size_t i = 0; i < scales.size(); ++i) {
     if (scores[i] < best - noise_of(best, sample.size())) continue;
-    // Bytes make any model surer of itself, so a lower loss says nothing for them.
+    // Pixels from 0 to 255 make any model more confident, so a lower loss is no evidence for them.
     const bool is_surer = chosen && age == Age::Learned && !losses.empty() &&
                           losses[i] < losses[*chosen] && scales[i].deviation != kBytes.deviation;
     if (!chosen || is_surer) chosen = i;

@@ -1,4 +1,5 @@
-// The evidence of a model's pixel scale, from the surest on.
+// Reads a model's pixel scale from three sources, the most reliable first: the graph's first
+// operators, its metadata, and a config file beside it.
 #include "train/defaults/pixels.hpp"
 
 #include <cmath>
@@ -57,7 +58,8 @@ struct PreprocessorConfig {
   nlohmann::json values = nlohmann::json::object();
 };
 
-/// One that is damaged is an error, unless the scale `is_given`.
+/// Reads the config in the model's folder, or above a folder named "onnx". A damaged one is an
+/// error, unless the caller has given the scale (`is_given`).
 PreprocessorConfig config_beside(const onnx::ModelProto& model, bool is_given) {
   if (model.files.empty()) return {};
   std::vector<std::filesystem::path> folders{model.files[0].parent_path()};
@@ -100,7 +102,7 @@ std::optional<PixelScale> scale_from_file(const PreprocessorConfig& file) try {
   PixelScale scale{numbers("image_mean", "mean", 0), numbers("image_std", "std", 1)};
   const double range =
       config.value("do_rescale", true) ? 255 * config.value("rescale_factor", 1.0 / 255) : 255;
-  // EfficientNet's processor may take 1 from the pixels, and divide by the deviation twice.
+  // EfficientNet's processor may subtract 1 from the pixels, and divide by the deviation twice.
   for (double& mean : scale.mean) mean += config.value("rescale_offset", false) ? 1 : 0;
   for (double& deviation : scale.deviation)
     deviation *= config.value("include_top", false) ? deviation : 1;

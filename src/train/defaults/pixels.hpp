@@ -19,8 +19,8 @@ inline const PixelScale kUnit{{0}, {1}}, kSigned{{0.5}, {0.5}}, kBytes{{0}, {1.0
 /// first operators, its metadata or a file beside it shows. The caller holds the model's mutex.
 void find_pixel_scale(const Model::State& model, const Data& data, data::Wanted& wanted);
 
-/// Where that has found none, tries the usual ones on a sample, and leaves the best in `loader`.
-/// Returns whether it tried.
+/// For when `find_pixel_scale` has found none: tries the usual scales on a sample, and leaves the
+/// best in `loader`. Returns whether it tried.
 bool try_pixel_scales(Trainer::State& state, data::Loader& loader);
 
 }  // namespace onnxgrad

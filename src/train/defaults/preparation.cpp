@@ -1,4 +1,5 @@
-// The choices in their order. Each of them can change what the next one sees.
+// Makes the automatic choices of `fit` in a fixed order, since each can change what the next sees:
+// head, LoRA, batch size, pixel scale, the check of class order, and standardisation.
 #include "train/defaults/preparation.hpp"
 
 #include "train/defaults/batch_size.hpp"
@@ -14,7 +15,7 @@
 namespace onnxgrad {
 namespace {
 
-/// A path of the same kind as the training data's is read with its options.
+/// Gives a validation path the training Dataset's options, if both are CSV files or both folders.
 Data read_like(const Data& data, const Data& training) {
   const auto* path = std::get_if<std::filesystem::path>(&data);
   const auto* dataset = std::get_if<Dataset>(&training);
@@ -55,7 +56,8 @@ class Preparation {
           "{}: {}{}", training.name(), training.samples().summary,
           has_tried ? ". That scale did best in a trial: --mean and --std give another" : ""));
     if (is_order_guessed(state_, training, wanted)) check_order(training);
-    // Arrays under an optimizer of the caller's train exactly as they would in PyTorch.
+    // Arrays with an optimizer that the caller chose are not standardised, so that they train
+    // exactly as they would in PyTorch.
     if (is_new_ && options_.standardize && training.batch_count() &&
         (state_.recipe || training.samples().kind == data::Samples::OfTable)) {
       if (const std::string what = standardize(state_, training, wanted); !what.empty())
@@ -68,7 +70,7 @@ class Preparation {
       run.validation =
           open_loader(state_, read_like(*options_.validation, data), wanted, "the validation data");
     if (run.validation) run.validation->set_batch_size(training.batch_size());
-    // Validation data that does not fit should not take an epoch to show.
+    // Evaluate one batch here, so that unfit validation data fails before an epoch is spent.
     if (run.validation && run.validation->batch_count())
       evaluated(state_, run.validation->some(training.batch_size()), nullptr);
     return run;
@@ -84,7 +86,7 @@ class Preparation {
     if ((loss.name != "auto" && loss.name != "cross_entropy") ||
         !loss.options.text("output").empty())
       return;
-    // A head that the caller has just made is meant as it is.
+    // Keep a head that the caller has just replaced.
     if (state_.model.use([&] { return state_.model.new_head && state_.steps == 0; })) return;
     const std::optional<HeadPlan> plan =
         plan_head(state_.model, data, state_.objective.keys()[0], state_.options.seed);
@@ -125,8 +127,9 @@ class Preparation {
     return choose_batch_size(state_, training, state_.recipe.has_value());
   }
 
-  /// Weights that show no age may be random, and then a chance match would refuse a sound run. A
-  /// model that has learned another order is sure of itself, and so its loss is high.
+  /// Checks the class order only on evidence that the model is trained, since with random weights a
+  /// chance match would refuse a sound run. A high loss is such evidence: a model that has learned
+  /// another order is confidently wrong.
   void check_order(const data::Loader& training) const {
     Confusion confusion;
     const double loss =

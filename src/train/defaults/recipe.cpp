@@ -1,7 +1,7 @@
-// Adam moves each element by about its rate in a step. So each tensor's rate is a share of its own
-// typical size, as in Adafactor's relative steps (Shazeer and Stern, 2018). That makes it immune to
-// how an exporter has scaled the weights, as by folding norms into them. All layers move at once,
-// so the share shrinks with their number.
+// Adam moves each element by about its learning rate in a step. So each tensor's rate is a fraction
+// (`share`) of its own root mean square, as in Adafactor's relative step sizes (Shazeer and Stern,
+// 2018). That makes it immune to how an exporter has scaled the weights, as by folding norms into
+// them. All layers move at once, so the fraction shrinks with their number.
 #include "train/defaults/recipe.hpp"
 
 #include <algorithm>
@@ -15,11 +15,11 @@ namespace {
 
 // These were found on convolutional nets, vision transformers, text encoders, language models and
 // MLPs. bench/defaults.py checks them against a grid.
-constexpr double kFreshShare = 0.3, kLearnedShare = 0.008;  // Each over the root of the layers.
-constexpr double kShallowShare = 0.75;  // Over their square: a few layers bear much larger steps.
-constexpr double kBatchNormBoost = 5;   // A live batch norm undoes changes of scale and mean.
-constexpr double kLoraBoost = 16;       // The product of two thin factors moves that much less.
-constexpr double kUsualSize = 0.05;     // Of a pretrained weight.
+constexpr double kFreshShare = 0.3, kLearnedShare = 0.008;  // Each over sqrt(layers).
+constexpr double kShallowShare = 0.75;  // Over layers^2: shallow nets bear much larger steps.
+constexpr double kBatchNormBoost = 5;   // A trained batch norm undoes changes of scale and mean.
+constexpr double kLoraBoost = 16;       // A product of low-rank factors moves that much less.
+constexpr double kUsualSize = 0.05;     // The root mean square of a pretrained weight.
 constexpr double kHighestRate = 0.02;
 constexpr double kUsualUpdates = 200;
 
@@ -29,7 +29,8 @@ double median_of(std::vector<double> values, double fallback) {
   return values[(values.size() - 1) / 2];
 }
 
-/// In a pretrained model: a new head, and all from the first of the fresh layers that it ends with.
+/// The untrained weights at the end of a pretrained model: a new head, and all weights from the
+/// first of its trailing freshly initialised layers on.
 std::set<const onnx::Weight*> fresh_end(const Model::State& model) {
   std::vector<const onnx::Weight*> order;
   onnx::each_node(model.proto.graph, [&](const onnx::NodeProto& node) {
@@ -110,7 +111,7 @@ Recipe choose_recipe(const Model::State& model, const std::vector<const onnx::We
   }
   recipe.base_lr = median_of(body_rates, median_of(rates, 0));
   for (size_t i = 0; i < trained.size(); ++i) {
-    // Weights with equal factors share their kernels.
+    // Round to a power of two, since weights with equal factors share their update kernels.
     const double factor = std::exp2(std::round(std::log2(rates[i] / recipe.base_lr)));
     if (factor != 1) recipe.factors[trained[i]->name] = factor;
   }
@@ -128,7 +129,8 @@ void Recipe::plan(std::optional<int64_t> updates, int64_t samples_per_update) {
     peak_lr = step_lr();
     return;
   }
-  // A short run must hurry, unless that would cost what the model knows. Small batches are noisy.
+  // A shorter run gets a higher rate, but a pretrained model never more than base_lr, lest it
+  // forget what it knows. Updates from fewer than 8 samples are noisy, and get a lower rate.
   const double haste =
       std::pow(kUsualUpdates / static_cast<double>(std::max<int64_t>(*updates, 1)), 0.25);
   const double calm =

@@ -11,7 +11,7 @@ struct Recipe {
   double factor_of(const std::string& name) const {
     return factors.contains(name) ? factors.at(name) : 1;
   }
-  /// For single steps, which have no schedule to end on.
+  /// The constant rate for calls of `step` outside `fit`, where no schedule decays it.
   double step_lr() const;
   /// Sets the peak and the warm-up for a run of that many updates, if that is known.
   void plan(std::optional<int64_t> updates, int64_t samples_per_update);
@@ -19,7 +19,7 @@ struct Recipe {
 
   bool is_pretrained = false;
   double base_lr = 0;  // The peak for a run of the usual length.
-  /// Of each weight's rate over the trainer's, where it is not 1.
+  /// By weight name, the multiplier on the trainer's rate, where that is not 1.
   std::map<std::string, double> factors{};
 
   // Of the latest call of `fit`.

@@ -1,4 +1,4 @@
-// The statistics are those of the training data alone.
+// Decides where standardisation helps. Its statistics come from the training data alone.
 #include "train/defaults/standardize.hpp"
 
 #include <cmath>
@@ -12,7 +12,8 @@
 namespace onnxgrad {
 namespace {
 
-/// So many columns of bytes are pixels, whose ratios mean something.
+/// This many columns or more, all within 0 to 255, are taken for pixels. They share one scale,
+/// since the ratios between them carry meaning.
 constexpr int64_t kFewestAlike = 256;
 
 /// The mean and deviation of each of the `columns`, or of all values if that is 1, unless they are
@@ -42,7 +43,7 @@ std::optional<onnx::Scaling> scaling_for(onnx::Scaling::Side side, const std::st
   for (int64_t column = 0; column < columns; ++column) {
     const double mean = std::abs(scaling.mean[column]);
     double& deviation = scaling.deviation[column];
-    // A rare value must not become a huge one.
+    // The floor keeps an outlier within 16 deviations of the mean.
     deviation = std::max(std::sqrt(deviation), farthest[column] / 16);
     if (!std::isfinite(deviation)) return std::nullopt;
     const bool is_constant = deviation <= 1e-7 * mean;
@@ -58,7 +59,7 @@ std::optional<onnx::Scaling> scaling_for_input(const ValueInfo& input, const Ten
                                                const onnx::FirstLayers& layers) {
   if (!table.defined() || table.rank() < 2 || table.rank() > 3) return std::nullopt;
   const int axis = layers.has_channels_first ? 1 : table.rank() - 1;
-  // An axis of open length holds steps, and so does a long one that is convolved.
+  // An axis of open length holds time steps, not columns, and so does a long one that is convolved.
   const bool are_steps =
       !layers.are_direct && (!input.shape || std::ssize(*input.shape) != table.rank() ||
                              !std::holds_alternative<int64_t>((*input.shape)[axis]) ||
@@ -100,8 +101,8 @@ bool works_as_it_is(const Metrics& metrics, const Confusion& confusion, const Te
   return 1 - metrics.at("accuracy") < 0.6 * (1 - commonest / all);
 }
 
-/// Multiplies the weights that read the columns by what the columns will be divided by, which are
-/// powers of two, so that no result changes. Returns false if those are not all trained.
+/// Makes `scaling` a division by powers of two, and multiplies the weights that read the columns by
+/// the same, so that no result changes. Returns false if those weights are not all trained.
 bool move_into_weights(Trainer::State& state, onnx::Scaling& scaling) {
   std::vector<Tensor> matrices;  // Each is [outputs, columns].
   const auto columns = std::ssize(scaling.mean);
@@ -176,7 +177,7 @@ std::string standardize(Trainer::State& state, const data::Loader& loader,
   const Tensor sampled = sample.array(judged->keys()[0]);
   return model.use([&] {
     const bool is_mse = judged->loss().name == "mse";
-    // L1 and Huber are about the size of an error, and not of its square.
+    // L1 and Huber grow as the error, not as its square, so convert them to a rough MSE.
     const Metrics squared{{"loss", 1.5 * std::pow(metrics.at("loss"), 2)}};
     const bool works =
         works_as_it_is(is_mse || !confusion.empty() ? metrics : squared, confusion, sampled) &&
@@ -185,7 +186,7 @@ std::string standardize(Trainer::State& state, const data::Loader& loader,
     if (works && columns &&
         (was_scaled[onnx::Scaling::Input] || !move_into_weights(state, *columns)))
       columns.reset();
-    // What an earlier run has found does not suit data on which the model fails.
+    // If the model fails on this data, an earlier run's scaling does not suit it.
     for (const auto side : {onnx::Scaling::Input, onnx::Scaling::Output}) {
       if (!works && was_scaled[side]) onnx::remove_scaling(model.proto, model.weights, side);
     }

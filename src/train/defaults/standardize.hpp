@@ -1,5 +1,6 @@
-// Raw columns, such as one in thousands beside one in tenths, train badly. So does a target that
-// lies far from 0.
+// Standardises input columns and regression targets as (x - mean) / deviation, with nodes inside
+// the model. Columns of very different scales train badly, and so does a target that lies far from
+// 0.
 #pragma once
 
 #include "data/loader.hpp"
@@ -7,8 +8,8 @@
 
 namespace onnxgrad {
 
-/// Adds scaling to the model where that helps, and says what it did, or nothing. A model that
-/// already works on the raw numbers keeps its results.
+/// Adds scaling to the model where that helps. Returns words for what it scaled, or "". A model
+/// that already works on the raw numbers keeps its results.
 std::string standardize(Trainer::State& state, const data::Loader& loader,
                         const data::Wanted& wanted);
 

@@ -1,4 +1,4 @@
-// Models and options as text.
+// Turns options into text, and models into hashes, for the replicas to compare.
 #include "train/distributed/config_check.hpp"
 
 #include "core/random.hpp"

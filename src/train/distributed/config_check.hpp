@@ -1,4 +1,4 @@
-// Refusing replicas that were not started alike.
+// Checks that all replicas were started with the same model and options.
 #pragma once
 
 #include "onnxgrad/trainer.hpp"
@@ -7,13 +7,14 @@
 
 namespace onnxgrad {
 
-/// Each has a name, and a value on one line.
+/// Pairs of a setting's name and its value as one line of text.
 using Config = std::vector<std::pair<std::string, std::string>>;
 
-/// Meets, and names the first in which a replica differs from rank 0.
+/// A collective. Fails with the name of the first setting in which a replica differs from rank 0.
 void check_same_config(Replicas& replicas, const Config& config);
 
-/// All but the values of the weights.
+/// Describes the model and the options. The weights' values are left out, as rank 0 broadcasts
+/// them.
 Config config_of(const Model::State& model, const TrainerOptions& options,
                  const std::vector<const onnx::Weight*>& trained);
 Config config_of(const FitOptions& options);

@@ -1,4 +1,4 @@
-// Joining the replicas, and the order of collectives in a step.
+// Setting up the replicas, and the sequence of collectives in a data-parallel step.
 #include "train/distributed/distributed.hpp"
 
 #include "core/platform/threads.hpp"
@@ -8,7 +8,7 @@
 namespace onnxgrad {
 namespace {
 
-/// The running statistics, end to end.
+/// All running statistics, concatenated.
 std::vector<double> statistics_of(const Model::State& model) {
   std::vector<double> all;
   for (const onnx::Weight& weight : model.weights.all()) {
@@ -177,7 +177,8 @@ void Distributed::step(int64_t samples) {
       forget_pending();
     }
     exchange.finish();
-    // A mean of the changes leaves every bit of a statistic that no replica has changed.
+    // Average the replicas' changes, weighted by samples, and not their values. A statistic that no
+    // replica has changed then keeps every bit.
     changes = statistics_of(state_.model);
     for (size_t i = 0; i < before.size(); ++i) {
       changes[i] = changes[i] == before[i]

@@ -1,8 +1,8 @@
 // Data-parallel training: each replica has the whole model and its own part of each batch.
 //
-// A step is one of accumulation. A first program fills the gradient buckets, and starts the
-// all-reduce of each while the backward pass goes on. A second, which is the same on all, makes the
-// update from them.
+// Every step runs as gradient accumulation does, in two programs. The first fills the gradient
+// buckets, and starts the all-reduce of each while the backward pass goes on. The second, which is
+// the same on all replicas, updates the weights from the buckets.
 #pragma once
 
 #include "train/distributed/replication.hpp"
@@ -33,8 +33,8 @@ class Distributed : public Strategy {
   void join() override;
   void leave() override;
   void follow_model() override { is_loss_settled_ = false; }
-  /// An empty batch adds nothing. An evaluation gives this replica's own results, and none for such
-  /// a batch. A step and gradients give those of all.
+  /// An empty batch contributes nothing. An evaluation gives this replica's own results, or none
+  /// for an empty batch. A step, or a run for gradients, gives results over all replicas.
   void run(const Tensors& batch) override;
   int64_t samples() const override { return all_samples_; }
   void apply_pending() override { update(false); }
@@ -50,7 +50,7 @@ class Distributed : public Strategy {
     return replication_->own_piece(weight, whole);
   }
   ir::Value sum_over_shards(ir::Value number, ir::Value schedule) override;
-  /// As the update's second output, since the shards' counts must be added up first.
+  /// Makes the count the update's second output, since the shards' counts must be added up first.
   void count_nonfinite(ir::Value elements) override { elements.graph().output(elements); }
 
   bool is_spread() const override;
@@ -63,15 +63,17 @@ class Distributed : public Strategy {
     replicas_.together(purpose, work);
   }
 
-  /// Feeds the batch unless it is empty, adds up all replicas' samples, and returns its own.
+  /// Feeds the batch unless it is empty, and all-reduces the sample counts. Returns this replica's.
   int64_t feed_batch(const Tensors& batch);
-  /// Sums what each term of the loss is a mean over. From then on, buckets may be sent.
+  /// All-reduces the denominator of each loss term's mean, such as its count of valid labels. Only
+  /// after that may gradient buckets be sent.
   void weigh(const Tensor& weights);
   /// A replica without samples runs no program, but must still take part in `weigh`.
   void run_or_stand_by(int64_t samples);
-  /// Refuses automatic losses that have become different ones.
+  /// Fails if the automatic loss has become a different loss on different replicas.
   void compare_losses();
-  /// Makes the loss and its terms those of all replicas, and returns the sums of `more`.
+  /// All-reduces the loss and its terms in the runner's results. `more` is summed in the same
+  /// collective, and returned.
   std::vector<double> pool_losses(bool has_run, std::vector<double> more);
   void step(int64_t samples);
   void gradients(int64_t samples);

@@ -1,4 +1,5 @@
-// What a step's graph has only among replicas: the sums of labels, and the gradient buckets.
+// The parts of a step's graph that exist only among replicas: the all-reduce of label counts, and
+// the writes and sends of the gradient buckets.
 #include "graph/builders.hpp"
 #include "train/distributed/distributed.hpp"
 #include "train/trainer_state.hpp"
@@ -6,7 +7,8 @@
 namespace onnxgrad {
 namespace {
 
-/// Lets `sum` replace a copy of `numbers` in each run. `varying` keeps constants from being folded.
+/// Adds a host call that copies `numbers`, and has `sum` all-reduce the copy in place. `varying` is
+/// any value that is not constant, and keeps the call from being constant-folded.
 ir::Value summed_by(const std::function<void(const Tensor&)>& sum, ir::Value numbers,
                     ir::Value varying) {
   const auto kernel = [sum](std::span<const Tensor> given, std::span<const Tensor> results) {
@@ -19,10 +21,11 @@ ir::Value summed_by(const std::function<void(const Tensor&)>& sum, ir::Value num
 
 }  // namespace
 
-/// Each label then counts as it would in one process, and so the loss scale sees the same
+/// Rescales each term's seed from a mean over this replica's labels to one over all replicas'
+/// labels. Each label then counts as it would in one process, so the loss scale sees the same
 /// gradients.
 void Distributed::weigh_parts(std::vector<GradientPart>& parts, ir::Value schedule) {
-  schedule.graph().phase = ir::Phase::Update;  // Which runs as early as it can.
+  schedule.graph().phase = ir::Phase::Update;  // This phase is scheduled as early as it can be.
   ir::Values own;
   for (size_t term = 0; term < state_.objective.factors().size(); ++term)
     own.push_back(ir::cast(parts[term].weight, DType::Float64));

@@ -1,4 +1,5 @@
-// Buckets, in the order in which the backward pass fills them.
+// Packs weights into gradient buckets in the reverse order of their first use, which is the order
+// in which the backward pass fills them.
 #include "train/distributed/replication.hpp"
 
 #include <algorithm>
@@ -37,7 +38,7 @@ void Replication::fill_buckets(const onnx::GraphProto& graph) {
                            [&](size_t weight) { return first_use[trained_[weight]->name]; });
   int64_t total = 0;
   for (const onnx::Weight* weight : trained_) total += weight->storage().size();
-  // Whole buckets may have to be shared out.
+  // Some optimizers need each bucket on one replica, so make several buckets for each replica.
   const int64_t limit = std::min(kBucketSize, total / (4 * replicas.size()));
   for (const size_t weight : order) {
     const Tensor& storage = trained_[weight]->storage();

@@ -1,4 +1,5 @@
-// Where a trainer's gradients lie for their exchange, and which replica updates which part of them.
+// The layout of the gradient buckets for the all-reduce, and which replica owns which range of
+// each. With a sharded optimizer (ZeRO stage 1), a replica updates only the ranges that it owns.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -9,23 +10,25 @@
 
 namespace onnxgrad {
 
-/// It follows from the model alone, so it is the same whatever shapes and branches a replica sees.
-/// A weight is an index into `trained`.
+/// The layout follows from the model alone, so it is the same whatever shapes and branches a
+/// replica sees. Each `weight` argument is an index into `trained`.
 class Replication {
  public:
   Replication(Replicas& all, std::unique_ptr<Links> links, const onnx::GraphProto& graph,
               const std::vector<const onnx::Weight*>& trained, const TrainerOptions& options);
 
-  /// Puts in `sums` the gradients of one part of the loss, unless they are there.
+  /// Allocates the buckets for one GradientPart, unless it has them, and puts a view of each
+  /// weight's gradient in `sums`.
   void add_part(const std::string& part, Tensors& sums);
   const std::vector<std::string>& parts() const { return parts_; }
   /// Sends each bucket of `part` once its `states`, one for each weight, are assigned.
   void add_sends(const std::string& part, const ir::Values& states);
 
   bool is_sharded() const { return is_sharded_; }
-  /// What this replica updates of a tensor that is like the weight: all, a flat part, or undefined.
+  /// The piece that this replica updates of `whole`, which is laid out like the weight: all of it,
+  /// a flat range, or an undefined tensor for none.
   Tensor own_piece(size_t weight, const Tensor& whole) const;
-  /// Starts to fill `whole` with the others' pieces.
+  /// Starts the all-gather that fills `whole` with the other replicas' pieces.
   void start_joining(size_t weight, const Tensor& whole) const;
 
   Replicas& replicas;
@@ -47,7 +50,7 @@ class Replication {
   const std::vector<const onnx::Weight*>& trained_;
   bool is_sharded_;
   std::vector<Bucket> buckets_;
-  std::vector<Edges> edges_;  // For each weight.
+  std::vector<Edges> edges_;  // For each weight, the bounds of the replicas' pieces.
   std::vector<std::string> parts_;
 };
 

@@ -1,4 +1,4 @@
-// Totals, and evaluation.
+// The totals of a pass over data, their all-reduce, and Trainer::evaluate.
 #include "train/fit/epoch_metrics.hpp"
 
 #include <cmath>

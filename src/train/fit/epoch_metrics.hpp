@@ -1,4 +1,5 @@
-// Adding up a pass over data. The model is free between batches, for callbacks and other threads.
+// Sums loss and accuracy over one pass of the data, for `fit` and `evaluate`. The model's mutex is
+// released between batches, for callbacks and other threads.
 #pragma once
 
 #include "data/loader.hpp"
@@ -13,23 +14,23 @@ Metrics metrics_of(const Trainer::State& state, const Totals& totals,
 /// Adds the results of a batch. The caller holds the model's mutex.
 void add_results(const std::vector<Tensor>& results, Totals& totals,
                  Confusion* confusion = nullptr);
-/// Runs `work` as the model's user, and names the next batch in any error.
+/// Runs `work` under the model's mutex, and puts the batch's number in front of any error.
 void on_next_batch(Trainer::State& state, const data::Loader& loader, const Totals& totals,
                    const std::function<void()>& work);
 void require_batches(const data::Loader& loader, const Totals& totals);
 
-/// Refuses a pass in which the loss had nothing to be a mean over.
+/// Refuses a pass in which no label counted towards the loss.
 void require_labels(const Trainer::State& state, const data::Loader& loader, const Totals& totals);
 
-/// Names the damaged files that it skips. Among replicas, it meets, and refuses data that is not
-/// the same on all.
+/// Opens the data, and reports the damaged files that it skips. Among replicas it is a collective,
+/// which refuses data that is not the same on all.
 data::Loader open_loader(const Trainer::State& state, const Data& data, const data::Wanted& wanted,
                          const char* purpose);
 /// Prints a line on standard error, on rank 0.
 void tell(const Trainer::State& state, const std::string& line);
 
-/// While it lives, the trainer takes labels as the loader's classes say, and an automatic loss goes
-/// by all of the loader's labels.
+/// While it lives, the trainer maps labels by the loader's classes, and an automatic loss is chosen
+/// from all of the loader's labels instead of one batch's.
 class UsingLabels {
  public:
   UsingLabels(Trainer::State& state, const data::Loader& loader);
@@ -41,7 +42,7 @@ class UsingLabels {
   Trainer::State& state_;
 };
 
-/// Of all replicas.
+/// Evaluates one pass over `loader`, and returns the totals over all replicas.
 Totals evaluated(Trainer::State& state, const data::Loader& loader,
                  const std::function<void()>& between_steps, Confusion* confusion = nullptr);
 

@@ -1,4 +1,4 @@
-// Epochs, with their validation, checkpoints and report.
+// Trainer::fit: the loop over epochs, with validation, early stopping, checkpoints and the report.
 #include <algorithm>
 #include <cmath>
 
@@ -20,7 +20,7 @@ namespace {
 
 using State = Trainer::State;
 
-/// As this replica is to follow them.
+/// Validates the options, compares them among replicas, and turns off progress except on rank 0.
 FitOptions checked(FitOptions options, const State& state) {
   check_fields(options);
   if (options.validation && options.validation_share)
@@ -44,7 +44,8 @@ class Fit {
         watch_(state) {
     if (!options.report.empty() && state.strategy->is_leader())
       report_.emplace(state, options_, loader_);
-    // Only Batches differ in number, and a replica whose own have run out goes on with empty ones.
+    // Replicas can differ in their number of batches only with data of type Batches. One that runs
+    // out goes on with empty batches, so the largest number counts.
     std::optional<int64_t> batches =
         loader_.batch_count() ? loader_.batch_count() : options.batches;
     if (const int64_t most = largest(batches.value_or(-1)); most >= 0) batches = most;
@@ -96,7 +97,7 @@ class Fit {
     return options_.patience && epochs_done() - place_->best_epoch >= *options_.patience;
   }
 
-  /// A failure to save must not hide the first one.
+  /// Saves a run that `error` has ended. A failure to save must not hide that error.
   void save_after(const Error& error) try {
     const std::string_view cause = error.what();
     const auto says = [&](std::string_view words) { return cause.find(words) != cause.npos; };
@@ -110,19 +111,20 @@ class Fit {
       tell(state_, fmt::format("the run could not be saved: {}", second.what()));
   }
 
-  /// Over the replicas.
+  /// The maximum over the replicas. It is a collective.
   int64_t largest(int64_t own) const {
     for (const std::string& theirs : state_.strategy->gather("fit", std::to_string(own)))
       own = std::max<int64_t>(own, std::stoll(theirs));
     return own;
   }
 
-  /// Returns whether the run goes on from a checkpoint's place.
+  /// Sets up `place_`, the position within the run. Returns whether that continues a checkpoint's.
   bool take_place(std::optional<uint32_t> checksum) {
     const int64_t count = loader_.batch_count().value_or(0),
                   size = count > 0 ? loader_.batch_size() : 0;
     bool resumes = state_.resumes && state_.place;
-    // No sample of other data may be skipped, as if it had been seen.
+    // If the checkpoint was trained on other data, restart its epoch, so that no sample is skipped
+    // as already seen.
     const bool is_other_data =
         resumes && state_.place->data_checksum && state_.place->data_checksum != checksum;
     if (is_other_data) {
@@ -137,7 +139,8 @@ class Fit {
       fail("the checkpoint is part way through {} batches of {}, but {} has {} batches of {}",
            place_->batch_count, place_->batch_size, loader_.name(), count, size);
     }
-    // What was lowest counts only if it is the same metric, and its weights are there.
+    // The best loss so far stays valid only for the same data and metric, and if the best weights
+    // were saved.
     if (is_other_data ||
         (epochs_done() > 0 &&
          place_->history.back().contains("val_loss") != data_.validation.has_value()) ||
@@ -152,7 +155,7 @@ class Fit {
     place_->batch_size = size;
     place_->batch_count = count;
     place_->data_checksum = checksum;
-    // The schedule is where those epochs of this data would have left it.
+    // Put the schedule where the finished epochs would have left it, had they used this data.
     if (!resumes || is_other_data)
       state_.lr.origin = std::max<int64_t>(state_.steps - epochs_done() * updates_in(count), 0);
     return resumes;
@@ -171,8 +174,8 @@ class Fit {
     if (recipe && (!resumes || (recipe->decays && !updates)))
       recipe->plan(updates,
                    place_->batch_size * std::min<int64_t>(state_.options.accumulate, 1 << 20));
-    // Running statistics must forget their start within the run, or the export would use stale
-    // ones.
+    // Cap batch norm's momentum. Running statistics must forget their initial values within the
+    // run, or the export would use stale ones.
     const double momentum =
         std::max(1 - 10 / static_cast<double>(std::max<int64_t>(updates.value_or(1), 1)),
                  recipe ? 0.5 : 0.9F);
@@ -202,7 +205,7 @@ class Fit {
   Metrics training_metrics() const {
     return state_.model.use([&] {
       Metrics metrics = metrics_of(state_, place_->epoch);
-      // The end of an epoch has read it anew.
+      // The cached count avoids a wait for the device. The end of each epoch refreshes it.
       if (const int64_t count = state_.nonfinite.last_total(); count > 0)
         metrics["nonfinite_steps"] = static_cast<double>(count);
       if (!state_.scaler.is_active()) return metrics;

@@ -1,4 +1,5 @@
-// How far a call of `fit` has come. With the trainer's state, it is all that going on needs.
+// The position that a call of `fit` has reached. With the trainer's state, it is all that resuming
+// needs.
 #pragma once
 
 #include <cmath>
@@ -7,12 +8,12 @@
 
 namespace onnxgrad {
 
-/// Of one pass over data.
+/// Running totals of one pass over the data.
 struct Totals {
   int64_t batches = 0;
-  std::vector<double> terms;  // For each term of the loss: its sum, and what it is a mean over.
+  std::vector<double> terms;  // For each term of the loss: its sum, and its mean's denominator.
   double correct = 0, counted = 0;
-  bool had_no_loss = false;  // In some skipped step.
+  bool had_no_loss = false;  // Some skipped step had a loss that was not finite.
 };
 
 /// How often each pair of an actual and a predicted class came up.
@@ -23,9 +24,9 @@ struct FitPlace {
   std::optional<uint32_t> data_checksum;
   Totals epoch;  // The one under way.
   std::vector<Metrics> history;
-  double lowest = INFINITY;
+  double lowest = INFINITY;  // The best epoch's loss, on the validation data if there is any.
   int64_t best_epoch = 0;
-  Tensors best;
+  Tensors best;  // That epoch's weights, under keep_best or patience.
 };
 
 }  // namespace onnxgrad

@@ -1,4 +1,5 @@
-// Neither check adds any work to a step, once a first gradient has been seen.
+// A nonzero gradient is looked for in the optimizer's state where that shows one, and else by an
+// extra backward pass. Once one has been seen, neither check adds any work to a step.
 #include "train/fit/gradient_watch.hpp"
 
 #include "train/optimizers/update.hpp"
@@ -48,8 +49,8 @@ void GradientWatch::after_step(const Tensors& batch) {
         has_seen_gradient_ = has_seen_gradient_ || has_nonzero(entry.second);
     }
   }
-  // Reading the count makes a GPU wait, so a run that has begun well goes by the occasional
-  // reading.
+  // Reading the count synchronises with a GPU, so a run that has begun well relies on the cached
+  // count, which is refreshed occasionally.
   const bool is_healthy = state_.steps - first_step_ > NonfiniteUpdates::kMostInARow &&
                           state_.nonfinite.last_total() == first_nonfinite_;
   if (is_healthy) return;

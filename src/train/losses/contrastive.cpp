@@ -1,4 +1,7 @@
-// Each sample that has a partner must tell its partners from the rest of the batch.
+// Two samples are partners if their labels are equal. Let S = cosines / temperature, of shape
+// [samples, samples] and with its diagonal masked out. Sample i's loss is the mean of
+// -log_softmax(S[i])[p] over its partners p. The result is the mean over samples that have a
+// partner.
 #include "train/losses/contrastive.hpp"
 
 #include <cmath>
@@ -11,7 +14,8 @@ namespace {
 
 using namespace ir;
 
-/// One vector for each sample. Texts are [samples, positions, features], and images channels-first.
+/// Pools the output to [samples, features]. Texts are [samples, positions, features], and images
+/// are channels-first.
 Value pooled(const OptionValues& options, Value x, Value mask) {
   if (x.rank() < 2) fail("the output {} has no vector for each sample", x.shape());
   if (x.rank() == 2) return x;

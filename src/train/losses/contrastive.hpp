@@ -1,4 +1,4 @@
-// The supervised contrastive loss.
+// The supervised contrastive loss (Khosla et al., "Supervised Contrastive Learning", 2020).
 #pragma once
 
 #include "train/losses/losses.hpp"

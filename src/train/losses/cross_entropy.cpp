@@ -1,4 +1,5 @@
-// The class axis, and the loss for class indices and for class probabilities.
+// Pattern-matches final activations, finds the class axis, and builds the loss for class indices
+// and for class probabilities.
 #include "train/losses/cross_entropy.hpp"
 
 #include "core/fail.hpp"
@@ -32,7 +33,8 @@ std::optional<int> softmax_axis(Value y) {
   return std::nullopt;
 }
 
-/// Absent unless `terms / total` is exp(x) / sum(exp(x)) along one axis, or 1 / (1 + exp(x)).
+/// Matches `terms / total` as exp(x) / sum(exp(x)) along one axis, or as 1 / (1 + exp(x)), and
+/// returns the softmax or sigmoid. Else it is absent.
 Value activation_of_quotient(Value terms, Value total) {
   total = unbroadcast(total);
   if (uniform_value(terms) == 1 && total.node().is(ScalarOp::Add)) {
@@ -51,7 +53,7 @@ Value activation_of_quotient(Value terms, Value total) {
   return axes.size() == 1 ? softmax(terms.operand(0), axes[0]) : Value();
 }
 
-/// Absent unless `y` is such an activation.
+/// `y` in terms of a softmax or sigmoid primitive, if it spells one out. Else it is absent.
 Value raised_activation(Value y) {
   const Node& node = y.node();
   if (node.is(ScalarOp::Div)) return activation_of_quotient(y.operand(0), y.operand(1));
@@ -127,7 +129,8 @@ Value class_weights(const OptionValues& options, Value logits) {
       Tensor::from({logits.size(-1)}, options.numbers("weight")).astype(wide(logits.dtype())));
 }
 
-/// For each position, the weighted sum of `shares` times the classes' negative log probabilities.
+/// For each position, -sum over classes of weights * shares * log_softmax(logits), where `shares`
+/// are the target probabilities.
 Value soft_loss(Value logits, Value shares, Value weights) {
   if (weights) shares = shares * weights;
   const Value terms = select(equal(shares, 0), 0, shares * log_softmax(widen(logits), -1));
@@ -157,7 +160,7 @@ Score with_indices(const OptionValues& options, Value logits, Value given) {
   if (options.integer("shift") != 0) {
     if (given.rank() < 2)
       fail("shift needs labels with an axis of positions, but they are {}", given.shape());
-    // The labels move, and not the far larger logits.
+    // Shift the labels, since the logits are far larger.
     std::vector<int64_t> before(given.rank(), 0);
     std::vector<int64_t> after = before;
     after.back() = std::min(options.integer("shift"), given.size(-1));

@@ -5,10 +5,12 @@
 
 namespace onnxgrad {
 
-/// If `y` is a node that `matches`, seen through views and casts: its operand, through the same.
+/// Strips a final activation. If `y` comes from a node that `matches`, through any reshapes,
+/// transposes and casts, returns that node's operand, arranged as `y` is. Else it is absent.
 ir::Value before_final(ir::Value y, const std::function<bool(const ir::Node&)>& matches);
 
-/// `y`, with a final softmax or sigmoid that is spelled out in arithmetic as the primitive.
+/// Returns `y`, with a final softmax or sigmoid that is written out in arithmetic replaced by the
+/// primitive.
 ir::Value with_final_activation(ir::Value y);
 
 struct Logits {

@@ -1,4 +1,4 @@
-// These run on the host, on labels alone.
+// Scans of label values, which run on the host and not in the graph.
 #include "train/losses/labels.hpp"
 
 #include <cmath>

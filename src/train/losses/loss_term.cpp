@@ -1,4 +1,4 @@
-// What one loss reads, and choosing the automatic one.
+// LossTerm, and the rules that choose the automatic loss from the last activation and the labels.
 #include "train/losses/loss_term.hpp"
 
 #include <algorithm>
@@ -16,8 +16,8 @@ namespace {
 
 using namespace ir;
 
-/// Two probabilities that add up to one, as scikit-learn's binary classifiers make them from a
-/// sigmoid, are a softmax.
+/// scikit-learn's binary classifiers output [1 - p, p] from a sigmoid. This rewrites such a pair as
+/// a softmax, so that cross-entropy can find its logits.
 Value as_softmax(Value output, bool has_opposite_logits) {
   if (output.rank() != 2 || output.size(1) != 2) return output;
   if (const Value logits = sigmoid_operand(output); logits && has_opposite_logits)
@@ -32,7 +32,7 @@ Value as_softmax(Value output, bool has_opposite_logits) {
   return logit && complements ? softmax(pad_axis(logit, 1, 1, 0), 1) : output;
 }
 
-/// `all` are the labels that are at hand.
+/// Chooses the automatic loss. `all` holds the values of the labels that are at hand.
 Loss choose_loss(Value output, Value labels, const Tensor& all, const LabelEvidence& evidence) {
   if (sigmoid_operand(output)) return loss_named("binary_cross_entropy");
   if (final_softmax(output)) return loss_named("cross_entropy");
@@ -42,7 +42,7 @@ Loss choose_loss(Value output, Value labels, const Tensor& all, const LabelEvide
     return survey.are_whole ? loss_named("cross_entropy") : loss_named("mse");
   if (!evidence.class_values.empty() && output.rank() > 0 && output.size() == output.size(0))
     return loss_named("binary_cross_entropy");
-  // Floats for a single output are a quantity, whatever their values.
+  // Float labels for a single output are a regression target, whatever their values.
   const bool is_single = output.rank() < 2 || contains(std::span(output.shape()).subspan(1), 1);
   if (!survey.are_binary || (is_float(labels.dtype()) && (is_single || !survey.vary)))
     return loss_named("mse");
@@ -67,7 +67,7 @@ Value class_positions(Value labels, const std::vector<int64_t>& values, int64_t 
   return select(is_ignored, ignore_index, found);
 }
 
-/// Probabilities that are quantized on their way out are read before that.
+/// If `output` is a softmax or sigmoid that is then quantized, names the tensor before quantizing.
 std::string before_quantizing(const onnx::GraphProto& graph, const std::string& output) {
   const auto requantizes = [](const onnx::NodeProto& node) {
     return node.op_type == "QuantizeLinear" || node.op_type == "DequantizeLinear";
@@ -187,7 +187,7 @@ Score LossTerm::build(const Values& read, const Values& given, int64_t samples, 
       (loss_.name == "auto" || loss_.name == "cross_entropy")) {
     output = as_softmax(output, is_linear_classifier_);
   }
-  // A choice holds only once a batch has fitted it.
+  // Work on a copy, so that an automatic choice is kept only if this batch fits it.
   Loss loss = loss_.name == "auto"
                   ? choose_loss(output, labels, evidence.labels(keys_[0]), evidence)
                   : loss_;

@@ -1,4 +1,5 @@
-// One loss as graph code.
+// One term of a trainer's objective. It finds the tensors and labels that its loss reads, resolves
+// an automatic loss, and adds the loss to a step's graph.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -9,11 +10,11 @@ namespace onnxgrad {
 
 /// What is known of the labels beyond their shape.
 struct LabelEvidence {
-  /// As many as are at hand under a key: those of all the data, or else the batch's.
+  /// The labels under a key: those of the whole data set if they are at hand, or else the batch's.
   std::function<Tensor(const std::string& key)> labels;
   /// The label of each class, if those are not 0, 1, 2 and so on.
   std::vector<int64_t> class_values;
-  bool goes_by_type = false;  // Then labels in floats are a quantity, whatever their values.
+  bool goes_by_type = false;  // If set, float labels are always a regression target.
 };
 
 class LossTerm {
@@ -28,14 +29,15 @@ class LossTerm {
 
   const ValueInfo& output() const { return output_; }
   LossKind::Labels labels() const;
-  /// Whether its labels can be classes, and the one that it skips.
+  /// Whether its labels can be classes.
   bool takes_classes() const;
+  /// The label that the loss skips.
   int64_t ignore_index() const;
-  /// Whether it is left to the data if a language model's labels are shifted.
+  /// Whether the data decides if labels are shifted for next-token prediction.
   bool finds_shift() const { return finds_shift_; }
 
-  /// There is a value for each of those names. The first call settles an automatic loss and the
-  /// class axis.
+  /// `read` has a value for each of `reads()`, and `given` for each of `keys()`. The first call
+  /// settles an automatic loss and the class axis.
   Score build(const ir::Values& read, const ir::Values& given, int64_t samples,
               ir::Value random_key, const LabelEvidence& evidence);
 

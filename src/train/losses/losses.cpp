@@ -1,5 +1,6 @@
 // Every kind of loss: the short ones' functions, and the table of all with their options. To add
-// one, write the function and the entry here, and run `make generated`. All faces then have it.
+// one, write the function and the entry here, and run `make generated`. The command line, C, C++
+// and Python then all have it.
 #include "train/losses/losses.hpp"
 
 #include "core/fail.hpp"

@@ -11,13 +11,13 @@ constexpr int64_t kIgnoredLabel = -100;  // By default, as in PyTorch.
 
 struct Score {
   ir::Value loss;
-  ir::Value weight;  // What the loss is a mean over.
+  ir::Value weight;  // The denominator of the loss's mean, such as the count of valid labels.
   /// For each position, in int64, and absent unless there are classes. An ignored label is -1.
   ir::Value predicted, actual;
 };
 
 struct LossInputs {
-  /// A loss may settle an open one here, as cross-entropy does its axis.
+  /// A loss may fill in an option that is unset, as cross-entropy does its axis.
   OptionValues& options;
   const ValueInfo& declared;  // What the file says of the output.
   ir::Value output, labels;
@@ -36,10 +36,11 @@ struct LossKind : Kind {
 };
 
 const LossKind& loss_kind(std::string_view name);
-/// With all of its options, each in its own type, and likewise its terms. It is validated.
+/// Validates `loss`, fills in the defaults of its options and converts each to its declared type.
+/// Likewise for its terms.
 Loss completed(Loss loss);
 
-/// Of losses that a graph has computed, which count as one for each sample.
+/// The mean of losses that a graph has computed, weighted by the number of samples.
 Score mean_over_samples(ir::Value losses, int64_t samples);
 /// What feeds a final Sigmoid, or absent.
 ir::Value sigmoid_operand(ir::Value y);

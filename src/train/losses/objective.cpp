@@ -1,4 +1,4 @@
-// Flattening sums into terms.
+// Flattens nested sums of losses into one list of weighted terms.
 #include "train/losses/objective.hpp"
 
 #include <algorithm>
@@ -54,7 +54,7 @@ std::vector<Score> Objective::build(onnx::Lowering& lowering, std::span<const ir
     for (const std::string& name : term.reads()) read.push_back(lowering.value(name));
     for (const std::string& key : term.keys())
       own.push_back(given[std::ranges::find(keys_, key) - keys_.begin()]);
-    // The model's classes are those of one output.
+    // The model's classes belong to one output, so only the terms that read it get them.
     const bool has_them = judged() != nullptr && term.reads() == judged()->reads();
     scores.push_back(term.build(read, own, samples, random_key,
                                 has_them ? evidence : LabelEvidence{evidence.labels, {}}));

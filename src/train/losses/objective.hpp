@@ -18,7 +18,7 @@ class Objective {
   const std::vector<std::string>& reads() const { return reads_; }
   const std::vector<std::string>& keys() const { return keys_; }
 
-  /// The first term that holds labels against an output, if there is such.
+  /// The first term that compares an output with class labels or regression targets, or null.
   const LossTerm* judged() const;
 
   /// One for each term. `given` has a value for each key.

@@ -19,14 +19,15 @@ class LearningRate {
   /// Whether the schedule is the one from `plan`.
   bool is_planned() const { return std::holds_alternative<std::monostate>(given_); }
   double peak() const { return peak_; }
-  /// That over the peak, which is what a group's own rate is multiplied by.
+  /// The rate as a fraction of the peak. A group's own rate is multiplied by it.
   double share_after(int64_t steps) const { return peak_ > 0 ? after(steps) / peak_ : 1; }
-  /// Whether the schedule takes its length from `fit`, and whether none of that is left.
+  /// An open schedule has no `steps`, and takes its length from `fit`. It lacks steps once that
+  /// length is used up.
   bool is_open() const;
   bool lacks_steps(int64_t steps) const { return is_open() && steps - origin >= length; }
 
-  double chosen = NAN;             // Once it is set, the schedule is over.
-  int64_t origin = 0, length = 0;  // Of an open schedule.
+  double chosen = NAN;             // From set_lr. Unless NaN, it overrides the schedule.
+  int64_t origin = 0, length = 0;  // An open schedule's first step and length, in updates.
 
  private:
   LrSchedule given_, schedule_;

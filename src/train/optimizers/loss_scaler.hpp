@@ -1,4 +1,6 @@
-// A trainer's loss scale: its state, and its share of each step's graph.
+// Loss scaling, which keeps float16 gradients in range: the scale's state, and its part of each
+// step's graph. An automatic scale halves if too many tracked gradient elements are near overflow,
+// or any result is not finite, and else doubles. A step that is not finite is skipped.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -15,22 +17,25 @@ class LossScaler {
   bool is_active() const { return active_; }
   bool is_automatic() const { return automatic_.has_value(); }
   double scale() const { return initial_ * factor_.item(); }
-  /// A fixed scale stays as it is, and so does any for NaN.
+  /// Does nothing for a fixed scale, or if `scale` is NaN.
   void set_scale(double scale) const;
-  /// The tensors that need a Proxy behind them. Absent if proxies mean nothing.
+  /// The tensors whose gradients are tracked by name, which lowering marks with a Proxy node. It is
+  /// absent unless the scale is automatic.
   std::optional<std::vector<std::string>> proxies() const;
-  /// Whether the step that follows `steps` updates counts its gradients.
+  /// Whether the step that follows `steps` updates takes an overflow count of its gradients.
   bool counts_after(int64_t steps) const { return automatic_ && steps % automatic_->period == 0; }
 
   /// The scale as a float32 scalar. It comes first in each graph.
   ir::Value begin(ir::Graph& graph);
   /// The gradients that an automatic scale counts, among those that lead to `gradients`.
   ir::Values tracked(const ir::Values& gradients) const;
-  /// Numbers of elements, as float64 scalars. They add up over micro-batches.
+  /// Numbers of elements, as float64 scalars, which add up over micro-batches: those that are not
+  /// finite, the tracked ones near overflow (`upper`), and all tracked ones.
   struct Counts {
     ir::Value not_finite, upper, tracked;
   };
-  /// Those of `results` that are not finite, and with `counts` the histogram of `tracked`.
+  /// Counts the elements of `results` that are not finite and, if `counts` is set, those of
+  /// `tracked` that are near overflow.
   Counts count(const ir::Values& tracked, const ir::Values& results, bool counts) const;
   /// Updates the scale, and returns whether all was finite.
   ir::Value finish(const Counts& found, bool counts) const;
@@ -44,8 +49,8 @@ class LossScaler {
   bool active_;
   std::optional<AutoLossScale> automatic_;
   double initial_ = 1;
-  Tensor factor_ = Tensor::scalar(DType::Float32, 1);
-  ir::Value factor_value_, scale_value_;  // In the graph that is being built.
+  Tensor factor_ = Tensor::scalar(DType::Float32, 1);  // The scale is initial_ * factor_.
+  ir::Value factor_value_, scale_value_;               // In the graph that is being built.
 };
 
 }  // namespace onnxgrad

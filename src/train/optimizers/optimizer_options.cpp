@@ -1,4 +1,4 @@
-// Optimizers and their options by name.
+// Looks up optimizers by name, and sets and validates their options.
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "train/optimizers/update.hpp"

@@ -1,5 +1,6 @@
 // Every optimizer: its update rule, and at the end its entry with its options. To add one, write
-// the function and the entry here, and run `make generated`. All faces then have it.
+// the function and the entry here, and run `make generated`. The command line, C, C++ and Python
+// then all have it.
 //
 // A rule is plain arithmetic on one weight's graph values, which fusion turns into one pass over
 // memory.
@@ -61,7 +62,7 @@ Value adam(const OptionValues& options, const Update& update) {
   if (options.flag("amsgrad"))
     v = update.remember("largest_v", [&](Value old) { return maximum(old, v); });
 
-  // Both corrections for the bias of the averages are moved onto scalars.
+  // Both bias corrections are folded into scalars, so they cost nothing for each element.
   const Value root = sqrt(correction(update, beta2));
   const Value change = update.narrowed(update.lr * root / correction(update, beta1)) * m /
                        (sqrt(v) + update.narrowed(options.number("eps") * root));
@@ -105,6 +106,8 @@ Value adadelta(const OptionValues& options, const Update& update) {
   return update.weight - update.narrowed(update.lr) * change;
 }
 
+/// LAMB (You et al., "Large Batch Optimization for Deep Learning", 2020): AdamW's direction, scaled
+/// by the trust ratio |weight| / |direction|.
 Value lamb(const OptionValues& options, const Update& update) {
   const auto unbiased = [&](const std::string& name, double beta, Value added) {
     return running_mean(update, name, beta, added) * update.narrowed(1 / correction(update, beta));
@@ -135,6 +138,7 @@ Value orthogonalized(const OptionValues& options, Value x) {
   return x;
 }
 
+/// Muon: momentum, orthogonalized as a matrix [first axis, rest]. Vectors get AdamW.
 Value muon(const OptionValues& options, const Update& update) {
   const Shape& shape = update.weight.shape();
   if (std::ranges::count(shape, 1) + 1 >= std::ssize(shape) && shape.size() != 2)

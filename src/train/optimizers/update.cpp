@@ -21,14 +21,15 @@ Value Update::narrowed(Value scalar) const { return cast(scalar, weight.dtype())
 Value is_finite(Value x) { return abs(x) < INFINITY; }
 
 Value assign_update(const Optimizer& optimizer, const Update& update) {
-  // One bad element must not reach the others through a norm or a product.
+  // One bad element must not reach the others through a norm or a matmul.
   const OptimizerKind& kind = optimizer_kind(optimizer.name);
   const bool is_whole = kind.traits.needs_whole_tensors;
   Update own = update;
   if (is_whole) own.gradient = select(is_finite(update.gradient), update.gradient, 0);
   const Value weight = kind.rule(optimizer.options, own);
-  // NaN and infinity survive a sum, so one comparison serves all of an element's results. Where the
-  // weight waits for a norm, the state does not wait for the weight.
+  // NaN and infinity survive a sum, so one test of `probe` covers an element's weight and state. If
+  // the new weight depends on a whole-tensor norm, the gradient stands in for it, so that the
+  // writes of the state need not wait for that reduction.
   Value probe = is_whole ? update.gradient : weight;
   for (const auto& [state, value] : own.changes) probe = probe + value;
   Graph& graph = weight.graph();

@@ -15,10 +15,11 @@ struct Update {
   /// Each state of `memory` that the update reads, and its new value.
   mutable std::vector<std::pair<ir::Value, ir::Value>> changes{};
 
-  /// Gives a tensor of `memory`, which starts as zeros, a new value, and returns that.
+  /// Updates the optimizer state `name`, which starts as zeros, to next(old value), and returns the
+  /// new value. `assign_update` makes the write.
   ir::Value remember(const std::string& name,
                      const std::function<ir::Value(ir::Value)>& next) const;
-  /// A float64 scalar in the weight's type.
+  /// Casts a float64 scalar to the weight's type.
   ir::Value narrowed(ir::Value scalar) const;
 };
 
@@ -38,22 +39,23 @@ struct OptimizerKind : Kind {
 };
 
 const std::vector<OptimizerKind>& all_optimizers();
-/// In either case.
+/// Looks up a kind, ignoring the case of `name`.
 const OptimizerKind& optimizer_kind(std::string_view name);
-/// With all of its options, each in its own type. It is validated.
+/// Validates `optimizer`, fills in the defaults of its options, and converts each to its declared
+/// type.
 Optimizer completed(Optimizer optimizer);
 
-/// `optimizer` must be `completed`. Assigns the new weight and optimizer state. An element of which
-/// anything would not be finite keeps all of its old values. The result has the weight's shape, and
-/// is not finite for just those.
+/// Assigns the new weight and optimizer state. `optimizer` must be `completed`. An element whose
+/// new weight or state would not be finite keeps all of its old values. The result has the weight's
+/// shape, and is not finite at exactly those elements.
 ir::Value assign_update(const Optimizer& optimizer, const Update& update);
 ir::Value is_finite(ir::Value x);
 
-/// With the same strides.
+/// Zeros with the type, shape and strides of `dense`.
 Tensor zeros_like(const Tensor& dense);
 
-/// Scaled so that the norm of all their finite elements is at most `limit`. Any may be absent.
-/// `finish` makes that norm of the sum of their squares.
+/// Clips by global norm: scales the gradients so that the norm of all their finite elements is at
+/// most `limit`. Any may be absent. `finish` turns their sum of squares into that norm.
 ir::Values clipped(ir::Graph& graph, ir::Values gradients, double limit,
                    const std::function<ir::Value(ir::Value)>& finish);
 

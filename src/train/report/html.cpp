@@ -46,7 +46,7 @@ std::string escaped(std::string_view text) {
   return safe;
 }
 
-/// Round numbers that span the values.
+/// A chart's axis: a range and a tick step, in round numbers, that span the values.
 struct Scale {
   void add(double value) {
     low = std::min(low, value);

@@ -1,4 +1,4 @@
-// The parts of a page that needs no other file and no script. All text that is given stays text.
+// Builds a self-contained HTML page, with no other files and no script. All given text is escaped.
 #pragma once
 
 #include <string>
@@ -21,13 +21,13 @@ struct Chart {
 
 using Rows = std::vector<std::vector<std::string>>;
 
-/// Nothing, if it has no points.
+/// An SVG line chart, or "" if it has no points.
 std::string chart(const Chart& chart);
-/// The first `text_columns` are set left, and the others as numbers.
+/// The first `text_columns` are aligned left, and the others right, as numbers.
 std::string table(const std::vector<std::string>& header, const Rows& rows, size_t text_columns);
 std::string confusion_matrix(const Confusion& confusion, const std::vector<std::string>& names);
 
-/// These take the results of those above. A section with no contents is nothing.
+/// `contents` is HTML from the functions above. A section with no contents gives "".
 std::string section(const std::string& title, const std::string& note, const std::string& contents);
 std::string page(const std::string& title, const std::string& contents);
 

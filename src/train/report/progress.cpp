@@ -1,4 +1,4 @@
-// Drawing progress.
+// Formats the progress line, and redraws it at most every 0.1 s on a terminal, or else every 30 s.
 #include "train/report/progress.hpp"
 
 #include <fmt/format.h>

@@ -1,4 +1,5 @@
-// What the page says.
+// The report's contents. Curves stay within kMostSpans points by merging neighbours in pairs, and
+// kernels are timed only on step 0 and at powers of two.
 #include "train/report/report.hpp"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// Watching a call of `fit`, for a page about it. It changes no result.
+// Collects curves and kernel times during a call of `fit`, and writes them as an HTML report. It
+// changes no result.
 #pragma once
 
 #include <chrono>
@@ -20,13 +21,14 @@ class Report {
   bool wants_times() const;
   /// The caller holds the model's mutex.
   void add_step(double loss, double lr, double loss_scale);
-  /// `is_kept` if the run would now end with this epoch's weights. It may write the page.
+  /// `is_kept` says that the run, if it ended here, would keep this epoch's weights. It may write
+  /// the page.
   void add_epoch(const std::vector<Metrics>& history, Confusion confusion, bool is_kept);
   void write(const std::vector<Metrics>& history);
 
  private:
   using Clock = std::chrono::steady_clock;
-  /// Sums over a run of steps.
+  /// Sums over consecutive steps, which make one point of a curve. `place` sums their step numbers.
   struct Span {
     double steps, place, loss, lr, scale_exponent;
   };

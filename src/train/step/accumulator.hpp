@@ -1,5 +1,5 @@
-// Gradient accumulation: what the micro-batches of one update add up to. A step among replicas is
-// always one of accumulation, even if it has a single micro-batch.
+// Gradient accumulation: the sums over the micro-batches of one update. A step among replicas
+// always accumulates, even if it has a single micro-batch.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -9,12 +9,13 @@
 
 namespace onnxgrad {
 
-/// One term of the loss, or the caller's output gradients. Each is a mean over something else, such
-/// as its own valid labels, so under accumulation each is differentiated and summed by itself.
+/// One term of the loss, or the caller's output gradients. Each is a mean with its own denominator,
+/// such as its count of valid labels, so under accumulation each is differentiated and summed by
+/// itself.
 struct GradientPart {
   std::string name;  // The term's number, or "given".
   std::vector<ir::Seed> seeds;
-  ir::Value weight;        // What it is a mean over. It is absent for a plain sum.
+  ir::Value weight;        // The denominator of its mean. It is absent for a plain sum.
   ir::Value factor{};      // Turns its mean gradients back into sums, if there is a weight.
   ir::Values gradients{};  // For each trained weight. Some may be absent.
 
@@ -25,7 +26,7 @@ struct Accumulator {
   /// "T/gradient/NAME" and "T/weight" for each part T, and the loss scale's counts. Checkpoints
   /// store them under these keys.
   Tensors sums;
-  int64_t pending = 0;  // The micro-batches in those.
+  int64_t pending = 0;  // The number of micro-batches in `sums`.
 
   /// Adds to the sum of that key, which starts as zeros in the shape and strides of `like`.
   void add(const std::string& key, const Tensor& like, ir::Value added);

@@ -2,8 +2,8 @@
 // finite.
 //
 // That is known only when an update has ended, and a GPU step returns long before. So the counts
-// are state on the device, and the host reads them, which waits, only when an answer depends on
-// them.
+// are state on the device. Reading them makes the host wait for the device, so it does that only
+// when an answer depends on them.
 #pragma once
 
 #include "graph/builders.hpp"
@@ -27,10 +27,10 @@ class NonfiniteUpdates {
     *total_.data<int64_t>() += elements > 0 ? 1 : 0;
     *in_a_row_.data<int64_t>() = elements > 0 ? *in_a_row_.data<int64_t>() + 1 : 0;
   }
-  /// Is told of every update, however that was counted.
+  /// Must be called after every update, whether it was counted in the graph or on the host.
   void note_update() { ++most_in_a_row_; }
 
-  /// It waits for the device.
+  /// Reads the number of such updates, which waits for the device.
   int64_t total() {
     most_in_a_row_ = *in_a_row_.data<int64_t>();
     return last_total_ = *total_.data<int64_t>();
@@ -42,7 +42,7 @@ class NonfiniteUpdates {
     if (most_in_a_row_ >= kMostInARow) total();
     return most_in_a_row_ >= kMostInARow;
   }
-  /// With none in a row.
+  /// Sets the total to `count`, and the number in a row to 0.
   void reset(int64_t count) {
     *total_.data<int64_t>() = last_total_ = count;
     *in_a_row_.data<int64_t>() = most_in_a_row_ = 0;

@@ -14,7 +14,8 @@
 namespace onnxgrad {
 namespace {
 
-/// Replaces those of `values` that are not absent.
+/// Applies the mixed-precision pass, and replaces each of `values` that is present by its bf16/fp16
+/// rewrite.
 void narrow_all(Precision precision, const std::vector<ir::Value*>& values) {
   if (precision == Precision::Fp32) return;
   ir::Values old;
@@ -55,13 +56,14 @@ class StepBuilder {
   bool is_frozen(const onnx::NodeProto& node) const;
   void watch_gradients(onnx::Lowering& lowering, const std::vector<GradientPart>& parts,
                        const std::function<void(ir::Value)>& watch);
-  /// `losses` is the whole loss and then each term's, and `loss_weights` what each term is a mean
-  /// over.
+  /// `losses` is the total loss and then each term's, and `loss_weights` the denominator of each
+  /// term's mean. `schedule` is the value of StepInputs::schedule.
   void build_backward(onnx::Lowering& lowering, ir::Values losses, const ir::Values& loss_weights,
                       std::vector<GradientPart> parts, ir::Value schedule);
   void build_sums(const std::vector<GradientPart>& parts, const ir::Values& weights,
                   const LossScaler::Counts& counts);
-  /// Elements of `probes` that are not finite count as those of the new weights do.
+  /// Adds clipping and the optimizer's update. Elements of `probes` that are not finite are counted
+  /// along with those of the new weights.
   void build_update(const ir::Values& weights, ir::Values gradients, ir::Value schedule,
                     ir::Values probes = {});
 
@@ -160,8 +162,8 @@ void StepBuilder::watch_gradients(onnx::Lowering& lowering, const std::vector<Gr
   ir::Values gradients = ir::differentiate(seeds, weights);
   std::erase_if(gradients, [](ir::Value gradient) { return !gradient; });
   ir::Graph& graph = weights[0].graph();
-  // Only what one node of the file hands to the next counts. Within a gradient's formula, an
-  // infinity may yet be masked.
+  // Watch only the gradients that pass from one ONNX node to another. Within one node's gradient
+  // formula, an infinity may yet be masked.
   std::set<ir::ValueId> handed;
   for (const ir::Value gradient : gradients) handed.insert(gradient.id());
   const std::vector<bool> live = ir::find_live(graph, gradients);
@@ -303,7 +305,8 @@ void StepBuilder::build_update(const ir::Values& weights, ir::Values gradients, 
   for (size_t i = 0; i < state_.trained.size(); ++i) {
     if (!gradients[i]) continue;
     graph.set_origin(fmt::format("weight \"{}\"", state_.trained[i]->name));
-    // No part of an update starts before it is known to hold, or its results would have to be kept.
+    // Depending on `commit_if` keeps the update from being scheduled before it is known whether the
+    // step is skipped. Otherwise its results would have to be stored until then.
     const ir::Value gradient =
         graph.commit_if ? ir::select(graph.commit_if, gradients[i], 0) : gradients[i];
     const auto& [optimizer, own_lr, factor] = state_.optimizers[i];

@@ -11,7 +11,8 @@ namespace onnxgrad {
 
 /// The outputs of those graphs, by slot.
 namespace result {
-/// All have the whole loss, and then a pair for each of its terms: its mean, and what that is over.
+/// Every graph outputs the total loss, and then a pair for each of its terms: the term's mean, and
+/// that mean's denominator.
 constexpr size_t kLoss = 0, kTerms = 1;
 /// An evaluation with classes: for each position, the class that was predicted, and its label.
 constexpr size_t kPredicted = 2, kActual = 3;
@@ -24,17 +25,19 @@ constexpr size_t kApplied = 2;
 constexpr size_t kReached = 2;
 }  // namespace result
 
-/// From a pair of kTerms. Under label smoothing, labels of no weight still have a loss.
+/// A term's sum, from its pair in kTerms. A denominator of 0 counts as 1, since under label
+/// smoothing labels of zero weight still have a loss.
 inline double sum_of_term(const double* term) { return term[0] * (term[1] == 0 ? 1 : term[1]); }
 
-/// To find where a NaN first appears. With one of these, a graph shows it its values, and has no
-/// outputs.
+/// A hook for finding where a NaN first appears. A graph that is built with one calls `see` on its
+/// values, and has no outputs.
 struct Watch {
   std::function<void(ir::Value)> see{};
-  bool sees_gradients = false;  // And not each node's results.
+  bool sees_gradients = false;  // Watch the gradients instead of each node's results.
 };
 
-/// For the run that `state.inputs` holds. `inputs` has one value for each tensor of its feed.
+/// Builds the graph for the run that `state.inputs` holds. `inputs` has one value for each tensor
+/// of its feed.
 void build_step(Trainer::State& state, ir::Graph& graph, const ir::Values& inputs,
                 const Watch& watch = {});
 /// The update from what the accumulator holds, which it also empties.

@@ -63,7 +63,8 @@ const Tensor& StepInputs::labels_in(const Tensors& batch, const std::string& key
         ids, array(key), array(decodes ? "decoder_attention_mask" : "attention_mask"),
         judged->ignore_index());
     const auto& shape = judged->output().shape;
-    // An encoder's features, or a tagger's classes, are fewer than the tokens.
+    // An axis holds a vocabulary only if it is larger than every token id. That rules out an
+    // encoder's features and a tagger's classes.
     const auto holds_tokens = [&](int axis) {
       const auto* size = shape ? std::get_if<int64_t>(&(*shape)[axis]) : nullptr;
       return size == nullptr ? axis == 2
@@ -88,7 +89,8 @@ void StepInputs::fill(const Tensors& batch) {
                                   [&](const std::string& key) { return batch.contains(key); }));
   if (!has_loss && !has_gradients)
     fail("this trainer has no loss, so it can only take steps with output gradients");
-  // Among replicas, the first micro-batch sets the sums that later ones add to.
+  // `kind` is part of the program cache's key, with a letter for each thing that changes the graph.
+  // Among replicas, the first micro-batch sets the sums ('='), and later ones add to them ('+').
   const std::array kind{
       static_cast<char>(purpose),
       purpose == Purpose::Step && state_.scaler.counts_after(state_.steps) ? 'c' : ' ',

@@ -23,14 +23,15 @@ class StepInputs {
   }
   /// Puts the batch, and all that follows it, in `feed`.
   void fill(const Tensors& batch);
-  /// Of the next update, as float64: the learning rate, that over its peak, and the optimizer's
-  /// step.
+  /// Three float64 values for the next update: the learning rate, its fraction of the peak, and the
+  /// optimizer's step number.
   const Tensor& schedule();
   /// The model's tensors that the loss reads, or that gradients arrive at.
   std::vector<std::string> outputs_read() const;
 
-  std::vector<ValueInfo> declared;  // Copies, since edits move the model's.
-  /// Within `fit` and `evaluate`: the labels of all the data, for an automatic loss to go by.
+  std::vector<ValueInfo> declared;  // The inputs the loss needs, copied since edits move them.
+  /// Within `fit` and `evaluate`: the labels of all the data, from which an automatic loss is
+  /// chosen.
   Tensors all_labels;
   /// The label of each class, if those are not 0, 1, 2 and so on.
   std::vector<int64_t> class_values;

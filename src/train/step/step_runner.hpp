@@ -7,7 +7,7 @@
 
 namespace onnxgrad {
 
-/// How the errors for such an update, and for such a loss, begin.
+/// How the error messages begin when an update, or a loss, is not finite.
 constexpr std::string_view kUpdatesNotFinite = "the update was not finite";
 constexpr std::string_view kLossNotFinite = "the loss is not finite";
 
@@ -22,10 +22,10 @@ class StepRunner {
   /// whose graphs differ need different `kind`s.
   void run_update(const std::string& kind);
 
-  /// Ends a run whose gradients are persistently not finite, and names the node that the batch
-  /// shows.
+  /// Ends a run whose gradients are persistently not finite. It runs `batch` again to name the node
+  /// at fault.
   [[noreturn]] void fail_on_gradients(const Tensors& batch, const std::string& how_often);
-  /// Of the last step, with times if `programs` took them.
+  /// The launches of the last step, with their times if `programs` measured them.
   std::vector<KernelTime> kernel_times();
 
   ProgramCache programs;  // Of steps and gradients.

@@ -1,4 +1,4 @@
-// A trainer that is alone.
+// The single-process strategy.
 #include "train/step/strategy.hpp"
 
 #include "train/trainer_state.hpp"

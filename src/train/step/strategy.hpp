@@ -1,6 +1,6 @@
-// All that differs between a trainer that is alone and one among replicas. This class is the one
-// that is alone, for which each collective is trivial. distributed/distributed.cpp overrides it, so
-// the rest of the trainer never asks which it has.
+// All that differs between single-process and data-parallel training. This base class is the
+// single-process case, in which each collective is trivial. distributed/distributed.cpp overrides
+// it, so the rest of the trainer never asks which it has.
 #pragma once
 
 #include "train/distributed/config_check.hpp"
@@ -32,7 +32,7 @@ class Strategy {
   void together(std::string_view purpose, const Work& work) {
     run_together(purpose, std::cref(work));  // A reference needs no allocation.
   }
-  /// Whether the last failure was only such as Ctrl-C, on another replica.
+  /// Whether the last failure was only an interruption, such as Ctrl-C, on another replica.
   virtual bool was_interrupted() const { return false; }
   /// All-gather: each replica's text.
   virtual std::vector<std::string> gather(std::string_view /*purpose*/, std::string_view text) {
@@ -40,7 +40,7 @@ class Strategy {
   }
   /// All-reduce.
   virtual void sum(std::string_view /*purpose*/, std::vector<double>& /*numbers*/) {}
-  /// Rank 0's `bytes`. The others get them in `room`.
+  /// Returns rank 0's `bytes`. On other ranks, `room` is the storage for the result.
   virtual std::string_view broadcast(std::string_view /*purpose*/, std::string_view bytes,
                                      std::string& /*room*/) {
     return bytes;
@@ -53,11 +53,11 @@ class Strategy {
   /// Sets up the exchange for the weights that are trained, unless that is done. `leave` undoes it.
   virtual void join() {}
   virtual void leave() {}
-  /// The loss has been made anew, and an automatic one is open again.
+  /// Called when the objective has been rebuilt, so that an automatic loss is undecided again.
   virtual void follow_model() {}
-  /// For the purpose that `state.inputs` has begun. It leaves the results in `state.runner`.
+  /// Runs a batch for the purpose given to `state.inputs.begin`. The results are in `state.runner`.
   virtual void run(const Tensors& batch);
-  /// Of the last batch, on all replicas together.
+  /// The samples in the last batch, over all replicas.
   virtual int64_t samples() const;
   /// Makes an update of the micro-batches so far, of which there must be some.
   virtual void apply_pending();
@@ -77,22 +77,23 @@ class Strategy {
   /// Whether each replica keeps the optimizer's state of only a piece of the weights, as in ZeRO
   /// stage 1.
   virtual bool is_sharded() const { return false; }
-  /// What this replica updates of a tensor that is like the weight: all, a flat piece, or
-  /// undefined.
+  /// The piece that this replica updates of `whole`, which is laid out like the weight: all of it,
+  /// a flat range, or an undefined tensor for none.
   virtual Tensor own_piece(size_t /*weight*/, const Tensor& whole) const { return whole; }
   virtual ir::Value sum_over_shards(ir::Value number, ir::Value /*schedule*/) { return number; }
-  /// Gets how many elements of an update were not finite.
+  /// Adds to the update's graph the handling of `elements`, its count of non-finite elements.
   virtual void count_nonfinite(ir::Value elements);
 
   // Checkpoints.
 
   /// Whether rank 0 lacks some of the state, so that all must take part in saving.
   virtual bool is_spread() const { return false; }
-  /// If it is spread, this is a collective, and only a replica that `keeps` it gets it.
+  /// Collects the state for a checkpoint. If it is spread, this is a collective, and only a replica
+  /// that passes `keeps` gets the result.
   virtual GatheredState gathered_state(bool keeps);
   /// Makes room for a checkpoint's sums of these keys, or refuses them.
   virtual void expect_sums(const std::vector<std::string>& /*keys*/) {}
-  /// The accumulator now holds those.
+  /// Called once the checkpoint's sums of these keys are in the accumulator.
   virtual void restored_sums(const std::vector<std::string>& /*keys*/) {}
 
  protected:
