@@ -79,7 +79,7 @@ const Pass kPasses[] = {
      "Chooses each launch's kernel, and each buffer's place in the arena"},
 };
 
-bool verifies(const PassTrace* trace) {
+bool verifies([[maybe_unused]] const PassTrace* trace) {
 #ifdef NDEBUG
   return trace != nullptr && trace->dumps();
 #else
