@@ -40,15 +40,16 @@ void GradientWatch::before_step(const Tensors& batch) {
       std::any_of(results.begin() + result::kFirstGradient, results.end(), has_nonzero);
 }
 
-void GradientWatch::after_step(const Tensors& batch) {
-  // The optimizer's state is read after each step, because it decays to zero once training has
-  // converged.
-  if (!has_seen_gradient_ && state_shows_gradients_) {
-    for (const Tensors& memory : state_.optimizer_memory) {
-      for (const auto& entry : memory)
-        has_seen_gradient_ = has_seen_gradient_ || has_nonzero(entry.second);
-    }
+void GradientWatch::look_at_state() {
+  if (has_seen_gradient_ || !state_shows_gradients_) return;
+  for (const Tensors& memory : state_.optimizer_memory) {
+    for (const auto& entry : memory)
+      has_seen_gradient_ = has_seen_gradient_ || has_nonzero(entry.second);
   }
+}
+
+void GradientWatch::after_step(const Tensors& batch) {
+  look_at_state();  // At the end of an epoch, the state of a converged run has decayed to zero.
   // Reading the count synchronises with a GPU, so a run that has begun well relies on the cached
   // count, which is refreshed occasionally.
   const bool is_healthy = state_.steps - first_step_ > NonfiniteUpdates::kMostInARow &&
@@ -67,6 +68,7 @@ void GradientWatch::after_epoch(bool is_last) {
   if (2 * faulty > steps && (faulty >= 3 || (is_last && faulty == steps)))
     state_.runner.fail_on_gradients(faulty_batch_, fmt::format("{} of {} steps", faulty, steps));
   if (has_any_replica_seen_one_ || steps == 0 || faulty > 0) return;
+  look_at_state();  // The micro-batches that were left may have made the only update.
   std::vector<double> found{has_seen_gradient_ ? 1.0 : 0.0};
   state_.strategy->sum("looking for gradients", found);
   has_any_replica_seen_one_ = has_seen_gradient_ = found[0] > 0;

@@ -16,6 +16,8 @@ class GradientWatch {
   void after_epoch(bool is_last);
 
  private:
+  void look_at_state();
+
   Trainer::State& state_;
   /// If the optimizer's state starts as zeros and holds only gradients, it shows whether there were
   /// any.
