@@ -68,7 +68,7 @@ std::optional<OptionValue> as_type(Option::Type type, OptionValue value) {
   const auto unless = [&](bool is_wrong) { return is_wrong ? std::nullopt : std::optional(value); };
   switch (type) {
     case Option::Flag:
-      if (number != 0 && number != 1) return std::nullopt;
+      if (!number || (*number != 0 && *number != 1)) return std::nullopt;
       return number == 1;
     case Option::Integer:
       if (std::holds_alternative<int64_t>(value)) return value;
