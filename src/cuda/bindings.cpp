@@ -83,7 +83,7 @@ void Bindings::send(std::span<const Tensor> inputs) {
     void* const address = DeviceCopy::borrowed(input, *context_.gpu);
     if (address != nullptr) {
       borrowed.push_back(index);
-      lenders_move_ = lenders_move_ || (borrows_ && address != addresses_[index]);
+      lenders_move_ = lenders_move_ || lent_.emplace(index, address).first->second != address;
     }
     addresses_[index] = address;
     if (address != nullptr || input.size() == 0) continue;

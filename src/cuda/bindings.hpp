@@ -50,6 +50,7 @@ class Bindings {
   std::shared_ptr<void> constants_;
   std::vector<void*> addresses_, before_;
   bool borrows_ = false;
+  std::map<int, void*> lent_;  // Where each input lay when it was first read in place.
   // A CUDA graph has its addresses built in. So once an input that is read in place has changed its
   // address, this is set, and such inputs are copied to a fixed buffer.
   bool lenders_move_ = false;
