@@ -1,6 +1,8 @@
 """Writes the files that each fuzz target starts from, in subfolders of the given folder."""
 
+import base64
 import io
+import json
 import random
 import sys
 import warnings
@@ -146,6 +148,85 @@ def pictures():
     yield written(picture.convert("L").convert("I;16").save, "TIFF")
 
 
+def tokenizer_stages():
+    """Each kind of stage, under its key in a tokenizer.json."""
+
+    def kinds(names, **settings):
+        return [{"type": name, **settings} for name in names.split()]
+
+    # A double-array trie that replaces "a" by "é".
+    units = np.array([1024, 0x60 << 10, 3 << 10 | 0x161, 1 << 31, *[0] * 253], "<u4")
+    character_map = base64.b64encode(units.tobytes() + "é\0".encode()).decode()
+    patterns = [{"String": " "}, {"Regex": r"(?i:'s)| ?\p{L}+|\d{1,3}|\s+(?!\S)"}, {"Regex": "b*"}]
+    shared = [
+        *kinds("ByteLevel", add_prefix_space=True),
+        *kinds("Metaspace", replacement="▁", prepend_scheme="first"),
+    ]
+    replaces = [{"type": "Replace", "pattern": each, "content": "▁"} for each in patterns]
+    bert = dict.fromkeys(["clean_text", "handle_chinese_chars", "lowercase"], True)
+    items = [{"SpecialToken": {"id": "s", "type_id": 0}}]
+    items += [{"Sequence": {"id": text, "type_id": 1}} for text in "AB"]
+    return {
+        "normalizer": [
+            *kinds("NFC NFD NFKC NFKD Lowercase StripAccents Nmt ByteLevel"),
+            *kinds("BertNormalizer", **bert),
+            *kinds("Strip", strip_left=True, strip_right=True),
+            *kinds("Prepend", prepend="▁"),
+            *kinds("Precompiled", precompiled_charsmap=character_map),
+            *replaces,
+        ],
+        "pre_tokenizer": [
+            *kinds("BertPreTokenizer Whitespace WhitespaceSplit"),
+            *kinds("Punctuation", behavior="MergedWithPrevious"),
+            *kinds("Digits", individual_digits=False),
+            *kinds("CharDelimiterSplit", delimiter="b"),
+            *({"type": "Split", "pattern": each, "invert": True} for each in patterns),
+            *shared,
+        ],
+        "post_processor": [
+            *kinds("BertProcessing RobertaProcessing", cls=["a", 1], sep=["b", 2]),
+            *kinds(
+                "TemplateProcessing",
+                single=items[:2],
+                pair=items,
+                special_tokens={"s": {"ids": [1]}},
+            ),
+        ],
+        "decoder": [
+            *kinds("ByteFallback Fuse"),
+            *kinds("Strip", content="a", start=1, stop=1),
+            *kinds("WordPiece", prefix="#", cleanup=True),
+            *kinds("BPEDecoder", suffix="b"),
+            *replaces,
+            *shared,
+        ],
+    }
+
+
+def tokenizers():
+    pick = random.Random(0)
+    tokens = ["?", "a", "b", "ab", "#b", "▁", "▁a", "<0xC3>", "<0xA9>", "Ã", "Ġ"]
+    ids = {"vocab": {token: number for number, token in enumerate(tokens)}, "unk_token": "?"}
+    prefixed = ids | {"continuing_subword_prefix": "#"}
+    models = [
+        ids,
+        ids | {"merges": [["a", "b"], ["▁", "a"]], "byte_fallback": True, "fuse_unk": True},
+        prefixed | {"merges": ["a #b"], "ignore_merges": True, "end_of_word_suffix": ""},
+        prefixed | {"max_input_chars_per_word": 9},
+        {"vocab": [[token, -1.5] for token in tokens], "unk_id": 0, "byte_fallback": True},
+    ]
+    flags = ["special", "normalized", "single_word", "lstrip", "rstrip"]
+    stages = tokenizer_stages()
+    for _ in range(200):
+        added = {"content": pick.choice(["<s>", "b"])} | {x: pick.random() < 0.5 for x in flags}
+        file = {"model": pick.choice(models), "added_tokens": [added]}
+        for key, steps in ("normalizer",) * 2, ("pre_tokenizer", "pretokenizer"), ("decoder",) * 2:
+            file[key] = {"type": "Sequence", f"{steps}s": pick.sample(stages[key], 2)}
+        file["post_processor"] = pick.choice(stages["post_processor"])
+        text = " ab a <s> abb's é e\u0301\u0323 12, 한中ﷺ\U00031350\r\n"
+        yield f"{json.dumps(file, ensure_ascii=False, separators=',:')}\0{text}".encode()
+
+
 if __name__ == "__main__":
     graphs = list(models())
     for target, seeds in {
@@ -155,6 +236,7 @@ if __name__ == "__main__":
         "safetensors": safetensors_files(),
         "csv": tables(),
         "image": pictures(),
+        "tokenizer": tokenizers(),
     }.items():
         (folder := Path(sys.argv[1], target)).mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(seeds):

@@ -5,10 +5,12 @@
 #include <fstream>
 
 #include "core/shape.hpp"
+#include "core/text.hpp"
 #include "data/arrays/npz.hpp"
 #include "data/arrays/safetensors.hpp"
 #include "data/images/image.hpp"
 #include "data/tables/table.hpp"
+#include "data/tokenizer/pipeline.hpp"
 #include "onnxgrad/onnxgrad.hpp"
 
 namespace onnxgrad {
@@ -80,6 +82,20 @@ void fuzz_csv(std::string_view bytes) {
 
 void fuzz_image(std::string_view bytes) { data::decode_image(bytes, 8); }
 
+/// A tokenizer.json, a NUL, and a text, whose bytes also serve as ids to decode.
+void fuzz_tokenizer(std::string_view bytes) {
+  const std::string_view json = bytes.substr(0, bytes.find('\0'));
+  const std::string_view text = bytes.substr(std::min(json.size() + 1, bytes.size()));
+  const data::TokenizerPipeline tokenizer(json);
+  const auto decode = [&](const std::vector<int64_t>& ids, bool skips) {
+    if (!is_utf8(tokenizer.decode(ids, skips))) std::abort();
+  };
+  attempt([&] { decode({text.begin(), text.end()}, true); });
+  const std::vector<int64_t> ids = tokenizer.tokenize(text);
+  decode(tokenizer.with_special_tokens(ids).ids, false);
+  if (tokenizer.with_special_tokens(ids, ids, 9).ids.size() > 9) std::abort();
+}
+
 }  // namespace
 }  // namespace onnxgrad
 
@@ -88,9 +104,13 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   static const auto target = [] {
     set_threads(1);
     const char* name = std::getenv("ONNXGRAD_FUZZ");
-    return std::map<std::string, void (*)(std::string_view)>{
-        {"onnx", fuzz_onnx}, {"lowering", fuzz_lowering}, {"safetensors", fuzz_safetensors},
-        {"npz", fuzz_npz},   {"csv", fuzz_csv},           {"image", fuzz_image}}
+    return std::map<std::string, void (*)(std::string_view)>{{"onnx", fuzz_onnx},
+                                                             {"lowering", fuzz_lowering},
+                                                             {"safetensors", fuzz_safetensors},
+                                                             {"npz", fuzz_npz},
+                                                             {"csv", fuzz_csv},
+                                                             {"image", fuzz_image},
+                                                             {"tokenizer", fuzz_tokenizer}}
         .at(name == nullptr ? "onnx" : name);
   }();
   attempt([&] { target({data, size}); });
