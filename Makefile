@@ -28,7 +28,7 @@ build-debug: build
 prepare: environments build build-debug
 environments: configure
 	scripts/install-packages clang-format clang-tidy dataset-fashion-mnist
-	$(MAKE) -j1 .venv/pytorch.done .venv/lint.done .venv/keras/done $(EXPORTS)/done
+	$(MAKE) -j1 .venv/pytorch.done .venv/templates.done .venv/lint.done .venv/keras/done $(EXPORTS)/done
 
 demo: configure
 	scripts/install-packages dataset-fashion-mnist
@@ -76,7 +76,7 @@ test-arm:
 	scripts/test-arm
 
 # One thread for each of PyTorch's processes, and an allocator that keeps its pages.
-test-pytorch: build .venv/pytorch.done $(EXPORTS)/done
+test-pytorch: build .venv/pytorch.done .venv/templates.done $(EXPORTS)/done
 	OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 $(PYTEST) tests/pytorch
 
 test-keras: build .venv/keras/done
@@ -163,6 +163,10 @@ configure: .venv/test.done
 
 .venv/%.done: requirements/%.txt | .venv/bin/pip
 	$(BIN)/pip $(PIP_INSTALL) -r $<
+	touch $@
+
+.venv/templates.done: requirements/templates.txt | .venv/bin/pip
+	$(BIN)/pip $(PIP_INSTALL) --no-deps -r $<
 	touch $@
 
 # TensorFlow's pins get an environment of their own.
