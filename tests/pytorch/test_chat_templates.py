@@ -165,7 +165,7 @@ u + 1
 u | tojson
 u | int
 none | length
-none[1:]
+tools[1:]
 1 + 'a'
 1 < 'a'
 1 / 0
@@ -225,7 +225,9 @@ def test_construct(load, source):
     assert load(source).chat([ASK], **VARIABLES) == theirs(source, [ASK], **VARIABLES)
 
 
-@pytest.mark.parametrize("source", [f"{{{{ {line} }}}}" for line in BAD_EXPRESSIONS] + BAD_STATEMENTS)
+@pytest.mark.parametrize(
+    "source", [f"{{{{ {line} }}}}" for line in BAD_EXPRESSIONS] + BAD_STATEMENTS
+)
 def test_mistake(load, source):
     with pytest.raises((jinja2.TemplateError, TypeError, ValueError, ArithmeticError, SyntaxError)):
         theirs(source, [ASK], **VARIABLES)
@@ -263,7 +265,7 @@ def growing(first, step):
         ("{{ '%d' % 1 }}", 'formatting with "%" is not supported'),
         ("{{ 9223372036854775807 + 1 }}", "more than 64 bits"),
         ("{% set g = [1] | select %}{{ g | list, g | list }}", "generator twice"),
-        ("{{ " + "(" * 5000 + " }}" + ")" * 5000 + " }}", "nested too deeply"),
+        ("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "nested too deeply"),
         ("{{ 1" + " + 1" * 5000 + " }}", "nested too deeply"),
         ("{% if 1 %}" * 5000, "nested too deeply"),
         ("a" * (2**20 + 1), "longer than 1 MiB"),

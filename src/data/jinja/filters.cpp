@@ -38,7 +38,7 @@ Value key_of(Work& work, Value value, Value path, Value case_sensitive) {
 Value sorted(Work& work, Values items, Value path, Value case_sensitive, Value reverse) {
   if (path.kind == Kind::String && contains(work, path, text_view(",")))
     fail("sorting by several attributes is not supported");
-  const int sign = is_true(reverse) ? -1 : 1;
+  const int sign = as_integer(reverse) != 0 ? -1 : 1;
   const std::span<Value> result = work.values(items.size());
   std::vector<std::pair<Value, Value>> keyed;
   for (const Value each : items) keyed.emplace_back(key_of(work, each, path, case_sensitive), each);

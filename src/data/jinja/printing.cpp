@@ -39,7 +39,7 @@ struct Printer {
     const char quote = is_double ? '"' : '\'';
     out += quote;
     while (true) {
-      const auto plain = std::ranges::find_if(text, [&](uint8_t byte) {
+      const auto plain = std::ranges::find_if(text, [&](char byte) {
         return byte < ' ' || byte > '~' || byte == quote || byte == '\\';
       });
       put({text.begin(), plain});

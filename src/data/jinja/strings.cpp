@@ -109,7 +109,8 @@ Value strip(Work& work, Value string, Value letters, Ends ends) {
 
 Value split(Work& work, std::string_view text, Value separator, int64_t most) {
   const bool is_plain = separator.kind == Kind::None;
-  if (!is_plain && as_text(separator).empty()) fail("an empty separator is not supported");
+  if (!is_plain && as_text(separator).empty())
+    fail("splitting at or replacing \"\" is not supported");
   if (is_plain) work.spend(text.size());
   std::vector<Value> parts;
   while (!is_plain || !(text = without_space(text, kLeft)).empty()) {
