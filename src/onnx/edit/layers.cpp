@@ -74,8 +74,9 @@ std::vector<Layer> find_layers(const ModelProto& model, const Weights& weights,
   Constants constants(model, weights, evaluator);
   std::vector<Layer> layers;
   for (const NodeProto& node : model.graph.nodes) {
+    const bool is_bnb4 = node.full_type() == "com.microsoft.MatMulBnb4";
     const bool is_packed =
-        node.full_type() == "com.microsoft.MatMulNBits" && node.inputs.size() > 2;
+        (is_bnb4 || node.full_type() == "com.microsoft.MatMulNBits") && node.inputs.size() > 2;
     if (!(is_packed || node.is("MatMul") || node.is("Gemm") || node.is("Conv") ||
           node.is("MatMulInteger") || node.is("ConvInteger")) ||
         node.inputs.size() < 2 || node.outputs.empty() || wiring.is_constant(node.inputs[0]) ||
@@ -104,7 +105,9 @@ std::vector<Layer> find_layers(const ModelProto& model, const Weights& weights,
       continue;
     within(node.label(), [&] { check_shape(shape); });
     if (layer.groups < 1 || shape[0] % layer.groups != 0) continue;
-    if (integer_of(node, "transB") != 0) std::swap(shape[0], shape[1]);
+    // MatMulBnb4 stores [N, K], so [K, N] is the shape with transB, which is its default.
+    if (is_bnb4 ? integer_of(node, "transB", 1) == 0 : integer_of(node, "transB") != 0)
+      std::swap(shape[0], shape[1]);
     layers.push_back(std::move(layer));
   }
   find_inner_layers(model.graph, weights, layers);

@@ -1,4 +1,4 @@
-// Each fused node becomes its layer, an Add for any extra addend, and its activation.
+// Each fused node becomes its layer, an Add for any extra addend, and its activation or attention.
 #include "onnx/edit/unfuse.hpp"
 
 #include "core/fail.hpp"
@@ -24,6 +24,11 @@ bool is_quantized_product(const NodeProto& node) {
           (node.full_type() == "com.microsoft.MatMulIntegerToFloat" && node.inputs.size() >= 4));
 }
 
+bool is_quantized_attention(const NodeProto& node) {
+  return node.full_type() == "com.microsoft.QAttention" && node.inputs.size() >= 5 &&
+         !node.outputs.empty();
+}
+
 bool is_about_activation(const Attribute& attribute) {
   return attribute.name.starts_with("activation");
 }
@@ -42,6 +47,8 @@ class Unfuser {
         within(node.label(), [&] { spell_out(node, graph); });
       } else if (is_quantized_product(node)) {
         spell_out_quantized(node, graph);
+      } else if (is_quantized_attention(node)) {
+        spell_out_attention(node, graph);
       } else {
         graph.nodes.push_back(std::move(node));
       }
@@ -81,6 +88,52 @@ class Unfuser {
                     add("Mul", {given[2], given[3]})});
     if (!given[6].empty()) add("Add", {scaled, given[6]});
     graph.nodes.back().outputs = fused.outputs;
+  }
+
+  /// QAttention is a quantized product that makes Q, K and V, and then MultiHeadAttention. That has
+  /// the keys and values of a cache apart, where QAttention stacks them.
+  void spell_out_attention(const NodeProto& fused, GraphProto& graph) {
+    const auto add = adder(fused, graph);
+    const auto new_name = [&](const char* suffix) {
+      return wiring_.new_name(fused.outputs[0] + suffix);
+    };
+    const auto constant = [&](const Tensor& value) {
+      return add("Constant", {}, {{"value", value}});
+    };
+    std::vector<std::string> given = fused.inputs;
+    given.resize(9);
+    NodeProto product = make_node(
+        "com.microsoft.MatMulIntegerToFloat",
+        {given[0], given[1], given[3], given[4], given[6], given[7], given[2]}, {new_name("_qkv")});
+    product.name = fused.name;
+    spell_out_quantized(product, graph);
+    NodeAttributes thirds{{"axis", int64_t{2}}};
+    if (opsets_[""] >= 18) thirds["num_outputs"] = int64_t{3};
+    std::vector<std::string> inputs{add("Split", product.outputs, thirds), new_name("_key"),
+                                    new_name("_value")};
+    graph.nodes.back().outputs = inputs;
+    inputs.insert(inputs.end(), {"", given[5], ""});
+    for (int i = 0; i < 2 && !given[8].empty(); ++i)
+      inputs.push_back(add("Gather", {given[8], constant(Tensor::scalar(DType::Int64, i))}));
+    add("com.microsoft.MultiHeadAttention", inputs);
+    NodeProto& attention = graph.nodes.back();
+    // MultiHeadAttention lacks two flags. If one is set, it stays, and lowering refuses it.
+    std::ranges::remove_copy_if(
+        fused.attributes, std::back_inserter(attention.attributes), [&](const Attribute& each) {
+          return (each.name == "do_rotary" || each.name == "past_present_share_buffer") &&
+                 integer_of(fused, each.name) == 0;
+        });
+    attention.outputs = {fused.outputs[0]};
+    if (fused.outputs.size() < 2 || fused.outputs[1].empty()) return;
+    std::vector<std::string> present{new_name("_keys"), new_name("_values")};
+    attention.outputs.insert(attention.outputs.end(), present.begin(), present.end());
+    for (std::string& name : present) {
+      name = opsets_[""] < 13
+                 ? add("Unsqueeze", {name}, {{"axes", std::vector<int64_t>{0}}})
+                 : add("Unsqueeze", {name, constant(Tensor::zeros(DType::Int64, {1}))});
+    }
+    add("Concat", present, {{"axis", int64_t{0}}});
+    graph.nodes.back().outputs = {fused.outputs[1]};
   }
 
   void spell_out(const NodeProto& fused, GraphProto& graph) {
@@ -138,8 +191,9 @@ class Unfuser {
 void unfuse_layers(ModelProto& model) {
   bool has_fused = false;
   each_node(model.graph, [&](const NodeProto& node) {
-    has_fused = has_fused || (!node.is_standard() && (kFusedLayers.contains(node.full_type()) ||
-                                                      is_quantized_product(node)));
+    has_fused = has_fused || (!node.is_standard() &&
+                              (kFusedLayers.contains(node.full_type()) ||
+                               is_quantized_product(node) || is_quantized_attention(node)));
     if (node.domain == "com.microsoft.nchwc") {
       fail(
           "ONNX Runtime has laid it out for one kind of CPU ({}). Use the original file, or save "

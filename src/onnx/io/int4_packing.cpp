@@ -1,10 +1,23 @@
 // Packing, and unpacking both on the host and as graph operations.
 #include "onnx/io/int4_packing.hpp"
 
+#include <numeric>
+
 #include "graph/builders.hpp"
 #include "onnx/lower/ops/quantized.hpp"
 
 namespace onnxgrad::onnx {
+namespace {
+
+/// The code in the low or high half of each byte, for a `shift` of 1 or 1 / 16. Shifting and
+/// masking are done in float arithmetic, which has the vector kernels.
+ir::Value nibbles(ir::Value bytes, ir::Value shift, DType dtype) {
+  const ir::Value shifted = ir::floor(ir::cast(bytes, DType::Float32) * shift);
+  const double sign = dtype == DType::Int4 ? 8 : 0;
+  return shifted - 16 * ir::floor((shifted + sign) * 0.0625);
+}
+
+}  // namespace
 
 void pack_int4(TensorProto& proto) {
   constexpr int64_t kSmallest = 1 << 17;
@@ -32,15 +45,28 @@ Tensor unpacked(const TensorProto& proto) {
 ir::Value unpacked(ir::Graph& graph, const TensorProto& proto) {
   const ir::Value stored = graph.constant(proto.tensor);
   if (!proto.packed_shape) return stored;
-  // Shift and mask in float arithmetic, which has the vector kernels. Row 0 of `shifted` is the
-  // byte and row 1 is byte >> 4. Both are then reduced modulo 16, into [-8, 7] if signed.
   const ir::Value shifts = graph.constant(Tensor::from<float>({2, 1}, {1, 0.0625F}));
-  const ir::Value shifted =
-      ir::floor(ir::cast(ir::broadcast_to(stored, {2, stored.size()}), DType::Float32) * shifts);
-  const double sign = proto.dtype == DType::Int4 ? 8 : 0;
   const ir::Value codes =
-      ir::reshape(shifted - 16 * ir::floor((shifted + sign) * 0.0625), *proto.packed_shape);
+      ir::reshape(nibbles(ir::broadcast_to(stored, {2, stored.size()}), shifts, proto.dtype),
+                  *proto.packed_shape);
   return quantized(codes, codes, proto.dtype);
+}
+
+ir::Value unpacked_rows(const TensorProto& proto, ir::Value rows) {
+  ir::Graph& graph = rows.graph();
+  Shape shape = proto.packed_shape.value_or(Shape{1});
+  // With an odd number of rows, the middle one lies in both halves. So this gathers runs of
+  // elements, each of which lies in one row and in one half.
+  const int64_t half = proto.tensor.size(), width = 2 * half / shape[0];
+  const int64_t run = std::gcd(half, width), runs = half / run;
+  const ir::Value index =
+      ir::unsqueeze(rows, -1) * (width / run) + ir::count_up(graph, width / run);
+  const ir::Value bytes =
+      ir::gather(ir::reshape(graph.constant(proto.tensor), {runs, run}), index % runs, 0);
+  const ir::Value shift =
+      ir::select(ir::unsqueeze(index, -1) < runs, ir::scalar(graph, DType::Float32, 1), 0.0625);
+  shape.insert(shape.erase(shape.begin()), rows.shape().begin(), rows.shape().end());
+  return ir::reshape(nibbles(bytes, shift, proto.dtype), shape);
 }
 
 }  // namespace onnxgrad::onnx

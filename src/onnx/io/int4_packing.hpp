@@ -14,5 +14,8 @@ void pack_int4(TensorProto& proto);
 Tensor unpacked(const TensorProto& proto);
 /// The same as a graph value. A packed tensor is unpacked each time the program runs.
 ir::Value unpacked(ir::Graph& graph, const TensorProto& proto);
+/// Gathers along the first axis of a packed tensor, and unpacks only those rows, as float32. `rows`
+/// are int64 and within range.
+ir::Value unpacked_rows(const TensorProto& proto, ir::Value rows);
 
 }  // namespace onnxgrad::onnx

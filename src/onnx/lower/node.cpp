@@ -2,6 +2,7 @@
 #include "onnx/lower/node.hpp"
 
 #include "core/random.hpp"
+#include "onnx/io/int4_packing.hpp"
 
 namespace onnxgrad::onnx {
 namespace {
@@ -44,6 +45,18 @@ ir::Values Node::all_inputs() const {
 
 bool Node::wants(size_t output) const {
   return output < proto_.outputs.size() && !proto_.outputs[output].empty();
+}
+
+const TensorProto* Node::packed(size_t index) const {
+  const ir::Value given = input(index);
+  for (const Lowering::Scope& scope : lowering_.scopes_) {
+    const auto found = scope.initializers.find(proto_.inputs[index]);
+    // An input may replace the initializer. If none has, unpacking it again gives the same node.
+    if (found != scope.initializers.end() && found->second->packed_shape &&
+        unpacked(graph(), *found->second).id() == given.id())
+      return found->second;
+  }
+  return nullptr;
 }
 
 Integers Node::known_integers(size_t index) const {

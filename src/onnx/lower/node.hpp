@@ -33,6 +33,8 @@ class Node {
   /// At least one, and none absent.
   ir::Values all_inputs() const;
   bool wants(size_t output) const;
+  /// The initializer at an input, if it is held packed (see int4_packing.hpp). Otherwise null.
+  const TensorProto* packed(size_t index) const;
 
   /// These read an input's values at lowering time. If it is not constant, they add a guard, which
   /// checks at run time that the values are still the same.

@@ -86,6 +86,7 @@ void add_detection(Registry& registry);
 void add_einsum(Registry& registry);
 void add_generators(Registry& registry);
 void add_graphcore(Registry& registry);
+void add_group_query_attention(Registry& registry);
 void add_indexing(Registry& registry);
 void add_linear_attention(Registry& registry);
 void add_losses(Registry& registry);

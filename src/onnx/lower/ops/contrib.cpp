@@ -129,17 +129,28 @@ Values simplified_normalization(Node& node) {
   return {cast(result.y, node.input(1).dtype()), inverse_deviation(result.variance, how.epsilon)};
 }
 
-Values embed_and_normalize(Node& node) {
+/// EmbedLayerNormalization. In its quantized form, the three tables and the norm's scale and shift,
+/// which are inputs 2 to 6, have their scales at 8 to 12 and their zero points at 13 to 17.
+Values embed_and_normalize(Node& node, bool is_quantized) {
   const Value words = node.ranked(0, 2);
-  const auto rows = [&](size_t table, Value indices) {
-    return gather(node.ranked(table, 2), checked_indices(indices, node.input(table).size(0)), 0);
+  const auto as_floats = [&](size_t index, Value x) {
+    if (!is_quantized) return x;
+    const Value scale = reshape(node.input(index + 6), {});
+    return (cast(x, scale.dtype()) - cast(reshape(node.input(index + 11), {}), scale.dtype())) *
+           scale;
   };
-  Value total = rows(2, words) + rows(3, node.optional(8) ? node.input(8) : iota_along(words, 1));
+  const auto rows = [&](size_t table, Value indices) {
+    return as_floats(table, gather(node.ranked(table, 2),
+                                   checked_indices(indices, node.input(table).size(0)), 0));
+  };
+  Value total = rows(2, words) +
+                rows(3, !is_quantized && node.optional(8) ? node.input(8) : iota_along(words, 1));
   if (node.optional(1)) total = total + rows(4, node.input(1));
   node.attribute("mask_index_type");
   const Value mask = node.optional(7) ? node.shaped(7, words.shape()) : full_like(words, 0);
-  const Value y =
-      normalize(total, node.input(5), node.input(6), {{2}, node.number("epsilon", 1e-12F)}).y;
+  const Value y = normalize(total, as_floats(5, node.input(5)), as_floats(6, node.input(6)),
+                            {{2}, node.number("epsilon", 1e-12F)})
+                      .y;
   return {y, squeeze(sum(cast(equal(mask, 1), DType::Int32), {1}), 1), total};
 }
 
@@ -164,7 +175,9 @@ void add_contrib(Registry& registry) {
   add("SkipLayerNormalization", "ddaaw", [](Node& node) { return skip_normalization(node, true); });
   add("SkipSimplifiedLayerNormalization", "ddaw",
       [](Node& node) { return skip_normalization(node, false); });
-  add("EmbedLayerNormalization", "sswwwaas", embed_and_normalize);
+  add("EmbedLayerNormalization", "sswwwaas",
+      [](Node& node) { return embed_and_normalize(node, false); });
+  add("QEmbedLayerNormalization", "s", [](Node& node) { return embed_and_normalize(node, true); });
   add("FusedMatMul", "w", fused_matmul);
   for (const char* name : {"Gelu", "BiasGelu"}) {
     add(name, "dw", [](Node& node) { return gelu(plus_optional(node, node.input(0), 1), false); });

@@ -1,7 +1,8 @@
-// QuantizeLinear, DequantizeLinear, and the quantized matmuls and convolutions. All compute in
-// floats, with straight-through gradients (see quantized.hpp).
+// QuantizeLinear, DequantizeLinear, and the quantized matmuls, convolutions and gather. All compute
+// in floats, with straight-through gradients (see quantized.hpp).
 #include <cmath>
 
+#include "onnx/io/int4_packing.hpp"
 #include "onnx/io/proto_builders.hpp"
 #include "onnx/lower/node.hpp"
 #include "onnx/lower/ops/quantized.hpp"
@@ -221,6 +222,101 @@ Value matmul_nbits(Node& node) {
   return node.optional(5) ? y + node.shaped(5, {columns}) : y;
 }
 
+/// MatMulBnb4: y = x W^T, with W[N, K] in one of bitsandbytes' formats. Each 4-bit code, the high
+/// one of a byte first, picks one of 16 levels, which the largest magnitude of its block scales.
+Value matmul_bnb4(Node& node) {
+  // FP4 has a sign bit and eight magnitudes. NF4 has quantiles of the normal distribution (Dettmers
+  // et al., "QLoRA: Efficient Finetuning of Quantized LLMs", 2023).
+  constexpr std::array<double, 8> kFp4{0, 1. / 192, 2. / 3, 1, 1. / 3, 1. / 2, 1. / 6, 1. / 4};
+  constexpr std::array<double, 16> kNf4{-1,           -0.696192801, -0.525073051, -0.394917488,
+                                        -0.284441382, -0.184773430, -0.091050036, 0,
+                                        0.079580300,  0.160930201,  0.246112302,  0.337915242,
+                                        0.440709829,  0.562617004,  0.722956836,  1};
+  const Value x = node.input(0);
+  const int64_t depth = node.integer("K"), columns = node.integer("N");
+  const int64_t block = node.integer("block_size"), format = node.integer("quant_type");
+  node.attribute("training_mode");  // It only tells ONNX Runtime not to cache W.
+  check_shape({depth, columns, block});
+  if (block < 2 || block % 2 != 0 || (format != 0 && format != 1))
+    fail("quant_type {} in blocks of {} is not supported", format, block);
+  const int64_t size = depth * columns, blocks = ceil_div(size, block);
+  const Value given = reshape(node.input(1), {ceil_div(size, int64_t{2})});
+  if (given.dtype() != DType::UInt8) fail("the codes must be uint8, but are {}", given.dtype());
+  const Value bytes = pad_axis(given, 0, 0, blocks * block / 2 - given.size());
+  const Value shifts = node.graph().constant(Tensor::from<uint8_t>({2}, {4, 0}));
+  const Value codes = reshape(real((unsqueeze(bytes, 1) >> shifts) & 15), {blocks, block});
+  // A chain of selects, unlike a gather, fuses with the rest and needs no tensor of indices.
+  const auto pick_level = [](Value code, std::span<const double> levels) {
+    Value level = full_like(code, levels[0]);
+    for (size_t i = 1; i < levels.size(); ++i) level = select(code < i, level, levels[i]);
+    return level;
+  };
+  Value levels = pick_level(codes, kNf4);
+  if (format == 0) {
+    const Value magnitudes = pick_level(select(codes < 8, codes, codes - 8), kFp4);
+    levels = select(codes < 8, magnitudes, -magnitudes);
+  }
+  const Value scales = reshape(widen(node.input(2)), {blocks, 1});
+  const Value weight =
+      reshape(slice(flat(cast(cast(levels, scales.dtype()) * scales, x.dtype())), 0, 0, size),
+              {columns, depth});
+  return matmul(x, node.flag("transB", true) ? transpose_matrix(weight) : weight);
+}
+
+/// GatherBlockQuantized: a Gather from a table with a scale and a zero point for each block along
+/// one axis. Only the gathered rows are unpacked. An index out of range gives zeros.
+Value gather_block_quantized(Node& node) {
+  const Value table = node.input(0), given = node.input(1);
+  const int axis = node.axis("gather_axis", 0, table.rank());
+  const int blocked = node.axis("quantize_axis", 1, table.rank());
+  const int64_t bits = node.integer("bits", 4), rows = table.size(axis);
+  // A uint8 table holds several codes in each byte, along its last axis.
+  const bool is_bytes = table.dtype() == DType::UInt8;
+  if (is_bytes
+          ? !contains(std::array{2, 4, 8}, bits) || axis == blocked || blocked + 1 != table.rank()
+          : !is_compact(table.dtype()))
+    fail("a table of {} with {} bits, in blocks along axis {}, is not supported", table.dtype(),
+         bits, blocked);
+  if (!is_integer(given.dtype())) fail("indices must be integers, but are {}", given.dtype());
+  Shape shape = table.shape();  // Of the scales.
+  const int64_t length = shape[blocked] * (is_bytes ? 8 / bits : 1);
+  int64_t block = node.integer("block_size", 128);
+  if (block < 0 || table.size() == 0) fail("the table is empty, or block_size is negative");
+  block = block == 0 ? length : std::min(block, length);
+  shape[blocked] = ceil_div(length, block);
+
+  const Value index = cast(given, DType::Int64);
+  const Value counted = select(index < 0, index + rows, index), row = clamp(counted, 0, rows - 1);
+  const auto codes_of = [&](Value x) {
+    return real(is_bytes ? join_axes(fields_of(x, bits), -2) : x);
+  };
+  const TensorProto* packed = axis == 0 ? node.packed(0) : nullptr;
+  const Value codes =
+      packed != nullptr ? unpacked_rows(*packed, row) : codes_of(gather(table, row, axis));
+  const auto blocks_of = [&](Value x) {
+    return gather(x, axis == blocked ? row / block : row, axis);
+  };
+  const int moved = blocked > axis ? blocked + index.rank() - 1 : blocked;
+  const auto for_each_code = [&](Value x) {
+    return axis == blocked ? x : spread(x, codes, moved, block);
+  };
+  Value zero = scalar(node.graph(), DType::Float32, is_bytes ? 1 << (bits - 1) : 0);
+  if (node.optional(3)) {
+    Shape stored = shape;
+    if (is_bytes) stored[blocked] = ceil_div(shape[blocked], 8 / bits);
+    if (node.shaped(3, stored).dtype() != table.dtype())
+      fail("the zero points must have the table's type");
+    zero = codes_of(blocks_of(node.input(3)));
+    zero = for_each_code(is_bytes ? slice(zero, -1, 0, shape[blocked]) : zero);
+  }
+  const Value scales = for_each_code(widen(blocks_of(broadcast_to(node.input(2), shape))));
+  Shape each_row = index.shape();
+  each_row.resize(codes.rank() - axis, 1);
+  return cast(select(reshape(equal(row, counted), each_row),
+                     cast(codes - zero, scales.dtype()) * scales, 0),
+              node.input(2).dtype());
+}
+
 }  // namespace
 
 void add_quantization(Registry& registry) {
@@ -239,6 +335,9 @@ void add_quantization(Registry& registry) {
   registry.add("QLinearMatMul", "dssds", qlinear_matmul).takes_compact = true;
   registry.add("QLinearConv", "dssds", qlinear_conv);
   registry.add("com.microsoft.MatMulNBits", "dssssw", matmul_nbits);
+  registry.add("com.microsoft.MatMulBnb4", "ds", matmul_bnb4);
+  registry.add("com.microsoft.GatherBlockQuantized", "s", gather_block_quantized).takes_compact =
+      true;
 }
 
 }  // namespace onnxgrad::onnx
