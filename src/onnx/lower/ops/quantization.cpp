@@ -245,21 +245,19 @@ Value matmul_bnb4(Node& node) {
   const Value bytes = pad_axis(given, 0, 0, blocks * block / 2 - given.size());
   const Value shifts = node.graph().constant(Tensor::from<uint8_t>({2}, {4, 0}));
   const Value codes = reshape(real((unsqueeze(bytes, 1) >> shifts) & 15), {blocks, block});
-  // A chain of selects, unlike a gather, fuses with the rest and needs no tensor of indices.
-  const auto pick_level = [](Value code, std::span<const double> levels) {
-    Value level = full_like(code, levels[0]);
-    for (size_t i = 1; i < levels.size(); ++i) level = select(code < i, level, levels[i]);
-    return level;
-  };
-  Value levels = pick_level(codes, kNf4);
-  if (format == 0) {
-    const Value magnitudes = pick_level(select(codes < 8, codes, codes - 8), kFp4);
-    levels = select(codes < 8, magnitudes, -magnitudes);
-  }
   const Value scales = reshape(widen(node.input(2)), {blocks, 1});
-  const Value weight =
-      reshape(slice(flat(cast(cast(levels, scales.dtype()) * scales, x.dtype())), 0, 0, size),
-              {columns, depth});
+  // Selects, unlike a gather, make one expression, which the backward pass recomputes in place of
+  // keeping W. Each half of the levels is scaled apart, to stay short enough to be inlined.
+  const auto half_from = [&](int first) {
+    const auto level = [&](int i) {
+      return format == 1 ? kNf4[i] : i < 8 ? kFp4[i] : -kFp4[i - 8];
+    };
+    Value picked = full_like(codes, level(first));
+    for (int i = first + 1; i < first + 8; ++i) picked = select(codes < i, picked, level(i));
+    return cast(cast(picked, scales.dtype()) * scales, x.dtype());
+  };
+  const Value all = flat(select(codes < 8, half_from(0), half_from(8)));
+  const Value weight = reshape(slice(all, 0, 0, size), {columns, depth});
   return matmul(x, node.flag("transB", true) ? transpose_matrix(weight) : weight);
 }
 
