@@ -332,7 +332,9 @@ def test_fused_rotary_embedding(positions, interleaved):
     )
 
 
-@pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, bytes_of(6, 2)), (8, bytes_of(6, 3))])
+@pytest.mark.parametrize(
+    ("bits", "zeros"), [(2, None), (4, None), (4, bytes_of(6, 2)), (8, bytes_of(6, 3))]
+)
 def test_products_with_packed_weights(bits, zeros):
     check(
         "com.microsoft.MatMulNBits",
