@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, gradients_of_sum, ints, model, node, normal, reference
+from onnxruntime.quantization import quantize_dynamic
+from support import assert_close, declare, gradients_of_sum, ints, model, node, normal, reference
 from test_operators import MASK, bytes_of, check, single
 
 import onnxgrad as og
@@ -181,3 +182,22 @@ def test_a_new_head_replaces_a_quantized_one(name):
     loaded.replace_head(3)
     assert loaded.run(x)["y"].shape == (3, 5, 3)
     assert_close(loaded.run(x)["y"], reference(onnx.load_from_string(loaded.to_bytes()), x)[0])
+
+
+def test_what_the_dynamic_quantizer_makes_of_a_fused_encoder(tmp_path):
+    nodes = [
+        microsoft("EmbedLayerNormalization", "x,,words,places,,scale,shift,mask", "h,lengths"),
+        microsoft("Attention", "h,w,b,lengths", num_heads=2),
+    ]
+    stored = {"words": normal(7, 8), "places": normal(6, 8), "w": normal(8, 24), "b": normal(24)}
+    stored["scale"], stored["shift"] = normal(2, 8)
+    inputs = dict.fromkeys(["x", "mask"], (np.int32, ["n", 5]))
+    source = model(nodes, stored, inputs=inputs, outputs={"y": ["n", 5, 8]})
+    source.graph.value_info.extend(declare({"h": ["n", 5, 8]}))
+    quantize_dynamic(source, tmp_path / "int8.onnx", reduce_range=True)
+    made = {each.op_type for each in onnx.load(tmp_path / "int8.onnx").graph.node}
+    assert "QAttention" in made
+    given = {"x": bytes_of(2, 5, dtype=np.int32) % 7, "mask": MASK}
+    trainer = og.Trainer(og.load(tmp_path / "int8.onnx"), lora=og.LoRA(2))
+    assert_close(trainer.model.run(given)["y"], reference(tmp_path / "int8.onnx", given)[0])
+    assert len(trainer.trainable) == 2
