@@ -4,6 +4,7 @@ import json
 import random
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -30,10 +31,12 @@ SENTENCES = [
     "I don't think they'll pay $1,234.50 for it , do you ? WE'VE asked\ttwice.\r\n\r\n  Thanks!",
     "Die Straße führt über die Brücke. Où est passé l'été ? İstanbul'da yağmur yağıyor.",
     "Сегодня утром шёл снег, и поезд опоздал. Ο ΔΡΟΜΟΣ προς τη θάλασσα είναι μακρύς.",
-    "今天的天气很好，我们去公园散步吧。東京でﾗｰﾒﾝを３杯食べました。내일 아침에 다시 만나요.",
+    "今天的天气很好，我们去公园散步吧。",
+    "東京でﾗｰﾒﾝを３杯食べました。내일 아침에 다시 만나요.",
     "ذَهَبَ الطالب إلى المكتبة في الساعة ٩. הספר נמצא על הַשֻּׁלְחָן. می\u200cخواهم بروم.",
     "मुझे क़िताबें पढ़ना अच्छा लगता है। நான் தமிழ் கற்கிறேன். วันนี้น้ำขึ้นสูงมาก Tôi thích phở.",
-    "👩\u200d👩\u200d👧 👍🏽 🇳🇿 ﬁne ½ x² ™ ㍿ ``quoted'' e\u0301\u0323 \u1100\u1161\u11a8\uac00\u11a7",
+    "👩\u200d👩\u200d👧 👍🏽 🇳🇿 ﬁne ½ x² ™ ㍿",
+    "``quoted'' e\u0301\u0323 \u1100\u1161\u11a8\uac00\u11a7",
 ]
 SPACES = [" ", " ", "  ", "\n", "\r\n", "\t", "\u00a0", "\u3000", "▁"]
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -82,7 +85,7 @@ def compare(load):
             assert ours.encode(text) == ids, ascii(text)
             assert ours.decode(ids) == theirs.decode(ids), ascii(text)
         pick = random.Random(2).choices
-        for first, second in zip(texts[:12], texts[1:], strict=False):
+        for first, second in pairwise(texts[:13]):
             for adds in True, False:
                 ids = theirs.encode(first, second, add_special_tokens=adds).ids
                 assert ours.encode(first, second, add_special_tokens=adds) == ids
@@ -304,6 +307,30 @@ def test_added_tokens(compare, flag, normalized):
     names = ["It", "Its", "ts", "[X]", "É", "\n"]
     tokenizer.add_tokens([AddedToken(x, normalized=normalized, **{flag: True}) for x in names])
     compare(tokenizer.to_str(), ["it Its its_ 2It ItIt", " [X] \n [x]\n\n é", *SENTENCES])
+
+
+@pytest.mark.parametrize(
+    ("stage", "before"),
+    [
+        (norm.NFKC(), "\u0345"),
+        (norm.NFC(), "가"),
+        (norm.BertNormalizer(), ""),
+        (norm.StripAccents(), ""),
+        (pre.BertPreTokenizer(), "a"),
+        (pre.Whitespace(), "a"),
+        (pre.Digits(), "a"),
+        (pre.Split(Regex(r"\p{Lu}+|\p{Ll}+|\p{M}+|\p{N}+|\p{P}+|\p{S}+|\p{Lo}+"), "isolated"), ""),
+    ],
+)
+def test_each_character_of_the_first_two_planes(load, stage, before):
+    """Libraries know different versions of Unicode. See scripts/make_unicode_versions.py."""
+    text = before.join(map(chr, [*range(0xD800), *range(0xF900, 0x20000)]))
+    if isinstance(stage, norm.Normalizer):
+        tokenizer, words = transparent(normalizer=stage), [stage.normalize_str(text)]
+    else:
+        tokenizer = transparent(pre_tokenizer=stage)
+        words = [word for word, _ in stage.pre_tokenize_str(text)]
+    assert bytes(load(tokenizer.to_str()).encode(text)) == "|".join([*words, ""]).encode()
 
 
 def test_merges_as_strings_and_a_model_without_a_type(compare):

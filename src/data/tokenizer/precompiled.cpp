@@ -28,11 +28,16 @@ std::string from_base64(std::string_view text) {
 
 /// The end of the extended grapheme cluster that starts at `at`.
 size_t grapheme_end(std::string_view text, size_t at) {
+  // Of the marks that came with Unicode 17, only these are short enough to matter here.
+  const auto known = [](int32_t code) {
+    const bool is_mark = (code >= 0x1ACF && code <= 0x1ADD) || (code >= 0x1AE0 && code <= 0x1AEB);
+    return is_mark ? 0x1ACE : stand_in(code);
+  };
   int32_t state = 0;
   for (Letter last = letter_at(text, at); (at += last.size) < text.size();) {
     const Letter next = letter_at(text, at);
     if (last.size == 1 && next.size == 1 && last.code != '\r') break;
-    if (utf8proc_grapheme_break_stateful(stand_in(last.code), stand_in(next.code), &state)) break;
+    if (utf8proc_grapheme_break_stateful(known(last.code), known(next.code), &state)) break;
     last = next;
   }
   return at;
