@@ -10,7 +10,6 @@ function(onnxgrad_plugin name)
   set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
     INSTALL_RPATH_USE_LINK_PATH ON)
   if(SKBUILD)
-    install(TARGETS ${target} DESTINATION ${SKBUILD_DATA_DIR}/lib/onnxgrad COMPONENT onnxgrad)
     install(TARGETS ${target} DESTINATION onnxgrad/libs COMPONENT onnxgrad)
   else()
     install(TARGETS ${target} DESTINATION lib/onnxgrad COMPONENT onnxgrad)

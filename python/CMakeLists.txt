@@ -9,7 +9,7 @@ onnxgrad_configure(_core)
 target_link_libraries(_core PRIVATE onnxgrad)
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 if(SKBUILD)
-  onnxgrad_bundle(_core onnxgrad onnxgrad/libs libs)
+  include(${PROJECT_SOURCE_DIR}/cmake/wheel.cmake)
 endif()
 
 # This folder of the build tree works as an entry of PYTHONPATH.
