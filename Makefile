@@ -3,7 +3,7 @@ PYTHON ?= python3
 WERROR ?= OFF
 PRECISION ?= fp32
 FUZZ_SECONDS ?= 600
-FUZZ_TARGETS := onnx lowering npz safetensors csv image tokenizer
+FUZZ_TARGETS := onnx lowering npz safetensors csv image tokenizer template
 BIN := $(CURDIR)/.venv/bin
 DEMO := build/demo
 JOBS ?= $(shell nproc)
@@ -15,7 +15,7 @@ CXX_FILES = $(shell find include src plugins c cli python tests examples -name '
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer test-packages test-arm test-pytorch test-keras test-stand-in stand-in-kernels stand-in-python kit build-gpu test-gpu bench-gpu bench generated lint format configure clean
+.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer test-packages test-arm test-pytorch test-text test-keras test-stand-in stand-in-kernels stand-in-python kit build-gpu test-gpu bench-gpu bench generated lint format configure clean
 
 build: configure
 	cmake --build --preset release
@@ -78,6 +78,11 @@ test-arm:
 # One thread for each of PyTorch's processes, and an allocator that keeps its pages.
 test-pytorch: build .venv/pytorch.done .venv/templates.done $(EXPORTS)/done
 	OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 $(PYTEST) tests/pytorch
+
+# Public text models, against the tools that export and run them.
+test-text: build .venv/optimum/done
+	scripts/install-packages fortunes
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/optimum/bin/python -m pytest -q -rP tests/text
 
 test-keras: build .venv/keras/done
 	.venv/keras/bin/pytest -q tests/keras
@@ -173,6 +178,12 @@ configure: .venv/test.done
 .venv/keras/done: requirements/keras.txt | .venv/bin/pip
 	$(PYTHON) -m venv .venv/keras
 	.venv/keras/bin/pip $(PIP_INSTALL) -r $<
+	touch $@
+
+.venv/optimum/done: requirements/optimum.txt .venv/pytorch.done
+	$(PYTHON) -m venv .venv/optimum
+	echo $(CURDIR)/.venv/lib/*/site-packages > $$(echo .venv/optimum/lib/*/site-packages)/shared.pth
+	.venv/optimum/bin/pip $(PIP_INSTALL) -r $<
 	touch $@
 
 $(EXPORTS)/done: bench/workloads.py .venv/pytorch.done

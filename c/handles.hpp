@@ -16,7 +16,8 @@ struct onnxgrad_error {
 
 struct onnxgrad_options {
   onnxgrad::settings::Settings settings;
-  std::map<std::string, onnxgrad::settings::Topic> given;
+  /// The topics that took each key. Some, such as "seed", are in more than one.
+  std::map<std::string, std::vector<onnxgrad::settings::Topic>> given;
 };
 
 struct onnxgrad_bytes {

@@ -134,4 +134,29 @@ onnxgrad_error* onnxgrad_model_tie(onnxgrad_model* model, const char* kept, cons
   return guarded([&] { model_in(model).tie(needed(kept, "kept"), needed(copy, "copy")); });
 }
 
+onnxgrad_error* onnxgrad_model_generate(onnxgrad_model* model, const char* prompt,
+                                        const onnxgrad_options* options, onnxgrad_on_text on_text,
+                                        void* context, onnxgrad_bytes** reply) {
+  return made(reply, [&] {
+    GenerateOptions chosen =
+        settings_for(options, "generating", {settings::Topic::Generating}).generate;
+    chosen.on_text = [&](std::string_view piece) {
+      if (on_text != nullptr && on_text(piece.data(), piece.size(), context) != 0)
+        throw Cancelled();
+    };
+    return model_in(model).generate(needed(prompt, "prompt"), chosen);
+  });
+}
+
+onnxgrad_error* onnxgrad_model_predict(onnxgrad_model* model, const onnxgrad_data* data,
+                                       onnxgrad_bytes** lines) {
+  return made(lines, [&] {
+    const auto* dataset = std::get_if<Dataset>(&needed(data, "data")->data);
+    if (dataset == nullptr) fail("predict takes data from a path");
+    std::string text;
+    for (const Prediction& row : model_in(model).predict(*dataset)) text += to_json(row) + "\n";
+    return text;
+  });
+}
+
 void onnxgrad_model_release(onnxgrad_model* model) { delete model; }

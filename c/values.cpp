@@ -56,8 +56,9 @@ Tensors c::contiguous(Tensors tensors) {
 settings::Settings c::settings_for(const onnxgrad_options* options, const char* call,
                                    const std::vector<settings::Topic>& topics) {
   if (options == nullptr) return {};
-  for (const auto& [key, topic] : options->given) {
-    if (!contains(topics, topic)) fail("the option \"{}\" is not for {}", key, call);
+  for (const auto& [key, own] : options->given) {
+    if (std::ranges::find_first_of(own, topics) == own.end())
+      fail("the option \"{}\" is not for {}", key, call);
   }
   return options->settings;
 }
@@ -90,13 +91,20 @@ onnxgrad_error* onnxgrad_options_set(onnxgrad_options* options, const char* key,
     std::string name = needed(key, "key");
     std::ranges::replace(name, '-', '_');
     std::vector<std::string> names;
+    std::vector<settings::Topic> topics;
+    std::exception_ptr refusal;
     for (const settings::Key& each : keys_of(needed(options, "options")->settings)) {
       std::ranges::replace(names.emplace_back(each.name), '-', '_');
       if (names.back() != name) continue;
-      within(key, [&] { each.set(needed(value, "value")); });
-      options->given[name] = each.topic;
-      return;
+      try {
+        within(key, [&] { each.set(needed(value, "value")); });
+        topics.push_back(each.topic);
+      } catch (const Error&) {
+        refusal = std::current_exception();
+      }
     }
+    if (!topics.empty()) return void(options->given[name] = topics);
+    if (refusal) std::rethrow_exception(refusal);
     fail("there is no option \"{}\"{}", key, did_you_mean(name, names));
   });
 }

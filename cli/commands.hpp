@@ -8,7 +8,7 @@
 namespace onnxgrad::cli {
 
 struct Arguments : settings::Settings {
-  std::string model, output, profile;
+  std::string model, output, profile, prompt, system;
   std::vector<std::pair<std::string, std::string>> ties;
   std::optional<int64_t> classes;
   int threads = 0;
@@ -50,6 +50,8 @@ void inspect(const Arguments& arguments);
 void train(const Arguments& arguments);
 void evaluate(const Arguments& arguments);
 void run(const Arguments& arguments);
+void generate(const Arguments& arguments);
+void predict(const Arguments& arguments);
 void bench(const Arguments& arguments);
 
 }  // namespace onnxgrad::cli

@@ -44,15 +44,13 @@ void add_key(CLI::App& command, const settings::Key& key) {
   if (key.takes != Takes::Nothing) option->type_name(key.placeholder);
 }
 
-void add_running(CLI::App& command, Arguments& arguments) {
+void add_data(CLI::App& command, Arguments& arguments) {
   command
       .add_option_function<std::string>(
           "--data", [&arguments](const std::string& path) { arguments.dataset.path = path; },
-          "An .npz or .safetensors file keyed by input names and \"labels\", a CSV file, or a "
-          "folder with a subfolder of images for each class")
+          "An .npz or .safetensors file keyed by input names and \"labels\", a CSV file, texts in "
+          "JSON Lines, or a folder with a subfolder of images for each class")
       ->required();
-  command.add_option("--threads", arguments.threads, "By default, one for each usable core")
-      ->check(CLI::Range(1, 1024));
 }
 
 void add_editing(CLI::App& command, Arguments& arguments) {
@@ -123,10 +121,15 @@ int run_program(int argc, char** argv) {
                        const std::vector<Topic>& topics, const std::vector<std::string>& examples) {
     CLI::App* command =
         app.add_subcommand(name, summary)->callback([&chosen, action] { chosen = action; });
-    command->add_option("model", arguments.model, "An .onnx file")->required();
-    if (!topics.empty()) add_running(*command, arguments);
+    command->add_option("model", arguments.model, "An .onnx file, or a folder that holds one")
+        ->required();
+    if (std::ranges::count(topics, Topic::Reading) > 0) add_data(*command, arguments);
+    if (!topics.empty())
+      command->add_option("--threads", arguments.threads, "By default, one for each usable core")
+          ->check(CLI::Range(1, 1024));
     if (std::ranges::count(topics, Topic::Selection) > 0) add_editing(*command, arguments);
-    if (action != run) command->add_flag("--json", arguments.json, "Print JSON");
+    if (action != run && action != generate)
+      command->add_flag("--json", arguments.json, "Print JSON");
     for (const settings::Key& key : keys) {
       if (std::ranges::count(topics, key.topic) > 0) add_key(*command, key);
     }
@@ -147,8 +150,10 @@ int run_program(int argc, char** argv) {
        Topic::Replicas},
       {"model.onnx --data train.npz --validation test.npz --epochs 3 -o tuned.onnx",
        "resnet.onnx --data photos --flip --validation 0.1 --report run.html -o tuned.onnx",
-       "mlp.onnx --data table.csv --label species --ignore id --epochs 20 -o tuned.onnx"})
-      ->add_option("-o,--output", arguments.output, "Where to write the trained model")
+       "mlp.onnx --data table.csv --label species --ignore id --epochs 20 -o tuned.onnx",
+       "SmolLM2/ --data chats.jsonl --lora -o tuned/"})
+      ->add_option("-o,--output", arguments.output,
+                   "Where to write the trained model: a file, or a folder")
       ->required();
   add("eval", "Print the loss and accuracy on labelled data", evaluate,
       {Topic::Loading, Topic::Reading, Topic::BatchSize, Topic::Loss},
@@ -159,6 +164,17 @@ int run_program(int argc, char** argv) {
   running->add_option("-o,--output", arguments.output, "The .npz file to write")->required();
   running->add_option("--outputs", arguments.tensors,
                       "Any tensors, by name. By default, the model's outputs");
+  add("predict", "Print a text model's answer for each text", predict,
+      {Topic::Loading, Topic::Reading}, {"tuned/ --data new.csv -o labels.csv"})
+      ->add_option("-o,--output", arguments.output, "A .jsonl, .json, .csv or .tsv file to write");
+  CLI::App* generating =
+      add("generate", "Print a language model's reply", generate,
+          {Topic::Loading, Topic::Generating}, {"tuned/ --prompt 'Who are you?'"});
+  generating
+      ->add_option("--prompt", arguments.prompt,
+                   "A user's turn if there is a chat template, and else the start of the text")
+      ->required();
+  generating->add_option("--system", arguments.system, "A system prompt");
   CLI::App* timing = add("bench", "Time AdamW steps on one batch", bench,
                          {Topic::Loading, Topic::Reading, Topic::Step, Topic::Loss,
                           Topic::Selection, Topic::Precision},

@@ -54,6 +54,14 @@ void check_npz_path(const std::filesystem::path& path) {
   const AtomicFile trial(path);  // An unwritable path fails before the run.
 }
 
+/// Beside the output, whether that is a file or a folder.
+std::filesystem::path rescue_path(std::filesystem::path output) {
+  if (!output.has_filename()) output = output.parent_path();
+  if (output.filename() == "." || output.filename() == "..") output /= "model";
+  if (output.extension() == ".onnx") output.replace_extension();
+  return output += ".checkpoint.safetensors";
+}
+
 void announce(const FitOptions& options, int64_t new_classes) {
   if (new_classes > 0)
     say("the model has a new last layer, for the data's {}\n",
@@ -150,8 +158,7 @@ void train(const Arguments& arguments) {
   // Sharding is dropped outside mpirun, so that the same command line works in one process.
   chosen.shard_optimizer = chosen.shard_optimizer && chosen.distributed;
   Arguments with_rescue = arguments;
-  with_rescue.fit.rescue =
-      std::filesystem::path(arguments.output).replace_extension(".checkpoint.safetensors");
+  with_rescue.fit.rescue = rescue_path(arguments.output);
   FitOptions options = usable(settings::fit_options, with_rescue);
   if (options.epochs == 0) throw UsageError("--epochs must be at least 1, but is 0");
   if (std::error_code ignored;
@@ -168,12 +175,15 @@ void train(const Arguments& arguments) {
   Trainer trainer(load_for_training(arguments, chosen.loss, &classes), chosen);
   const bool leads = trainer.rank() == 0;
   trainer.check_export(arguments.output);
+  // A folder may be written inside others that are not there yet, but the rescue file needs them.
+  if (std::error_code ignored; leads) create_directories(options.rescue.parent_path(), ignored);
   if (leads && !arguments.quiet) announce(options, classes);
   const std::function<void()> report = loss_reporter(arguments, trainer);
   options.between_steps = [&, said = !leads || arguments.quiet]() mutable {
     report();
     if (std::exchange(said, true)) return;
-    say("training {} tensors on {}{} threads ({})\n", trainer.trainable().size(),
+    say("training {} numbers in {} tensors on {}{} threads ({})\n", trainer.trainable_size(),
+        trainer.trainable().size(),
         trainer.replicas() > 1 ? fmt::format("{} replicas of ", trainer.replicas()) : "",
         get_threads(), instruction_set());
   };

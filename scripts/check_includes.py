@@ -37,12 +37,14 @@ PUBLIC = {
     "options.hpp": "core",
     "precision.hpp": "core",
     "data.hpp": "data",
+    "tokenizer.hpp": "data",
 }
 
 
 def depth(name: Path) -> int:
     # The schema lies below all that it describes, and only the keys above.
     folder = "core" if name.parent.name == "options" and name.stem in SCHEMA else name.parts[0]
+    folder = "train" if folder == "tasks" else folder  # Tasks are a part of training.
     return LAYERS.index(PUBLIC.get(name.name, "train") if folder == "onnxgrad" else folder)
 
 

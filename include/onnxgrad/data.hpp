@@ -17,8 +17,9 @@ using NextBatch = std::function<std::optional<Tensors>()>;
 /// Starts a pass. It is called once for each epoch.
 using Batches = std::function<NextBatch()>;
 
-/// An .npz, .safetensors or CSV file, or a folder with one subfolder of images for each class, and
-/// how to read it. What is left open comes from the model, which remembers how it was trained.
+/// An .npz, .safetensors, CSV or text file, or a folder with one subfolder of images for each
+/// class, and how to read it. What is left open comes from the model, which remembers how it was
+/// trained.
 struct Dataset {
   std::filesystem::path path;
 
@@ -27,17 +28,19 @@ struct Dataset {
   std::vector<int64_t> image_size{};
   std::vector<double> mean{}, std{};
   bool flip = false, crop = false;
+  std::vector<std::string> text{};
+  std::optional<int64_t> max_length{};
 
   template <class Schema>
   void describe(Schema& schema) {
     schema.topic(OptionTopic::Reading);
-    schema.add(
-        "path", path,
-        "An .npz, .safetensors or CSV file, or a folder with a subfolder of images for each class.",
-        {.key = "-", .is_positional = true, .is_required = true});
-    schema.add(
-        "label", label,
-        "CSV: the columns that hold the labels. By default, the one called label or labels.");
+    schema.add("path", path,
+               "A file of arrays, a table, a file of texts, or a folder with a subfolder of images "
+               "for each class.",
+               {.key = "-", .is_positional = true, .is_required = true});
+    schema.add("label", label,
+               "CSV and text: the columns or keys that hold the labels. By default, the one called "
+               "label or labels.");
     schema.add("ignore", ignore, "CSV: columns to leave out.");
     schema.add("separator", separator, "CSV: such as ';' or tab. By default, the file shows it.");
     schema.add("decimal", decimal, "CSV: the decimal mark. By default, the file shows it.");
@@ -48,6 +51,13 @@ struct Dataset {
                "Images: pixels from 0 to 1 become (pixel - mean) / std. One number, or one for "
                "each channel. By default, what the model expects.");
     schema.add("std", std, "Images: the deviation that goes with mean.");
+    schema.add("text", text,
+               "Text: the keys or columns that hold the texts, such as a prompt and then its "
+               "completion. By default, the usual ones.");
+    schema.add(
+        "max_length", max_length,
+        "Text: cut each sample to this many tokens. By default, as suits the model, up to 2048.",
+        {.least = 2});
     schema.topic(OptionTopic::Augmenting);
     schema.add("flip", flip, "Images: mirror half of them while training.");
     schema.add("crop", crop, "Images: take a random part of each while training.");

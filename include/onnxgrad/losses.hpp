@@ -115,11 +115,34 @@ struct Contrastive {
   std::string labels = "labels";
   /// The cosines are divided by it.
   double temperature = 0.05;
-  /// For an output with positions: their mean under any input attention_mask, or the first.
+  /// For an output with positions: their mean under any input attention_mask, the first, or the
+  /// last.
   std::string pooling = "mean";
 
   operator Loss() const {  // NOLINT(google-explicit-constructor)
     return {"contrastive",
+            {{"output", option_value(output)},
+             {"labels", option_value(labels)},
+             {"temperature", option_value(temperature)},
+             {"pooling", option_value(pooling)}}};
+  }
+};
+
+/// For embeddings of texts in pairs or triplets: in-batch negatives, or CoSENT if the pairs have
+/// scores.
+struct Ranking {
+  /// The tensor that the loss reads. By default, the first float output.
+  std::string output{};
+  /// The labels' key in a batch or a file of arrays.
+  std::string labels = "labels";
+  /// The cosines are divided by it.
+  double temperature = 0.05;
+  /// For an output with positions: their mean under any input attention_mask, the first, or the
+  /// last.
+  std::string pooling = "mean";
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"ranking",
             {{"output", option_value(output)},
              {"labels", option_value(labels)},
              {"temperature", option_value(temperature)},

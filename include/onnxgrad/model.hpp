@@ -6,6 +6,8 @@
 #include "onnxgrad/conv_options.hpp"
 #include "onnxgrad/data.hpp"
 #include "onnxgrad/options.hpp"
+#include "onnxgrad/predictions.hpp"
+#include "onnxgrad/tokenizer.hpp"
 #include "onnxgrad/value_info.hpp"
 
 #pragma GCC visibility push(default)
@@ -16,6 +18,7 @@ struct LoadOptions {
   ConvOptions conv{};
   bool tf32 = false;
   std::vector<std::string> class_names{};
+  std::string task = "auto";
 
   template <class Schema>
   void describe(Schema& schema) {
@@ -25,6 +28,33 @@ struct LoadOptions {
                "Let a GPU round the float32 operands of matmuls and convolutions to 11 bits.");
     schema.add("class_names", class_names, "The class of each output, where the file does not say.",
                {.takes_commas = true});
+    schema.add("task", task, "What a text model is to do, where its data would mislead.",
+               {.choices = {"auto", "language-model", "seq2seq", "embedding", "classification",
+                            "multi-label", "regression"}});
+  }
+};
+
+/// `describe` says what the members without a comment mean.
+struct GenerateOptions {
+  int64_t max_tokens = 256;
+  double temperature = 0;
+  std::optional<int64_t> top_k{};
+  double top_p = 1;
+  uint64_t seed = 0;
+  /// Gets each piece of the reply as it is made. It can end the reply by throwing.
+  std::function<void(std::string_view)> on_text{};
+
+  template <class Schema>
+  void describe(Schema& schema) {
+    schema.topic(OptionTopic::Generating);
+    schema.add("max_tokens", max_tokens, "The most tokens of the reply.", {.least = 0});
+    schema.add("temperature", temperature,
+               "Above 0, tokens are sampled, and else the likeliest is taken.", {.least = 0});
+    schema.add("top_k", top_k, "Sample only from this many of the likeliest tokens.", {.least = 1});
+    schema.add("top_p", top_p,
+               "Sample only from the likeliest tokens whose probabilities add up to this.",
+               {.most = 1, .above = 0});
+    schema.add("seed", seed, "Fixes the sampling.");
   }
 };
 
@@ -83,7 +113,17 @@ class Model {
   /// the batches hold the labels under that key.
   NextBatch read(const Dataset& data, int64_t batch_size, const std::string& labels = "") const;
 
-  /// Writes the same graph, with the current weights.
+  /// From the tokenizer.json beside the model.
+  Tokenizer tokenizer() const;
+  /// A language model's reply. A text is a user's turn if there is a chat template.
+  std::string generate(std::string_view prompt, const GenerateOptions& options = {});
+  std::string generate(const std::vector<Message>& messages, const GenerateOptions& options = {});
+  /// One for each row of a file of texts, or for each text, in order.
+  std::vector<Prediction> predict(const Dataset& data);
+  std::vector<Prediction> predict_texts(const std::vector<std::string>& texts);
+
+  /// Writes the same graph, with the current weights. `path` is a folder if it ends in a slash, or
+  /// if the model came from one and it does not end in ".onnx".
   void save(const std::filesystem::path& path) const;
   std::string to_bytes() const;
   /// What it was loaded from: the file itself, and then those of its external data.
@@ -102,6 +142,8 @@ class Model {
   std::shared_ptr<State> state_;
 };
 
+/// `path` is an .onnx file, or a folder as optimum, onnxruntime-genai or the Hugging Face hub lays
+/// it out.
 Model load(const std::filesystem::path& path, const LoadOptions& options = {});
 Model load_bytes(std::string_view bytes, const LoadOptions& options = {});
 

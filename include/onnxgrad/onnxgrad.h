@@ -146,6 +146,18 @@ onnxgrad_error* onnxgrad_model_replace_head(onnxgrad_model* model, int64_t class
 onnxgrad_error* onnxgrad_model_fit_head(onnxgrad_model* model, const onnxgrad_data* data,
                                         uint64_t seed);
 onnxgrad_error* onnxgrad_model_tie(onnxgrad_model* model, const char* kept, const char* copy);
+
+/* Gets each piece of a reply, in UTF-8 and without a NUL. Any result but 0 ends the call with
+ * ONNXGRAD_CANCELLED. */
+typedef int (*onnxgrad_on_text)(const char* piece, size_t size, void* context);
+/* A language model's reply, in UTF-8. It takes "max_tokens", "temperature", "top_k", "top_p" and
+ * "seed". `options`, `on_text` and `context` may be NULL. */
+onnxgrad_error* onnxgrad_model_generate(onnxgrad_model* model, const char* prompt,
+                                        const onnxgrad_options* options, onnxgrad_on_text on_text,
+                                        void* context, onnxgrad_bytes** reply);
+/* A line of JSON for each row of a file of texts. */
+onnxgrad_error* onnxgrad_model_predict(onnxgrad_model* model, const onnxgrad_data* data,
+                                       onnxgrad_bytes** lines);
 void onnxgrad_model_release(onnxgrad_model* model);
 
 /* ---- Trainers */

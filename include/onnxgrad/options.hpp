@@ -66,6 +66,7 @@ enum class OptionTopic : uint8_t {
   Selection,
   Precision,
   Replicas,
+  Generating,
 };
 
 /// What an option's type does not say.

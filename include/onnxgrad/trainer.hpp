@@ -23,10 +23,11 @@ struct LoRA {
     schema.add("rank", rank, "The inner size of each adapter's two matrices.",
                {.least = 1, .most = 1 << 16, .is_positional = true});
     schema.add("alpha", alpha, "An adapter's result is scaled by alpha / rank.", {.above = 0});
-    schema.add("targets", targets,
-               "Glob patterns over layers and their weights. By default, each layer but for shared "
-               "weights, grouped convolutions and a replaced head.",
-               {.if_empty = "there is nothing to adapt"});
+    schema.add(
+        "targets", targets,
+        "Glob patterns over layers and their weights, or parts of their names, such as q_proj. By "
+        "default, each layer but for shared weights, grouped convolutions and a replaced head.",
+        {.if_empty = "there is nothing to adapt"});
   }
 };
 
@@ -196,6 +197,8 @@ class Trainer {
   /// An automatic loss shows here as what it has become.
   Loss loss() const;
   std::vector<std::string> trainable() const;
+  /// How many numbers those hold.
+  int64_t trainable_size() const;
   /// The updates that were applied.
   int64_t steps() const;
   /// Under a loss scale, a step with a gradient that is not finite changes no weight.

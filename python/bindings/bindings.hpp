@@ -22,6 +22,7 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 void bind_model(nb::module_& module);
+void bind_text(nb::module_& module, nb::class_<Model>& model);
 void bind_operators(nb::module_& module);
 void bind_options(nb::module_& module);
 void bind_trainer(nb::module_& module);

@@ -91,6 +91,30 @@ Tensor to_tensor(nb::handle array, const std::string& name) {
   }
 }
 
+/// If `value` is lists of token ids of unequal lengths, it pads them on the right, and adds the
+/// mask that hides the padding. A mask that the caller gives replaces that.
+static bool pad_token_lists(const std::string& name, nb::handle value, Tensors& tensors) {
+  std::vector<std::vector<int64_t>> rows;
+  const auto length = [](const auto& row) { return std::ssize(row); };
+  if (!(name.ends_with("_ids") || name.ends_with("attention_mask") || name == "labels") ||
+      !nb::isinstance<nb::list>(value) || !nb::try_cast(value, rows) || rows.empty())
+    return false;
+  const int64_t longest = length(std::ranges::max(rows, {}, length));
+  if (length(std::ranges::min(rows, {}, length)) == longest) return false;
+  std::vector<int64_t> padded, mask;
+  for (const std::vector<int64_t>& row : rows) {
+    padded.insert(padded.end(), row.begin(), row.end());
+    mask.resize(padded.size(), 1);
+    padded.resize(padded.size() + longest - row.size(), name == "labels" ? -100 : 0);
+    mask.resize(padded.size(), 0);
+  }
+  const Shape shape{std::ssize(rows), longest};
+  tensors[name] = Tensor::from(shape, padded);
+  if (name.ends_with("input_ids"))
+    tensors.emplace(name.substr(0, name.size() - 9) + "attention_mask", Tensor::from(shape, mask));
+  return true;
+}
+
 Tensors to_tensors(nb::handle mapping, const char* what, bool lenient) {
   if (!nb::hasattr(mapping, "keys")) {
     fail("{} must map names to arrays, but is of type {}", what, kind_of(mapping));
@@ -102,6 +126,7 @@ Tensors to_tensors(nb::handle mapping, const char* what, bool lenient) {
     const auto name = nb::cast<std::string>(key);
     const nb::object value = mapping[key];
     Tensor& tensor = tensors[name];
+    if (lenient && pad_token_lists(name, value, tensors)) continue;
     try {
       tensor = to_tensor(value, name);
     } catch (const Error&) {

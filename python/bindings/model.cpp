@@ -287,8 +287,8 @@ void bind_model(nb::module_& module) {
         const std::filesystem::path target = to_path(path);
         without_gil([&] { self.save(target); });
       },
-      "Writes the same graph with today's weights.", {{"path", kPathType, "The .onnx file."}},
-      "None", "path"_a.none());
+      "Writes the same graph with today's weights.",
+      {{"path", kPathType, "An .onnx file, or a folder."}}, "None", "path"_a.none());
   define(
       type, "to_bytes",
       [](const Model& self) {
@@ -296,6 +296,7 @@ void bind_model(nb::module_& module) {
         return nb::bytes(bytes.data(), bytes.size());
       },
       "What `save` would write.", {}, "bytes");
+  bind_text(module, type);
   type.def("__repr__", [](const Model& self) {
     return fmt::format("<Model {} -> {}, with {} parameter tensors>", shown(self.inputs()),
                        shown(self.outputs()), Weights{self, true}.names().size());
@@ -313,7 +314,8 @@ void bind_model(nb::module_& module) {
   define(
       module, "load", load_with, "Loads an ONNX model.",
       with_keywords<LoadOptions>(
-          {{"model", kModelType, "A path, bytes, or an onnx.ModelProto."},
+          {{"model", kModelType,
+            "An .onnx file, a folder that holds one, bytes, or an onnx.ModelProto."},
            {"conv", "Mapping[str, str] | None",
             "\"partials\" is \"float\" or \"half\", and \"algorithm\" is \"auto\" or \"direct\".",
             "None"}}),

@@ -44,9 +44,11 @@ __all__ = [
     "Optimizer",
     "Output",
     "RMSprop",
+    "Ranking",
     "Schedule",
     "Step",
     "Symbol",
+    "Tokenizer",
     "Trainer",
     "UnknownName",
     "ValueInfo",
@@ -228,11 +230,96 @@ class Model:
         """Writes the same graph with today's weights.
 
         Args:
-            path: The .onnx file.
+            path: An .onnx file, or a folder.
         """
 
     def to_bytes(self) -> bytes:
         """What `save` would write."""
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """From the files beside the model."""
+
+    def generate(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        *,
+        on_text: Callable[[str], object] | None = None,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> str:
+        """A language model's reply.
+
+        Args:
+            prompt: A text, which is a user's turn if there is a chat template, or messages.
+            on_text: Gets each piece of the reply as it is made.
+            max_tokens: The most tokens of the reply. It must be at least 0.
+            temperature: Above 0, tokens are sampled, and else the likeliest is taken. It
+                must be at least 0.
+            top_k: Sample only from this many of the likeliest tokens. It must be at least
+                1.
+            top_p: Sample only from the likeliest tokens whose probabilities add up to this.
+                It must be positive and at most 1.
+            seed: Fixes the sampling.
+        """
+
+    def predict(
+        self, data: str | os.PathLike[str] | Dataset | Iterable[str]
+    ) -> list[dict[str, Any]]:
+        """For each text, in order: "input", and then "label" and "score", or "value", or
+        "embedding".
+
+        Args:
+            data: A file of texts, or the texts themselves.
+        """
+
+class Tokenizer:
+    """Turns text into token ids, and back."""
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        """Reads a tokenizer.json, and the settings and chat template beside it.
+
+        Args:
+            path: A folder that holds a tokenizer.json, or that file.
+        """
+
+    def encode(
+        self, text: str, pair: str | None = None, *, add_special_tokens: bool = True
+    ) -> list[int]:
+        """The token ids of a text. They are never padded or cut.
+
+        Args:
+            text: Any text.
+            pair: A second text, for a model that takes pairs.
+            add_special_tokens: Add those that the file puts around a text.
+        """
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of token ids.
+
+        Args:
+            ids: As `encode` gives them.
+            skip_special_tokens: Leave out those such as the end of a text.
+        """
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = False,
+        **variables: Any,
+    ) -> str:
+        """The text that the chat template gives.
+
+        Args:
+            messages: Each with a "role" and a "content".
+            add_generation_prompt: End with the start of an assistant's turn.
+            **variables: Other variables of the template, such as `tools`.
+        """
+
+    def __len__(self) -> int:
+        """The largest id, plus one."""
 
 def operators() -> dict[str, bool]:
     """Each operator that can be lowered, and whether a gradient passes through it."""
@@ -244,16 +331,20 @@ def load(
     device: str = "cpu",
     tf32: bool = False,
     class_names: str | Sequence[str] | None = None,
+    task: str = "auto",
 ) -> Model:
     """Loads an ONNX model.
 
     Args:
-        model: A path, bytes, or an onnx.ModelProto.
+        model: An .onnx file, a folder that holds one, bytes, or an onnx.ModelProto.
         conv: "partials" is "float" or "half", and "algorithm" is "auto" or "direct".
         device: cpu, cuda, or such as cuda:1.
         tf32: Let a GPU round the float32 operands of matmuls and convolutions to 11
             bits.
         class_names: The class of each output, where the file does not say.
+        task: What a text model is to do, where its data would mislead. One of "auto",
+            "language-model", "seq2seq", "embedding", "classification", "multi-label",
+            "regression".
     """
 
 class Symbol:
@@ -713,7 +804,25 @@ class Contrastive(Loss):
         output: The tensor that the loss reads. By default, the first float output.
         labels: The labels' key in a batch or a file of arrays.
         pooling: For an output with positions: their mean under any input
-            attention_mask, or the first. One of "mean", "cls".
+            attention_mask, the first, or the last. One of "mean", "cls", "last".
+    """
+
+    temperature: float = field(default=0.05, kw_only=False)
+    output: str | None = field(default=None, kw_only=True)
+    labels: str = field(default="labels", kw_only=True)
+    pooling: str = field(default="mean", kw_only=True)
+
+@dataclass(frozen=True)
+class Ranking(Loss):
+    """For embeddings of texts in pairs or triplets: in-batch negatives, or CoSENT if the
+    pairs have scores.
+
+    Args:
+        temperature: The cosines are divided by it. It must be positive.
+        output: The tensor that the loss reads. By default, the first float output.
+        labels: The labels' key in a batch or a file of arrays.
+        pooling: For an output with positions: their mean under any input
+            attention_mask, the first, or the last. One of "mean", "cls", "last".
     """
 
     temperature: float = field(default=0.05, kw_only=False)
@@ -746,10 +855,10 @@ class Dataset:
     """A file or a folder of images, and how to read it.
 
     Args:
-        path: An .npz, .safetensors or CSV file, or a folder with a subfolder of images
-            for each class.
-        label: CSV: the columns that hold the labels. By default, the one called label
-            or labels.
+        path: A file of arrays, a table, a file of texts, or a folder with a subfolder
+            of images for each class.
+        label: CSV and text: the columns or keys that hold the labels. By default, the
+            one called label or labels.
         ignore: CSV: columns to leave out.
         separator: CSV: such as ';' or tab. By default, the file shows it.
         decimal: CSV: the decimal mark. By default, the file shows it.
@@ -758,6 +867,10 @@ class Dataset:
         mean: Images: pixels from 0 to 1 become (pixel - mean) / std. One number, or one
             for each channel. By default, what the model expects.
         std: Images: the deviation that goes with mean.
+        text: Text: the keys or columns that hold the texts, such as a prompt and then
+            its completion. By default, the usual ones.
+        max_length: Text: cut each sample to this many tokens. By default, as suits the
+            model, up to 2048. It must be at least 2.
         flip: Images: mirror half of them while training.
         crop: Images: take a random part of each while training.
     """
@@ -770,6 +883,8 @@ class Dataset:
     image_size: int | Sequence[int] | None = field(default=None, kw_only=True)
     mean: ArrayLike | None = field(default=None, kw_only=True)
     std: ArrayLike | None = field(default=None, kw_only=True)
+    text: str | Sequence[str] | None = field(default=None, kw_only=True)
+    max_length: int | None = field(default=None, kw_only=True)
     flip: bool = field(default=False, kw_only=True)
     crop: bool = field(default=False, kw_only=True)
 
@@ -780,8 +895,9 @@ class LoRA:
     Args:
         rank: The inner size of each adapter's two matrices. It must be from 1 to 65536.
         alpha: An adapter's result is scaled by alpha / rank. It must be positive.
-        targets: Glob patterns over layers and their weights. By default, each layer but
-            for shared weights, grouped convolutions and a replaced head.
+        targets: Glob patterns over layers and their weights, or parts of their names,
+            such as q_proj. By default, each layer but for shared weights, grouped
+            convolutions and a replaced head.
     """
 
     rank: int = field(default=8, kw_only=False)

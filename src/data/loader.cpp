@@ -64,7 +64,7 @@ std::optional<Dataset> dataset_of(const Data& data) {
 }
 
 Loader::Loader(const Data& data, const Wanted& wanted, std::string purpose)
-    : name_(std::move(purpose)) {
+    : name_(std::move(purpose)), labels_key_(wanted.labels.empty() ? "" : wanted.labels[0]) {
   if (const auto* arrays = std::get_if<Tensors>(&data)) {
     samples_ = within(name_, [&] { return samples_of({*arrays}, wanted); });
   } else if (const std::optional<Dataset> dataset = dataset_of(data)) {
@@ -83,6 +83,10 @@ Loader::Loader(const Data& data, const Wanted& wanted, std::string purpose)
     samples_.preprocessing.classes = renumbered_classes(labels, wanted);
 }
 
+Loader::Loader(Samples samples) : samples_(std::move(samples)), rows_(samples_.count) {
+  std::iota(rows_.begin(), rows_.end(), 0);
+}
+
 void Loader::set_batch_size(int64_t size) {
   if (size < 1) fail("the batch size must be at least 1, but is {}", size);
   batch_size_ = std::min(size, kMaxElements);
@@ -90,6 +94,12 @@ void Loader::set_batch_size(int64_t size) {
 
 Tensors Loader::sample(int64_t count) const {
   return samples_.gather(some(count).rows_, std::nullopt);
+}
+
+Tensors Loader::largest_sample(int64_t count) const {
+  if (!samples_.bucket_of) return sample(count);
+  return samples_.gather(std::vector(count, std::ranges::max(rows_, {}, samples_.bucket_of)),
+                         std::nullopt);
 }
 
 Tensor Loader::array(const std::string& name) const {
@@ -104,6 +114,15 @@ std::vector<int64_t> Loader::shuffled(std::optional<uint64_t> key) const {
   for (size_t i = order.size(); key && i > 1; --i)
     std::swap(order[i - 1], order[random_bits(*key, i) % i]);
   return order;
+}
+
+void Loader::group_by_length(std::vector<int64_t>& order, std::optional<uint64_t> key) const {
+  std::ranges::stable_sort(order, {}, samples_.bucket_of);
+  const auto batch = [&](int64_t index) { return order.begin() + index * batch_size_; };
+  for (int64_t count = std::ssize(order) / batch_size_; key && count > 1; --count) {
+    const auto other = static_cast<int64_t>(random_bits(~*key, count) % count);
+    if (other != count - 1) std::swap_ranges(batch(count - 1), batch(count), batch(other));
+  }
 }
 
 Loader Loader::some(int64_t count) const {
@@ -132,7 +151,8 @@ std::optional<int64_t> Loader::batch_count() const {
   return batches_ ? std::nullopt : std::optional(ceil_div(std::ssize(rows_), batch_size_));
 }
 
-NextBatch Loader::start(std::optional<uint64_t> shuffle_key, int64_t skipped) const {
+NextBatch Loader::start(std::optional<uint64_t> shuffle_key, int64_t skipped,
+                        bool keeps_order) const {
   if (batches_) {
     NextBatch next = batches_();
     for (int64_t done = 0; done < skipped; ++done) {
@@ -144,8 +164,10 @@ NextBatch Loader::start(std::optional<uint64_t> shuffle_key, int64_t skipped) co
     }
     return next;
   }
-  BatchAt batch_at = [gather = samples_.gather, order = shuffled(shuffle_key), shuffle_key,
-                      part = part_, size = batch_size_,
+  std::vector<int64_t> all = shuffled(shuffle_key);
+  if (samples_.bucket_of && !keeps_order) group_by_length(all, shuffle_key);
+  BatchAt batch_at = [gather = samples_.gather, order = std::move(all), shuffle_key, part = part_,
+                      size = batch_size_,
                       count = batch_count().value_or(0)](int64_t index) -> std::optional<Tensors> {
     if (index >= count) return std::nullopt;
     const auto rows =

@@ -14,6 +14,7 @@ class Loader {
  public:
   /// `purpose` names the data in messages, if no file does.
   Loader(const Data& data, const Wanted& wanted, std::string purpose);
+  explicit Loader(Samples samples);
 
   /// The default is 1.
   void set_batch_size(int64_t size);
@@ -34,7 +35,14 @@ class Loader {
 
   /// Starts an epoch, after its first `skipped` batches. A key seeds the shuffling (except of
   /// Batches) and the augmentation of images. The last batch may be short.
-  NextBatch start(std::optional<uint64_t> shuffle_key, int64_t skipped = 0) const;
+  /// Texts of like lengths share a batch, unless `keeps_order`.
+  NextBatch start(std::optional<uint64_t> shuffle_key, int64_t skipped = 0,
+                  bool keeps_order = false) const;
+  /// The same as `sample`, but of texts it takes the longest.
+  Tensors largest_sample(int64_t count) const;
+  /// The first labels' array for all samples, if they have one row each.
+  Tensor all_labels() const { return samples_.array(labels_key_, rows_); }
+  const std::vector<int64_t>& rows() const { return rows_; }
   /// At most that many samples as one batch, the same on each replica. Not for Batches.
   Tensors sample(int64_t count) const;
   /// One named array for all samples, or for a pseudo-random subset if it has many millions of
@@ -50,7 +58,10 @@ class Loader {
  private:
   std::vector<int64_t> shuffled(std::optional<uint64_t> key) const;
 
-  std::string name_;
+  /// Sorts by bucket, and then shuffles the whole batches.
+  void group_by_length(std::vector<int64_t>& order, std::optional<uint64_t> key) const;
+
+  std::string name_, labels_key_;
   int64_t batch_size_ = 1;
   Batches batches_;
   Samples samples_;

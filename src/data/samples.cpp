@@ -1,4 +1,4 @@
-// Chooses the reader for a path: an image folder, CSV, safetensors or .npz.
+// Chooses the reader for a path: an image folder, texts, CSV, safetensors or .npz.
 #include "data/samples.hpp"
 
 #include "core/fail.hpp"
@@ -29,6 +29,11 @@ Arrays open_safetensors(const std::filesystem::path& path, const std::vector<std
   return arrays;
 }
 
+bool holds_table(const std::filesystem::path& path) {
+  return contains(std::array{".csv", ".tsv", ".txt", ".tab", ".psv", ".data", ".dat"},
+                  lowercase(path.extension().string()));
+}
+
 void refuse_options(bool are_given, const char* names, const char* kind) {
   if (are_given) fail("{} are only for {}", names, kind);
 }
@@ -51,7 +56,14 @@ Samples open_samples(const Dataset& dataset, const Wanted& wanted) {
     refuse_options(!is_folder && (!dataset.image_size.empty() || !dataset.mean.empty() ||
                                   !dataset.std.empty() || dataset.flip || dataset.crop),
                    "image_size, mean, std, flip and crop", "folders of images");
-    if (!is_folder && !holds_arrays(path)) return open_table(dataset, wanted);
+    const bool is_text = !is_folder && !holds_arrays(path);
+    if (is_text && (wanted.has_tokenizer || !holds_table(path))) {
+      if (!wanted.read_text) fail("it holds texts, but the model has no input \"input_ids\"");
+      return wanted.read_text(dataset, wanted);
+    }
+    refuse_options(!dataset.text.empty() || dataset.max_length, "text and max_length",
+                   "texts, and a model with a tokenizer.json");
+    if (is_text) return open_table(dataset, wanted);
     refuse_options(!dataset.label.empty() || !dataset.ignore.empty() || dataset.separator != '\0' ||
                        dataset.decimal != '\0',
                    "label, ignore, separator and decimal", "CSV files");
@@ -66,8 +78,8 @@ Samples open_samples(const Dataset& dataset, const Wanted& wanted) {
 
 bool onnxgrad::holds_arrays(const std::filesystem::path& path) {
   std::error_code ignored;
-  return !std::filesystem::is_directory(path, ignored) &&
-         !contains(std::array{".csv", ".tsv", ".txt", ".tab", ".psv", ".data", ".dat"},
+  return !std::filesystem::is_directory(path, ignored) && !data::holds_table(path) &&
+         !contains(std::array{".jsonl", ".ndjson", ".json", ".md"},
                    lowercase(path.extension().string()));
 }
 

@@ -15,9 +15,12 @@ struct Preprocessing {
   std::vector<std::string> classes{}, columns{};
   std::vector<int64_t> image_size{};
   std::vector<double> mean{}, std{};
+  std::vector<std::string> task{};      // The one that a text model's head was trained for.
   std::vector<std::string> channels{};  // kBgr, unless they are red, green and blue.
 };
 inline const std::vector<std::string> kBgr{"blue", "green", "red"};
+
+struct Samples;
 
 /// What a model needs of its data.
 struct Wanted {
@@ -29,6 +32,10 @@ struct Wanted {
   /// Whether the loss can treat labels as classes, and the label that it ignores.
   bool takes_classes = false;
   int64_t ignore_index = -100;
+
+  /// For a model that takes token ids: reads a file of texts.
+  std::function<Samples(const Dataset&, const Wanted&)> read_text{};
+  bool has_tokenizer = false;  // Then a table holds texts too.
 
   std::vector<std::string> keys() const;
 };
@@ -46,7 +53,10 @@ struct Samples {
   /// std neither the user nor the model has given.
   std::function<Samples(const std::vector<double>& mean, const std::vector<double>& std)>
       rescaled{};
-  enum Kind : uint8_t { OfArrays, OfTable, OfImages } kind = OfArrays;
+  /// For texts: the lengths that a row is padded to, in the encoder and in any decoder.
+  std::function<std::pair<int64_t, int64_t>(int64_t row)> bucket_of{};
+  enum Kind : uint8_t { OfArrays, OfTable, OfImages, OfText } kind = OfArrays;
+  std::string_view task{};  // The name of the one that texts were read for.
   bool has_named_labels = false;
   Preprocessing preprocessing{};
   std::string summary{};               // Tells the user how the data was interpreted.

@@ -157,14 +157,18 @@ std::vector<Key> keys_of(Settings& settings) {
   list.add_own(Topic::Precision, "loss_scale", settings.loss_scale,
                "A number, or auto. By default, auto for fp16, and else none.");
   list.add_noted_members<AutoLossScale>(settings.scale_options);
+  // Some of these have the names of other topics' keys, which no command takes along with them.
+  KeyList generating;
+  generating.add_members(settings.generate);
+  list.keys.insert(list.keys.end(), generating.keys.begin(), generating.keys.end());
   std::ranges::stable_sort(list.keys, {}, &Key::topic);
   return std::move(list.keys);
 }
 
 std::string_view heading_of(Topic topic) {
-  constexpr std::array kHeadings{"Model",         "Data",      "Data",    "Run",
-                                 "Run",           "Optimizer", "Step",    "Loss",
-                                 "What to train", "Precision", "Replicas"};
+  constexpr std::array kHeadings{"Model",         "Data",      "Data",     "Run",
+                                 "Run",           "Optimizer", "Step",     "Loss",
+                                 "What to train", "Precision", "Replicas", "Generating"};
   return kHeadings.at(static_cast<size_t>(topic));
 }
 

@@ -15,6 +15,7 @@ struct Settings {
   Dataset dataset;
   TrainerOptions trainer;
   FitOptions fit;
+  GenerateOptions generate;
 
   // Keys that choose a kind, each with the options that were given for whichever that is.
   std::vector<std::string> losses;

@@ -6,33 +6,9 @@
 
 #include "core/batch_axis.hpp"
 #include "graph/builders.hpp"
+#include "train/text_inputs.hpp"
 
 namespace onnxgrad {
-namespace {
-
-bool is_cache(const ValueInfo& info) {
-  return info.name.starts_with("past") && info.dtype != DType::Undefined && info.shape &&
-         std::ranges::any_of(*info.shape, [](const Dimension& size) {
-           return !std::holds_alternative<int64_t>(size);
-         });
-}
-
-/// A key-value cache of length 0. The last open axis is the sequence length, and any other the
-/// batch.
-Tensor empty_cache(const ValueInfo& info, int64_t samples) {
-  Shape shape;
-  size_t length_axis = 0;
-  for (const Dimension& size : *info.shape) {
-    const auto* fixed = std::get_if<int64_t>(&size);
-    if (fixed == nullptr) length_axis = shape.size();
-    shape.push_back(fixed != nullptr ? *fixed : samples);
-  }
-  shape[length_axis] = 0;
-  return {info.dtype, shape};
-}
-
-}  // namespace
-
 void check_fits(const ValueInfo& info, const Tensor& given) {
   if (!info.shape) return;
   bool fits = std::ssize(*info.shape) == given.rank();
@@ -106,11 +82,12 @@ void Feed::add_model_inputs(const Model::State& model, std::span<const ValueInfo
     if (batch.contains(info->name) || info->is_sequence || info->is_optional ||
         std::ranges::count(model.inputs, info->name, &ValueInfo::name) == 0)
       continue;
-    if (!is_cache(*info)) {
+    const Tensor implied = implied_input(model, *info, batch, samples());
+    if (!implied.defined()) {
       fail("input \"{}\" ({}) is missing: the data has {}", info->name, to_string(*info),
            names_in(batch, info->name));
     }
-    add(info->name, empty_cache(*info, samples()));
+    add(info->name, implied);
     model_inputs_.push_back(info);
   }
 }

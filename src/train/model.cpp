@@ -13,7 +13,12 @@
 #include "onnx/edit/unfuse.hpp"
 #include "onnx/io/proto_builders.hpp"
 #include "onnx/lower/functions.hpp"
+#include "options/schema.hpp"
 #include "train/feed.hpp"
+#include "train/folder/model_folder.hpp"
+#include "train/folder/output.hpp"
+#include "train/folder/twins.hpp"
+#include "train/inference.hpp"
 #include "train/preprocessing.hpp"
 
 namespace onnxgrad {
@@ -59,8 +64,8 @@ std::string owner_of(const Model::State& model, const std::string& name) {
 
 /// Runs `outputs` in Mode::AsWritten, compiling them if need be. `finish` adds the graph's outputs
 /// after lowering, and is given the values of `extra`, which are further inputs.
-std::vector<Tensor> run_as_written(
-    Model::State& model, const std::string& purpose, const Tensors& inputs,
+std::vector<Tensor> run_lowered(
+    Model::State& model, onnx::Mode mode, const std::string& purpose, const Tensors& inputs,
     std::vector<std::string> outputs, const Tensors& extra,
     const std::function<void(onnx::Lowering&, std::span<const ir::Value>)>& finish) {
   for (std::string& name : outputs) name = owner_of(model, name);
@@ -74,8 +79,9 @@ std::vector<Tensor> run_as_written(
   for (const ValueInfo& input : model.inputs) names.push_back(input.name);
   for (const auto& [name, given] : inputs) {
     // "labels" is tolerated, so that a training batch can be run as it is.
-    if (name != "labels" && std::ranges::count(model.proto.graph.inputs, owner_of(model, name),
-                                               &ValueInfo::name) == 0) {
+    if (mode == onnx::Mode::AsWritten && name != "labels" &&
+        std::ranges::count(model.proto.graph.inputs, owner_of(model, name), &ValueInfo::name) ==
+            0) {
       fail("it has no input \"{}\": its inputs are {}", name, choices_for(name, names));
     }
   }
@@ -86,9 +92,8 @@ std::vector<Tensor> run_as_written(
   model.programs.expect_revision(model.revision());
   model.programs.run(feed.kind(), feed.tensors(), results, model.arena,
                      [&](ir::Graph& graph, const ir::Values& values) {
-                       onnx::Lowering lowering(
-                           model.proto, model.weights, graph,
-                           {onnx::Mode::AsWritten, values[key_slot], nullptr, model.conv});
+                       onnx::Lowering lowering(model.proto, model.weights, graph,
+                                               {mode, values[key_slot], nullptr, model.conv});
                        feed.lower(lowering, values, outputs);
                        finish(lowering, std::span(values).subspan(key_slot + 1));
                      });
@@ -105,6 +110,7 @@ Tensors named(const std::vector<std::string>& names, const std::vector<Tensor>& 
 
 Model::State::State(std::string name, onnx::ModelProto parsed, const LoadOptions& options)
     : source(std::move(name)),
+      task(options.task),
       conv(options.conv),
       gpu(gpu_for(options)),
       device(gpu ? *gpu : cpu::device()),
@@ -113,6 +119,7 @@ Model::State::State(std::string name, onnx::ModelProto parsed, const LoadOptions
       arena(device),
       programs(device),
       adapters(onnx::find_adapters(proto.graph, weights)) {
+  check_fields(options);
   onnx::Names initializers;
   for (const auto& tensor : proto.graph.initializers) initializers.insert(tensor->name);
   for (const ValueInfo& input : proto.graph.inputs) {
@@ -191,7 +198,12 @@ uint64_t Model::State::revision() const { return edits + onnx::registry().revisi
 
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
   return within(path.string(), [&] {
-    return Model(std::make_shared<Model::State>(path.string(), onnx::read_model(path), options));
+    const auto folder = std::make_shared<ModelFolder>(path);
+    const auto state = std::make_shared<Model::State>(path.string(), folder->read_graph(), options);
+    state->folder = folder;
+    note_loaded_weights(*state);
+    take_configured_classes(*state);
+    return Model(state);
   });
 }
 
@@ -239,6 +251,11 @@ void Model::set(const Tensors& values) {
       });
     }
     for (const auto& [storage, value] : copies) storage.copy_from(value);
+    for (const auto& entry : values) {
+      const onnx::Weight& weight = *state_->weights.find(entry.first);
+      if (weight.kind == onnx::Weight::Parameter)
+        state_->weights.mark_as_trained(weight.leader != nullptr ? *weight.leader : weight);
+    }
   });
 }
 
@@ -260,8 +277,8 @@ Tensors Model::run(const Tensors& inputs, const std::vector<std::string>& output
     graph.output(graph.constant(Tensor::from({std::ssize(counts)}, counts)));
   };
   return state_->use([&] {
-    const std::vector<Tensor> results =
-        run_as_written(*state_, fmt::format("run {}", names), inputs, names, {}, finish);
+    const std::vector<Tensor> results = run_lowered(
+        *state_, onnx::Mode::AsWritten, fmt::format("run {}", names), inputs, names, {}, finish);
     std::vector<std::string> keys;
     const int64_t* count = results.back().data<int64_t>();
     for (const std::string& name : names) {
@@ -270,6 +287,17 @@ Tensors Model::run(const Tensors& inputs, const std::vector<std::string>& output
       ++count;
     }
     return named(keys, results);
+  });
+}
+
+std::vector<Tensor> infer_all(Model::State& model, const std::string& purpose,
+                              const Tensors& inputs, const std::vector<std::string>& reads,
+                              const std::function<ir::Values(onnx::Lowering&)>& finish) {
+  return model.use([&] {
+    return run_lowered(model, onnx::Mode::Inference, purpose, inputs, reads, {},
+                       [&](onnx::Lowering& lowering, std::span<const ir::Value> /*extra*/) {
+                         for (const ir::Value value : finish(lowering)) value.graph().output(value);
+                       });
   });
 }
 
@@ -310,8 +338,8 @@ Tensors Model::vjp(const Tensors& inputs, const Tensors& output_gradients,
              did_you_mean(name, onnx::tensor_names(model.proto.graph)));
       }
     }
-    return named(sources, run_as_written(model, fmt::format("vjp {}", sources), inputs, outputs,
-                                         output_gradients, finish));
+    return named(sources, run_lowered(model, onnx::Mode::AsWritten, fmt::format("vjp {}", sources),
+                                      inputs, outputs, output_gradients, finish));
   });
 }
 
@@ -333,7 +361,7 @@ std::vector<std::filesystem::path> Model::files() const {
 
 void Model::save(const std::filesystem::path& path) const {
   const std::lock_guard lock(state_->mutex);
-  onnx::write_model(state_->proto, path);
+  write_output(*state_, state_->proto, path);
 }
 
 std::string Model::to_bytes() const {

@@ -11,6 +11,8 @@
 
 namespace onnxgrad {
 
+class ModelFolder;
+
 struct Model::State {
   State(std::string name, onnx::ModelProto parsed, const LoadOptions& options);
 
@@ -37,6 +39,8 @@ struct Model::State {
   uint64_t revision() const;
 
   std::string source;
+  std::shared_ptr<ModelFolder> folder;  // Null unless it was loaded from a path.
+  std::string task;                     // As the caller gave it.
   ConvOptions conv;
   std::shared_ptr<const Device> gpu;  // Null for the CPU.
   const Device& device;

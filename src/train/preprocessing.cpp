@@ -8,6 +8,7 @@
 #include "data/loader.hpp"
 #include "onnx/edit/editing.hpp"
 #include "onnx/edit/file_classes.hpp"
+#include "tasks/task.hpp"
 #include "train/defaults/pixels.hpp"
 
 namespace onnxgrad {
@@ -17,7 +18,8 @@ template <class Preprocessing, class Visit>
 void each_preprocessing_entry(Preprocessing& all, const Visit& visit) {
   const auto* key = kPreprocessingKeys.begin();
   std::apply([&](auto&... each) { (visit(*key++, each), ...); },
-             std::tie(all.classes, all.columns, all.image_size, all.mean, all.std, all.channels));
+             std::tie(all.classes, all.columns, all.image_size, all.mean, all.std, all.channels,
+                      all.task));
 }
 
 }  // namespace
@@ -61,6 +63,17 @@ void name_classes(Model::State& model, const std::vector<std::string>& names) {
   remember(model.proto, preprocessing);
 }
 
+void take_configured_classes(Model::State& model) try {
+  if (!model.folder->has_tokenizer() || !takes_tokens(model) ||
+      !preprocessing_of(model.proto).classes.empty())
+    return;
+  const std::vector<std::string>& names = model.folder->settings().classes;
+  if (names.size() > 1 && outputs_per_sample(model, "") == std::ssize(names))
+    name_classes(model, names);
+} catch (const Error&) {
+  return;  // A model works without its side files. Reading text will say what is wrong with them.
+}
+
 std::optional<int64_t> outputs_per_sample(const Model::State& model, const std::string& output) {
   const std::vector<ValueInfo>& outputs = model.proto.graph.outputs;
   const auto found = std::ranges::find_if(outputs, [&](const ValueInfo& info) {
@@ -99,12 +112,13 @@ NextBatch Model::read(const Dataset& data, int64_t batch_size, const std::string
     data::Wanted own{
         inputs(), {}, outputs_per_sample(*state_, ""), preprocessing_of(state_->proto)};
     find_pixel_scale(*state_, data, own);
+    want_text(*state_, own);
     return own;
   });
   if (!labels.empty()) wanted.labels = {labels};
   data::Loader loader(data, wanted, "");
   loader.set_batch_size(batch_size);
-  return loader.start({});
+  return loader.start({}, 0, true);
 }
 
 }  // namespace onnxgrad

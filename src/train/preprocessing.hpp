@@ -9,7 +9,8 @@ namespace onnxgrad {
 
 /// The metadata keys. Each value is a JSON list.
 inline constexpr std::array kPreprocessingKeys{"class_names", "column_names", "image_size",
-                                               "image_mean",  "image_std",    "image_channels"};
+                                               "image_mean",  "image_std",    "image_channels",
+                                               "text_task"};
 
 /// Reads the metadata. A value that is not a list of the expected type is ignored.
 data::Preprocessing preprocessing_of(const onnx::ModelProto& model);
@@ -18,6 +19,8 @@ void remember(onnx::ModelProto& model, const data::Preprocessing& preprocessing)
 
 /// Checks and records the user's class names, which are in the order of the outputs.
 void name_classes(Model::State& model, const std::vector<std::string>& names);
+/// Takes a text classifier's names from its config.json, if it has none and those fit it.
+void take_configured_classes(Model::State& model);
 
 /// The number of elements for one sample in `output`, or by default in the first float output, if
 /// that is fixed.

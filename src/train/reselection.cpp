@@ -8,7 +8,8 @@
 namespace onnxgrad {
 
 void follow_model(Trainer::State& state) {
-  state.objective = Objective(state.options.loss, state.model.proto.graph);
+  state.objective =
+      Objective(state.task_loss.value_or(state.options.loss), state.model.proto.graph);
   state.heads = state.model.heads;
   state.inputs.follow_model();
   state.strategy->follow_model();

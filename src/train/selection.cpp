@@ -68,6 +68,13 @@ void require_match(const char* kind, const std::string& pattern, const Weights& 
       kind, pattern, choices_for(pattern, names));
 }
 
+/// Patterns for the names that have `part` between their dots or slashes, as in PEFT's "q_proj".
+Patterns as_part_of_name(const std::string& part) {
+  std::string middle;
+  for (const char letter : part) middle += letter == '.' ? "[./]" : std::string(1, letter);
+  return {"*[./]" + middle + "[./]*", middle + "[./]*", "*[./]" + middle};
+}
+
 std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lora) {
   check_fields(lora);
   std::vector<onnx::Layer> layers =
@@ -75,15 +82,21 @@ std::vector<onnx::Layer> select_layers(const Model::State& model, const LoRA& lo
   std::vector<std::string> names;
   for (const onnx::Layer& layer : layers)
     names.push_back(onnx::is_made_up(layer.names[0]) ? layer.names.back() : layer.names[0]);
+  Patterns targets;
   for (const std::string& pattern : lora.targets) {
-    if (std::ranges::none_of(
-            layers, [&](const onnx::Layer& layer) { return matches({pattern}, layer.names); })) {
+    const auto is_matched = [&](const Patterns& patterns) {
+      return std::ranges::any_of(
+          layers, [&](const onnx::Layer& layer) { return matches(patterns, layer.names); });
+    };
+    const Patterns own = is_matched({pattern}) ? Patterns{pattern} : as_part_of_name(pattern);
+    targets.insert(targets.end(), own.begin(), own.end());
+    if (!is_matched(own)) {
       fail("the LoRA target \"{}\" matches no MatMul, Gemm or Conv with a weight: those have {}",
            pattern, choices_for(pattern, names));
     }
   }
   std::erase_if(layers, [&](const onnx::Layer& layer) {
-    if (!lora.targets.empty()) return !matches(lora.targets, layer.names);
+    if (!targets.empty()) return !matches(targets, layer.names);
     return layer.is_shared || layer.groups > 1 || contains(model.head, layer.names[0]);
   });
   if (layers.empty())

@@ -3,6 +3,7 @@
 #include "onnx/edit/standard_form.hpp"
 #include "onnx/parameters/parameter_rules.hpp"
 #include "runtime/replicas.hpp"
+#include "train/folder/output.hpp"
 #include "train/reselection.hpp"
 
 namespace onnxgrad {
@@ -75,12 +76,14 @@ Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients
 void Trainer::export_model(const std::filesystem::path& path) const {
   if (!state_->strategy->is_leader()) return;
   const std::lock_guard lock(state_->model.mutex);
-  onnx::write_model(within(path.string(), [&] { return exported(*state_); }), path);
+  write_output(state_->model, within(path.string(), [&] { return exported(*state_); }), path);
 }
 
 void Trainer::check_export(const std::filesystem::path& path) const {
   const std::lock_guard lock(state_->model.mutex);
-  if (state_->strategy->is_leader()) onnx::check_model_path(state_->model.proto, path);
+  if (state_->strategy->is_leader())
+    check_output(
+        state_->model, [&] { return exported(*state_); }, path);
 }
 
 std::string Trainer::export_bytes() const {
@@ -108,6 +111,12 @@ std::vector<std::string> Trainer::trainable() const {
   std::vector<std::string> names;
   for (const onnx::Weight* weight : state_->trained) names.push_back(weight->name);
   return names;
+}
+
+int64_t Trainer::trainable_size() const {
+  int64_t size = 0;
+  for (const onnx::Weight* weight : state_->trained) size += weight->storage().size();
+  return size;
 }
 
 int64_t Trainer::steps() const {

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "tasks/task.hpp"
 #include "train/defaults/pixels.hpp"
 #include "train/optimizers/update.hpp"
 #include "train/preprocessing.hpp"
@@ -79,6 +80,7 @@ data::Wanted Trainer::State::wanted_data(const Data& data, bool is_training) con
     wanted.preprocessing.classes.clear();
   }
   find_pixel_scale(model, data, wanted);
+  want_text(model, wanted);
   return wanted;
 }
 

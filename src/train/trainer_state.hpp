@@ -41,6 +41,7 @@ struct Trainer::State {
   TrainerOptions options;     // It always has an optimizer. That and the loss are `completed`.
   bool has_own_lora = false;  // The library has chosen LoRA, and not the caller.
   uint64_t heads = 0;  // How often the model's head had been replaced, when it last followed that.
+  std::optional<Loss> task_loss;  // In place of an automatic one, since the last data was text.
   Objective objective;
 
   std::vector<const onnx::Weight*> trained;

@@ -227,6 +227,36 @@ def tokenizers():
         yield f"{json.dumps(file, ensure_ascii=False, separators=',:')}\0{text}".encode()
 
 
+def templates():
+    for expression in [
+        "-7 // 2 % 3 * 1.5e3 / 2 + 9223372036854775807 - 1, 1 < 2 <= 3 != 4 not in [1]",
+        r"'\x41\u00e9\101\n' ~ bos_token * 2 if tools is not none else ('a', {1: 2}) or u",
+        "messages[0].content[1:-1], messages[::-2], messages.1['role'][-1], range(9, 0, -2)[1]",
+        "messages | tojson(true, indent=2, separators=(',', ':'), sort_keys=true) | safe + '<'",
+        "messages | selectattr('role', 'in', ['user']) | map(attribute='content.0') | first",
+        "messages | rejectattr('content') | list | reverse | join(', ', 'role') | title | e",
+        "messages | sort(true, attribute='role') | unique(attribute='role') | list | last",
+        "messages[0] | dictsort | map('length') | select('odd') | reject('>', 1) | list",
+        "messages[0].content.strip(' G').lstrip().rstrip().split(none, 1) | string | upper",
+        "'a,b'.replace(',', 'É').lower().capitalize().find('é'), 'ab'.startswith(('a', 'b'))",
+        "'-'.join(dict(messages[0], **{'k': 'v'}).keys()).split('-'), {}.get(1), {} | items",
+        "' 1e3' | float | int | default(0, true) | replace(0, 1) | trim is sameas false",
+        "strftime_now('%d %b %Y') is string and raise_exception('No')",
+    ]:
+        yield f"{{{{ {expression} }}}}".encode()
+    for source in [
+        "a\r\n  {%- if tools -%} b {%+ elif 1 +%}\n{#- c #}\n{% else %}{{- 1 -}}{% endif %}\n",
+        "{% for m in messages if m.content %}{{ loop.index0, loop.last, loop.previtem }}"
+        "{% if loop.first %}{% continue %}{% endif %}{{ loop.length }}{% break %}"
+        "{% else %}a{% endfor %}",
+        "{% set n = namespace(a=[], b='b' * 999) %}{% for k, v in messages[0].items() %}"
+        "{% set n.a = n.a + [loop] %}{% set n.b = n.b + v %}{% set n.c = n %}{% endfor %}",
+        "{% macro f(n, m=1) %}{% if n %}{{ f(n - 1, m=[m]) }}{% endif %}{{ m }}{% endmacro %}"
+        "{% set a %}{% generation %}{{ f(3) }}{% endgeneration %}{% endset %}{{ a }}",
+    ]:
+        yield source.encode()
+
+
 if __name__ == "__main__":
     graphs = list(models())
     for target, seeds in {
@@ -237,6 +267,7 @@ if __name__ == "__main__":
         "csv": tables(),
         "image": pictures(),
         "tokenizer": tokenizers(),
+        "template": templates(),
     }.items():
         (folder := Path(sys.argv[1], target)).mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(seeds):

@@ -9,7 +9,9 @@
 #include "data/arrays/npz.hpp"
 #include "data/arrays/safetensors.hpp"
 #include "data/images/image.hpp"
+#include "data/jinja/template.hpp"
 #include "data/tables/table.hpp"
+#include "data/text/json.hpp"
 #include "data/tokenizer/pipeline.hpp"
 #include "onnxgrad/onnxgrad.hpp"
 
@@ -80,6 +82,17 @@ void fuzz_csv(std::string_view bytes) {
   read_ends(open_table({.path = path, .label = {"last"}}, wanted(std::nullopt, false)));
 }
 
+void fuzz_template(std::string_view bytes) {
+  static const auto variables = nlohmann::ordered_json::parse(R"({
+    "messages": [
+      {"role": "system", "content": " Größe 😀\n"},
+      {"role": "user", "content": [{"type": "text", "text": "<a>'b'</a>"}]},
+      {"role": "assistant", "content": null,
+       "tool_calls": [{"function": {"name": "f", "arguments": {"x": -1, "y": [2.5, true]}}}]}],
+    "tools": null, "add_generation_prompt": true, "bos_token": "<s>"})");
+  data::JinjaTemplate(bytes).render(variables);
+}
+
 void fuzz_image(std::string_view bytes) { data::decode_image(bytes, 8); }
 
 /// A tokenizer.json, a NUL, and a text, whose bytes also serve as ids to decode.
@@ -110,7 +123,8 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
                                                              {"npz", fuzz_npz},
                                                              {"csv", fuzz_csv},
                                                              {"image", fuzz_image},
-                                                             {"tokenizer", fuzz_tokenizer}}
+                                                             {"tokenizer", fuzz_tokenizer},
+                                                             {"template", fuzz_template}}
         .at(name == nullptr ? "onnx" : name);
   }();
   attempt([&] { target({data, size}); });

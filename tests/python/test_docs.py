@@ -9,6 +9,7 @@ import onnx
 import pytest
 from PIL import Image
 from support import MPIRUN, ROOT, model, node, normal, shell, snippets
+from text_models import language_model
 
 import onnxgrad as og
 
@@ -37,6 +38,7 @@ def files(tmp_path, monkeypatch):
     for name in "train.npz", "test.npz":
         np.savez(name, **BATCH)
     Path("table.csv").write_text("id,a,b,c,species\n" + "1,2,3,4,cat\n2,4,3,2,dog\n" * 5)
+    language_model("chat")
     for colour in "red", "blue":
         Path("photos", colour).mkdir(parents=True)
         Image.new("RGB", (9, 9), colour).save(f"photos/{colour}/1.jpg")

@@ -180,10 +180,11 @@ def test_damage_gives_an_error_or_a_model_and_never_a_crash():
 
 def test_what_is_not_a_model(tmp_path):
     (tmp_path / "page.onnx").write_text("<html>Not found</html>")
+    (tmp_path / "empty").mkdir()
     for name, message in [
         ("gone.onnx", "No such file"),
         ("page.onnx", "not an ONNX"),
-        ("", "folder"),
+        ("empty", "a folder with no .onnx file"),
     ]:
         with pytest.raises(og.Error, match=f"{name}: .*{message}"):
             og.load(tmp_path / name)

@@ -86,6 +86,7 @@ struct ModelProto {
   std::vector<FunctionProto> functions{};  // They are in `rest` too.
   /// The files that it was read from: the model file, and then its external data files.
   std::vector<std::filesystem::path> files{};
+  std::string data_name{};  // Of its external data, if that is one file beside it.
 };
 
 /// Fails on external data, which can only be located relative to a model's path.
@@ -96,7 +97,9 @@ std::string serialize_model(const ModelProto& model);
 /// Tensors that came as external data, or all large ones if the file would exceed 2 GB, go to a
 /// second file. That is `path` plus ".data", or a numbered variant if another model uses that name.
 /// The write is atomic: at every moment, `path` is a complete model, either the old or the new.
-void write_model(const ModelProto& model, const std::filesystem::path& path);
+/// With a `data_name`, the second file has that name, and links are replaced and not followed.
+void write_model(const ModelProto& model, const std::filesystem::path& path,
+                 const std::string& data_name = "");
 /// Fails if `path` is one of the model's files. `what` names the output in the error message, as in
 /// "the checkpoint".
 void refuse_overwriting_model(const ModelProto& model, const std::filesystem::path& path,

@@ -185,6 +185,8 @@ ModelProto model_from(std::string_view bytes, Loading loading) {
   loading.copies.finish();
   if (loading.path) model.files = {*loading.path};
   for (const auto& entry : loading.external_files) model.files.push_back(entry.first);
+  if (loading.locations.size() == 1)
+    model.data_name = std::filesystem::path(*loading.locations.begin()).filename();
   return model;
 }
 

@@ -97,6 +97,7 @@ Tensor from_external(DType dtype, const Shape& shape, Entries entries, Loading& 
   return within(fmt::format("external data \"{}\"", location), [&] {
     if (!loading.path) fail("a model with external data must be loaded from its path");
     const fs::path real = resolve_external(*loading.path, location);
+    loading.locations.insert(location);
     std::shared_ptr<const MappedFile> file = loading.external_files[real].lock();
     if (!file) loading.external_files[real] = file = std::make_shared<const MappedFile>(real);
     check_shape(shape);

@@ -1,6 +1,8 @@
 // Decodes one TensorProto, whose elements are in the model file or in external data.
 #pragma once
 
+#include <set>
+
 #include "core/copies.hpp"
 #include "onnx/io/proto.hpp"
 
@@ -12,6 +14,7 @@ struct Loading {
   /// The model's path. Without it, external data is an error.
   std::optional<std::filesystem::path> path;
   std::map<std::filesystem::path, std::weak_ptr<const MappedFile>> external_files{};
+  std::set<std::string> locations{};  // Of those files, as the model names them.
   Copies copies{};
 };
 

@@ -234,8 +234,10 @@ void check_model_path(const ModelProto& model, const fs::path& path) {
   const AtomicFile trial(path, link_rule(model, path));
 }
 
-void write_model(const ModelProto& model, const fs::path& path) {
-  check_model_path(model, path);
+void write_model(const ModelProto& model, const fs::path& path, const std::string& data_name) {
+  if (data_name.empty()) check_model_path(model, path);
+  const AtomicFile::Link link =
+      data_name.empty() ? link_rule(model, path) : AtomicFile::Link::Itself;
   Encoder plan("data", false);
   const bool all_external = plan.model(model).size() > kLargestMessage - (size_t{16} << 20);
   const auto write_graph = [&](AtomicFile& file, const fs::path& data) {
@@ -244,12 +246,14 @@ void write_model(const ModelProto& model, const fs::path& path) {
     file.sync();
     return encoder;
   };
-  AtomicFile file(path, link_rule(model, path));
+  AtomicFile file(path, link);
   if (!all_external && !plan.has_external()) {
     write_graph(file, "");
     return file.commit();
   }
-  const fs::path target = data_path_for(model, path), spare = free_name_like(target);
+  const fs::path target = data_name.empty() ? data_path_for(model, path)
+                                            : path.parent_path() / data_name,
+                 spare = free_name_like(target);
   AtomicFile data(spare);
   write_graph(file, target).write_external([&](std::string_view piece) { data.write(piece); });
   if (spare == target) {
@@ -259,7 +263,7 @@ void write_model(const ModelProto& model, const fs::path& path) {
   // Two files cannot be replaced in one atomic operation. So commit the new data under a spare
   // name, and a temporary model that refers to it. Then hard-link the data to its usual name, and
   // commit the final model.
-  AtomicFile stand_in(path, link_rule(model, path));
+  AtomicFile stand_in(path, link);
   write_graph(stand_in, spare);
   data.commit();
   stand_in.commit();

@@ -130,7 +130,8 @@ void Weights::insert(const std::shared_ptr<TensorProto>& tensor, Weight::Kind ki
   constants_[tensor->name] = tensor;
   add(tensor->name, kind,
       names_as_read(reader, std::ranges::find(reader.inputs, tensor->name) - reader.inputs.begin()),
-      reader.op_type.starts_with("Conv"));
+      reader.op_type.starts_with("Conv"))
+      .was_trained = kind == Weight::Parameter;
 }
 
 void Weights::mark_as_adapter(const std::string& name) {

@@ -23,7 +23,9 @@ struct Weight {
   /// as a parameter and another not. Checkpoint migration uses it to tell whether they have
   /// changed.
   std::optional<size_t> hash_in_file{};
-  bool was_trained = false;  // Whether an Other weight counts as part of the model's state.
+  /// Whether it may differ from the file's. Only then does an Other weight count as part of the
+  /// model's state.
+  bool was_trained = false;
   /// Whether it is read as an embedding table (Gather), and as the weight of a MatMul or Gemm.
   bool is_table = false, is_matrix = false;
   /// An embedding's padding row: its only all-zero row when the file was loaded.

@@ -12,6 +12,7 @@
 #include "onnx/io/int4_packing.hpp"
 #include "onnx/io/proto_builders.hpp"
 #include "onnx/parameters/parameter_roles.hpp"
+#include "train/checkpoint/frozen_weights.hpp"
 #include "train/checkpoint/migration.hpp"
 #include "train/optimizers/update.hpp"
 #include "train/preprocessing.hpp"
@@ -24,14 +25,7 @@ namespace {
 using State = Trainer::State;
 using data::Safetensors;
 
-constexpr const char* kFormat = "1";
-
-using onnxgrad::crc_of;
-
-uint32_t crc_of(const Tensor& given, uint32_t before = 0) {
-  const Tensor tensor = given.contiguous();
-  return crc_of({tensor.data<char>(), tensor.bytes()}, before);
-}
+constexpr const char* kFormat = "2";
 
 std::string checksum_of(const Safetensors& contents) {
   uint32_t crc = 0;
@@ -125,8 +119,7 @@ Safetensors contents_of(State& state, const GatheredState& gathered) {
     using Stored = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
     tensors[own(name)] = Tensor::from<Stored>({}, {value});
   };
-  for (const onnx::Weight* weight : stored_weights(state))
-    tensors[weight->name] = weight->storage();
+  store_weights(state, contents);
   for (size_t i = 0; i < state.trained.size(); ++i)
     add_all(fmt::format("optimizer/{}/", state.trained[i]->name), gathered.optimizer_memory[i]);
   add_all("sums/", gathered.sums);
@@ -172,8 +165,8 @@ void check_whole(const Safetensors& contents) {
   const std::map<std::string, std::string>& found = contents.metadata;
   const auto format = found.find("onnxgrad_checkpoint");
   if (format == found.end()) fail("it is a safetensors file, but not a checkpoint of onnxgrad");
-  if (format->second != kFormat)
-    fail("its format is version {}, and this release reads only version {}", format->second,
+  if (format->second != "1" && format->second != kFormat)
+    fail("its format is version {}, and this release reads only up to version {}", format->second,
          kFormat);
   if (!found.contains("checksum") || found.at("checksum") != checksum_of(contents))
     fail("it is damaged: its checksum does not match");
@@ -222,7 +215,9 @@ class Restoration {
     state_.forget_optimizer();
     state_.optimizer_memory = std::move(memories_);
     state_.accumulator.sums = std::move(sums_);
-    for (const auto& [target, source] : copies_) target.copy_from(source);
+    for (const auto& [target, source] : copies_) {
+      if (target.data() != source.data()) target.copy_from(source);
+    }
     state_.strategy->restored_sums(sum_keys_);
     for (const char* key : kPreprocessingKeys) {
       if (contents_.metadata.contains(key))
@@ -374,11 +369,16 @@ void restore_from(State& state, std::string_view bytes) {
   state.check_current();
   if (state.is_fitting) fail("a checkpoint cannot be restored while fit is running");
   check_whole(contents);
+  const std::set<std::string> frozen = add_frozen_weights(state.model, contents);
   Migration migration(state, contents);
   Restoration restoration(state, std::move(contents));
   state.strategy->gather("applying a checkpoint", "");  // A barrier: all apply it, or none.
   migration.keep();
   restoration.apply();
+  for (const onnx::Weight* weight : stored_weights(state)) {
+    if (weight->kind == onnx::Weight::Parameter && !frozen.contains(weight->name))
+      state.model.weights.mark_as_trained(*weight);
+  }
 }
 
 /// Calls `work` with the checkpoint's contents, on rank 0 or, with `for_all`, on every rank. This

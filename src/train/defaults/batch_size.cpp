@@ -4,6 +4,7 @@
 
 #include "graph/builders.hpp"
 #include "passes/simplify.hpp"
+#include "train/text_inputs.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -11,8 +12,9 @@ namespace {
 constexpr int64_t kUsualBatch = 64, kBatchesPerEpoch = 32, kActivationBudget = int64_t{2} << 30;
 
 /// Estimates the bytes of activations that a step keeps for each sample, from shapes alone.
+/// `samples` is 0 unless a sample may take several rows of the batch, as a pair of texts does.
 int64_t bytes_per_sample(const Model::State& model, const Objective& objective,
-                         const Tensors& batch) {
+                         const Tensors& batch, int64_t samples) {
   Feed own;
   own.add_model_inputs(model, model.inputs_for(objective.reads()), batch);
   ir::Graph graph(evaluator_on(model.device.host()));
@@ -36,14 +38,15 @@ int64_t bytes_per_sample(const Model::State& model, const Objective& objective,
         node.op != ir::Op::Elementwise)
       bytes += element_count(node.types[0].shape) * static_cast<int64_t>(sizeof(float));
   }
-  return bytes / std::max<int64_t>(own.samples(), 1);
+  return bytes / std::max<int64_t>(samples > 0 ? samples : own.samples(), 1);
 }
 
 }  // namespace
 
 int64_t choose_batch_size(Trainer::State& state, const data::Loader& loader, bool suits_amount) {
   if (!loader.batch_count()) return kUsualBatch;
-  const Tensors probe = loader.sample(2);
+  Tensors probe = loader.largest_sample(2);
+  const bool is_text = loader.samples().kind == data::Samples::OfText;
   return state.model.use([&] {
     const bool has_statistics =
         std::ranges::count(state.model.weights.all(), onnx::Weight::Statistic,
@@ -51,15 +54,19 @@ int64_t choose_batch_size(Trainer::State& state, const data::Loader& loader, boo
     // The contrastive loss needs partners within a batch, and a batch norm needs statistics.
     const bool is_by_sample = state.objective.judged() != nullptr || state.objective.keys().empty();
     const int64_t wanted =
-        suits_amount && is_by_sample
+        suits_amount && (is_by_sample || is_text)
             ? std::clamp<int64_t>(power_of_two_below(loader.size() / kBatchesPerEpoch),
-                                  has_statistics ? 16 : 8, kUsualBatch)
+                                  has_statistics || !is_by_sample ? 16 : 8, kUsualBatch)
             : kUsualBatch;
     try {
+      if (!state.objective.keys().empty())
+        probe = with_decoder_inputs(state.model, probe, state.objective.keys()[0]).value_or(probe);
       return std::min(
-          wanted, power_of_two_below(
-                      kActivationBudget /
-                      std::max<int64_t>(bytes_per_sample(state.model, state.objective, probe), 1)));
+          wanted,
+          power_of_two_below(
+              kActivationBudget /
+              std::max<int64_t>(
+                  bytes_per_sample(state.model, state.objective, probe, is_text ? 2 : 0), 1)));
     } catch (const Error&) {
       // The file may take only the size that it declares. Any other fault shows at the first batch.
       const auto& shape = state.model.inputs.empty() ? std::nullopt : state.model.inputs[0].shape;

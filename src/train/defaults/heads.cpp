@@ -5,6 +5,7 @@
 #include <set>
 
 #include "data/loader.hpp"
+#include "tasks/task.hpp"
 #include "train/preprocessing.hpp"
 
 namespace onnxgrad {
@@ -53,23 +54,32 @@ std::optional<HeadPlan> plan_head(Model::State& model, const Data& data, const s
   std::optional<onnx::Features> features;
   const std::optional<int64_t> outputs = model.use([&] {
     wanted.preprocessing = preprocessing_of(model.proto);
-    if (wanted.preprocessing.classes.empty())
+    want_text(model, wanted);
+    if (wanted.preprocessing.classes.empty() || wanted.has_tokenizer)
       features = onnx::features_of(model.proto, model.weights, evaluator_on(model.device.host()));
     return outputs_per_sample(model, "");
   });
   const std::vector<std::string>& known = wanted.preprocessing.classes;
   const std::optional<Dataset> file = data::dataset_of(data);
   HeadPlan plan{{0, seed}, {}};
-  if (file && !holds_arrays(file->path))
-    plan.classes = data::open_samples(*file, wanted).preprocessing.classes;
+  if (file && !holds_arrays(file->path)) {
+    const data::Samples samples = data::open_samples(*file, wanted);
+    plan.classes = samples.preprocessing.classes;
+    const Task* task = task_of(samples);
+    if (task != nullptr && task->head == Task::OneNumber && (features || outputs != 1))
+      return HeadPlan{{1, seed, features.has_value()}, {}};
+    if (task != nullptr && (task->head != Task::ForEachClass || plan.classes.empty()))
+      return std::nullopt;
+  }
   if (!plan.classes.empty()) {
     plan.head.classes = std::ssize(plan.classes);
-    if (plan.head.classes < 2 || plan.classes == known) return std::nullopt;
+    if (plan.head.classes < 2 || (plan.classes == known && !features)) return std::nullopt;
     for (const std::string& name : plan.classes)
       plan.head.kept.push_back(
           contains(known, name) ? std::ranges::find(known, name) - known.begin() : -1);
     const bool keeps_some = std::ranges::max(plan.head.kept) >= 0;
-    plan.head.is_pooled = features && features->need_head(plan.head.classes);
+    plan.head.is_pooled =
+        features && (wanted.has_tokenizer || features->need_head(plan.head.classes));
     const bool fits =
         plan.head.classes == std::max<int64_t>(outputs.value_or(plan.head.classes), 2);
     return fits && !plan.head.is_pooled && (!keeps_some || outputs == 1) ? std::nullopt

@@ -34,6 +34,7 @@ class Preparation {
       : state_(state), options_(options), is_new_(state.steps == 0 && !state.resumes) {}
 
   RunData run(const Data& data) {
+    const uint64_t heads = state_.heads;
     if (!state_.resumes) fit_head(data);
     if (is_new_) consider_lora();
     data::Wanted wanted = state_.model.use([&] {
@@ -46,8 +47,8 @@ class Preparation {
     RunData run{open_loader(state_, data, wanted, "the data"), {}};
     data::Loader& training = run.training;
     if (options_.validation_share) run.validation = training.split_off(*options_.validation_share);
-    training.set_batch_size(batch_size(training));
     const UsingLabels labels(state_, training);
+    training.set_batch_size(batch_size(training));
     const bool has_tried = is_new_ && try_pixel_scales(state_, training);
     const data::Preprocessing& preprocessing = training.samples().preprocessing;
     if (has_tried && run.validation) run.validation->rescale(preprocessing.mean, preprocessing.std);
@@ -58,8 +59,10 @@ class Preparation {
     if (is_order_guessed(state_, training, wanted)) check_order(training);
     // Arrays with an optimizer that the caller chose are not standardised, so that they train
     // exactly as they would in PyTorch.
-    if (is_new_ && options_.standardize && training.batch_count() &&
-        (state_.recipe || training.samples().kind == data::Samples::OfTable)) {
+    const bool is_text = training.samples().kind == data::Samples::OfText;
+    if ((is_new_ || (is_text && state_.heads != heads)) && options_.standardize &&
+        training.batch_count() &&
+        (state_.recipe || is_text || training.samples().kind == data::Samples::OfTable)) {
       if (const std::string what = standardize(state_, training, wanted); !what.empty())
         say(fmt::format(
             "standardising {} within the model, which still takes and gives raw numbers", what));
@@ -70,6 +73,11 @@ class Preparation {
       run.validation =
           open_loader(state_, read_like(*options_.validation, data), wanted, "the validation data");
     if (run.validation) run.validation->set_batch_size(training.batch_size());
+    if (training.samples().task == "embedding" &&
+        std::min(training.batch_size(), run.validation ? run.validation->size() : 2) == 1)
+      fail(
+          "pairs are judged against each other, so a batch and the validation data need at least "
+          "2");
     // Evaluate one batch here, so that unfit validation data fails before an epoch is spent.
     if (run.validation && run.validation->batch_count())
       evaluated(state_, run.validation->some(training.batch_size()), nullptr);

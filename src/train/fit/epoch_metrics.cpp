@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "core/text.hpp"
+#include "tasks/task.hpp"
 #include "train/defaults/batch_size.hpp"
 #include "train/defaults/class_order.hpp"
 #include "train/distributed/config_check.hpp"
@@ -37,6 +38,28 @@ void pool_totals(Strategy& strategy, Totals& totals, Confusion* confusion) {
   }
 }
 
+void follow_task(State& state, const data::Loader& loader) {
+  const Task* task = task_of(loader.samples());
+  const OptionValues& given = state.options.loss.options;
+  if (task != nullptr && given.has("shift") && given.integer("shift") != 0)
+    fail("the labels of a text are its next tokens already, so the loss needs no shift");
+  std::optional<Loss> loss;
+  if (task != nullptr && state.options.loss.name == "auto") {
+    loss = task->loss(TextModel(state.model));
+    for (const char* key : {"output", "labels"}) {
+      if (!given.text(key).empty()) loss->options[key] = given.at(key);
+    }
+    loss = completed(*loss);
+  }
+  state.model.use([&] {
+    if (loss.value_or(Loss()).name == state.task_loss.value_or(Loss()).name) return;
+    state.task_loss = loss;
+    state.check_current();
+    follow_model(state);
+    ++state.model.edits;
+  });
+}
+
 }  // namespace
 
 void tell(const State& state, const std::string& line) {
@@ -44,6 +67,7 @@ void tell(const State& state, const std::string& line) {
 }
 
 UsingLabels::UsingLabels(State& state, const data::Loader& loader) : state_(state) {
+  follow_task(state, loader);
   Tensors labels;
   for (const std::string& key : state.objective.keys()) {
     if (const Tensor all = loader.array(key); all.defined()) labels[key] = all;
@@ -79,7 +103,7 @@ Totals no_totals(const State& state) {
   return {.terms = std::vector<double>(2 * state.objective.factors().size())};
 }
 
-Metrics metrics_of(const State& state, const Totals& totals, const std::string& prefix) {
+Metrics metrics_of(const State& state, const Totals& totals) {
   double loss = 0;
   for (size_t i = 0; i < totals.terms.size(); i += 2) {
     const double weight = totals.terms[i + 1];
@@ -87,8 +111,8 @@ Metrics metrics_of(const State& state, const Totals& totals, const std::string& 
                                                 : totals.had_no_loss ? NAN
                                                                      : 0);
   }
-  Metrics metrics{{prefix + "loss", loss}};
-  if (totals.counted > 0) metrics[prefix + "accuracy"] = totals.correct / totals.counted;
+  Metrics metrics{{"loss", loss}};
+  if (totals.counted > 0) metrics["accuracy"] = totals.correct / totals.counted;
   return metrics;
 }
 
@@ -147,6 +171,20 @@ Totals evaluated(State& state, const data::Loader& loader,
   return totals;
 }
 
+Metrics measured(State& state, const data::Loader& loader,
+                 const std::function<void()>& between_steps, Confusion* confusion) {
+  const Task* task =
+      state.task_loss || state.objective.judged() != nullptr ? task_of(loader.samples()) : nullptr;
+  Confusion own;
+  if (confusion == nullptr && task != nullptr && task->head != Task::None) confusion = &own;
+  const Totals totals = evaluated(state, loader, between_steps, confusion);
+  require_labels(state, loader, totals);
+  Metrics metrics = metrics_of(state, totals);
+  if (task != nullptr)
+    task->measure(TextModel(state.model), loader, confusion != nullptr ? *confusion : own, metrics);
+  return metrics;
+}
+
 Metrics Trainer::evaluate(const Data& data, std::optional<int64_t> batch_size,
                           const std::function<void()>& between_steps) {
   State& state = *state_;
@@ -154,17 +192,14 @@ Metrics Trainer::evaluate(const Data& data, std::optional<int64_t> batch_size,
   state.strategy->together("evaluating", [&] {
     const data::Wanted wanted = state.model.use([&] { return state.wanted_data(data, false); });
     data::Loader loader = open_loader(state, data, wanted, "the data");
+    const UsingLabels labels(state, loader);
     loader.set_batch_size(batch_size ? *batch_size : choose_batch_size(state, loader, false));
     state.strategy->check_same([&]() -> Config {
       return {{"batch_size", std::to_string(loader.batch_size())}};
     });
-    const UsingLabels labels(state, loader);
     const bool is_guessed = is_order_guessed(state, loader, wanted);
     Confusion confusion;
-    const Totals totals =
-        evaluated(state, loader, between_steps, is_guessed ? &confusion : nullptr);
-    require_labels(state, loader, totals);
-    metrics = metrics_of(state, totals);
+    metrics = measured(state, loader, between_steps, is_guessed ? &confusion : nullptr);
     if (is_guessed) check_class_order(loader, confusion);
   });
   return metrics;

@@ -8,8 +8,7 @@
 namespace onnxgrad {
 
 Totals no_totals(const Trainer::State& state);
-Metrics metrics_of(const Trainer::State& state, const Totals& totals,
-                   const std::string& prefix = "");
+Metrics metrics_of(const Trainer::State& state, const Totals& totals);
 
 /// Adds the results of a batch. The caller holds the model's mutex.
 void add_results(const std::vector<Tensor>& results, Totals& totals,
@@ -30,7 +29,8 @@ data::Loader open_loader(const Trainer::State& state, const Data& data, const da
 void tell(const Trainer::State& state, const std::string& line);
 
 /// While it lives, the trainer maps labels by the loader's classes, and an automatic loss is chosen
-/// from all of the loader's labels instead of one batch's.
+/// from all of the loader's labels instead of one batch's. For text, it becomes the task's loss,
+/// which lasts.
 class UsingLabels {
  public:
   UsingLabels(Trainer::State& state, const data::Loader& loader);
@@ -42,6 +42,9 @@ class UsingLabels {
   Trainer::State& state_;
 };
 
+/// The metrics of one pass over `loader`, with those of its task. `confusion` may be null.
+Metrics measured(Trainer::State& state, const data::Loader& loader,
+                 const std::function<void()>& between_steps, Confusion* confusion);
 /// Evaluates one pass over `loader`, and returns the totals over all replicas.
 Totals evaluated(Trainer::State& state, const data::Loader& loader,
                  const std::function<void()>& between_steps, Confusion* confusion = nullptr);

@@ -4,6 +4,7 @@
 
 #include "core/checksum.hpp"
 #include "core/random.hpp"
+#include "data/text/token_samples.hpp"
 #include "options/schema.hpp"
 #include "train/checkpoint/run_saver.hpp"
 #include "train/defaults/preparation.hpp"
@@ -92,6 +93,7 @@ class Fit {
 
  private:
   int64_t epochs_done() const { return std::ssize(place_->history); }
+  bool is_text() const { return loader_.samples().kind == data::Samples::OfText; }
   bool keeps_best() const { return options_.keep_best || options_.patience; }
   bool is_out_of_patience() const {
     return options_.patience && epochs_done() - place_->best_epoch >= *options_.patience;
@@ -250,7 +252,11 @@ class Fit {
       if (options_.between_steps) options_.between_steps();
       const int64_t before = trainer_.steps();
       const int64_t samples = step(batch ? *batch : nothing);
-      progress.update(totals.batches, samples, training_metrics());
+      // Replicas have about as many tokens each.
+      progress.update(
+          totals.batches,
+          is_text() && batch ? data::tokens_in(*batch) * state_.strategy->size() : samples,
+          training_metrics());
       if (const int64_t steps = trainer_.steps();
           options_.checkpoint_every && steps != before && steps % *options_.checkpoint_every == 0)
         saver_.save();
@@ -266,16 +272,15 @@ class Fit {
   void run_epoch() {
     const int64_t epoch = epochs_done() + 1;
     Progress progress(options_.progress, fmt::format("epoch {}/{}", epoch, options_.epochs),
-                      loader_.batch_count());
+                      loader_.batch_count(), is_text() ? "tokens" : "samples");
     train(progress);
     Metrics metrics = training_metrics();
     Confusion confusion;
     const bool reports = !options_.report.empty();
     if (data_.validation) {
-      const Totals totals = evaluated(state_, *data_.validation, options_.between_steps,
-                                      reports ? &confusion : nullptr);
-      require_labels(state_, *data_.validation, totals);
-      metrics.merge(metrics_of(state_, totals, "val_"));
+      for (const auto& [name, value] : measured(state_, *data_.validation, options_.between_steps,
+                                                reports ? &confusion : nullptr))
+        metrics["val_" + name] = value;
     } else if (reports && loader_.batch_count() && state_.objective.judged() != nullptr) {
       evaluated(state_, loader_.some(Report::kSamples), options_.between_steps, &confusion);
     }

@@ -75,6 +75,20 @@ std::vector<Option> comparing(std::vector<Option> own = {}) {
   return own;
 }
 
+std::vector<Option> on_cosines() {
+  return comparing({{"temperature",
+                     Option::Number,
+                     0.05,
+                     "The cosines are divided by it.",
+                     {.above = 0, .is_positional = true}},
+                    {"pooling",
+                     Option::Text,
+                     "mean",
+                     "For an output with positions: their mean under any input attention_mask, the "
+                     "first, or the last.",
+                     {.choices = kPoolings}}});
+}
+
 const std::vector<LossKind>& all_losses() {
   static const std::vector<LossKind> kinds{
       {{"auto", "AutomaticLoss",
@@ -127,19 +141,15 @@ const std::vector<LossKind>& all_losses() {
       {{"contrastive", "Contrastive",
         "For embeddings: the supervised contrastive loss on cosines, which draws samples with "
         "equal labels together and pushes the rest of the batch away.",
-        comparing({{"temperature",
-                    Option::Number,
-                    0.05,
-                    "The cosines are divided by it.",
-                    {.above = 0, .is_positional = true}},
-                   {"pooling",
-                    Option::Text,
-                    "mean",
-                    "For an output with positions: their mean under any input attention_mask, or "
-                    "the first.",
-                    {.choices = {"mean", "cls"}}}})},
+        on_cosines()},
        LossKind::Groups,
        contrastive_score},
+      {{"ranking", "Ranking",
+        "For embeddings of texts in pairs or triplets: in-batch negatives, or CoSENT if the pairs "
+        "have scores.",
+        on_cosines()},
+       LossKind::Groups,
+       ranking_score},
       {{"output",
         "Output",
         "A tensor that the graph computes, or the mean of its elements.",

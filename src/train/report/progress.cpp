@@ -29,11 +29,12 @@ std::string duration(double seconds) {
 
 }  // namespace
 
-Progress::Progress(bool shown, std::string title, std::optional<int64_t> batches)
+Progress::Progress(bool shown, std::string title, std::optional<int64_t> batches, const char* unit)
     : shown_(shown),
       on_terminal_(is_stderr_a_terminal()),
       title_(std::move(title)),
-      batches_(batches) {}
+      batches_(batches),
+      unit_(unit) {}
 
 Progress::~Progress() {
   if (line_open_) std::fputc('\n', stderr);
@@ -45,7 +46,7 @@ double Progress::seconds() const {
 
 std::string Progress::speed() const {
   const double rate = static_cast<double>(samples_seen_) / std::max(last_batch_, 1e-9);
-  return fmt::format("{:.{}f} samples/s", rate, rate < 100 ? 1 : 0);
+  return fmt::format("{:.{}f} {}/s", rate, rate < 100 ? 1 : 0, unit_);
 }
 
 void Progress::print(const std::string& text, bool lasting) {

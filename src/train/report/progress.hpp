@@ -9,7 +9,8 @@ namespace onnxgrad {
 
 class Progress {
  public:
-  Progress(bool shown, std::string title, std::optional<int64_t> batches);
+  /// The speed is shown in `unit`s a second.
+  Progress(bool shown, std::string title, std::optional<int64_t> batches, const char* unit);
   ~Progress();
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
@@ -27,6 +28,7 @@ class Progress {
   bool line_open_ = false;
   std::string title_;
   std::optional<int64_t> batches_;
+  const char* unit_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   double last_shown_ = 0, last_batch_ = 0;
   int64_t batches_seen_ = 0, samples_seen_ = 0;  // Without those before a resumed run.

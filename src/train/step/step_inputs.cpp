@@ -3,6 +3,7 @@
 
 #include "core/random.hpp"
 #include "train/losses/labels.hpp"
+#include "train/text_inputs.hpp"
 #include "train/trainer_state.hpp"
 
 namespace onnxgrad {
@@ -80,7 +81,12 @@ const Tensor& StepInputs::labels_in(const Tensors& batch, const std::string& key
   return batch.at(key);
 }
 
-void StepInputs::fill(const Tensors& batch) {
+void StepInputs::fill(const Tensors& given) {
+  const std::optional<Tensors> completed =
+      state_.objective.keys().empty()
+          ? std::nullopt
+          : with_decoder_inputs(state_.model, given, state_.objective.keys()[0]);
+  const Tensors& batch = completed ? *completed : given;
   const Strategy& strategy = *state_.strategy;
   const bool has_gradients = !output_gradients->empty();
   has_loss = !state_.objective.factors().empty() &&

@@ -22,7 +22,7 @@ class StepInputs {
     output_gradients = &given;
   }
   /// Puts the batch, and all that follows it, in `feed`.
-  void fill(const Tensors& batch);
+  void fill(const Tensors& given);
   /// Three float64 values for the next update: the learning rate, its fraction of the peak, and the
   /// optimizer's step number.
   const Tensor& schedule();

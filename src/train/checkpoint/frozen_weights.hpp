@@ -1,0 +1,19 @@
+// A checkpoint leaves out each frozen parameter that is still as the model's file has it, which
+// under LoRA is nearly all. It keeps their checksums, so that it is refused over other weights.
+#pragma once
+
+#include <set>
+
+#include "data/arrays/safetensors.hpp"
+#include "train/trainer_state.hpp"
+
+namespace onnxgrad {
+
+/// Adds each weight to `contents`, or its checksum to the metadata.
+void store_weights(const Trainer::State& state, data::Safetensors& contents);
+
+/// Gives `contents` the model's own tensors for those that it left out, after which it has all that
+/// a file of format 1 has. Returns their names.
+std::set<std::string> add_frozen_weights(const Model::State& model, data::Safetensors& contents);
+
+}  // namespace onnxgrad
