@@ -24,7 +24,7 @@ bool are_output_positions(const TextModel& model, const std::vector<double>& num
 data::Samples read_classes(const TextJob& job, const data::Wanted& wanted) {
   const std::vector<std::string>& known = wanted.preprocessing.classes;
   if (wanted.labels.empty()) return labelled_samples(job, wanted, {}, known);
-  const TextLabels labels(job.rows);
+  const TextLabels& labels = job.labels();
   const int64_t count = job.rows.size();
   if (labels.are_lists) fail("its labels are lists, which need the task multi-label");
   if (labels.are_numbers) {

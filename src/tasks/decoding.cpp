@@ -14,25 +14,15 @@ namespace {
 
 constexpr int64_t kCacheStep = 64, kUncachedStep = 16;
 
-bool declares(const std::vector<ValueInfo>& all, std::string_view name) {
-  return std::ranges::count(all, name, &ValueInfo::name) != 0;
-}
-
 Tensor row_of(const std::vector<int64_t>& values) {
   return Tensor::from({1, std::ssize(values)}, values);
 }
 
-/// The encoder's keys and values are made once, at the first token.
-bool is_of_encoder(const std::string& name) { return name.find(".encoder.") != std::string::npos; }
-
 }  // namespace
 
-Decoding::Decoding(const TextModel& model) : model_(model), later_(&model.model) {
+Decoding::Decoding(const TextModel& model) : model_(model), cached_graph_(&model.model) {
   Model::State& state = model.model;
-  const auto has_cache = [](const Model::State& graph) {
-    return std::ranges::any_of(graph.inputs,
-                               [](const ValueInfo& info) { return cache_axis(info).has_value(); });
-  };
+
   for (const std::filesystem::path& file : state.folder->twins) {
     if (has_cache(state) || file.filename() != "decoder_with_past_model.onnx") continue;
     twin_ = state.use([&] {
@@ -40,9 +30,9 @@ Decoding::Decoding(const TextModel& model) : model_(model), later_(&model.model)
                                   onnx::merge_adapters(state.proto, state.weights, state.adapters,
                                                        evaluator_on(state.device.host())));
     });
-    later_ = &twin_->state();
+    cached_graph_ = &twin_->state();
   }
-  for (const ValueInfo& input : later_->inputs) {
+  for (const ValueInfo& input : cached_graph_->inputs) {
     const std::optional<int> axis = cache_axis(input);
     if (!axis) continue;
     const size_t prefix = input.name.starts_with("past_key_values") ? 15 : 4;
@@ -52,16 +42,17 @@ Decoding::Decoding(const TextModel& model) : model_(model), later_(&model.model)
         return declares(state.proto.graph.outputs, cache.output);
       }))
     caches_.clear();
-  if (model.kind != TextModel::Decoder || !declares(later_->inputs, "attention_mask")) return;
+  if (model.kind != TextModel::Decoder || !declares(cached_graph_->inputs, "attention_mask"))
+    return;
   // GroupQueryAttention counts the mask's ones, and writes the new position after that many.
-  const std::vector<onnx::NodeProto>& nodes = later_->proto.graph.nodes;
+  const std::vector<onnx::NodeProto>& nodes = cached_graph_->proto.graph.nodes;
   if (std::ranges::count(nodes, "GroupQueryAttention", &onnx::NodeProto::op_type) != 0) {
     // A cache that evicts old positions has a length of its own.
     const auto evicts = [](const onnx::NodeProto& node) {
       return onnx::integer_of(node, "sliding_window_cache") != 0;
     };
     if (std::ranges::none_of(nodes, evicts)) padded_ = Padded::Right;
-  } else if (declares(later_->inputs, "position_ids")) {
+  } else if (declares(cached_graph_->inputs, "position_ids")) {
     padded_ = Padded::Left;
   }
 }
@@ -69,7 +60,7 @@ Decoding::Decoding(const TextModel& model) : model_(model), later_(&model.model)
 void Decoding::start(std::vector<int64_t> source) {
   source_ = std::move(source);
   kept_.clear();
-  seen_ = 0;
+  cached_length_ = 0;
 }
 
 Tensors Decoding::inputs_for(const Model::State& graph, const std::vector<int64_t>& tokens,
@@ -88,25 +79,28 @@ std::vector<float> Decoding::run(Model::State& graph, const Tensors& inputs, int
   const std::string& logits = &graph == &model_.model ? model_.output : "logits";
   std::vector<std::string> outputs{logits}, keys;
   for (const Cache& cache : caches_) {
-    if (seen_ > 0 && is_of_encoder(cache.input)) continue;
+    if (cached_length_ > 0 && is_cross_attention_cache(cache.input)) continue;
     outputs.push_back(cache.output);
     keys.push_back(cache.input);
   }
-  if (seen_ == 0 && twin_ && declares(later_->inputs, onnx::kEncoderOutput))
+  if (cached_length_ == 0 && twin_ && declares(cached_graph_->inputs, onnx::kEncoderOutput))
     outputs.push_back(keys.emplace_back(onnx::kEncoderOutput));
-  const bool is_last = !caches_.empty();  // Then the program need not compute other positions.
+  // With a cache, the logits [1, positions, vocabulary] are needed only at the last position.
+  const bool picks_last_position = !caches_.empty();
   const std::vector<Tensor> results =
       infer_all(graph, fmt::format("decode {}", outputs.size()), inputs, outputs,
                 [&](onnx::Lowering& lowering) {
                   ir::Values values;
                   for (const std::string& name : outputs) values.push_back(lowering.value(name));
-                  if (is_last) values[0] = ir::pick(values[0], 1, values[0].size(1) - 1);
+                  if (picks_last_position)
+                    values[0] = ir::pick(values[0], 1, values[0].size(1) - 1);
                   return values;
                 });
   for (size_t i = 0; i < keys.size(); ++i) kept_[keys[i]] = results[i + 1];
   const Tensor& all = results[0];
   return all
-      .view({all.shape().back()}, {all.strides().back()}, is_last ? 0 : position * all.strides()[1])
+      .view({all.shape().back()}, {all.strides().back()},
+            picks_last_position ? 0 : position * all.strides()[1])
       .to_vector<float>();
 }
 
@@ -116,7 +110,7 @@ Tensor Decoding::padded_cache(const Cache& cache, int64_t capacity) const {
   Shape shape = present.shape();
   const auto used_part = [&](const Tensor& whole) {
     Shape part = whole.shape();
-    const int64_t unused = std::exchange(part[cache.axis], seen_) - seen_;
+    const int64_t unused = std::exchange(part[cache.axis], cached_length_) - cached_length_;
     return whole.view(part, whole.strides(),
                       padded_ == Padded::Left ? unused * whole.strides()[cache.axis] : 0);
   };
@@ -140,19 +134,20 @@ std::vector<float> Decoding::next_logits(const std::vector<int64_t>& ids) {
     return run(model_.model, inputs_for(model_.model, tokens, mask), count - 1);
   }
   std::vector<float> logits;
-  if (seen_ == 0) {
+  if (cached_length_ == 0) {
     logits = run(model_.model, inputs_for(model_.model, ids, mask), count - 1);
   } else {
     int64_t capacity =
-        padded_ == Padded::Nowhere ? seen_ : ceil_div(count, kCacheStep) * kCacheStep - 1;
-    if (model_.positions) capacity = std::max(seen_, std::min(capacity, *model_.positions - 1));
-    mask.insert(padded_ == Padded::Left ? mask.begin() : mask.end(), capacity - seen_, 0);
-    Tensors inputs = inputs_for(*later_, {ids.back()}, mask);
+        padded_ == Padded::Nowhere ? cached_length_ : ceil_div(count, kCacheStep) * kCacheStep - 1;
+    if (model_.positions)
+      capacity = std::max(cached_length_, std::min(capacity, *model_.positions - 1));
+    mask.insert(padded_ == Padded::Left ? mask.begin() : mask.end(), capacity - cached_length_, 0);
+    Tensors inputs = inputs_for(*cached_graph_, {ids.back()}, mask);
     inputs.insert(kept_.begin(), kept_.end());
     for (const Cache& cache : caches_) inputs[cache.input] = padded_cache(cache, capacity);
-    logits = run(*later_, inputs, 0);
+    logits = run(*cached_graph_, inputs, 0);
   }
-  seen_ = count;
+  cached_length_ = count;
   return logits;
 }
 

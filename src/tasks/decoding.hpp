@@ -31,14 +31,14 @@ class Decoding {
   Tensor padded_cache(const Cache& cache, int64_t capacity) const;
 
   const TextModel& model_;
-  std::optional<Model> twin_;  // Takes the tokens after the first, if the model has no cache.
-  Model::State* later_;        // The twin, or the model.
+  std::optional<Model> twin_;   // Takes the tokens after the first, if the model has no cache.
+  Model::State* cached_graph_;  // Runs each token after the first: the twin, or the model.
   std::vector<Cache> caches_;
   Padded padded_ = Padded::Nowhere;
 
   std::vector<int64_t> source_;
-  Tensors kept_;      // The caches' last values, and the encoder's output, by the names of inputs.
-  int64_t seen_ = 0;  // The positions that the cache holds.
+  Tensors kept_;  // The caches' last values, and the encoder's output, by the names of inputs.
+  int64_t cached_length_ = 0;  // The positions that the cache holds.
 };
 
 }  // namespace onnxgrad

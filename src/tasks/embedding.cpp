@@ -46,7 +46,7 @@ data::Samples read_pairs(const TextJob& job, const data::Wanted& wanted) {
   std::vector<data::TokenSample> samples = encode_apart(job, texts);
   Tensor labels;
   if (has_scores) {
-    labels = Tensor::from({job.rows.size()}, TextLabels(job.rows).numbers(job.rows));
+    labels = Tensor::from({job.rows.size()}, job.labels().numbers(job.rows));
   } else {
     std::map<std::vector<int64_t>, int64_t> seen;
     std::vector<int64_t> numbers;

@@ -81,7 +81,7 @@ std::string reply_to(const TextModel& model, Decoding& decoding, const data::Jso
   while (std::ssize(reply) < options.max_tokens && std::ssize(ids) <= positions) {
     poll_interrupt();
     int64_t token = choose_token(decoding.next_logits(ids), options, reply.size());
-    if (encodes && reply.empty()) token = model.settings.first_id.value_or(token);
+    if (encodes && reply.empty()) token = model.settings.forced_first_id.value_or(token);
     if (contains(model.end_ids, token)) break;
     ids.push_back(reply.emplace_back(token));
     if (!options.on_text) continue;

@@ -7,6 +7,7 @@
 #include "graph/builders.hpp"
 #include "tasks/task.hpp"
 #include "train/inference.hpp"
+#include "train/text_inputs.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -18,8 +19,8 @@ constexpr int64_t kUsualChatLength = 2048, kUsualWindow = 512;
 /// A masked language model, or a tagger, has an output of the same form. Training one on the next
 /// token, which it can see, would seem to work and teach it nothing.
 void require_causal(const TextModel& model) {
-  const auto is_cache = [](const ValueInfo& input) { return input.name.starts_with("past"); };
-  if (std::ranges::any_of(model.model.inputs, is_cache)) return;
+  if (has_cache(model.model)) return;
+  // Two texts that differ only in their second token must have equal logits at the first.
   std::vector<data::TokenSample> probes(2);
   for (const int64_t i : {0, 1}) probes[i].texts = {{{5, 6 + i}, {}}};
   const Tensors batch = data::samples_of_tokens(probes, {}, model.padding, {model.model.inputs})
@@ -138,8 +139,8 @@ data::Samples read_language(const TextJob& job, const data::Wanted& wanted) {
 const Task kLanguageModel{"language-model",
                           {TextModel::Decoder},
                           [](const TextJob& job) {
-                            // A chat's score is a note about it, but a text's label is what its
-                            // author wants learned.
+                            // Chat data sets often carry a quality score, which is ignored. Other
+                            // labels suggest that a classifier was meant.
                             return job.rows.label_keys().empty() ||
                                    job.rows.label_keys()[0] == "score";
                           },

@@ -20,7 +20,7 @@ bool are_indicators(const TextLabels& labels) {
 data::Samples read_label_sets(const TextJob& job, const data::Wanted& wanted) {
   const std::vector<std::string>& known = wanted.preprocessing.classes;
   if (wanted.labels.empty()) return labelled_samples(job, wanted, {}, known);
-  TextLabels labels(job.rows);
+  TextLabels labels = job.labels();
   std::vector<std::string> names = job.rows.label_keys();
   if (are_indicators(labels)) {
     const size_t width = labels.values[0].size();
@@ -91,15 +91,14 @@ void predict_label_sets(const TextJob& job, std::vector<Prediction>& predictions
 
 }  // namespace
 
-const Task kMultiLabel{"multi-label",
-                       {TextModel::Encoder, TextModel::Classifier},
-                       [](const TextJob& job) {
-                         return !job.rows.label_keys().empty() && TextLabels(job.rows).are_lists;
-                       },
-                       read_label_sets,
-                       Task::ForEachClass,
-                       [](const TextModel& /*model*/) { return Loss("binary_cross_entropy", {}); },
-                       measure_label_sets,
-                       predict_label_sets};
+const Task kMultiLabel{
+    "multi-label",
+    {TextModel::Encoder, TextModel::Classifier},
+    [](const TextJob& job) { return !job.rows.label_keys().empty() && job.labels().are_lists; },
+    read_label_sets,
+    Task::ForEachClass,
+    [](const TextModel& /*model*/) { return Loss("binary_cross_entropy", {}); },
+    measure_label_sets,
+    predict_label_sets};
 
 }  // namespace onnxgrad

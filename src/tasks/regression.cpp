@@ -11,7 +11,7 @@ namespace {
 /// Whole numbers are classes if they are few, or count nearly without gaps from 0 or 1.
 bool are_quantities(const TextJob& job) {
   if (job.rows.label_keys().empty()) return false;
-  const TextLabels labels(job.rows);
+  const TextLabels& labels = job.labels();
   if (!labels.are_numbers) return false;
   const std::vector<double> numbers = labels.numbers(job.rows);
   const std::set<double> found(numbers.begin(), numbers.end());
@@ -27,8 +27,8 @@ bool are_quantities(const TextJob& job) {
 
 data::Samples read_quantities(const TextJob& job, const data::Wanted& wanted) {
   if (wanted.labels.empty()) return labelled_samples(job, wanted, {}, {});
-  return labelled_samples(
-      job, wanted, Tensor::from({job.rows.size()}, TextLabels(job.rows).numbers(job.rows)), {});
+  return labelled_samples(job, wanted,
+                          Tensor::from({job.rows.size()}, job.labels().numbers(job.rows)), {});
 }
 
 void measure_errors(const TextModel& model, const data::Loader& loader,

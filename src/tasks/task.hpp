@@ -10,11 +10,17 @@
 
 namespace onnxgrad {
 
+struct TextLabels;
+
 /// A model and its data.
 struct TextJob {
   const TextModel& model;
   const data::TextRows& rows;
   std::optional<int64_t> max_length{};  // The caller's.
+
+  /// Parsed at the first call, since choosing the task and reading for it both need them.
+  const TextLabels& labels() const;
+  mutable std::shared_ptr<const TextLabels> parsed_labels{};
 };
 
 struct Task {

@@ -48,6 +48,11 @@ TextLabels::TextLabels(const data::TextRows& rows) : values(rows.size()) {
                               }) > rows.size();
 }
 
+const TextLabels& TextJob::labels() const {
+  if (!parsed_labels) parsed_labels = std::make_shared<TextLabels>(rows);
+  return *parsed_labels;
+}
+
 std::vector<double> TextLabels::numbers(const data::TextRows& rows) const {
   std::vector<double> numbers;
   for (const std::vector<std::string>& own : values) {

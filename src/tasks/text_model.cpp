@@ -4,14 +4,16 @@
 #include "core/shape.hpp"
 #include "data/text/chats.hpp"
 #include "onnx/edit/editing.hpp"
+#include "onnx/edit/encoder_decoder.hpp"
 #include "train/preprocessing.hpp"
+#include "train/text_inputs.hpp"
 
 namespace onnxgrad {
 namespace {
 
 const ModelFolder& folder_of(const Model::State& model) {
   if (!takes_tokens(model)) fail("text needs a model with the input \"input_ids\"");
-  if (std::ranges::count(model.inputs, "encoder_hidden_states", &ValueInfo::name) != 0)
+  if (declares(model.inputs, onnx::kEncoderOutput))
     fail("the model is a decoder without its encoder: name the folder that holds both");
   if (!model.folder) fail("text needs a tokenizer, so load the model from its folder");
   return *model.folder;
@@ -19,9 +21,7 @@ const ModelFolder& folder_of(const Model::State& model) {
 
 }  // namespace
 
-bool takes_tokens(const Model::State& model) {
-  return std::ranges::count(model.inputs, "input_ids", &ValueInfo::name) != 0;
-}
+bool takes_tokens(const Model::State& model) { return declares(model.inputs, "input_ids"); }
 
 TextModel::TextModel(Model::State& state)
     : model(state),
@@ -46,12 +46,12 @@ TextModel::TextModel(Model::State& state)
     if (first == all.end()) fail("it has no float output");
     output = first->name;
     const ir::Evaluator& evaluator = evaluator_on(model.device.host());
-    if (has_input("decoder_input_ids")) {
+    if (declares(model.inputs, "decoder_input_ids")) {
       kind = EncoderDecoder;
     } else if (const auto features = onnx::features_of(model.proto, model.weights, evaluator)) {
       is_pooled = !features->has_positions;
       // optimum's export for sentence-transformers has that library's pooling in the graph.
-      if (std::ranges::count(all, "sentence_embedding", &ValueInfo::name) != 0)
+      if (declares(all, "sentence_embedding"))
         std::tie(output, is_pooled) = std::pair("sentence_embedding", true);
     } else if ((first->shape
                     ? first->shape->size()
@@ -63,17 +63,13 @@ TextModel::TextModel(Model::State& state)
       kind = Decoder;
     }
   });
-  if (kind != Decoder && !has_input("attention_mask"))
+  if (kind != Decoder && !declares(model.inputs, "attention_mask"))
     fail("the model has no input \"attention_mask\", so padding would change its results");
 }
 
 const char* TextModel::description() const {
   return std::array{"a language model", "an encoder with a decoder", "an encoder",
                     "a classifier"}[kind];
-}
-
-bool TextModel::has_input(std::string_view name) const {
-  return std::ranges::count(model.inputs, name, &ValueInfo::name) != 0;
 }
 
 int64_t TextModel::max_length(std::optional<int64_t> given, int64_t usual) const {

@@ -21,7 +21,7 @@ struct TextModel {
 
   /// Such as "a language model", for messages.
   const char* description() const;
-  bool has_input(std::string_view name) const;
+
   /// The most tokens of a sample: `given`, or else `usual`, as far as the model can take them.
   int64_t max_length(std::optional<int64_t> given, int64_t usual) const;
   /// One text or a pair, with its special tokens.

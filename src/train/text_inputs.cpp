@@ -26,8 +26,7 @@ Tensor empty_cache(const ValueInfo& info, int axis, int64_t samples) {
 int64_t cached_positions(const Model::State& model, const Tensors& batch) {
   for (const ValueInfo& input : model.inputs) {
     const std::optional<int> axis = cache_axis(input);
-    if (axis && array_in(batch, input.name).rank() > *axis &&
-        input.name.find(".encoder.") == std::string::npos)
+    if (axis && array_in(batch, input.name).rank() > *axis && !is_cross_attention_cache(input.name))
       return batch.at(input.name).shape()[*axis];
   }
   return 0;
@@ -59,6 +58,19 @@ std::optional<int> cache_axis(const ValueInfo& input) {
   }
   if (open.empty()) return std::nullopt;
   return input.shape->size() == 4 && contains(open, 2) ? 2 : open.back();
+}
+
+bool declares(const std::vector<ValueInfo>& all, std::string_view name) {
+  return std::ranges::count(all, name, &ValueInfo::name) != 0;
+}
+
+bool has_cache(const Model::State& model) {
+  return std::ranges::any_of(model.inputs,
+                             [](const ValueInfo& input) { return cache_axis(input).has_value(); });
+}
+
+bool is_cross_attention_cache(const std::string& name) {
+  return name.find(".encoder.") != std::string::npos;
 }
 
 Tensor implied_input(const Model::State& model, const ValueInfo& input, const Tensors& batch,

@@ -5,8 +5,16 @@
 
 namespace onnxgrad {
 
-/// If `input` is a key-value cache: the axis of its positions.
+/// Whether one of a graph's inputs or outputs has that name.
+bool declares(const std::vector<ValueInfo>& all, std::string_view name);
+
+/// If `input` is a key-value cache, mostly [batch, heads, positions, head size]: its axis of
+/// positions.
 std::optional<int> cache_axis(const ValueInfo& input);
+bool has_cache(const Model::State& model);
+/// A cross-attention cache holds the encoder's keys and values, so it does not grow with each
+/// token.
+bool is_cross_attention_cache(const std::string& name);
 
 /// An empty cache, `position_ids`, `cache_position`, `token_type_ids`, `use_cache_branch` or
 /// `logits_to_keep`. Undefined for any other input.

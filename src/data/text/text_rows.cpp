@@ -75,18 +75,19 @@ TextRows::TextRows(const Dataset& dataset, bool by_line) {
   const std::string_view text = *text_, content = trimmed(text);
   if (text.find('\0') != std::string_view::npos) fail("it is not text: save it as UTF-8");
   const std::string extension = lowercase(dataset.path.extension().string());
-  const bool is_plain = extension == ".txt" || extension == ".md";
+  const bool is_plain = extension == ".txt" || extension == ".md",
+             is_json = extension.find("json") != std::string::npos;
   char separator = dataset.separator;
   // A spreadsheet's "Unicode text" is a table with tabs, and a header on its first line.
   const std::string_view first_line = content.substr(0, content.find_first_of("\r\n"));
   const bool may_be_table = !is_plain || !dataset.label.empty() || !dataset.text.empty();
-  if (separator == '\0' && (may_be_table || (by_line && first_line.find('\t') != first_line.npos)))
+  if (!is_json && separator == '\0' &&
+      (may_be_table || (by_line && first_line.find('\t') != first_line.npos)))
     separator = separator_by_header(may_be_table ? text : first_line, column_names_for(dataset));
-  if (extension.find("json") != std::string::npos && content.starts_with('[') &&
-      content.ends_with(']')) {
+  if (is_json && content.starts_with('[') && content.ends_with(']')) {
     unit_ = "row";
     for (Json& row : parse_json(content)) rows_.push_back({size() + 1, {}, std::move(row)});
-  } else if (extension.find("json") != std::string::npos) {
+  } else if (is_json) {
     read_lines(text, true);
   } else if (!is_plain || separator != '\0') {
     read_csv(text, dataset, separator != '\0' ? separator : extension == ".tsv" ? '\t' : ',');
@@ -169,7 +170,7 @@ void TextRows::find_keys(const Dataset& dataset) {
          ++i)
       text_keys_.push_back(fmt::format("negative_{}", i));
     if (!text_keys_.empty()) return;
-    // A single text is meant, unless it may be only the name of a list beside it.
+    // The only text of a row is taken, but not beside a list: there it may be the id of a chat.
     bool has_list = false;
     for (const std::string& key : all) {
       const Json& value = row.at(key);

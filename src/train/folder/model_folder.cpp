@@ -106,7 +106,7 @@ TextSettings read_text_settings(const fs::path& root) {
   TextSettings settings;
   settings.pad_id = first_of({"pad_token_id"});
   settings.decoder_start_id = first_of({"decoder_start_token_id"});
-  settings.first_id = first_of({"forced_bos_token_id"});
+  settings.forced_first_id = first_of({"forced_bos_token_id"});
   settings.positions = first_of({"max_position_embeddings", "n_positions", "context_length"});
   // RoBERTa and its kin count positions from 2, and so declare 514 of them for 512.
   if (settings.positions && *settings.positions % 64 == 2) *settings.positions -= 2;
@@ -124,9 +124,9 @@ TextSettings read_text_settings(const fs::path& root) {
 
 ModelFolder::ModelFolder(const fs::path& path) : given_(path) {
   std::error_code ignored;
-  was_named = is_directory(path, ignored);
+  is_from_folder = is_directory(path, ignored);
   const fs::path whole = absolute(path, ignored);
-  root = was_named ? whole : whole.parent_path();
+  root = is_from_folder ? whole : whole.parent_path();
   const fs::path normal = (root / "").lexically_normal().parent_path();
   fs::path inner;
   if (normal.filename() == "onnx" && !is_file(root / "tokenizer.json") &&
@@ -135,11 +135,15 @@ ModelFolder::ModelFolder(const fs::path& path) : given_(path) {
     root = normal.parent_path();
     inner = "onnx";
   }
-  was_named ? find_graphs() : void(graphs = {inner / whole.filename()});
+  if (is_from_folder) {
+    find_graphs();
+  } else {
+    graphs = {inner / whole.filename()};
+  }
   const fs::path decoder = graphs.back();
   for (const char* name : kTwins) {
     const fs::path twin = decoder.parent_path() / name;
-    if (was_named && contains(kDecoders, decoder.filename()) && twin != decoder &&
+    if (is_from_folder && contains(kDecoders, decoder.filename()) && twin != decoder &&
         is_file(root / twin))
       twins.push_back(twin);
   }
@@ -176,7 +180,7 @@ void ModelFolder::find_graphs() {
 }
 
 onnx::ModelProto ModelFolder::read_graph() const {
-  if (!was_named) return onnx::read_model(given_);
+  if (!is_from_folder) return onnx::read_model(given_);
   const auto read = [&](const fs::path& file) {
     return within(file.string(), [&] { return onnx::read_model(root / file); });
   };

@@ -12,7 +12,7 @@ namespace onnxgrad {
 
 /// What the side files say of a text model.
 struct TextSettings {
-  std::optional<int64_t> pad_id, decoder_start_id, first_id;  // The last must start each reply.
+  std::optional<int64_t> pad_id, decoder_start_id, forced_first_id;
   std::vector<int64_t> end_ids;
   std::optional<int64_t> positions;  // The most that the model has.
   std::vector<std::string> classes;  // Empty if they are only placeholders, such as LABEL_0.
@@ -38,8 +38,8 @@ class ModelFolder {
   /// The side files that are there, relative to `root`.
   static std::vector<std::filesystem::path> side_files(const std::filesystem::path& root);
 
-  std::filesystem::path root;  // Absolute. It holds the side files.
-  bool was_named = false;      // The caller named the folder, and not a file in it.
+  std::filesystem::path root;   // Absolute. It holds the side files.
+  bool is_from_folder = false;  // The caller named the folder, and not a file in it.
   /// Relative to `root`: one graph, or an encoder and a decoder.
   std::vector<std::filesystem::path> graphs;
   /// Other graphs with the decoder's weights, such as decoder_with_past_model.onnx.

@@ -16,8 +16,13 @@ namespace {
 namespace fs = std::filesystem;
 using Paths = std::vector<fs::path>;
 
-constexpr std::array kWeightPatterns{"*.onnx",      "model*.safetensors", "pytorch_model*.bin",
-                                     "tf_model.h5", "flax_model.msgpack", "*.gguf"};
+constexpr std::array kWeightPatterns{"*.onnx",
+                                     "model.safetensors",
+                                     "model-*.safetensors",
+                                     "pytorch_model*.bin",
+                                     "tf_model.h5",
+                                     "flax_model.msgpack",
+                                     "*.gguf"};
 /// They go along with the weights, but never replace a file.
 constexpr std::array kNotices{"README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"};
 
@@ -52,13 +57,10 @@ void refuse_stale_files(const Model::State& model, const fs::path& target) {
     if (!inner.empty() && is_symlink(target / inner, ignored))
       refuse(inner, "is a link, which is not written through");
     for (const auto& entry : fs::directory_iterator(target / inner, ignored)) {
-      const fs::path& file = entry.path();
-      const std::string name = file.filename();
+      const std::string name = entry.path().filename();
       const auto fits = [&](const char* pattern) { return matches_glob(pattern, name); };
       if (!contains(graphs, inner / name) && !name.starts_with('.') &&
-          std::ranges::any_of(kWeightPatterns, fits) &&
-          (!name.ends_with(".safetensors") || name == "model.safetensors" ||
-           name.starts_with("model-")))
+          std::ranges::any_of(kWeightPatterns, fits))
         refuse(inner / name, "would keep weights that are not the trained ones");
     }
   }
@@ -144,7 +146,7 @@ void write_side_files(const Model::State& model, const fs::path& target) {
   for (const char* name : kNotices) {
     std::error_code ignored;
     if (!files.empty() && is_regular_file(model.folder->root / name, ignored) &&
-        model.folder->was_named && !is_there(target / name))
+        model.folder->is_from_folder && !is_there(target / name))
       files.emplace_back(name);
   }
   for (const fs::path& name : files) {
@@ -160,7 +162,7 @@ void write_side_files(const Model::State& model, const fs::path& target) {
 }  // namespace
 
 bool writes_folder(const Model::State& model, const fs::path& path) {
-  return !path.empty() && (!path.has_filename() || (model.folder && model.folder->was_named &&
+  return !path.empty() && (!path.has_filename() || (model.folder && model.folder->is_from_folder &&
                                                     path.extension() != ".onnx"));
 }
 
