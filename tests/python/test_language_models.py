@@ -263,6 +263,15 @@ def test_a_lora_run_over_its_own_folder_can_go_on():
     assert_same_state(og.load("lm").state, og.load("whole").state)
 
 
+def test_an_export_over_the_model_keeps_its_checkpoint_whole():
+    trainer = og.Trainer(og.load(language_model()), lora=og.LoRA())
+    trainer.fit(write_rows(CHATS), epochs=3, checkpoint="run.safetensors", progress=False)
+    trainer.export("lm")
+    resumed = og.Trainer(og.load("lm"), lora=og.LoRA())
+    resumed.restore("run.safetensors")
+    assert_same_state(resumed.model.state, trainer.model.state)
+
+
 def test_an_output_folder_loses_nothing():
     line = f"train {language_model()} --data {write_rows(CHATS)} -o"
     shutil.copy("lm/onnx/model.onnx", "lm/onnx/model_quantized.onnx")

@@ -397,6 +397,22 @@ void with_contents(State& state, const std::string& name, bool for_all, const Wo
 
 }  // namespace
 
+void complete_last_checkpoint(const State& state) {
+  std::optional<MappedFile> file;
+  Safetensors contents;
+  try {
+    contents = data::aligned(
+        data::parse_safetensors(file.emplace(state.checkpoint_file).bytes(), nullptr));
+    check_whole(contents);
+    if (add_frozen_weights(state.model, contents).empty()) return;
+  } catch (const Error&) {
+    return;  // There is none, or it has since become one that this model cannot restore anyway.
+  }
+  contents.metadata.erase("frozen");
+  contents.metadata["checksum"] = checksum_of(contents);
+  data::write_safetensors(state.checkpoint_file, contents);
+}
+
 void Trainer::save(const std::filesystem::path& path) const {
   with_contents(*state_, path.string(), false, [&](const Safetensors& contents) {
     onnx::refuse_overwriting_model(state_->model.proto, path, "the checkpoint");

@@ -88,8 +88,7 @@ void check_folder(const Model::State& model, const fs::path& target) {
 
 /// If the output will replace the model's file, checkpoints can no longer leave weights to that.
 void note_replacement(Model::State& model, const fs::path& path) {
-  const fs::path file = writes_folder(model, path) ? path / graph_files(model)[0] : path;
-  if (model.proto.files.empty() || !is_same_file(model.proto.files[0], file)) return;
+  if (!replaces_model(model, path)) return;
   for (const onnx::Weight& weight : model.weights.all()) {
     if (weight.kind == onnx::Weight::Parameter) model.weights.mark_as_trained(weight);
   }
@@ -164,6 +163,11 @@ void write_side_files(const Model::State& model, const fs::path& target) {
 bool writes_folder(const Model::State& model, const fs::path& path) {
   return !path.empty() && (!path.has_filename() || (model.folder && model.folder->is_from_folder &&
                                                     path.extension() != ".onnx"));
+}
+
+bool replaces_model(const Model::State& model, const fs::path& path) {
+  const fs::path file = writes_folder(model, path) ? path / graph_files(model)[0] : path;
+  return !model.proto.files.empty() && is_same_file(model.proto.files[0], file);
 }
 
 void check_output(Model::State& model, const std::function<onnx::ModelProto()>& graph,

@@ -11,6 +11,9 @@ namespace onnxgrad {
 /// does not end in ".onnx".
 bool writes_folder(const Model::State& model, const std::filesystem::path& path);
 
+/// Whether writing to `path` replaces the file that the model was loaded from.
+bool replaces_model(const Model::State& model, const std::filesystem::path& path);
+
 /// Refuses a path that `write_output` must not or cannot write, and changes no file. `graph` gives
 /// what would be written, and is called only if the folder has several graphs.
 void check_output(Model::State& model, const std::function<onnx::ModelProto()>& graph,
