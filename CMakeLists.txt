@@ -56,7 +56,7 @@ set_target_properties(onnxgrad PROPERTIES OUTPUT_NAME onnxgrad_static)
 target_compile_features(onnxgrad PUBLIC cxx_std_20)
 target_include_directories(onnxgrad PUBLIC include)
 target_link_libraries(onnxgrad PRIVATE hwy::hwy xbyak protozero libzip ZLIB::ZLIB nlohmann_json::nlohmann_json
-  JPEG::JPEG PNG::PNG TIFF::TIFF libwebp libstb libonig utf8proc Threads::Threads ${CMAKE_DL_LIBS})
+  JPEG::JPEG PNG::PNG TIFF::TIFF libwebp libstb libonig libyaml utf8proc Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(onnxgrad PRIVATE <algorithm> <deque> <filesystem> <functional> <map>
   <memory> <optional> <span> <unordered_map> <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
 target_compile_definitions(onnxgrad PRIVATE ONNXGRAD_VERSION="${PROJECT_VERSION}")

@@ -49,7 +49,7 @@ test: build
 
 sanitize: build-debug
 	ctest --preset debug -j $(JOBS)
-	PATH="$(CURDIR)/build/debug:$$PATH" $(PYTEST) $(addprefix tests/python/test_,cli.py arrays.py images.py tables.py report.py)
+	PATH="$(CURDIR)/build/debug:$$PATH" $(PYTEST) $(addprefix tests/python/test_,cli.py arrays.py images.py tables.py columns.py masks.py boxes.py predict.py report.py)
 
 sanitize-threads: configure
 	cmake --preset threads -DONNXGRAD_WERROR=$(WERROR)
@@ -77,6 +77,7 @@ test-arm:
 
 # One thread for each of PyTorch's processes, and an allocator that keeps its pages.
 test-pytorch: build .venv/pytorch.done .venv/templates.done $(EXPORTS)/done
+	scripts/install-packages dataset-fashion-mnist
 	OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 $(PYTEST) tests/pytorch
 
 # Public text models, against the tools that export and run them.
@@ -130,6 +131,7 @@ bench: build .venv/pytorch.done $(EXPORTS)/done
 	$(BIN)/python bench/reading.py $(EXPORTS)
 	$(BIN)/python bench/replicas.py $(EXPORTS)
 	$(BIN)/python bench/unet.py $(EXPORTS)
+	$(BIN)/python bench/tables.py
 
 # Compares programs, bits and step times with those of the commit BASE.
 BASE ?= HEAD

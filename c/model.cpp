@@ -149,12 +149,13 @@ onnxgrad_error* onnxgrad_model_generate(onnxgrad_model* model, const char* promp
 }
 
 onnxgrad_error* onnxgrad_model_predict(onnxgrad_model* model, const onnxgrad_data* data,
-                                       onnxgrad_bytes** lines) {
+                                       const onnxgrad_options* options, onnxgrad_bytes** lines) {
   return made(lines, [&] {
-    const auto* dataset = std::get_if<Dataset>(&needed(data, "data")->data);
-    if (dataset == nullptr) fail("predict takes data from a path");
+    const PredictOptions chosen =
+        settings_for(options, "predicting", {settings::Topic::Predicting}).predict;
     std::string text;
-    for (const Prediction& row : model_in(model).predict(*dataset)) text += to_json(row) + "\n";
+    for (const Prediction& row : model_in(model).predict(needed(data, "data")->data, chosen))
+      text += to_json(row) + "\n";
     return text;
   });
 }

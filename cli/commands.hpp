@@ -43,8 +43,7 @@ extern std::string rescued;
 void keep_off_inputs(const Arguments& arguments, const Model& model, const std::string& output);
 
 /// Loads the model, applies --tie, and gives it a head that fits the classes.
-Model load_for_training(const Arguments& arguments, const Loss& loss,
-                        int64_t* new_classes = nullptr);
+Model load_for_training(const Arguments& arguments, const Loss& loss);
 
 void inspect(const Arguments& arguments);
 void train(const Arguments& arguments);

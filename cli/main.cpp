@@ -49,7 +49,7 @@ void add_data(CLI::App& command, Arguments& arguments) {
       .add_option_function<std::string>(
           "--data", [&arguments](const std::string& path) { arguments.dataset.path = path; },
           "An .npz or .safetensors file keyed by input names and \"labels\", a CSV file, texts in "
-          "JSON Lines, or a folder with a subfolder of images for each class")
+          "JSON Lines, or images: in a folder for each class, in a list, or with masks or boxes")
       ->required();
 }
 
@@ -150,12 +150,13 @@ int run_program(int argc, char** argv) {
        Topic::Replicas},
       {"model.onnx --data train.npz --validation test.npz --epochs 3 -o tuned.onnx",
        "resnet.onnx --data photos --flip --validation 0.1 --report run.html -o tuned.onnx",
-       "mlp.onnx --data table.csv --label species --ignore id --epochs 20 -o tuned.onnx",
+       "mlp.onnx --data table.csv --label species -o tuned.onnx",
+       "yolo11n.onnx --data data.yaml --epochs 30 -o tuned.onnx",
        "SmolLM2/ --data chats.jsonl --lora -o tuned/"})
       ->add_option("-o,--output", arguments.output,
                    "Where to write the trained model: a file, or a folder")
       ->required();
-  add("eval", "Print the loss and accuracy on labelled data", evaluate,
+  add("eval", "Print the loss and the task's metrics on labelled data", evaluate,
       {Topic::Loading, Topic::Reading, Topic::BatchSize, Topic::Loss},
       {"model.onnx --data test.npz --json"});
   CLI::App* running =
@@ -164,9 +165,13 @@ int run_program(int argc, char** argv) {
   running->add_option("-o,--output", arguments.output, "The .npz file to write")->required();
   running->add_option("--outputs", arguments.tensors,
                       "Any tensors, by name. By default, the model's outputs");
-  add("predict", "Print a text model's answer for each text", predict,
-      {Topic::Loading, Topic::Reading}, {"tuned/ --data new.csv -o labels.csv"})
-      ->add_option("-o,--output", arguments.output, "A .jsonl, .json, .csv or .tsv file to write");
+  add("predict", "Print a model's answer for each image, row or text", predict,
+      {Topic::Loading, Topic::Reading, Topic::Predicting},
+      {"tuned.onnx --data new/cat.jpg", "tuned.onnx --data new.csv -o labels.csv",
+       "detector.onnx --data photos -o drawn/"})
+      ->add_option("-o,--output", arguments.output,
+                   "A .jsonl, .json, .csv or .tsv file to write, or a folder or an image to draw "
+                   "the answers in");
   CLI::App* generating =
       add("generate", "Print a language model's reply", generate,
           {Topic::Loading, Topic::Generating}, {"tuned/ --prompt 'Who are you?'"});

@@ -36,7 +36,9 @@ void predict(const Arguments& arguments) {
     keep_off_inputs(arguments, model, arguments.output);
     check_predictions_path(arguments.output);
   }
-  const std::vector<Prediction> rows = model.predict(arguments.dataset);
+  PredictOptions options = arguments.predict;
+  options.on_note = [](const std::string& note) { fmt::print(stderr, "{}\n", printable(note)); };
+  const std::vector<Prediction> rows = model.predict(arguments.dataset, options);
   if (!arguments.output.empty()) write_predictions(arguments.output, rows);
   if (!arguments.output.empty() && !arguments.json) return;
   for (const Prediction& row : rows) {

@@ -1,11 +1,13 @@
 // The commands `train`, `eval` and `run`.
 #include "commands.hpp"
+#include "core/batch_axis.hpp"
 #include "core/fail.hpp"
 #include "core/interrupt.hpp"
 #include "core/platform/files.hpp"
 #include "core/shape.hpp"
 #include "core/text.hpp"
 #include "json.hpp"
+#include "train/defaults/heads.hpp"
 
 namespace onnxgrad::cli {
 namespace {
@@ -62,10 +64,7 @@ std::filesystem::path rescue_path(std::filesystem::path output) {
   return output += ".checkpoint.safetensors";
 }
 
-void announce(const FitOptions& options, int64_t new_classes) {
-  if (new_classes > 0)
-    say("the model has a new last layer, for the data's {}\n",
-        new_classes > 1 ? fmt::format("{} classes", new_classes) : "quantity");
+void announce(const FitOptions& options) {
   const std::filesystem::path& path =
       options.checkpoint.empty() ? options.rescue : options.checkpoint;
   if (std::error_code ignored; options.resume) {
@@ -106,11 +105,9 @@ Tensor stacked(const std::string& name, const std::vector<Tensor>& parts) {
 
 Tensors run_in_batches(const Arguments& arguments, Model& model) {
   // `run` follows the file exactly, and so uses any batch size that the file fixes.
-  const auto& shape = model.inputs().empty() ? std::nullopt : model.inputs()[0].shape;
-  const auto* fixed = shape && !shape->empty() ? std::get_if<int64_t>(shape->data()) : nullptr;
   std::map<std::string, std::vector<Tensor>> parts;
-  for (const NextBatch next = model.read(
-           arguments.dataset, fixed != nullptr ? *fixed : arguments.fit.batch_size.value_or(64));
+  for (const NextBatch next =
+           model.read(arguments.dataset, fixed_batch_size(model.inputs()).value_or(64));
        const std::optional<Tensors> batch = next();) {
     arguments.fit.between_steps();
     for (const auto& [name, part] : model.run(*batch, arguments.tensors))
@@ -133,7 +130,7 @@ void keep_off_inputs(const Arguments& arguments, const Model& model, const std::
   }
 }
 
-Model load_for_training(const Arguments& arguments, const Loss& loss, int64_t* new_classes) {
+Model load_for_training(const Arguments& arguments, const Loss& loss) {
   Model model = load(arguments.model, arguments.load);
   for (const auto& [kept, copy] : arguments.ties) model.tie(kept, copy);
   const uint64_t seed = arguments.trainer.seed;
@@ -145,10 +142,8 @@ Model load_for_training(const Arguments& arguments, const Loss& loss, int64_t* n
                               arguments.groups.empty();
   if (arguments.classes) {
     model.replace_head(*arguments.classes, seed);
-  } else if (!is_left_to_fit && (loss.name == "auto" || loss.name == "cross_entropy") &&
-             loss.options.text("output").empty() && loss.options.text("labels") == "labels") {
-    const int64_t classes = model.fit_head(arguments.dataset, seed);
-    if (new_classes != nullptr) *new_classes = classes;
+  } else if (!is_left_to_fit && may_get_head(loss) && loss.options.text("labels") == "labels") {
+    model.fit_head(arguments.dataset, seed);
   }
   return model;
 }
@@ -171,13 +166,12 @@ void train(const Arguments& arguments) {
     if (is_same_file(path, arguments.output) || is_same_file(path, arguments.model))
       fail("{}: the {} needs a file of its own", path.string(), what);
   }
-  int64_t classes = 0;
-  Trainer trainer(load_for_training(arguments, chosen.loss, &classes), chosen);
+  Trainer trainer(load_for_training(arguments, chosen.loss), chosen);
   const bool leads = trainer.rank() == 0;
   trainer.check_export(arguments.output);
   // A folder may be written inside others that are not there yet, but the rescue file needs them.
   if (std::error_code ignored; leads) create_directories(options.rescue.parent_path(), ignored);
-  if (leads && !arguments.quiet) announce(options, classes);
+  if (leads && !arguments.quiet) announce(options);
   const std::function<void()> report = loss_reporter(arguments, trainer);
   options.between_steps = [&, said = !leads || arguments.quiet]() mutable {
     report();

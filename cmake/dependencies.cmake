@@ -74,7 +74,7 @@ else()
   target_include_directories(utf8proc SYSTEM PUBLIC ${utf8proc_SOURCE_DIR})
 endif()
 
-# The libraries for archives, images and regular expressions must come from the system.
+# The libraries for archives, images, regular expressions and YAML must come from the system.
 foreach(package ZLIB JPEG PNG TIFF)
   find_package(${package} QUIET)
   if(NOT ${package}_FOUND)
@@ -96,6 +96,7 @@ onnxgrad_require(zip zip.h)
 onnxgrad_require(webp webp/decode.h)
 onnxgrad_require(stb stb/stb_image.h)
 onnxgrad_require(onig oniguruma.h)
+onnxgrad_require(yaml yaml.h)
 
 if(NOT CMAKE_CROSSCOMPILING)
   find_package(MPI 3 QUIET COMPONENTS C)

@@ -17,9 +17,8 @@ using NextBatch = std::function<std::optional<Tensors>()>;
 /// Starts a pass. It is called once for each epoch.
 using Batches = std::function<NextBatch()>;
 
-/// An .npz, .safetensors, CSV or text file, or a folder with one subfolder of images for each
-/// class, and how to read it. What is left open comes from the model, which remembers how it was
-/// trained.
+/// A file of arrays, a table, texts or images, and how to read it. What is left open comes from the
+/// model, which remembers how it was trained.
 struct Dataset {
   std::filesystem::path path;
 
@@ -30,23 +29,34 @@ struct Dataset {
   bool flip = false, crop = false;
   std::vector<std::string> text{};
   std::optional<int64_t> max_length{};
+  std::optional<int64_t> window{};
+  /// A table in memory, as CSV with a header and decimal points. `path` then only names it.
+  std::shared_ptr<const std::string> table{};
 
   template <class Schema>
   void describe(Schema& schema) {
     schema.topic(OptionTopic::Reading);
     schema.add("path", path,
-               "A file of arrays, a table, a file of texts, or a folder with a subfolder of images "
-               "for each class.",
+               "A file of arrays, a table, a file of texts, or images with their classes, masks or "
+               "boxes.",
                {.key = "-", .is_positional = true, .is_required = true});
     schema.add("label", label,
-               "CSV and text: the columns or keys that hold the labels. By default, the one called "
-               "label or labels.");
-    schema.add("ignore", ignore, "CSV: columns to leave out.");
+               "CSV and text: the columns or keys that hold the labels. By default, those that the "
+               "model was trained on, or the one called "
+               "label, labels or target.");
+    schema.add("ignore", ignore,
+               "CSV: columns to leave out. Masks: values or colours, such as #e0e0c0, that count "
+               "for nothing.");
     schema.add("separator", separator, "CSV: such as ';' or tab. By default, the file shows it.");
     schema.add("decimal", decimal, "CSV: the decimal mark. By default, the file shows it.");
     schema.add(
+        "window", window,
+        "A series in time: the steps of a sample, if the model leaves that open. By default, 32.",
+        {.least = 1});
+    schema.add(
         "image_size", image_size,
-        "Images: height and width, or one number, if the model leaves them open. By default, 224.");
+        "Images: height and width, or one number, if the model leaves them open. By default, as "
+        "its config asks, or else 224, or for masks and boxes as suits the images.");
     schema.add("mean", mean,
                "Images: pixels from 0 to 1 become (pixel - mean) / std. One number, or one for "
                "each channel. By default, what the model expects.");
@@ -75,7 +85,7 @@ Tensors read_arrays(const std::filesystem::path& path, const std::vector<std::st
 /// NumPy has no bfloat16 or 8-bit floats, so those are written as float32.
 void write_npz(const std::filesystem::path& path, const Tensors& arrays);
 
-/// Whether `path` is for `read_arrays`: it is neither a folder nor a CSV file.
+/// Whether `path` is for `read_arrays`: it is no folder, table, text or image.
 bool holds_arrays(const std::filesystem::path& path);
 
 }  // namespace onnxgrad

@@ -58,10 +58,54 @@ struct BinaryCrossEntropy {
   std::string output{};
   /// The labels' key in a batch or a file of arrays.
   std::string labels = "labels";
+  /// A weight for each class.
+  std::vector<double> weight{};
 
   operator Loss() const {  // NOLINT(google-explicit-constructor)
     return {"binary_cross_entropy",
-            {{"output", option_value(output)}, {"labels", option_value(labels)}}};
+            {{"output", option_value(output)},
+             {"labels", option_value(labels)},
+             {"weight", option_value(weight)}}};
+  }
+};
+
+/// Cross-entropy at each pixel, once the logits are resized to the labels. One logit stands for two
+/// classes.
+struct Segmentation {
+  /// The tensor that the loss reads. By default, the first float output.
+  std::string output{};
+  /// The labels' key in a batch or a file of arrays.
+  std::string labels = "labels";
+  /// A label to skip.
+  int64_t ignore_index = -100;
+  /// How much of each label is spread over all classes.
+  double label_smoothing = 0.0;
+  /// A weight for each class.
+  std::vector<double> weight{};
+  /// The weight of the Dice loss that is added, in which each class counts alike.
+  double dice = 1.0;
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"segmentation",
+            {{"output", option_value(output)},
+             {"labels", option_value(labels)},
+             {"ignore_index", option_value(ignore_index)},
+             {"label_smoothing", option_value(label_smoothing)},
+             {"weight", option_value(weight)},
+             {"dice", option_value(dice)}}};
+  }
+};
+
+/// Assigns the labels' boxes to a detector's anchors or queries, and adds up their class and box
+/// losses.
+struct Detection {
+  /// The tensor that the loss reads. By default, the first float output.
+  std::string output{};
+  /// The labels' key in a batch or a file of arrays.
+  std::string labels = "labels";
+
+  operator Loss() const {  // NOLINT(google-explicit-constructor)
+    return {"detection", {{"output", option_value(output)}, {"labels", option_value(labels)}}};
   }
 };
 

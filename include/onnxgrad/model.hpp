@@ -28,9 +28,9 @@ struct LoadOptions {
                "Let a GPU round the float32 operands of matmuls and convolutions to 11 bits.");
     schema.add("class_names", class_names, "The class of each output, where the file does not say.",
                {.takes_commas = true});
-    schema.add("task", task, "What a text model is to do, where its data would mislead.",
+    schema.add("task", task, "What the model is to do, where it or its data would mislead.",
                {.choices = {"auto", "language-model", "seq2seq", "embedding", "classification",
-                            "multi-label", "regression"}});
+                            "multi-label", "regression", "segmentation", "detection"}});
   }
 };
 
@@ -118,9 +118,11 @@ class Model {
   /// A language model's reply. A text is a user's turn if there is a chat template.
   std::string generate(std::string_view prompt, const GenerateOptions& options = {});
   std::string generate(const std::vector<Message>& messages, const GenerateOptions& options = {});
-  /// One for each row of a file of texts, or for each text, in order.
-  std::vector<Prediction> predict(const Dataset& data);
-  std::vector<Prediction> predict_texts(const std::vector<std::string>& texts);
+  /// One for each sample, in order. The data needs no labels, and may also be one image or a plain
+  /// folder of them.
+  std::vector<Prediction> predict(const Data& data, const PredictOptions& options = {});
+  std::vector<Prediction> predict_texts(const std::vector<std::string>& texts,
+                                        const PredictOptions& options = {});
 
   /// Writes the same graph, with the current weights. `path` is a folder if it ends in a slash, or
   /// if the model came from one and it does not end in ".onnx".

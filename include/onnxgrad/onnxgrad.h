@@ -155,9 +155,9 @@ typedef int (*onnxgrad_on_text)(const char* piece, size_t size, void* context);
 onnxgrad_error* onnxgrad_model_generate(onnxgrad_model* model, const char* prompt,
                                         const onnxgrad_options* options, onnxgrad_on_text on_text,
                                         void* context, onnxgrad_bytes** reply);
-/* A line of JSON for each row of a file of texts. */
+/* A line of JSON for each sample. `options` takes "threshold", and may be NULL. */
 onnxgrad_error* onnxgrad_model_predict(onnxgrad_model* model, const onnxgrad_data* data,
-                                       onnxgrad_bytes** lines);
+                                       const onnxgrad_options* options, onnxgrad_bytes** lines);
 void onnxgrad_model_release(onnxgrad_model* model);
 
 /* ---- Trainers */

@@ -67,6 +67,7 @@ enum class OptionTopic : uint8_t {
   Precision,
   Replicas,
   Generating,
+  Predicting,
 };
 
 /// What an option's type does not say.

@@ -50,6 +50,8 @@ struct TrainerOptions {
   bool shard_optimizer = false;
   /// Keeps the given AdamW's other options, but chooses its learning rate automatically.
   bool choose_lr = false;
+  /// With `choose_lr`, also its weight decay.
+  bool choose_weight_decay = false;
 
   template <class Schema>
   void describe(Schema& schema) {
@@ -84,7 +86,7 @@ using Metrics = std::map<std::string, double>;
 
 /// `describe` says what the members without a comment mean.
 struct FitOptions {
-  int64_t epochs = 1;
+  std::optional<int64_t> epochs{};
   std::optional<int64_t> batch_size{};
   /// Is evaluated after each epoch.
   std::optional<Data> validation{};
@@ -111,6 +113,8 @@ struct FitOptions {
   /// Is called with the final weights in place. If it throws, the run is saved as one that ended
   /// early.
   std::function<void()> on_end{};
+  /// `validation_share` is taken from the end of the data, as it always is for a series in time.
+  bool validates_on_end = false;
 
   template <class Schema>
   void describe(Schema& schema) {
@@ -118,7 +122,10 @@ struct FitOptions {
     schema.add("batch_size", batch_size,
                "The samples in a batch. By default, up to 64, as suits the data.", {.least = 1});
     schema.topic(OptionTopic::Fitting);
-    schema.add("epochs", epochs, "The passes over the data.", {.least = 0});
+    schema.add(
+        "epochs", epochs,
+        "The passes over the data. By default 1, or at the chosen rates up to 30 for a table.",
+        {.least = 0});
     schema.add("patience", patience,
                "Stop after this many epochs without a lower loss, and end with the best.",
                {.least = 1});
@@ -166,11 +173,13 @@ class Trainer {
   /// The gradients that `step` would use. Nothing changes.
   Tensors gradients(const Tensors& batch, const Tensors& output_gradients = {});
 
-  /// For each epoch: "epoch", "loss", and with validation "val_loss" and perhaps "val_accuracy".
-  /// Under a loss scale, also "loss_scale" and "skipped_steps", and "nonfinite_steps" if there were
-  /// any. It first gives the model the head that the data needs, as `Model::fit_head` does.
+  /// For each epoch: "epoch", "loss", and with validation what `evaluate` gives, as "val_loss" and
+  /// so on. Under a loss scale, also "loss_scale" and "skipped_steps", and "nonfinite_steps" if
+  /// there were any. It first gives the model the head that the data needs, as `Model::fit_head`
+  /// does.
   std::vector<Metrics> fit(const Data& data, const FitOptions& options = {});
-  /// "loss", and "accuracy" if there are classes, with the model in inference form.
+  /// "loss", "accuracy" if there are classes, and the task's own metrics, with the model in
+  /// inference form.
   Metrics evaluate(const Data& data, std::optional<int64_t> batch_size = {},
                    const std::function<void()>& between_steps = {});
 

@@ -21,6 +21,7 @@ struct ValueInfo {
   /// Among Tensors, the elements of a sequence are "name[0]", "name[1]" and so on. An empty
   /// sequence or optional has no entry.
   bool is_sequence = false, is_optional = false;
+  bool is_text = false;  // It holds strings, which only a table can give it.
 };
 
 /// Such as "float32 [batch, 3, ?]".

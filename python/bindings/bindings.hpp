@@ -28,6 +28,9 @@ void bind_options(nb::module_& module);
 void bind_trainer(nb::module_& module);
 
 Model load_any(nb::handle source, const LoadOptions& options);
+/// For pickle, and so for copy and deepcopy.
+nb::tuple to_state(const Model& model);
+Model from_state(const nb::tuple& state);
 
 // Types as signatures spell them.
 inline const std::string kPathType = "str | os.PathLike[str]";
@@ -35,7 +38,7 @@ inline const std::string kBatchType = "Mapping[str, ArrayLike | SupportsDLPack]"
 inline const std::string kArraysType = "dict[str, NDArray[Any]]";
 inline const std::string kFileType = kPathType + " | Dataset";
 inline const std::string kDataType =
-    kBatchType + " | " + kFileType + " | Iterable[" + kBatchType + "]";
+    kBatchType + " | " + kFileType + " | tuple[Any, ...] | ArrayLike | Iterable[Any]";
 inline const std::string kModelType = kPathType + " | bytes | SupportsSerialize";
 
 /// One argument of a function, as `help` and the stub show it.
@@ -91,6 +94,8 @@ LoRA to_lora(nb::handle object);
 /// A Dataset, or a path.
 Dataset to_dataset(nb::handle object);
 bool is_dataset(nb::handle object);
+/// Any data. The result is used without the GIL, and the caller keeps `data` alive.
+Data to_data(nb::handle data, const Model& model);
 
 /// Shares the array's memory, and keeps it alive.
 Tensor to_tensor(nb::handle array, const std::string& name);

@@ -5,6 +5,7 @@
 #include "bindings.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "train/model_copy.hpp"
 
 namespace onnxgrad::python {
 namespace {
@@ -36,7 +37,10 @@ struct Weights {
   nb::object get(nb::handle key) const {
     require(key);
     const auto name = nb::cast<std::string>(key);
-    return to_array(without_gil([&] { return model.get(name); }));
+    // Writing into a copy would change nothing, so it raises.
+    nb::object array = to_array(without_gil([&] { return model.get(name); }));
+    array.attr("setflags")("write"_a = false);
+    return array;
   }
 
   void update(nb::handle values) {
@@ -48,7 +52,7 @@ struct Weights {
 
 void bind_weights(nb::module_& module) {
   nb::class_<Weights> type(module, "Weights",
-                           "A model's weights by name. Reading one gives a copy.");
+                           "A model's weights by name. Reading one gives a read-only copy.");
   const Parameter name{"name", "str", "The weight's name."};
   define(
       type, "__len__", [](const Weights& self) { return self.names().size(); },
@@ -56,7 +60,7 @@ void bind_weights(nb::module_& module) {
   define(
       type, "__iter__", [](const Weights& self) { return nb::iter(nb::cast(self.names())); },
       "Their names.", {}, "Iterator[str]");
-  define(type, "__getitem__", &Weights::get, "A copy, in the file's shape.", {name},
+  define(type, "__getitem__", &Weights::get, "A read-only copy, in the file's shape.", {name},
          "NDArray[Any]");
   define(
       type, "__setitem__",
@@ -181,6 +185,21 @@ std::string shown(const std::vector<ValueInfo>& all) {
 
 }  // namespace
 
+nb::tuple to_state(const Model& model) {
+  const ModelCopy copy = without_gil([&] { return copy_of(model); });
+  return nb::make_tuple(nb::bytes(copy.graph.data(), copy.graph.size()),
+                        nb::bytes(copy.settings.data(), copy.settings.size()));
+}
+
+Model from_state(const nb::tuple& state) {
+  const auto part = [&](size_t index) {
+    const auto bytes = nb::cast<nb::bytes>(state[index]);
+    return std::string(bytes.c_str(), bytes.size());
+  };
+  const ModelCopy copy{part(0), part(1)};
+  return without_gil([&] { return model_from(copy); });
+}
+
 Model load_any(nb::handle source, const LoadOptions& options) {
   if (is_path(source)) {
     const std::filesystem::path path = to_path(source);
@@ -296,6 +315,9 @@ void bind_model(nb::module_& module) {
         return nb::bytes(bytes.data(), bytes.size());
       },
       "What `save` would write.", {}, "bytes");
+  type.def("__getstate__", to_state).def("__setstate__", [](Model& self, const nb::tuple& state) {
+    new (&self) Model(from_state(state));
+  });
   bind_text(module, type);
   type.def("__repr__", [](const Model& self) {
     return fmt::format("<Model {} -> {}, with {} parameter tensors>", shown(self.inputs()),

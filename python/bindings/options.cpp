@@ -146,6 +146,10 @@ void define_graph_loss(nb::module_& module) {
         "Its inputs are the trained model's tensors of the same names, and else the batch's "
         "arrays."}},
       "None", "model"_a.none());
+  type.def("__getstate__", [](const LossGraph& self) { return to_state(self.model); })
+      .def("__setstate__", [](LossGraph& self, const nb::tuple& state) {
+        new (&self) LossGraph{from_state(state)};
+      });
   type.def("__repr__",
            [](const LossGraph& self) { return nb::str("Graph({!r})").format(self.model); });
 }

@@ -1,4 +1,6 @@
-// Tokenizer, and a Model's methods for text. Chats cross over as JSON.
+// Tokenizer, and a Model's `generate` and `predict`. Chats cross over as JSON.
+#include "core/text.hpp"
+
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.hpp"
@@ -50,22 +52,57 @@ std::string generate(Model& self, nb::handle prompt, nb::handle on_text,
   return without_gil([&] { return self.generate(messages, options); });
 }
 
-nb::list predict(Model& self, nb::handle data) {
+nb::object to_object(const PredictedValue& value) {
+  return std::visit(
+      []<class T>(const T& own) -> nb::object {
+        if constexpr (std::is_same_v<T, Mask>) {
+          return to_array(Tensor::from({own.height, own.width}, own.pixels()));
+        } else if constexpr (std::is_same_v<T, std::vector<Box>>) {
+          nb::list all;
+          for (const Box& box : own) {
+            nb::dict entry;
+            entry["label"] = box.label;
+            entry["score"] = box.score;
+            entry["box"] = std::vector{box.left, box.top, box.right, box.bottom};
+            all.append(entry);
+          }
+          return all;
+        } else if constexpr (std::is_same_v<T, std::string>) {
+          // A file's name need not be UTF-8.
+          return nb::steal(PyUnicode_DecodeUTF8(own.data(), std::ssize(own), "surrogateescape"));
+        } else {
+          return nb::cast(own);
+        }
+      },
+      value);
+}
+
+nb::list predict(Model& self, nb::handle given, const nb::kwargs& keywords) {
+  PredictOptions options{
+      .on_note = [](const std::string& note) { fmt::print(stderr, "{}\n", printable(note)); }};
+  set_keywords(fields_of(options), keywords, "predict");
+  const bool takes_texts = std::ranges::count(self.inputs(), "input_ids", &ValueInfo::name) != 0;
+  // An iterator shows what it holds only once it is read.
+  nb::object data =
+      PyIter_Check(given.ptr()) != 0 && takes_texts ? nb::list(given) : nb::borrow(given);
+  const bool is_list = nb::isinstance<nb::list>(data) || nb::isinstance<nb::tuple>(data);
   std::vector<Prediction> rows;
-  if (is_path(data) || is_dataset(data)) {
-    const Dataset dataset = to_dataset(data);
-    rows = without_gil([&] { return self.predict(dataset); });
-  } else {
-    if (!nb::hasattr(data, "__iter__") || nb::hasattr(data, "keys"))
-      fail("predict takes a file or a list of texts, but this is of type {}", kind_of(data));
+  if (is_list && takes_texts && (nb::len(data) == 0 || !nb::hasattr(data[0], "keys"))) {
     std::vector<std::string> texts;
     for (const nb::handle text : data) texts.push_back(to_text(text, "each text"));
-    rows = without_gil([&] { return self.predict_texts(texts); });
+    rows = without_gil([&] { return self.predict_texts(texts, options); });
+  } else {
+    // A list of paths or of rows of numbers is one column or one array, and no list of batches.
+    if (nb::isinstance<nb::list>(data) && nb::len(data) > 0 &&
+        (is_path(data[0]) || nb::isinstance<nb::list>(data[0])))
+      data = nb::make_tuple(data);
+    const Data source = to_data(data, self);
+    rows = without_gil([&] { return self.predict(source, options); });
   }
   nb::list all;
   for (const Prediction& row : rows) {
     nb::dict entry;
-    for (const auto& [name, value] : row) entry[name.c_str()] = nb::cast(value);
+    for (const auto& [name, value] : row) entry[name.c_str()] = to_object(value);
     all.append(entry);
   }
   return all;
@@ -126,10 +163,12 @@ void bind_text(nb::module_& module, nb::class_<Model>& model) {
                "Gets each piece of the reply as it is made.", "None"}}),
          "str", "prompt"_a.none(), nb::kw_only(), "on_text"_a = nb::none(), "keywords"_a);
   define(model, "predict", predict,
-         "For each text, in order: \"input\", and then \"label\" and \"score\", or \"value\", or "
-         "\"embedding\".",
-         {{"data", kFileType + " | Iterable[str]", "A file of texts, or the texts themselves."}},
-         "list[dict[str, Any]]", "data"_a.none());
+         "For each sample, in order: \"input\", and then \"label\" and \"score\", or one of "
+         "\"value\", \"embedding\", \"boxes\" and \"mask\".",
+         with_keywords<PredictOptions>({{"data", kDataType,
+                                         "What `fit` takes, with or without labels. Also one "
+                                         "image, a folder of them, or a list of paths or texts."}}),
+         "list[dict[str, Any]]", "data"_a.none(), "keywords"_a);
 }
 
 }  // namespace onnxgrad::python

@@ -4,6 +4,7 @@
 
 #include "bindings.hpp"
 #include "core/fail.hpp"
+#include "options/settings.hpp"
 
 namespace onnxgrad::python {
 namespace {
@@ -18,32 +19,6 @@ void construct_trainer(Trainer* self, nb::handle model, nb::handle loss, nb::han
   set_keywords(fields_of(options), keywords, "Trainer");
   const auto handle = nb::cast<Model>(model);
   without_gil([&] { new (self) Trainer(handle, options); });
-}
-
-/// The result is used without the GIL. The caller keeps `data` alive.
-Data to_data(nb::handle data) {
-  if (is_path(data) || is_dataset(data)) return to_dataset(data);
-  if (nb::hasattr(data, "keys")) return to_tensors(data, "the data", true);
-  if (!nb::isinstance<nb::iterable>(data)) {
-    fail(
-        "data must be a mapping of arrays, a path, a Dataset or an iterable of batches, but is of "
-        "type {}",
-        kind_of(data));
-  }
-  return Batches([data]() -> NextBatch {
-    const nb::gil_scoped_acquire held;
-    const std::shared_ptr<PyObject> iterator(nb::iter(data).release().ptr(), [](PyObject* object) {
-      const nb::gil_scoped_acquire again;
-      Py_DECREF(object);
-    });
-    return [iterator]() -> std::optional<Tensors> {
-      const nb::gil_scoped_acquire again;
-      const nb::object batch = nb::steal(PyIter_Next(iterator.get()));
-      if (PyErr_Occurred() != nullptr) throw nb::python_error();
-      if (!batch.is_valid()) return std::nullopt;
-      return to_tensors(batch, "a batch", true);
-    };
-  });
 }
 
 /// While it lives, a SIGTERM that nothing else handles raises SystemExit, so that `fit` can save.
@@ -91,8 +66,10 @@ nb::list fit(Trainer& trainer, nb::handle data, nb::handle validation, nb::handl
   set_keywords(fields_of(options), keywords, "fit");
   if (nb::isinstance<nb::float_>(validation)) {
     options.validation_share = nb::cast<double>(validation);
+  } else if (is_path(validation)) {
+    settings::set_validation(options, to_path(validation).string());
   } else if (!validation.is_none()) {
-    options.validation = is_path(validation) ? Data(to_path(validation)) : to_data(validation);
+    options.validation = to_data(validation, trainer.model());
   }
   if (!on_epoch.is_none()) {
     if (PyCallable_Check(on_epoch.ptr()) == 0)
@@ -102,7 +79,7 @@ nb::list fit(Trainer& trainer, nb::handle data, nb::handle validation, nb::handl
       on_epoch(to_python(metrics));
     };
   }
-  const Data source = to_data(data);
+  const Data source = to_data(data, trainer.model());
   if (std::holds_alternative<Batches>(source)) {
     const Py_ssize_t count = PyObject_Size(data.ptr());
     count >= 0 ? void(options.batches = count) : PyErr_Clear();
@@ -115,7 +92,7 @@ nb::list fit(Trainer& trainer, nb::handle data, nb::handle validation, nb::handl
 }
 
 nb::dict evaluate(Trainer& trainer, nb::handle data, std::optional<int64_t> batch_size) {
-  const Data source = to_data(data);
+  const Data source = to_data(data, trainer.model());
   return to_python(
       without_gil([&] { return trainer.evaluate(source, batch_size, raise_signals); }));
 }
@@ -184,20 +161,22 @@ void bind_trainer(nb::module_& module) {
       },
       "The gradients that `step` would use. Nothing changes.", batch, kArraysType, "batch"_a.none(),
       nb::kw_only(), "output_gradients"_a = nb::none());
-  const Parameter data{
-      "data", kDataType,
-      "Whole arrays, a path, a Dataset, or an iterable of batches, which alone is not shuffled."};
+  const Parameter data{"data", kDataType,
+                       "Whole arrays by name, (X, y), a DataFrame, a path, a Dataset, or an "
+                       "iterable of batches, which alone is not shuffled. A batch is arrays by "
+                       "name, or a tuple of the inputs and the labels."};
   define(type, "fit", fit, "Trains for some epochs. Returns one dict of metrics for each.",
-         with_keywords<FitOptions>(
-             {data,
-              {"validation", kDataType + " | float | None",
-               "Data to evaluate on after each epoch, or a fraction to hold out.", "None"},
-              {"on_epoch", "Callable[[dict[str, float]], object] | None",
-               "Gets each epoch's metrics.", "None"}}),
+         with_keywords<FitOptions>({data,
+                                    {"validation", kDataType + " | float | None",
+                                     "Data to evaluate on after each epoch, or a fraction to hold "
+                                     "out, which \"last:0.1\" takes from the end.",
+                                     "None"},
+                                    {"on_epoch", "Callable[[dict[str, float]], object] | None",
+                                     "Gets each epoch's metrics.", "None"}}),
          "list[dict[str, float]]", "data"_a.none(), nb::kw_only(), "validation"_a = nb::none(),
          "on_epoch"_a = nb::none(), "keywords"_a);
   define(type, "evaluate", evaluate,
-         "The loss, and the accuracy if there are classes, with the model in inference form.",
+         "The loss and the task's metrics, with the model in inference form.",
          {data, {"batch_size", "int | None", "By default, it suits the data.", "None"}},
          "dict[str, float]", "data"_a.none(), nb::kw_only(), "batch_size"_a = nb::none());
   define(type, "export", on_path<&Trainer::export_model>,

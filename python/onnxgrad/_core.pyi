@@ -32,6 +32,7 @@ __all__ = [
     "Cosine",
     "CrossEntropy",
     "Dataset",
+    "Detection",
     "Error",
     "Graph",
     "Huber",
@@ -46,6 +47,7 @@ __all__ = [
     "RMSprop",
     "Ranking",
     "Schedule",
+    "Segmentation",
     "Step",
     "Symbol",
     "Tokenizer",
@@ -83,7 +85,7 @@ def instruction_set() -> str:
     """The instruction set that kernels use, such as avx2."""
 
 class Weights(Mapping[str, NDArray[Any]]):
-    """A model's weights by name. Reading one gives a copy."""
+    """A model's weights by name. Reading one gives a read-only copy."""
     def __len__(self) -> int:
         """How many there are."""
 
@@ -91,7 +93,7 @@ class Weights(Mapping[str, NDArray[Any]]):
         """Their names."""
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        """A copy, in the file's shape.
+        """A read-only copy, in the file's shape.
 
         Args:
             name: The weight's name.
@@ -236,6 +238,8 @@ class Model:
     def to_bytes(self) -> bytes:
         """What `save` would write."""
 
+    def __getstate__(self) -> tuple: ...
+    def __setstate__(self, arg: tuple, /) -> None: ...
     @property
     def tokenizer(self) -> Tokenizer:
         """From the files beside the model."""
@@ -267,13 +271,25 @@ class Model:
         """
 
     def predict(
-        self, data: str | os.PathLike[str] | Dataset | Iterable[str]
+        self,
+        data: Mapping[str, ArrayLike | SupportsDLPack]
+        | str
+        | os.PathLike[str]
+        | Dataset
+        | tuple[Any, ...]
+        | ArrayLike
+        | Iterable[Any],
+        *,
+        threshold: float | None = None,
     ) -> list[dict[str, Any]]:
-        """For each text, in order: "input", and then "label" and "score", or "value", or
-        "embedding".
+        """For each sample, in order: "input", and then "label" and "score", or one of "value",
+        "embedding", "boxes" and "mask".
 
         Args:
-            data: A file of texts, or the texts themselves.
+            data: What `fit` takes, with or without labels. Also one image, a folder of
+                them, or a list of paths or texts.
+            threshold: The least score of a box, or of one of several labels. By default,
+                0.5, or 0.25 for YOLO's boxes. It must be from 0 to 1.
         """
 
 class Tokenizer:
@@ -342,9 +358,9 @@ def load(
         tf32: Let a GPU round the float32 operands of matmuls and convolutions to 11
             bits.
         class_names: The class of each output, where the file does not say.
-        task: What a text model is to do, where its data would mislead. One of "auto",
-            "language-model", "seq2seq", "embedding", "classification", "multi-label",
-            "regression".
+        task: What the model is to do, where it or its data would mislead. One of
+            "auto", "language-model", "seq2seq", "embedding", "classification", "multi-
+            label", "regression", "segmentation" and 1 more.
     """
 
 class Symbol:
@@ -751,6 +767,44 @@ class BinaryCrossEntropy(Loss):
     Args:
         output: The tensor that the loss reads. By default, the first float output.
         labels: The labels' key in a batch or a file of arrays.
+        weight: A weight for each class.
+    """
+
+    output: str | None = field(default=None, kw_only=True)
+    labels: str = field(default="labels", kw_only=True)
+    weight: ArrayLike | None = field(default=None, kw_only=True)
+
+@dataclass(frozen=True)
+class Segmentation(Loss):
+    """Cross-entropy at each pixel, once the logits are resized to the labels. One logit
+    stands for two classes.
+
+    Args:
+        output: The tensor that the loss reads. By default, the first float output.
+        labels: The labels' key in a batch or a file of arrays.
+        ignore_index: A label to skip.
+        label_smoothing: How much of each label is spread over all classes. It must be
+            from 0 to 1.
+        weight: A weight for each class.
+        dice: The weight of the Dice loss that is added, in which each class counts
+            alike. It must be at least 0.
+    """
+
+    output: str | None = field(default=None, kw_only=True)
+    labels: str = field(default="labels", kw_only=True)
+    ignore_index: int = field(default=-100, kw_only=True)
+    label_smoothing: float = field(default=0.0, kw_only=True)
+    weight: ArrayLike | None = field(default=None, kw_only=True)
+    dice: float = field(default=1.0, kw_only=True)
+
+@dataclass(frozen=True)
+class Detection(Loss):
+    """Assigns the labels' boxes to a detector's anchors or queries, and adds up their
+    class and box losses.
+
+    Args:
+        output: The tensor that the loss reads. By default, the first float output.
+        labels: The labels' key in a batch or a file of arrays.
     """
 
     output: str | None = field(default=None, kw_only=True)
@@ -850,20 +904,27 @@ class Graph:
                 the batch's arrays.
         """
 
+    def __getstate__(self) -> tuple: ...
+    def __setstate__(self, arg: tuple, /) -> None: ...
+
 @dataclass(frozen=True)
 class Dataset:
     """A file or a folder of images, and how to read it.
 
     Args:
-        path: A file of arrays, a table, a file of texts, or a folder with a subfolder
-            of images for each class.
-        label: CSV and text: the columns or keys that hold the labels. By default, the
-            one called label or labels.
-        ignore: CSV: columns to leave out.
+        path: A file of arrays, a table, a file of texts, or images with their classes,
+            masks or boxes.
+        label: CSV and text: the columns or keys that hold the labels. By default, those
+            that the model was trained on, or the one called label, labels or target.
+        ignore: CSV: columns to leave out. Masks: values or colours, such as #e0e0c0,
+            that count for nothing.
         separator: CSV: such as ';' or tab. By default, the file shows it.
         decimal: CSV: the decimal mark. By default, the file shows it.
+        window: A series in time: the steps of a sample, if the model leaves that open.
+            By default, 32. It must be at least 1.
         image_size: Images: height and width, or one number, if the model leaves them
-            open. By default, 224.
+            open. By default, as its config asks, or else 224, or for masks and boxes as
+            suits the images.
         mean: Images: pixels from 0 to 1 become (pixel - mean) / std. One number, or one
             for each channel. By default, what the model expects.
         std: Images: the deviation that goes with mean.
@@ -880,6 +941,7 @@ class Dataset:
     ignore: str | Sequence[str] | None = field(default=None, kw_only=True)
     separator: str | None = field(default=None, kw_only=True)
     decimal: str | None = field(default=None, kw_only=True)
+    window: int | None = field(default=None, kw_only=True)
     image_size: int | Sequence[int] | None = field(default=None, kw_only=True)
     mean: ArrayLike | None = field(default=None, kw_only=True)
     std: ArrayLike | None = field(default=None, kw_only=True)
@@ -1006,18 +1068,22 @@ class Trainer:
         | str
         | os.PathLike[str]
         | Dataset
-        | Iterable[Mapping[str, ArrayLike | SupportsDLPack]],
+        | tuple[Any, ...]
+        | ArrayLike
+        | Iterable[Any],
         *,
         validation: Mapping[str, ArrayLike | SupportsDLPack]
         | str
         | os.PathLike[str]
         | Dataset
-        | Iterable[Mapping[str, ArrayLike | SupportsDLPack]]
+        | tuple[Any, ...]
+        | ArrayLike
+        | Iterable[Any]
         | float
         | None = None,
         on_epoch: Callable[[dict[str, float]], object] | None = None,
         batch_size: int | None = None,
-        epochs: int = 1,
+        epochs: int | None = None,
         patience: int | None = None,
         keep_best: bool = False,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -1030,13 +1096,16 @@ class Trainer:
         """Trains for some epochs. Returns one dict of metrics for each.
 
         Args:
-            data: Whole arrays, a path, a Dataset, or an iterable of batches, which alone is
-                not shuffled.
-            validation: Data to evaluate on after each epoch, or a fraction to hold out.
+            data: Whole arrays by name, (X, y), a DataFrame, a path, a Dataset, or an
+                iterable of batches, which alone is not shuffled. A batch is arrays by name,
+                or a tuple of the inputs and the labels.
+            validation: Data to evaluate on after each epoch, or a fraction to hold out,
+                which "last:0.1" takes from the end.
             on_epoch: Gets each epoch's metrics.
             batch_size: The samples in a batch. By default, up to 64, as suits the data. It
                 must be at least 1.
-            epochs: The passes over the data. It must be at least 0.
+            epochs: The passes over the data. By default 1, or at the chosen rates up to 30
+                for a table. It must be at least 0.
             patience: Stop after this many epochs without a lower loss, and end with the
                 best. It must be at least 1.
             keep_best: End with the epoch that had the lowest loss, on the validation data
@@ -1057,15 +1126,18 @@ class Trainer:
         | str
         | os.PathLike[str]
         | Dataset
-        | Iterable[Mapping[str, ArrayLike | SupportsDLPack]],
+        | tuple[Any, ...]
+        | ArrayLike
+        | Iterable[Any],
         *,
         batch_size: int | None = None,
     ) -> dict[str, float]:
-        """The loss, and the accuracy if there are classes, with the model in inference form.
+        """The loss and the task's metrics, with the model in inference form.
 
         Args:
-            data: Whole arrays, a path, a Dataset, or an iterable of batches, which alone is
-                not shuffled.
+            data: Whole arrays by name, (X, y), a DataFrame, a path, a Dataset, or an
+                iterable of batches, which alone is not shuffled. A batch is arrays by name,
+                or a tuple of the inputs and the labels.
             batch_size: By default, it suits the data.
         """
 

@@ -55,12 +55,24 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
-std::string composed(std::string_view text) {
+static std::string mapped(std::string_view text, int options) {
   if (std::ranges::all_of(text, [](uint8_t byte) { return byte < 0x80; })) return std::string(text);
   uint8_t* result = nullptr;
-  const ptrdiff_t size = utf8proc_map(bytes_in(text), std::ssize(text), &result, UTF8PROC_COMPOSE);
+  const ptrdiff_t size = utf8proc_map(bytes_in(text), std::ssize(text), &result,
+                                      static_cast<utf8proc_option_t>(options));
   const std::unique_ptr<void, void (*)(void*)> owner(result, std::free);
   return size < 0 ? std::string(text) : std::string(result, result + size);
+}
+
+std::string composed(std::string_view text) { return mapped(text, UTF8PROC_COMPOSE); }
+
+std::string folded(std::string_view text) {
+  if (text.size() > 1 && text.ends_with('.')) text.remove_suffix(1);
+  return lowercase(mapped(text, UTF8PROC_COMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD));
+}
+
+int64_t text_code(std::string_view text) {
+  return static_cast<int64_t>(std::hash<std::string_view>()(text == "nan" ? "" : text) >> 1);
 }
 
 std::string lowercase(std::string_view text) {

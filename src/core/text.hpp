@@ -1,6 +1,7 @@
 // UTF-8 validation, escaping, normalization and trimming, for text from files or users.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -14,6 +15,12 @@ std::string printable(std::string_view text);
 std::string composed(std::string_view text);
 /// Of ASCII letters, whatever the locale.
 std::string lowercase(std::string_view text);
+/// For comparing names whatever their case or width, in any script, and with or without a final
+/// period.
+std::string folded(std::string_view text);
+/// Tensors hold no strings. Operators that only compare them get this 63-bit hash in their place.
+/// "nan" is how scikit-learn spells a missing one, and so has the code of "".
+int64_t text_code(std::string_view text);
 /// Strips white space from both ends, including non-breaking spaces.
 std::string_view trimmed(std::string_view text);
 /// Takes what comes before `separator` off the front of `text`, or all of it.

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "core/fail.hpp"
+#include "core/text.hpp"
 
 namespace onnxgrad::data {
 namespace {
@@ -63,6 +64,83 @@ std::vector<std::string> classes_for(std::vector<std::string> names, const Wante
         quoted_list(names), *wanted.outputs);
   }
   return names;
+}
+
+NamedLabels label_by_name(const std::vector<std::string>& names, const Wanted& wanted,
+                          const std::function<std::string(int64_t)>& place) {
+  const std::vector<std::string>& known = wanted.preprocessing.classes;
+  struct Spelling {
+    int64_t first = 0, count = 0, position = 0;
+    std::string_view chosen{};
+  };
+  std::map<std::string_view, Spelling> spellings;
+  for (int64_t i = 0; i < std::ssize(names); ++i)
+    ++spellings.try_emplace(names[i], Spelling{i}).first->second.count;
+  const auto key_of = [](std::string_view name) {
+    return name.size() > 1 ? folded(name) : std::string(name);
+  };
+  std::map<std::string, std::pair<int64_t, std::string_view>> best;  // A spelling, and its count.
+  for (const std::string& name : known) best.try_emplace(key_of(name), INT64_MAX, name);
+  for (const auto& [name, own] : spellings) {
+    auto& chosen = best[key_of(name)];
+    if (own.count > chosen.first) chosen = {own.count, name};
+  }
+  const std::set<std::string_view> exact(known.begin(), known.end());
+  std::set<std::string> distinct;
+  for (auto& [name, own] : spellings) {
+    own.chosen = exact.contains(name) ? name : best.at(key_of(name)).second;
+    distinct.emplace(own.chosen);
+    if (!wanted.is_training && !known.empty() && !exact.contains(own.chosen))
+      within(place(own.first), [&, &name = name] { classes_for({std::string(name)}, wanted); });
+  }
+  NamedLabels result{classes_for({distinct.begin(), distinct.end()}, wanted), {}};
+  std::map<std::string_view, int64_t> positions;
+  for (int64_t i = 0; i < std::ssize(result.classes); ++i) positions.emplace(result.classes[i], i);
+  for (auto& [name, own] : spellings) own.position = positions.at(own.chosen);
+  for (const std::string& name : names) result.positions.push_back(spellings.at(name).position);
+  return result;
+}
+
+Tensor NamedLabels::labels() const {
+  const std::vector<int64_t> values = labels_of(classes);
+  std::vector<int64_t> all = positions;
+  for (int64_t& each : all) each = values[each];
+  return Tensor::from({std::ssize(all)}, all);
+}
+
+ClassPositions classes_by_position(std::vector<std::string> names, int64_t count,
+                                   std::string_view task, const Wanted& wanted) {
+  std::vector<std::string> known = wanted.preprocessing.classes;
+  const int64_t room = known.empty() ? wanted.outputs.value_or(0) : std::ssize(known);
+  const bool has_names = !names.empty(), is_same_task = !wanted.preprocessing.task.empty() &&
+                                                        wanted.preprocessing.task[0] == task;
+  while (std::ssize(names) < count) names.push_back(std::to_string(names.size()));
+  std::map<std::string, int64_t> places;
+  for (size_t i = 0; i < known.size(); ++i) places.emplace(folded(known[i]), i);
+  // Positions are all that there is to go by, unless both have names.
+  const bool goes_by_name = has_names && !std::ranges::all_of(known, is_index);
+  ClassPositions result;
+  std::set<std::string> seen;
+  for (int64_t i = 0; i < std::ssize(names); ++i) {
+    names[i] = composed(trimmed(names[i]));
+    if (names[i].empty() || !is_utf8(names[i]) || !seen.insert(names[i]).second)
+      fail("the names of the classes must differ, and be text, but one is \"{}\"", names[i]);
+    const auto found = places.find(folded(names[i]));
+    result.positions.push_back(goes_by_name ? (found != places.end() ? found->second : -1)
+                               : i < room   ? i
+                                            : -1);
+  }
+  const bool are_known = std::ranges::count(result.positions, -1) == 0;
+  if (!wanted.is_training ||
+      (are_known && (is_same_task || std::ssize(names) == room) && (goes_by_name || !has_names))) {
+    if (known.empty() && std::ssize(names) == room) known = names;
+    while (std::ssize(known) < room) known.push_back(std::to_string(known.size()));
+    result.classes = known;
+  } else {
+    result.classes = names;
+    std::iota(result.positions.begin(), result.positions.end(), 0);
+  }
+  return result;
 }
 
 std::vector<int64_t> class_values(const std::vector<std::string>& classes) {

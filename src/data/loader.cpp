@@ -24,6 +24,15 @@ constexpr int64_t kMostSurveyed = int64_t{1} << 22;  // The element limit of Loa
 /// The batch with that number, or nothing past the end.
 using BatchAt = std::function<std::optional<Tensors>(int64_t)>;
 
+/// One replica's part of a batch. `part` is its index, and the number of replicas.
+std::span<const int64_t> rows_in_batch(std::span<const int64_t> order, int64_t index, int64_t size,
+                                       std::pair<int64_t, int64_t> part) {
+  const auto rows = order.subspan(index * size, std::min(size, std::ssize(order) - index * size));
+  const int64_t first = ceil_div(std::ssize(rows) * part.first, part.second),
+                end = ceil_div(std::ssize(rows) * (part.first + 1), part.second);
+  return rows.subspan(first, end - first);
+}
+
 /// Prefetches the next batch on another thread while the current one is used.
 class ReadAhead {
  public:
@@ -74,6 +83,7 @@ Loader::Loader(const Data& data, const Wanted& wanted, std::string purpose)
     batches_ = std::get<Batches>(data);
     samples_.preprocessing = wanted.preprocessing;
   }
+  if (samples_.task.empty()) samples_.task = wanted.task;
   if (samples_.count > kMostSamples)
     fail("{}: {} samples are over the limit of 2^32", name_, samples_.count);
   rows_.resize(samples_.count);
@@ -90,6 +100,13 @@ Loader::Loader(Samples samples) : samples_(std::move(samples)), rows_(samples_.c
 void Loader::set_batch_size(int64_t size) {
   if (size < 1) fail("the batch size must be at least 1, but is {}", size);
   batch_size_ = std::min(size, kMaxElements);
+}
+
+void Loader::rescale(const std::vector<double>& mean, const std::vector<double>& deviation) {
+  Samples scaled = samples_.rescaled(mean, deviation);
+  scaled.task = samples_.task;
+  scaled.heading = samples_.heading;
+  samples_ = std::move(scaled);
 }
 
 Tensors Loader::sample(int64_t count) const {
@@ -133,18 +150,43 @@ Loader Loader::some(int64_t count) const {
   return part;
 }
 
-Loader Loader::split_off(double share) {
+Loader Loader::only(std::vector<int64_t> rows) const {
+  Loader part(samples_);
+  part.name_ = name_;
+  part.labels_key_ = labels_key_;
+  part.batch_size_ = batch_size_;
+  part.part_ = part_;
+  part.rows_ = std::move(rows);
+  return part;
+}
+
+Loader Loader::split_off(Split split) {
+  const double share = split.share;
   if (!(share > 0 && share < 1))
     fail("the share for validation must be between 0 and 1, but is {}", share);
   if (batches_) fail("batches cannot be split for validation: give that data apart");
   const int64_t count = std::max(std::llround(share * static_cast<double>(rows_.size())), 1LL);
-  if (count >= std::ssize(rows_))
-    fail("{}: holding out {} of its {} samples leaves none to train on", name_, share,
-         rows_.size());
-  Loader part = some(count);
+  if (count + samples_.overlap >= size())
+    fail("{}holding out {} of its {} samples leaves none to train on",
+         name_.empty() ? "" : name_ + ": ", share, size());
+  const auto first = samples_.time_order < 0 ? rows_.begin() : rows_.end() - count;
+  Loader part =
+      split.is_at_end || samples_.time_order != 0 ? only({first, first + count}) : some(count);
   part.name_ += " (held out)";
   std::erase_if(rows_, [&](int64_t row) { return std::ranges::binary_search(part.rows_, row); });
+  rows_.resize(size() - samples_.overlap);
   return part;
+}
+
+std::vector<std::vector<int64_t>> Loader::rows_of_batches() const {
+  std::vector<int64_t> order = rows_;
+  if (samples_.bucket_of) group_by_length(order, std::nullopt);
+  std::vector<std::vector<int64_t>> all;
+  for (int64_t index = 0; index < batch_count().value_or(0); ++index) {
+    const std::span<const int64_t> rows = rows_in_batch(order, index, batch_size_, part_);
+    all.emplace_back(rows.begin(), rows.end());
+  }
+  return all;
 }
 
 std::optional<int64_t> Loader::batch_count() const {
@@ -170,11 +212,8 @@ NextBatch Loader::start(std::optional<uint64_t> shuffle_key, int64_t skipped,
                       size = batch_size_,
                       count = batch_count().value_or(0)](int64_t index) -> std::optional<Tensors> {
     if (index >= count) return std::nullopt;
-    const auto rows =
-        std::span(order).subspan(index * size, std::min(size, std::ssize(order) - index * size));
-    const int64_t first = ceil_div(std::ssize(rows) * part.first, part.second),
-                  end = ceil_div(std::ssize(rows) * (part.first + 1), part.second);
-    return first == end ? Tensors() : gather(rows.subspan(first, end - first), shuffle_key);
+    const std::span<const int64_t> rows = rows_in_batch(order, index, size, part);
+    return rows.empty() ? Tensors() : gather(rows, shuffle_key);
   };
   if (samples_.kind == Samples::OfImages)
     return [ahead = std::make_shared<ReadAhead>(std::move(batch_at), skipped)] {

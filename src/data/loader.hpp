@@ -20,12 +20,13 @@ class Loader {
   void set_batch_size(int64_t size);
   int64_t batch_size() const { return batch_size_; }
   /// Changes the normalization of images. Only if `samples().rescaled` is set.
-  void rescale(const std::vector<double>& mean, const std::vector<double>& deviation) {
-    samples_ = Samples(samples_).rescaled(mean, deviation);
-  }
+  void rescale(const std::vector<double>& mean, const std::vector<double>& deviation);
 
-  /// Moves that fraction of the samples to a new loader. They are the same ones in every run.
-  Loader split_off(double share);
+  /// Moves that fraction of the samples to a new loader. They are the same ones in every run, and
+  /// of samples in order of time, the latest.
+  Loader split_off(Split split);
+  /// A loader for those rows, in that order.
+  Loader only(std::vector<int64_t> rows) const;
   /// A loader for a fixed pseudo-random subset of at most `count` samples.
   Loader some(int64_t count) const;
 
@@ -38,6 +39,8 @@ class Loader {
   /// Texts of like lengths share a batch, unless `keeps_order`.
   NextBatch start(std::optional<uint64_t> shuffle_key, int64_t skipped = 0,
                   bool keeps_order = false) const;
+  /// The rows of this replica's part, as `start` without a key gives them, batch by batch.
+  std::vector<std::vector<int64_t>> rows_of_batches() const;
   /// The same as `sample`, but of texts it takes the longest.
   Tensors largest_sample(int64_t count) const;
   /// The first labels' array for all samples, if they have one row each.

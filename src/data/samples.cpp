@@ -1,4 +1,4 @@
-// Chooses the reader for a path: an image folder, texts, CSV, safetensors or .npz.
+// Chooses the reader for a path: a task's own, or that of CSV, safetensors or .npz.
 #include "data/samples.hpp"
 
 #include "core/fail.hpp"
@@ -6,7 +6,7 @@
 #include "core/text.hpp"
 #include "data/arrays/npz.hpp"
 #include "data/arrays/safetensors.hpp"
-#include "data/images/image_folder.hpp"
+#include "data/images/image_files.hpp"
 #include "data/tables/table.hpp"
 
 namespace onnxgrad::data {
@@ -29,16 +29,31 @@ Arrays open_safetensors(const std::filesystem::path& path, const std::vector<std
   return arrays;
 }
 
-bool holds_table(const std::filesystem::path& path) {
-  return contains(std::array{".csv", ".tsv", ".txt", ".tab", ".psv", ".data", ".dat"},
-                  lowercase(path.extension().string()));
-}
-
 void refuse_options(bool are_given, const char* names, const char* kind) {
   if (are_given) fail("{} are only for {}", names, kind);
 }
 
 }  // namespace
+
+bool holds_table(const std::filesystem::path& path) {
+  return contains(std::array{".csv", ".tsv", ".txt", ".tab", ".psv", ".data", ".dat"},
+                  lowercase(path.extension().string()));
+}
+
+void refuse_options_beyond(Samples::Kind kind, const Dataset& dataset) {
+  refuse_options(
+      kind != Samples::OfImages && (!dataset.image_size.empty() || !dataset.mean.empty() ||
+                                    !dataset.std.empty() || dataset.flip || dataset.crop),
+      "image_size, mean, std, flip and crop", "images");
+  refuse_options(kind != Samples::OfText && (!dataset.text.empty() || dataset.max_length),
+                 "text and max_length", "texts, and a model with a tokenizer.json");
+  refuse_options(kind != Samples::OfTable && dataset.window, "windows", "series in CSV files");
+  std::error_code ignored;
+  refuse_options((kind == Samples::OfArrays || is_directory(dataset.path, ignored)) &&
+                     (!dataset.label.empty() || !dataset.ignore.empty() ||
+                      dataset.separator != '\0' || dataset.decimal != '\0'),
+                 "label, ignore, separator and decimal", "CSV files");
+}
 
 std::vector<std::string> Wanted::keys() const {
   std::vector<std::string> names;
@@ -50,24 +65,15 @@ std::vector<std::string> Wanted::keys() const {
 Samples open_samples(const Dataset& dataset, const Wanted& wanted) {
   const std::filesystem::path& path = dataset.path;
   return within(path.string(), [&] {
-    std::error_code ignored;
-    const bool is_folder = std::filesystem::is_directory(path, ignored);
-    if (!is_folder) const InputFile exists(path);
-    refuse_options(!is_folder && (!dataset.image_size.empty() || !dataset.mean.empty() ||
-                                  !dataset.std.empty() || dataset.flip || dataset.crop),
-                   "image_size, mean, std, flip and crop", "folders of images");
-    const bool is_text = !is_folder && !holds_arrays(path);
-    if (is_text && (wanted.has_tokenizer || !holds_table(path))) {
-      if (!wanted.read_text) fail("it holds texts, but the model has no input \"input_ids\"");
-      return wanted.read_text(dataset, wanted);
-    }
-    refuse_options(!dataset.text.empty() || dataset.max_length, "text and max_length",
-                   "texts, and a model with a tokenizer.json");
-    if (is_text) return open_table(dataset, wanted);
-    refuse_options(!dataset.label.empty() || !dataset.ignore.empty() || dataset.separator != '\0' ||
-                       dataset.decimal != '\0',
-                   "label, ignore, separator and decimal", "CSV files");
-    if (is_folder) return open_image_folder(dataset, wanted);
+    if (std::error_code ignored; !dataset.table && !is_directory(path, ignored))
+      const InputFile exists(path);
+    if (auto samples = wanted.read_for_task ? wanted.read_for_task(dataset, wanted) : std::nullopt)
+      return *samples;
+    const bool is_table = dataset.table || holds_table(path);
+    if (!is_table && !holds_arrays(path))
+      fail("it holds texts, but the model has no input \"input_ids\"");
+    refuse_options_beyond(is_table ? Samples::OfTable : Samples::OfArrays, dataset);
+    if (is_table) return open_table(dataset, wanted);
     return samples_of(is_safetensors(path) ? open_safetensors(path, wanted.keys())
                                            : open_npz(path, wanted.keys(), true),
                       wanted);
@@ -79,7 +85,8 @@ Samples open_samples(const Dataset& dataset, const Wanted& wanted) {
 bool onnxgrad::holds_arrays(const std::filesystem::path& path) {
   std::error_code ignored;
   return !std::filesystem::is_directory(path, ignored) && !data::holds_table(path) &&
-         !contains(std::array{".jsonl", ".ndjson", ".json", ".md"},
+         !data::is_image_name(path) &&
+         !contains(std::array{".jsonl", ".ndjson", ".json", ".md", ".yaml", ".yml"},
                    lowercase(path.extension().string()));
 }
 

@@ -163,6 +163,12 @@ TrainerOptions trainer_options(const Settings& given) {
   bool has_lr = false;
   options.optimizer = chosen_optimizer(given, has_lr);
   options.choose_lr = given.optimizer.empty() && !has_lr;
+  const auto names_decay = [](const std::string& text) {
+    return text.find("weight_decay") != std::string::npos;
+  };
+  options.choose_weight_decay = !given.optimizer_options.has("weight_decay") &&
+                                std::ranges::none_of(given.optimizer_pairs, names_decay) &&
+                                std::ranges::none_of(given.groups, names_decay);
   options.loss_scale = chosen_scale(given);
   validate(options.loss_scale);
   if (OptionValues noted = given.lora_options; given.lora || !noted.empty())
@@ -176,19 +182,24 @@ FitOptions fit_options(const Settings& given) {
   if (options.checkpoint.empty() &&
       (options.checkpoint_every || (options.resume && options.rescue.empty())))
     fail("{} needs --checkpoint", options.checkpoint_every ? "--checkpoint-every" : "--resume");
-  if (given.validation.empty()) return options;
-  std::error_code ignored;
-  if (!std::filesystem::exists(given.validation, ignored)) {
-    const bool is_like_number =
-        given.validation.find_first_not_of("0123456789.,%") == std::string::npos;
-    options.validation_share = as_number(given.validation);
-    if (is_like_number && !options.validation_share) options.validation_share = NAN;
-  }
-  if (!options.validation_share) options.validation = std::filesystem::path(given.validation);
-  if (const double share = options.validation_share.value_or(0.5); !(share > 0 && share < 1))
-    fail("--validation must be data, or a share between 0 and 1 such as 0.1, but is {}",
-         given.validation);
+  if (!given.validation.empty()) set_validation(options, given.validation);
   return options;
+}
+
+void set_validation(FitOptions& options, const std::string& text) {
+  std::error_code ignored;
+  if (!std::filesystem::exists(text, ignored)) {
+    options.validates_on_end = text.starts_with("last:");
+    const std::string share = text.substr(options.validates_on_end ? 5 : 0);
+    options.validation_share = as_number(share);
+    if (!options.validation_share &&
+        (options.validates_on_end || share.find_first_not_of("0123456789.,%") == std::string::npos))
+      options.validation_share = NAN;
+  }
+  if (!options.validation_share) options.validation = std::filesystem::path(text);
+  if (const double share = options.validation_share.value_or(0.5); !(share > 0 && share < 1))
+    fail("--validation must be data, or a share between 0 and 1 such as 0.1 or last:0.1, but is {}",
+         text);
 }
 
 }  // namespace onnxgrad::settings

@@ -145,8 +145,10 @@ std::vector<Key> keys_of(Settings& settings) {
                        }});
   list.add_members(settings.dataset);
   list.add_members(settings.fit);
+  list.add_members(settings.predict);
   list.add_own(Topic::Fitting, "validation", settings.validation,
-               "Data to evaluate on after each epoch, or a fraction to hold out, such as 0.1.");
+               "Data to evaluate on after each epoch, or a fraction to hold out, such as 0.1, or "
+               "last:0.1 for the end of the data.");
   list.add_own(Topic::Fitting, "quiet", settings.quiet, "Show no progress.");
   add_optimizer(list, settings);
   add_loss(list, settings);
@@ -166,9 +168,9 @@ std::vector<Key> keys_of(Settings& settings) {
 }
 
 std::string_view heading_of(Topic topic) {
-  constexpr std::array kHeadings{"Model",         "Data",      "Data",     "Run",
-                                 "Run",           "Optimizer", "Step",     "Loss",
-                                 "What to train", "Precision", "Replicas", "Generating"};
+  constexpr std::array kHeadings{
+      "Model", "Data",          "Data",      "Run",      "Run",        "Optimizer", "Step",
+      "Loss",  "What to train", "Precision", "Replicas", "Generating", "Predicting"};
   return kHeadings.at(static_cast<size_t>(topic));
 }
 

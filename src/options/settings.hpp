@@ -16,6 +16,7 @@ struct Settings {
   TrainerOptions trainer;
   FitOptions fit;
   GenerateOptions generate;
+  PredictOptions predict;
 
   // Keys that choose a kind, each with the options that were given for whichever that is.
   std::vector<std::string> losses;
@@ -57,5 +58,7 @@ std::string with_keys_for_flags(std::string message);
 
 TrainerOptions trainer_options(const Settings& given);
 FitOptions fit_options(const Settings& given);
+/// From a path, a share such as 0.1, or last:0.1.
+void set_validation(FitOptions& options, const std::string& text);
 
 }  // namespace onnxgrad::settings

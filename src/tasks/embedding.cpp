@@ -5,7 +5,7 @@
 
 #include "core/shape.hpp"
 #include "graph/builders.hpp"
-#include "tasks/text_labels.hpp"
+#include "tasks/row_labels.hpp"
 #include "train/losses/contrastive.hpp"
 
 namespace onnxgrad {
@@ -14,32 +14,32 @@ namespace {
 /// Retrieval is measured for at most so many anchors, each against all candidates.
 constexpr int64_t kMostQueries = 2048;
 
-int64_t sentence_length(const TextJob& job) {
-  const TextSettings& settings = job.model.settings;
-  if (!job.model.is_pooled && !settings.unsupported_module.empty())
+int64_t sentence_length(const RowJob& job) {
+  const TextSettings& settings = job.model().settings;
+  if (!job.model().is_pooled && !settings.unsupported_module.empty())
     fail("modules.json has {}, which is not supported", settings.unsupported_module);
-  if (!job.model.is_pooled && !contains(kPoolings, settings.pooling))
+  if (!job.model().is_pooled && !contains(kPoolings, settings.pooling))
     fail("the folder's pooling, {}, is not supported", settings.pooling);
-  return job.model.max_length(job.max_length, settings.sentence_length.value_or(512));
+  return job.model().max_length(job.dataset.max_length, settings.sentence_length.value_or(512));
 }
 
-std::vector<data::TokenSample> encode_apart(const TextJob& job, size_t texts) {
+std::vector<data::TokenSample> encode_apart(const RowJob& job, size_t texts) {
   const int64_t max_length = sentence_length(job);
   std::vector<data::TokenSample> samples(job.rows.size());
   job.rows.each([&](int64_t index, const data::Json& row) {
     for (const std::string& key : std::span(job.rows.text_keys()).first(texts))
       samples[index].texts.push_back(
-          job.model.encode(data::text_of(row, key), std::nullopt, max_length));
+          job.model().encode(data::text_of(row, key), std::nullopt, max_length));
   });
   return samples;
 }
 
 /// The labels are the scores, or else a number for each text, which equal texts share.
-data::Samples read_pairs(const TextJob& job, const data::Wanted& wanted) {
+data::Samples read_pairs(const RowJob& job, const data::Wanted& wanted) {
   if (wanted.inputs.empty()) return {};
   const size_t texts = job.rows.text_keys().size();
   if (wanted.labels.empty())
-    return data::samples_of_tokens(encode_apart(job, 1), {}, job.model.padding, wanted);
+    return data::samples_of_tokens(encode_apart(job, 1), {}, job.model().padding, wanted);
   const bool has_scores = !job.rows.label_keys().empty();
   if (texts < 2 || (has_scores && texts > 2))
     fail("each row needs an \"anchor\" and a \"positive\", or two texts and a \"score\"");
@@ -56,7 +56,7 @@ data::Samples read_pairs(const TextJob& job, const data::Wanted& wanted) {
     }
     labels = Tensor::from({job.rows.size(), static_cast<int64_t>(texts)}, numbers);
   }
-  return data::samples_of_tokens(std::move(samples), labels, job.model.padding, wanted);
+  return data::samples_of_tokens(std::move(samples), labels, job.model().padding, wanted);
 }
 
 /// Each value's rank, with equal values at the mean of theirs.
@@ -140,42 +140,82 @@ void measure_retrieval(const Tensor& vectors, const Tensor& labels, const ir::Ev
   }
 }
 
-void measure_embeddings(const TextModel& model, const data::Loader& loader,
-                        const Confusion& /*confusion*/, Metrics& metrics) {
-  const ir::Evaluator& evaluator = evaluator_on(model.model.device.host());
+/// A row for each text, in the order of the data: the first text of each sample, and then the
+/// second of each.
+Tensor embeddings_of(const TextModel& model, const data::Loader& loader) {
+  const auto pool = [&](const ir::Values& reads) {
+    const ir::Value vectors = pooled(model.settings.pooling, reads[0], reads[1]);
+    return ir::Values{
+        cast(model.settings.normalizes && !model.is_pooled ? unit_vectors(vectors) : vectors,
+             DType::Float32)};
+  };
+  Tensor all;
+  infer_batches(model.model, loader, "embeddings of texts", {model.output, "attention_mask"}, pool,
+                [&](std::span<const int64_t> rows, const std::vector<Tensor>& results) {
+                  const Tensor& part = results[0];
+                  const int64_t count = std::ssize(rows), texts = part.shape()[0] / count,
+                                width = part.size() / part.shape()[0];
+                  if (!all.defined()) all = Tensor(DType::Float32, {texts * loader.size(), width});
+                  for (int64_t i = 0; i < texts * count; ++i) {
+                    const int64_t place = std::ranges::lower_bound(loader.rows(), rows[i % count]) -
+                                          loader.rows().begin();
+                    std::copy_n(part.data<float>() + i * width, width,
+                                all.data<float>() + (i / count * loader.size() + place) * width);
+                  }
+                });
+  return all;
+}
+
+void measure_embeddings(Model::State& model, const data::Loader& loader, Findings& /*findings*/,
+                        Metrics& metrics) {
+  if (loader.samples().kind != data::Samples::OfText) return;
+  const ir::Evaluator& evaluator = evaluator_on(model.device.host());
   ir::Graph graph(evaluator);
-  const ir::Value vectors = unit_vectors(graph.constant(outputs_for(model, loader)));
+  const ir::Value vectors = unit_vectors(graph.constant(embeddings_of(TextModel(model), loader)));
   const Tensor labels = loader.all_labels();
   if (labels.rank() == 1) return measure_spearman(vectors, labels, metrics);
   measure_retrieval(graph.known(vectors).contiguous(), labels, evaluator, metrics);
 }
 
-void predict_embeddings(const TextJob& job, std::vector<Prediction>& predictions) {
-  const Tensor all =
-      outputs_for(job.model, data::Loader(read_pairs(job, {.inputs = job.model.model.inputs})));
-  const float* row = all.data<float>();
-  for (Prediction& prediction : predictions) {
-    prediction.emplace_back("embedding", std::vector<double>(row, row + all.shape()[1]));
-    row += all.shape()[1];
-  }
+Loss embedding_loss(Model::State& state) {
+  if (!takes_tokens(state) || !state.folder || !state.folder->has_tokenizer())
+    return {"contrastive", {}};
+  const TextModel model(state);
+  return Loss("ranking", {{"output", model.output},
+                          {"pooling", model.is_pooled ? "mean" : model.settings.pooling}});
+}
+
+void predict_embedding(const Answer& answer, Prediction& prediction) {
+  prediction.emplace_back("embedding",
+                          std::vector<double>(answer.part(0).begin(), answer.part(0).end()));
+}
+
+void predict_embeddings(const RowJob& job, std::vector<Prediction>& predictions) {
+  const Tensor all = embeddings_of(
+      job.model(), data::Loader(read_pairs(job, {.inputs = job.model().model.inputs})));
+  for (int64_t i = 0; i < std::ssize(predictions); ++i)
+    predict_embedding({{&all, 1}, i, {}, {}, {}}, predictions[i]);
 }
 
 }  // namespace
 
 const Task kEmbedding{
-    "embedding",
-    {TextModel::Encoder},
-    [](const TextJob& job) {
-      const std::vector<std::string>& labels = job.rows.label_keys();
-      return job.rows.text_keys().size() > 1 && (labels.empty() || labels[0] == "score");
-    },
-    read_pairs,
-    Task::None,
-    [](const TextModel& model) {
-      return Loss("ranking", {{"output", model.output},
-                              {"pooling", model.is_pooled ? "mean" : model.settings.pooling}});
-    },
-    measure_embeddings,
-    predict_embeddings};
+    .name = "embedding",
+    .kinds = {TextModel::Encoder},
+    .is_likely =
+        [](const RowJob& job) {
+          const std::vector<std::string>& labels = job.rows.label_keys();
+          return job.rows.text_keys().size() > 1 && (labels.empty() || labels[0] == "score");
+        },
+    .read = read_pairs,
+    .loss = embedding_loss,
+    .measure = measure_embeddings,
+    .decode =
+        [](const ir::Values& reads) {
+          return ir::Values{cast(
+              pooled("mean", reads[0], reads.size() > 1 ? reads[1] : ir::Value()), DType::Float32)};
+        },
+    .predict = predict_embedding,
+    .predict_rows = predict_embeddings};
 
 }  // namespace onnxgrad

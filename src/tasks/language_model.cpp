@@ -60,8 +60,8 @@ data::MarkedTokens plain_tokens(const TextModel& model, const std::string& promp
   return marked;
 }
 
-data::MarkedTokens tokens_of_row(const TextJob& job, const Json& row, int64_t max_length) {
-  const TextModel& model = job.model;
+data::MarkedTokens tokens_of_row(const RowJob& job, const Json& row, int64_t max_length) {
+  const TextModel& model = job.model();
   const std::vector<std::string>& keys = job.rows.text_keys();
   const bool is_text = data::field_of(row, keys[0]).is_string() && keys[0] != "messages";
   if (is_text && keys.size() == 1) return plain_tokens(model, "", data::text_of(row, keys[0]));
@@ -93,16 +93,16 @@ data::TokenSample window_of(const data::MarkedTokens& marked, size_t start, size
   return sample;
 }
 
-data::Samples read_language(const TextJob& job, const data::Wanted& wanted) {
+data::Samples read_language(const RowJob& job, const data::Wanted& wanted) {
   const data::TextRows& rows = job.rows;
   if (wanted.inputs.empty()) return {};
   if (rows.text_keys().size() > 2)
     fail("a row may have a prompt and a completion, but not {}", quoted_list(rows.text_keys()));
   if (rows.text_keys() == std::vector<std::string>{"prompt"} && !wanted.labels.empty())
     fail("it has a \"prompt\", but no \"completion\": name both keys with --text");
-  require_causal(job.model);
-  const int64_t max_length =
-      job.model.max_length(job.max_length, rows.is_document() ? kUsualWindow : kUsualChatLength);
+  require_causal(job.model());
+  const int64_t max_length = job.model().max_length(
+      job.dataset.max_length, rows.is_document() ? kUsualWindow : kUsualChatLength);
   const auto most = static_cast<size_t>(max_length);
   std::vector<data::TokenSample> samples(rows.size());
   rows.each([&](int64_t index, const Json& row) {
@@ -129,25 +129,25 @@ data::Samples read_language(const TextJob& job, const data::Wanted& wanted) {
     skipped.resize(kMostNamed + 1);
   }
   std::erase_if(samples, [](const data::TokenSample& sample) { return sample.targets.empty(); });
-  data::Samples read = data::samples_of_tokens(std::move(samples), {}, job.model.padding, wanted);
+  data::Samples read = data::samples_of_tokens(std::move(samples), {}, job.model().padding, wanted);
   read.skipped = std::move(skipped);
   return read;
 }
 
 }  // namespace
 
-const Task kLanguageModel{"language-model",
-                          {TextModel::Decoder},
-                          [](const TextJob& job) {
-                            // Chat data sets often carry a quality score, which is ignored. Other
-                            // labels suggest that a classifier was meant.
-                            return job.rows.label_keys().empty() ||
-                                   job.rows.label_keys()[0] == "score";
-                          },
-                          read_language,
-                          Task::None,
-                          token_loss,
-                          measure_perplexity,
-                          predict_replies};
+const Task kLanguageModel{.name = "language-model",
+                          .kinds = {TextModel::Decoder},
+                          // Chat data sets often carry a quality score, which is ignored. Other
+                          // labels suggest that a classifier was meant.
+                          .is_likely =
+                              [](const RowJob& job) {
+                                return job.rows.label_keys().empty() ||
+                                       job.rows.label_keys()[0] == "score";
+                              },
+                          .read = read_language,
+                          .loss = token_loss,
+                          .measure = measure_perplexity,
+                          .predict_rows = predict_replies};
 
 }  // namespace onnxgrad

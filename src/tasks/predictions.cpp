@@ -2,12 +2,15 @@
 #include "onnxgrad/predictions.hpp"
 
 #include <cmath>
+#include <span>
 
 #include "core/fail.hpp"
 #include "core/platform/files.hpp"
 #include "core/shape.hpp"
 #include "core/text.hpp"
+#include "data/images/image_files.hpp"
 #include "data/text/json.hpp"
+#include "tasks/drawing.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -18,6 +21,34 @@ std::string json_text(const std::string& text) {
 
 std::string json_text(double number) {
   return std::isfinite(number) ? fmt::format("{}", static_cast<float>(number)) : "null";
+}
+
+std::string json_text(const Box& box) {
+  return fmt::format(R"({{"label":{},"score":{},"box":[{},{},{},{}]}})", json_text(box.label),
+                     json_text(box.score), json_text(box.left), json_text(box.top),
+                     json_text(box.right), json_text(box.bottom));
+}
+
+/// A list for each row of pixels.
+std::string json_text(const Mask& mask) {
+  const std::vector<int32_t> pixels = mask.pixels();
+  std::string text = "[";
+  for (int64_t row = 0; row < mask.height; ++row)
+    fmt::format_to(std::back_inserter(text), "{}[{}]", row > 0 ? "," : "",
+                   fmt::join(std::span(pixels).subspan(row * mask.width, mask.width), ","));
+  return text + "]";
+}
+
+/// Such as "sky 61%, road 39%".
+std::string shares_of(const Mask& mask) {
+  std::map<int32_t, double> shares;
+  for (const auto& [label, count] : mask.runs)
+    shares[label] += 100.0 * count / static_cast<double>(mask.height * mask.width);
+  std::vector<std::string> parts;
+  for (const auto& [label, share] : shares) {
+    if (label >= 0) parts.push_back(fmt::format("{} {:.3g}%", mask.classes.at(label), share));
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
 }
 
 template <class T>
@@ -39,9 +70,22 @@ std::string table_cell(const PredictedValue& value) {
   return cell + '"';
 }
 
+bool names_folder_of_drawings(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return !path.has_filename() || is_directory(path, ignored);
+}
+
 }  // namespace
 
+std::vector<int32_t> Mask::pixels() const {
+  std::vector<int32_t> all;
+  all.reserve(height * width);
+  for (const auto& [label, count] : runs) all.insert(all.end(), count, label);
+  return all;
+}
+
 std::string to_text(const PredictedValue& value) {
+  if (const auto* mask = std::get_if<Mask>(&value)) return shares_of(*mask);
   const auto* text = std::get_if<std::string>(&value);
   return text != nullptr ? *text : json_of_value(value);
 }
@@ -54,14 +98,20 @@ std::string to_json(const Prediction& prediction) {
 }
 
 void check_predictions_path(const std::filesystem::path& path) {
-  if (!contains(std::array{".jsonl", ".json", ".csv", ".tsv"},
+  if (names_folder_of_drawings(path)) return;
+  if (!contains(std::array{".jsonl", ".json", ".csv", ".tsv", ".png", ".jpg", ".jpeg"},
                 lowercase(path.extension().string())))
-    fail("{}: predictions are written as .jsonl, .json, .csv or .tsv", path.string());
+    fail(
+        "{}: predictions are written as .jsonl, .json, .csv or .tsv, or drawn into a .png, a .jpg "
+        "or a folder",
+        path.string());
   const AtomicFile trial(path);
 }
 
 void write_predictions(const std::filesystem::path& path, const std::vector<Prediction>& rows) {
   check_predictions_path(path);
+  if (names_folder_of_drawings(path) || data::is_image_name(path))
+    return write_drawings(path, rows);
   const std::string extension = lowercase(path.extension().string());
   const bool is_list = extension == ".json", is_table = extension.ends_with("sv");
   const char* separator = extension == ".tsv" ? "\t" : ",";

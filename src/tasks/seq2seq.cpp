@@ -5,16 +5,16 @@
 namespace onnxgrad {
 namespace {
 
-data::Samples read_seq2seq(const TextJob& job, const data::Wanted& wanted) {
+data::Samples read_seq2seq(const RowJob& job, const data::Wanted& wanted) {
   if (wanted.inputs.empty()) return {};
-  const TextModel& model = job.model;
+  const TextModel& model = job.model();
   // A label is a completion too, which makes such a model a classifier.
   std::vector<std::string> keys = job.rows.text_keys();
   if (keys.size() == 1 && !job.rows.label_keys().empty()) keys.push_back(job.rows.label_keys()[0]);
   if (keys.size() != 2)
     fail("each row needs a \"prompt\" and a \"completion\", or two keys that --text names");
   if (!model.settings.decoder_start_id) fail("config.json has no decoder_start_token_id");
-  const int64_t max_length = model.max_length(job.max_length, 1024),
+  const int64_t max_length = model.max_length(job.dataset.max_length, 1024),
                 start = *model.settings.decoder_start_id;
   std::vector<data::TokenSample> samples(job.rows.size());
   job.rows.each([&](int64_t index, const data::Json& row) {
@@ -33,13 +33,12 @@ data::Samples read_seq2seq(const TextJob& job, const data::Wanted& wanted) {
 
 }  // namespace
 
-const Task kSeq2Seq{"seq2seq",
-                    {TextModel::EncoderDecoder},
-                    [](const TextJob& /*job*/) { return true; },
-                    read_seq2seq,
-                    Task::None,
-                    token_loss,
-                    measure_perplexity,
-                    predict_replies};
+const Task kSeq2Seq{.name = "seq2seq",
+                    .kinds = {TextModel::EncoderDecoder},
+                    .is_likely = [](const RowJob& /*job*/) { return true; },
+                    .read = read_seq2seq,
+                    .loss = token_loss,
+                    .measure = measure_perplexity,
+                    .predict_rows = predict_replies};
 
 }  // namespace onnxgrad

@@ -110,7 +110,7 @@ Tensors named(const std::vector<std::string>& names, const std::vector<Tensor>& 
 
 Model::State::State(std::string name, onnx::ModelProto parsed, const LoadOptions& options)
     : source(std::move(name)),
-      task(options.task),
+      loaded_with(options),
       conv(options.conv),
       gpu(gpu_for(options)),
       device(gpu ? *gpu : cpu::device()),
@@ -171,10 +171,25 @@ void Model::State::replace_head(const onnx::NewHead& wanted) {
     head = onnx::replace_head(proto, weights, made, evaluator);
   }
   new_head = made;
-  onnx::set_metadata(proto, "class_names", "");
+  for (const char* key : {"class_names", "mask_values"}) onnx::set_metadata(proto, key, "");
   onnx::forget_file_classes(proto, wanted.classes);
   ++edits;
   ++heads;
+}
+
+int64_t Model::State::encode_columns(const onnx::ColumnEncodings& columns, uint64_t seed) {
+  if (inputs.size() != 1 || columns.empty()) return 0;
+  const size_t nodes = proto.graph.nodes.size();
+  const int64_t width = onnx::encode_columns(proto, weights, inputs[0].name, columns, seed);
+  follow_inputs();
+  edits += proto.graph.nodes.size() != nodes ? 1 : 0;
+  heads += width > 0 ? 1 : 0;
+  return width;
+}
+
+void Model::State::follow_inputs() {
+  for (ValueInfo& input : inputs)
+    input = *std::ranges::find(proto.graph.inputs, input.name, &ValueInfo::name);
 }
 
 void Model::State::remove_adapters(const std::function<bool(const onnx::Adapter&)>& is_unwanted) {
@@ -190,6 +205,7 @@ std::function<void()> Model::State::snapshot() {
           before = std::tuple(proto, adapters, head, new_head, heads)] {
     restore_weights();
     std::tie(proto, adapters, head, new_head, heads) = before;
+    follow_inputs();
     ++edits;
   };
 }

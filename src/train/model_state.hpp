@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "core/fail.hpp"
+#include "onnx/edit/columns.hpp"
 #include "onnx/edit/head.hpp"
 #include "onnx/edit/lora.hpp"
 #include "onnxgrad/model.hpp"
@@ -30,6 +31,10 @@ struct Model::State {
                                    const std::vector<std::string>& readers = {});
 
   void replace_head(const onnx::NewHead& wanted);
+  /// As onnx::encode_columns. A new first layer outdates trainers, as a new head does.
+  int64_t encode_columns(const onnx::ColumnEncodings& columns, uint64_t seed);
+  /// Copies the graph's declarations to `inputs`.
+  void follow_inputs();
   /// Removes those that `is_unwanted` holds for.
   void remove_adapters(const std::function<bool(const onnx::Adapter&)>& is_unwanted);
   /// Returns a function that undoes all later edits of the graph.
@@ -40,7 +45,8 @@ struct Model::State {
 
   std::string source;
   std::shared_ptr<ModelFolder> folder;  // Null unless it was loaded from a path.
-  std::string task;                     // As the caller gave it.
+  LoadOptions loaded_with;
+  const std::string& task = loaded_with.task;
   ConvOptions conv;
   std::shared_ptr<const Device> gpu;  // Null for the CPU.
   const Device& device;
@@ -53,9 +59,13 @@ struct Model::State {
   std::vector<onnx::Adapter> adapters;
   std::vector<std::string> head;  // The names of a replaced head's weights.
   std::optional<onnx::NewHead> new_head;
-  uint64_t heads = 0;  // How often the head was replaced.
-  uint64_t edits = 0;  // Counts changes to the graph, or to which of its constants are weights.
-  uint64_t runs = 0;   // Keys the random values of `run`.
+  /// Until `fit` has seen them: the data of the last `fit_head`, and what to say of a head from it.
+  std::pair<std::filesystem::path, std::string> fitted_to;
+  std::filesystem::path
+      last_checkpoint;  // The one that any of its trainers last saved or restored.
+  uint64_t heads = 0;   // How often the head was replaced.
+  uint64_t edits = 0;   // Counts changes to the graph, or to which of its constants are weights.
+  uint64_t runs = 0;    // Keys the random values of `run`.
   /// Caches `inputs_for` for the latest run, since its walk over all nodes can take as long as the
   /// run itself.
   struct Needs {

@@ -9,7 +9,6 @@
 #include "onnx/edit/editing.hpp"
 #include "onnx/edit/file_classes.hpp"
 #include "tasks/task.hpp"
-#include "train/defaults/pixels.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -17,12 +16,43 @@ namespace {
 template <class Preprocessing, class Visit>
 void each_preprocessing_entry(Preprocessing& all, const Visit& visit) {
   const auto* key = kPreprocessingKeys.begin();
-  std::apply([&](auto&... each) { (visit(*key++, each), ...); },
-             std::tie(all.classes, all.columns, all.image_size, all.mean, all.std, all.channels,
-                      all.task));
+  std::apply(
+      [&](auto&... each) { (visit(*key++, each), ...); },
+      std::tie(all.classes, all.columns, all.image_size, all.mean, all.std, all.channels, all.task,
+               all.image_fit, all.image_crop, all.mask_values, all.label_columns, all.window));
+}
+
+std::string encodings_text(const onnx::ColumnEncodings& encodings) {
+  data::Json list = data::Json::array();
+  for (const onnx::ColumnEncoding& own : encodings) {
+    data::Json& entry = list.emplace_back();
+    if (!own.categories.empty()) entry["categories"] = own.categories;
+    if (!own.date_format.empty())
+      entry = {{"date_format", own.date_format}, {"periods", own.periods}};
+    if (own.categories.empty()) entry.update({{"mean", own.mean}, {"deviation", own.deviation}});
+    if (!own.unit.empty()) entry["unit"] = own.unit;
+    if (own.has_gaps) entry["has_gaps"] = true;
+  }
+  return list.dump(-1, ' ', false, data::Json::error_handler_t::replace);
 }
 
 }  // namespace
+
+onnx::ColumnEncodings parse_encodings(const std::string& text) try {
+  onnx::ColumnEncodings encodings;
+  for (const nlohmann::json& entry :
+       text.empty() ? nlohmann::json() : nlohmann::json::parse(text)) {
+    onnx::ColumnEncoding own;
+    encodings.push_back({entry.value("categories", own.categories),
+                         entry.value("date_format", own.date_format),
+                         entry.value("periods", own.periods), entry.value("mean", own.mean),
+                         entry.value("deviation", own.deviation), entry.value("has_gaps", false),
+                         entry.value("unit", own.unit)});
+  }
+  return encodings;
+} catch (const nlohmann::json::exception&) {
+  return {};
+}
 
 data::Preprocessing preprocessing_of(const onnx::ModelProto& model) {
   data::Preprocessing preprocessing{.classes = onnx::file_classes(model)};
@@ -35,6 +65,7 @@ data::Preprocessing preprocessing_of(const onnx::ModelProto& model) {
     };
     if (list.is_array() && std::all_of(list.begin(), list.end(), fits)) list.get_to(values);
   });
+  preprocessing.encodings = parse_encodings(onnx::metadata_of(model, kPreprocessingKeys.back()));
   for (std::string& name : preprocessing.classes) name = composed(name);
   return preprocessing;
 }
@@ -46,6 +77,8 @@ void remember(onnx::ModelProto& model, const data::Preprocessing& preprocessing)
         model, key,
         nlohmann::json(values).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   });
+  if (!preprocessing.encodings.empty())
+    onnx::set_metadata(model, kPreprocessingKeys.back(), encodings_text(preprocessing.encodings));
   if (!preprocessing.classes.empty()) onnx::update_file_classes(model, preprocessing.classes);
 }
 
@@ -57,19 +90,23 @@ void name_classes(Model::State& model, const std::vector<std::string>& names) {
     if (own.empty() || !is_utf8(own) || !seen.insert(own).second)
       fail("the class names must differ, and be text, but one is \"{}\"", name);
   }
-  const int64_t outputs = outputs_per_sample(model, "").value_or(std::ssize(names));
-  if (std::ssize(names) != std::max<int64_t>(outputs, 2))
+  const int64_t outputs = class_outputs(model).value_or(std::ssize(names));
+  if (std::ssize(names) != std::max<int64_t>(outputs, kDetection.count_classes(model) ? 1 : 2))
     fail("it has {} outputs, but {} class names are given", outputs, names.size());
   remember(model.proto, preprocessing);
 }
 
 void take_configured_classes(Model::State& model) try {
-  if (!model.folder->has_tokenizer() || !takes_tokens(model) ||
+  if ((takes_tokens(model) && !model.folder->has_tokenizer()) ||
       !preprocessing_of(model.proto).classes.empty())
     return;
-  const std::vector<std::string>& names = model.folder->settings().classes;
-  if (names.size() > 1 && outputs_per_sample(model, "") == std::ssize(names))
-    name_classes(model, names);
+  std::vector<std::string> names = model.folder->settings().classes;
+  if (names.size() < 2 || class_outputs(model) != std::ssize(names)) return;
+  // ImageNet has two cranes, and COCO several classes "N/A".
+  for (std::map<std::string, int> uses; std::string & name : names) {
+    if (const int count = ++uses[name]; count > 1) name += fmt::format(" ({})", count);
+  }
+  name_classes(model, names);
 } catch (const Error&) {
   return;  // A model works without its side files. Reading text will say what is wrong with them.
 }
@@ -109,10 +146,9 @@ std::vector<std::string> Model::class_names() const {
 
 NextBatch Model::read(const Dataset& data, int64_t batch_size, const std::string& labels) const {
   data::Wanted wanted = state_->use([&] {
-    data::Wanted own{
-        inputs(), {}, outputs_per_sample(*state_, ""), preprocessing_of(state_->proto)};
-    find_pixel_scale(*state_, data, own);
-    want_text(*state_, own);
+    data::Wanted own = wanted_by(*state_);
+    own.inputs = inputs();
+    own.outputs = outputs_per_sample(*state_, "");
     return own;
   });
   if (!labels.empty()) wanted.labels = {labels};

@@ -43,11 +43,24 @@ void replace_head(Trainer::State& state, const onnx::NewHead& head) {
   }
 }
 
+int64_t encode_columns(Trainer::State& state, const onnx::ColumnEncodings& columns) {
+  const int64_t width = state.model.encode_columns(columns, state.options.seed);
+  if (width > 0) reselect(state);
+  return width;
+}
+
 void follow_recipe(Trainer::State& state) {
   bool has_changed = false;
   for (size_t i = 0; i < state.trained.size(); ++i) {
     const double factor = state.recipe ? state.recipe->factor_of(state.trained[i]->name) : 1;
     has_changed = std::exchange(state.optimizers[i].factor, factor) != factor || has_changed;
+    if (!state.options.choose_weight_decay || !state.options.choose_lr) continue;
+    const OptionValue decay = state.recipe && state.recipe->weight_decay > 0
+                                  ? OptionValue(state.recipe->weight_decay)
+                                  : state.options.optimizer->options.at("weight_decay");
+    has_changed =
+        std::exchange(state.optimizers[i].optimizer.options["weight_decay"], decay) != decay ||
+        has_changed;
   }
   state.model.edits += has_changed ? 1 : 0;
   if (!state.recipe) return state.lr.plan(LearningRate(*state.options.optimizer).peak(), {});

@@ -27,6 +27,9 @@ void reselect(Trainer::State& state);
 /// Replaces the model's head, and keeps this trainer usable. LoRA adapters that are still untrained
 /// are made anew.
 void replace_head(Trainer::State& state, const onnx::NewHead& head);
+/// Lets the model encode a table's columns, and keeps this trainer usable. Returns the width that
+/// they are expanded to, or 0.
+int64_t encode_columns(Trainer::State& state, const onnx::ColumnEncodings& columns);
 /// Rebuilds the objective and the inputs from the model's graph, after an edit that the trainer
 /// knows of.
 void follow_model(Trainer::State& state);

@@ -3,7 +3,6 @@
 #include "onnx/edit/standard_form.hpp"
 #include "onnx/parameters/parameter_rules.hpp"
 #include "runtime/replicas.hpp"
-#include "train/checkpoint/frozen_weights.hpp"
 #include "train/folder/output.hpp"
 #include "train/reselection.hpp"
 
@@ -77,7 +76,6 @@ Tensors Trainer::gradients(const Tensors& batch, const Tensors& output_gradients
 void Trainer::export_model(const std::filesystem::path& path) const {
   if (!state_->strategy->is_leader()) return;
   const std::lock_guard lock(state_->model.mutex);
-  if (replaces_model(state_->model, path)) complete_last_checkpoint(*state_);
   write_output(state_->model, within(path.string(), [&] { return exported(*state_); }), path);
 }
 

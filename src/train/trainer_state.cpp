@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "tasks/task.hpp"
-#include "train/defaults/pixels.hpp"
 #include "train/optimizers/update.hpp"
 #include "train/preprocessing.hpp"
 #include "train/reselection.hpp"
@@ -22,6 +21,7 @@ bool has_half_gradients(Precision precision, const std::vector<const onnx::Weigh
 
 TrainerOptions completed_options(TrainerOptions options) {
   options.choose_lr = options.choose_lr || !options.optimizer;
+  options.choose_weight_decay = options.choose_weight_decay || !options.optimizer;
   options.optimizer = completed(options.optimizer.value_or(Optimizer()));
   options.loss = completed(options.loss);
   if (options.choose_lr && options.optimizer->name != "adamw")
@@ -69,9 +69,12 @@ void Trainer::State::check_current() const {
     fail("its head was replaced after this trainer was made: make a new trainer");
 }
 
-data::Wanted Trainer::State::wanted_data(const Data& data, bool is_training) const {
-  data::Wanted wanted{
-      inputs.declared, objective.keys(), {}, preprocessing_of(model.proto), is_training};
+data::Wanted Trainer::State::wanted_data(bool is_training) const {
+  data::Wanted wanted = wanted_by(model);
+  wanted.inputs = inputs.declared;
+  wanted.labels = objective.keys();
+  wanted.is_training = is_training;
+  wanted.is_for_validation = !is_training;
   if (const LossTerm* judged = objective.judged()) {
     wanted.outputs = outputs_per_sample(model, judged->output().name);
     wanted.takes_classes = judged->takes_classes() && judged->keys()[0] == wanted.labels[0];
@@ -79,8 +82,6 @@ data::Wanted Trainer::State::wanted_data(const Data& data, bool is_training) con
   } else {
     wanted.preprocessing.classes.clear();
   }
-  find_pixel_scale(model, data, wanted);
-  want_text(model, wanted);
   return wanted;
 }
 

@@ -34,14 +34,14 @@ struct Trainer::State {
   void forget_optimizer();
   /// Refuses a trainer that is older than the model's head.
   void check_current() const;
-  data::Wanted wanted_data(const Data& data, bool is_training) const;
+  data::Wanted wanted_data(bool is_training) const;
 
   Model owner;
   Model::State& model;
   TrainerOptions options;     // It always has an optimizer. That and the loss are `completed`.
   bool has_own_lora = false;  // The library has chosen LoRA, and not the caller.
   uint64_t heads = 0;  // How often the model's head had been replaced, when it last followed that.
-  std::optional<Loss> task_loss;  // In place of an automatic one, since the last data was text.
+  std::optional<Loss> task_loss;  // In place of an automatic one, since the last data had a task.
   Objective objective;
 
   std::vector<const onnx::Weight*> trained;

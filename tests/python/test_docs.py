@@ -39,6 +39,7 @@ def files(tmp_path, monkeypatch):
         np.savez(name, **BATCH)
     Path("table.csv").write_text("id,a,b,c,species\n" + "1,2,3,4,cat\n2,4,3,2,dog\n" * 5)
     language_model("chat")
+    Image.new("RGB", (9, 9)).save("new.jpg")
     for colour in "red", "blue":
         Path("photos", colour).mkdir(parents=True)
         Image.new("RGB", (9, 9), colour).save(f"photos/{colour}/1.jpg")

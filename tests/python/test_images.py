@@ -9,7 +9,19 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image, ImageOps
-from support import by_colour, call, model, node, normal, pictures, reference, saved
+from support import (
+    RGB,
+    accuracy,
+    by_colour,
+    call,
+    linear,
+    model,
+    node,
+    normal,
+    pictures,
+    reference,
+    saved,
+)
 
 import onnxgrad as og
 
@@ -185,35 +197,20 @@ def test_a_resumed_run_reads_as_the_first_part_did():
 
 
 def test_a_folder_of_splits_is_not_one_of_classes():
-    for split in "Training", "Testing":
-        Path("data", split, "cat").mkdir(parents=True)
-        picture().save(f"data/{split}/cat/x.png")
-    with pytest.raises(og.Error, match="give data/Training as the data"):
-        read()
+    for split in "seg_train", "seg_test":
+        pictures(root=f"data/{split}")
+    with pytest.raises(og.Error, match="give data/seg_train as the data"):
+        og.load(linear()).fit_head("data")
 
 
-@pytest.mark.parametrize("name", ["x.png", "x.tiff"])
-def test_alpha_does_not_darken_the_colours(name):
-    Image.new("RGBA", (20, 16), (200, 100, 50, 128)).save(f"data/a/{name}")
-    np.testing.assert_allclose(read()[0, :, 0, 0] * 255, [200, 100, 50], atol=0.01)
-
-
-@pytest.mark.parametrize("name", ["x.png", "x.tiff"])
-def test_sixteen_bits_keep_their_depth(name):
-    """A sensor of 10 bits fills only the lowest of them."""
-    levels = np.random.default_rng(0).integers(0, 1024, (16, 20), np.uint16)
-    Image.fromarray(levels).save(f"data/a/{name}")
-    np.testing.assert_allclose(read()[0, 1] * 65535, levels, atol=0.01)
-
-
-@pytest.mark.parametrize("kind", ["webp", "tiff", "bmp"])
-def test_other_formats_are_turned_upright_and_refused_if_cut_short(kind):
-    (exif := Image.Exif())[274] = 6
-    picture().save(path := Path(f"data/a/x.{kind}"), exif=exif)
-    np.testing.assert_allclose(read()[0], expected(path), atol=0.01)
-    path.write_bytes(path.read_bytes()[:-200])
-    with pytest.raises(og.Error, match="cut short"):
-        read()
+@pytest.mark.parametrize(("training", "other"), [("train", "val"), ("Training", "Testing")])
+def test_train_and_val_folders(training, other):
+    pictures(root=f"data/{training}", each=5)
+    pictures({"RED": RGB["red"], "blue": RGB["green"]}, root=f"data/{other}", each=2)
+    onnx.save(by_colour(np.zeros((3, 3))), "m.onnx")
+    done = call("train m.onnx --data data --lr 0.1 --epochs 9 --json -o t.onnx")
+    assert "15 images in 3 classes" in done.stderr
+    assert json.loads(done.stdout)["val_accuracy"] == 0.5 == accuracy("t.onnx --data data")
 
 
 def test_a_few_damaged_images_are_skipped_and_many_are_refused():

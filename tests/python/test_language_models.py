@@ -161,7 +161,7 @@ def test_generate_equals_a_loop_in_onnx_runtime(cache):
     """The reply is long enough for the padded cache to grow."""
     loaded = og.load(language_model(cache=cache, template=None))
     for name in "table", "head":  # So that no special token ends it.
-        values = loaded.parameters[name]
+        values = loaded.parameters[name].copy()
         (values if name == "table" else values.T)[: END + 1] = 0
         loaded.parameters[name] = values
     loaded.save("long")
@@ -204,7 +204,7 @@ def test_the_c_interface_generates_and_predicts():
     reply = text_of(made("model_generate", loaded, b"ab", options, None, None))
     assert reply.decode() == og.load("lm").generate("ab", **chosen) != ""
     data = made("data_from_path", write_rows(CHATS).encode(), None)
-    lines = text_of(made("model_predict", loaded, data)).splitlines()
+    lines = text_of(made("model_predict", loaded, data, None)).splitlines()
     assert [json.loads(line) for line in lines] == og.load("lm").predict("rows.jsonl")
 
 
@@ -263,10 +263,18 @@ def test_a_lora_run_over_its_own_folder_can_go_on():
     assert_same_state(og.load("lm").state, og.load("whole").state)
 
 
-def test_an_export_over_the_model_keeps_its_checkpoint_whole():
+@pytest.mark.parametrize("merges", [True, False])
+def test_an_export_over_the_model_keeps_its_checkpoint_whole(merges):
     trainer = og.Trainer(og.load(language_model()), lora=og.LoRA())
     trainer.fit(write_rows(CHATS), epochs=3, checkpoint="run.safetensors", progress=False)
-    trainer.export("lm")
+    if merges:
+        trainer.export("lm")
+    else:
+        before = trainer.model.parameters["head"]
+        trainer.model.save("lm")
+        changed = og.load("lm")
+        changed.parameters["head"] = before + 1
+        changed.save("lm")
     resumed = og.Trainer(og.load("lm"), lora=og.LoRA())
     resumed.restore("run.safetensors")
     assert_same_state(resumed.model.state, trainer.model.state)

@@ -89,7 +89,8 @@ def test_indices():
 def test_weights_are_copies_and_assignable_as_a_whole():
     loaded = og.load(small_cnn())
     assert set(loaded.state) - set(loaded.parameters) == {"bn.mean", "bn.variance"}
-    loaded.parameters["conv.weight"][:] = 0
+    with pytest.raises(ValueError, match="read-only"):
+        loaded.parameters["conv.weight"][:] = 0
     assert_close(loaded.parameters["conv.weight"], normal(8, 2, 3, 3), 0)
     loaded.parameters["conv.weight"] = normal(8, 2, 3, 3, seed=1)
     assert_close(dict(loaded.state)["conv.weight"], normal(8, 2, 3, 3, seed=1), 0)

@@ -55,11 +55,26 @@ def test_the_report_stands_alone_and_counts_as_onnx_runtime_does():
     trainer.export("t.onnx")
     page = Page("run.html")
     assert not page.attributes & {"src", "href"}
-    for title in "Loss by update", "Accuracy", "Learning rate", "Loss scale", "by kernel":
+    for title in (
+        "Loss by update",
+        "Accuracy",
+        "Learning rate",
+        "Recipe for",
+        "Worst samples",
+        "by kernel",
+    ):
         assert title in page.text
+    assert "Loss scale" not in page.text
     counts = np.zeros((3, 3), int)
     np.add.at(counts, (test["labels"], reference("t.onnx", {"x": test["x"]})[0].argmax(1)), 1)
-    assert [[int(cell or 0) for cell in row[1:4]] for row in page.tables[1][1:]] == counts.tolist()
+    assert [[int(cell or 0) for cell in row[1:4]] for row in page.tables[3][1:]] == counts.tolist()
+    recalls = [float(row[3]) for row in page.tables[2][1:]]
+    assert recalls == pytest.approx(counts.diagonal() / counts.sum(1), abs=1e-3)
+    logits = reference("t.onnx", {"x": test["x"]})[0]
+    losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(60), test["labels"]]
+    worst = np.argsort(-losses)[:12]
+    shown = [(int(row[0]) - 1, int(row[1]), int(row[2].split()[0])) for row in page.tables[4][1:]]
+    assert shown == [(i, test["labels"][i], logits[i].argmax()) for i in worst]
 
 
 def test_a_report_changes_no_bit():

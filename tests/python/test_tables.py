@@ -38,6 +38,10 @@ def read(text, source=None, **options):
         *(CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", ",,\n", "\n,,,\n")),
         CLEAN.rstrip(),
+        CLEAN.replace("1200.25", '"$1,200.25"').replace("4e-2", "4%").replace("-2", "($2.00)"),
+        GERMAN.replace("1200,25", "1.200,25 €").replace("0,5", "50 %"),
+        CLEAN.replace("species\n", "species\ncm,cm,kg,\n"),
+        "\n".join(f"{i * 7 or 'AnimalId'},{line}" for i, line in enumerate(CLEAN.split())),
         CLEAN.replace("é", "e\u0301"),
         CLEAN.replace("species", " SPECIES "),
         CLEAN.replace("-2", "\u22122"),
@@ -65,7 +69,6 @@ def test_an_ordinary_file_reads_as_the_clean_one(text):
         (CLEAN.replace("4e-2", "NaN"), 'row 3, column "height": "NaN" is not a finite'),
         (CLEAN.replace("4e-2", "1e60"), 'row 3, column "height": 1e60 does not fit float32'),
         (CLEAN.replace("cat", ""), 'row 3, column "species": the label is missing'),
-        (CLEAN.replace("cat", "Dog"), 'differs only in case from "Dog" in row 3'),
         (CLEAN.replace("cat", '"cat'), "row 3, column 4: its quote is never closed"),
         (CLEAN.replace("3,4e-2", "3,4,2"), "row 3 has 5 cells, but there are 4 columns"),
         (GERMAN.replace("0,5", "0.5"), 'row 4, column "width": "0.5" does not go with the decimal'),
@@ -76,7 +79,6 @@ def test_an_ordinary_file_reads_as_the_clean_one(text):
         (CLEAN + "1,2,3,owl", "it has 4 classes.*--classes 4"),
         ("a,b,c,species\n1,2,3,0\n1,2,3,3", 'row 3, column "species": the label is 3'),
         ("a,b,c,species\n", "no rows under it"),
-        ("a,b,c,species\n1,2,3,$10\n", 'row 2, column "species": "\\$10" is not a finite number'),
         (CLEAN + "".join(f"1,2,3,{i} kg\n" for i in range(30)), "nearly each row has its own"),
         (CLEAN + "9,9,9,Total", 'row 5, column "species": "Total" seems to be no sample'),
         ("", "it is empty"),
@@ -117,7 +119,8 @@ def test_a_model_remembers_its_classes_and_columns():
     )
     assert "a new last layer, for the data's 3 classes" in done.stderr
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load("t.onnx").metadata_props}
-    assert metadata == {"class_names": ["cat", "dog", "emu"], "column_names": ["a", "b", "c"]}
+    assert metadata["class_names"] == ["cat", "dog", "emu"]
+    assert metadata["column_names"] == ["a", "b", "c"]
     logits = reference("t.onnx", {"x": x})[0]
     assert (logits.argmax(1) == np.arange(90) % 3).all()
     found = json.loads(call("eval t.onnx --data test.csv --label kind --json").stdout)

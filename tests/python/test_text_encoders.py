@@ -92,7 +92,7 @@ def test_the_same_rows_as_people_save_them():
     [
         ({"text": "a", "label": None}, 'line 7: "label" is empty'),
         ({"text": 4, "label": "late"}, 'line 7: "text" must be a text'),
-        ({"text": "a", "label": "Late"}, 'line 7: "Late" differs only in case'),
+        ({"text": "a", "text_pair": "b", "label": "late"}, 'line 7: it has a "text_pair"'),
     ],
 )
 def test_bad_rows(row, cause):

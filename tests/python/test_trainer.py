@@ -76,7 +76,8 @@ def test_the_export_is_for_inference(training_mode, tmp_path):
     assert_close(reference(path, {"x": data["x"][:1]})[0], logits[:1])
     losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(30), data["labels"]]
     expected = {"loss": losses.mean(), "accuracy": np.mean(logits.argmax(1) == data["labels"])}
-    assert trainer.evaluate(data, batch_size=7) == pytest.approx(expected, rel=1e-5)
+    found = trainer.evaluate(data, batch_size=7)
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize(

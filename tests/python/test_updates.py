@@ -163,9 +163,7 @@ def test_several_losses_are_each_a_mean_over_all_the_data():
     loaded, batch = og.load(two_heads()), samples(14)
     each = [og.Trainer(loaded, loss=loss).evaluate(batch) for _, loss in BOTH]
     found = og.Trainer(loaded, loss=BOTH).evaluate(batch, batch_size=4)
-    assert found == pytest.approx(
-        {"loss": each[0]["loss"] + 0.5 * each[1]["loss"], "accuracy": each[0]["accuracy"]}
-    )
+    assert found == pytest.approx(each[0] | {"loss": each[0]["loss"] + 0.5 * each[1]["loss"]})
 
 
 def test_a_loss_graph():

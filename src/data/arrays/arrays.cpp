@@ -151,6 +151,10 @@ void Arrays::release_pages() const {
   for (const auto& each : unpacked) each->release_pages();
 }
 
+Tensor picked_rows(const Tensor& array, std::span<const int64_t> rows) {
+  return rows_of({{{"", array}}}, "", 0, rows);
+}
+
 Samples samples_of(Arrays given, const Wanted& wanted) {
   SampleAxes axes;
   Samples samples{.count = find_sample_axes(given.tensors, wanted, axes),

@@ -25,6 +25,8 @@ struct Arrays {
   std::vector<std::shared_ptr<const MappedFile>> unpacked{};
 };
 
+/// Those rows of an array in memory, along its first axis.
+Tensor picked_rows(const Tensor& array, std::span<const int64_t> rows);
 /// Only the arrays that are wanted are used.
 Samples samples_of(Arrays given, const Wanted& wanted);
 

@@ -19,6 +19,7 @@
 
 #include "core/fail.hpp"
 #include "core/file_kinds.hpp"
+#include "core/platform/files.hpp"
 
 namespace onnxgrad::data {
 namespace {
@@ -61,6 +62,7 @@ class JpegDecoder {
     jpeg_save_markers(&info_, JPEG_APP0 + 1, 0xFFFF);
     jpeg_read_header(&info_, TRUE);
     check_pixels(info_.image_height, info_.image_width);
+    image.whole = {info_.image_height, info_.image_width};
     for (const auto* marker = info_.marker_list; marker != nullptr; marker = marker->next) {
       const std::string_view text(reinterpret_cast<const char*>(marker->data), marker->data_length);
       if (text.size() > 6 && text.starts_with("Exif"))
@@ -129,10 +131,15 @@ class PngDecoder {
     png_read_info(png_, info_);
     const bool is_deep = png_get_bit_depth(png_, info_) == 16;
     image.allocate(png_get_image_height(png_, info_), png_get_image_width(png_, info_), is_deep);
-    png_set_expand(png_);
-    png_set_swap(png_);  // PNG is big-endian.
-    png_set_gray_to_rgb(png_);
-    png_set_add_alpha(png_, 0xFF, PNG_FILLER_AFTER);
+    image.is_indexed = png_get_color_type(png_, info_) == PNG_COLOR_TYPE_PALETTE;
+    if (image.is_indexed) {
+      png_set_packing(png_);
+    } else {
+      png_set_expand(png_);
+      png_set_swap(png_);  // PNG is big-endian.
+      png_set_gray_to_rgb(png_);
+      png_set_add_alpha(png_, 0xFF, PNG_FILLER_AFTER);
+    }
     const int passes = png_set_interlace_handling(png_);
     png_read_update_info(png_, info_);
     uint8_t* const pixels =
@@ -140,12 +147,26 @@ class PngDecoder {
     for (int64_t row = 0; row < passes * image.height; ++row)
       png_read_row(png_, pixels + row % image.height * png_get_rowbytes(png_, info_), nullptr);
     png_read_end(png_, info_);
+    if (image.is_indexed) look_up_colours(image);
     uint8_t* exif = nullptr;
     if (uint32_t size = 0; png_get_eXIf_1(png_, info_, &size, &exif) != 0)
       image.orientation = orientation_in({reinterpret_cast<const char*>(exif), size});
   }
 
  private:
+  /// The indices lie at the start of the pixels, one byte each, so this works from the end.
+  void look_up_colours(Image& image) const {
+    png_color* palette = nullptr;
+    int count = 0;
+    png_get_PLTE(png_, info_, &palette, &count);
+    for (int64_t i = image.height * image.width; i-- > 0;) {
+      const uint8_t index = image.pixels[i];
+      const png_color colour = index < count ? palette[index] : png_color{};
+      std::ranges::copy(std::array{colour.red, colour.green, colour.blue, index},
+                        &image.pixels[i * Image::kChannels]);
+    }
+  }
+
   [[noreturn]] static void give_up(png_structp png, const char* cause) {
     auto& message = static_cast<PngDecoder*>(png_get_error_ptr(png))->message_;
     std::snprintf(message.data(), message.size(), "%s", cause);
@@ -200,7 +221,18 @@ Image decode_image(std::string_view bytes, int64_t least) {
   } else {
     fail("it is not a JPEG, PNG, WebP, TIFF or BMP image");
   }
+  if (image.whole.height == 0) image.whole = {image.height, image.width};
+  if (image.orientation > 4) std::swap(image.whole.height, image.whole.width);
   return image;
+}
+
+Image read_image(const std::filesystem::path& file, int64_t least) {
+  return within(file.string(), [&] { return decode_image(InputFile(file).read_all(), least); });
+}
+
+bool ImageSize::is_shaped_like(ImageSize other) const {
+  return std::abs(height * other.width - width * other.height) <=
+         std::max({height, width, other.height, other.width});
 }
 
 }  // namespace onnxgrad::data

@@ -11,9 +11,9 @@ struct Extent {
 };
 
 /// Applies the EXIF orientation, crops to `rows` and `columns`, resizes to `height` by `width`
-/// (bilinear, with antialiasing), and flips horizontally if `mirror`. Each pixel of the result is 4
-/// floats from 0 to 255.
+/// (bilinear or bicubic, with antialiasing), and flips horizontally if `mirror`. Each pixel of the
+/// result is 4 floats from 0 to 255.
 std::vector<float> resample(const Image& image, Extent rows, Extent columns, int64_t height,
-                            int64_t width, bool mirror);
+                            int64_t width, bool mirror, bool is_bicubic = false);
 
 }  // namespace onnxgrad::data

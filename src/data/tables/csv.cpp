@@ -9,6 +9,7 @@
 #include <map>
 
 #include "core/fail.hpp"
+#include "core/shape.hpp"
 #include "core/text.hpp"
 
 namespace onnxgrad::data {
@@ -29,6 +30,18 @@ bool take_prefix(std::string_view& text, std::initializer_list<std::string_view>
       choices, [&](std::string_view prefix) { return text.starts_with(prefix); });
   if (found != choices.end()) text.remove_prefix(found->size());
   return found != choices.end();
+}
+
+/// Takes a currency's sign off either end.
+bool take_currency(std::string_view& text) {
+  for (const std::string_view sign :
+       {"US$", "R$", "$", "€", "£", "¥", "₹", "₩", "USD", "EUR", "GBP", "CHF"}) {
+    if (!text.starts_with(sign) && !text.ends_with(sign)) continue;
+    text =
+        trimmed(text.substr(text.starts_with(sign) ? sign.size() : 0, text.size() - sign.size()));
+    return true;
+  }
+  return false;
 }
 
 std::string_view take_digits(std::string_view& text) {
@@ -92,6 +105,7 @@ bool CsvRows::next() {
       cells_.push_back(trimmed(take_cell()));
     }
     take_prefix(rest_, {"\r\n", "\n", "\r"});
+    width_ = cells_.size();
     while (!cells_.empty() && cells_.back().empty()) cells_.pop_back();
   }
   return !cells_.empty();
@@ -125,9 +139,18 @@ std::string_view CsvRows::take_quoted() {
 std::optional<double> number_in_cell(std::string_view cell, char mark) {
   if (cell.size() > kLongestNumber) return std::nullopt;
   if (const auto value = mark == '.' ? plain_number(cell) : std::nullopt) return value;
-  if (const std::string word = lowercase(cell); word == "true" || word == "false")
-    return word == "true" ? 1 : 0;
-  std::string plain = take_prefix(cell, {"-", "\u2212"}) ? "-" : "";
+  if (cell.find_first_of("0123456789") == std::string_view::npos)
+    return cell.size() > 3 ? flag_in_cell(cell) : std::nullopt;
+  // Accountants put a negative amount in brackets.
+  const bool is_bracketed = cell.starts_with('(') && cell.ends_with(')');
+  if (is_bracketed) cell = cell.substr(1, cell.size() - 2);
+  const bool is_percentage = cell.ends_with('%');
+  if (is_percentage) cell = trimmed(cell.substr(0, cell.size() - 1));
+  std::string plain = is_bracketed || take_prefix(cell, {"-", "\u2212"}) ? "-" : "";
+  const bool is_money = take_currency(cell);
+  if (is_bracketed && !is_money && cell.find_first_of(".,") == std::string_view::npos)
+    return std::nullopt;
+  if (plain.empty() && is_money && take_prefix(cell, {"-", "\u2212"})) plain = "-";
   if (plain.empty()) take_prefix(cell, {"+"});
   const std::string_view lead = take_digits(cell);
   plain += lead;
@@ -139,6 +162,7 @@ std::optional<double> number_in_cell(std::string_view cell, char mark) {
     plain += group;
   }
   if (take_prefix(cell, {{&mark, 1}})) plain.append(".").append(take_digits(cell));
+  if (is_percentage) return cell.empty() ? plain_number(plain + "e-2") : std::nullopt;
   if (take_prefix(cell, {"e", "E"})) {
     plain += take_prefix(cell, {"\u2212"}) ? "e-" : "e";
   } else if (!cell.empty()) {
@@ -149,6 +173,20 @@ std::optional<double> number_in_cell(std::string_view cell, char mark) {
 
 bool is_number(std::string_view cell) {
   return number_in_cell(cell, '.') || number_in_cell(cell, ',');
+}
+
+bool is_gap(std::string_view cell) {
+  return cell.size() <= 7 &&
+         contains(std::array<std::string_view, 18>{"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan",
+                                                   "-nan", "nat", "null", "none", "missing", "\\n",
+                                                   "?", ".", "-", "--", "—"},
+                  lowercase(cell));
+}
+
+std::optional<double> flag_in_cell(std::string_view cell) {
+  const std::string word = lowercase(cell);
+  if (contains(std::array{"true", "yes", "t", "y"}, word)) return 1;
+  return contains(std::array{"false", "no", "f", "n"}, word) ? std::optional(0.0) : std::nullopt;
 }
 
 char find_separator(std::string_view text) {

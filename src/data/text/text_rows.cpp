@@ -10,7 +10,8 @@
 #include "core/shape.hpp"
 #include "core/text.hpp"
 #include "core/thread_pool.hpp"
-#include "data/tables/csv_dialect.hpp"
+#include "data/images/image_files.hpp"
+#include "data/tables/column_kinds.hpp"
 
 namespace onnxgrad::data {
 namespace {
@@ -36,27 +37,6 @@ Keys column_names_for(const Dataset& dataset) {
   return names;
 }
 
-/// Prose is full of commas and spaces, so the header decides: the separator is the one under which
-/// one of the first rows has the most of `names` as its cells. It is 0 if none has any.
-char separator_by_header(std::string_view text, const Keys& names) {
-  char best = '\0';
-  int64_t most = 0;
-  for (const char separator : {',', '\t', ';', '|'}) {
-    try {
-      CsvRows rows(text, separator);
-      for (int i = 0; i < 8 && rows.next(); ++i) {
-        const int64_t known = std::ranges::count_if(rows.cells(), [&](std::string_view cell) {
-          return contains(names, lowercase(cell)) || contains(names, cell);
-        });
-        if (known > most) std::tie(best, most) = std::pair(separator, known);
-      }
-    } catch (const Error&) {
-      continue;  // Its quotes make no sense under this separator.
-    }
-  }
-  return best;
-}
-
 /// A list as JSON, or of words as pandas writes it: ['a', 'b']. Any other cell stays a text.
 Json list_in_cell(const std::string& cell) {
   if (!cell.starts_with('[') || !cell.ends_with(']')) return cell;
@@ -67,9 +47,10 @@ Json list_in_cell(const std::string& cell) {
 
 }  // namespace
 
-TextRows::TextRows(const Dataset& dataset, bool by_line) {
-  const std::string bytes = InputFile(dataset.path).read_all();
-  refuse_other_kinds(bytes, "a file of text");
+TextRows::TextRows(const Dataset& dataset, Of kind) {
+  const bool by_line = kind != Of::Documents;
+  const std::string bytes = dataset.table ? *dataset.table : InputFile(dataset.path).read_all();
+  if (!dataset.table) refuse_other_kinds(bytes, "a file of text");
   std::string storage;
   text_ = std::make_shared<std::string>(decoded_text(bytes, storage));
   const std::string_view text = *text_, content = trimmed(text);
@@ -77,20 +58,25 @@ TextRows::TextRows(const Dataset& dataset, bool by_line) {
   const std::string extension = lowercase(dataset.path.extension().string());
   const bool is_plain = extension == ".txt" || extension == ".md",
              is_json = extension.find("json") != std::string::npos;
-  char separator = dataset.separator;
+  char separator = dataset.table ? ',' : dataset.separator;
   // A spreadsheet's "Unicode text" is a table with tabs, and a header on its first line.
   const std::string_view first_line = content.substr(0, content.find_first_of("\r\n"));
   const bool may_be_table = !is_plain || !dataset.label.empty() || !dataset.text.empty();
+  // Prose is full of commas and spaces, so only the header can show the separator.
   if (!is_json && separator == '\0' &&
       (may_be_table || (by_line && first_line.find('\t') != first_line.npos)))
     separator = separator_by_header(may_be_table ? text : first_line, column_names_for(dataset));
+  // A path has none of these marks, so any on the first line is the separator.
+  if (const size_t mark = first_line.find_first_of(",;\t");
+      kind == Of::Paths && !is_json && separator == '\0' && mark != first_line.npos)
+    separator = first_line[mark];
   if (is_json && content.starts_with('[') && content.ends_with(']')) {
     unit_ = "row";
     for (Json& row : parse_json(content)) rows_.push_back({size() + 1, {}, std::move(row)});
   } else if (is_json) {
     read_lines(text, true);
   } else if (!is_plain || separator != '\0') {
-    read_csv(text, dataset, separator != '\0' ? separator : extension == ".tsv" ? '\t' : ',');
+    read_csv(text, dataset, separator != '\0' ? separator : extension == ".tsv" ? '\t' : ',', kind);
   } else if (by_line) {
     read_lines(text, false);
   } else if (!content.empty()) {
@@ -100,7 +86,7 @@ TextRows::TextRows(const Dataset& dataset, bool by_line) {
     rows_.push_back({1, {}, {{"text", std::move(whole)}}});
   }
   if (rows_.empty()) fail("it has no rows");
-  find_keys(dataset);
+  kind == Of::Paths ? find_path_key(dataset) : find_keys(dataset);
 }
 
 TextRows::TextRows(const std::vector<std::string>& texts) : unit_("text"), text_keys_{"text"} {
@@ -116,9 +102,12 @@ void TextRows::read_lines(std::string_view text, bool are_json) {
   }
 }
 
-void TextRows::read_csv(std::string_view text, const Dataset& dataset, char separator) {
+void TextRows::read_csv(std::string_view text, const Dataset& dataset, char separator, Of kind) {
   const Keys usual = column_names_for(dataset);
-  CsvFile file(text, {.path = {}, .separator = separator, .decimal = dataset.decimal}, usual);
+  CsvFile file(
+      text,
+      {.path = {}, .separator = separator, .decimal = dataset.decimal, .table = dataset.table},
+      usual);
   Keys names = file.names();
   for (const std::string& name : usual) {
     if (const std::optional<size_t> column = file.find(name)) names[*column] = name;
@@ -126,7 +115,9 @@ void TextRows::read_csv(std::string_view text, const Dataset& dataset, char sepa
   for (const std::string& name : dataset.label) names[file.column(name)] = name;
   std::vector<size_t> labels;
   for (size_t i = 0; i < names.size(); ++i) {
-    if (contains(dataset.label.empty() ? kUsualLabelKeys : dataset.label, names[i]))
+    // Beside paths, any column may turn out to hold the labels.
+    if ((kind == Of::Paths && dataset.label.empty()) ||
+        contains(dataset.label.empty() ? kUsualLabelKeys : dataset.label, names[i]))
       labels.push_back(i);
   }
   file.find_decimal_mark(labels);
@@ -169,6 +160,11 @@ void TextRows::find_keys(const Dataset& dataset) {
                     has(fmt::format("negative_{}", i));
          ++i)
       text_keys_.push_back(fmt::format("negative_{}", i));
+    if (dataset.text.empty() && text_keys_ == Keys{"text"}) absent_keys_ = {"text_pair"};
+    if (dataset.text.empty() && text_keys_ == Keys{"anchor", "positive"})
+      absent_keys_ = {"negative", "negative_1"};
+    std::erase_if(absent_keys_,
+                  [&](const std::string& key) { return contains(dataset.ignore, key); });
     if (!text_keys_.empty()) return;
     // The only text of a row is taken, but not beside a list: there it may be the id of a chat.
     bool has_list = false;
@@ -180,6 +176,29 @@ void TextRows::find_keys(const Dataset& dataset) {
     }
     if (text_keys_.size() != 1 || has_list)
       fail("say which keys hold the texts, with --text: there are {}", quoted_list(all));
+  });
+}
+
+void TextRows::find_path_key(const Dataset& dataset) {
+  visit_row(0, [&](int64_t /*index*/, const Json& row) {
+    Keys others;
+    bool are_flags = true;
+    for (const auto& [key, value] : row.items()) {
+      if (contains(dataset.ignore, key)) continue;
+      const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+      if (text_keys_.empty() && is_image_name(text)) {
+        text_keys_ = {key};
+      } else if (!is_id_name(key)) {
+        others.push_back(key);
+        are_flags = are_flags && (number_in_cell(text, '.') == 0 || number_in_cell(text, '.') == 1);
+      }
+    }
+    if (text_keys_.empty()) fail("none of {} is the path of an image", quoted_list(others));
+    label_keys_ = dataset.label;
+    for (const char* usual : {"label", "labels", "target"}) {
+      if (label_keys_.empty() && contains(others, usual)) label_keys_ = {usual};
+    }
+    if (label_keys_.empty() && (others.size() == 1 || are_flags)) label_keys_ = others;
   });
 }
 
@@ -195,6 +214,11 @@ void TextRows::visit_row(int64_t index,
     const Json& value = row.source.empty() ? row.value : parsed;
     if (!value.is_object())
       fail("each row must be a JSON object, but this is of type {}", value.type_name());
+    for (const std::string& key : absent_keys_) {
+      if (!member(value, key).is_null())
+        fail("it has a \"{0}\", but the first row has none. Give each row one, or --ignore {0}",
+             key);
+    }
     visit(index, value);
   });
 }

@@ -11,8 +11,10 @@ namespace onnxgrad::data {
 
 class TextRows {
  public:
-  /// A plain file is one row with the key "text", or with `by_line` one for each line.
-  TextRows(const Dataset& dataset, bool by_line);
+  /// A plain file is one row with the key "text", or else one for each line. For Paths, the one
+  /// "text" of a row is the path of an image.
+  enum class Of : uint8_t { Documents, Lines, Paths };
+  TextRows(const Dataset& dataset, Of kind);
   explicit TextRows(const std::vector<std::string>& texts);
 
   int64_t size() const { return std::ssize(rows_); }
@@ -38,8 +40,9 @@ class TextRows {
   };
 
   void read_lines(std::string_view text, bool are_json);
-  void read_csv(std::string_view text, const Dataset& dataset, char separator);
+  void read_csv(std::string_view text, const Dataset& dataset, char separator, Of kind);
   void find_keys(const Dataset& dataset);
+  void find_path_key(const Dataset& dataset);
   void visit_row(int64_t index, const std::function<void(int64_t, const Json&)>& visit) const;
 
   std::shared_ptr<const std::string> text_;
@@ -47,6 +50,7 @@ class TextRows {
   const char* unit_ = "line";
   bool is_document_ = false;
   std::vector<std::string> text_keys_, label_keys_;
+  std::vector<std::string> absent_keys_;  // They would count, had the first row had them.
 };
 
 /// The value under `key`. It is an error if that is missing or null.

@@ -7,6 +7,7 @@
 #include "core/checksum.hpp"
 #include "core/fail.hpp"
 #include "core/shape.hpp"
+#include "data/arrays/arrays.hpp"
 
 namespace onnxgrad::data {
 namespace {
@@ -93,7 +94,7 @@ class TokenBatches {
                   {"decoder_input_ids", padded(decoder_ids, decoder_length, pad_id_)},
                   {"decoder_attention_mask", mask_of(decoder_ids, decoder_length)}};
     for (const std::string& key : label_keys_) {
-      if (labels_.defined()) batch[key] = labels_of_rows(rows);
+      if (labels_.defined()) batch[key] = picked_rows(labels_, rows);
       if (!all_[0].targets.empty())
         batch[key] = padded(targets, decoder_length > 0 ? decoder_length : length, kNoTarget);
     }
@@ -102,7 +103,7 @@ class TokenBatches {
   }
 
   Tensor array(const std::string& name, std::span<const int64_t> rows) const {
-    return labels_.defined() && contains(label_keys_, name) ? labels_of_rows(rows) : Tensor();
+    return labels_.defined() && contains(label_keys_, name) ? picked_rows(labels_, rows) : Tensor();
   }
 
   uint32_t checksum() const {
@@ -131,15 +132,6 @@ class TokenBatches {
     auto* start = mask.data<int64_t>();
     for (const Ids* row : rows) std::fill_n(std::exchange(start, start + length), row->size(), 1);
     return mask;
-  }
-
-  Tensor labels_of_rows(std::span<const int64_t> rows) const {
-    Shape shape = labels_.shape();
-    const size_t bytes = labels_.bytes() / std::exchange(shape[0], std::ssize(rows));
-    Tensor picked(labels_.dtype(), shape);
-    for (size_t i = 0; i < rows.size(); ++i)
-      std::copy_n(labels_.data<char>() + rows[i] * bytes, bytes, picked.data<char>() + i * bytes);
-    return picked;
   }
 
   std::vector<TokenSample> all_;

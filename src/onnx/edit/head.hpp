@@ -8,7 +8,7 @@
 namespace onnxgrad::onnx {
 
 struct NewHead {
-  int64_t classes;
+  int64_t classes;  // A detector with a class for "no object" gets one more output.
   uint64_t seed = 0;
   /// Whether the head is appended to a backbone, instead of replacing a last layer.
   bool is_pooled = false;
@@ -26,6 +26,8 @@ std::vector<std::string> replace_head(ModelProto& model, Weights& weights, const
 bool ends_in_layer(const GraphProto& graph, const std::string& output);
 /// Whether an output's last operator, such as a ReLU, is never negative.
 bool ends_in_rectifier(const GraphProto& graph, const std::string& output);
+
+bool ends_in_sigmoid(const GraphProto& graph, const std::string& output);
 
 /// An output that may hold features: `width` of them for each sample, or for each position.
 struct Features {

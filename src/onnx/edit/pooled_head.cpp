@@ -108,6 +108,11 @@ bool ends_in_rectifier(const GraphProto& graph, const std::string& output) {
   return last != nullptr && contains(std::array{"Abs", "Exp", "Relu", "Softplus"}, last->op_type);
 }
 
+bool ends_in_sigmoid(const GraphProto& graph, const std::string& output) {
+  const NodeProto* last = computing_node(Wiring(graph), output);
+  return last != nullptr && last->is("Sigmoid");
+}
+
 bool Features::differ_from(int64_t classes) const {
   return width >= kFewestFeatures && 4 * std::abs(width - classes) > classes &&
          width != kImageNetClasses;

@@ -3,6 +3,7 @@
 
 #include "core/fail.hpp"
 #include "core/shape.hpp"
+#include "onnx/edit/columns.hpp"
 #include "onnx/edit/editing.hpp"
 #include "onnx/parameters/parameter_rules.hpp"
 
@@ -30,7 +31,8 @@ FirstLayers layers_reading(const GraphProto& graph, const std::string& input) {
   constexpr std::array kMoves{"Concat", "Gather",  "Reshape",   "Slice",
                               "Split",  "Squeeze", "Transpose", "Unsqueeze"};
   const Wiring wiring(graph);
-  Names same{input};
+  const std::string filled = after_filling(graph, input);
+  Names same{filled};
   FirstLayers layers;
   bool is_transposed = false;
   for (const NodeProto& node : graph.nodes) {
@@ -98,13 +100,14 @@ void set_scaling(ModelProto& model, Weights& weights, const Scaling& scaling) {
     graph.initializers.push_back(
         make_tensor(name, Tensor::from(shape, values).astype(info->dtype)));
   }
+  const std::string raw = after_filling(graph, scaling.tensor);
   for (NodeProto& node : graph.nodes) {
-    std::ranges::replace(node.inputs, scaling.tensor, standard);
-    std::ranges::replace(node.outputs, scaling.tensor, standard);
+    std::ranges::replace(node.inputs, raw, standard);
+    if (!is_input) std::ranges::replace(node.outputs, raw, standard);
   }
   if (is_input) {
-    append_node(model, "Div",
-                {append_node(model, "Sub", {scaling.tensor, mean}, half_way), deviation}, standard);
+    append_node(model, "Div", {append_node(model, "Sub", {raw, mean}, half_way), deviation},
+                standard);
   } else {
     append_node(model, "Add", {append_node(model, "Mul", {standard, deviation}, half_way), mean},
                 scaling_name(scaling.side, "raw"));
@@ -133,7 +136,8 @@ std::optional<Scaling> scaling_of(const GraphProto& graph, Scaling::Side side) {
   const Tensor mean = constant("mean"), deviation = constant("deviation");
   if (!mean.defined() || !deviation.defined()) return std::nullopt;
   const NodeProto* node = reader_of(graph, scaling_name(side, "mean"));
-  return Scaling{side, side == Scaling::Input ? node->inputs[0] : node->outputs[0],
+  return Scaling{side,
+                 side == Scaling::Input ? before_filling(graph, node->inputs[0]) : node->outputs[0],
                  mean.to_vector<double>(), deviation.to_vector<double>(), mean.rank() > 1 ? 1 : 0};
 }
 

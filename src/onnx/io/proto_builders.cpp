@@ -264,16 +264,19 @@ void prepend_output(GraphProto& graph, const ValueInfo& info) {
   graph.outputs.insert(graph.outputs.begin(), info);
 }
 
-void redeclare_outputs(GraphProto& graph, const std::function<bool(ValueInfo&)>& change) {
-  auto info = graph.outputs.begin();
-  for (auto& [number, bytes] : graph.rest) {
-    if (number != field::Graph::Output || info == graph.outputs.end()) continue;
-    if (change(*info)) {
-      RawFields one;
-      add(one, number, encoded(*info));
-      bytes = one[0].second;
+void redeclare(GraphProto& graph, const std::function<bool(ValueInfo&)>& change) {
+  for (const auto& [side, declared] :
+       {std::pair(field::Graph::Input, &graph.inputs), {field::Graph::Output, &graph.outputs}}) {
+    auto info = declared->begin();
+    for (auto& [number, bytes] : graph.rest) {
+      if (number != side || info == declared->end()) continue;
+      if (change(*info)) {
+        RawFields one;
+        add(one, number, encoded(*info));
+        bytes = one[0].second;
+      }
+      ++info;
     }
-    ++info;
   }
 }
 

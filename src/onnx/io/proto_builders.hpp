@@ -39,8 +39,8 @@ void copy_declarations(GraphProto& graph, const std::multimap<std::string, std::
 
 /// Inserts `info` as the graph's first output.
 void prepend_output(GraphProto& graph, const ValueInfo& info);
-/// Re-encodes each output for which `change` returns true. That output must then have a shape.
-void redeclare_outputs(GraphProto& graph, const std::function<bool(ValueInfo&)>& change);
+/// Re-encodes each input and output for which `change` returns true. It must then have a shape.
+void redeclare(GraphProto& graph, const std::function<bool(ValueInfo&)>& change);
 
 /// The node's attributes, except the hardware hints that start with "__". Fails on a subgraph.
 NodeAttributes attributes_of(const NodeProto& node);

@@ -36,6 +36,7 @@ ValueInfo parse_value_info(std::string_view bytes) {
   if (!tensor) return info;
   if (const auto element = find_field(tensor->bytes(), 1)) {
     info.dtype = dtype_numbered(element->integer());
+    info.is_text = element->integer() == 8;  // TensorProto.STRING
   }
   if (const auto shape = find_field(tensor->bytes(), 2); shape && !is_map) {
     info.shape.emplace();

@@ -138,6 +138,8 @@ Safetensors contents_of(State& state, const GatheredState& gathered) {
   if (state.nonfinite.total() > 0) add_number("nonfinite_steps", state.nonfinite.total());
   if (state.recipe) {
     each_recipe_number(*state.recipe, add_number);
+    if (state.recipe->weight_decay > 0)
+      add_number("recipe/weight_decay", state.recipe->weight_decay);
     for (const auto& [name, factor] : state.recipe->factors)
       add_number("recipe/factor/" + name, factor);
   }
@@ -196,6 +198,8 @@ class Restoration {
     if (contents_.tensors.contains(own("recipe/base_lr"))) {
       Recipe& recipe = recipe_.emplace();
       each_recipe_number(recipe, read);
+      if (contents_.tensors.contains(own("recipe/weight_decay")))
+        read("recipe/weight_decay", recipe.weight_decay);
       for (const std::string& name : names_under("recipe/factor/"))
         read("recipe/factor/" + name, recipe.factors[name]);
     }
@@ -397,20 +401,20 @@ void with_contents(State& state, const std::string& name, bool for_all, const Wo
 
 }  // namespace
 
-void complete_last_checkpoint(const State& state) {
+void complete_last_checkpoint(const Model::State& model) {
   std::optional<MappedFile> file;
   Safetensors contents;
   try {
     contents = data::aligned(
-        data::parse_safetensors(file.emplace(state.checkpoint_file).bytes(), nullptr));
+        data::parse_safetensors(file.emplace(model.last_checkpoint).bytes(), nullptr));
     check_whole(contents);
-    if (add_frozen_weights(state.model, contents).empty()) return;
+    if (add_frozen_weights(model, contents).empty()) return;
   } catch (const Error&) {
     return;  // There is none, or it has since become one that this model cannot restore anyway.
   }
   contents.metadata.erase("frozen");
   contents.metadata["checksum"] = checksum_of(contents);
-  data::write_safetensors(state.checkpoint_file, contents);
+  data::write_safetensors(model.last_checkpoint, contents);
 }
 
 void Trainer::save(const std::filesystem::path& path) const {
@@ -418,7 +422,9 @@ void Trainer::save(const std::filesystem::path& path) const {
     onnx::refuse_overwriting_model(state_->model.proto, path, "the checkpoint");
     data::write_safetensors(path, contents);
   });
-  state_->model.use([&] { state_->checkpoint_file = std::filesystem::absolute(path); });
+  state_->model.use([&] {
+    state_->model.last_checkpoint = state_->checkpoint_file = std::filesystem::absolute(path);
+  });
 }
 
 std::string Trainer::save_bytes() const {
@@ -434,7 +440,9 @@ void Trainer::restore(const std::filesystem::path& path) {
       state_->strategy->is_leader() ? restore_from(*state_, MappedFile(path).bytes())
                                     : restore_from(*state_, "");
     });
-    state_->model.use([&] { state_->checkpoint_file = std::filesystem::absolute(path); });
+    state_->model.use([&] {
+      state_->model.last_checkpoint = state_->checkpoint_file = std::filesystem::absolute(path);
+    });
   });
 }
 

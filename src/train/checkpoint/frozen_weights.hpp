@@ -16,9 +16,9 @@ void store_weights(const Trainer::State& state, data::Safetensors& contents);
 /// a file of format 1 has. Returns their names.
 std::set<std::string> add_frozen_weights(const Model::State& model, data::Safetensors& contents);
 
-/// Rewrites the checkpoint that the trainer last saved or restored with its frozen weights in it,
-/// before the file that holds those is replaced. In checkpoint.cpp. The caller holds the model's
-/// mutex.
-void complete_last_checkpoint(const Trainer::State& state);
+/// Rewrites the checkpoint that a trainer of the model last saved or restored with its frozen
+/// weights in it, before the file that holds those is replaced. In checkpoint.cpp. The caller holds
+/// the model's mutex.
+void complete_last_checkpoint(const Model::State& model);
 
 }  // namespace onnxgrad

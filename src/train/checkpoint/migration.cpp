@@ -81,6 +81,10 @@ void Migration::repeat_edits(const data::Safetensors& stored) {
                            given.at("later_axes")});
     }
   }
+  if (metadata.contains(kPreprocessingKeys.back()) && !metadata.contains("series_window")) {
+    has_changed_ = true;
+    encode_columns(state_, parse_encodings(metadata.at(kPreprocessingKeys.back())));
+  }
   has_old_defaults_ = !metadata.contains("defaults");
   // An older checkpoint tells of a new head only by the names of its classes.
   if (has_old_defaults_ && metadata.contains("class_names") && !model.new_head) {

@@ -2,6 +2,7 @@
 // activations. A sample's activations are estimated by lowering the model on a batch of two.
 #include "train/defaults/batch_size.hpp"
 
+#include "core/batch_axis.hpp"
 #include "graph/builders.hpp"
 #include "passes/simplify.hpp"
 #include "train/text_inputs.hpp"
@@ -69,9 +70,7 @@ int64_t choose_batch_size(Trainer::State& state, const data::Loader& loader, boo
                   bytes_per_sample(state.model, state.objective, probe, is_text ? 2 : 0), 1)));
     } catch (const Error&) {
       // The file may take only the size that it declares. Any other fault shows at the first batch.
-      const auto& shape = state.model.inputs.empty() ? std::nullopt : state.model.inputs[0].shape;
-      const auto* fixed = shape && !shape->empty() ? std::get_if<int64_t>(shape->data()) : nullptr;
-      return fixed != nullptr && *fixed > 0 ? *fixed : wanted;
+      return fixed_batch_size(state.model.inputs).value_or(wanted);
     }
   });
 }

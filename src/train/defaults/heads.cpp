@@ -4,8 +4,10 @@
 #include <cmath>
 #include <set>
 
+#include "core/text.hpp"
 #include "data/loader.hpp"
 #include "tasks/task.hpp"
+#include "train/defaults/learned.hpp"
 #include "train/preprocessing.hpp"
 
 namespace onnxgrad {
@@ -45,17 +47,61 @@ std::optional<onnx::NewHead> head_for(const onnx::Features& features, const Tens
   return onnx::NewHead{*outputs, seed, true, tags && columns > 1};
 }
 
+/// For each of `classes`, its position among `known`, or -1.
+std::vector<int64_t> kept_outputs(const std::vector<std::string>& classes,
+                                  const std::vector<std::string>& known) {
+  std::vector<int64_t> kept;
+  for (const std::string& name : classes) {
+    const auto found = std::ranges::find(known, folded(name), folded);
+    kept.push_back(found != known.end() ? found - known.begin() : -1);
+  }
+  return kept;
+}
+
+/// For masks and boxes, whose readers have already decided whether the model's classes stay.
+std::optional<HeadPlan> plan_head_for_parts(const Model::State& model, const Task& task,
+                                            const std::vector<std::string>& classes,
+                                            uint64_t seed) {
+  const data::Preprocessing known = preprocessing_of(model.proto);
+  const int64_t outputs = task.count_classes(model).value_or(0), count = std::ssize(classes);
+  const bool is_binary = &task == &kSegmentation && outputs == 1 && count == 2;
+  // An untrained detector's scores must start low, as those of a new head do.
+  const bool is_untrained =
+      &task == &kDetection && known.task.empty() && age_of(model) == Age::Fresh;
+  if (!is_untrained &&
+      (is_binary || (outputs == count && (known.classes.empty() || known.classes == classes))))
+    return std::nullopt;
+  return HeadPlan{{count, seed, false, false,
+                   is_untrained ? std::vector<int64_t>() : kept_outputs(classes, known.classes)},
+                  classes};
+}
+
 }  // namespace
+
+std::string HeadPlan::note() const {
+  const bool is_one = head.classes == 1;
+  return "the model has a new last layer, for the data's " +
+         (is_one
+              ? (classes.empty() ? "quantity" : "one class")
+              : fmt::format("{} {}", head.classes, is_for_quantities ? "quantities" : "classes"));
+}
+
+bool may_get_head(const Loss& loss) {
+  return contains(std::array{"auto", "cross_entropy", "segmentation", "detection"}, loss.name) &&
+         loss.options.text("output").empty();
+}
 
 std::optional<HeadPlan> plan_head(Model::State& model, const Data& data, const std::string& key,
                                   uint64_t seed) {
   if (std::holds_alternative<Batches>(data)) return std::nullopt;
-  data::Wanted wanted{.labels = {key}, .is_training = true};
+  data::Wanted wanted;
   std::optional<onnx::Features> features;
+  const bool has_tokenizer = takes_tokens(model) && model.folder && model.folder->has_tokenizer();
   const std::optional<int64_t> outputs = model.use([&] {
-    wanted.preprocessing = preprocessing_of(model.proto);
-    want_text(model, wanted);
-    if (wanted.preprocessing.classes.empty() || wanted.has_tokenizer)
+    wanted = wanted_by(model);
+    wanted.labels = {key};
+    wanted.is_training = true;
+    if (wanted.preprocessing.classes.empty() || has_tokenizer)
       features = onnx::features_of(model.proto, model.weights, evaluator_on(model.device.host()));
     return outputs_per_sample(model, "");
   });
@@ -65,21 +111,21 @@ std::optional<HeadPlan> plan_head(Model::State& model, const Data& data, const s
   if (file && !holds_arrays(file->path)) {
     const data::Samples samples = data::open_samples(*file, wanted);
     plan.classes = samples.preprocessing.classes;
-    const Task* task = task_of(samples);
-    if (task != nullptr && task->head == Task::OneNumber && (features || outputs != 1))
-      return HeadPlan{{1, seed, features.has_value()}, {}};
-    if (task != nullptr && (task->head != Task::ForEachClass || plan.classes.empty()))
+    const Task* task = task_named(samples.task);
+    if (task != nullptr && task->count_classes != nullptr)
+      return model.use([&] { return plan_head_for_parts(model, *task, plan.classes, seed); });
+    if (samples.quantities > 0 && (features || outputs != samples.quantities))
+      return HeadPlan{{samples.quantities, seed, features.has_value()}, {}, true};
+    if (task != nullptr &&
+        (!task->has_head || task == &kRegression || (plan.classes.empty() && wanted.task.empty())))
       return std::nullopt;
   }
   if (!plan.classes.empty()) {
     plan.head.classes = std::ssize(plan.classes);
     if (plan.head.classes < 2 || (plan.classes == known && !features)) return std::nullopt;
-    for (const std::string& name : plan.classes)
-      plan.head.kept.push_back(
-          contains(known, name) ? std::ranges::find(known, name) - known.begin() : -1);
+    plan.head.kept = kept_outputs(plan.classes, known);
     const bool keeps_some = std::ranges::max(plan.head.kept) >= 0;
-    plan.head.is_pooled =
-        features && (wanted.has_tokenizer || features->need_head(plan.head.classes));
+    plan.head.is_pooled = features && (has_tokenizer || features->need_head(plan.head.classes));
     const bool fits =
         plan.head.classes == std::max<int64_t>(outputs.value_or(plan.head.classes), 2);
     return fits && !plan.head.is_pooled && (!keeps_some || outputs == 1) ? std::nullopt
@@ -103,12 +149,13 @@ std::optional<HeadPlan> plan_head(Model::State& model, const Data& data, const s
 
 int64_t Model::fit_head(const Dataset& data, uint64_t seed) {
   const std::optional<HeadPlan> plan = plan_head(*state_, data, "labels", seed);
-  if (!plan) return 0;
   state_->use([&] {
+    state_->fitted_to = {data.table ? "" : data.path, plan ? plan->note() : ""};
+    if (!plan) return;
     state_->replace_head(plan->head);
     remember(state_->proto, {.classes = plan->classes});
   });
-  return plan->head.classes;
+  return plan ? plan->head.classes : 0;
 }
 
 }  // namespace onnxgrad

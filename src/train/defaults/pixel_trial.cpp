@@ -67,19 +67,30 @@ double noise_of(double accuracy, int64_t samples) {
   return 2 * std::sqrt(std::max(accuracy * (1 - accuracy), 0.05) / static_cast<double>(samples));
 }
 
+/// The likeliest come first.
+std::vector<PixelScale> usual_scales(const data::Loader& loader, Age age) {
+  return loader.samples().preprocessing.mean.size() == 1
+             ? std::vector{kUnit, kSigned, kMnist, kBytes}
+         : age == Age::Learned ? std::vector{kImageNet, kSigned, kUnit, kBytes, kCenteredBytes}
+                               : std::vector{kUnit, kImageNet, kSigned, kBytes, kCenteredBytes};
+}
+
 }  // namespace
+
+bool take_likeliest_pixel_scale(const Model::State& model, data::Loader& loader) {
+  if (!loader.samples().rescaled || age_of(model) != Age::Learned) return false;
+  const PixelScale scale = usual_scales(loader, Age::Learned)[0];
+  loader.rescale(scale.mean, scale.deviation);
+  return true;
+}
 
 bool try_pixel_scales(Trainer::State& state, data::Loader& loader) {
   if (!loader.samples().rescaled || state.objective.judged() == nullptr) return false;
   const Age age =
       state.model.use([&] { return state.steps > 0 ? Age::Fresh : age_of(state.model); });
   if (age == Age::Fresh) return false;
-  // The likeliest come first, and a later one must be clearly better.
-  const bool is_grey = loader.samples().preprocessing.mean.size() == 1;
-  const std::vector<PixelScale> scales =
-      is_grey               ? std::vector{kUnit, kSigned, kMnist, kBytes}
-      : age == Age::Learned ? std::vector{kImageNet, kSigned, kUnit, kBytes, kCenteredBytes}
-                            : std::vector{kUnit, kImageNet, kSigned, kBytes, kCenteredBytes};
+  // A later one must be clearly better.
+  const std::vector<PixelScale> scales = usual_scales(loader, age);
   const data::Loader sample = loader.some(kTrialSamples);
   const auto scaled = [&](const PixelScale& scale) {
     data::Loader changed = sample;
@@ -87,7 +98,19 @@ bool try_pixel_scales(Trainer::State& state, data::Loader& loader) {
     return changed;
   };
   const std::string& key = state.objective.judged()->keys()[0];
-  const std::vector<int64_t> labels = sample.array(key).to_vector<int64_t>();
+  const Tensor given = sample.array(key);
+  if (!given.defined() || given.rank() != 1 || is_float(given.dtype())) {
+    // Without one class for each image, only the loss can judge, and only under the model's own
+    // head.
+    std::vector<double> losses;
+    for (size_t i = 0; !state.model.new_head && i < scales.size(); ++i)
+      losses.push_back(metrics_of(state, evaluated(state, scaled(scales[i]), nullptr)).at("loss") *
+                       (i > 0 ? 1.25 : 1));
+    const PixelScale& best = scales[std::ranges::min_element(losses) - losses.begin()];
+    loader.rescale(best.mean, best.deviation);
+    return !losses.empty();
+  }
+  const std::vector<int64_t> labels = given.to_vector<int64_t>();
   int64_t commonest = 0;
   for (const int64_t label : labels)
     commonest = std::max<int64_t>(commonest, std::ranges::count(labels, label));

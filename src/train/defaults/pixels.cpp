@@ -7,7 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "data/images/image_samples.hpp"
 #include "onnx/edit/editing.hpp"
+#include "train/folder/model_folder.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -60,9 +62,10 @@ struct PreprocessorConfig {
 
 /// Reads the config in the model's folder, or above a folder named "onnx". A damaged one is an
 /// error, unless the caller has given the scale (`is_given`).
-PreprocessorConfig config_beside(const onnx::ModelProto& model, bool is_given) {
-  if (model.files.empty()) return {};
-  std::vector<std::filesystem::path> folders{model.files[0].parent_path()};
+PreprocessorConfig config_beside(const Model::State& model, bool is_given) {
+  if (!model.folder) return {};
+  std::vector<std::filesystem::path> folders{
+      (model.folder->root / model.folder->graphs[0]).parent_path()};
   if (folders[0].filename() == "onnx") folders.push_back(folders[0].parent_path());
   for (const std::filesystem::path& folder : folders) {
     for (const std::string_view name : {"preprocessor_config.json", "config.json"}) {
@@ -115,22 +118,86 @@ std::optional<PixelScale> scale_from_file(const PreprocessorConfig& file) try {
        error.what());
 }
 
+/// A height and a width, from one number, a list that ends in both, or an object that names them.
+std::vector<int64_t> sides_in(const nlohmann::json& size) {
+  const bool is_named = size.contains("height") && size.contains("width"),
+             is_listed = size.is_array() && size.size() >= 2;
+  const nlohmann::json one = size.contains("shortest_edge") ? size["shortest_edge"] : size;
+  const nlohmann::json height = is_named    ? size["height"]
+                                : is_listed ? size[size.size() - 2]
+                                            : one,
+                       width = is_named    ? size["width"]
+                               : is_listed ? size.back()
+                                           : one;
+  if (!height.is_number() || !width.is_number() || height < 1 || width < 1) return {};
+  return {height.get<int64_t>(), width.get<int64_t>()};
+}
+
+bool bounds_both_sides(const nlohmann::json& config) {
+  return config.contains("max_size") ||
+         config.value("size", nlohmann::json()).contains("longest_edge");
+}
+
+/// The resizing and the centre crop, as transformers' image processors and timm do them.
+void find_geometry(const nlohmann::json& config, data::Preprocessing& found) {
+  const auto entry = [&](const char* key) { return config.value(key, nlohmann::json()); };
+  const nlohmann::json size = config.contains("input_size") ? entry("input_size") : entry("size");
+  const std::vector<int64_t> resized = sides_in(size), cropped = entry("do_center_crop") == false
+                                                                     ? Shape()
+                                                                     : sides_in(entry("crop_size"));
+  if (resized.empty() || bounds_both_sides(config)) return;
+  found.image_size = cropped.empty() ? resized : cropped;
+  double share =
+      std::min(static_cast<double>(found.image_size[0]) / static_cast<double>(resized[0]), 1.0);
+  bool covers = size.contains("shortest_edge") || (size.is_number() && !cropped.empty());
+  if (entry("crop_pct").is_number()) {
+    // ConvNeXt's processor stretches from 384 pixels on.
+    const bool is_large = !config.contains("input_size") && resized[0] >= 384;
+    share = is_large ? 1 : entry("crop_pct").get<double>();
+    covers = !is_large && entry("crop_mode") != "squash";
+  }
+  found.image_fit = {
+      covers ? "cover" : "stretch",
+      entry("resample") == 3 || entry("interpolation") == "bicubic" ? "bicubic" : "bilinear"};
+  if (covers || share < 1) found.image_crop = {share};
+}
+
 }  // namespace
 
-void find_pixel_scale(const Model::State& model, const Data& data, data::Wanted& wanted) {
-  const std::optional<Dataset> dataset = data::dataset_of(data);
-  std::error_code ignored;
-  if (!dataset || !is_directory(dataset->path, ignored) || wanted.inputs.size() != 1 ||
-      !wanted.preprocessing.mean.empty())
-    return;
-  const bool is_given = !dataset->mean.empty() || !dataset->std.empty();
-  const PreprocessorConfig config = config_beside(model.proto, is_given);
+std::vector<int64_t> size_within_config(const Model::State& model, data::ImageSize image) {
+  const nlohmann::json config = config_beside(model, true).values,
+                       size = config.value("size", nlohmann::json());
+  const std::vector<int64_t> shortest = sides_in(size);
+  if (!bounds_both_sides(config) || shortest.empty()) return {};
+  const std::vector<int64_t> longest =
+      sides_in(config.contains("max_size") ? config["max_size"] : size["longest_edge"]);
+  const auto height = static_cast<double>(image.height), width = static_cast<double>(image.width);
+  const double scale =
+      std::min({2.0, static_cast<double>(shortest[0]) / std::min(height, width),
+                longest.empty() ? 2 : static_cast<double>(longest[0]) / std::max(height, width)});
+  return {std::max<int64_t>(std::llround(height * scale), 1),
+          std::max<int64_t>(std::llround(width * scale), 1)};
+}
+
+void find_image_settings(const Model::State& model, const Dataset& dataset, data::Wanted& wanted) {
+  const ValueInfo* input = data::image_input_of(wanted.inputs);
+  if (input == nullptr || !wanted.preprocessing.mean.empty()) return;
+  const bool is_given = !dataset.mean.empty() || !dataset.std.empty();
+  const PreprocessorConfig config = config_beside(model, is_given);
+  if (wanted.preprocessing.image_size.empty()) {
+    // Ultralytics notes the size that a model was exported for, even if its axes are open.
+    wanted.preprocessing.image_size =
+        sides_in(nlohmann::json::parse(onnx::metadata_of(model.proto, "imgsz"), nullptr, false));
+    if (onnx::metadata_of(model.proto, "task") == "classify")
+      wanted.preprocessing.image_fit = {"cover"};
+    find_geometry(config.values, wanted.preprocessing);
+  }
   if (onnx::metadata_of(model.proto, "Image.BitmapPixelFormat") == "Bgr8" ||
       config.values.value("do_flip_channel_order",
                           config.values.value("do_flip_channels", nlohmann::json())) == true)
     wanted.preprocessing.channels = data::kBgr;
-  if (is_given || wanted.inputs[0].dtype == DType::UInt8) return;
-  std::optional<PixelScale> scale = scale_from_graph(model, wanted.inputs[0].name);
+  if (is_given || input->dtype == DType::UInt8) return;
+  std::optional<PixelScale> scale = scale_from_graph(model, input->name);
   if (!scale) scale = scale_from_metadata(model.proto);
   if (!scale) scale = scale_from_file(config);
   if (!scale) return;

@@ -10,6 +10,8 @@ namespace onnxgrad {
 struct RunData {
   data::Loader training;
   std::optional<data::Loader> validation;
+  std::vector<std::string> choices;  // Each in a line, for the user.
+  int64_t epochs = 1;
 };
 
 /// Opens the data, and fits the model to it: its head, LoRA over quantized weights, the scale of

@@ -21,6 +21,7 @@ struct Recipe {
   double base_lr = 0;  // The peak for a run of the usual length.
   /// By weight name, the multiplier on the trainer's rate, where that is not 1.
   std::map<std::string, double> factors{};
+  double weight_decay = 0;  // In place of AdamW's own, if it is above 0.
 
   // Of the latest call of `fit`.
   double peak_lr = 0;

@@ -143,6 +143,32 @@ bool is_regression(const Loss& loss) {
 
 }  // namespace
 
+bool standardize_pixels(Trainer::State& state, const data::Loader& loader,
+                        const std::string& input) {
+  Model::State& model = state.model;
+  if (model.use([&] {
+        return age_of(model) != Age::Fresh ||
+               onnx::layers_reading(model.proto.graph, input).nodes.empty();
+      }))
+    return false;
+  const Tensor images = loader.sample(16).at(input);
+  if (!is_float(images.dtype())) return false;
+  double sum = 0, squares = 0;
+  for (const double pixel : std::span(images.data<float>(), images.size())) {
+    sum += pixel;
+    squares += pixel * pixel;
+  }
+  const double mean = sum / static_cast<double>(images.size()),
+               deviation = std::sqrt(squares / static_cast<double>(images.size()) - mean * mean);
+  if (!(deviation > 1e-3) || (deviation > 0.5 && std::hypot(mean, deviation) < 2)) return false;
+  model.use([&] {
+    onnx::set_scaling(model.proto, model.weights,
+                      {onnx::Scaling::Input, input, {mean}, {deviation}});
+    ++model.edits;
+  });
+  return true;
+}
+
 std::string standardize(Trainer::State& state, const data::Loader& loader,
                         const data::Wanted& wanted) {
   Model::State& model = state.model;
@@ -171,9 +197,10 @@ std::string standardize(Trainer::State& state, const data::Loader& loader,
       target = scaling_for_target(graph, output.name, labels);
   });
   if (!columns && !target && !was_scaled[0] && !was_scaled[1]) return "";
-  Confusion confusion;
+  Findings findings;
   const data::Loader sample = loader.some(512);
-  const Metrics metrics = metrics_of(state, evaluated(state, sample, nullptr, &confusion));
+  const Metrics metrics = metrics_of(state, evaluated(state, sample, nullptr, &findings));
+  const Confusion& confusion = findings.confusion;
   const Tensor sampled = sample.array(judged->keys()[0]);
   return model.use([&] {
     const bool is_mse = judged->loss().name == "mse";

@@ -2,7 +2,6 @@
 #include "train/fit/epoch_metrics.hpp"
 
 #include <cmath>
-#include <sstream>
 
 #include "core/text.hpp"
 #include "tasks/task.hpp"
@@ -18,7 +17,7 @@ using State = Trainer::State;
 
 namespace {
 
-void pool_totals(Strategy& strategy, Totals& totals, Confusion* confusion) {
+void pool_totals(Strategy& strategy, Totals& totals, Findings* findings) {
   std::vector<double>& numbers = totals.terms;
   numbers.insert(numbers.end(),
                  {totals.correct, totals.counted, static_cast<double>(totals.batches)});
@@ -27,30 +26,36 @@ void pool_totals(Strategy& strategy, Totals& totals, Confusion* confusion) {
   totals.counted = numbers.end()[-2];
   totals.batches = static_cast<int64_t>(numbers.back());
   numbers.resize(numbers.size() - 3);
-  if (confusion == nullptr) return;
-  std::string own;
-  for (const auto& [pair, count] : std::exchange(*confusion, {}))
-    own += fmt::format("{} {} {} ", pair.first, pair.second, count);
-  for (const std::string& text : strategy.gather("the confusion matrix", own)) {
-    std::istringstream theirs(text);
-    for (int64_t actual = 0, predicted = 0, count = 0; theirs >> actual >> predicted >> count;)
-      (*confusion)[{actual, predicted}] += count;
-  }
+  if (findings == nullptr || strategy.size() == 1) return;
+  for (const std::string& theirs :
+       strategy.gather("the findings", std::exchange(*findings, {}).to_bytes()))
+    findings->add_bytes(theirs);
+}
+
+void observe(const State& state, const data::Samples& samples, std::span<const int64_t> rows,
+             const std::vector<Tensor>& results, Findings& findings) {
+  if (results.size() <= result::kOfSamples) return;
+  const Tensor& losses = results[result::kOfSamples];
+  for (size_t i = 0; losses.rank() == 1 && losses.size() == std::ssize(rows) && i < rows.size();
+       ++i)
+    findings.note_loss(losses.data<float>()[i], rows[i]);
+  if (const Task* task = task_in_use(state, samples); task != nullptr && task->observe != nullptr)
+    task->observe({results[result::kPredicted], results[result::kActual],
+                   std::span(results).subspan(result::kObserved), samples, rows},
+                  findings);
 }
 
 void follow_task(State& state, const data::Loader& loader) {
-  const Task* task = task_of(loader.samples());
-  const OptionValues& given = state.options.loss.options;
-  if (task != nullptr && given.has("shift") && given.integer("shift") != 0)
+  const Task* task = task_named(loader.samples().task);
+  const Loss& given = state.options.loss;
+  if (loader.samples().kind == data::Samples::OfText && given.options.has("shift") &&
+      given.options.integer("shift") != 0)
     fail("the labels of a text are its next tokens already, so the loss needs no shift");
   std::optional<Loss> loss;
-  if (task != nullptr && state.options.loss.name == "auto") {
-    loss = task->loss(TextModel(state.model));
-    for (const char* key : {"output", "labels"}) {
-      if (!given.text(key).empty()) loss->options[key] = given.at(key);
-    }
-    loss = completed(*loss);
-  }
+  // An automatic loss with an option of cross-entropy comes as one that finds its shift.
+  if (task != nullptr && (given.name == "auto" ||
+                          (given.name == "cross_entropy" && given.options.flag("finds_shift"))))
+    loss = with_options_of(given, task->loss(state.model));
   state.model.use([&] {
     if (loss.value_or(Loss()).name == state.task_loss.value_or(Loss()).name) return;
     state.task_loss = loss;
@@ -88,6 +93,8 @@ data::Loader open_loader(const State& state, const Data& data, const data::Wante
                          const char* purpose) {
   data::Loader loader(data, wanted, purpose);
   for (const std::string& cause : loader.samples().skipped) tell(state, "skipping " + cause);
+  for (const std::string& note : loader.samples().notes)
+    tell(state, fmt::format("{}: {}", loader.name(), note));
   if (state.strategy->size() == 1) return loader;
   const std::string contents = loader.batch_count() ? fmt::format("{} samples ({})", loader.size(),
                                                                   digest_of(loader.sample(64)))
@@ -116,7 +123,7 @@ Metrics metrics_of(const State& state, const Totals& totals) {
   return metrics;
 }
 
-void add_results(const std::vector<Tensor>& results, Totals& totals, Confusion* confusion) {
+void add_results(const std::vector<Tensor>& results, Totals& totals) {
   if (results.empty()) return;
   const double* terms = results[result::kTerms].data<double>();
   for (size_t i = 0; i < totals.terms.size(); i += 2) {
@@ -129,7 +136,6 @@ void add_results(const std::vector<Tensor>& results, Totals& totals, Confusion* 
        std::span(results[result::kActual].data<int64_t>(), results[result::kActual].size())) {
     totals.correct += actual == *predicted ? 1 : 0;
     totals.counted += actual >= 0 ? 1 : 0;
-    if (confusion != nullptr && actual >= 0) ++(*confusion)[{actual, *predicted}];
     ++predicted;
   }
 }
@@ -156,32 +162,44 @@ void require_labels(const State& state, const data::Loader& loader, const Totals
       loader.name());
 }
 
+const Task* task_in_use(const State& state, const data::Samples& samples) {
+  const LossTerm* judged = state.objective.judged();
+  const Task* own = task_named(samples.task);
+  if (own != nullptr && !own->has_head) return state.task_loss || judged != nullptr ? own : nullptr;
+  return judged == nullptr                  ? nullptr
+         : state.inputs.predicts_next_token ? &kLanguageModel
+                                            : task_named(judged->task());
+}
+
 Totals evaluated(State& state, const data::Loader& loader,
-                 const std::function<void()>& between_steps, Confusion* confusion) {
+                 const std::function<void()>& between_steps, Findings* findings) {
   Totals totals = no_totals(state);
+  const auto rows =
+      findings != nullptr ? loader.rows_of_batches() : std::vector<std::vector<int64_t>>();
   for (const NextBatch next = loader.start({}); const std::optional<Tensors> batch = next();) {
     if (between_steps) between_steps();
     on_next_batch(state, loader, totals, [&] {
-      add_results(state.run(Purpose::Evaluate, *batch, {}), totals, confusion);
+      const std::vector<Tensor>& results = state.run(Purpose::Evaluate, *batch, {});
+      add_results(results, totals);
+      if (findings != nullptr)
+        observe(state, loader.samples(),
+                rows.empty() ? std::span<const int64_t>() : rows[totals.batches], results,
+                *findings);
     });
     ++totals.batches;
   }
-  pool_totals(*state.strategy, totals, confusion);
+  pool_totals(*state.strategy, totals, findings);
   require_batches(loader, totals);
   return totals;
 }
 
 Metrics measured(State& state, const data::Loader& loader,
-                 const std::function<void()>& between_steps, Confusion* confusion) {
-  const Task* task =
-      state.task_loss || state.objective.judged() != nullptr ? task_of(loader.samples()) : nullptr;
-  Confusion own;
-  if (confusion == nullptr && task != nullptr && task->head != Task::None) confusion = &own;
-  const Totals totals = evaluated(state, loader, between_steps, confusion);
+                 const std::function<void()>& between_steps, Findings& findings) {
+  const Totals totals = evaluated(state, loader, between_steps, &findings);
   require_labels(state, loader, totals);
   Metrics metrics = metrics_of(state, totals);
-  if (task != nullptr)
-    task->measure(TextModel(state.model), loader, confusion != nullptr ? *confusion : own, metrics);
+  if (const Task* task = task_in_use(state, loader.samples()))
+    task->measure(state.model, loader, findings, metrics);
   return metrics;
 }
 
@@ -190,7 +208,7 @@ Metrics Trainer::evaluate(const Data& data, std::optional<int64_t> batch_size,
   State& state = *state_;
   Metrics metrics;
   state.strategy->together("evaluating", [&] {
-    const data::Wanted wanted = state.model.use([&] { return state.wanted_data(data, false); });
+    const data::Wanted wanted = state.model.use([&] { return state.wanted_data(false); });
     data::Loader loader = open_loader(state, data, wanted, "the data");
     const UsingLabels labels(state, loader);
     loader.set_batch_size(batch_size ? *batch_size : choose_batch_size(state, loader, false));
@@ -198,9 +216,9 @@ Metrics Trainer::evaluate(const Data& data, std::optional<int64_t> batch_size,
       return {{"batch_size", std::to_string(loader.batch_size())}};
     });
     const bool is_guessed = is_order_guessed(state, loader, wanted);
-    Confusion confusion;
-    metrics = measured(state, loader, between_steps, is_guessed ? &confusion : nullptr);
-    if (is_guessed) check_class_order(loader, confusion);
+    Findings findings;
+    metrics = measured(state, loader, between_steps, findings);
+    if (is_guessed) check_class_order(loader, findings.confusion);
   });
   return metrics;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "data/loader.hpp"
+#include "tasks/task.hpp"
 #include "train/trainer_state.hpp"
 
 namespace onnxgrad {
@@ -11,8 +12,7 @@ Totals no_totals(const Trainer::State& state);
 Metrics metrics_of(const Trainer::State& state, const Totals& totals);
 
 /// Adds the results of a batch. The caller holds the model's mutex.
-void add_results(const std::vector<Tensor>& results, Totals& totals,
-                 Confusion* confusion = nullptr);
+void add_results(const std::vector<Tensor>& results, Totals& totals);
 /// Runs `work` under the model's mutex, and puts the batch's number in front of any error.
 void on_next_batch(Trainer::State& state, const data::Loader& loader, const Totals& totals,
                    const std::function<void()>& work);
@@ -29,8 +29,8 @@ data::Loader open_loader(const Trainer::State& state, const Data& data, const da
 void tell(const Trainer::State& state, const std::string& line);
 
 /// While it lives, the trainer maps labels by the loader's classes, and an automatic loss is chosen
-/// from all of the loader's labels instead of one batch's. For text, it becomes the task's loss,
-/// which lasts.
+/// from all of the loader's labels instead of one batch's. If the data has a task, it becomes
+/// that task's loss, which lasts.
 class UsingLabels {
  public:
   UsingLabels(Trainer::State& state, const data::Loader& loader);
@@ -42,11 +42,14 @@ class UsingLabels {
   Trainer::State& state_;
 };
 
-/// The metrics of one pass over `loader`, with those of its task. `confusion` may be null.
+/// The data's own task if that has no head, and else the one that the loss stands for, which is
+/// known after a first batch. It may be null.
+const Task* task_in_use(const Trainer::State& state, const data::Samples& samples);
+/// The metrics of one pass over `loader`, with those of its task.
 Metrics measured(Trainer::State& state, const data::Loader& loader,
-                 const std::function<void()>& between_steps, Confusion* confusion);
+                 const std::function<void()>& between_steps, Findings& findings);
 /// Evaluates one pass over `loader`, and returns the totals over all replicas.
 Totals evaluated(Trainer::State& state, const data::Loader& loader,
-                 const std::function<void()>& between_steps, Confusion* confusion = nullptr);
+                 const std::function<void()>& between_steps, Findings* findings = nullptr);
 
 }  // namespace onnxgrad

@@ -44,7 +44,7 @@ class Fit {
         labels_(state, loader_),
         watch_(state) {
     if (!options.report.empty() && state.strategy->is_leader())
-      report_.emplace(state, options_, loader_);
+      report_.emplace(state, options_, data_);
     // Replicas can differ in their number of batches only with data of type Batches. One that runs
     // out goes on with empty batches, so the largest number counts.
     std::optional<int64_t> batches =
@@ -69,7 +69,7 @@ class Fit {
   std::vector<Metrics> run() {
     try {
       state_.strategy->together("fit", [&] {
-        while (epochs_done() < options_.epochs && !is_out_of_patience()) run_epoch();
+        while (epochs_done() < data_.epochs && !is_out_of_patience()) run_epoch();
       });
       if (keeps_best()) state_.owner.set(place_->best);
       state_.strategy->together("the end of fit", [&] {
@@ -130,7 +130,7 @@ class Fit {
     const bool is_other_data =
         resumes && state_.place->data_checksum && state_.place->data_checksum != checksum;
     if (is_other_data) {
-      resumes = std::ssize(state_.place->history) < options_.epochs;
+      resumes = std::ssize(state_.place->history) < data_.epochs;
       tell(state_,
            fmt::format("the checkpoint was trained on other data than {}, so {}", loader_.name(),
                        resumes ? "its epoch starts again" : "a new run starts from its weights"));
@@ -151,7 +151,7 @@ class Fit {
       place_->best_epoch = epochs_done();
       place_->best.clear();
     }
-    if (options_.progress && epochs_done() > 0 && epochs_done() >= options_.epochs)
+    if (options_.progress && epochs_done() > 0 && epochs_done() >= data_.epochs)
       tell(state_, fmt::format("the checkpoint has had {} epochs already, so none is left to train",
                                epochs_done()));
     place_->batch_size = size;
@@ -171,7 +171,7 @@ class Fit {
     if (state_.lr.is_open() && !batches)
       fail("the schedule needs `steps`, since the number of batches is not known");
     std::optional<int64_t> updates;
-    if (batches) updates = std::min(options_.epochs, int64_t{1} << 30) * updates_in(*batches);
+    if (batches) updates = std::min(data_.epochs, int64_t{1} << 30) * updates_in(*batches);
     std::optional<Recipe>& recipe = state_.recipe;
     if (recipe && (!resumes || (recipe->decays && !updates)))
       recipe->plan(updates,
@@ -187,16 +187,16 @@ class Fit {
     state_.is_fitting = true;
     follow_recipe(state_);
     if (state_.lr.is_open()) state_.lr.length = updates.value_or(0);
-    if (!options_.progress || !recipe || !std::isnan(state_.lr.chosen)) return;
-    tell(state_,
-         fmt::format(
-             "recipe for {} weights: AdamW at about {:.2g}{}{} (--lr and --batch-size give others)",
-             recipe->is_pretrained ? "trained" : "untrained", recipe->peak_lr,
-             state_.lr.is_planned() && recipe->decays
-                 ? fmt::format(", which rises for {} of {} updates and then falls to 0",
-                               recipe->warmup, state_.lr.length)
-                 : "",
-             place_->batch_size > 0 ? fmt::format(", in batches of {}", place_->batch_size) : ""));
+    if (!recipe || !std::isnan(state_.lr.chosen)) return;
+    data_.choices.push_back(fmt::format(
+        "recipe for {} weights: AdamW at about {:.2g}{}{} (--lr and --batch-size give others)",
+        recipe->is_pretrained ? "trained" : "untrained", recipe->peak_lr,
+        state_.lr.is_planned() && recipe->decays
+            ? fmt::format(", which rises for {} of {} updates and then falls to 0", recipe->warmup,
+                          state_.lr.length)
+            : "",
+        place_->batch_size > 0 ? fmt::format(", in batches of {}", place_->batch_size) : ""));
+    if (options_.progress) tell(state_, data_.choices.back());
   }
 
   bool has_statistics() const {
@@ -217,6 +217,17 @@ class Fit {
     });
   }
 
+  /// A model that is trained on arrays gets an entry for its task only if that cannot be guessed.
+  void remember_data() const {
+    data::Preprocessing found = loader_.samples().preprocessing;
+    const Task* task = task_in_use(state_, loader_.samples());
+    if (task != nullptr && task->has_head && state_.options.loss.name != "sum" &&
+        state_.options.loss.options.text("output").empty() &&
+        (loader_.samples().kind != data::Samples::OfArrays || task != &task_of_model(state_.model)))
+      found.task = {std::string(task->name)};
+    remember(state_.model.proto, found);
+  }
+
   /// Returns the number of samples.
   int64_t step(const Tensors& batch) {
     Totals& totals = place_->epoch;
@@ -232,7 +243,7 @@ class Fit {
       ++totals.batches;
       watch_.after_step(batch);
       if (!std::exchange(has_stepped_, true)) {
-        remember(state_.model.proto, loader_.samples().preprocessing);
+        remember_data();
         if (options_.progress && state_.inputs.predicts_next_token)
           tell(state_, "each position learns to predict the next token");
       }
@@ -265,31 +276,32 @@ class Fit {
     require_labels(state_, loader_, totals);
     state_.model.use([&] {
       if (state_.accumulator.pending > 0) state_.strategy->apply_pending();
-      watch_.after_epoch(epochs_done() + 1 == options_.epochs);
+      watch_.after_epoch(epochs_done() + 1 == data_.epochs);
     });
   }
 
   void run_epoch() {
     const int64_t epoch = epochs_done() + 1;
-    Progress progress(options_.progress, fmt::format("epoch {}/{}", epoch, options_.epochs),
+    Progress progress(options_.progress, fmt::format("epoch {}/{}", epoch, data_.epochs),
                       loader_.batch_count(), is_text() ? "tokens" : "samples");
     train(progress);
     Metrics metrics = training_metrics();
-    Confusion confusion;
-    const bool reports = !options_.report.empty();
+    Findings findings;
+    Metrics on_some;  // Of the training data, for a report without validation.
     if (data_.validation) {
-      for (const auto& [name, value] : measured(state_, *data_.validation, options_.between_steps,
-                                                reports ? &confusion : nullptr))
+      for (const auto& [name, value] :
+           measured(state_, *data_.validation, options_.between_steps, findings))
         metrics["val_" + name] = value;
-    } else if (reports && loader_.batch_count() && state_.objective.judged() != nullptr) {
-      evaluated(state_, loader_.some(Report::kSamples), options_.between_steps, &confusion);
+    } else if (!options_.report.empty() && loader_.batch_count() &&
+               state_.objective.judged() != nullptr) {
+      on_some = measured(state_, loader_.some(Report::kSamples), options_.between_steps, findings);
     }
     progress.finish(metrics);
     metrics["epoch"] = static_cast<double>(epoch);
     state_.model.use([&] { record(metrics); });
     saver_.save();
     if (report_) {
-      report_->add_epoch(place_->history, std::move(confusion),
+      report_->add_epoch(place_->history, std::move(findings), on_some,
                          !keeps_best() || place_->best_epoch == epoch);
     }
     if (options_.on_epoch) options_.on_epoch(metrics);

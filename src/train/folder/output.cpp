@@ -6,6 +6,8 @@
 #include "core/platform/process.hpp"
 #include "core/shape.hpp"
 #include "data/text/json.hpp"
+#include "tasks/task.hpp"
+#include "train/checkpoint/frozen_weights.hpp"
 #include "train/folder/model_folder.hpp"
 #include "train/folder/twins.hpp"
 #include "train/preprocessing.hpp"
@@ -105,7 +107,9 @@ std::string updated_config(const Model::State& model, const fs::path& file) {
   std::vector<std::string> classes = known.classes;
   for (int64_t i = 0; known.classes.empty() && model.new_head && i < model.new_head->classes; ++i)
     classes.push_back(fmt::format("LABEL_{}", i));
-  if (classes.empty() || !outputs_per_sample(model, "") || !model.folder->has_tokenizer())
+  if (classes.empty() || !class_outputs(model) ||
+      (!model.folder->has_tokenizer() && model.folder->settings().classes.empty() &&
+       !model.new_head))
     return InputFile(file).read_all();
   data::Json config = data::read_settings(file), names, numbers;
   if (!config.is_object()) fail("{}: it holds no JSON object", file.string());
@@ -118,7 +122,7 @@ std::string updated_config(const Model::State& model, const fs::path& file) {
   for (const char* key : {"num_labels", "_num_labels", "num_classes"}) {
     if (config.contains(key)) config[key] = classes.size();
   }
-  if (!known.task.empty()) {
+  if (!known.task.empty() && model.folder->has_tokenizer()) {
     config["problem_type"] = known.task[0] == "regression"    ? "regression"
                              : known.task[0] == "multi-label" ? "multi_label_classification"
                                                               : "single_label_classification";
@@ -187,6 +191,7 @@ void check_output(Model::State& model, const std::function<onnx::ModelProto()>& 
 }
 
 void write_output(Model::State& model, const onnx::ModelProto& graph, const fs::path& path) {
+  if (replaces_model(model, path)) complete_last_checkpoint(model);
   note_replacement(model, path);
   if (!writes_folder(model, path)) {
     refuse_one_file_for_two(model, path);

@@ -66,8 +66,8 @@ Value unit_vectors(Value x) { return x / maximum(root_of_sum(sum(square(x), {1})
 
 Score ranking_score(const LossInputs& given) {
   const Value labels = given.labels,
-              unit = unit_vectors(
-                  pooled(given.options.text("pooling"), given.output, given.attention_mask));
+              unit = unit_vectors(pooled(given.options.text("pooling"), given.output,
+                                         given.others.empty() ? Value() : given.others[0]));
   const int64_t count = labels.rank() > 0 ? labels.size(0) : 0,
                 texts = labels.rank() == 2 ? labels.size(1) : 2;
   if (count == 0 || labels.rank() > 2 || texts < 2 || unit.size(0) != count * texts)
@@ -84,7 +84,8 @@ Score ranking_score(const LossInputs& given) {
 // partner.
 Score contrastive_score(const LossInputs& given) {
   const OptionValues& options = given.options;
-  const Value x = pooled(options.text("pooling"), given.output, given.attention_mask),
+  const Value x = pooled(options.text("pooling"), given.output,
+                         given.others.empty() ? Value() : given.others[0]),
               labels = given.labels;
   const int64_t samples = x.size(0);
   if (labels.size() != samples)

@@ -137,6 +137,19 @@ Value soft_loss(Value logits, Value shares, Value weights) {
   return -squeeze(sum(terms, {logits.rank() - 1}), -1);
 }
 
+/// Adds what an evaluation measures. `logits` have their classes last.
+Score with_task(Score score, Value logits, Value losses) {
+  score.task =
+      logits.rank() == 4 && losses.size() > logits.size(0) ? "segmentation" : "classification";
+  score.of_samples = mean_of_each(losses, logits.size(0));
+  if (logits.rank() == 2 && logits.size(1) == 2) {
+    const Value wide = cast(logits, DType::Float32);
+    score.observed = {slice(wide, 1, 1, 1) - slice(wide, 1, 0, 1),
+                      unsqueeze(cast(score.actual, DType::Float32), 1)};
+  }
+  return score;
+}
+
 Score with_probabilities(const OptionValues& options, Value logits, Value labels) {
   if (options.integer("shift") != 0) fail("shift needs class indices as labels");
   Value shares = cast(labels, wide(logits.dtype()));
@@ -146,8 +159,9 @@ Score with_probabilities(const OptionValues& options, Value logits, Value labels
   const Value losses = soft_loss(logits, shares, class_weights(options, logits));
   const Value positions =
       scalar(logits.graph(), DType::Float64, static_cast<double>(losses.size()));
-  return {sum_all(losses) / static_cast<double>(std::max<int64_t>(losses.size(), 1)), positions,
-          best_class(logits), best_class(labels)};
+  return with_task({sum_all(losses) / static_cast<double>(std::max<int64_t>(losses.size(), 1)),
+                    positions, best_class(logits), best_class(labels)},
+                   logits, losses);
 }
 
 Score with_indices(const OptionValues& options, Value logits, Value given) {
@@ -178,8 +192,9 @@ Score with_indices(const OptionValues& options, Value logits, Value given) {
     losses = losses * (1 - smoothing) + select(labels.valid, soft_loss(logits, share, weights), 0);
   }
   const Value total = sum_all(labels.weights);
-  return {sum_all(losses) / select(equal(total, 0), 1, total), total, best_class(logits),
-          select(labels.valid, labels.classes, -1)};
+  return with_task({sum_all(losses) / select(equal(total, 0), 1, total), total, best_class(logits),
+                    select(labels.valid, labels.classes, -1)},
+                   logits, losses);
 }
 
 }  // namespace
@@ -203,6 +218,31 @@ std::optional<Logits> final_softmax(Value y) {
   const std::optional<int> axis = softmax_axis(y);
   if (!axis) fail("the output is a softmax whose classes no longer lie along one axis");
   return Logits{logits, *axis};
+}
+
+Value as_softmax(Value output, bool has_opposite_logits) {
+  if (output.rank() != 2 || output.size(1) != 2) return output;
+  if (const Value logits = sigmoid_operand(output); logits && has_opposite_logits)
+    return softmax(logits * 0.5, 1);
+  if (output.node().op != Op::Assemble || output.node().inputs.size() != 3 ||
+      output.operand(2).size(1) != 1)
+    return output;
+  const Value against = output.operand(1), logit = sigmoid_operand(output.operand(2));
+  const bool complements = against.node().is(ScalarOp::Sub) &&
+                           uniform_value(against.operand(0)) == 1 &&
+                           against.operand(1).id() == output.operand(2).id();
+  return logit && complements ? softmax(pad_axis(logit, 1, 1, 0), 1) : output;
+}
+
+Value class_logits(Value output, int axis) {
+  output = as_softmax(with_final_activation(output), false);
+  if (const std::optional<Logits> peeled = final_softmax(output))
+    return widen(move_axis(peeled->value, peeled->axis, -1));
+  const Value peeled = sigmoid_operand(output),
+              logits = widen(move_axis(peeled ? peeled : output, axis, -1));
+  if (logits.size(-1) == 1)
+    return pad_axis(logits, logits.rank() - 1, 1, 0);  // A sigmoid is a softmax against 0.
+  return peeled ? -softplus(-logits) : logits;
 }
 
 Score cross_entropy_score(const LossInputs& given) {

@@ -21,6 +21,13 @@ struct Logits {
 std::optional<Logits> final_softmax(ir::Value y);
 
 /// Fills in the option `axis`, if that is open.
+/// scikit-learn's binary classifiers output [1 - p, p] from a sigmoid. This rewrites such a pair as
+/// a softmax, so that cross-entropy can find its logits.
+ir::Value as_softmax(ir::Value output, bool has_opposite_logits);
+/// Logits whose softmax is the probability of each class, with the classes last, whatever
+/// activation `output` ends in. Unless a softmax says otherwise, they lie along `axis`.
+ir::Value class_logits(ir::Value output, int axis);
+
 Score cross_entropy_score(const LossInputs& given);
 
 }  // namespace onnxgrad

@@ -16,22 +16,6 @@ namespace {
 
 using namespace ir;
 
-/// scikit-learn's binary classifiers output [1 - p, p] from a sigmoid. This rewrites such a pair as
-/// a softmax, so that cross-entropy can find its logits.
-Value as_softmax(Value output, bool has_opposite_logits) {
-  if (output.rank() != 2 || output.size(1) != 2) return output;
-  if (const Value logits = sigmoid_operand(output); logits && has_opposite_logits)
-    return softmax(logits * 0.5, 1);
-  if (output.node().op != Op::Assemble || output.node().inputs.size() != 3 ||
-      output.operand(2).size(1) != 1)
-    return output;
-  const Value against = output.operand(1), logit = sigmoid_operand(output.operand(2));
-  const bool complements = against.node().is(ScalarOp::Sub) &&
-                           uniform_value(against.operand(0)) == 1 &&
-                           against.operand(1).id() == output.operand(2).id();
-  return logit && complements ? softmax(pad_axis(logit, 1, 1, 0), 1) : output;
-}
-
 /// Chooses the automatic loss. `all` holds the values of the labels that are at hand.
 Loss choose_loss(Value output, Value labels, const Tensor& all, const LabelEvidence& evidence) {
   if (sigmoid_operand(output)) return loss_named("binary_cross_entropy");
@@ -110,6 +94,7 @@ LossTerm::LossTerm(Loss loss, const onnx::GraphProto& graph) : loss_(std::move(l
   if (labels() != LossKind::None) keys_ = {loss_.options.text("labels")};
   find_output(graph);
   reads_ = {takes_classes() ? before_quantizing(graph, output_.name) : output_.name};
+  if (const auto reads = loss_kind(loss_.name).reads) reads_ = reads(graph, reads_[0]);
   finds_shift_ =
       loss_.name == "auto" || (loss_.name == "cross_entropy" && loss_.options.flag("finds_shift") &&
                                loss_.options.integer("shift") == 0);
@@ -191,6 +176,10 @@ Score LossTerm::build(const Values& read, const Values& given, int64_t samples, 
   Loss loss = loss_.name == "auto"
                   ? choose_loss(output, labels, evidence.labels(keys_[0]), evidence)
                   : loss_;
+  // Class weights ask for cross-entropy, which for one logit is the binary one.
+  if (loss.name == "cross_entropy" && !loss.options.numbers("weight").empty() &&
+      output.size() == samples && labels.size() == samples)
+    loss = with_options_of(loss, loss_named("binary_cross_entropy"));
   const std::string place = fmt::format("the {} loss on \"{}\"", name_of(loss), output_.name);
   output.graph().set_origin(place);
   const bool are_classes = loss.name == "cross_entropy"
@@ -200,9 +189,10 @@ Score LossTerm::build(const Values& read, const Values& given, int64_t samples, 
     labels = class_positions(labels, evidence.class_values, ignore_index());
   const Score score = within(place, [&] {
     return loss_kind(loss.name).score(
-        {loss.options, output_, output, labels, read.size() > 1 ? read[1] : Value(), samples});
+        {loss.options, output_, output, labels, {read.begin() + 1, read.end()}, samples});
   });
   loss_ = std::move(loss);
+  task_ = score.task;
   return score;
 }
 

@@ -31,6 +31,8 @@ class LossTerm {
   LossKind::Labels labels() const;
   /// Whether its labels can be classes.
   bool takes_classes() const;
+  /// The task that the loss stands for. It is known once the loss has been built.
+  std::string_view task() const { return task_; }
   /// The label that the loss skips.
   int64_t ignore_index() const;
   /// Whether the data decides if labels are shifted for next-token prediction.
@@ -47,6 +49,7 @@ class LossTerm {
                         ir::Value random_key) const;
 
   Loss loss_;
+  std::string_view task_;
   bool is_linear_classifier_ = false, finds_shift_ = false;
   ValueInfo output_;
   std::vector<std::string> reads_, keys_;

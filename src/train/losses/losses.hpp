@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/graph.hpp"
+#include "onnx/io/proto.hpp"
 #include "onnxgrad/loss.hpp"
 #include "options/schema.hpp"
 
@@ -14,6 +15,10 @@ struct Score {
   ir::Value weight;  // The denominator of the loss's mean, such as the count of valid labels.
   /// For each position, in int64, and absent unless there are classes. An ignored label is -1.
   ir::Value predicted, actual;
+  /// The task that such a loss stands for, which measures what is `observed`.
+  std::string_view task{};
+  ir::Values observed{};
+  ir::Value of_samples{};  // Each sample's own loss, if it has one.
 };
 
 struct LossInputs {
@@ -21,8 +26,8 @@ struct LossInputs {
   OptionValues& options;
   const ValueInfo& declared;  // What the file says of the output.
   ir::Value output, labels;
-  ir::Value
-      attention_mask;  // Absent unless the labels are Groups, and the model has such an input.
+  /// The other tensors that it reads: those of LossKind::reads, or for Groups any attention mask.
+  ir::Values others;
   int64_t samples;
 };
 
@@ -33,6 +38,8 @@ struct LossKind : Kind {
   Labels labels;
   /// It is null for "auto", which becomes another kind at the first batch.
   Score (*score)(const LossInputs&);
+  /// If it reads more than one output: their names, given the one that it would read by default.
+  std::vector<std::string> (*reads)(const onnx::GraphProto&, const std::string& output) = nullptr;
 };
 
 const LossKind& loss_kind(std::string_view name);
@@ -40,8 +47,13 @@ const LossKind& loss_kind(std::string_view name);
 /// Likewise for its terms.
 Loss completed(Loss loss);
 
+/// `loss`, completed, with those of its options that `source` gives another value than its default.
+Loss with_options_of(const Loss& source, Loss loss);
+
 /// The mean of losses that a graph has computed, weighted by the number of samples.
 Score mean_over_samples(ir::Value losses, int64_t samples);
+/// The mean of each sample's `losses`. Absent unless axis 0 holds that many.
+ir::Value mean_of_each(ir::Value losses, int64_t samples);
 /// What feeds a final Sigmoid, or absent.
 ir::Value sigmoid_operand(ir::Value y);
 

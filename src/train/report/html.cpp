@@ -30,6 +30,8 @@ line { stroke: var(--line) } polyline { fill: none; stroke-width: 1.6; stroke-li
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin-bottom: 1rem }
 th, td { padding: .2rem .6rem; border-bottom: 1px solid var(--line); text-align: right;
          white-space: nowrap }
+figure { display: inline-block; vertical-align: top; margin: 0 .7rem 1rem 0; width: min-content }
+figure div { display: flex; gap: 3px; min-width: 230px } figcaption { font-size: 13px; overflow-wrap: anywhere }
 .text { text-align: left; white-space: normal }
 .matrix th, .matrix td { padding: .25rem .4rem; font-size: 13px; min-width: 1.6rem }
 .matrix td { text-align: center } .matrix th { font-weight: 400 }
@@ -44,6 +46,20 @@ std::string escaped(std::string_view text) {
     safe += is_markup ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
   }
   return safe;
+}
+
+std::string base64(std::string_view bytes) {
+  constexpr std::string_view kDigits =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string text;
+  for (size_t at = 0; at < bytes.size(); at += 3) {
+    uint32_t bits = 0;
+    for (size_t i = at; i < at + 3; ++i)
+      bits = bits << 8 | (i < bytes.size() ? static_cast<uint8_t>(bytes[i]) : 0);
+    for (size_t i = 0; i < 4; ++i)
+      text += at + i <= bytes.size() ? kDigits[bits >> (18 - 6 * i) & 63] : '=';
+  }
+  return text;
 }
 
 /// A chart's axis: a range and a tick step, in round numbers, that span the values.
@@ -149,6 +165,16 @@ std::string table(const std::vector<std::string>& header, const Rows& rows, size
   return text + "</table></div>\n";
 }
 
+std::string figure(const std::vector<std::string>& jpegs, const std::vector<std::string>& lines) {
+  std::string text = "<figure><div>";
+  for (const std::string& jpeg : jpegs)
+    text += fmt::format(R"(<img alt="{}" src="data:image/jpeg;base64,{}">)", escaped(lines[0]),
+                        base64(jpeg));
+  text += "</div><figcaption>";
+  for (const std::string& line : lines) text += escaped(line) + "<br>";
+  return text + "</figcaption></figure>";
+}
+
 std::string confusion_matrix(const Confusion& confusion, const std::vector<std::string>& names) {
   if (confusion.empty()) return "";
   std::map<int64_t, int64_t> totals, mistakes;
@@ -210,7 +236,7 @@ std::string page(const std::string& title, const std::string& contents) {
   return fmt::format(R"(<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>{0}</title><style>{1}</style></head>
 <body><h1>{0}</h1>
 {2}</body></html>

@@ -25,6 +25,8 @@ using Rows = std::vector<std::vector<std::string>>;
 std::string chart(const Chart& chart);
 /// The first `text_columns` are aligned left, and the others right, as numbers.
 std::string table(const std::vector<std::string>& header, const Rows& rows, size_t text_columns);
+/// The bytes of JPEG files, side by side, over some lines of text.
+std::string figure(const std::vector<std::string>& jpegs, const std::vector<std::string>& lines);
 std::string confusion_matrix(const Confusion& confusion, const std::vector<std::string>& names);
 
 /// `contents` is HTML from the functions above. A section with no contents gives "".

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/platform/files.hpp"
+#include "train/report/findings_page.hpp"
 #include "train/report/html.hpp"
 
 namespace onnxgrad {
@@ -15,7 +16,8 @@ namespace {
 constexpr size_t kMostSpans = 600, kMostKernels = 40;
 constexpr double kMiB = 1 << 20;
 
-html::Curve by_epoch(const std::vector<Metrics>& history, const char* metric, const char* name) {
+html::Curve by_epoch(const std::vector<Metrics>& history, const std::string& metric,
+                     const char* name) {
   html::Curve curve{name};
   for (const Metrics& metrics : history) {
     if (metrics.contains(metric))
@@ -35,7 +37,8 @@ std::string epoch_table(const std::vector<Metrics>& history) {
   for (const Metrics& metrics : history) {
     auto& row = rows.emplace_back();
     for (const std::string& name : header) {
-      const int digits = name.ends_with("loss") || name.ends_with("accuracy") ? 4 : 12;
+      const int digits =
+          name == "epoch" || name == "loss_scale" || name.ends_with("_steps") ? 12 : 4;
       row.push_back(metrics.contains(name) ? fmt::format("{:.{}g}", metrics.at(name), digits) : "");
     }
   }
@@ -87,34 +90,43 @@ void Report::add_times() {
   }
 }
 
-void Report::add_epoch(const std::vector<Metrics>& history, Confusion confusion, bool is_kept) {
-  double right = 0, all = 0;
-  for (const auto& [pair, count] : confusion) {
-    right += pair.first == pair.second ? static_cast<double>(count) : 0;
-    all += static_cast<double>(count);
-  }
-  if (!history.back().contains("val_loss")) accuracies_.emplace_back(history.size(), right / all);
+void Report::add_epoch(const std::vector<Metrics>& history, Findings findings,
+                       const Metrics& on_some, bool is_kept) {
+  if (!on_some.empty())
+    on_some_.emplace_back(on_some)["epoch"] = static_cast<double>(history.size());
   if (is_kept) {
-    confusion_ = std::move(confusion);
-    confusion_epoch_ = history.size();
+    findings_ = std::move(findings);
+    findings_epoch_ = history.size();
   }
-  if (Clock::now() - written_ > std::chrono::seconds(2)) write(history);
+  if (Clock::now() > next_write_) write(history);
 }
 
 std::string Report::facts(const std::vector<Metrics>& history) const {
   int64_t numbers = 0;
   for (const onnx::Weight* weight : state_.trained) numbers += weight->storage().size();
-  const std::string& summary = loader_.samples().summary;
+  html::Rows choices;
+  for (std::string line : data_.choices) {
+    if (line.starts_with(data_.training.name() + ":")) continue;
+    line[0] = static_cast<char>(std::toupper(line[0]));
+    choices.push_back({line + "."});
+  }
+  const std::string summary = data_.training.samples().heading + data_.training.samples().summary;
   return html::table(
-      {},
-      {{"Data", loader_.name() + (summary.empty() ? "" : ": " + summary)},
-       {"Trained", fmt::format("{} tensors of {} numbers", state_.trained.size(), numbers)},
-       {"Method", fmt::format("{} on {}, in {}", name_of(*state_.options.optimizer),
-                              name_of(state_.objective.loss()), name_of(state_.options.precision))},
-       {"Run",
-        fmt::format("{} of {} epochs and {} updates, in {:.1f} s", history.size(), options_.epochs,
-                    state_.steps, std::chrono::duration<double>(Clock::now() - start_).count())}},
-      2);
+             {},
+             {{"Data", data_.training.name() + (summary.empty() ? "" : ": " + summary)},
+              {"Trained", fmt::format("{} tensors of {} numbers", state_.trained.size(), numbers)},
+              {"Method",
+               fmt::format("{} on {}, in {}{}", name_of(*state_.options.optimizer),
+                           name_of(state_.objective.loss()), name_of(state_.options.precision),
+                           data_.training.batch_count()
+                               ? fmt::format(", in batches of {}", data_.training.batch_size())
+                               : "")},
+              {"Run", fmt::format("{} of {} epochs and {} updates, in {:.1f} s", history.size(),
+                                  data_.epochs, state_.steps,
+                                  std::chrono::duration<double>(Clock::now() - start_).count())}},
+             2) +
+         html::section("What was chosen", "An option replaces each choice.",
+                       html::table({}, choices, 1));
 }
 
 std::string Report::curves(const std::vector<Metrics>& history) const {
@@ -125,22 +137,32 @@ std::string Report::curves(const std::vector<Metrics>& history) const {
     lr.points.emplace_back(place, span.lr / span.steps);
     scale.points.emplace_back(place, std::exp2(span.scale_exponent / span.steps));
   }
-  std::string all;
-  for (const html::Chart& chart : std::vector<html::Chart>{
-           {"Loss by update", "update", {loss}},
-           {"Loss by epoch",
-            "epoch",
-            {by_epoch(history, "loss", "training"), by_epoch(history, "val_loss", "validation")}},
-           {"Accuracy",
-            "epoch",
-            {{"some training data", accuracies_}, by_epoch(history, "val_accuracy", "validation")}},
-           {"Learning rate", "update", {lr}},
-           {state_.scaler.is_active() ? "Loss scale" : "Loss scale (not in use)",
-            "update",
-            {scale},
-            true}})
-    all += html::chart(chart);
-  return all;
+  std::string all = html::chart({"Loss by update", "update", {loss}}) +
+                    html::chart({"Loss by epoch",
+                                 "epoch",
+                                 {by_epoch(history, "loss", "training"),
+                                  by_epoch(history, "val_loss", "validation")}});
+  constexpr std::array<std::pair<const char*, const char*>, 12> kTitles{
+      {{"accuracy", "Accuracy"},
+       {"f1", "Macro F1"},
+       {"auc", "Area under the ROC curve"},
+       {"mae", "Mean absolute error"},
+       {"r2", "R²"},
+       {"miou", "Mean IoU"},
+       {"map50", "mAP at an IoU of 0.5"},
+       {"map", "mAP at IoUs of 0.5 to 0.95"},
+       {"perplexity", "Perplexity"},
+       {"recall@1", "Recall at 1"},
+       {"ndcg@10", "nDCG at 10"},
+       {"spearman", "Spearman's correlation"}}};
+  for (const auto& [name, title] : kTitles)
+    all += html::chart({title,
+                        "epoch",
+                        {by_epoch(on_some_, name, "some training data"),
+                         by_epoch(history, std::string("val_") + name, "validation")}});
+  all += html::chart({"Learning rate", "update", {lr}});
+  if (state_.scaler.is_active()) all += html::chart({"Loss scale", "update", {scale}, true});
+  return html::section("Curves", "", all);
 }
 
 std::string Report::kernels() const {
@@ -173,25 +195,24 @@ std::string Report::kernels() const {
 }
 
 void Report::write(const std::vector<Metrics>& history) {
-  const bool is_held_out = options_.validation || options_.validation_share;
+  const Clock::time_point begun = Clock::now();
+  const std::string found = findings_page(
+      state_, data_.validation ? *data_.validation : data_.training, findings_,
+      fmt::format("On {}, after epoch {}.",
+                  data_.validation ? "the validation data" : "some of the training data",
+                  findings_epoch_));
   const std::string page = state_.model.use([&] {
     const std::string& source = state_.model.source;
-    return html::page(
-        "Training " + (source.empty() ? "a model" : source),
-        facts(history) + curves(history) +
-            html::section(
-                "Confusion matrix",
-                fmt::format(
-                    "On {}, after epoch {}. Rows are the labels, and columns the predictions.",
-                    is_held_out ? "the validation data" : "some of the training data",
-                    confusion_epoch_),
-                html::confusion_matrix(confusion_, loader_.samples().preprocessing.classes)) +
-            html::section("Epochs", "", epoch_table(history)) + kernels());
+    return html::page("Training " + (source.empty() ? "a model" : source),
+                      facts(history) + curves(history) + found +
+                          html::section("Epochs", "", epoch_table(history)) + kernels());
   });
   AtomicFile file(options_.report);
   file.write(page);
   file.commit();
-  written_ = Clock::now();
+  // The page takes at most a twentieth of a run's time.
+  next_write_ = Clock::now() +
+                std::max<Clock::duration>(std::chrono::seconds(2), 20 * (Clock::now() - begun));
 }
 
 }  // namespace onnxgrad

@@ -4,26 +4,27 @@
 
 #include <chrono>
 
-#include "data/loader.hpp"
-#include "train/trainer_state.hpp"
+#include "tasks/findings.hpp"
+#include "train/defaults/preparation.hpp"
 
 namespace onnxgrad {
 
 class Report {
  public:
-  /// Without validation data, accuracy is measured on this many training samples.
+  /// Without validation data, the metrics are measured on this many training samples.
   static constexpr int64_t kSamples = 2000;
 
-  Report(Trainer::State& state, const FitOptions& options, const data::Loader& loader)
-      : state_(state), options_(options), loader_(loader) {}
+  Report(Trainer::State& state, const FitOptions& options, const RunData& data)
+      : state_(state), options_(options), data_(data) {}
 
   /// Whether the next step's kernels should be timed.
   bool wants_times() const;
   /// The caller holds the model's mutex.
   void add_step(double loss, double lr, double loss_scale);
-  /// `is_kept` says that the run, if it ended here, would keep this epoch's weights. It may write
-  /// the page.
-  void add_epoch(const std::vector<Metrics>& history, Confusion confusion, bool is_kept);
+  /// `on_some` are the metrics on some training data, if there is no other. `is_kept` says that the
+  /// run, if it ended here, would keep this epoch's weights. It may write the page.
+  void add_epoch(const std::vector<Metrics>& history, Findings findings, const Metrics& on_some,
+                 bool is_kept);
   void write(const std::vector<Metrics>& history);
 
  private:
@@ -44,15 +45,16 @@ class Report {
 
   Trainer::State& state_;
   const FitOptions& options_;
-  const data::Loader& loader_;
-  Clock::time_point start_ = Clock::now(), written_{};
+  const RunData& data_;
+  Clock::time_point start_ = Clock::now(), next_write_{};
   int64_t steps_ = 0, timed_steps_ = 0;
   double steps_per_span_ = 1;
   std::vector<Span> spans_;
-  std::vector<std::pair<double, double>> accuracies_, held_;
+  std::vector<std::pair<double, double>> held_;
+  std::vector<Metrics> on_some_;
   std::map<std::string, KernelTotal> kernels_;
-  Confusion confusion_;
-  size_t confusion_epoch_ = 0;
+  Findings findings_;
+  size_t findings_epoch_ = 0;
 };
 
 }  // namespace onnxgrad

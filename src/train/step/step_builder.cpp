@@ -43,6 +43,19 @@ void output_losses(const ir::Values& losses, const ir::Values& weights) {
   graph.output(terms.empty() ? losses[0] : ir::stack(terms, 0));
 }
 
+/// Adds an evaluation's other outputs. A scalar stands for one that is absent.
+void output_findings(ir::Graph& graph, const std::vector<Score>& scores) {
+  const auto classes =
+      std::ranges::find_if(scores, [](const Score& score) { return bool(score.actual); });
+  const auto judged =
+      std::ranges::find_if(scores, [](const Score& score) { return !score.task.empty(); });
+  if (judged == scores.end()) return;
+  graph.output(classes != scores.end() ? classes->predicted : ir::scalar(graph, DType::Int64, 0));
+  graph.output(classes != scores.end() ? classes->actual : ir::scalar(graph, DType::Int64, -1));
+  graph.output(judged->of_samples ? judged->of_samples : ir::scalar(graph, DType::Float32, 0));
+  for (const ir::Value value : judged->observed) graph.output(value);
+}
+
 class StepBuilder {
  public:
   explicit StepBuilder(Trainer::State& state)
@@ -136,11 +149,7 @@ void StepBuilder::build(ir::Graph& graph, const ir::Values& inputs, const Watch&
   if (watch) return narrow_all(state_.options.precision, {losses.data()});
   if (inputs_.purpose == Purpose::Evaluate) {
     output_losses(losses, weights);
-    const auto judged =
-        std::ranges::find_if(scores, [](const Score& score) { return bool(score.actual); });
-    if (judged == scores.end()) return;
-    graph.output(judged->predicted);
-    return graph.output(judged->actual);
+    return output_findings(graph, scores);
   }
   if (!inputs_.output_gradients->empty()) parts.push_back({"given", {}, {}});
   for (const auto& [name, unused] : *inputs_.output_gradients) {

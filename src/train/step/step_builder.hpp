@@ -16,6 +16,8 @@ namespace result {
 constexpr size_t kLoss = 0, kTerms = 1;
 /// An evaluation with classes: for each position, the class that was predicted, and its label.
 constexpr size_t kPredicted = 2, kActual = 3;
+/// Then each sample's loss, and all that the task observes.
+constexpr size_t kOfSamples = 4, kObserved = 5;
 /// Purpose::Gradients: one for each trained weight.
 constexpr size_t kFirstGradient = 2;
 /// A step that updates: whether it did so, and was not skipped by the loss scale. It is the first

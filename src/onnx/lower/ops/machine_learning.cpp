@@ -1,4 +1,5 @@
 // What scikit-learn's linear models, MLPs and their pipelines need of the ai.onnx.ml domain.
+#include "core/text.hpp"
 #include "onnx/lower/node.hpp"
 
 namespace onnxgrad::onnx {
@@ -16,6 +17,15 @@ Value float_list(Node& node, const char* name, DType dtype) {
                   ? node.value_of(*given->trained)
                   : node.graph().constant(Tensor::from({std::ssize(given->floats)}, given->floats)),
               dtype);
+}
+
+/// A list of strings from an attribute, as their codes. Absent if it is empty.
+Value text_list(Node& node, const char* name) {
+  const Attribute* given = node.attribute(name);
+  if (given == nullptr || given->texts.empty()) return {};
+  Integers codes;
+  for (const std::string& text : given->texts) codes.push_back(text_code(text));
+  return node.constant(codes);
 }
 
 Value linear_scores(Node& node) {
@@ -92,10 +102,11 @@ Value array_features(Node& node) {
 }
 
 Value one_hot_encoder(Node& node) {
-  const std::optional<Integers> categories = node.integers("cats_int64s");
-  if (!categories) fail("categories that are strings are not supported");
+  const std::optional<Integers> numbers = node.integers("cats_int64s");
+  const Value categories = numbers ? node.constant(*numbers) : text_list(node, "cats_strings");
+  if (!categories) fail("it has no categories");
   const Value x = cast(node.input(0), DType::Int64);
-  const Value hot = equal(unsqueeze(x, -1), node.constant(*categories));
+  const Value hot = equal(unsqueeze(x, -1), categories);
   if (!node.flag("zeros", true))
     check_within(squeeze(reduce(Combiner::Max, hot, {x.rank()}), -1), 1, 1,
                  "a value is not among the categories");
@@ -107,11 +118,12 @@ Value label_encoder(Node& node) {
     if (const Attribute* list = node.attribute(part + "_tensor"); list != nullptr && list->tensor)
       return flat(node.value_of(*list->tensor));
     if (const auto list = node.integers(part + "_int64" + plural)) return node.constant(*list);
-    return float_list(node, (part + "_float" + plural).c_str(), DType::Float32);
+    const Value floating = float_list(node, (part + "_float" + plural).c_str(), DType::Float32);
+    return floating ? floating : text_list(node, (part + "_string" + plural).c_str());
   };
   const Value keys = given("keys", "s"), values = given("values", "s"),
               fallback = given("default", "");
-  if (!keys || !values) fail("keys and values that are strings are not supported");
+  if (!keys || !values) fail("it needs keys and values");
   if (keys.size() != values.size())
     fail("it has {} keys and {} values", keys.size(), values.size());
   for (const char* name : {"default_int64", "default_float", "default_string"})

@@ -8,8 +8,8 @@
 #include "core/text.hpp"
 #include "data/text/chats.hpp"
 #include "options/schema.hpp"
-#include "tasks/decoding.hpp"
 #include "tasks/task.hpp"
+#include "tasks/text/decoding.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -105,8 +105,8 @@ std::string generate_from(Model::State& state, const data::Json& prompt,
 
 }  // namespace
 
-void predict_replies(const TextJob& job, std::vector<Prediction>& predictions) {
-  require_decoder(job.model);
+void predict_replies(const RowJob& job, std::vector<Prediction>& predictions) {
+  require_decoder(job.model());
   std::vector<data::Json> prompts(job.rows.size());
   job.rows.each([&](int64_t index, const data::Json& row) {
     data::Json& prompt = prompts[index] = data::field_of(row, job.rows.text_keys()[0]);
@@ -115,10 +115,10 @@ void predict_replies(const TextJob& job, std::vector<Prediction>& predictions) {
         data::member(prompt.back(), "role") == "assistant")
       prompt.erase(prompt.size() - 1);
   });
-  Decoding decoding(job.model);
+  Decoding decoding(job.model());
   for (int64_t index = 0; index < job.rows.size(); ++index) {
     predictions[index].emplace_back("value", within(job.rows.place(index), [&] {
-                                      return reply_to(job.model, decoding, prompts[index], {});
+                                      return reply_to(job.model(), decoding, prompts[index], {});
                                     }));
   }
 }

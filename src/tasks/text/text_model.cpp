@@ -1,5 +1,5 @@
 // The kind follows from the graph, so no architecture is known by name.
-#include "tasks/text_model.hpp"
+#include "tasks/text/text_model.hpp"
 
 #include "core/shape.hpp"
 #include "data/text/chats.hpp"

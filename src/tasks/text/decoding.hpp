@@ -4,7 +4,7 @@
 // graph allows that. A graph without a cache computes all positions again for each token.
 #pragma once
 
-#include "tasks/text_model.hpp"
+#include "tasks/text/text_model.hpp"
 
 namespace onnxgrad {
 

@@ -1,5 +1,5 @@
 // The names of inputs and outputs are those of optimum and onnxruntime-genai.
-#include "tasks/decoding.hpp"
+#include "tasks/text/decoding.hpp"
 
 #include "core/shape.hpp"
 #include "graph/builders.hpp"

@@ -5,7 +5,7 @@
 
 namespace onnxgrad::data {
 
-/// If no input is wanted, it only finds the classes.
-Samples open_image_folder(const Dataset& dataset, const Wanted& wanted);
+/// Labels must be wanted. If no input is, it only finds the classes.
+Samples open_class_folders(const Dataset& dataset, const Wanted& wanted);
 
 }  // namespace onnxgrad::data
