@@ -7,7 +7,6 @@
 #include "core/shape.hpp"
 #include "core/text.hpp"
 #include "json.hpp"
-#include "train/defaults/heads.hpp"
 
 namespace onnxgrad::cli {
 namespace {

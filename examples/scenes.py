@@ -24,7 +24,7 @@ Box = tuple[int, int, int, int, int]  # The class, and then left, top, right and
 def scene(
     clothes: list[np.ndarray], side: int, generator: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, list[Box]]:
-    """Up to four tinted items on a dark, noisy ground. It is 4 by 3, so it has to be letterboxed."""
+    """Up to four tinted items on a dark, noisy ground. At 4 by 3, it has to be letterboxed."""
     height, width = side * 3 // 4, side
     image = generator.uniform(0, 50, 3) + generator.normal(0, 6, (height, width, 3))
     mask = np.zeros((height, width), np.uint8)

@@ -46,6 +46,8 @@ struct WeightedLoss {
 
 /// Such as "auto", "cross_entropy" or "mse", with its defaults.
 Loss loss_named(std::string_view name);
+/// Whether `fit` gives a model the head that its data needs, under that loss.
+bool may_get_head(const Loss& loss);
 inline std::string_view name_of(const Loss& loss) { return loss.name; }
 
 }  // namespace onnxgrad

@@ -6,6 +6,7 @@
 #include "onnxgrad/error.hpp"
 #include "onnxgrad/losses.hpp"
 #include "onnxgrad/model.hpp"
+#include "onnxgrad/model_copy.hpp"
 #include "onnxgrad/operators.hpp"
 #include "onnxgrad/optimizers.hpp"
 #include "onnxgrad/threads.hpp"

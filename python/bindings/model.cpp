@@ -5,7 +5,7 @@
 #include "bindings.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
-#include "train/model_copy.hpp"
+#include "onnxgrad/model_copy.hpp"
 
 namespace onnxgrad::python {
 namespace {

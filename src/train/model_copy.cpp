@@ -1,5 +1,5 @@
 // The copy counts as loaded from bytes, so its checkpoints hold all of its weights.
-#include "train/model_copy.hpp"
+#include "onnxgrad/model_copy.hpp"
 
 #include <nlohmann/json.hpp>
 

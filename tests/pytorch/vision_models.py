@@ -1,5 +1,6 @@
 """Small models for masks and boxes, with the graphs that such models are exported as."""
 
+import itertools
 import warnings
 
 import torch
@@ -20,7 +21,7 @@ class UNet(nn.Module):
         super().__init__()
         sizes = [width, 2 * width, 4 * width, 6 * width]
         self.first = conv(3, width)
-        pairs = list(zip(sizes, sizes[1:], strict=False))
+        pairs = list(itertools.pairwise(sizes))
         self.down = nn.ModuleList(nn.Sequential(conv(a, b, 2), conv(b, b)) for a, b in pairs)
         self.up = nn.ModuleList(conv(a + b, a) for a, b in pairs[::-1])
         self.head = nn.Conv2d(width, classes, 1)
@@ -49,7 +50,7 @@ class GridDetector(nn.Module):
         self.classes, self.joins = classes, joins
         sizes = [2 * width, 4 * width, 6 * width, 8 * width]
         self.stem = nn.Sequential(conv(3, width, 2), conv(width, sizes[0], 2))
-        pairs = list(zip(sizes, sizes[1:], strict=False))
+        pairs = list(itertools.pairwise(sizes))
         self.down = nn.ModuleList(nn.Sequential(conv(a, b, 2), conv(b, b)) for a, b in pairs)
         self.up = nn.ModuleList(conv(a + b, a, size=1) for a, b in pairs[:0:-1])
 

@@ -15,8 +15,6 @@ struct HeadPlan {
   std::string note() const;
 };
 
-/// Whether the data decides the head under that loss.
-bool may_get_head(const Loss& loss);
 /// Returns nothing if the model's own head fits. `key` names the labels. Takes the model's mutex.
 std::optional<HeadPlan> plan_head(Model::State& model, const Data& data, const std::string& key,
                                   uint64_t seed);

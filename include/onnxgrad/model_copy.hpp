@@ -3,6 +3,7 @@
 
 #include "onnxgrad/model.hpp"
 
+#pragma GCC visibility push(default)
 namespace onnxgrad {
 
 struct ModelCopy {
@@ -15,3 +16,4 @@ ModelCopy copy_of(const Model& model);
 Model model_from(const ModelCopy& copy);
 
 }  // namespace onnxgrad
+#pragma GCC visibility pop
