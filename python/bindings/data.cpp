@@ -25,6 +25,11 @@ bool is_mapping(nb::handle object) {
   return nb::hasattr(object, "keys") && !is_frame(object) && !is_array(object);
 }
 
+/// pandas keeps the dates of a series in the index.
+bool has_dates(nb::handle table) {
+  return kind_of(nb::getattr(table, "index", nb::none())).ends_with("DatetimeIndex");
+}
+
 nb::object as_numpy(nb::handle object) {
   return nb::module_::import_("numpy").attr("asarray")(object);
 }
@@ -41,10 +46,10 @@ class CsvWriter {
   /// Returns the names that its columns get. One without names of its own is called `prefix`.
   Names add(nb::handle table, const std::string& prefix) {
     const size_t first = columns_.size();
+    added_.clear();
     if (is_frame(table)) {
-      // pandas keeps the dates of a series in the index.
       if (const nb::object index = nb::getattr(table, "index", nb::none());
-          first == 0 && kind_of(index).ends_with("DatetimeIndex"))
+          first == 0 && has_dates(table))
         add_column(index.attr("name").is_none() ? "date" : nb::str(index.attr("name")).c_str(),
                    index);
       for (const nb::handle name : table.attr("columns"))
@@ -53,16 +58,13 @@ class CsvWriter {
             table[name]);
     } else if (const nb::object array = as_numpy(table); nb::cast<int>(array.attr("ndim")) == 1) {
       const nb::object name = nb::getattr(table, "name", nb::none());
-      add_column(nb::isinstance<nb::str>(name) && !contains(names_, nb::cast<std::string>(name))
-                     ? nb::cast<std::string>(name)
-                     : prefix,
-                 table);
+      add_column(nb::isinstance<nb::str>(name) ? nb::cast<std::string>(name) : prefix, table);
     } else {
       const nb::object columns = array.attr("reshape")(nb::len(array), -1).attr("T");
       for (const nb::handle column : columns)
-        add_column(fmt::format("{}{}", prefix, columns_.size() - first), column);
+        add_column(fmt::format("{}{}", prefix, added_.size()), column);
     }
-    return {names_.begin() + static_cast<int64_t>(first), names_.end()};
+    return added_;
   }
 
   std::string text() const {
@@ -86,6 +88,7 @@ class CsvWriter {
   struct Column {
     std::vector<double> numbers;
     Names texts;
+    bool operator==(const Column&) const = default;
   };
 
   static void add_quoted(std::string& all, const std::string& text) {
@@ -100,12 +103,18 @@ class CsvWriter {
     if (!columns_.empty() && nb::len(array) != rows_)
       fail("\"{}\" has {} rows, but \"{}\" has {}", names_[0], rows_, name, nb::len(array));
     rows_ = nb::len(array);
-    names_.push_back(name);
-    Column& column = columns_.emplace_back();
-    if (holds_numbers(array)) {
-      column.numbers = to_tensor(array, name).to_vector<double>();
-      return;
-    }
+    Column column = column_of(array, name);
+    // A label that was left among the features is one column, and so no feature.
+    const auto same = std::ranges::find(names_, name);
+    if (same != names_.end() && columns_[same - names_.begin()] == column)
+      return added_.push_back(name);
+    added_.push_back(names_.emplace_back(same != names_.end() ? name + " (label)" : name));
+    columns_.push_back(std::move(column));
+  }
+
+  static Column column_of(nb::handle array, const std::string& name) {
+    if (holds_numbers(array)) return {to_tensor(array, name).to_vector<double>(), {}};
+    Column column;
     const bool is_dates = nb::cast<char>(array.attr("dtype").attr("kind")) == 'M';
     for (const nb::handle cell :
          (is_dates ? array.attr("astype")("datetime64[s]").attr("astype")("str") : array)
@@ -118,9 +127,10 @@ class CsvWriter {
               : nb::cast<std::string>(is_json ? nb::module_::import_("json").attr("dumps")(own)
                                               : nb::object(nb::str(own))));
     }
+    return column;
   }
 
-  Names names_;
+  Names names_, added_;
   std::vector<Column> columns_;
   size_t rows_ = 0;
 };
@@ -189,6 +199,10 @@ Data to_data(nb::handle data, const Model& model) {
   for (const ValueInfo& input : model.inputs()) inputs.push_back(input.name);
   if (is_path(data) || is_dataset(data)) return to_dataset(data);
   if (is_mapping(data)) return to_tensors(data, "the data", true);
+  if (nb::hasattr(data, "to_frame") && has_dates(data) && !is_frame(data)) {
+    const nb::object frame = data.attr("to_frame")("label");  // A series in time.
+    return to_data(frame, model);
+  }
   if (is_frame(data) || is_array(data)) return to_data(nb::make_tuple(data), model);
   // A tuple of batches has no array or texts of its own.
   const auto is_batch = [](nb::handle part) {

@@ -99,6 +99,13 @@ nb::list predict(Model& self, nb::handle given, const nb::kwargs& keywords) {
     const Data source = to_data(data, self);
     rows = without_gil([&] { return self.predict(source, options); });
   }
+  // The named index of a DataFrame has the ids of its rows.
+  const nb::object index = nb::getattr(data, "index", nb::none());
+  if (nb::hasattr(data, "columns") && !nb::getattr(index, "name", nb::none()).is_none() &&
+      !kind_of(index).ends_with("DatetimeIndex") && nb::len(index) == rows.size()) {
+    for (size_t i = 0; const nb::handle id : index)
+      rows[i++][0].second = nb::cast<std::string>(nb::str(id));
+  }
   nb::list all;
   for (const Prediction& row : rows) {
     nb::dict entry;

@@ -110,6 +110,13 @@ def as_polygon(line):
         lambda: rewritten(lambda line: line.replace(".", ",")),
         lambda: rewritten(lambda line: line.replace(" ", ",")),
         lambda: rewritten(as_polygon),
+        lambda: (
+            with_yaml("kpt_shape: [2, 3]"),
+            [
+                file.write_text(f"{file.read_text()[:-1]} 0 0 2 1 1 1")
+                for file in Path("set/labels").iterdir()
+            ],
+        ),
         lambda: coco_set("set/train/_annotations.coco.json", "set/train"),
         lambda: coco_set("set/annotations/instances_train2017.json", "set/train2017"),
         lambda: coco_set("set/result.json", "set/images", "images\\"),
@@ -162,3 +169,6 @@ def test_one_command_and_boxes_in_the_pixels_of_the_image():
     assert best["label"] == "blue"
     assert best["box"] == pytest.approx(box_of(3)[1:], abs=8)
     assert og.load("t.onnx").predict("set/images/3.png", threshold=1)[0]["boxes"] == []
+    call("train t.onnx --data set --lr 1e-12 -o again.onnx")
+    x = {"x": normal(1, 3, 32, 32)}
+    assert_close(reference("again.onnx", x)[0], reference("t.onnx", x)[0])

@@ -185,7 +185,9 @@ def test_a_series_is_forecast_from_its_windows(shape, ahead):
     assert json.loads(done.stdout)["val_r2"] > 0.98
     last = og.load("t.onnx").predict("t.csv")[-1]
     future = list(days(400 + ahead))
-    assert last["input"] == str(future[399]["day"])
+    assert last["input"] == f"after {future[399]['day']}"
+    written([*future[:400], *({"day": row["day"], "sales": ""} for row in future[400:])])
+    assert og.load("t.onnx").predict("t.csv")[-1] == last | {"input": str(future[400]["day"])}
     assert np.ravel(last["value"]) == pytest.approx([row["sales"] for row in future[400:]], abs=3)
 
 

@@ -99,6 +99,19 @@ def test_a_bad_mask_is_named(spoil, cause):
         labels_in()
 
 
+@pytest.mark.parametrize(
+    "line", ["{0} #{1:02x}{2:02x}{3:02x}", "{1} {2} {3}\t{0}", "{0}:{1},{2},{3}::"]
+)
+def test_names_go_by_their_colours(line):
+    data_set(lambda mask, path: Image.fromarray(COLOURS[mask]).save(f"{path}.png"))
+    Path("set/classes.txt").write_text("red\ndark\ngreen")
+    with pytest.raises(og.Error, match="does not say which colour each class has"):
+        labels_in()
+    lines = [line.format(name, *COLOURS[i]) for name, i in [("red", 2), ("dark", 0), ("green", 1)]]
+    Path("set/classes.txt").write_text("\n".join(lines))
+    assert (labels_in() == [(classes_of(i) + 1) % 3 for i in range(8)]).all()
+
+
 def test_flips_and_crops_move_the_mask_with_the_image():
     trainer = og.Trainer(og.load(pixelwise(3, side=32)), optimizer=og.SGD(0))
     trainer.model.parameters["w"] = np.float32([[0, 0, 0], [0, 50, 0], [50, 0, 0]])[..., None, None]

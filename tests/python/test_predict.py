@@ -25,6 +25,8 @@ def test_photos_in_two_commands():
     assert [row["label"] for row in rows] == [Path(row["input"]).parent.name for row in rows]
     assert len(rows) == 12
     assert og.load("t.onnx").predict([Path("new.jpg"), "pictures/red/0.png"])[1]["label"] == "red"
+    with pytest.raises(og.Error, match="holds bytes, but the model was trained on pixels"):
+        og.load("t.onnx").predict(np.zeros((1, 3, 8, 8), np.uint8))
 
 
 @pytest.mark.parametrize("tail", [None, "Softmax", "LogSoftmax"])

@@ -66,7 +66,7 @@ def test_class_weights_for_one_logit():
     assert json.loads(done.stdout)["loss"] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("table", real_tables(), ids=lambda table: table[0])
+@pytest.mark.parametrize("table", list(real_tables()), ids=lambda table: table[0])
 def test_defaults_are_near_the_mlp_of_scikit_learn(table):
     _, rows, label, is_quantity = table
     splits = [(*train_test_split(rows, random_state=i), label, is_quantity) for i in range(SPLITS)]
@@ -120,7 +120,13 @@ def test_a_frame_trains_as_its_csv_does():
     rows.rename(columns={"species": "label"}).to_csv("p.csv", index=False)
     expected = fitted("p.csv").model
     features = rows.drop(columns="species")
-    for data in rows.rename(columns={"species": "label"}), (features, rows.species):
+    named = expected.predict(features.set_index(pd.Index(range(7, 351), name="bird"))[:2])
+    assert [row["input"] for row in named] == ["7", "8"]
+    for data in (
+        rows.rename(columns={"species": "label"}),
+        (features, rows.species),
+        (rows, rows.species),
+    ):
         trainer = fitted(data)
         assert all((trainer.model.state[name] == own).all() for name, own in expected.state.items())
         assert trainer.evaluate(data)["accuracy"] > 0.97

@@ -159,6 +159,18 @@ Samples samples_of(Arrays given, const Wanted& wanted) {
   SampleAxes axes;
   Samples samples{.count = find_sample_axes(given.tensors, wanted, axes),
                   .preprocessing = wanted.preprocessing};
+  const Preprocessing& known = wanted.preprocessing;
+  for (const ValueInfo& input : wanted.inputs) {
+    const auto found = given.tensors.find(input.name);
+    if (found != given.tensors.end() && found->second.defined() &&
+        found->second.dtype() == DType::UInt8 && is_float(input.dtype) && !known.std.empty() &&
+        known.std[0] > 1.5 / 255)
+      fail(
+          "\"{}\" holds bytes, but the model was trained on pixels that were divided by 255, less "
+          "{}, over {}: "
+          "give image files, or floats of that scale",
+          input.name, known.mean, known.std);
+  }
   // Unwanted arrays are dropped, but their names stay for the error about a missing input.
   for (auto& [name, array] : given.tensors) {
     if (!contains(wanted.keys(), name)) array = {};

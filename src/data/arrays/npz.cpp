@@ -41,7 +41,9 @@ class NpzReader {
     if (archive_) return;
     zip_source_free(source);
     if (!head.starts_with("PK"))
-      fail("it is not an .npz file. Other data must end in .safetensors or .csv, or be a folder");
+      fail(
+          "it is not an .npz file. Other data must be a folder, or have a name that shows its "
+          "kind, such as .csv, .tsv, .jsonl or .safetensors");
     fail("it is cut short, as by a download that did not finish, or damaged");
   }
 

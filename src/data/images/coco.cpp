@@ -138,6 +138,7 @@ void read_coco_file(const fs::path& file, Annotations& found) {
     if (same == found.names.end()) found.names.push_back(name);
   }
   found.boxes.resize(files.size());
+  std::optional<double> longest;
   each_entry(coco, "annotations", [&](const Json& annotation) {
     const auto position = [&](const std::map<std::string, size_t>& known, const char* key) {
       const auto entry = known.find(id_at(annotation, key));
@@ -156,6 +157,7 @@ void read_coco_file(const fs::path& file, Annotations& found) {
       if (length < 0 || start + length < 0 || start + length / 2 > side)
         fail("its \"bbox\", {}, is not x, y, width and height in an image of {} by {}", box.dump(),
              found.declared_sizes[image].height, found.declared_sizes[image].width);
+      longest = std::max(longest.value_or(0), length);
       edges[axis] = static_cast<float>(std::max(start / side, 0.0));
       edges[axis + 2] = static_cast<float>(std::min((start + length) / side, 1.0));
     }
@@ -163,6 +165,8 @@ void read_coco_file(const fs::path& file, Annotations& found) {
                                   edges[1], edges[2], edges[3],
                                   crowd == 1 || crowd == true ? 1.0F : 0.0F});
   });
+  if (longest.value_or(2) <= 1)
+    fail("no box is larger than a pixel: \"bbox\" is in pixels, and no fraction of the image");
 }
 
 }  // namespace

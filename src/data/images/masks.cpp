@@ -6,6 +6,7 @@
 #include <charconv>
 #include <mutex>
 #include <numeric>
+#include <regex>
 #include <set>
 
 #include "core/checksum.hpp"
@@ -169,6 +170,27 @@ struct MaskSurvey {
   uint32_t checksum = 0;
 };
 
+/// Takes the colour off each line of a classes.txt, if all have one at their start or their end.
+std::vector<MaskValue> take_colours(std::vector<std::string>& lines) {
+  const std::string gap = "[ \t,;:=]+", byte = "([01]?\\d?\\d|2[0-4]\\d|25[0-5])",
+                    colour = fmt::format("(?:(#[0-9a-fA-F]{{6}})|{0}{1}{0}{1}{0})", byte, gap);
+  const std::regex first("^" + colour + gap), last(gap + colour + ":*$");
+  std::vector<MaskValue> colours;
+  std::vector<std::string> names;
+  for (const std::string& line : lines) {
+    std::smatch match;
+    if (line.size() > 200 ||
+        (!std::regex_search(line, match, first) && !std::regex_search(line, match, last)))
+      return {};
+    const auto part = [&](int index) { return static_cast<MaskValue>(std::stoi(match[index])); };
+    colours.push_back(match[1].matched ? parse_value(match[1])
+                                       : kColour | part(2) << 16U | part(3) << 8U | part(4));
+    names.push_back(match.prefix().str() + match.suffix().str());
+  }
+  lines = names;
+  return colours;
+}
+
 /// The value of each class, in data that the model has not seen. `found` are sorted.
 std::vector<MaskValue> class_values_in(std::vector<MaskValue> found, MaskForm form, size_t named,
                                        int64_t outputs) {
@@ -222,8 +244,9 @@ void write_mask(const MaskImage& mask, MaskForm form, const std::map<MaskValue, 
 
 /// The class of each value. It also sets the classes, and their values, in `preprocessing`.
 std::map<MaskValue, int32_t> classes_of_values(const std::vector<MaskValue>& found, MaskForm form,
-                                               std::vector<std::string> names, const Wanted& wanted,
-                                               Preprocessing& preprocessing) {
+                                               std::vector<std::string> names,
+                                               const std::vector<MaskValue>& colours,
+                                               const Wanted& wanted, Preprocessing& preprocessing) {
   std::vector<MaskValue> values;
   for (const std::string& text : preprocessing.mask_values) values.push_back(parse_value(text));
   const auto unknown = [&] {
@@ -236,7 +259,16 @@ std::map<MaskValue, int32_t> classes_of_values(const std::vector<MaskValue>& fou
   std::vector<int64_t> positions(values.size());
   std::iota(positions.begin(), positions.end(), 0);
   if (values.empty() || (wanted.is_training && (unknown() != found.end() || has_other_names))) {
-    values = class_values_in(found, form, names.size(), wanted.outputs.value_or(0));
+    const bool are_listed = form == MaskForm::Colours && !colours.empty();
+    values = are_listed ? colours
+                        : class_values_in(found, form, names.size(), wanted.outputs.value_or(0));
+    // Black and one colour can only be the background and the rest.
+    if (form == MaskForm::Colours && !are_listed && !names.empty() &&
+        (values.size() != 2 || values[0] != kColour))
+      fail(
+          "classes.txt does not say which colour each class has: add that to each line, as in \"{} "
+          "{}\"",
+          names.back(), value_text(found.back()));
     if (!names.empty() && names.size() != values.size())
       fail("classes.txt has {} names, but the masks have {} classes", names.size(), values.size());
     // A number as a class's name would be taken for its label.
@@ -258,8 +290,9 @@ std::map<MaskValue, int32_t> classes_of_values(const std::vector<MaskValue>& fou
   for (const MaskValue value : found) {
     if (!classes.contains(value) && value != kVoidIndex && value != kVoidColour)
       fail(
-          "the masks have the value {0}, which is none of the model's {1} classes. To leave it "
-          "out, give --ignore '{0}'",
+          "the masks have the value {0}, which is none of the model's {1} classes. Training gives "
+          "it a head for "
+          "these masks, and --ignore '{0}' leaves the value out",
           value_text(value), preprocessing.classes.size());
   }
   return classes;
@@ -284,7 +317,14 @@ std::optional<LabelledImages> open_masks(const Dataset& dataset, const Wanted& g
   if (!wanted.inputs.empty()) data.images.check();
 
   const MaskSurvey survey(data.images, paired);
-  const MaskForm form = survey.form();
+  std::vector<std::string> names =
+      listed_class_names({dataset.path, masks.root, part.folder.parent_path(),
+                          part.folder.parent_path().parent_path()});
+  const std::vector<MaskValue> colours = take_colours(names);
+  const bool are_all_listed = std::ranges::all_of(survey.counts, [&](const auto& entry) {
+    return contains(colours, entry.first.colour) || entry.first.colour == kVoidColour;
+  });
+  const MaskForm form = are_all_listed ? MaskForm::Colours : survey.form();
   std::set<MaskValue> found;
   for (const auto& entry : survey.counts) found.insert(entry.first.value(form));
   const bool is_lossy = std::ranges::any_of(paired, [](const fs::path& file) {
@@ -300,10 +340,7 @@ std::optional<LabelledImages> open_masks(const Dataset& dataset, const Wanted& g
   for (const std::string& text : dataset.ignore) found.erase(parse_value(text));
   if (wanted.is_training && found.size() < 2)
     fail("all pixels of the masks have the same value, so there is nothing to tell apart");
-  const std::vector<std::string> names =
-      listed_class_names({dataset.path, masks.root, part.folder.parent_path(),
-                          part.folder.parent_path().parent_path()});
-  auto classes = classes_of_values({found.begin(), found.end()}, form, names, wanted,
+  auto classes = classes_of_values({found.begin(), found.end()}, form, names, colours, wanted,
                                    data.samples.preprocessing);
   for (const std::string& text : dataset.ignore) classes.erase(parse_value(text));
 

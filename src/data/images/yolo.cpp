@@ -53,7 +53,8 @@ YamlLists read_yaml(const fs::path& file) {
   };
   YamlLists lists;
   for (const auto& [key, value] : pairs(yaml_document_get_root_node(&document))) {
-    if (!contains(std::array{"path", "train", "val", "valid", "names"}, scalar(key))) continue;
+    if (!contains(std::array{"path", "train", "val", "valid", "names", "kpt_shape"}, scalar(key)))
+      continue;
     std::vector<std::string>& list = lists[scalar(key)] = {};
     if (!scalar(value).empty()) list.push_back(scalar(value));
     if (const yaml_node_t* own = node(value); own->type == YAML_SEQUENCE_NODE) {
@@ -90,7 +91,7 @@ fs::path located(const fs::path& folder, const std::string& base, std::string gi
   fail("there is no {}", (folder / base / path).string());
 }
 
-LabelBox box_in_line(const std::string& line, size_t classes) {
+LabelBox box_in_line(const std::string& line, size_t classes, bool has_keypoints) {
   std::vector<double> numbers;
   std::istringstream words(line);
   // Commas either part the numbers, or are decimal marks.
@@ -104,6 +105,7 @@ LabelBox box_in_line(const std::string& line, size_t classes) {
       numbers.push_back(*number);
     }
   }
+  if (has_keypoints && numbers.size() > 5) numbers.resize(5);
   // A sixth number is a score. More are the corners of a polygon.
   if (numbers.size() < 5 || (numbers.size() > 6 && numbers.size() % 2 == 0))
     fail(
@@ -163,10 +165,12 @@ std::optional<Annotations> read_yolo(const fs::path& path, bool is_for_validatio
                     : entry_named(path, {"data.yaml", "data.yml", "dataset.yaml", "dataset.yml"});
   const fs::path root = is_yaml(path) ? path.parent_path() : path;
   Annotations found{{root}};
+  bool has_keypoints = false;
   if (!yaml.empty()) {
     const auto read = [&] {
       YamlLists lists = read_yaml(yaml);
       found.names = lists["names"];
+      has_keypoints = lists.contains("kpt_shape");
       add_listed_images(yaml, lists, is_for_validation, found);
     };
     yaml == path ? read() : within(yaml.filename().string(), read);
@@ -193,7 +197,8 @@ std::optional<Annotations> read_yolo(const fs::path& path, bool is_for_validatio
     for (int64_t number = 1; const std::string& line : lines_of(file)) {
       const std::string place = fmt::format("{}, line {}", file.string(), number++);
       if (!line.empty() && line[0] != '#')
-        boxes.push_back(within(place, [&] { return box_in_line(line, found.names.size()); }));
+        boxes.push_back(
+            within(place, [&] { return box_in_line(line, found.names.size(), has_keypoints); }));
     }
   }
   if (!has_files && !yaml.empty())

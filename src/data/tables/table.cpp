@@ -228,8 +228,16 @@ class TableReader {
       fail("{} of the dates in \"{}\" come again, but a series has one row for each", repeats,
            file_.names()[*choice_.dates]);
     const ColumnGroup& group = choice_.groups[0];
-    Series series{picked_rows(read_columns(file_, group, rows_, true, wanted_, notes_), order),
-                  labels_.defined() ? picked_rows(labels_, order) : labels_};
+    const Tensor values = read_columns(file_, group, rows_, true, wanted_, notes_);
+    // Empty rows at the end only give the dates that are to come.
+    const auto is_empty = [&](int64_t row) {
+      return std::ranges::all_of(picked_rows(values, {&row, 1}).to_vector<double>(),
+                                 [](double x) { return std::isnan(x); });
+    };
+    std::span<const int64_t> known = order;
+    while (known.size() > 1 && is_empty(known.back())) known = known.first(known.size() - 1);
+    Series series{picked_rows(values, known),
+                  labels_.defined() ? picked_rows(labels_, known) : labels_};
     carry_forward(series.values);
     const int64_t labels = std::ssize(label_columns_);
     if (is_forecast())
@@ -239,9 +247,14 @@ class TableReader {
     preprocessing_.window = {shape.steps};
     preprocessing_.encodings = group.encodings;
     Samples samples = windows_of(series, shape, wanted_);
-    // A window goes by its last row.
-    samples.name_of = [days, order, last = shape.steps - 1](int64_t row) {
-      return days.empty() ? std::to_string(row + last + 1) : date_text(days[order[row + last]]);
+    // A window goes by the row that it answers for.
+    const bool looks_ahead = !preprocessing_.label_columns.empty() &&
+                             contains(preprocessing_.columns, preprocessing_.label_columns[0]);
+    samples.name_of = [days, order, offset = shape.steps - (looks_ahead ? 0 : 1)](int64_t window) {
+      const size_t row = window + offset;
+      return days.empty()        ? std::to_string(row + 1)
+             : row < days.size() ? date_text(days[order[row]])
+                                 : "after " + date_text(days[order.back()]);
     };
     samples.summary =
         fmt::format("a series of {} rows of {} columns, in {} windows of {}, each for {}", rows_,

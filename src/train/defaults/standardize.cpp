@@ -173,7 +173,11 @@ std::string standardize(Trainer::State& state, const data::Loader& loader,
                         const data::Wanted& wanted) {
   Model::State& model = state.model;
   const LossTerm* judged = state.objective.judged();
-  if (judged == nullptr || wanted.inputs.empty()) return "";
+  // Masks and boxes have no constant answer to judge the model against.
+  const Task* task = task_in_use(state, loader.samples());
+  if (judged == nullptr || wanted.inputs.empty() ||
+      (task != nullptr && task->open_images != nullptr))
+    return "";
   const Tensor labels = loader.array(judged->keys()[0]);
   const ValueInfo &input = wanted.inputs[0], &output = judged->output();
   std::optional<onnx::Scaling> columns, target;
@@ -182,6 +186,8 @@ std::string standardize(Trainer::State& state, const data::Loader& loader,
     const onnx::GraphProto& graph = model.proto.graph;
     for (const auto side : {onnx::Scaling::Input, onnx::Scaling::Output})
       was_scaled[side] = onnx::scaling_of(graph, side).has_value();
+    // Pixels keep their scale from one data set to the next.
+    if (input.shape && input.shape->size() > 3) was_scaled[onnx::Scaling::Input] = false;
     const onnx::FirstLayers layers = onnx::layers_reading(graph, input.name);
     if (is_float(input.dtype) && !layers.nodes.empty() &&
         loader.samples().kind != data::Samples::OfImages) {

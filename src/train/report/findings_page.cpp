@@ -39,13 +39,17 @@ std::string shortened(const std::string& text, size_t most = kLongestText) {
   return text.substr(0, most) + "...";
 }
 
+std::string quantity_text(double value) {
+  const bool is_large = std::abs(value) >= 1e4 && std::abs(value) < 1e15;
+  return is_large ? fmt::format("{:.0f}", value) : fmt::format("{:.5g}", value);
+}
+
 /// All but the input, with few digits.
 std::string answer_text(const Prediction& prediction) {
   std::vector<std::string> parts;
   for (const auto& [name, value] : std::span(prediction).subspan(1)) {
     if (const auto* number = std::get_if<double>(&value)) {
-      parts.push_back(name == "score" ? fmt::format("({:.2f})", *number)
-                                      : fmt::format("{:.5g}", *number));
+      parts.push_back(name == "score" ? fmt::format("({:.2f})", *number) : quantity_text(*number));
     } else if (const auto* numbers = std::get_if<std::vector<double>>(&value)) {
       if (name != "score") parts.push_back(fmt::format("{:.4g}", fmt::join(*numbers, ", ")));
     } else if (const auto* labels = std::get_if<std::vector<std::string>>(&value)) {
@@ -91,8 +95,10 @@ std::string worst_samples(Trainer::State& state, const Task* task, const data::L
     std::vector<std::string> jpegs{drawn(right, kPictureSide, kPictureSide, false, false)};
     if (task->open_images != nullptr)
       jpegs.push_back(drawn(answers[i], kPictureSide, kPictureSide, false, false));
+    const std::filesystem::path& file = samples.images->file(rows[i]);
     pictures += html::figure(
-        jpegs, {fmt::format("{}, loss {}", samples.images->file(rows[i]).filename().string(), loss),
+        jpegs, {fmt::format("{}, loss {}",
+                            (file.parent_path().filename() / file.filename()).string(), loss),
                 "label: " + answer_text(right), "answer: " + answer_text(answers[i])});
   }
   std::vector<std::string> header{"sample"};
