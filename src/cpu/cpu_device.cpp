@@ -16,7 +16,10 @@ ir::Target CpuDevice::target() const {
           .tiny_matmul = {.min_batch = 64, .max_volume = 64, .max_vector_volume = 256},
           .strided = {.min_stride = 8, .min_size = 16384},
           .min_prologue_size = l2_floats(),
-          .takes_prologue = takes_prologue};
+          .takes_prologue = takes_prologue,
+          .unpacks = [](const ir::Quantization& form) {
+            return form.bits == 4 && form.block % (2 * kMostLanes) == 0 && form.block <= kLargestNibbleBlock;
+          }};
 }
 
 std::unique_ptr<Kernel> CpuDevice::prepare(const ir::Launch& launch, int workers) const {

@@ -35,7 +35,7 @@ class Problem {
   bool is_weight_gradient() const { return launch.op == Op::ConvWeightGrad; }
   /// Those of a MatMul, or of a convolution by im2col.
   Gemms& gemms() {
-    if (gemms_.empty()) gemms_ = launch.op == Op::MatMul ? matmul_gemms(spec) : im2col_gemms(spec);
+    if (gemms_.empty()) gemms_ = (launch.op == Op::MatMul ? matmul_gemms : launch.op == Op::QuantizedMatMul ? quantized_gemms : im2col_gemms)(spec);
     return gemms_;
   }
   const Tiling& tiling() { return tiling_ ? *tiling_ : tiling_.emplace(launch); }
@@ -92,6 +92,12 @@ Obstacle small_m_obstacle(Problem& problem) {
   return needs_no_packing && gemm.m > (gemm.k * gemm.n <= l2_floats() ? 2 : 8)
              ? "the blocked GEMM reads this B in place too"
              : nullptr;
+}
+
+Obstacle nibble_dots_obstacle(Problem& problem) {
+  if (std::get<ir::Quantization>(problem.launch.attributes).is_backward)
+    return "its codes do not lie along K";
+  return problem.launch.product.shape[0] > 4 ? "M is large enough to pay for packing B" : nullptr;
 }
 
 Obstacle small_groups_obstacle(const ir::Launch& launch) {
@@ -223,8 +229,9 @@ constexpr Candidate kCandidates[] = {
     {"transpose", Op::Elementwise, Op::Elementwise, make<transpose_kernel>, transpose_obstacle},
     {"expression", Op::Elementwise, Op::Elementwise, make<elementwise_kernel>},
 
+    {"nibble-dots", Op::QuantizedMatMul, Op::QuantizedMatMul, make<nibble_dots_kernel>, nibble_dots_obstacle},
     {"small-m-gemm", Op::MatMul, Op::MatMul, make_small_m, small_m_obstacle},
-    {"gemm", Op::MatMul, Op::MatMul, make_gemm},
+    {"gemm", Op::QuantizedMatMul, Op::MatMul, make_gemm},
 
     {"depthwise", Op::Conv, Op::ConvWeightGrad, make<depthwise_kernel>,
      [](Problem& problem) { return small_groups_obstacle(problem.launch); }},

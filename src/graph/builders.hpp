@@ -8,6 +8,7 @@
 #include "graph/builders/indexing.hpp"
 #include "graph/builders/lists.hpp"
 #include "graph/builders/normalizing.hpp"
+#include "graph/builders/quantized_matmul.hpp"
 #include "graph/builders/recurrent.hpp"
 #include "graph/builders/reductions.hpp"
 #include "graph/builders/views.hpp"

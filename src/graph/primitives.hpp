@@ -33,6 +33,7 @@ namespace onnxgrad::ir {
   X(Scatter)        /* Along: (base, indices, updates) */                                        \
   X(Reduce)         /* Combiner, over the axes that become size 1 */                             \
   X(OverflowCount)  /* float: the int64 count of elements with |x| >= it, or NaN */              \
+  X(QuantizedMatMul) /* Quantization: (matrix, codes, scales, zero points) */ \
   X(MatMul)         /* ([batch..., m, k], [batch..., k, n]) */                                   \
   X(Conv)           /* Window: (image, weight) */                                                \
   X(ConvDataGrad)   /* Window: (output gradient, weight) */                                      \
@@ -127,6 +128,13 @@ struct Normalization {
   bool operator==(const Normalization&) const = default;
 };
 
+/// How a weight is stored. See builders/quantized_matmul.hpp.
+struct Quantization {
+  int64_t bits, block;
+  bool is_backward = false;
+  bool operator==(const Quantization&) const = default;
+};
+
 /// How attention computes its scores. The formula is in builders/attention.hpp.
 struct Scoring {
   double scale = 1;
@@ -193,7 +201,7 @@ struct GradientBucket {
 
 using Attributes = std::variant<std::monostate, Slot, Stored, ScalarOp, Axes, Regions, Combiner,
                                 Along, Window, Normalization, Bounds, HostFunction, Name, float,
-                                Scoring, bool, GradientBucket, CellKind>;
+                                Scoring, bool, GradientBucket, CellKind, Quantization>;
 
 /// The part of a training step that a node belongs to.
 enum class Phase : uint8_t { Forward, Loss, Backward, Update };

@@ -43,6 +43,9 @@ struct AttributePrinter {
   Text operator()(const Bounds& bounds) const {
     return fmt::format("from {} to {}", bounds.lowest, bounds.highest);
   }
+  Text operator()(const Quantization& form) const {
+    return fmt::format("{} bits in blocks of {}{}", form.bits, form.block, form.is_backward ? ", backward" : "");
+  }
   Text operator()(const Scoring& scoring) const {
     return fmt::format("scale={} fill={}", scoring.scale, scoring.fill);
   }

@@ -350,6 +350,13 @@ class Layout {
     }
   }
 
+  void place_quantized_matmul() {
+    const View& zeros = operand(3);
+    std::vector<View> inputs{dense_operand(0), dense_operand(1), dense_operand(2),
+                             zeros.distinct_size() == 1 ? zeros : dense_operand(3)};
+    add_product(std::move(inputs), result() = temporary(type(), {0, 1}));
+  }
+
   /// For kernels whose operands and results are all row-major.
   void place_kernel() {
     std::vector<View> inputs;
@@ -436,6 +443,7 @@ class Layout {
       case Op::OverflowCount: return place_overflow_count();
       case Op::Assemble: return place_assemble();
       case Op::MatMul: return place_matmul();
+      case Op::QuantizedMatMul: return place_quantized_matmul();
       case Op::Attention:
       case Op::AttentionGrad: return place_attention();
       case Op::Scatter: return place_scatter();

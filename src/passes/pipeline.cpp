@@ -35,6 +35,8 @@ const Pass kPasses[] = {
     {"lower", Pass::Required, "Turns ONNX nodes into primitives with known shapes"},
     {"slice-pushdown", Pass::Optional,
      "Moves slices towards the inputs, so that rows which nothing reads are not computed"},
+    {"pack-tokens", Pass::Optional,
+     "Computes what treats each token by itself only for the tokens that matter"},
     {"autodiff", Pass::Required, "Appends the backward pass"},
     {"precision", Pass::Required, "Under mixed precision, narrows the operands of matmuls"},
 

@@ -45,7 +45,7 @@ std::vector<bool> leads_to(const Graph& graph, const std::vector<bool>& live,
 }
 
 bool multiplies(const Node& node) {
-  return is_matmul_or_conv(node.op) ||
+  return is_matmul_or_conv(node.op) || node.op == Op::QuantizedMatMul ||
          contains(std::array{Op::Recurrence, Op::RecurrenceGrad, Op::Attention, Op::AttentionGrad},
                   node.op);
 }
@@ -154,6 +154,10 @@ class Rewriter {
     if (is_matmul_or_conv(node.op) && (learned || node.phase == Phase::Backward) &&
         std::ranges::all_of(node.inputs, fits))
       return rebuild_product();
+    if (node.op == Op::QuantizedMatMul && fits(node.inputs[0])) {
+      narrow_operand(0);
+      return emit(narrowest());
+    }
     const bool attends = node.op == Op::Attention || node.op == Op::AttentionGrad;
     if (changed || (attends && learned && fits(node.inputs[Query]))) rebuild();
   }

@@ -29,6 +29,11 @@ Values definition_of(const Node& node, const Values& x, const Target& target) {
       if (lacks_kernel() || suits_expression(x[0], x[1], target.tiny_matmul))
         return {cast(matmul_definition(widen(x[0]), widen(x[1])), node.types[0].dtype)};
       break;
+    case Op::QuantizedMatMul:
+      if (const auto& form = node.get<Quantization>();
+          lacks_kernel() || x[2].dtype() != DType::Float32 || !target.unpacks(form))
+        return {quantized_matmul_definition(x[0], QuantizedWeight::of(x), form, node.types[0].dtype)};
+      break;
     case Op::Softmax:
       if (lacks_kernel()) return {softmax_definition(x[0])};
       break;

@@ -75,6 +75,7 @@ Cuts cuts_before(Value value, const Cut& cut) {
     case Op::LogSoftmax: return from_end > 0 ? cuts : Cuts();
     case Op::Norm:
       return std::ranges::count(node.get<Normalization>().axes, cut.axis) ? Cuts() : cuts;
+    case Op::QuantizedMatMul: return from_end == 1 ? Cuts{cut, {}, {}, {}} : Cuts();
     case Op::MatMul:
       if (from_end < 2) cuts[from_end].reset();
       return cuts;

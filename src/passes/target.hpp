@@ -30,6 +30,9 @@ struct Target {
   /// Whether the launch's kernel reads its first input about once, and can compute it on the fly.
   bool (*takes_prologue)(const Launch&);
 
+  /// Whether it has a kernel for a QuantizedMatMul of that form.
+  bool (*unpacks)(const Quantization&) = [](const Quantization& /*form*/) { return false; };
+
   /// Whether `view` is large and strided enough to be copied first. It must be coalesced.
   bool needs_transposing(const View& view) const {
     return view.buffer != kIotaBuffer && view.strides.back() >= strided.min_stride &&

@@ -25,9 +25,9 @@ constexpr size_t kMostKeptScratch = 2 << 20;
 
 std::byte* Arena::reserve(size_t bytes) {
   if (bytes > bytes_ || !memory_) {
-    memory_.reset();
     bytes_ = 0;
-    memory_ = device_.allocate(bytes);
+    if (&device_ != &device_.host()) memory_.reset();
+    memory_ = memory_ ? allocate_over(std::move(memory_), bytes) : device_.allocate(bytes);
     bytes_ = bytes;
   }
   return static_cast<std::byte*>(memory_.get());

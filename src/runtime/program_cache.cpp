@@ -8,7 +8,7 @@ namespace onnxgrad {
 namespace {
 
 constexpr size_t kMostPrograms = 64;
-constexpr size_t kMostLaunches = 20000;  // In all programs, as a measure of their memory.
+constexpr size_t kMostLaunches = 100000;  // In all programs. Each takes about 1.5 kB.
 
 }  // namespace
 

@@ -31,6 +31,9 @@ class Feed {
   /// 1.
   int64_t samples() const;
 
+  /// The index of the model's input of that name.
+  std::optional<size_t> slot_of(std::string_view name) const;
+
   /// Lowers `outputs`. `values` are the graph's inputs, one for each tensor.
   void lower(onnx::Lowering& lowering, const ir::Values& values,
              const std::vector<std::string>& outputs) const;

@@ -17,6 +17,13 @@ constexpr size_t kLarge = size_t{1} << 30;  // The sanitizer guards only the hea
 constexpr size_t kLarge = size_t{2} << 20;
 #endif
 
+struct Unmap {
+  size_t bytes;
+  void operator()(void* start) const {
+    if (bytes > 0) munmap(start, bytes);
+  }
+};
+
 }  // namespace
 
 std::shared_ptr<void> allocate(size_t bytes) {
@@ -30,9 +37,20 @@ std::shared_ptr<void> allocate(size_t bytes) {
 #ifdef MADV_HUGEPAGE
     madvise(block, bytes, MADV_HUGEPAGE);
 #endif
-    return {block, [bytes](void* start) { munmap(start, bytes); }};
+    return {block, Unmap{bytes}};
   }
   fail("out of memory: cannot allocate {} MiB", bytes >> 20);
+}
+
+std::shared_ptr<void> allocate_over(std::shared_ptr<void> old, size_t bytes) {
+  if (Unmap* mapping = std::get_deleter<Unmap>(old); mapping != nullptr && old.use_count() == 1) {
+    if (void* block = mremap(old.get(), mapping->bytes, bytes, MREMAP_MAYMOVE); block != MAP_FAILED) {
+      mapping->bytes = 0;
+      return {block, Unmap{bytes}};
+    }
+  }
+  old.reset();
+  return allocate(bytes);
 }
 
 std::shared_ptr<void> allocate_zeros(size_t bytes) {

@@ -3,6 +3,8 @@
 // sizes.
 #include "cpu/gemm/gemm.hpp"
 
+#include <cstring>
+
 #include "core/thread_pool.hpp"
 #include "cpu/expression/prologue.hpp"
 #include "cpu/gemm/gemm_plan.hpp"
@@ -37,6 +39,28 @@ std::vector<PlannedGemm> planned(const KernelSpec& spec, Gemms all) {
     products.push_back({std::move(operands), plan});
   }
   return products;
+}
+
+/// How many rows are left without those at the end that are all zeros. The search mostly ends at
+/// its first element.
+int64_t rows_before_zeros(const Matrix& matrix) {
+  constexpr int64_t kFewestRows = 32;
+  int64_t rows = matrix.block.rows;
+  if (rows < kFewestRows || matrix.block.column_stride != 1 || size_of(matrix.dtype) < 2) return rows;
+  const size_t size = size_of(matrix.dtype), bytes = matrix.block.columns * size;
+  // A product with zero may be -0.
+  const uint32_t magnitudes = size == 2 ? 0x7FFF7FFF : 0x7FFFFFFF;
+  for (; rows > 0 && bytes % 4 == 0; --rows) {
+    const auto* row = static_cast<const std::byte*>(matrix.part({rows - 1, 1}, {0, 0}).data);
+    uint32_t any = 0;
+    for (size_t at = 0; at < bytes; at += 4) {
+      uint32_t word = 0;
+      std::memcpy(&word, row + at, 4);
+      any |= word;
+    }
+    if ((any & magnitudes) != 0) break;
+  }
+  return rows;
 }
 
 class Gemm : public Kernel {
@@ -79,10 +103,33 @@ class Gemm : public Kernel {
   }
 
  private:
+  /// Rows of zeros at the end of A or B, such as the spare rows of packed tokens and their
+  /// gradients, are not multiplied.
   void run(const Frame& frame, const PlannedGemm& product) {
     const GemmOperands& operands = *product.operands;
     const GemmPlan& plan = product.plan;
-    const int64_t row_tasks = ceil_div(operands.m, plan.rows);
+    int64_t m = operands.m, k = operands.k;
+    if (operands.is_plain && !prologue_) {
+      m = rows_before_zeros(operands.a_panel(frame, 0, {0, m}, {0, k}, nullptr).matrix);
+      k = std::min(k, round_up(rows_before_zeros(operands.b_rows(frame, 0, 0)), operands.microkernel.kr()));
+    }
+    used_rows_ = m;
+    // One part of the rows is never divided between tasks.
+    const int64_t split = std::min(round_up(m, plan.part_rows), operands.m);
+    run_tasks(frame, product, {0, split}, k);
+    run_tasks(frame, product, {split, operands.m - split}, 0);
+    if (plan.k_splits > 1) add_partial_results(frame, product);
+  }
+
+  /// Computes those rows of C, from the first `k` elements along K.
+  void run_tasks(const Frame& frame, const PlannedGemm& product, Range all_rows, int64_t k) {
+    if (all_rows.count == 0) return;
+    const GemmOperands& operands = *product.operands;
+    const GemmPlan& plan = product.plan;
+    const int64_t task_rows = all_rows.count == operands.m ? plan.rows :
+        even_length(all_rows.count, std::min(plan.rows, ceil_div(all_rows.count, std::min<int64_t>(ceil_div(operands.m, plan.rows), plan.workers))), plan.part_rows);
+    const int64_t row_tasks = ceil_div(all_rows.count, task_rows);
+    const int64_t bands = std::min(plan.bands, row_tasks);
     const int64_t column_tasks = ceil_div(operands.n, plan.columns);
     const int64_t b_blocks = operands.batches * plan.k_splits * column_tasks;
     const int64_t tasks = b_blocks * row_tasks;
@@ -92,15 +139,15 @@ class Gemm : public Kernel {
       const auto take = [&](int64_t count) {
         return std::exchange(number, number / count) % count;
       };
-      const int64_t band = ((number / b_blocks + 1) * plan.bands - 1) / row_tasks;
-      const int64_t first = row_tasks * band / plan.bands,
-                    end = row_tasks * (band + 1) / plan.bands;
+      const int64_t band = ((number / b_blocks + 1) * bands - 1) / row_tasks;
+      const int64_t first = row_tasks * band / bands,
+                    end = row_tasks * (band + 1) / bands;
       number -= first * b_blocks;
-      const Range rows = Range{0, operands.m}.piece(first + take(end - first), plan.rows);
+      const Range rows = all_rows.piece(first + take(end - first), task_rows);
       const int64_t b_block_number = number;
       const Range columns = Range{0, operands.n}.piece(take(column_tasks), plan.columns);
       const int64_t split = take(plan.k_splits);
-      const Range depth = Range{0, operands.k}.piece(split, plan.k_per_split);
+      const Range depth = Range{0, k}.piece(split, plan.k_per_split);
       return {frame, operands, plan,  product.split_k, worker,        number,
               rows,  columns,  depth, split,           b_block_number};
     };
@@ -109,7 +156,11 @@ class Gemm : public Kernel {
       const GemmTask next = task_of(std::min(number + 1, tasks - 1), worker);
       compute(task_of(number, worker), number + 1 < tasks ? &next : nullptr);
     });
-    if (plan.k_splits == 1) return;
+  }
+
+  void add_partial_results(const Frame& frame, const PlannedGemm& product) {
+    const GemmOperands& operands = *product.operands;
+    const GemmPlan& plan = product.plan;
     const int64_t pitch = simd_.padded(operands.n);
     const auto rows_of = [&](int64_t tile) {
       return Range{0, operands.m}.piece(tile % plan.parts, plan.part_rows);
@@ -194,16 +245,21 @@ class Gemm : public Kernel {
               job);
       for (int64_t index = 0; index * plan.mc < at.rows.count; ++index) {
         at.mc_block = at.rows.piece(index, plan.mc);
-        fetch_a(task, at.mc_block, depth, job);
+        const int64_t used = depth.count == 0 ? 0 : std::clamp<int64_t>(used_rows_ - at.mc_block.first, 0, at.mc_block.count);
         job.accumulate = at.kc_block > 0;
         job.c = at.sums[index * plan.mc];
         Prefetcher prefetcher;
         job.prefetcher = &prefetcher;
-        if (microkernel.prefetches()) {
-          prefetch_result(task, at, prefetcher);
-          prefetch_next(task, at, is_packed, coming, prefetcher);
+        if (used > 0) {
+          fetch_a(task, {at.mc_block.first, used}, depth, job);
+          if (microkernel.prefetches()) {
+            prefetch_result(task, at, prefetcher);
+            prefetch_next(task, at, is_packed, coming, prefetcher);
+          }
+          microkernel.multiply(job);
         }
-        microkernel.multiply(job);
+        for (int64_t row = used; !job.accumulate && row < at.mc_block.count; ++row)
+          std::fill_n(job.c + row * job.ldc, simd_.padded(job.n), 0.0F);
         if (at.emits && at.kc_block + 1 == at.kc_blocks) emit(task, at.mc_block, job.c, job.ldc);
       }
     }
@@ -313,6 +369,7 @@ class Gemm : public Kernel {
   std::unique_ptr<Prologue> prologue_;
   std::vector<PlannedGemm> gemms_;
   ExpressionRunner epilogue_;
+  int64_t used_rows_ = 0;  // Of the GEMM that is running: A has only zeros from this row on.
   // A as im2col or the prologue makes it, packed A, packed B, and C.
   Scratch<float> gathered_, packed_a_, packed_b_, sums_;
   Scratch<int64_t> held_{worker_bytes, 1};  // The `b_block_number` of the block in `packed_b_`.

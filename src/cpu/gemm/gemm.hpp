@@ -47,11 +47,14 @@ class GemmOperands {
   bool reads_in_place(const Matrix& matrix) const;
   /// Packs B[lines, column_range] for the microkernel `form`, as the rows from `first` on of a
   /// packed block with `packed_rows` rows in all.
-  void pack_b(const Frame& frame, int64_t batch, Range lines, Range column_range,
+  virtual void pack_b(const Frame& frame, int64_t batch, Range lines, Range column_range,
               const Microkernel& form, int64_t first, int64_t packed_rows, float* packed) const;
 
   Microkernel microkernel;
   int64_t batches = 1, m = 0, n = 0, k = 0;
+  /// Whether `a_panel` and `b_rows` are whole matrices in memory, so that rows of zeros at their
+  /// ends can be found, and skipped.
+  bool is_plain = false;
   int64_t row_grain = 1;  // Blocks of A are read fastest if they start at multiples of this.
 };
 
@@ -67,6 +70,9 @@ int64_t largest(const std::vector<Each>& all, const Measure& measure) {
 
 /// The single, batched GEMM of a MatMul.
 Gemms matmul_gemms(const KernelSpec& spec);
+/// That of a QuantizedMatMul, and its kernel for a few rows in the forward pass.
+Gemms quantized_gemms(const KernelSpec& spec);
+std::unique_ptr<Kernel> nibble_dots_kernel(const KernelSpec& spec);
 /// The im2col GEMMs of a convolution, its data gradient or its weight gradient.
 Gemms im2col_gemms(const KernelSpec& spec);
 /// A kernel that runs the GEMMs one after another. Together they cover the launch's result.

@@ -19,6 +19,7 @@ class Matrices : public GemmOperands {
     n = c_.shape.back();
     k = a_.shape.back();
     batches = c_.size() / (m * n);
+    is_plain = batches == 1;
     if (a_.strides[row_axis_] == 1) row_grain = kMostLanes;
     // A small float32 GEMM gains less from AMX than it costs to wake the unit.
     constexpr double kFewestProducts = 1 << 24;

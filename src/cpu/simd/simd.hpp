@@ -76,6 +76,17 @@ struct SmallMArgs {
   int64_t ldc;
 };
 
+constexpr int64_t kLargestNibbleBlock = 128;
+
+/// `count` rows of 4-bit weights, each with `blocks` blocks of `block` codes. Rows lie `pitch`
+/// blocks apart.
+struct Nibbles {
+  const uint8_t* codes;
+  const float *scales, *zeros;
+  int64_t zero_stride;  // 1, or 0 if all blocks have one zero point.
+  int64_t count, pitch, blocks, block;
+};
+
 /// GEMM on Intel's Advanced Matrix Extensions, whose tiles hold 16 rows of 32 bf16 along K. Each
 /// element is packed as one bf16 "term", or as three that add up to a float32 (bf16x3). Both
 /// operands are zero-padded to whole K steps of 32, and each step holds its terms one after
@@ -234,6 +245,10 @@ struct Simd {
   /// Like `load_block`, but interleaves every two rows into one row of such bf16 pairs.
   void (*load_pairs)(DType, const void* source, const Block&, float* pairs, int64_t pitch);
   void (*small_m_gemm)(const SmallMArgs&);
+  void (*unpack_nibbles)(const Nibbles&, float* values, int64_t pitch);
+  /// Each row's dot product with a vector, which `x` holds as its even elements and then its odd
+  /// ones. It writes `sums` in groups of four.
+  void (*dot_nibbles)(const Nibbles&, const float* x, float* sums);
   /// Measures peak throughput: runs FMAs that touch no memory, and returns the number of FLOPs.
   double (*run_peak_fma)(int64_t rounds);
   Amx amx;

@@ -172,6 +172,19 @@ void assemble_rule(const Backward& b, Value g) {
   });
 }
 
+void quantized_rule(const Backward& b, Value g) {
+  const Value x = b.operand(0);
+  const QuantizedWeight weight{b.operand(1), b.operand(2), b.operand(3)};
+  const auto form = b.result.node().get<Quantization>();
+  b.give(0, [&] { return quantized_matmul(g, weight, {form.bits, form.block, !form.is_backward}); });
+  const auto gradients = [&] {
+    return quantization_gradients(
+        form.is_backward ? matmul(transpose_matrix(x), g) : matmul(transpose_matrix(g), x), weight, form);
+  };
+  b.give(2, [&] { return gradients().first; });
+  b.give(3, [&] { return gradients().second; });
+}
+
 // The rule for matmuls and convolutions. Operand 0's gradient comes first, because it reads the
 // weight. The optimizer's update can then fuse into the kernel that computes the weight's gradient.
 void dense_rule(const Backward& b, Value g) {
@@ -368,6 +381,7 @@ void apply_gradient_rule(const Backward& b) {
     case Op::Conv:
     case Op::ConvDataGrad:
     case Op::ConvWeightGrad: return dense_rule(b, g);
+    case Op::QuantizedMatMul: return quantized_rule(b, g);
     case Op::Attention: return attention_rule(b, g);
     case Op::Norm: return norm_rule(b);
     case Op::Recurrence: return recurrence_rule(b);

@@ -12,6 +12,7 @@ double flops_of(const Launch& launch) {
   const auto per_filter = [](const View& weight) { return weight.size() / weight.shape.back(); };
   const std::vector<View>& x = launch.inputs;
   switch (launch.op) {
+    case Op::QuantizedMatMul:
     case Op::MatMul: return each_of(launch.product, x[0].shape.back());
     case Op::Conv: return each_of(launch.product, per_filter(x[1]));
     case Op::ConvDataGrad: return each_of(x[0], per_filter(x[1]));

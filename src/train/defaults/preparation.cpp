@@ -112,6 +112,7 @@ class Preparation {
     // Evaluate one batch here, so that unfit validation data fails before an epoch is spent.
     if (run.validation && run.validation->batch_count())
       evaluated(state_, run.validation->some(training.batch_size()), nullptr);
+    state_.inputs.independence = independence(training);
     run.choices = choices_;
     return run;
   }
@@ -177,6 +178,27 @@ class Preparation {
       say(fmt::format("weight decay of {:.2g}, for so few rows (--weight-decay gives another)",
                       decay));
     });
+  }
+
+  /// A language model has been found to be causal. An encoder is tried on a text whose last token
+  /// is masked, since one that pools without the mask, or convolves, does see its padding.
+  Independence independence(const data::Loader& training) const {
+    if (training.samples().kind != data::Samples::OfText) return Independence::Unknown;
+    if (training.samples().task == kLanguageModel.name) return Independence::OfLaterTokens;
+    Tensors batch = training.sample(2);
+    if (!batch.contains("attention_mask") || batch.contains("decoder_input_ids") ||
+        batch.at("input_ids").shape()[1] < 2)
+      return Independence::Unknown;
+    const auto loss_with = [&](int64_t id) {
+      const int64_t last = batch.at("input_ids").shape()[1] - 1;
+      batch.at("attention_mask").data<int64_t>()[last] = 0;
+      batch.at("input_ids").data<int64_t>()[last] = id;
+      return state_.model.use([&] {
+        state_.run(Purpose::Evaluate, batch, {});
+        return state_.runner.results[0].item();
+      });
+    };
+    return loss_with(1) == loss_with(2) ? Independence::OfPadding : Independence::Unknown;
   }
 
   void consider_lora() {

@@ -6,8 +6,10 @@
 #include "core/narrow.hpp"
 #include "graph/builders.hpp"
 #include "passes/loss_scaling.hpp"
+#include "passes/pipeline.hpp"
 #include "passes/precision.hpp"
 #include "passes/simplify.hpp"
+#include "passes/token_packing.hpp"
 #include "train/optimizers/update.hpp"
 #include "train/trainer_state.hpp"
 
@@ -67,6 +69,7 @@ class StepBuilder {
  private:
   /// Whether it is a batch norm that must use its running statistics.
   bool is_frozen(const onnx::NodeProto& node) const;
+  void pack_tokens(const ir::Values& inputs, std::vector<Score>& scores) const;
   void watch_gradients(onnx::Lowering& lowering, const std::vector<GradientPart>& parts,
                        const std::function<void(ir::Value)>& watch);
   /// `losses` is the total loss and then each term's, and `loss_weights` the denominator of each
@@ -132,6 +135,8 @@ void StepBuilder::build(ir::Graph& graph, const ir::Values& inputs, const Watch&
                                     {labels, inputs_.class_values, state_.has_old_defaults});
     slot += state_.objective.keys().size();
   }
+  // A batch norm's statistics count the padding.
+  if (inputs_.lists_slot && !watch && lowering.statistic_updates().empty()) pack_tokens(inputs, scores);
   ir::Values losses{ir::scalar(graph, DType::Float64, 0)}, weights;
   std::vector<GradientPart> parts;
   for (size_t i = 0; i < scores.size(); ++i) {
@@ -159,6 +164,21 @@ void StepBuilder::build(ir::Graph& graph, const ir::Values& inputs, const Watch&
     if (inputs_.purpose == Purpose::Step) check_finite(seed.gradient, "an element");
   }
   build_backward(lowering, losses, weights, std::move(parts), inputs[inputs_.key_slot + 1]);
+}
+
+void StepBuilder::pack_tokens(const ir::Values& inputs, std::vector<Score>& scores) const {
+  if (ir::is_skipped(inputs[0].graph(), "pack-tokens")) return;
+  const auto list_at = [&](size_t slot) {
+    return slot < inputs.size() ? ir::TokenList{inputs[slot], inputs[slot + 1], inputs[slot + 2]}
+                                : ir::TokenList();
+  };
+  const size_t first = inputs_.lists_slot.value_or(0);
+  std::vector<ir::Value*> roots;
+  for (Score& score : scores) roots.push_back(&score.loss);
+  ir::pack_tokens({inputs[inputs_.feed.slot_of("input_ids").value_or(0)], list_at(first), list_at(first + 3)}, roots);
+  ir::Values losses;
+  for (const Score& score : scores) losses.push_back(score.loss);
+  ir::after_pass(inputs[0].graph(), "pack-tokens", losses);
 }
 
 void StepBuilder::watch_gradients(onnx::Lowering& lowering, const std::vector<GradientPart>& parts,

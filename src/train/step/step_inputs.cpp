@@ -119,6 +119,24 @@ void StepInputs::fill(const Tensors& given) {
   for (size_t i = 0; has_loss && i < state_.objective.keys().size(); ++i)
     feed.add(state_.objective.keys()[i], labels_in(batch, state_.objective.keys()[i]));
   for (const auto& [name, gradient] : *output_gradients) feed.add(name, gradient);
+  lists_slot.reset();
+  if (state_.is_fitting && purpose == Purpose::Step && independence != Independence::Unknown)
+    list_tokens(batch);
+}
+
+void StepInputs::list_tokens(const Tensors& batch) {
+  const auto ids = batch.find("input_ids"), mask = batch.find("attention_mask");
+  if (!feed.slot_of("input_ids") || ids->second.rank() != 2 || ids->second.shape()[1] < 2) return;
+  const LossTerm* judged = state_.objective.judged();
+  const Tensor labels = state_.objective.factors().size() == 1 && judged != nullptr &&
+                                judged->loss().name == "cross_entropy" &&
+                                judged->loss().options.integer("shift") == 0
+                            ? feed.tensors()[key_slot + 2]
+                            : Tensor();
+  const bool labels_tokens = labels.defined() && labels.shape() == ids->second.shape();
+  lists_slot = feed.tensors().size();
+  add_token_lists(feed, independence, ids->second, mask != batch.end() ? mask->second : Tensor(),
+                  labels_tokens ? labels : Tensor(), labels_tokens ? judged->ignore_index() : 0);
 }
 
 }  // namespace onnxgrad

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "onnxgrad/trainer.hpp"
-#include "train/feed.hpp"
+#include "train/step/token_lists.hpp"
 
 namespace onnxgrad {
 
@@ -35,6 +35,8 @@ class StepInputs {
   Tensors all_labels;
   /// The label of each class, if those are not 0, 1, 2 and so on.
   std::vector<int64_t> class_values;
+  /// Within `fit` on texts. If anything is known, steps pack their tokens.
+  Independence independence = Independence::Unknown;
 
   // Of the run in progress, or the last.
   Purpose purpose = Purpose::Step;
@@ -43,11 +45,14 @@ class StepInputs {
   /// After the model's inputs come the random key, in this slot, and then the schedule, the loss's
   /// labels and the output gradients.
   size_t key_slot = 0;
+  /// Where the token lists begin, which come last.
+  std::optional<size_t> lists_slot;
   bool has_loss = false;
   bool predicts_next_token = false;
   bool has_made_labels = false;  // From the input ids.
 
  private:
+  void list_tokens(const Tensors& batch);
   /// The batch's own, or for a language model those of the next token.
   const Tensor& labels_in(const Tensors& batch, const std::string& key);
 

@@ -209,34 +209,21 @@ Value matmul_nbits(Node& node) {
   const int64_t fields = 8 / bits;
   if (node.input(1).dtype() != DType::UInt8 || block % fields != 0 || x.size(-1) != depth)
     fail("the codes must be uint8 in blocks of whole bytes, and the input's last axis must be K");
-  const Shape each_block{columns, 1, blocks, 1};
-  Value zero = scalar(x.graph(), DType::Float32, 1 << (bits - 1));
+  const Shape each_block{columns, blocks};
+  const Value scales = reshape(widen(node.input(2)), each_block);
+  Value zeros = full_like(scales, 1 << (bits - 1));
   if (const Value given = node.optional(3)) {
-    zero = is_float(given.dtype())
+    zeros = is_float(given.dtype())
                ? given
                : slice(split_axis(flat(fields_of(given, bits)), 0, columns), 1, 0, blocks);
-    zero = reshape(real(zero), each_block);
+    zeros = reshape(cast(real(zeros), scales.dtype()), each_block);
   }
-  // Interleaving a byte's codes would keep the unpacking from being vectorized. So W's rows hold
-  // the first code of every byte, then the second, and so on, and x is permuted to match. Shifting
-  // and masking are done in float arithmetic, which has the vector kernels.
-  const Value bytes = reshape(node.input(1), {columns, 1, blocks * block / fields});
-  // The reshape keeps the cast after the broadcast. All of W is then one expression of the stored
-  // bytes, which the backward pass recomputes.
-  Value codes = real(reshape(broadcast_to(bytes, {columns, fields, bytes.size(2)}),
-                             {columns, fields, blocks, block / fields}));
-  if (fields > 1) {
-    const double span = 1 << bits;
-    const Value field = count_up(x.graph(), fields, DType::Float32, 2);
-    const Value shifted = floor(codes * power_of_two(field * -bits));
-    codes = shifted - span * floor(shifted * (1 / span));
-  }
-  const Value scales = reshape(widen(node.input(2)), each_block);
-  const Value weight = cast(cast(codes - zero, scales.dtype()) * scales, x.dtype());
-  const Value padded = pad_axis(x, -1, 0, blocks * block - depth);
-  const Value permuted =
-      join_axes(transpose_matrix(split_axis(padded, -1, blocks * block / fields)), -2);
-  const Value y = matmul(permuted, transpose_matrix(join_axes(weight, 1, 3)));
+  Shape shape = x.shape();
+  shape.pop_back();
+  const Value rows = reshape(pad_axis(x, -1, 0, blocks * block - depth), {element_count(shape), blocks * block});
+  shape.push_back(columns);
+  const Value codes = reshape(node.input(1), {columns, blocks * block / fields});
+  const Value y = reshape(quantized_matmul(rows, {codes, scales, zeros}, {bits, block}), shape);
   return node.optional(5) ? y + node.shaped(5, {columns}) : y;
 }
 
