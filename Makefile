@@ -123,7 +123,8 @@ test-gpu: build-gpu
 bench-gpu: build-gpu
 	$(PYTHON) bench/gpu.py $(EXPORTS) $(WORKLOADS)
 
-bench: build .venv/pytorch.done $(EXPORTS)/done
+bench: build .venv/bench.done $(EXPORTS)/done
+	scripts/install-packages fortunes time
 	$(BIN)/python bench/compare.py $(EXPORTS) $(WORKLOADS)
 	$(BIN)/python bench/precisions.py $(EXPORTS) $(WORKLOADS)
 	$(BIN)/python bench/scaling.py $(EXPORTS) $(WORKLOADS)
@@ -132,6 +133,7 @@ bench: build .venv/pytorch.done $(EXPORTS)/done
 	$(BIN)/python bench/replicas.py $(EXPORTS)
 	$(BIN)/python bench/unet.py $(EXPORTS)
 	$(BIN)/python bench/tables.py
+	$(BIN)/python bench/jobs.py $(EXPORTS)
 
 # Compares programs, bits and step times with those of the commit BASE.
 BASE ?= HEAD

@@ -1,4 +1,4 @@
-"""Times onnxgrad and PyTorch's three modes on the workloads, and prints a Markdown table.
+"""Times onnxgrad, PyTorch's three modes and JAX on the workloads, and prints a Markdown table.
 
     python compare.py DIR [NAME...]
 
@@ -19,6 +19,7 @@ from chart import draw
 HERE = Path(__file__).resolve().parent
 NAMES = ["mlp", "cnn", "lstm", "resnet18", "mobilenet_v2", "bert", "gpt"]
 MODES = ["default", "tuned", "compile"]
+IN_JAX = ["mlp", "bert", "gpt"]
 ONLY_AVX2 = {
     "ONNXGRAD_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -30,8 +31,8 @@ ONLY_AVX2 = {
 @dataclass
 class Figures:
     step_ms: float
-    first_step_s: float
     peak_mib: float
+    first_step_s: float = 0
     gflops: float = 0
     peak_gflops: float = 0
     peak_gb_per_s: float = 0
@@ -84,23 +85,25 @@ def print_row(*cells: str) -> None:
 def compare_all(folder: Path, names: list[str]) -> list[float]:
     print(f"PyTorch's figures are for its modes {' / '.join(MODES)}. Ratios are its over ours.\n")
     print_row(
-        "workload", "step, ms", "PyTorch", "x default", "x best",
+        "workload", "step, ms", "PyTorch", "JAX", "x default", "x best",
         "first step, s", "PyTorch", "peak, MiB", "PyTorch", "x default",
         "GFLOP/s of peak", "peak GB/s",
     )  # fmt: skip
-    print_row(*["---"] * 12)
+    print_row(*["---"] * 13)
     ratios = []
     for name in names:
         export(folder, name)
         ours, peers = in_turns(folder, name, "fp32")
         to_default = peers[0].step_ms / ours.step_ms
-        to_best = min(peer.step_ms for peer in peers) / ours.step_ms
+        jax = [measure(sys.executable, HERE / "jax_peer.py", name)] if name in IN_JAX else []
+        to_best = min(peer.step_ms for peer in peers + jax) / ours.step_ms
         in_memory = peers[0].peak_mib / ours.peak_mib
         ratios.append((to_default, to_best, in_memory))
         print_row(
             name,
             f"{ours.step_ms:.4g}",
             " / ".join(f"{peer.step_ms:.4g}" for peer in peers),
+            f"{jax[0].step_ms:.4g}" if jax else "",
             f"{to_default:.2f}",
             f"{to_best:.2f}",
             f"{ours.first_step_s:.2f}",
@@ -113,7 +116,7 @@ def compare_all(folder: Path, names: list[str]) -> list[float]:
         )
     means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
     speeds = (f"{mean:.2f}" for mean in means[:2])
-    print_row("geometric mean", "", "", *speeds, "", "", "", "", f"{means[2]:.1f}", "", "")
+    print_row("geometric mean", "", "", "", *speeds, "", "", "", "", f"{means[2]:.1f}", "", "")
     return [*(row[1] for row in ratios), means[1]]
 
 
@@ -144,7 +147,7 @@ def main(folder: Path, names: list[str]) -> None:
         # The code that torch.compile has cached holds only for the vectors that it was made for.
         os.environ.update(ONLY_AVX2, TORCHINDUCTOR_CACHE_DIR=str(folder.resolve() / "avx2"))
         series["fp32, only AVX2"] = compare_times(folder, names, "fp32", "both held to AVX2")
-    title = "A training step: times as fast as the best of PyTorch's three modes"
+    title = "A training step: times as fast as the best peer"
     draw(folder / "speed.svg", title, [*names, "geometric mean"], series)
 
 

@@ -77,10 +77,11 @@ void bench(const Arguments& arguments) {
   keep_off_inputs(arguments, model, arguments.profile);
   Trainer trainer(model, options);
   const Dataset& data = arguments.dataset;
+  const bool takes_texts = std::ranges::count(model.inputs(), "input_ids", &ValueInfo::name) != 0;
   const Tensors batch =
       holds_arrays(data.path)
           ? read_arrays(data.path)
-          : *model.read(data, arguments.fit.batch_size.value_or(64),
+          : *model.read(data, arguments.fit.batch_size.value_or(takes_texts ? 4 : 64),
                         arguments.loss_options.has("labels") ? arguments.loss_options.text("labels")
                                                              : "labels")();
   const auto timed_step = [&] {

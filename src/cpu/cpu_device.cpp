@@ -18,7 +18,8 @@ ir::Target CpuDevice::target() const {
           .min_prologue_size = l2_floats(),
           .takes_prologue = takes_prologue,
           .unpacks = [](const ir::Quantization& form) {
-            return form.bits == 4 && form.block % (2 * kMostLanes) == 0 && form.block <= kLargestNibbleBlock;
+            return form.bits == 4 && form.block % (2 * kMostLanes) == 0 &&
+                   form.block <= kLargestNibbleBlock;
           }};
 }
 

@@ -35,7 +35,10 @@ class Problem {
   bool is_weight_gradient() const { return launch.op == Op::ConvWeightGrad; }
   /// Those of a MatMul, or of a convolution by im2col.
   Gemms& gemms() {
-    if (gemms_.empty()) gemms_ = (launch.op == Op::MatMul ? matmul_gemms : launch.op == Op::QuantizedMatMul ? quantized_gemms : im2col_gemms)(spec);
+    if (gemms_.empty())
+      gemms_ = (launch.op == Op::MatMul            ? matmul_gemms
+                : launch.op == Op::QuantizedMatMul ? quantized_gemms
+                                                   : im2col_gemms)(spec);
     return gemms_;
   }
   const Tiling& tiling() { return tiling_ ? *tiling_ : tiling_.emplace(launch); }
@@ -229,7 +232,8 @@ constexpr Candidate kCandidates[] = {
     {"transpose", Op::Elementwise, Op::Elementwise, make<transpose_kernel>, transpose_obstacle},
     {"expression", Op::Elementwise, Op::Elementwise, make<elementwise_kernel>},
 
-    {"nibble-dots", Op::QuantizedMatMul, Op::QuantizedMatMul, make<nibble_dots_kernel>, nibble_dots_obstacle},
+    {"nibble-dots", Op::QuantizedMatMul, Op::QuantizedMatMul, make<nibble_dots_kernel>,
+     nibble_dots_obstacle},
     {"small-m-gemm", Op::MatMul, Op::MatMul, make_small_m, small_m_obstacle},
     {"gemm", Op::QuantizedMatMul, Op::MatMul, make_gemm},
 

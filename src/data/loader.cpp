@@ -150,6 +150,13 @@ Loader Loader::some(int64_t count) const {
   return part;
 }
 
+Loader Loader::gathering_by(decltype(Samples::gather) gather) const {
+  Loader copy = *this;
+  copy.samples_.gather = std::move(gather);
+  if (samples_.kind == Samples::OfImages) copy.samples_.kind = Samples::OfArrays;
+  return copy;
+}
+
 Loader Loader::only(std::vector<int64_t> rows) const {
   Loader part(samples_);
   part.name_ = name_;

@@ -29,6 +29,8 @@ class Loader {
   Loader only(std::vector<int64_t> rows) const;
   /// A loader for a fixed pseudo-random subset of at most `count` samples.
   Loader some(int64_t count) const;
+  /// The same batches of rows, as `gather` reads them from memory.
+  Loader gathering_by(decltype(Samples::gather) gather) const;
 
   /// Shards among replicas: each later batch is cut into `parts`, and only part `index` is read.
   /// That part may be empty. Batches are not cut.

@@ -16,46 +16,46 @@ namespace onnxgrad::ir {
 // Each comment gives the primitive's attribute type, and then (operands) -> (results). Images are
 // channels-last, as [batch, positions..., channels]. Convolution weights are [taps..., channels /
 // groups, filters], where a tap is one position of the window.
-#define ONNXGRAD_PRIMITIVES(X)                                                                   \
-  X(Input)       /* Slot: given anew at each run */                                              \
-  X(State)       /* Stored: memory that outlives programs, never folded */                       \
-  X(Constant)    /* Stored */                                                                    \
-  X(Iota)        /* each element is its row-major index */                                       \
-  X(Elementwise) /* ScalarOp, on operands of one shape */                                        \
-  X(Reshape)                                                                                     \
-  X(Transpose)      /* Axes */                                                                   \
-  X(Broadcast)      /* along axes of size 1 */                                                   \
-  X(Slice)          /* Regions, of which there is one */                                         \
-  X(Proxy)          /* Name: an identity whose gradient loss scaling tracks */                   \
-  X(StopGradient)   /* (value, and perhaps another that gets the gradient in its place) */       \
-  X(Assemble)       /* Regions: (fill, pieces...), the pieces not overlapping; pad and concat */ \
-  X(Gather)         /* Along: (data, indices) */                                                 \
-  X(Scatter)        /* Along: (base, indices, updates) */                                        \
-  X(Reduce)         /* Combiner, over the axes that become size 1 */                             \
-  X(OverflowCount)  /* float: the int64 count of elements with |x| >= it, or NaN */              \
-  X(QuantizedMatMul) /* Quantization: (matrix, codes, scales, zero points) */ \
-  X(MatMul)         /* ([batch..., m, k], [batch..., k, n]) */                                   \
-  X(Conv)           /* Window: (image, weight) */                                                \
-  X(ConvDataGrad)   /* Window: (output gradient, weight) */                                      \
-  X(ConvWeightGrad) /* Window: (image, output gradient) */                                       \
-  X(MaxPool)        /* Window: image -> (maximum, uint8 tap that held it) */                     \
-  X(MaxPoolGrad)    /* Window: (output gradient, taps) */                                        \
-  X(SumPool)        /* Window */                                                                 \
-  X(SumPoolGrad)    /* Window */                                                                 \
-  X(Softmax)        /* along the last axis, as are the next two */                               \
-  X(LogSoftmax)                                                                                  \
-  X(CrossEntropy)   /* (logits, labels) -> (loss, log of the sum of exponentials) */             \
-  X(Norm)           /* Normalization: (x, scale, bias) -> (y, mean, variance) */                 \
-  X(Recurrence)     /* CellKind: (gate inputs, weight, h, c) -> (all h, last c, all c, gates) */ \
-  X(RecurrenceGrad) /* (gates, weight, all c, c, d all h, d last c) -> (d gates, dh, dc) */      \
-  X(Attention)      /* Scoring: see AttentionOperand */                                          \
-  X(AttentionGrad)  /* Scoring: (Attention's operands, dy) -> (dq, dk, dv, [dbias]) */           \
-  X(HostCall)       /* HostFunction */                                                           \
-  X(List)           /* bool, false if absent: an ONNX sequence, only during lowering */          \
-  X(Check)          /* Bounds: fails the run unless all elements are within them */              \
-  X(Guard)          /* Stored: ends the run as a miss unless the operand equals it */            \
-  X(Assign)         /* (state, value), after every Check and Guard */                            \
-  X(Send)           /* GradientBucket: (states...), once they are assigned */                    \
+#define ONNXGRAD_PRIMITIVES(X)                                                                    \
+  X(Input)       /* Slot: given anew at each run */                                               \
+  X(State)       /* Stored: memory that outlives programs, never folded */                        \
+  X(Constant)    /* Stored */                                                                     \
+  X(Iota)        /* each element is its row-major index */                                        \
+  X(Elementwise) /* ScalarOp, on operands of one shape */                                         \
+  X(Reshape)                                                                                      \
+  X(Transpose)       /* Axes */                                                                   \
+  X(Broadcast)       /* along axes of size 1 */                                                   \
+  X(Slice)           /* Regions, of which there is one */                                         \
+  X(Proxy)           /* Name: an identity whose gradient loss scaling tracks */                   \
+  X(StopGradient)    /* (value, and perhaps another that gets the gradient in its place) */       \
+  X(Assemble)        /* Regions: (fill, pieces...), the pieces not overlapping; pad and concat */ \
+  X(Gather)          /* Along: (data, indices) */                                                 \
+  X(Scatter)         /* Along: (base, indices, updates) */                                        \
+  X(Reduce)          /* Combiner, over the axes that become size 1 */                             \
+  X(OverflowCount)   /* float: the int64 count of elements with |x| >= it, or NaN */              \
+  X(QuantizedMatMul) /* Quantization: (matrix, codes, scales, zero points) */                     \
+  X(MatMul)          /* ([batch..., m, k], [batch..., k, n]) */                                   \
+  X(Conv)            /* Window: (image, weight) */                                                \
+  X(ConvDataGrad)    /* Window: (output gradient, weight) */                                      \
+  X(ConvWeightGrad)  /* Window: (image, output gradient) */                                       \
+  X(MaxPool)         /* Window: image -> (maximum, uint8 tap that held it) */                     \
+  X(MaxPoolGrad)     /* Window: (output gradient, taps) */                                        \
+  X(SumPool)         /* Window */                                                                 \
+  X(SumPoolGrad)     /* Window */                                                                 \
+  X(Softmax)         /* along the last axis, as are the next two */                               \
+  X(LogSoftmax)                                                                                   \
+  X(CrossEntropy)   /* (logits, labels) -> (loss, log of the sum of exponentials) */              \
+  X(Norm)           /* Normalization: (x, scale, bias) -> (y, mean, variance) */                  \
+  X(Recurrence)     /* CellKind: (gate inputs, weight, h, c) -> (all h, last c, all c, gates) */  \
+  X(RecurrenceGrad) /* (gates, weight, all c, c, d all h, d last c) -> (d gates, dh, dc) */       \
+  X(Attention)      /* Scoring: see AttentionOperand */                                           \
+  X(AttentionGrad)  /* Scoring: (Attention's operands, dy) -> (dq, dk, dv, [dbias]) */            \
+  X(HostCall)       /* HostFunction */                                                            \
+  X(List)           /* bool, false if absent: an ONNX sequence, only during lowering */           \
+  X(Check)          /* Bounds: fails the run unless all elements are within them */               \
+  X(Guard)          /* Stored: ends the run as a miss unless the operand equals it */             \
+  X(Assign)         /* (state, value), after every Check and Guard */                             \
+  X(Send)           /* GradientBucket: (states...), once they are assigned */                     \
   X(Output)         /* Slot */
 
 enum class Op : uint8_t {

@@ -44,7 +44,8 @@ struct AttributePrinter {
     return fmt::format("from {} to {}", bounds.lowest, bounds.highest);
   }
   Text operator()(const Quantization& form) const {
-    return fmt::format("{} bits in blocks of {}{}", form.bits, form.block, form.is_backward ? ", backward" : "");
+    return fmt::format("{} bits in blocks of {}{}", form.bits, form.block,
+                       form.is_backward ? ", backward" : "");
   }
   Text operator()(const Scoring& scoring) const {
     return fmt::format("scale={} fill={}", scoring.scale, scoring.fill);

@@ -31,8 +31,9 @@ Values definition_of(const Node& node, const Values& x, const Target& target) {
       break;
     case Op::QuantizedMatMul:
       if (const auto& form = node.get<Quantization>();
-          lacks_kernel() || x[2].dtype() != DType::Float32 || !target.unpacks(form))
-        return {quantized_matmul_definition(x[0], QuantizedWeight::of(x), form, node.types[0].dtype)};
+          x[2].dtype() != DType::Float32 || !target.unpacks(form))
+        return {
+            quantized_matmul_definition(x[0], QuantizedWeight::of(x), form, node.types[0].dtype)};
       break;
     case Op::Softmax:
       if (lacks_kernel()) return {softmax_definition(x[0])};

@@ -73,9 +73,8 @@ class TokenPacker {
       case Op::CrossEntropy: return facts_[node.inputs[0]].stride / y.operand(0).size(-1);
       case Op::Transpose: return stride_through(y.operand(0), y, node.get<Axes>());
       case Op::Gather:
-        return node.get<Along>().axis != 0
-                   ? 0
-                   : facts_[node.inputs[1]].stride * (y.size() / y.operand(1).size());
+        return facts_[node.inputs[1]].stride *
+               element_count(std::span(y.operand(0).shape()).subspan(node.get<Along>().axis + 1));
       case Op::MatMul:
       case Op::QuantizedMatMul:
       case Op::Attention: return stride_through(y.operand(0), y, same);
@@ -95,7 +94,8 @@ class TokenPacker {
   bool treats_tokens_apart(const Node& node, int axes) const {
     const Value y(graph_, node.first_result);
     const auto keeps_tokens = [&](Value x) {
-      return x.rank() >= axes && std::equal(y.shape().begin(), y.shape().begin() + axes, x.shape().begin());
+      return x.rank() >= axes &&
+             std::equal(y.shape().begin(), y.shape().begin() + axes, x.shape().begin());
     };
     switch (node.op) {
       case Op::Elementwise:
@@ -107,7 +107,8 @@ class TokenPacker {
       case Op::CrossEntropy: return keeps_tokens(y.operand(0));
       case Op::Slice: {
         const std::vector<int64_t>& steps = node.get<Regions>()[0].steps;
-        return keeps_tokens(y.operand(0)) && std::count(steps.begin(), steps.begin() + axes, 1) == axes;
+        return keeps_tokens(y.operand(0)) &&
+               std::count(steps.begin(), steps.begin() + axes, 1) == axes;
       }
       case Op::Norm: return std::ranges::min(node.get<Normalization>().axes) >= axes;
       case Op::Softmax:
@@ -125,8 +126,9 @@ class TokenPacker {
     const int axes = token_axes(y.shape());
     const bool can_pack =
         axes > 0 && stride * batch_ * positions_ == y.size() && treats_tokens_apart(node, axes) &&
-        (is_product(node) ||
-         std::ranges::any_of(node.inputs, [&](ValueId id) { return facts_[id].can_pack && graph_.producer(id).op != Op::CrossEntropy; }));
+        (is_product(node) || std::ranges::any_of(node.inputs, [&](ValueId id) {
+           return facts_[id].can_pack && graph_.producer(id).op != Op::CrossEntropy;
+         }));
     for (size_t i = 0; i < node.types.size(); ++i) facts_[y.id() + i].can_pack = can_pack;
   }
 
@@ -135,9 +137,9 @@ class TokenPacker {
     if (results.empty()) return;
     Tokens own = std::ranges::max(results, {}, &Facts::wanted).wanted;
     if (own == Tokens::None) return;
-    own = !results[0].can_pack                                        ? Tokens::Padded
+    own = !results[0].can_pack                                      ? Tokens::Padded
           : node.op == Op::CrossEntropy && packing_.labelled.tokens ? Tokens::Labelled
-                                                                      : std::min(own, Tokens::Needed);
+                                                                    : std::min(own, Tokens::Needed);
     for (Facts& result : results) result.wanted = own;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       Tokens& wanted = facts_[node.inputs[i]].wanted;
@@ -146,7 +148,9 @@ class TokenPacker {
   }
 
   /// Weights do not.
-  static bool has_tokens(const Node& node, size_t operand) { return operand == 0 || !is_product(node); }
+  static bool has_tokens(const Node& node, size_t operand) {
+    return operand == 0 || !is_product(node);
+  }
 
   const TokenList& list_of(Tokens tokens) const {
     return tokens == Tokens::Labelled ? packing_.labelled : packing_.needed;
@@ -173,7 +177,8 @@ class TokenPacker {
     const Shape packed = packed_shape(x.shape(), axes, chosen.size());
     const Value source = unbroadcast(made);
     if (element_count(std::span(source.shape()).first(axes)) == 1)
-      return made.size(0) == 1 && x.node().op != Op::Broadcast ? source : broadcast_to(source, packed);
+      return made.size(0) == 1 && x.node().op != Op::Broadcast ? source
+                                                               : broadcast_to(source, packed);
     return gather(reshape(made, packed_shape(x.shape(), axes, batch_ * positions_)), chosen, 0);
   }
 
@@ -196,10 +201,12 @@ class TokenPacker {
     if (tokens != Tokens::Padded) {
       const TokenList& list = list_of(tokens);
       for (Type& type : types) type.shape = packed_shape(type.shape, axes, list.tokens.size());
-      if (is_product(node)) operands[0] = operands[0] * cast(unsqueeze(list.is_used, 1), operands[0].dtype());
+      if (is_product(node))
+        operands[0] = operands[0] * cast(unsqueeze(list.is_used, 1), operands[0].dtype());
     }
-    const Value first = node.op == Op::Reshape ? reshape(operands[0], types[0].shape)
-                                               : graph_.add(node.op, operands, types, node.attributes);
+    const Value first = node.op == Op::Reshape
+                            ? reshape(operands[0], types[0].shape)
+                            : graph_.add(node.op, operands, types, node.attributes);
     facts_[y.id()].made = first;
     for (int i = 1; i < std::ssize(types); ++i) facts_[y.id() + i].made = first.sibling(i);
   }

@@ -13,8 +13,8 @@ namespace onnxgrad::ir {
 struct TokenList {
   Value tokens;  // int64 [rows]: the index of each row's token in the flattened batch.
   Value rows;    // int64 [batch * positions]: the row that stands for each token.
-  /// float32 [rows], 1 or 0. The spare rows are at the end, and reach each matmul as zeros, which the CPU's
-  /// GEMM skips.
+  /// float32 [rows], 1 or 0. The spare rows are at the end, and reach each matmul as zeros, which
+  /// the CPU's GEMM skips.
   Value is_used;
 };
 

@@ -14,6 +14,8 @@ class Arena {
  public:
   explicit Arena(const Device& device) : device_(device) {}
   std::byte* reserve(size_t bytes);
+  /// Frees it, until the next run.
+  void release() { memory_.reset(); }
 
  private:
   const Device& device_;

@@ -105,7 +105,8 @@ int64_t Feed::samples() const {
 
 std::optional<size_t> Feed::slot_of(std::string_view name) const {
   const auto found = std::ranges::find(model_inputs_, name, &ValueInfo::name);
-  return found != model_inputs_.end() ? std::optional<size_t>(found - model_inputs_.begin()) : std::nullopt;
+  return found != model_inputs_.end() ? std::optional<size_t>(found - model_inputs_.begin())
+                                      : std::nullopt;
 }
 
 void Feed::lower(onnx::Lowering& lowering, const ir::Values& values,

@@ -267,6 +267,7 @@ void Model::set(const Tensors& values) {
       });
     }
     for (const auto& [storage, value] : copies) storage.copy_from(value);
+    ++state_->sets;
     for (const auto& entry : values) {
       const onnx::Weight& weight = *state_->weights.find(entry.first);
       if (weight.kind == onnx::Weight::Parameter)

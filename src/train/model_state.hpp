@@ -65,6 +65,7 @@ struct Model::State {
       last_checkpoint;  // The one that any of its trainers last saved or restored.
   uint64_t heads = 0;   // How often the head was replaced.
   uint64_t edits = 0;   // Counts changes to the graph, or to which of its constants are weights.
+  uint64_t sets = 0;    // How often a caller has set weights.
   uint64_t runs = 0;    // Keys the random values of `run`.
   /// Caches `inputs_for` for the latest run, since its walk over all nodes can take as long as the
   /// run itself.

@@ -291,6 +291,14 @@ void add_coarse(std::vector<Case>& cases) {
       {"LayerNorm", {{40, 19}, {19}, {19}}, norm({{1}, 1e-5})},
       {"GroupNorm", {{2, 3, 4, 5}, {3, 4, 1}, {3, 4, 1}}, norm({{2, 3}, 1e-5})},
       {"RmsNorm", {{7, 19}, {19}, {}}, norm({{1}, 1e-5, false})},
+      {"QuantizedMatMul",
+       {{3, 64}, {9, 64}, {21, 2}, {21, 2}},
+       [](X x) {
+         const Value codes = cast(iota(x[0].graph(), {21, 32}) * 37 % 256, DType::UInt8);
+         const QuantizedWeight weight{codes, widen(x[2]) / 16, widen(x[3]) + 8};
+         return joined(
+             {quantized_matmul(x[0], weight, {4, 32}), quantized_matmul(x[1], weight, {4, 32})});
+       }},
       {"Attention",
        {{2, 150, 9}, {2, 37, 9}, {2, 37, 20}, {37}},
        [](X x) {

@@ -44,7 +44,8 @@ std::shared_ptr<void> allocate(size_t bytes) {
 
 std::shared_ptr<void> allocate_over(std::shared_ptr<void> old, size_t bytes) {
   if (Unmap* mapping = std::get_deleter<Unmap>(old); mapping != nullptr && old.use_count() == 1) {
-    if (void* block = mremap(old.get(), mapping->bytes, bytes, MREMAP_MAYMOVE); block != MAP_FAILED) {
+    if (void* block = mremap(old.get(), mapping->bytes, bytes, MREMAP_MAYMOVE);
+        block != MAP_FAILED) {
       mapping->bytes = 0;
       return {block, Unmap{bytes}};
     }

@@ -14,7 +14,8 @@ constexpr size_t aligned(size_t bytes) {
 
 /// Large blocks come straight from the system, in huge pages, and go back to it when freed.
 std::shared_ptr<void> allocate(size_t bytes);
-/// The same in place of a smaller block, whose pages it takes over, since a page's first use is slow.
+/// The same in place of a smaller block, whose pages it takes over, since a page's first use is
+/// slow.
 std::shared_ptr<void> allocate_over(std::shared_ptr<void> old, size_t bytes);
 /// The pages of a large block are cleared only when they are first used, by the thread that does
 /// so.

@@ -46,7 +46,8 @@ std::vector<PlannedGemm> planned(const KernelSpec& spec, Gemms all) {
 int64_t rows_before_zeros(const Matrix& matrix) {
   constexpr int64_t kFewestRows = 32;
   int64_t rows = matrix.block.rows;
-  if (rows < kFewestRows || matrix.block.column_stride != 1 || size_of(matrix.dtype) < 2) return rows;
+  if (rows < kFewestRows || matrix.block.column_stride != 1 || size_of(matrix.dtype) < 2)
+    return rows;
   const size_t size = size_of(matrix.dtype), bytes = matrix.block.columns * size;
   // A product with zero may be -0.
   const uint32_t magnitudes = size == 2 ? 0x7FFF7FFF : 0x7FFFFFFF;
@@ -111,7 +112,8 @@ class Gemm : public Kernel {
     int64_t m = operands.m, k = operands.k;
     if (operands.is_plain && !prologue_) {
       m = rows_before_zeros(operands.a_panel(frame, 0, {0, m}, {0, k}, nullptr).matrix);
-      k = std::min(k, round_up(rows_before_zeros(operands.b_rows(frame, 0, 0)), operands.microkernel.kr()));
+      k = std::min(
+          k, round_up(rows_before_zeros(operands.b_rows(frame, 0, 0)), operands.microkernel.kr()));
     }
     used_rows_ = m;
     // One part of the rows is never divided between tasks.
@@ -126,8 +128,15 @@ class Gemm : public Kernel {
     if (all_rows.count == 0) return;
     const GemmOperands& operands = *product.operands;
     const GemmPlan& plan = product.plan;
-    const int64_t task_rows = all_rows.count == operands.m ? plan.rows :
-        even_length(all_rows.count, std::min(plan.rows, ceil_div(all_rows.count, std::min<int64_t>(ceil_div(operands.m, plan.rows), plan.workers))), plan.part_rows);
+    const int64_t task_rows =
+        all_rows.count == operands.m
+            ? plan.rows
+            : even_length(
+                  all_rows.count,
+                  std::min(plan.rows, ceil_div(all_rows.count,
+                                               std::min<int64_t>(ceil_div(operands.m, plan.rows),
+                                                                 plan.workers))),
+                  plan.part_rows);
     const int64_t row_tasks = ceil_div(all_rows.count, task_rows);
     const int64_t bands = std::min(plan.bands, row_tasks);
     const int64_t column_tasks = ceil_div(operands.n, plan.columns);
@@ -140,8 +149,7 @@ class Gemm : public Kernel {
         return std::exchange(number, number / count) % count;
       };
       const int64_t band = ((number / b_blocks + 1) * bands - 1) / row_tasks;
-      const int64_t first = row_tasks * band / bands,
-                    end = row_tasks * (band + 1) / bands;
+      const int64_t first = row_tasks * band / bands, end = row_tasks * (band + 1) / bands;
       number -= first * b_blocks;
       const Range rows = all_rows.piece(first + take(end - first), task_rows);
       const int64_t b_block_number = number;
@@ -245,7 +253,9 @@ class Gemm : public Kernel {
               job);
       for (int64_t index = 0; index * plan.mc < at.rows.count; ++index) {
         at.mc_block = at.rows.piece(index, plan.mc);
-        const int64_t used = depth.count == 0 ? 0 : std::clamp<int64_t>(used_rows_ - at.mc_block.first, 0, at.mc_block.count);
+        const int64_t used = depth.count == 0 ? 0
+                                              : std::clamp<int64_t>(used_rows_ - at.mc_block.first,
+                                                                    0, at.mc_block.count);
         job.accumulate = at.kc_block > 0;
         job.c = at.sums[index * plan.mc];
         Prefetcher prefetcher;

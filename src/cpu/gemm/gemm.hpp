@@ -48,7 +48,8 @@ class GemmOperands {
   /// Packs B[lines, column_range] for the microkernel `form`, as the rows from `first` on of a
   /// packed block with `packed_rows` rows in all.
   virtual void pack_b(const Frame& frame, int64_t batch, Range lines, Range column_range,
-              const Microkernel& form, int64_t first, int64_t packed_rows, float* packed) const;
+                      const Microkernel& form, int64_t first, int64_t packed_rows,
+                      float* packed) const;
 
   Microkernel microkernel;
   int64_t batches = 1, m = 0, n = 0, k = 0;

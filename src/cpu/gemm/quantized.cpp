@@ -20,7 +20,8 @@ class QuantizedOperands : public GemmOperands {
 
   Panel a_panel(const Frame& frame, int64_t /*batch*/, Range row_range, Range depth_range,
                 float* /*scratch*/) const override {
-    return {Matrix{inputs_[0].dtype, frame.at(inputs_[0]), {m, k, k, 1}}.part(row_range, depth_range)};
+    return {
+        Matrix{inputs_[0].dtype, frame.at(inputs_[0]), {m, k, k, 1}}.part(row_range, depth_range)};
   }
 
   void prefetch_a(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
@@ -42,22 +43,29 @@ class QuantizedOperands : public GemmOperands {
     return {frame.at<uint8_t>(inputs_[1]) + place * form_.block / 2,
             frame.at<float>(inputs_[2]) + place,
             frame.at<float>(inputs_[3]) + place * zero_stride,
-            zero_stride, rows.count, pitch, ceil_div(along.end(), form_.block) - first, form_.block};
+            zero_stride,
+            rows.count,
+            pitch,
+            ceil_div(along.end(), form_.block) - first,
+            form_.block};
   }
 
   void pack_b(const Frame& frame, int64_t /*batch*/, Range lines, Range column_range,
-              const Microkernel& form, int64_t first, int64_t packed_rows, float* packed) const override {
+              const Microkernel& form, int64_t first, int64_t packed_rows,
+              float* packed) const override {
     // B goes through the L1 cache in pieces, with room for the blocks at both ends of each row.
     constexpr int64_t kRows = 64, kLength = 128;
     alignas(kAlignment) float values[kRows * (kLength + 2 * kLargestNibbleBlock)];
-    const Range rows = form_.is_backward ? lines : column_range, along = form_.is_backward ? column_range : lines;
+    const Range rows = form_.is_backward ? lines : column_range,
+                along = form_.is_backward ? column_range : lines;
     for (int64_t i = 0; i * kRows < rows.count; ++i) {
       for (int64_t j = 0; j * kLength < along.count; ++j) {
         const Range some = rows.piece(i, kRows), part = along.piece(j, kLength);
         const Nibbles codes = nibbles(frame, some, part);
         const int64_t pitch = codes.blocks * codes.block;
         form.simd().unpack_nibbles(codes, values, pitch);
-        Matrix piece = Matrix::of_floats(values + part.first % codes.block, some.count, part.count, pitch);
+        Matrix piece =
+            Matrix::of_floats(values + part.first % codes.block, some.count, part.count, pitch);
         if (inputs_[0].dtype != DType::Float32) piece.rounding = inputs_[0].dtype;
         const int64_t down = form_.is_backward ? i * kRows : j * kLength,
                       across = form_.is_backward ? j * kLength : i * kRows;
@@ -78,8 +86,10 @@ class NibbleDots : public Kernel {
       : simd_(spec.simd),
         operands_(spec),
         epilogue_(spec, *this, 1),
-        workers_(workers_for(static_cast<double>(operands_.m * operands_.n * operands_.k) / 8, spec.workers)),
-        width_(even_length(operands_.n, std::min(ceil_div(operands_.n, workers_), kWidest), kMostLanes)),
+        workers_(workers_for(static_cast<double>(operands_.m * operands_.n * operands_.k) / 8,
+                             spec.workers)),
+        width_(even_length(operands_.n, std::min(ceil_div(operands_.n, workers_), kWidest),
+                           kMostLanes)),
         a_(shared_bytes, operands_.m * operands_.k),
         sums_(worker_bytes, operands_.m * width_ + kMostLanes) {}
 

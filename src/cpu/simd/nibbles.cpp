@@ -12,7 +12,8 @@ namespace onnxgrad::cpu::HWY_NAMESPACE {
 /// The low and the high codes of kLanes bytes.
 HWY_INLINE void read_nibbles(const uint8_t* bytes, Vector& low, Vector& high) {
   const hn::Rebind<int32_t, decltype(kFloats)> whole;
-  const auto both = hn::PromoteTo(whole, hn::LoadU(hn::Rebind<uint8_t, decltype(kFloats)>(), bytes));
+  const auto both =
+      hn::PromoteTo(whole, hn::LoadU(hn::Rebind<uint8_t, decltype(kFloats)>(), bytes));
   low = hn::ConvertTo(kFloats, hn::And(both, hn::Set(whole, 15)));
   high = hn::ConvertTo(kFloats, hn::ShiftRight<4>(both));
 }
@@ -20,15 +21,17 @@ HWY_INLINE void read_nibbles(const uint8_t* bytes, Vector& low, Vector& high) {
 void unpack_nibbles(const Nibbles& rows, float* values, int64_t pitch) {
   for (int64_t row = 0; row < rows.count; ++row, values += pitch) {
     const uint8_t* const bytes = rows.codes + row * rows.pitch * rows.block / 2;
-    Prefetcher::fetch(reinterpret_cast<uintptr_t>(bytes) + rows.blocks * rows.block / 2, Prefetcher::ToL2);
+    Prefetcher::fetch(reinterpret_cast<uintptr_t>(bytes) + rows.blocks * rows.block / 2,
+                      Prefetcher::ToL2);
     for (int64_t block = 0, at = 0; block < rows.blocks; ++block) {
       const int64_t place = row * rows.pitch + block;
-      const Vector scale = splat(rows.scales[place]), zero = splat(rows.zeros[place * rows.zero_stride]);
+      const Vector scale = splat(rows.scales[place]),
+                   zero = splat(rows.zeros[place * rows.zero_stride]);
       for (const int64_t end = at + rows.block / 2; at < end; at += kLanes) {
         Vector low, high;
         read_nibbles(bytes + at, low, high);
-        hn::StoreInterleaved2(hn::Mul(hn::Sub(low, zero), scale), hn::Mul(hn::Sub(high, zero), scale),
-                              kFloats, values + 2 * at);
+        hn::StoreInterleaved2(hn::Mul(hn::Sub(low, zero), scale),
+                              hn::Mul(hn::Sub(high, zero), scale), kFloats, values + 2 * at);
       }
     }
   }
@@ -65,13 +68,15 @@ void dot_four_nibbles(const Nibbles& rows, const float* x, float* sums) {
       }
     }
 #pragma GCC unroll 4
-    for (int i = 0; i < kRows; ++i) sums[first + i] = hn::GetLane(hn::SumOfLanes(kFloats, totals[i]));
+    for (int i = 0; i < kRows; ++i)
+      sums[first + i] = hn::GetLane(hn::SumOfLanes(kFloats, totals[i]));
   }
 }
 
 void dot_nibbles(const Nibbles& rows, const float* x, float* sums) {
   if (rows.zero_stride != 0) return dot_four_nibbles<false, 0>(rows, x, sums);
-  rows.block == 32 ? dot_four_nibbles<true, 32>(rows, x, sums) : dot_four_nibbles<true, 0>(rows, x, sums);
+  rows.block == 32 ? dot_four_nibbles<true, 32>(rows, x, sums)
+                   : dot_four_nibbles<true, 0>(rows, x, sums);
 }
 
 void fill_nibbles(Simd& simd) {

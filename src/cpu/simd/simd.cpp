@@ -42,8 +42,8 @@ const Simd& simd_for(Isa isa) {
       filled[index].name = std::array{"portable", "neon", "avx2", "avx512"}[index];
       filled[index].has_jit = available >= Isa::Avx2;
       for (const Fillers* family :
-           {&kMultiply, &kNibbles, &kSmallM, &kBlocks, &kRegisterPrograms, &kTiles, &kRows, &kMaskedSoftmax,
-            &kMaxPool, &kDepthwiseRows, &kGroups, &kWinograd, &kAmxPacking}) {
+           {&kMultiply, &kNibbles, &kSmallM, &kBlocks, &kRegisterPrograms, &kTiles, &kRows,
+            &kMaskedSoftmax, &kMaxPool, &kDepthwiseRows, &kGroups, &kWinograd, &kAmxPacking}) {
         (*family)[index](filled[index]);
       }
     }

@@ -19,7 +19,7 @@
 namespace onnxgrad::cpu {
 
 using Fillers = std::array<void (*)(Simd&), 4>;
-extern const Fillers kMultiply, kNibbles, kSmallM, kBlocks, kRegisterPrograms, kTiles, kRows, kMaskedSoftmax,
-    kMaxPool, kDepthwiseRows, kGroups, kWinograd, kAmxPacking;
+extern const Fillers kMultiply, kNibbles, kSmallM, kBlocks, kRegisterPrograms, kTiles, kRows,
+    kMaskedSoftmax, kMaxPool, kDepthwiseRows, kGroups, kWinograd, kAmxPacking;
 
 }  // namespace onnxgrad::cpu

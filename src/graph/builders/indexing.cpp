@@ -52,6 +52,10 @@ Value gather(Value data, Value indices, int axis) {
     std::fill_n(single.begin() + axis, indices.rank(), 1);
     return broadcast_to(reshape(one, single), shape);
   }
+  // A few rows of a transposed table, such as a tied embedding, are not worth a copy of all.
+  if (data.rank() == 2 && axis == 0 && data.node().op == Op::Transpose &&
+      8 * indices.size() < data.size(0))
+    return move_axis(gather(data.operand(0), indices, 1), 0, -1);
   return data.graph().add(Op::Gather, {data, indices}, {{data.dtype(), shape}}, Along{axis});
 }
 

@@ -9,7 +9,9 @@ namespace onnxgrad::ir {
 namespace {
 
 /// Transposes each row of `x`, as a matrix of `rows` rows.
-Value interleaved(Value x, int64_t rows) { return join_axes(transpose_matrix(split_axis(x, 1, rows)), 1); }
+Value interleaved(Value x, int64_t rows) {
+  return join_axes(transpose_matrix(split_axis(x, 1, rows)), 1);
+}
 
 Value for_each_block(Value x) { return reshape(x, {x.size(0), 1, x.size(1), 1}); }
 
@@ -35,16 +37,19 @@ Value centered_codes(const QuantizedWeight& weight, const Quantization& form) {
 }  // namespace
 
 Value quantized_matmul(Value x, const QuantizedWeight& weight, const Quantization& form) {
-  const int64_t columns = form.is_backward ? weight.scales.size(1) * form.block : weight.codes.size(0);
+  const int64_t columns =
+      form.is_backward ? weight.scales.size(1) * form.block : weight.codes.size(0);
   if (x.size() == 0) return full(x.graph(), {x.dtype(), {x.size(0), columns}}, 0);
+  if (wide(x.dtype()) != DType::Float32)
+    return quantized_matmul_definition(x, weight, form, x.dtype());
   return x.graph().add(Op::QuantizedMatMul, {x, weight.codes, weight.scales, weight.zeros},
                        {{x.dtype(), {x.size(0), columns}}}, form);
 }
 
 Value quantized_matmul_definition(Value x, const QuantizedWeight& weight, const Quantization& form,
                                   DType dtype) {
-  const Value matrix =
-      join_axes(cast(centered_codes(weight, form) * for_each_block(weight.scales), x.dtype()), 1, 3);
+  const Value matrix = join_axes(
+      cast(centered_codes(weight, form) * for_each_block(weight.scales), x.dtype()), 1, 3);
   return form.is_backward
              ? interleaved(matmul(x, matrix, dtype), 8 / form.bits)
              : matmul(interleaved(x, weight.codes.size(1)), transpose_matrix(matrix), dtype);
@@ -53,7 +58,8 @@ Value quantized_matmul_definition(Value x, const QuantizedWeight& weight, const 
 std::pair<Value, Value> quantization_gradients(Value gradient, const QuantizedWeight& weight,
                                                const Quantization& form) {
   const Value codes = centered_codes(weight, form);
-  const Value each = reshape(interleaved(cast(gradient, codes.dtype()), weight.codes.size(1)), codes.shape());
+  const Value each =
+      reshape(interleaved(cast(gradient, codes.dtype()), weight.codes.size(1)), codes.shape());
   const auto by_block = [&](Value x) { return reshape(sum(x, {1, 3}), weight.scales.shape()); };
   return {by_block(each * codes), -by_block(each) * weight.scales};
 }

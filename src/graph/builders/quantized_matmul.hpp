@@ -12,7 +12,9 @@ struct QuantizedWeight {
   Value scales, zeros;  // [N, blocks], of one float type.
 
   /// The operands from 1 on of a QuantizedMatMul.
-  static QuantizedWeight of(const Values& operands) { return {operands[1], operands[2], operands[3]}; }
+  static QuantizedWeight of(const Values& operands) {
+    return {operands[1], operands[2], operands[3]};
+  }
 };
 
 /// x[M, K] * W^T, or for the backward pass x[M, N] * W.

@@ -127,7 +127,13 @@ void Lowering::lower_node(const NodeProto& proto) {
     for (size_t i = 0; i < proto.outputs.size(); ++i) {
       if (proto.outputs[i].empty()) continue;
       scopes_.back().values[proto.outputs[i]] = results[i];
-      if (options_.watch && !graph_.is_fixed(results[i])) options_.watch(results[i]);
+      if (const auto given = replaced_.find(proto.outputs[i]); given != replaced_.end()) {
+        if (given->second.type() != results[i].type())
+          fail("internal error: the features that were kept for it do not fit");
+        scopes_.back().values[proto.outputs[i]] = given->second;
+      }
+      if (options_.watch && replaced_.empty() && !graph_.is_fixed(results[i]))
+        options_.watch(results[i]);
     }
   });
   graph_.origin = outer;

@@ -47,6 +47,8 @@ class Lowering {
   void lower(const NamedValues& inputs, std::span<const Tensor> samples,
              const std::vector<std::string>& outputs);
   ir::Value value(const std::string& name);
+  /// Before `lower`: gives a tensor that a node makes. That node is then lowered only for its type.
+  void replace(const std::string& name, ir::Value given) { replaced_[name] = given; }
   /// The state value that holds a weight, in its storage type. For a tied weight, it is a view of
   /// the leader's.
   ir::Value state_of(const Weight& weight);
@@ -95,6 +97,7 @@ class Lowering {
   LoweringOptions options_;
   std::vector<Scope> scopes_;
   std::unordered_map<const TensorProto*, ir::Value> states_;
+  std::map<std::string, ir::Value> replaced_;
   std::map<std::string, ir::Value> statistics_;  // As updated so far.
   /// How many random tensors each node has drawn, by its first output's name.
   std::unordered_map<std::string, uint64_t> draws_;

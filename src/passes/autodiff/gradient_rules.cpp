@@ -176,10 +176,13 @@ void quantized_rule(const Backward& b, Value g) {
   const Value x = b.operand(0);
   const QuantizedWeight weight{b.operand(1), b.operand(2), b.operand(3)};
   const auto form = b.result.node().get<Quantization>();
-  b.give(0, [&] { return quantized_matmul(g, weight, {form.bits, form.block, !form.is_backward}); });
+  b.give(0, [&] {
+    return quantized_matmul(g, weight, {form.bits, form.block, !form.is_backward});
+  });
   const auto gradients = [&] {
     return quantization_gradients(
-        form.is_backward ? matmul(transpose_matrix(x), g) : matmul(transpose_matrix(g), x), weight, form);
+        form.is_backward ? matmul(transpose_matrix(x), g) : matmul(transpose_matrix(g), x), weight,
+        form);
   };
   b.give(2, [&] { return gradients().first; });
   b.give(3, [&] { return gradients().second; });

@@ -115,6 +115,10 @@ Tensor Decoding::padded_cache(const Cache& cache, int64_t capacity) const {
                       padded_ == Padded::Left ? unused * whole.strides()[cache.axis] : 0);
   };
   shape[cache.axis] = capacity;
+  // Mostly the cache only drops an unused slot, for the one that the last token has taken.
+  if (present.shape()[cache.axis] == capacity + 1)
+    return present.view(shape, present.strides(),
+                        padded_ == Padded::Left ? present.strides()[cache.axis] : 0);
   Tensor past = Tensor::zeros(present.dtype(), shape);
   used_part(past).copy_from(used_part(present));
   return past;

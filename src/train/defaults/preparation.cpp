@@ -180,7 +180,7 @@ class Preparation {
     });
   }
 
-  /// A language model has been found to be causal. An encoder is tried on a text whose last token
+  /// A language model has been found to be causal. An encoder is tried on texts whose second half
   /// is masked, since one that pools without the mask, or convolves, does see its padding.
   Independence independence(const data::Loader& training) const {
     if (training.samples().kind != data::Samples::OfText) return Independence::Unknown;
@@ -190,9 +190,12 @@ class Preparation {
         batch.at("input_ids").shape()[1] < 2)
       return Independence::Unknown;
     const auto loss_with = [&](int64_t id) {
-      const int64_t last = batch.at("input_ids").shape()[1] - 1;
-      batch.at("attention_mask").data<int64_t>()[last] = 0;
-      batch.at("input_ids").data<int64_t>()[last] = id;
+      const Tensor& ids = batch.at("input_ids");
+      for (int64_t at = 0, length = ids.shape()[1]; at < ids.size(); ++at) {
+        if (2 * (at % length) < length) continue;
+        batch.at("attention_mask").data<int64_t>()[at] = 0;
+        ids.data<int64_t>()[at] = id;
+      }
       return state_.model.use([&] {
         state_.run(Purpose::Evaluate, batch, {});
         return state_.runner.results[0].item();

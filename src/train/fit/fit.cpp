@@ -10,6 +10,7 @@
 #include "train/defaults/preparation.hpp"
 #include "train/distributed/config_check.hpp"
 #include "train/fit/epoch_metrics.hpp"
+#include "train/fit/frozen_features.hpp"
 #include "train/fit/gradient_watch.hpp"
 #include "train/preprocessing.hpp"
 #include "train/report/progress.hpp"
@@ -42,7 +43,8 @@ class Fit {
         // A checkpoint says how the data was read, so it comes first.
         data_((saver_.resume(), prepare_run(state, data, options_))),
         labels_(state, loader_),
-        watch_(state) {
+        watch_(state),
+        features_(state) {
     if (!options.report.empty() && state.strategy->is_leader())
       report_.emplace(state, options_, data_);
     // Replicas can differ in their number of batches only with data of type Batches. One that runs
@@ -93,7 +95,9 @@ class Fit {
 
  private:
   int64_t epochs_done() const { return std::ssize(place_->history); }
-  bool is_text() const { return loader_.samples().kind == data::Samples::OfText; }
+  bool counts_tokens() const {
+    return loader_.samples().kind == data::Samples::OfText && source_ == &loader_;
+  }
   bool keeps_best() const { return options_.keep_best || options_.patience; }
   bool is_out_of_patience() const {
     return options_.patience && epochs_done() - place_->best_epoch >= *options_.patience;
@@ -253,11 +257,16 @@ class Fit {
     return samples;
   }
 
+  const data::Loader& with_features(const data::Loader& loader) {
+    return data_.epochs > 1 ? features_.of(loader, &loader == &loader_, options_.between_steps)
+                            : loader;
+  }
+
   void train(Progress& progress) {
     Totals& totals = place_->epoch;
     const uint64_t shuffle_key = random_bits(~state_.options.seed, state_.epochs);
     const Tensors nothing;
-    const NextBatch next = loader_.start(shuffle_key, totals.batches);
+    const NextBatch next = source_->start(shuffle_key, totals.batches);
     for (std::optional<Tensors> batch = next(); largest(batch ? 1 : 0) > 0;
          batch = batch ? next() : batch) {
       if (options_.between_steps) options_.between_steps();
@@ -266,7 +275,7 @@ class Fit {
       // Replicas have about as many tokens each.
       progress.update(
           totals.batches,
-          is_text() && batch ? data::tokens_in(*batch) * state_.strategy->size() : samples,
+          counts_tokens() && batch ? data::tokens_in(*batch) * state_.strategy->size() : samples,
           training_metrics());
       if (const int64_t steps = trainer_.steps();
           options_.checkpoint_every && steps != before && steps % *options_.checkpoint_every == 0)
@@ -282,15 +291,16 @@ class Fit {
 
   void run_epoch() {
     const int64_t epoch = epochs_done() + 1;
+    source_ = &with_features(loader_);
     Progress progress(options_.progress, fmt::format("epoch {}/{}", epoch, data_.epochs),
-                      loader_.batch_count(), is_text() ? "tokens" : "samples");
+                      loader_.batch_count(), counts_tokens() ? "tokens" : "samples");
     train(progress);
     Metrics metrics = training_metrics();
     Findings findings;
     Metrics on_some;  // Of the training data, for a report without validation.
     if (data_.validation) {
       for (const auto& [name, value] :
-           measured(state_, *data_.validation, options_.between_steps, findings))
+           measured(state_, with_features(*data_.validation), options_.between_steps, findings))
         metrics["val_" + name] = value;
     } else if (!options_.report.empty() && loader_.batch_count() &&
                state_.objective.judged() != nullptr) {
@@ -329,8 +339,10 @@ class Fit {
   RunSaver saver_;
   RunData data_;
   const data::Loader& loader_ = data_.training;
+  const data::Loader* source_ = &loader_;  // Of this epoch's batches.
   UsingLabels labels_;
   GradientWatch watch_;
+  FrozenFeatures features_;
   std::optional<Report> report_;
   FitPlace* place_ = nullptr;  // The state's.
   bool has_stepped_ = false;

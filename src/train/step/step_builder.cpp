@@ -114,6 +114,8 @@ void StepBuilder::build(ir::Graph& graph, const ir::Values& inputs, const Watch&
        [this](const onnx::NodeProto& node) { return is_frozen(node); }, state_.model.conv,
        state_.scaler.proxies(), watches_gradients ? nullptr : watch,
        state_.is_fitting ? state_.max_momentum : 1, !state_.has_old_defaults});
+  for (size_t i = 0; inputs_.features_slot && i < inputs_.features.size(); ++i)
+    lowering.replace(inputs_.features[i], inputs[*inputs_.features_slot + i]);
   inputs_.feed.lower(lowering, inputs, inputs_.outputs_read());
 
   size_t slot = inputs_.key_slot + 2;
@@ -136,7 +138,8 @@ void StepBuilder::build(ir::Graph& graph, const ir::Values& inputs, const Watch&
     slot += state_.objective.keys().size();
   }
   // A batch norm's statistics count the padding.
-  if (inputs_.lists_slot && !watch && lowering.statistic_updates().empty()) pack_tokens(inputs, scores);
+  if (inputs_.lists_slot && !watch && lowering.statistic_updates().empty())
+    pack_tokens(inputs, scores);
   ir::Values losses{ir::scalar(graph, DType::Float64, 0)}, weights;
   std::vector<GradientPart> parts;
   for (size_t i = 0; i < scores.size(); ++i) {
@@ -175,7 +178,9 @@ void StepBuilder::pack_tokens(const ir::Values& inputs, std::vector<Score>& scor
   const size_t first = inputs_.lists_slot.value_or(0);
   std::vector<ir::Value*> roots;
   for (Score& score : scores) roots.push_back(&score.loss);
-  ir::pack_tokens({inputs[inputs_.feed.slot_of("input_ids").value_or(0)], list_at(first), list_at(first + 3)}, roots);
+  ir::pack_tokens(
+      {inputs[inputs_.feed.slot_of("input_ids").value_or(0)], list_at(first), list_at(first + 3)},
+      roots);
   ir::Values losses;
   for (const Score& score : scores) losses.push_back(score.loss);
   ir::after_pass(inputs[0].graph(), "pack-tokens", losses);

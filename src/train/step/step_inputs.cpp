@@ -119,9 +119,14 @@ void StepInputs::fill(const Tensors& given) {
   for (size_t i = 0; has_loss && i < state_.objective.keys().size(); ++i)
     feed.add(state_.objective.keys()[i], labels_in(batch, state_.objective.keys()[i]));
   for (const auto& [name, gradient] : *output_gradients) feed.add(name, gradient);
-  lists_slot.reset();
-  if (state_.is_fitting && purpose == Purpose::Step && independence != Independence::Unknown)
+  features_slot = lists_slot = std::nullopt;
+  if (!features.empty() && batch.contains(features[0])) {
+    features_slot = feed.tensors().size();
+    for (const std::string& name : features) feed.add(name, batch.at(name));
+  } else if (state_.is_fitting && purpose == Purpose::Step &&
+             independence != Independence::Unknown) {
     list_tokens(batch);
+  }
 }
 
 void StepInputs::list_tokens(const Tensors& batch) {

@@ -37,6 +37,8 @@ class StepInputs {
   std::vector<int64_t> class_values;
   /// Within `fit` on texts. If anything is known, steps pack their tokens.
   Independence independence = Independence::Unknown;
+  /// Within `fit`: the tensors that a batch may bring in place of frozen layers.
+  std::vector<std::string> features;
 
   // Of the run in progress, or the last.
   Purpose purpose = Purpose::Step;
@@ -45,8 +47,8 @@ class StepInputs {
   /// After the model's inputs come the random key, in this slot, and then the schedule, the loss's
   /// labels and the output gradients.
   size_t key_slot = 0;
-  /// Where the token lists begin, which come last.
-  std::optional<size_t> lists_slot;
+  /// Where the features or else the token lists begin, which come last.
+  std::optional<size_t> features_slot, lists_slot;
   bool has_loss = false;
   bool predicts_next_token = false;
   bool has_made_labels = false;  // From the input ids.

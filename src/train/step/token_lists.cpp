@@ -9,11 +9,12 @@ namespace {
 
 using Indices = std::vector<int64_t>;
 
-/// A token whose row is -1 gets the last, which is then a spare one.
+/// The tokens whose row is -1 share the last. The spare rows stand for one of those, so that what a
+/// mask makes of padding, such as the zeros in a mean over tokens, stays as it is.
 void add_list(Feed& feed, Indices tokens, Indices rows, int64_t room) {
   Indices is_used(tokens.size(), 1);
   is_used.resize(room);
-  tokens.resize(room);
+  tokens.resize(room, (std::ranges::find(rows, -1) - rows.begin()) % std::ssize(rows));
   std::ranges::replace(rows, -1, room - 1);
   feed.add("tokens", Tensor::from({room}, tokens));
   feed.add("rows", Tensor::from({std::ssize(rows)}, rows));
@@ -24,7 +25,7 @@ void add_list(Feed& feed, Indices tokens, Indices rows, int64_t room) {
 
 void add_token_lists(Feed& feed, Independence independence, const Tensor& ids, const Tensor& mask,
                      const Tensor& labels, int64_t ignore_index) {
-  constexpr int64_t kPrefixStep = 8, kFewestToShrink = 256;
+  constexpr int64_t kPrefixStep = 8, kFewestToShrink = 192;
   const int64_t batch = ids.shape()[0], length = ids.shape()[1];
   const Indices all = ids.to_vector<int64_t>(),
                 seen = mask.defined() ? mask.to_vector<int64_t>() : Indices(all.size(), 1),
@@ -41,13 +42,17 @@ void add_token_lists(Feed& feed, Independence independence, const Tensor& ids, c
     for (int64_t at = start; at < end; ++at) {
       rows[at] = std::ssize(tokens);
       if (is_causal)
-        rows[at] = trie.try_emplace({at > start ? rows[at - 1] : -1, all[at]}, rows[at]).first->second;
+        rows[at] =
+            trie.try_emplace({at > start ? rows[at - 1] : -1, all[at]}, rows[at]).first->second;
       if (rows[at] == std::ssize(tokens)) tokens.push_back(at);
       shared += rows[at] == rows[at - start] ? 1 : 0;
     }
     common = std::min(common, shared);
   }
   int64_t room = batch * length - (batch - 1) * (common / kPrefixStep * kPrefixStep);
+  // A large batch's step takes far longer than compiling it, and its spare rows take memory.
+  const int64_t step = std::max(kFewestToShrink, room / 8);
+  room -= std::max<int64_t>(room - std::ssize(tokens) - 1, 0) / step * step;
   add_list(feed, tokens, rows, room);
   if (!labels.defined()) return;
   tokens.clear();

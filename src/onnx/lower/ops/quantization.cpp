@@ -214,13 +214,14 @@ Value matmul_nbits(Node& node) {
   Value zeros = full_like(scales, 1 << (bits - 1));
   if (const Value given = node.optional(3)) {
     zeros = is_float(given.dtype())
-               ? given
-               : slice(split_axis(flat(fields_of(given, bits)), 0, columns), 1, 0, blocks);
+                ? given
+                : slice(split_axis(flat(fields_of(given, bits)), 0, columns), 1, 0, blocks);
     zeros = reshape(cast(real(zeros), scales.dtype()), each_block);
   }
   Shape shape = x.shape();
   shape.pop_back();
-  const Value rows = reshape(pad_axis(x, -1, 0, blocks * block - depth), {element_count(shape), blocks * block});
+  const Value rows =
+      reshape(pad_axis(x, -1, 0, blocks * block - depth), {element_count(shape), blocks * block});
   shape.push_back(columns);
   const Value codes = reshape(node.input(1), {columns, blocks * block / fields});
   const Value y = reshape(quantized_matmul(rows, {codes, scales, zeros}, {bits, block}), shape);
