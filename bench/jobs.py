@@ -35,7 +35,10 @@ Run = Callable[[], tuple[float, ...]]
 
 def in_turns(rounds: int, *runs: Run) -> list[list[float]]:
     found = [[run() for run in runs] for _ in range(rounds)]
-    return np.median(found, axis=0).tolist()
+    return [
+        [statistics.median(each) for each in zip(*own, strict=True)]
+        for own in zip(*found, strict=True)
+    ]
 
 
 def seconds_of(work: Callable[[], object]) -> tuple[float]:
@@ -105,11 +108,10 @@ def compare_training(folder: Path, rounds: int) -> None:
 
 
 def compare_epochs(folder: Path, rounds: int) -> None:
-    model = og.load(folder / "resnet18.onnx")
     generator = np.random.default_rng(0)
     images = generator.random((512, 3, 224, 224), np.float32)
     labels = generator.integers(10, size=len(images))
-    np.savez(folder / "images.npz", **{model.inputs[0].name: images}, labels=labels)
+    np.savez(folder / "images.npz", x=images, labels=labels)
     run = partial(train, folder, folder / "resnet18.onnx", "images.npz")
     flags = "--trainable fc.* --batch-size 32 --epochs"
     one, twenty = in_turns(rounds, partial(run, f"{flags} 1"), partial(run, f"{flags} 20"))

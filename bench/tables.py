@@ -95,14 +95,12 @@ def main(epochs: list[int | None]) -> None:
     print(f"| table | metric | scikit-learn | {' | '.join(names)} | times as fast |")
     print("|---" * (4 + len(epochs)) + "|")
     for name, rows, label, is_quantity in real_tables():
-        splits = [
-            (*train_test_split(rows, random_state=i), label, is_quantity) for i in range(SPLITS)
-        ]
+        splits = [train_test_split(rows, random_state=i) for i in range(SPLITS)]
         start = time.perf_counter()
-        scores = [np.mean([peer_score(*split) for split in splits])]
+        scores = [np.mean([peer_score(a, b, label, is_quantity) for a, b in splits])]
         ends = [time.perf_counter()]
         for count in epochs:
-            scores.append(np.mean([own_score(*split, count) for split in splits]))
+            scores.append(np.mean([own_score(a, b, label, is_quantity, count) for a, b in splits]))
             ends.append(time.perf_counter())
         cells = " | ".join(f"{score:.3f}" for score in scores)
         ratio = (ends[0] - start) / (ends[1] - ends[0])

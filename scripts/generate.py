@@ -125,7 +125,7 @@ def member_stubs(owner: type) -> Iterator[str]:
 
 
 # These have the types that their bases give them.
-UNTYPED = {"__repr__", "__contains__", "__bool__"}
+UNTYPED = {"__repr__", "__contains__", "__bool__", "__getstate__", "__setstate__"}
 
 
 def stub() -> str:

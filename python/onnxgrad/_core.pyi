@@ -238,8 +238,6 @@ class Model:
     def to_bytes(self) -> bytes:
         """What `save` would write."""
 
-    def __getstate__(self) -> tuple: ...
-    def __setstate__(self, arg: tuple, /) -> None: ...
     @property
     def tokenizer(self) -> Tokenizer:
         """From the files beside the model."""
@@ -903,9 +901,6 @@ class Graph:
             model: Its inputs are the trained model's tensors of the same names, and else
                 the batch's arrays.
         """
-
-    def __getstate__(self) -> tuple: ...
-    def __setstate__(self, arg: tuple, /) -> None: ...
 
 @dataclass(frozen=True)
 class Dataset:

@@ -21,6 +21,7 @@ class TokenPacker {
         facts_(graph_.value_count()) {
     const size_t count = graph_.nodes().size();
     facts_[packing.ids.id()].stride = 1;
+    for (const Value labels : packing.labels) facts_[labels.id()].follows_labels = true;
     for (size_t index = 0; index < count; ++index) trace(graph_.nodes()[index]);
     for (const Value* root : roots) facts_[root->id()].wanted = Tokens::Padded;
     for (size_t index = count; index-- > 0;) plan(graph_.nodes()[index]);
@@ -37,7 +38,7 @@ class TokenPacker {
  private:
   struct Facts {
     int64_t stride = 0;  // From one position to the next, in row-major order. 0 if it has none.
-    bool can_pack = false;
+    bool can_pack = false, follows_labels = false;
     Tokens wanted = Tokens::None;  // By its readers, and then what it is computed on.
     Value made;
   };
@@ -124,12 +125,18 @@ class TokenPacker {
     if (y.size() == 0) return;
     const int64_t stride = facts_[y.id()].stride = stride_of(node);
     const int axes = token_axes(y.shape());
+    const auto any_operand = [&](bool Facts::*fact) {
+      return std::ranges::any_of(node.inputs, [&](ValueId id) { return facts_[id].*fact; });
+    };
+    const bool follows_labels = any_operand(&Facts::follows_labels);
     const bool can_pack =
         axes > 0 && stride * batch_ * positions_ == y.size() && treats_tokens_apart(node, axes) &&
-        (is_product(node) || std::ranges::any_of(node.inputs, [&](ValueId id) {
-           return facts_[id].can_pack && graph_.producer(id).op != Op::CrossEntropy;
-         }));
-    for (size_t i = 0; i < node.types.size(); ++i) facts_[y.id() + i].can_pack = can_pack;
+        (is_product(node) || any_operand(&Facts::can_pack)) &&
+        (node.op == Op::CrossEntropy ? bool(packing_.labelled.tokens) : !follows_labels);
+    for (Facts& result : std::span(facts_).subspan(y.id(), node.types.size())) {
+      result.can_pack = can_pack;
+      result.follows_labels = follows_labels;
+    }
   }
 
   void plan(const Node& node) {
@@ -137,9 +144,9 @@ class TokenPacker {
     if (results.empty()) return;
     Tokens own = std::ranges::max(results, {}, &Facts::wanted).wanted;
     if (own == Tokens::None) return;
-    own = !results[0].can_pack                                      ? Tokens::Padded
-          : node.op == Op::CrossEntropy && packing_.labelled.tokens ? Tokens::Labelled
-                                                                    : std::min(own, Tokens::Needed);
+    own = !results[0].can_pack          ? Tokens::Padded
+          : node.op == Op::CrossEntropy ? Tokens::Labelled
+                                        : std::min(own, Tokens::Needed);
     for (Facts& result : results) result.wanted = own;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       Tokens& wanted = facts_[node.inputs[i]].wanted;

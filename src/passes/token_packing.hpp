@@ -20,6 +20,7 @@ struct TokenList {
 
 struct TokenPacking {
   Value ids;         // [batch, positions], from which the axis of positions is traced.
+  Values labels;     // Tokens that share a row may differ in these.
   TokenList needed;  // Without padding, and with one row for tokens that must give equal values.
   TokenList labelled{};  // Those whose cross-entropy counts. It may be absent.
 };

@@ -40,20 +40,25 @@ def test_chats_share_their_start(options, monkeypatch):
     assert "CrossEntropy" in dump
 
 
-def test_labels_within_a_shared_start(monkeypatch):
+@pytest.mark.parametrize(
+    "loss",
+    [og.CrossEntropy(), og.CrossEntropy(label_smoothing=0.1), [(0.5, og.CrossEntropy())] * 2],
+)
+def test_labels_within_a_shared_start(loss, monkeypatch):
     rows = [{"text": "abcabcabcabc" + each} for each in words(12, 0)]
-    assert packed_and_padded(language_model(), rows, monkeypatch)
+    assert packed_and_padded(language_model(), rows, monkeypatch, loss=loss)
 
 
-@pytest.mark.parametrize("sees_padding", [False, True])
-def test_an_encoder_is_packed_unless_it_sees_its_padding(sees_padding, monkeypatch):
+@pytest.mark.parametrize("head_scale", [None, 0, 1])
+def test_an_encoder_is_packed_unless_it_sees_its_padding(head_scale, monkeypatch):
+    sees_padding = head_scale is not None
     path = Path(encoder(), "model.onnx")
     if sees_padding:
         proto = onnx.load(path)
         proto.graph.node.append(node("ReduceMax", "last_hidden_state,axes", "pooled", keepdims=0))
         proto.graph.node.append(node("MatMul", "pooled,head", "logits"))
         width = proto.graph.output[0].type.tensor_type.shape.dim[2].dim_value
-        for name, value in ("axes", np.int64([1])), ("head", normal(width, 2)):
+        for name, value in ("axes", np.int64([1])), ("head", head_scale * normal(width, 2)):
             proto.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
         proto.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("logits", 1, ["n", 2]))
         onnx.save(proto, path)
@@ -134,3 +139,24 @@ def test_frozen_layers_run_once_if_they_would_give_the_same(case, monkeypatch):
     programs = [file.read_text() for file in Path("dump3").glob("*kernels.txt")]
     convolves = ["(Conv)" in text for text in programs if "# backward" in text]
     assert set(convolves) == {case in ("crops", "dropout")}
+
+
+@pytest.mark.parametrize("case", ["labels are the input", "time comes first"])
+def test_features_that_cannot_be_kept_by_row(case):
+    order = [1, 0, 2] if case == "time comes first" else [0, 1, 2]
+    nodes = [
+        node("Transpose", "x", "steps", perm=order),
+        node("MatMul", "steps,frozen", "features"),
+        node("MatMul", "features,head", "each"),
+        node("Transpose", "each", perm=order),
+    ]
+    source = model(nodes, {"frozen": normal(3, 5), "head": normal(5, 3)}, inputs={"x": ["n", 8, 3]})
+    data = {"x": normal(32, 8, 3), "labels": normal(32, 8, 3, seed=1)}
+    loss = og.MSE(labels="x" if case == "labels are the input" else "labels")
+    found = []
+    for runs, epochs in (3, 1), (1, 3):
+        trainer = og.Trainer(og.load(source), loss=loss, optimizer=og.SGD(0.01), trainable=["head"])
+        for _ in range(runs):
+            trainer.fit(data, epochs=epochs, batch_size=8, progress=False)
+        found.append(trainer.model.parameters["head"])
+    assert_close(*found)

@@ -180,28 +180,32 @@ class Preparation {
     });
   }
 
-  /// A language model has been found to be causal. An encoder is tried on texts whose second half
-  /// is masked, since one that pools without the mask, or convolves, does see its padding.
+  /// A language model has been found to be causal. An encoder that convolves, or pools without the
+  /// mask, does see its padding. So it is tried on texts whose second half is masked: the loss must
+  /// change with the first half, and not with that one.
   Independence independence(const data::Loader& training) const {
     if (training.samples().kind != data::Samples::OfText) return Independence::Unknown;
     if (training.samples().task == kLanguageModel.name) return Independence::OfLaterTokens;
-    Tensors batch = training.sample(2);
-    if (!batch.contains("attention_mask") || batch.contains("decoder_input_ids") ||
-        batch.at("input_ids").shape()[1] < 2)
+    const Tensors batch = training.sample(2);
+    if (!batch.contains("attention_mask") || batch.contains("decoder_input_ids"))
       return Independence::Unknown;
-    const auto loss_with = [&](int64_t id) {
+    const auto loss_with = [&](bool changes_masked, int64_t id) {
       const Tensor& ids = batch.at("input_ids");
       for (int64_t at = 0, length = ids.shape()[1]; at < ids.size(); ++at) {
-        if (2 * (at % length) < length) continue;
-        batch.at("attention_mask").data<int64_t>()[at] = 0;
-        ids.data<int64_t>()[at] = id;
+        const bool is_masked = 2 * (at % length) >= length;
+        if (is_masked) batch.at("attention_mask").data<int64_t>()[at] = 0;
+        if (is_masked == changes_masked) ids.data<int64_t>()[at] = id;
       }
-      return state_.model.use([&] {
-        state_.run(Purpose::Evaluate, batch, {});
-        return state_.runner.results[0].item();
-      });
+      return state_.run(Purpose::Evaluate, batch, {})[result::kLoss].item();
     };
-    return loss_with(1) == loss_with(2) ? Independence::OfPadding : Independence::Unknown;
+    return state_.model.use([&] {
+      if (std::ranges::count(state_.model.proto.graph.nodes, "Conv", &onnx::NodeProto::op_type) !=
+          0)
+        return Independence::Unknown;
+      const double loss = loss_with(true, 1);
+      return loss_with(true, 2) == loss && loss_with(false, 2) != loss ? Independence::OfPadding
+                                                                       : Independence::Unknown;
+    });
   }
 
   void consider_lora() {

@@ -26,7 +26,7 @@ bool changes_by_itself(const onnx::NodeProto& node, const onnx::Weights& weights
 }
 
 /// The tensors through which the elements of the inputs reach all that changes in training. It is
-/// empty if one of them is no more than a rearranged input.
+/// empty if that, or the loss, needs the inputs themselves.
 std::vector<std::string> find_features(const Trainer::State& state) {
   enum Source : uint8_t { Constant, Input, Layer, Changing };
   const onnx::GraphProto& graph = state.model.proto.graph;
@@ -37,7 +37,9 @@ std::vector<std::string> find_features(const Trainer::State& state) {
       sources[weight.name] = Changing;
   }
   std::vector<std::string> features;
-  bool reads_inputs = false;
+  bool reads_inputs =
+      state.inputs.may_shift_labels() ||
+      std::ranges::any_of(state.objective.keys(), [&](auto& key) { return sources.contains(key); });
   const auto take = [&](std::string_view name) {
     reads_inputs = reads_inputs || sources[name] == Input;
     if (sources[name] == Layer && !contains(features, name)) features.emplace_back(name);
@@ -122,6 +124,14 @@ std::optional<data::Loader> FrozenFeatures::computed(
       arrays[key] = batch.contains(key) ? batch.at(key) : Tensor();
     return arrays;
   };
+  try {
+    // An axis of time may happen to be as long as a batch.
+    for (const auto& [name, array] : compute(loader.sample(1))) {
+      if (array.rank() == 0 || array.shape()[0] != 1) return std::nullopt;
+    }
+  } catch (const Error&) {
+    return std::nullopt;  // The model takes only its own batch size.
+  }
   Tensors kept, first_batch;
   std::vector<int64_t> places(samples.count);
   int64_t done = 0;

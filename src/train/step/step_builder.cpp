@@ -176,11 +176,14 @@ void StepBuilder::pack_tokens(const ir::Values& inputs, std::vector<Score>& scor
                                 : ir::TokenList();
   };
   const size_t first = inputs_.lists_slot.value_or(0);
+  const auto labels = inputs.begin() + static_cast<ptrdiff_t>(inputs_.key_slot + 2);
   std::vector<ir::Value*> roots;
   for (Score& score : scores) roots.push_back(&score.loss);
-  ir::pack_tokens(
-      {inputs[inputs_.feed.slot_of("input_ids").value_or(0)], list_at(first), list_at(first + 3)},
-      roots);
+  ir::pack_tokens({inputs[inputs_.feed.slot_of("input_ids").value_or(0)],
+                   {labels, labels + std::ssize(state_.objective.keys())},
+                   list_at(first),
+                   list_at(first + 3)},
+                  roots);
   ir::Values losses;
   for (const Score& score : scores) losses.push_back(score.loss);
   ir::after_pass(inputs[0].graph(), "pack-tokens", losses);

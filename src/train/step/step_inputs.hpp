@@ -26,6 +26,8 @@ class StepInputs {
   /// Three float64 values for the next update: the learning rate, its fraction of the peak, and the
   /// optimizer's step number.
   const Tensor& schedule();
+  /// Whether labels may be made from the input ids, or compared with them.
+  bool may_shift_labels() const { return token_input_ != nullptr; }
   /// The model's tensors that the loss reads, or that gradients arrive at.
   std::vector<std::string> outputs_read() const;
 
