@@ -161,9 +161,9 @@ void read_coco_file(const fs::path& file, Annotations& found) {
       edges[axis] = static_cast<float>(std::max(start / side, 0.0));
       edges[axis + 2] = static_cast<float>(std::min((start + length) / side, 1.0));
     }
-    found.boxes[image].push_back({static_cast<float>(position(categories, "category_id")), edges[0],
-                                  edges[1], edges[2], edges[3],
-                                  crowd == 1 || crowd == true ? 1.0F : 0.0F});
+    found.boxes[image].push_back(
+        {static_cast<float>(position(categories, "category_id")), edges[0], edges[1], edges[2],
+         edges[3], (crowd.is_boolean() ? crowd.get<bool>() : crowd == 1) ? 1.0F : 0.0F});
   });
   if (longest.value_or(2) <= 1)
     fail("no box is larger than a pixel: \"bbox\" is in pixels, and no fraction of the image");

@@ -53,7 +53,10 @@ MaskValue parse_value(const std::string& text) {
 
 struct MaskPixel {
   MaskValue level, colour;
-  auto operator<=>(const MaskPixel&) const = default;
+  bool operator==(const MaskPixel&) const = default;
+  bool operator<(const MaskPixel& other) const {
+    return std::pair(level, colour) < std::pair(other.level, other.colour);
+  }
 
   bool is_grey() const { return (colour & 0xFF) * 0x010101 == colour - kColour; }
   MaskValue value(MaskForm form) const {

@@ -51,7 +51,7 @@ class CsvFile {
  private:
   size_t usual_width() const;
   /// The cells of the first rows after `rows`, by column.
-  std::vector<std::vector<std::string>> columns_below(const CsvRows& rows) const;
+  std::vector<std::vector<std::string>> columns_below(const CsvRows& above) const;
   bool is_like_rows_below(const CsvRows& rows) const;
   void take_header(const CsvRows& rows);
   void skip_units();

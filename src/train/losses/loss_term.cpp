@@ -187,7 +187,7 @@ Score LossTerm::build(const Values& read, const Values& given, int64_t samples, 
                                : loss.name == "binary_cross_entropy" && labels.size() == samples;
   if (are_classes && !evidence.class_values.empty())
     labels = class_positions(labels, evidence.class_values, ignore_index());
-  const Score score = within(place, [&] {
+  Score score = within(place, [&] {
     return loss_kind(loss.name).score(
         {loss.options, output_, output, labels, {read.begin() + 1, read.end()}, samples});
   });
