@@ -1,7 +1,6 @@
-import pytest
-from support import build_folder, shell
+"""Each fixture imports what it needs, since the suites run in environments that differ."""
 
-import onnxgrad as og
+import pytest
 
 
 @pytest.fixture
@@ -12,6 +11,8 @@ def in_tmp(tmp_path, monkeypatch):
 @pytest.fixture
 def two_threads():
     """An arena holds each thread's scratch, so its size would depend on the machine."""
+    import onnxgrad as og
+
     og.set_threads(2)
     yield
     og.set_threads(0)
@@ -20,6 +21,8 @@ def two_threads():
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
     """The prefix of a copy that pkg-config and the loader find."""
+    from support import build_folder, shell
+
     prefix = tmp_path / "prefix"
     shell(f"cmake --install {build_folder()} --prefix {prefix}")
     libraries = next(prefix.rglob("libonnxgrad.so")).parent
