@@ -8,6 +8,10 @@ namespace onnxgrad::cpu {
 
 std::shared_ptr<void> CpuDevice::allocate(size_t bytes) const { return onnxgrad::allocate(bytes); }
 
+std::shared_ptr<void> CpuDevice::allocate_over(std::shared_ptr<void> old, size_t bytes) const {
+  return onnxgrad::allocate_over(std::move(old), bytes);
+}
+
 int CpuDevice::workers() const { return get_threads(); }
 
 ir::Target CpuDevice::target() const {

@@ -13,6 +13,7 @@ class CpuDevice : public Device {
       : simd_(simd), forced_(forced) {}
 
   std::shared_ptr<void> allocate(size_t bytes) const override;
+  std::shared_ptr<void> allocate_over(std::shared_ptr<void> old, size_t bytes) const override;
   int workers() const override;
   ir::Target target() const override;
   std::unique_ptr<Kernel> prepare(const ir::Launch& launch, int workers) const override;

@@ -82,6 +82,8 @@ class Graph {
 
   /// An optional bool that predicates every later `assign`.
   Value commit_if;
+  /// Set by token packing. See Launch::has_spare_rows.
+  bool has_spare_rows = false;
   /// Which passes to skip, and where to dump the others. It may be null.
   std::shared_ptr<PassTrace> trace;
 

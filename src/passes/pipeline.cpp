@@ -148,6 +148,7 @@ void after_pass(const Schedule& schedule, std::string_view pass, PassTrace* trac
 
 Schedule schedule_graph(std::unique_ptr<Graph> graph, const Target& target, bool fuses) {
   const std::shared_ptr<PassTrace> trace = graph->trace;
+  const bool has_spare_rows = graph->has_spare_rows;
   Schedule schedule;
   if (verifies(trace.get())) verify(*graph);
   for (const Pass& pass : kPasses) {
@@ -169,6 +170,7 @@ Schedule schedule_graph(std::unique_ptr<Graph> graph, const Target& target, bool
       after_pass(schedule, pass.name, trace.get());
     }
   }
+  for (Launch& launch : schedule.launches) launch.has_spare_rows = has_spare_rows;
   // Return a copy, allocated after the graphs are freed. The original is scattered among their
   // allocations, and a few dozen cached programs like that would fragment the heap enough to halve
   // the speed of compiling.

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "graph/builders.hpp"
+#include "passes/rebuilder.hpp"
 #include "passes/simplify.hpp"
 
 namespace onnxgrad::ir {
@@ -103,23 +103,19 @@ class SlicePusher {
   explicit SlicePusher(const std::vector<Value*>& roots)
       : graph_(roots[0]->graph()),
         demands_(graph_.value_count()),
-        made_(graph_.value_count()),
+        rebuilder_(graph_),
         plans_(graph_.nodes().size()) {
     for (const Value* root : roots) demand(root->id(), {});
     const std::vector<bool> pinned = find_live(graph_);
     for (size_t index = plans_.size(); index-- > 0;) plan(index, pinned[index]);
-    const auto origin = graph_.origin;
-    const Phase phase = graph_.phase;
     for (size_t index = 0; index < plans_.size(); ++index) {
       if (!plans_[index].empty() && !pinned[index]) rebuild(graph_.nodes()[index], plans_[index]);
     }
-    graph_.origin = origin;
-    graph_.phase = phase;
   }
 
   /// The rebuilt value for `id`. It is sliced here if `cut` was not pushed into its producer.
   Value fetch(ValueId id, const std::optional<Cut>& cut = {}) const {
-    const Value made = made_[id] ? made_[id] : Value(graph_, id);
+    const Value made = rebuilder_.latest(id);
     return !cut || demands_[id].cut ? made : part_of(made, *cut);
   }
 
@@ -154,30 +150,22 @@ class SlicePusher {
 
   void rebuild(const Node& node, const Cuts& cuts) {
     const std::optional<Cut>& cut = demands_[node.first_result].cut;
-    if (!cut && std::ranges::none_of(node.inputs, [&](ValueId id) { return bool(made_[id]); }))
-      return;
-    graph_.origin = node.origin;
-    graph_.phase = node.phase;
+    if (!cut && !rebuilder_.has_new_operand(node)) return;
+    rebuilder_.work_for(node);
     Values operands;
     for (size_t i = 0; i < cuts.size(); ++i) operands.push_back(fetch(node.inputs[i], cuts[i]));
     std::vector<Type> types = node.types;
     for (Type& type : types) {
       if (cut) type.shape = cut->of(type.shape);
     }
-    Value& first = made_[node.first_result];
-    if (node.op == Op::Reshape || (node.op == Op::Slice && cuts[0])) {
-      first = reshape(operands[0], types[0].shape);
-    } else if (node.op == Op::Broadcast) {
-      first = broadcast_to(operands[0], types[0].shape);
-    } else {
-      first = graph_.add(node.op, operands, types, node.attributes);
-    }
-    for (int i = 1; i < std::ssize(types); ++i) made_[node.first_result + i] = first.sibling(i);
+    // A slice that has moved on leaves nothing to do here.
+    rebuilder_.rebuild(node, node.op == Op::Slice && cuts[0] ? Op::Reshape : node.op, operands,
+                       types);
   }
 
   Graph& graph_;
   std::vector<Demand> demands_;
-  Values made_;              // Each value's replacement, or absent.
+  Rebuilder rebuilder_;
   std::vector<Cuts> plans_;  // The operands' cuts, for each live node.
 };
 

@@ -2,8 +2,7 @@
 // walk finds which list of tokens each needs, and a second forward walk rebuilds them.
 #include "passes/token_packing.hpp"
 
-#include "graph/builders.hpp"
-#include "passes/simplify.hpp"
+#include "passes/rebuilder.hpp"
 
 namespace onnxgrad::ir {
 namespace {
@@ -18,21 +17,19 @@ class TokenPacker {
         packing_(packing),
         batch_(packing.ids.size(0)),
         positions_(packing.ids.size(1)),
-        facts_(graph_.value_count()) {
+        facts_(graph_.value_count()),
+        rebuilder_(graph_) {
     const size_t count = graph_.nodes().size();
     facts_[packing.ids.id()].stride = 1;
     for (const Value labels : packing.labels) facts_[labels.id()].follows_labels = true;
     for (size_t index = 0; index < count; ++index) trace(graph_.nodes()[index]);
     for (const Value* root : roots) facts_[root->id()].wanted = Tokens::Padded;
     for (size_t index = count; index-- > 0;) plan(graph_.nodes()[index]);
-    const auto origin = graph_.origin;
-    const Phase phase = graph_.phase;
     for (size_t index = 0; index < count; ++index) rebuild(graph_.nodes()[index]);
     for (Value* root : roots) {
       if (root->id() < std::ssize(facts_)) *root = fetch(*root, Tokens::Padded);
     }
-    graph_.origin = origin;
-    graph_.phase = phase;
+    graph_.has_spare_rows = true;
   }
 
  private:
@@ -40,7 +37,6 @@ class TokenPacker {
     int64_t stride = 0;  // From one position to the next, in row-major order. 0 if it has none.
     bool can_pack = false, follows_labels = false;
     Tokens wanted = Tokens::None;  // By its readers, and then what it is computed on.
-    Value made;
   };
 
   /// How many leading axes are the batch and the positions. It is 0 if there are no such.
@@ -154,7 +150,7 @@ class TokenPacker {
     }
   }
 
-  /// Weights do not.
+  /// Whether that operand has a row for each token, which a matmul's weights do not.
   static bool has_tokens(const Node& node, size_t operand) {
     return operand == 0 || !is_product(node);
   }
@@ -173,9 +169,8 @@ class TokenPacker {
   /// The rebuilt `x`, for those tokens. `axes` are its reader's token axes, over which it may be
   /// broadcast.
   Value fetch(Value x, Tokens tokens, int axes = 0) const {
-    const Facts& facts = facts_[x.id()];
-    const Value made = facts.made ? facts.made : x;
-    const Tokens have = facts.wanted;
+    const Value made = rebuilder_.latest(x.id());
+    const Tokens have = facts_[x.id()].wanted;
     if (tokens == have) return made;
     if (tokens == Tokens::Padded) return reshape(gather(made, list_of(have).rows, 0), x.shape());
     const Value chosen = list_of(tokens).tokens;
@@ -193,12 +188,9 @@ class TokenPacker {
     if (node.types.empty()) return;
     const Value y(graph_, node.first_result);
     const Tokens tokens = facts_[y.id()].wanted;
-    if (tokens == Tokens::None ||
-        (tokens == Tokens::Padded &&
-         std::ranges::none_of(node.inputs, [&](ValueId id) { return bool(facts_[id].made); })))
+    if (tokens == Tokens::None || (tokens == Tokens::Padded && !rebuilder_.has_new_operand(node)))
       return;
-    graph_.origin = node.origin;
-    graph_.phase = node.phase;
+    rebuilder_.work_for(node);
     const int axes = token_axes(y.shape());
     Values operands;
     for (int i = 0; i < std::ssize(node.inputs); ++i)
@@ -211,17 +203,14 @@ class TokenPacker {
       if (is_product(node))
         operands[0] = operands[0] * cast(unsqueeze(list.is_used, 1), operands[0].dtype());
     }
-    const Value first = node.op == Op::Reshape
-                            ? reshape(operands[0], types[0].shape)
-                            : graph_.add(node.op, operands, types, node.attributes);
-    facts_[y.id()].made = first;
-    for (int i = 1; i < std::ssize(types); ++i) facts_[y.id() + i].made = first.sibling(i);
+    rebuilder_.rebuild(node, node.op, operands, types);
   }
 
   Graph& graph_;
   const TokenPacking& packing_;
   int64_t batch_, positions_;
   std::vector<Facts> facts_;  // For each value that the graph had at first.
+  Rebuilder rebuilder_;
 };
 
 }  // namespace

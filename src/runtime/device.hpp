@@ -71,6 +71,11 @@ class Device {
   /// Where to fold constants.
   virtual const Device& host() const { return *this; }
   virtual std::shared_ptr<void> allocate(size_t bytes) const = 0;
+  /// The same in place of a smaller block, whose contents are lost.
+  virtual std::shared_ptr<void> allocate_over(std::shared_ptr<void> old, size_t bytes) const {
+    old.reset();
+    return allocate(bytes);
+  }
   /// How many workers a kernel prepared now may use.
   virtual int workers() const = 0;
   /// Extra bytes that an arena may use to delay reuse, so that launches need not wait for one

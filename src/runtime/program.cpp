@@ -26,8 +26,7 @@ constexpr size_t kMostKeptScratch = 2 << 20;
 std::byte* Arena::reserve(size_t bytes) {
   if (bytes > bytes_ || !memory_) {
     bytes_ = 0;
-    if (&device_ != &device_.host()) memory_.reset();
-    memory_ = memory_ ? allocate_over(std::move(memory_), bytes) : device_.allocate(bytes);
+    memory_ = device_.allocate_over(std::move(memory_), bytes);
     bytes_ = bytes;
   }
   return static_cast<std::byte*>(memory_.get());

@@ -208,10 +208,11 @@ def test_the_c_interface_generates_and_predicts():
     assert [json.loads(line) for line in lines] == og.load("lm").predict("rows.jsonl")
 
 
-def test_batches_have_few_shapes_and_little_padding(monkeypatch, tmp_path):
+@pytest.mark.parametrize("alphabet", ["a", "abcde"])
+def test_batches_have_few_shapes_and_little_padding(alphabet, monkeypatch, tmp_path):
     lengths = np.random.default_rng(0).integers(2, 120, 400)
     trainer = og.Trainer(og.load(language_model()))
-    letters = np.random.default_rng(1).choice(list("abcde"), (400, 120))
+    letters = np.random.default_rng(1).choice(list(alphabet), (400, 120))
     data = write_rows([{"text": "".join(row[:n])} for row, n in zip(letters, lengths, strict=True)])
     call_line = f"train lm --data {data} --batch-size 8 --epochs 2 -o out"
     monkeypatch.setenv("ONNXGRAD_DUMP", "dump")

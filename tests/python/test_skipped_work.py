@@ -66,17 +66,12 @@ def test_an_encoder_is_packed_unless_it_sees_its_padding(head_scale, monkeypatch
     assert bool(packed_and_padded(path.parent, rows, monkeypatch)) != sees_padding
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [(700, 40, 70), (50, 3200, 20), (200, 900, 600)])
-@pytest.mark.parametrize("share", [0, 0.3, 0.9])
-def test_a_matmul_whose_operands_end_in_zeros(m, k, n, share):
-    a, b, bias = normal(m, k), normal(k, n), normal(n)
-    nodes = [node("MatMul", "a,b", "product"), node("Add", "product,bias")]
-    loaded = og.load(model(nodes, {"bias": bias}, inputs={"a": [m, k], "b": [k, n]}))
-    for each in a, b:
-        loaded.run({"a": normal(m, k), "b": normal(k, n)})  # It fills the arena.
-        each[int(share * len(each)) :] = 0
-        found = loaded.run({"a": a, "b": b})["y"]
-        np.testing.assert_allclose(found, np.float64(a) @ b + bias, atol=1e-3)
+def test_rows_of_zeros_are_multiplied_unless_they_are_spare():
+    a, b = normal(64, 48), normal(48, 70)
+    a[40:], b[3, 5], b[40:], a[7, 45] = 0, np.nan, 0, np.inf
+    loaded = og.load(model([node("MatMul", "a,b")], {}, inputs={"a": [64, 48], "b": [48, 70]}))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(loaded.run({"a": a, "b": b})["y"], a @ b, atol=1e-4)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 70])

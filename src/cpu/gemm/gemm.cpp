@@ -41,8 +41,8 @@ std::vector<PlannedGemm> planned(const KernelSpec& spec, Gemms all) {
   return products;
 }
 
-/// How many rows are left without those at the end that are all zeros. The search mostly ends at
-/// its first element.
+/// How many rows are left without those at the end that are all zeros. It reads those, and one
+/// more.
 int64_t rows_before_zeros(const Matrix& matrix) {
   constexpr int64_t kFewestRows = 32;
   int64_t rows = matrix.block.rows;
@@ -110,7 +110,7 @@ class Gemm : public Kernel {
     const GemmOperands& operands = *product.operands;
     const GemmPlan& plan = product.plan;
     int64_t m = operands.m, k = operands.k;
-    if (operands.is_plain && !prologue_) {
+    if (operands.has_spare_rows && !prologue_) {
       m = rows_before_zeros(operands.a_panel(frame, 0, {0, m}, {0, k}, nullptr).matrix);
       k = std::min(
           k, round_up(rows_before_zeros(operands.b_rows(frame, 0, 0)), operands.microkernel.kr()));
@@ -128,15 +128,12 @@ class Gemm : public Kernel {
     if (all_rows.count == 0) return;
     const GemmOperands& operands = *product.operands;
     const GemmPlan& plan = product.plan;
-    const int64_t task_rows =
-        all_rows.count == operands.m
-            ? plan.rows
-            : even_length(
-                  all_rows.count,
-                  std::min(plan.rows, ceil_div(all_rows.count,
-                                               std::min<int64_t>(ceil_div(operands.m, plan.rows),
-                                                                 plan.workers))),
-                  plan.part_rows);
+    // Fewer rows than were planned for are still divided among as many workers.
+    const int64_t sharers = std::min<int64_t>(ceil_div(operands.m, plan.rows), plan.workers);
+    const int64_t most_rows = std::min(plan.rows, ceil_div(all_rows.count, sharers));
+    const int64_t task_rows = all_rows.count == operands.m
+                                  ? plan.rows
+                                  : even_length(all_rows.count, most_rows, plan.part_rows);
     const int64_t row_tasks = ceil_div(all_rows.count, task_rows);
     const int64_t bands = std::min(plan.bands, row_tasks);
     const int64_t column_tasks = ceil_div(operands.n, plan.columns);

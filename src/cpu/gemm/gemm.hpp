@@ -53,9 +53,8 @@ class GemmOperands {
 
   Microkernel microkernel;
   int64_t batches = 1, m = 0, n = 0, k = 0;
-  /// Whether `a_panel` and `b_rows` are whole matrices in memory, so that rows of zeros at their
-  /// ends can be found, and skipped.
-  bool is_plain = false;
+  /// As in ir::Launch. Then `a_panel` and `b_rows` must be whole matrices in memory.
+  bool has_spare_rows = false;
   int64_t row_grain = 1;  // Blocks of A are read fastest if they start at multiples of this.
 };
 

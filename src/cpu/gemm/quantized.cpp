@@ -1,40 +1,24 @@
 // QuantizedMatMul, for 4-bit weights W[N, K]. The blocked GEMM unpacks them as it packs B, and a
 // few rows of A take dot products with the codes themselves. So W is never held as floats.
+#include "cpu/gemm/matmul.hpp"
 #include "cpu/gemm/split_k.hpp"
 
 namespace onnxgrad::cpu {
 namespace {
 
-class QuantizedOperands : public GemmOperands {
+class QuantizedOperands : public MatmulOperands {
  public:
   explicit QuantizedOperands(const KernelSpec& spec)
-      : GemmOperands(spec.simd),
+      : MatmulOperands(spec),
         inputs_(spec.launch.inputs),
         form_(std::get<ir::Quantization>(spec.launch.attributes)) {
-    m = inputs_[0].shape[0];
-    k = inputs_[0].shape[1];
-    n = spec.launch.product.shape[1];
-    is_plain = true;
     microkernel = Microkernel::best(spec.simd, {m, n, k}, inputs_[0].dtype == DType::BFloat16);
-  }
-
-  Panel a_panel(const Frame& frame, int64_t /*batch*/, Range row_range, Range depth_range,
-                float* /*scratch*/) const override {
-    return {
-        Matrix{inputs_[0].dtype, frame.at(inputs_[0]), {m, k, k, 1}}.part(row_range, depth_range)};
-  }
-
-  void prefetch_a(const Frame& frame, int64_t batch, Range row_range, Range depth_range,
-                  Prefetcher& prefetcher) const override {
-    a_panel(frame, batch, row_range, depth_range, nullptr).matrix.prefetch(prefetcher);
   }
 
   /// Without strides, it is neither read in place nor prefetched.
   Matrix b_rows(const Frame& /*frame*/, int64_t /*batch*/, int64_t first) const override {
     return {DType::UInt8, this, {k - first, n, 0, 0}};
   }
-
-  Rows result(int64_t /*batch*/, int64_t first) const override { return {first * n, n, m - first}; }
 
   /// The blocks that cover `along` K, of those rows of W.
   Nibbles nibbles(const Frame& frame, Range rows, Range along) const {

@@ -122,6 +122,8 @@ struct Launch {
   Expression prologue;
   Phase phase = Phase::Forward;
   bool commits = false;  // It writes state. This is set only for preparing its kernel.
+  /// Rows of zeros at the end of a matmul's operands are only room, and need not be multiplied.
+  bool has_spare_rows = false;
   std::shared_ptr<const std::string> origin;
 
   /// True for checks, guards and host calls, which may run a user's code that throws.
