@@ -23,8 +23,8 @@ Winograd::Winograd(const KernelSpec& spec)
       depth_(tiling_.folds() * channels_),
       converted_(worker_bytes, (planes_ + 1) * simd_.padded(std::max(channels_, filters_))) {}
 
-void Winograd::find_pixels(const Frame& frame, int worker, const View& image, const Tile& place,
-                           int side, Range channels, const float** pixels) const {
+bool Winograd::find_pixels(const Frame& frame, int worker, const View& image, const Tile& place,
+                           int side, Range channels, const void** pixels) const {
   const int64_t spacing = image.shape.back(), pitch = simd_.padded(channels.count);
   const int64_t height = image.shape.size() > 3 ? image.shape.end()[-3] : 1,
                 width = image.shape.end()[-2];
@@ -38,7 +38,8 @@ void Winograd::find_pixels(const Frame& frame, int worker, const View& image, co
   };
   const Range rows = place.slice >= 0 ? inside(place.down, down, height) : Range{0, 0};
   const Range columns = inside(place.across, across, width);
-  const bool in_place = image.dtype == DType::Float32 && pitch == channels.count;
+  const bool is_bf16 = image.dtype == DType::BFloat16;
+  const bool in_place = (image.dtype == DType::Float32 || is_bf16) && pitch == channels.count;
   float* const converted = converted_.in(frame.scratch_of(worker));
   if (pitch != channels.count) std::fill_n(converted, area * pitch, 0.0F);
   if (rows.count * columns.count < area) {
@@ -58,15 +59,16 @@ void Winograd::find_pixels(const Frame& frame, int worker, const View& image, co
     }
     for (int64_t i = 0; i < columns.count; ++i) {
       pixels[row * line + columns.first + i] =
-          in_place ? static_cast<const float*>(start) + i * across * spacing : copy + i * pitch;
+          in_place ? advance(start, i * across * spacing, is_bf16 ? 2 : 4) : copy + i * pitch;
     }
   }
+  return in_place && is_bf16;
 }
 
 void Winograd::transform_image(const Frame& frame, int worker, const Tile& tile, Range folds,
                                float* row, int64_t stride) const {
   const AxisGeometry &slices = tiling_.axis(0), &down = tiling_.axis(1), &across = tiling_.axis(2);
-  std::array<const float*, kMostPlanes> pixels;
+  std::array<const void*, kMostPlanes> pixels;
   const auto [sample, slice] = divide(tile.slice, slices.count);
   for (int64_t i = 0; i < folds.count; ++i) {
     const Fold fold = tiling_.fold(folds.first + i);
@@ -79,11 +81,12 @@ void Winograd::transform_image(const Frame& frame, int worker, const Tile& tile,
           axis.stride == 1 ? axis.taps - tap : ceil_div(axis.taps - tap, axis.stride);
       return Span{axis.source(span.first, tap), span.count + std::min<int64_t>(taps, 3) - 1};
     };
-    find_pixels(frame, worker, launch_.inputs[0],
-                {is_inside ? sample * slices.source_size + depth : -1,
-                 seen(down, tile.down, fold.top), seen(across, tile.across, fold.left), false},
-                6, {0, channels_}, pixels.data());
-    transforms_.from_image(pixels.data(), channels_, row + i * channels_, stride);
+    const bool are_bf16 =
+        find_pixels(frame, worker, launch_.inputs[0],
+                    {is_inside ? sample * slices.source_size + depth : -1,
+                     seen(down, tile.down, fold.top), seen(across, tile.across, fold.left), false},
+                    6, {0, channels_}, pixels.data());
+    transforms_.from_image(pixels.data(), are_bf16, channels_, row + i * channels_, stride);
   }
 }
 
@@ -98,11 +101,12 @@ void Winograd::transform_image(const Frame& frame, int worker, Range tiles, Tile
 
 void Winograd::transform_gradient(const Frame& frame, int worker, Range tiles, TileRows rows,
                                   Range channels, const Planes& planes, float* first_row) const {
-  std::array<const float*, 16> pixels;
+  std::array<const void*, 16> pixels;
   for (int64_t i = tiles.first; i < tiles.end(); ++i) {
     const Tile tile = tiling_.tile(i);
-    find_pixels(frame, worker, launch_.inputs[1], tile, 4, channels, pixels.data());
-    transforms_.from_gradient(pixels.data(), channels.count,
+    const bool are_bf16 =
+        find_pixels(frame, worker, launch_.inputs[1], tile, 4, channels, pixels.data());
+    transforms_.from_gradient(pixels.data(), are_bf16, channels.count,
                               first_row + rows.next(tile) * planes.pitch, planes.stride);
   }
 }

@@ -72,10 +72,11 @@ class Winograd : public Kernel {
     return &image == launch_.inputs.data() ? tiling_.axis(axis).stride : 1;
   }
   /// Fills `pixels` with pointers to a patch of `image`, which has `side` pixels along each
-  /// transformed axis. Each points at `channels` as float32, padded to whole vectors. Pixels
-  /// outside `place` or the image point at zeros, as all do if `place.slice` is -1.
-  void find_pixels(const Frame& frame, int worker, const ir::View& image, const Tile& place,
-                   int side, Range channels, const float** pixels) const;
+  /// transformed axis. Each points at `channels`, padded to whole vectors. Pixels outside `place`
+  /// or the image point at zeros, as all do if `place.slice` is -1. Returns whether they are bf16,
+  /// and not float32.
+  bool find_pixels(const Frame& frame, int worker, const ir::View& image, const Tile& place,
+                   int side, Range channels, const void** pixels) const;
   void transform_image(const Frame& frame, int worker, const Tile& tile, Range folds, float* row,
                        int64_t stride) const;
 

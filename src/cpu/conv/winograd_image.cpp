@@ -57,7 +57,7 @@ class WinogradImage : public Winograd {
                          float* planes) const {
     float* const taps = taps_.in(frame.scratch_of(worker));
     if (filters.count < width_) std::fill_n(taps, fold_taps_ * kWeightRows * width_, 0.0F);
-    std::array<const float*, 9> sources;
+    std::array<const void*, 9> sources;
     for (int64_t done = 0, rows = 0; done < depth.count; done += rows) {
       const Range next{depth.first + done, std::min(depth.count - done, kWeightRows)};
       for (int64_t tap = 0; tap < fold_taps_; ++tap) {
@@ -72,7 +72,7 @@ class WinogradImage : public Winograd {
         simd_.load_block(matrix.dtype, matrix.data, matrix.block, copy, width_);
         simd_.round_run(copy, rows * width_, launch_.inputs[1].rounding);
       }
-      transforms_.from_weight(sources.data(), rows * width_, planes + done * width_,
+      transforms_.from_weight(sources.data(), false, rows * width_, planes + done * width_,
                               weights_.stride);
     }
   }

@@ -222,7 +222,7 @@ struct CellFunctions {
 /// the matrix for one point of the transformed tile. Each reads and writes `count` channels, in
 /// whole vectors.
 struct WinogradTransforms {
-  using ToPlanes = void (*)(const float* const* pixels, int64_t count, float* planes,
+  using ToPlanes = void (*)(const void* const* pixels, bool are_bf16, int64_t count, float* planes,
                             int64_t stride);
   using FromPlanes = void (*)(const float* planes, int64_t stride, int64_t count,
                               float* const* pixels);

@@ -7,7 +7,7 @@
 #define HWY_TARGET_INCLUDE "cpu/simd/winograd.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd/vectors-inl.hpp"
+#include "cpu/simd/narrow-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace onnxgrad::cpu::HWY_NAMESPACE {
@@ -119,11 +119,22 @@ HWY_INLINE void transform(const Read& read, const Write& write) {
 }
 
 template <class Rule, int kAxes>
-void to_planes(const float* const* pixels, int64_t count, float* planes, int64_t stride) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    transform<Rule, kAxes>([&](int at) ONNXGRAD_LAMBDA { return load(pixels[at] + i); },
-                           [&](int at, Vector value)
-                               ONNXGRAD_LAMBDA { store(value, planes + at * stride + i); });
+void to_planes(const void* const* pixels, bool are_bf16, int64_t count, float* planes,
+               int64_t stride) {
+  const auto with = [&](const auto& read) ONNXGRAD_LAMBDA {
+    for (int64_t i = 0; i < count; i += kLanes) {
+      transform<Rule, kAxes>([&](int at) ONNXGRAD_LAMBDA { return read(pixels[at], i); },
+                             [&](int at, Vector value)
+                                 ONNXGRAD_LAMBDA { store(value, planes + at * stride + i); });
+    }
+  };
+  if (are_bf16) {
+    with([](const void* pixel, int64_t i) ONNXGRAD_LAMBDA {
+      return from_bfloat16(hn::LoadU(kHalves, static_cast<const uint16_t*>(pixel) + i));
+    });
+  } else {
+    with([](const void* pixel, int64_t i)
+             ONNXGRAD_LAMBDA { return load(static_cast<const float*>(pixel) + i); });
   }
 }
 

@@ -114,8 +114,9 @@ Tensor Decoding::padded_cache(const Cache& cache, int64_t capacity) const {
     return whole.view(part, whole.strides(),
                       padded_ == Padded::Left ? unused * whole.strides()[cache.axis] : 0);
   };
-  shape[cache.axis] = capacity;
-  // Mostly the cache only drops an unused slot, for the one that the last token has taken.
+  // GroupQueryAttention writes the new token into the cache, where others append it.
+  shape[cache.axis] = capacity + (padded_ == Padded::Right ? 1 : 0);
+  // Mostly the cache stays, or only drops an unused slot for the one that the last token has taken.
   if (present.shape()[cache.axis] == capacity + 1)
     return present.view(shape, present.strides(),
                         padded_ == Padded::Left ? present.strides()[cache.axis] : 0);

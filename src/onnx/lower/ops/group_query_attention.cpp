@@ -176,9 +176,12 @@ class GroupQueryAttention {
     Shape shape = fresh.shape();
     shape[2] = held;
     const Value past = node_.shaped(place, shape);
+    const Value position = first + count_up(graph_, count, DType::Int64, 1);
+    // In decoding, this is one pass that writes the present cache.
+    if (tokens == 1 && count == held && !evicts_)
+      return select(position < past_length_, past, select(equal(position, past_length_), fresh, 0));
     shape[2] = 1;
     const Value all = concat({past, fresh, full(graph_, {fresh.dtype(), shape}, 0)}, 2);
-    const Value position = first + count_up(graph_, count, DType::Int64, 1);
     const Value row = select(position < past_length_, position - first_cached(past_length_),
                              held + position - past_length_);
     shape[2] = count;
