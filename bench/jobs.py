@@ -51,7 +51,8 @@ def decoder(folder: Path, precision: str) -> Path:
     target = folder / f"SmolLM2-{precision}"
     if not (target / "genai_config.json").exists():
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
-        output_of(*builder, "-m", DECODER, "-e", "cpu", "-p", precision, "-o", target)
+        public = ["-m", DECODER, "--extra_options", "hf_token=false"]
+        output_of(*builder, *public, "-e", "cpu", "-p", precision, "-o", target, "-c", folder / "hub")
     return target
 
 
