@@ -118,7 +118,7 @@ build-gpu:
 test-gpu: export TEST_DEVICE := cuda
 test-gpu: build-gpu
 	TEST_SEEDS=12 onnxgrad_tests $(GPU_TESTS)
-	$(PYTHON) -m pytest -q -n auto tests/gpu tests/python $(patsubst %,--ignore tests/python/test_%.py,docs examples replicas)
+	$(PYTHON) -m pytest -q -n auto tests/gpu tests/python $(patsubst %,--ignore tests/python/test_%.py,docs examples replicas network max_memory)
 
 bench-gpu: build-gpu
 	$(PYTHON) bench/gpu.py $(EXPORTS) $(WORKLOADS)
@@ -134,6 +134,7 @@ bench: build .venv/bench.done $(EXPORTS)/done
 	$(BIN)/python bench/unet.py $(EXPORTS)
 	$(BIN)/python bench/tables.py
 	$(BIN)/python bench/jobs.py $(EXPORTS)
+	$(BIN)/python bench/large.py $(EXPORTS)
 
 # Compares programs, bits and step times with those of the commit BASE.
 BASE ?= HEAD
@@ -167,7 +168,7 @@ format: .venv/lint.done
 	$(BIN)/ruff format
 
 configure: .venv/test.done
-	scripts/install-packages $$(cat cmake/debian-packages.txt) libopenmpi-dev openmpi-bin
+	scripts/install-packages $$(cat cmake/debian-packages.txt) libopenmpi-dev openmpi-bin iproute2
 	cmake --preset release --log-level=WARNING -DONNXGRAD_PYTHON=ON -DONNXGRAD_WERROR=$(WERROR) -DPython_EXECUTABLE=$(BIN)/python
 
 .venv/%.done: requirements/%.txt | .venv/bin/pip

@@ -2,7 +2,8 @@
 
     mpirun -n 2 python replica_step.py DIR NAME MODE
 
-MODE is `alone` (no exchange), `plain`, `sharded`, or PyTorch's tuned mode as `ddp`.
+MODE is `alone` (no exchange), `plain`, `sharded` (the optimizer), `weights` (sharded too), or
+PyTorch's tuned mode as `ddp`.
 """
 
 import json
@@ -58,6 +59,7 @@ def main(folder: Path, name: str, mode: str) -> None:
             optimizer=og.AdamW(1e-4),
             distributed=mode != "alone",
             shard_optimizer=mode == "sharded",
+            shard_weights=mode == "weights",
         )
         trainer.step(batch)
         found["optimizer_mib"] = trainer.optimizer_bytes / 2**20

@@ -151,6 +151,7 @@ void train(const Arguments& arguments) {
   TrainerOptions chosen = usable(settings::trainer_options, arguments);
   // Sharding is dropped outside mpirun, so that the same command line works in one process.
   chosen.shard_optimizer = chosen.shard_optimizer && chosen.distributed;
+  chosen.shard_weights = chosen.shard_weights && chosen.distributed;
   Arguments with_rescue = arguments;
   with_rescue.fit.rescue = rescue_path(arguments.output);
   FitOptions options = usable(settings::fit_options, with_rescue);

@@ -19,6 +19,7 @@ struct LoadOptions {
   bool tf32 = false;
   std::vector<std::string> class_names{};
   std::string task = "auto";
+  std::optional<size_t> max_memory{};
 
   template <class Schema>
   void describe(Schema& schema) {
@@ -31,6 +32,9 @@ struct LoadOptions {
     schema.add("task", task, "What the model is to do, where it or its data would mislead.",
                {.choices = {"auto", "language-model", "seq2seq", "embedding", "classification",
                             "multi-label", "regression", "segmentation", "detection"}});
+    schema.add("max_memory", max_memory,
+               "The most memory for the whole process, such as 6GiB. By default, what the machine "
+               "or its cgroup has free.");
   }
 };
 
@@ -83,7 +87,7 @@ class Model {
   std::vector<std::string> parameter_names() const;
   /// The parameters, the running statistics and any LoRA adapters.
   std::vector<std::string> state_names() const;
-  /// A copy, in the file's shape. A bf16/fp16 weight comes as the float32 copy that is trained.
+  /// A copy, in the file's shape. A bf16/fp16 weight comes as float32.
   Tensor get(const std::string& name) const;
   /// Replaces all of `values`, or none.
   void set(const Tensors& values);

@@ -69,6 +69,7 @@ class Tensor {
 
  private:
   friend class DeviceCopy;
+  friend class Pageable;
   void* elements() const;
   static Tensor from_elements(DType dtype, Shape shape, const void* elements, size_t count);
   void copy_elements(DType dtype, void* elements) const;

@@ -52,6 +52,9 @@ struct TrainerOptions {
   bool choose_lr = false;
   /// With `choose_lr`, also its weight decay.
   bool choose_weight_decay = false;
+  std::string weights = "fp32", optimizer_state = "fp32";
+  std::optional<size_t> max_memory{};
+  bool shard_weights = false;
 
   template <class Schema>
   void describe(Schema& schema) {
@@ -66,6 +69,10 @@ struct TrainerOptions {
     schema.add("seed", seed, "Fixes shuffling and dropout.");
     schema.topic(OptionTopic::Precision);
     schema.add("precision", precision, "Of activations and their gradients.");
+    schema.add("weights", weights, "How trained weights are held. bf16 is rounded stochastically.",
+               {.choices = {"fp32", "bf16"}});
+    schema.add("optimizer_state", optimizer_state, "Likewise for what the optimizer keeps.",
+               {.choices = {"fp32", "bf16"}});
     schema.topic(OptionTopic::Step);
     schema.add("accumulate", accumulate,
                "The micro-batches for each update. Each batch is one of them.", {.least = 1});
@@ -74,11 +81,15 @@ struct TrainerOptions {
                "Recompute activations until a step fits, beside weights and optimizer state. In "
                "bytes, or such as 200MiB.",
                {.is_local = true});
+    schema.add("max_memory", max_memory,
+               "The most memory for the whole process. By default, what the model was loaded with.",
+               {.key = "-", .is_local = true});
     schema.topic(OptionTopic::Replicas);
     schema.add("distributed", distributed,
                "Each process of the MPI job is one replica. The command assumes it under mpirun.");
     schema.add("shard_optimizer", shard_optimizer,
                "Split the optimizer's state, and its work, among the replicas.");
+    schema.add("shard_weights", shard_weights, "Split the weights and their gradients too.");
   }
 };
 

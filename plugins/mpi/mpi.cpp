@@ -4,6 +4,7 @@
 
 #include <array>
 #include <deque>
+#include <map>
 
 #include "runtime/transport.hpp"
 
@@ -11,7 +12,10 @@ namespace onnxgrad {
 namespace {
 
 MPI_Datatype type_of(size_t bytes) {
-  return bytes == 8 ? MPI_UINT64_T : bytes == 4 ? MPI_UINT32_T : MPI_BYTE;
+  return bytes == 8   ? MPI_UINT64_T
+         : bytes == 4 ? MPI_UINT32_T
+         : bytes == 2 ? MPI_UINT16_T
+                      : MPI_BYTE;
 }
 
 class Mpi : public Transport {
@@ -21,9 +25,9 @@ class Mpi : public Transport {
     MPI_Initialized(&was_started);
     owns_mpi_ = was_started == 0;
     if (owns_mpi_) MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
-    for (Queue& lane : lanes_) {
-      MPI_Comm_dup(MPI_COMM_WORLD, &lane.group);
-      MPI_Comm_set_errhandler(lane.group, MPI_ERRORS_ARE_FATAL);
+    for (MPI_Comm* group : {&lanes_[Scattering].group, &lanes_[Gathering].group, &fetching_}) {
+      MPI_Comm_dup(MPI_COMM_WORLD, group);
+      MPI_Comm_set_errhandler(*group, MPI_ERRORS_ARE_FATAL);
     }
     MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
     MPI_Comm_size(MPI_COMM_WORLD, &size_);
@@ -54,12 +58,28 @@ class Mpi : public Transport {
   }
 
   bool is_done(Lane lane) override {
-    for (std::deque<Call>& calls = lanes_[lane].calls; !calls.empty(); calls.pop_front()) {
-      int done = 0;
-      MPI_Test(&calls.front().request, &done, MPI_STATUS_IGNORE);
-      if (done == 0) return false;
-    }
-    return true;
+    serve();
+    return drain(lanes_[lane].calls);
+  }
+
+  void offer(int key, const void* memory, int count, size_t element_bytes) override {
+    offers_[key] = {memory, count, type_of(element_bytes)};
+  }
+
+  // A replica answers in the order in which it is asked, so answers need no key.
+  uint64_t fetch(int replica, int key, void* target, int count, size_t element_bytes) override {
+    MPI_Irecv(target, count, type_of(element_bytes), replica, Answer, fetching_,
+              &fetches_.emplace_back().request);
+    Call& question = sends_.emplace_back(Call{{{key}, {}}, {}});
+    MPI_Isend(question.sent.starts.data(), 1, MPI_INT, replica, Question, fetching_,
+              &question.request);
+    return ++tickets_;
+  }
+
+  bool has_arrived(uint64_t ticket) override {
+    serve();
+    drain(fetches_);
+    return ticket + fetches_.size() <= tickets_;
   }
 
   bool allows_this_thread() const override {
@@ -81,7 +101,7 @@ class Mpi : public Transport {
   }
 
  private:
-  /// A pending collective. It owns the counts and offsets, which MPI reads until it completes.
+  /// A pending call. It owns the counts and offsets, which MPI reads until it completes.
   struct Call {
     Ranges sent, received;
     MPI_Request request = MPI_REQUEST_NULL;
@@ -90,8 +110,43 @@ class Mpi : public Transport {
     MPI_Comm group = MPI_COMM_NULL;
     std::deque<Call> calls;
   };
+  struct Offer {
+    const void* memory;
+    int count;
+    MPI_Datatype type;
+  };
+  enum Tag : uint8_t { Question, Answer };
+
+  /// Removes the calls that have finished, up to the first that has not. Returns whether all have.
+  static bool drain(std::deque<Call>& calls) {
+    for (; !calls.empty(); calls.pop_front()) {
+      int done = 0;
+      MPI_Test(&calls.front().request, &done, MPI_STATUS_IGNORE);
+      if (done == 0) return false;
+    }
+    return true;
+  }
+
+  /// Starts to answer the questions that have come.
+  void serve() {
+    while (!offers_.empty()) {
+      int is_asked = 0, key = 0;
+      MPI_Status status;
+      MPI_Iprobe(MPI_ANY_SOURCE, Question, fetching_, &is_asked, &status);
+      if (is_asked == 0) break;
+      MPI_Recv(&key, 1, MPI_INT, status.MPI_SOURCE, Question, fetching_, MPI_STATUS_IGNORE);
+      const Offer& offer = offers_.at(key);
+      MPI_Isend(offer.memory, offer.count, offer.type, status.MPI_SOURCE, Answer, fetching_,
+                &sends_.emplace_back().request);
+    }
+    drain(sends_);
+  }
 
   std::array<Queue, kLanes> lanes_;
+  MPI_Comm fetching_ = MPI_COMM_NULL;
+  std::map<int, Offer> offers_;
+  std::deque<Call> fetches_, sends_;
+  uint64_t tickets_ = 0;
   int rank_ = 0, size_ = 1;
   bool owns_mpi_;
 };

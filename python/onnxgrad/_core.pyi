@@ -346,6 +346,7 @@ def load(
     tf32: bool = False,
     class_names: str | Sequence[str] | None = None,
     task: str = "auto",
+    max_memory: float | str | None = None,
 ) -> Model:
     """Loads an ONNX model.
 
@@ -359,6 +360,8 @@ def load(
         task: What the model is to do, where it or its data would mislead. One of
             "auto", "language-model", "seq2seq", "embedding", "classification", "multi-
             label", "regression", "segmentation" and 1 more.
+        max_memory: The most memory for the whole process, such as 6GiB. By default,
+            what the machine or its cgroup has free.
     """
 
 class Symbol:
@@ -997,11 +1000,15 @@ class Trainer:
         frozen: str | Sequence[str] | None = None,
         seed: int = 0,
         precision: str = "fp32",
+        weights: str = "fp32",
+        optimizer_state: str = "fp32",
         accumulate: int = 1,
         clip_norm: float | None = None,
         memory_limit: float | str | None = None,
+        max_memory: float | str | None = None,
         distributed: bool = False,
         shard_optimizer: bool = False,
+        shard_weights: bool = False,
     ) -> None:
         """Chooses what to train, and how. Programs are compiled at the first step.
 
@@ -1019,14 +1026,20 @@ class Trainer:
             seed: Fixes shuffling and dropout.
             precision: Of activations and their gradients. One of "fp32", "bf16", "fp16",
                 "fp8".
+            weights: How trained weights are held. bf16 is rounded stochastically. One of
+                "fp32", "bf16".
+            optimizer_state: Likewise for what the optimizer keeps. One of "fp32", "bf16".
             accumulate: The micro-batches for each update. Each batch is one of them. It
                 must be at least 1.
             clip_norm: The largest norm of all gradients together. It must be positive.
             memory_limit: Recompute activations until a step fits, beside weights and
                 optimizer state. In bytes, or such as 200MiB.
+            max_memory: The most memory for the whole process. By default, what the model
+                was loaded with.
             distributed: Each process of the MPI job is one replica. The command assumes it
                 under mpirun.
             shard_optimizer: Split the optimizer's state, and its work, among the replicas.
+            shard_weights: Split the weights and their gradients too.
         """
 
     def step(

@@ -1,6 +1,9 @@
 // The conversion loops, one for each stored type.
 #include "core/convert.hpp"
 
+#include <bit>
+#include <vector>
+
 #include "core/narrow.hpp"
 
 namespace onnxgrad {
@@ -22,6 +25,27 @@ void with_storage(DType dtype, Visit&& visit) {
   }
 }
 
+// Whole models are converted between the 16-bit types and float32, for which the general code of
+// narrow.hpp is too slow.
+
+float from_bf16_bits(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+uint16_t to_bf16_bits(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const bool is_nan = (bits & 0x7FFFFFFF) > 0x7F800000;
+  return is_nan ? (bits >> 16 & 0x8000) | 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+const float* float16_values() {
+  static const std::vector<float> table = [] {
+    std::vector<float> values;
+    for (int bits = 0; bits < 1 << 16; ++bits)
+      values.push_back(decode_narrow(DType::Float16, bits));
+    return values;
+  }();
+  return table.data();
+}
+
 }  // namespace
 
 template <class T>
@@ -33,6 +57,9 @@ void load_elements(DType dtype, const void* source, int64_t stride, int64_t coun
     };
     if constexpr (std::is_unsigned_v<Stored> && sizeof(Stored) <= 2) {
       if (dtype == DType::Bool) return each([](Stored bits) { return bits != 0; });
+      if (dtype == DType::BFloat16) return each([](Stored bits) { return from_bf16_bits(bits); });
+      if (dtype == DType::Float16 && count >= 256)
+        return each([table = float16_values()](Stored bits) { return table[bits]; });
       if (is_narrow(dtype)) return each([&](Stored bits) { return decode_narrow(dtype, bits); });
       if (is_compact(dtype)) {
         const int mask = (1 << bits_of(dtype)) - 1, sign = is_unsigned(dtype) ? 0 : mask / 2 + 1;
@@ -52,6 +79,9 @@ void store_elements(const T* values, int64_t count, DType dtype, void* target, i
     };
     if constexpr (std::is_unsigned_v<Stored> && sizeof(Stored) <= 2) {
       if (dtype == DType::Bool) return each([](T value) { return value != 0; });
+      if constexpr (std::is_same_v<T, float>) {
+        if (dtype == DType::BFloat16) return each([](T value) { return to_bf16_bits(value); });
+      }
       if (is_narrow(dtype)) {
         return each([&](T value) { return encode_narrow(dtype, static_cast<double>(value)); });
       }

@@ -34,6 +34,13 @@ constexpr NarrowFormat format_of(DType dtype) {
   }
 }
 
+/// The type that sums and statistics of `dtype` are kept in.
+inline DType wide(DType dtype) { return is_narrow(dtype) ? DType::Float32 : dtype; }
+/// `tensor` itself, unless it is narrow.
+inline Tensor widened(const Tensor& tensor) {
+  return is_narrow(tensor.dtype()) ? tensor.astype(DType::Float32) : tensor;
+}
+
 float decode_narrow(DType dtype, uint16_t bits);
 
 /// Rounds to nearest even. What overflows becomes Inf, or else NaN, or else the largest value.

@@ -7,6 +7,8 @@
 #include "core/convert.hpp"
 #include "core/device_copy.hpp"
 #include "core/fail.hpp"
+#include "core/narrow.hpp"
+#include "core/paging.hpp"
 #include "core/platform/memory.hpp"
 #include "core/shape.hpp"
 
@@ -46,6 +48,8 @@ void move_run(const Run& source, const Run& target, int64_t count) {
 
 void copy_run(const Run& source, const Run& target, int64_t count) {
   if (source.dtype != target.dtype) {
+    if (wide(source.dtype) == DType::Float32 && wide(target.dtype) == DType::Float32)
+      return convert_run<float>(source, target, count);
     if (is_float(source.dtype) || is_float(target.dtype)) {
       return convert_run<double>(source, target, count);
     }
@@ -121,6 +125,7 @@ void Tensor::copy_elements(DType dtype, void* elements) const {
 
 void* Tensor::elements() const {
   DeviceCopy::bring_home(*this, true);
+  Pin::use(*this, false);
   return data_;
 }
 
@@ -152,6 +157,8 @@ void Tensor::copy_from(const Tensor& source) const {
   if (size() == 0) return;
   DeviceCopy::bring_home(source, false);
   DeviceCopy::bring_home(*this, true);
+  Pin::use(source, false);
+  Pin::use(*this, true);
   if (is_contiguous() && source.is_contiguous()) {
     return copy_run({source.dtype_, source.data_, 1}, {dtype_, data_, 1}, size());
   }
@@ -163,6 +170,7 @@ void Tensor::copy_from(const Tensor& source) const {
 double Tensor::item() const {
   if (size() != 1) fail("one element is needed, but the shape is {}", shape_);
   DeviceCopy::bring_home(*this, false);
+  Pin::use(*this, false);
   double value = 0;
   load_elements(dtype_, data_, 1, 1, &value);
   return value;

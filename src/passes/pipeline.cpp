@@ -39,6 +39,8 @@ const Pass kPasses[] = {
      "Computes what treats each token by itself only for the tokens that matter"},
     {"autodiff", Pass::Required, "Appends the backward pass"},
     {"precision", Pass::Required, "Under mixed precision, narrows the operands of matmuls"},
+    {"stochastic-rounding", Pass::Optional,
+     "Rounds narrow weights and optimizer state at random, so that small updates add up"},
 
     // From graph to graph.
     {"simplify", Pass::Required,

@@ -13,7 +13,6 @@ namespace onnxgrad::ir {
 namespace {
 
 constexpr int kNever = std::numeric_limits<int>::max();
-constexpr double kMostWork = 4;  // Limit on the total cost, relative to the original schedule.
 constexpr size_t kNegligible =
     64;  // Buffers this many times smaller than the largest are always kept.
 
@@ -135,7 +134,7 @@ std::vector<BufferInfo> find_facts(const Schedule& schedule) {
 /// The simulation. It builds `result`, and gives up once `spare_work` is negative.
 class Rematerializer {
  public:
-  Rematerializer(const Schedule& schedule, size_t budget)
+  Rematerializer(const Schedule& schedule, size_t budget, double most_work)
       : result{schedule.buffers, {}, schedule.inputs, schedule.outputs},
         facts_(find_facts(schedule)),
         budget_(budget),
@@ -144,7 +143,7 @@ class Rematerializer {
         seen_(facts_.size()) {
     for (size_t buffer = 0; buffer < facts_.size(); ++buffer)
       places_[buffer] = facts_[buffer].bytes == 0 ? static_cast<int>(buffer) : -1;
-    for (const Launch& launch : schedule.launches) spare_work += (kMostWork - 1) * cost_of(launch);
+    for (const Launch& launch : schedule.launches) spare_work += (most_work - 1) * cost_of(launch);
     for (; now_ < std::ssize(schedule.launches) && spare_work >= 0; ++now_) {
       emit(schedule.launches[now_]);
       for (const int buffer : std::vector(held_)) {
@@ -285,8 +284,8 @@ void drop_needless_stores(Schedule& schedule) {
 
 }  // namespace
 
-std::optional<Schedule> rematerialize(const Schedule& schedule, size_t budget) {
-  Rematerializer walk(schedule, budget);
+std::optional<Schedule> rematerialize(const Schedule& schedule, size_t budget, double most_work) {
+  Rematerializer walk(schedule, budget, most_work);
   if (walk.spare_work < 0) return std::nullopt;
   drop_needless_stores(walk.result);
   return std::move(walk.result);

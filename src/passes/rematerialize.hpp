@@ -7,8 +7,11 @@
 
 namespace onnxgrad::ir {
 
+constexpr double kMostWork = 4;
+
 /// Tries to keep the live temporaries within `budget` bytes, and exceeds it where nothing can be
-/// evicted. Returns nothing if the result would take several times the original work.
-std::optional<Schedule> rematerialize(const Schedule& schedule, size_t budget);
+/// evicted. Returns nothing if the result would take over `most_work` times the work.
+std::optional<Schedule> rematerialize(const Schedule& schedule, size_t budget,
+                                      double most_work = kMostWork);
 
 }  // namespace onnxgrad::ir

@@ -15,6 +15,34 @@ bool suits_expression(Value a, Value b, const Target::TinyMatmul& limits) {
          (ones > 1 || sizes[0] * sizes[1] <= max_volume / sizes[2]);
 }
 
+/// `x`, read from the narrow state that it is a view of the widening of, if there is one.
+Value as_stored(Value x) {
+  const Node& node = x.node();
+  if (!is_view(node.op)) return unwidened(x);
+  const Value inner = as_stored(x.operand(0));
+  if (inner.dtype() == x.dtype()) return x;
+  return x.graph().add(node.op, {inner}, {{inner.dtype(), x.shape()}}, node.attributes);
+}
+
+/// Lets a node read narrow state where it lies, so that no float32 copy of a weight is made. It
+/// returns nothing if the node stays as it is.
+Values reading_narrow_state(const Node& node, Values x) {
+  const bool is_conv = node.op == Op::Conv || node.op == Op::ConvDataGrad;
+  if (!is_conv && node.op != Op::MatMul && node.op != Op::Gather && !node.is(ScalarOp::Cast))
+    return {};
+  bool has_changed = false;
+  for (Value& each : std::span(x).subspan(is_conv ? 1 : 0)) {
+    const DType given = each.dtype();
+    each = as_stored(each);
+    has_changed = has_changed || each.dtype() != given;
+  }
+  if (!has_changed) return {};
+  Type type = node.types[0];
+  if (node.is(ScalarOp::Cast)) return {cast(x[0], type.dtype)};
+  if (node.op == Op::Gather) type.dtype = x[0].dtype();
+  return {cast(x[0].graph().add(node.op, x, {type}, node.attributes), node.types[0].dtype)};
+}
+
 /// The node's results in simpler primitives, or none if it stays as it is.
 Values definition_of(const Node& node, const Values& x, const Target& target) {
   const auto lacks_kernel = [&] { return wide(x[0].dtype()) != DType::Float32; };
@@ -95,7 +123,8 @@ std::unique_ptr<Graph> rewritten(const Graph& source, const Rewrite& rewrite) {
 
 std::unique_ptr<Graph> simplify(const Graph& source, const Target& target) {
   return rewritten(source, [&](const Node& node, const Values& operands) {
-    return definition_of(node, operands, target);
+    const Values defined = definition_of(node, operands, target);
+    return defined.empty() ? reading_narrow_state(node, operands) : defined;
   });
 }
 

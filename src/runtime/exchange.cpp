@@ -58,9 +58,25 @@ int Exchange::add(const Tensor& dense, Edges edges) {
   if (round > round_size_) received_ = Tensor(DType::Float64, {round * others});
   round_size_ = std::max(round_size_, round);
   buckets_.push_back({dense, std::move(edges), DeviceCopy(dense, links_ != nullptr)});
+  if (others_ == Others::Cleared) use_small_pages(clear_others(buckets_.back()));
   // Create the device copy first, so that the gradients within the bucket share it.
   if (links_) buckets_.back().device_copy.on(links_->queue, false);
   return static_cast<int>(buckets_.size()) - 1;
+}
+
+Bytes Exchange::clear_others(const Bucket& bucket) const {
+  const Bytes all = bytes_of(bucket.memory);
+  const size_t size = size_of(bucket.memory.dtype()), first = bucket.edges[replicas_.rank()] * size,
+               end = bucket.edges[replicas_.rank() + 1] * size;
+  clear_pages(all.first(first));
+  clear_pages(all.subspan(end));
+  return all.subspan(first, end - first);
+}
+
+void Exchange::clear() const {
+  for (const Bucket& bucket : buckets_)
+    std::ranges::fill(others_ == Others::Cleared ? clear_others(bucket) : bytes_of(bucket.memory),
+                      0);
 }
 
 void Exchange::open() {
@@ -69,7 +85,17 @@ void Exchange::open() {
   is_open_ = true;
 }
 
-void Exchange::send(int bucket) { buckets_[bucket].is_ready = true; }
+void Exchange::send(int bucket) {
+  buckets_[bucket].is_ready = true;
+  if (!is_open_ || others_ != Others::Cleared) return;
+  replicas_.wait_until([&] {
+    progress();
+    size_t bytes = 0;
+    for (size_t next = current_; next < buckets_.size() && buckets_[next].is_ready; ++next)
+      bytes += buckets_[next].memory.bytes();
+    return bytes <= kMostUnderWay;
+  });
+}
 
 int64_t Exchange::count_for(int replica) const {
   const Edges& edges = buckets_[current_].edges;
@@ -106,7 +132,8 @@ void Exchange::finish_round() {
   for (int replica = 0; replica < replicas_.size(); ++replica) {
     if (count_for(replica) > 0) return;
   }
-  if (gathers_) start_gathering(bucket.memory, bucket.edges);
+  if (others_ == Others::Gathered) start_gathering(bucket.memory, bucket.edges);
+  if (others_ == Others::Cleared) clear_others(bucket);
   ++current_;
   done_ = 0;
 }
@@ -142,7 +169,7 @@ void Exchange::finish() {
 }
 
 void sum_over(Replicas& replicas, std::string_view purpose, const Tensor& dense) {
-  Exchange exchange(replicas, true);
+  Exchange exchange(replicas, Exchange::Others::Gathered);
   if (dense.size() > 0) exchange.add(dense, even_edges(dense.size(), replicas.size()));
   replicas.barrier(fmt::format("{}, with {} numbers", purpose, dense.size()));
   exchange.open();

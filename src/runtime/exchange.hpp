@@ -2,6 +2,7 @@
 // pass.
 #pragma once
 
+#include "core/platform/pages.hpp"
 #include "graph/primitives.hpp"
 #include "runtime/links.hpp"
 #include "runtime/replicas.hpp"
@@ -14,17 +15,26 @@ using Edges = std::vector<int64_t>;
 Edges even_edges(int64_t size, int replicas);
 
 /// A deterministic all-reduce. First comes a reduce-scatter: an all-to-all, after which each
-/// replica sums its range of the bucket in a fixed order. With `gathers`, an all-gather follows. So
-/// all get the same bits, whatever algorithms MPI chooses. With `links`, each whole bucket is
-/// all-reduced among the GPUs instead.
+/// replica sums its range of the bucket in a fixed order. An all-gather may follow. So all get the
+/// same bits, whatever algorithms MPI chooses. With `links`, each whole bucket is all-reduced among
+/// the GPUs instead.
 class Exchange : public ir::BucketSender {
  public:
-  Exchange(Replicas& replicas, bool gathers, std::unique_ptr<Links> links = nullptr)
-      : replicas_(replicas), gathers_(gathers), links_(std::move(links)) {}
+  /// What becomes of the other replicas' ranges: they get their sums, stay as they were sent, or
+  /// become zeros that take no memory.
+  enum class Others : uint8_t { Gathered, Left, Cleared };
+  /// With Cleared, a `send` waits while buckets of more bytes than this are on their way.
+  static constexpr size_t kMostUnderWay = 8 << 20;
+
+  Exchange(Replicas& replicas, Others others, std::unique_ptr<Links> links = nullptr)
+      : replicas_(replicas), others_(others), links_(std::move(links)) {}
 
   /// Registers a contiguous bucket, and returns its index. Buckets are exchanged in that order,
   /// whichever becomes ready first.
   int add(const Tensor& dense, Edges edges);
+
+  /// Zeroes all buckets.
+  void clear() const;
 
   /// Starts an exchange, and must follow a barrier. Until then, `send` has no effect.
   void open();
@@ -47,11 +57,13 @@ class Exchange : public ir::BucketSender {
 
   /// How many elements of a replica's range the current round covers.
   int64_t count_for(int replica) const;
+  /// Zeroes the other replicas' ranges, and returns this one's.
+  Bytes clear_others(const Bucket& bucket) const;
   void start_round();
   void finish_round();
 
   Replicas& replicas_;
-  bool gathers_;
+  Others others_;
   std::unique_ptr<Links> links_;
   std::vector<Bucket> buckets_;
   Tensor received_;  // From each other replica.

@@ -2,6 +2,7 @@
 #include <chrono>
 
 #include "core/convert.hpp"
+#include "runtime/pin_window.hpp"
 #include "runtime/program.hpp"
 
 namespace onnxgrad {
@@ -21,13 +22,20 @@ void check_all(const ir::Launch& launch, const Frame& frame) {
   }
 }
 
+/// Downloads what is newer on a GPU, but leaves paging to the launch that needs the elements.
+void* address_of(const Tensor& stored) {
+  DeviceCopy::bring_home(stored, true);
+  return const_cast<void*>(DeviceCopy::identity_of(stored));
+}
+
 class HostExecutor : public Executor {
  public:
-  explicit HostExecutor(Program& program) : program_(program) {
+  explicit HostExecutor(Program& program)
+      : program_(program), uses_(pageable_uses(program.schedule())) {
     for (const ir::Buffer& buffer : program.schedule().buffers) {
       if (buffer.kind != ir::Buffer::Temporary && buffer.kind != ir::Buffer::Constant)
         varying_.push_back(static_cast<int>(addresses_.size()));
-      addresses_.push_back(buffer.tensor.data());
+      addresses_.push_back(address_of(buffer.tensor));
     }
   }
 
@@ -40,9 +48,12 @@ class HostExecutor : public Executor {
     const Frame frame{addresses_.data(), nullptr, nullptr, 0};
     size_t guard = 0;
     ir::BucketSender* sender = nullptr;
+    std::optional<PinWindow> pins;
+    if (Pageable::are_any_out()) pins.emplace(uses_);
     for (size_t index = 0; index < launches.size(); ++index) {
       const Clock::time_point start = seconds.empty() ? Clock::time_point() : Clock::now();
       const ir::Launch& launch = launches[index];
+      if (pins) pins->advance_to(index);
       if (!ir::is_effect(launch.op)) {
         program_.run_kernel(index, addresses_, arena);
       } else if (const auto* bucket = std::get_if<ir::GradientBucket>(&launch.attributes)) {
@@ -68,15 +79,15 @@ class HostExecutor : public Executor {
       addresses_[buffer] = arena + offset;
     for (const int index : varying_) {
       const ir::Buffer& buffer = program_.schedule().buffers[index];
-      // Call data() on every run, since that downloads state that is newer on a GPU.
-      addresses_[index] = (buffer.kind == ir::Buffer::State   ? buffer.tensor
-                           : buffer.kind == ir::Buffer::Input ? inputs[buffer.slot]
-                                                              : outputs[buffer.slot])
-                              .data();
+      addresses_[index] =
+          buffer.kind == ir::Buffer::State
+              ? address_of(buffer.tensor)
+              : (buffer.kind == ir::Buffer::Input ? inputs : outputs)[buffer.slot].data();
     }
   }
 
   Program& program_;
+  std::vector<PageableUse> uses_;
   std::vector<int> varying_;  // Inputs, outputs and state, which each run binds again.
   std::vector<void*> addresses_;
 };

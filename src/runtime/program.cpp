@@ -34,22 +34,23 @@ std::byte* Arena::reserve(size_t bytes) {
 
 Program::Program(std::unique_ptr<ir::Graph> graph, const Device& device,
                  const CompileOptions& options)
-    : workers_(device.workers()) {
+    : device_(device), in_place_(options.in_place), workers_(device.workers()) {
   const std::shared_ptr<ir::PassTrace> trace = graph->trace;
   schedule_ = ir::schedule_graph(std::move(graph), device.target(), options.fuse);
-  prepare(device, options.in_place, options.memory_limit ? 0 : device.slack());
+  prepare(options.memory_limit ? 0 : device.slack());
+  budget_ = plan_.bytes;
   if (options.memory_limit) {
-    fit_into(*options.memory_limit, device, options.in_place);
+    if (!shrink(*options.memory_limit, ir::kMostWork, 1))
+      fail("memory_limit is too low: a step on this batch needs at least {} bytes", arena_bytes());
     ir::after_pass(schedule_, "rematerialize", trace.get());
   }
   if (trace && trace->dumps()) trace->dump("kernels", to_string());
   for (const ir::Launch& launch : schedule_.launches) {
     if (launch.op == Op::Guard) guards_.push_back(std::get<ir::Stored>(launch.attributes).tensor);
   }
-  executor_ = device.executor_for(*this);
 }
 
-void Program::prepare(const Device& device, bool in_place, size_t slack) {
+void Program::prepare(size_t slack) {
   calls_.clear();
   worker_bytes_ = 0;
   std::vector<size_t> scratch_bytes;
@@ -57,7 +58,7 @@ void Program::prepare(const Device& device, bool in_place, size_t slack) {
     poll_interrupt();
     launch.commits = schedule_.writes_state(launch);
     const Call& call = calls_.emplace_back(
-        ir::is_effect(launch.op) ? Call() : kernels_.prepare(launch, device, workers_));
+        ir::is_effect(launch.op) ? Call() : kernels_.prepare(launch, device_, workers_));
     const Kernel* kernel = call.kernel;
     arguments_.resize(std::max(arguments_.size(), call.buffers.size()));
     size_t& bytes = scratch_bytes.emplace_back(kernel ? aligned(kernel->shared_bytes) : 0);
@@ -67,25 +68,33 @@ void Program::prepare(const Device& device, bool in_place, size_t slack) {
       worker_bytes_ = std::max(worker_bytes_, aligned(kernel->worker_bytes));
     }
   }
-  plan_ = plan_memory(schedule_, scratch_bytes, in_place, slack);
+  plan_ = plan_memory(schedule_, scratch_bytes, in_place_, slack);
 }
 
-void Program::fit_into(size_t limit, const Device& device, bool in_place) {
-  const ir::Schedule plain = schedule_;
+bool Program::shrink(size_t limit, double most_work, int stride) {
+  if (arena_bytes() <= limit) return true;
+  if (!plain_) plain_ = schedule_;
+  executor_.reset();
+  ir::Schedule smallest = schedule_;
   size_t least = arena_bytes();
-  // The sequence of budgets does not depend on the limit, so the minimum that the error reports is
+  // The sequence of budgets does not depend on the limit, so the least that an error reports is
   // sure to work as a limit.
-  size_t budget = plan_.bytes;
-  for (int tries = 0; arena_bytes() > limit; ++tries) {
-    budget -= budget / 32;
+  size_t budget = budget_;
+  for (int tries = 0; tries < kMostTries && least > limit; tries += stride) {
+    for (int step = 0; step < stride; ++step) budget -= budget / 32;
     std::optional<ir::Schedule> smaller =
-        tries < kMostTries && budget > least / 4 ? ir::rematerialize(plain, budget) : std::nullopt;
-    if (!smaller)
-      fail("memory_limit is too low: a step on this batch needs at least {} bytes", least);
+        budget > least / 4 ? ir::rematerialize(*plain_, budget, most_work) : std::nullopt;
+    if (!smaller) break;
     schedule_ = std::move(*smaller);
-    prepare(device, in_place);
-    least = std::min(least, arena_bytes());
+    prepare();
+    if (arena_bytes() < least)
+      std::tie(smallest, least, budget_) = std::tuple(schedule_, arena_bytes(), budget);
   }
+  if (arena_bytes() != least) {
+    schedule_ = std::move(smallest);
+    prepare();
+  }
+  return least <= limit;
 }
 
 std::string Program::to_string() const {
@@ -151,6 +160,7 @@ void Program::run_kernel(size_t launch, std::span<void* const> addresses, std::b
 
 std::optional<Miss> Program::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
                                  Arena& arena) {
+  if (!executor_) executor_ = device_.executor_for(*this);
   return executor_->run(inputs, outputs, arena.reserve(arena_bytes()));
 }
 

@@ -2,6 +2,7 @@
 // the executor that runs them on a device.
 #pragma once
 
+#include "core/platform/pages.hpp"
 #include "graph/graph.hpp"
 #include "runtime/kernel_set.hpp"
 #include "runtime/memory_plan.hpp"
@@ -15,7 +16,11 @@ class Arena {
   explicit Arena(const Device& device) : device_(device) {}
   std::byte* reserve(size_t bytes);
   /// Frees it, until the next run.
-  void release() { memory_.reset(); }
+  void release() {
+    memory_.reset();
+    bytes_ = 0;
+  }
+  Bytes memory() const { return {static_cast<char*>(memory_.get()), bytes_}; }
 
  private:
   const Device& device_;
@@ -44,6 +49,11 @@ class Program {
   /// Makes `outputs` fit this program, and keeps the tensors that already do.
   void prepare_outputs(std::vector<Tensor>& outputs) const;
 
+  /// Rematerializes under ever smaller budgets, `stride` steps apart, until the arena fits within
+  /// `limit` bytes. If that takes over `most_work` times the work, it keeps the smallest that it
+  /// has found, and returns false. After an exception, the program is unusable.
+  bool shrink(size_t limit, double most_work, int stride);
+
   /// For executors. `addresses` has one for each of the schedule's buffers.
   void run_kernel(size_t launch, std::span<void* const> addresses, std::byte* arena);
   /// Null for an effect.
@@ -66,10 +76,12 @@ class Program {
 
  private:
   /// Chooses the kernels and plans the memory for `schedule_`.
-  void prepare(const Device& device, bool in_place, size_t slack = 0);
-  /// Rematerializes under ever smaller budgets until the arena fits within `limit` bytes.
-  void fit_into(size_t limit, const Device& device, bool in_place);
+  void prepare(size_t slack = 0);
 
+  const Device& device_;
+  bool in_place_;
+  std::optional<ir::Schedule> plain_;  // Once it is shrunk: the schedule that recomputes nothing.
+  size_t budget_ = 0;                  // What `schedule_` was rematerialized under.
   ir::Schedule schedule_;
   KernelSet kernels_;
   std::vector<Call> calls_;  // For each launch. Checks and guards have no kernel.

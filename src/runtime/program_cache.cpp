@@ -2,6 +2,7 @@
 #include "runtime/program_cache.hpp"
 
 #include "core/fail.hpp"
+#include "core/paging.hpp"
 #include "passes/pipeline.hpp"
 
 namespace onnxgrad {
@@ -21,8 +22,9 @@ bool ProgramCache::fits(const Entry& entry, std::string_view kind,
          std::ranges::equal(entry.inputs, inputs, same);
 }
 
-void ProgramCache::compile(std::string_view kind, std::span<const Tensor> inputs,
-                           const Build& build, const CompileOptions& options) {
+ProgramCache::Entry ProgramCache::compiled(std::string_view kind, std::span<const Tensor> inputs,
+                                           const Build& build,
+                                           const CompileOptions& options) const {
   auto graph = std::make_unique<ir::Graph>(evaluator_on(options.fuse ? device_.host() : device_));
   graph->trace = std::make_shared<ir::PassTrace>();
   Entry entry{std::string(kind), {}, nullptr};
@@ -33,14 +35,39 @@ void ProgramCache::compile(std::string_view kind, std::span<const Tensor> inputs
   }
   build(*graph, values);
   entry.program = std::make_unique<Program>(std::move(graph), device_, options);
-  entries_.push_front(std::move(entry));
+  return entry;
+}
 
+void ProgramCache::add(Entry entry) {
+  entries_.push_front(std::move(entry));
   size_t launches = 0;
   for (const Entry& kept : entries_) launches += kept.program->schedule().launches.size();
   while (entries_.size() > kMostPrograms || (launches > kMostLaunches && entries_.size() > 4)) {
     launches -= entries_.back().program->schedule().launches.size();
     entries_.pop_back();
   }
+}
+
+void ProgramCache::fit_latest(Arena& arena) try {
+  const auto now = [&] { return std::pair(Pageable::revision(), arena.memory().size()); };
+  if (!is_bounded() || entries_.front().fitted_at == now()) return;
+  try {
+    fit_within(bound_, latest(), arena);
+  } catch (const OverBound&) {
+    if (entries_.size() == 1) throw;
+    entries_.resize(1);  // The other programs take memory too.
+    fit_within(bound_, latest(), arena);
+  }
+  arena.reserve(latest().arena_bytes());
+  entries_.front().fitted_at = now();
+} catch (...) {
+  entries_.pop_front();
+  throw;
+}
+
+void ProgramCache::check_memory(std::span<const Tensor> inputs, Arena& arena,
+                                const Build& build) const {
+  if (is_bounded()) check_fit(bound_, *compiled("", inputs, build, options_).program, arena);
 }
 
 void ProgramCache::run(std::string_view kind, std::span<const Tensor> inputs,
@@ -56,16 +83,17 @@ void ProgramCache::run(std::string_view kind, std::span<const Tensor> inputs,
   // Lowering computes a guarded value node by node, on the host. A compiled program can round
   // differently, so for a borderline value even a fresh program can fail its guard. The second
   // attempt is therefore unfused, and lowering computes the value on the device itself.
-  for (int compiled = 0;;) {
+  for (int attempts = 0;;) {
     if (const auto found = std::ranges::find_if(entries_, agrees); found != entries_.end()) {
       entries_.splice(entries_.begin(), entries_, found);
-    } else if (compiled++ < 2) {
+    } else if (attempts++ < 2) {
       CompileOptions options = options_;
-      options.fuse = options.fuse && compiled == 1;
-      compile(kind, inputs, build, options);
+      options.fuse = options.fuse && attempts == 1;
+      add(compiled(kind, inputs, build, options));
     } else {
       fail("a value that decides a shape or a branch changed while it was being read");
     }
+    fit_latest(arena);
     latest().prepare_outputs(outputs);
     latest().launch_seconds.assign(is_timed_ ? latest().schedule().launches.size() : 0, 0);
     std::optional<Miss> miss = latest().run(inputs, outputs, arena);

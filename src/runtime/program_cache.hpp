@@ -5,7 +5,7 @@
 
 #include <list>
 
-#include "runtime/program.hpp"
+#include "runtime/memory_bound.hpp"
 
 namespace onnxgrad {
 
@@ -14,18 +14,22 @@ class ProgramCache {
   /// Adds everything to a graph that holds only its inputs.
   using Build = std::function<void(ir::Graph&, const ir::Values& inputs)>;
 
-  explicit ProgramCache(const Device& device, CompileOptions options = {})
-      : device_(device), options_(options) {}
+  explicit ProgramCache(const Device& device, CompileOptions options = {}, MemoryBound bound = {})
+      : device_(device), options_(options), bound_(std::move(bound)) {}
 
   /// Runs the program that `build` describes, and compiles it first if none fits. Builds that could
   /// differ on the same inputs need different `kind`s. Tensors in `outputs` are reused if they fit.
   void run(std::string_view kind, std::span<const Tensor> inputs, std::vector<Tensor>& outputs,
            Arena& arena, const Build& build);
 
+  /// Throws OverBound if `run` would. It keeps no program.
+  void check_memory(std::span<const Tensor> inputs, Arena& arena, const Build& build) const;
+
   /// Drops all programs if `revision` is not what it was at the last call.
   void expect_revision(uint64_t revision) {
     if (std::exchange(revision_, revision) != revision) entries_.clear();
   }
+  const MemoryBound& bound() const { return bound_; }
   size_t size() const { return entries_.size(); }
   /// The program that ran last.
   Program& latest() { return *entries_.front().program; }
@@ -36,14 +40,21 @@ class ProgramCache {
     std::string kind;
     std::vector<ir::Type> inputs;
     std::unique_ptr<Program> program;
+    /// Pageable's revision and the arena's size, when the program was last fitted into the bound.
+    std::optional<std::pair<uint64_t, size_t>> fitted_at{};
   };
 
   bool fits(const Entry& entry, std::string_view kind, std::span<const Tensor> inputs) const;
-  void compile(std::string_view kind, std::span<const Tensor> inputs, const Build& build,
-               const CompileOptions& options);
+  Entry compiled(std::string_view kind, std::span<const Tensor> inputs, const Build& build,
+                 const CompileOptions& options) const;
+  void add(Entry entry);
+  /// A GPU's own memory has no such bound.
+  bool is_bounded() const { return bound_.movable && &device_.host() == &device_; }
+  void fit_latest(Arena& arena);
 
   const Device& device_;
   CompileOptions options_;
+  MemoryBound bound_;
   uint64_t revision_ = 0;
   bool is_timed_ = false;
   std::list<Entry> entries_;  // The most recently used first.

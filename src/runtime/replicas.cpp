@@ -142,16 +142,21 @@ void Replicas::tell(Status status, std::string_view cause) {
   if (fault_.empty() && !has_ended_) exchange_status(status, "", cause);
 }
 
-void Replicas::together(std::string_view purpose, const std::function<void()>& work) {
+std::unique_lock<std::recursive_mutex> Replicas::take_transport() {
   if (transport_.is_open() && !transport_.allows_this_thread()) {
     fail(
         "MPI's thread level does not allow this: start it with MPI_Init_thread and "
         "MPI_THREAD_SERIALIZED, or with MPI_THREAD_FUNNELED and train on the main thread");
   }
   if (process_id() != process_) fail("a forked child is not one of the replicas");
-  const std::unique_lock lock(mutex_, std::try_to_lock);
+  std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) fail("another thread is using the replicas");
   if (has_ended_ || !transport_.is_open()) fail("a replica has ended");
+  return lock;
+}
+
+void Replicas::together(std::string_view purpose, const std::function<void()>& work) {
+  const std::unique_lock lock = take_transport();
   fault_.clear();
   try {
     work();

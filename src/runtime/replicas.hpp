@@ -35,6 +35,8 @@ class Replicas {
   /// Overwrites each block of `memory` with rank 0's.
   void broadcast(std::string_view purpose, const std::vector<std::span<char>>& memory);
 
+  /// Refuses a thread or a process that may not use the transport now, and else reserves it.
+  std::unique_lock<std::recursive_mutex> take_transport();
   Transport& transport() { return transport_; }
   /// Calls `is_done` until it holds. It ends all processes if that takes too long.
   void wait_until(const std::function<bool()>& is_done);

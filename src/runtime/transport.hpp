@@ -1,4 +1,4 @@
-// The nonblocking collectives that data-parallel replicas need. The MPI plug-in implements them.
+// The nonblocking communication that data-parallel replicas need. The MPI plug-in implements it.
 #pragma once
 
 #include <cstddef>
@@ -32,6 +32,14 @@ class Transport {
   virtual void broadcast(void* memory, int bytes) = 0;
   /// Whether the lane's collectives have all finished. Polling also drives MPI's progress.
   virtual bool is_done(Lane lane) = 0;
+
+  // Reading another replica's memory, which needs only that it polls for anything.
+
+  /// Lets the others fetch `count` elements under `key`.
+  virtual void offer(int key, const void* memory, int count, size_t element_bytes) = 0;
+  /// Starts to copy what `replica` offers, and returns a ticket for `has_arrived`.
+  virtual uint64_t fetch(int replica, int key, void* target, int count, size_t element_bytes) = 0;
+  virtual bool has_arrived(uint64_t ticket) = 0;
 
   /// Whether MPI's thread level lets the calling thread use it, beside threads that do not.
   virtual bool allows_this_thread() const = 0;

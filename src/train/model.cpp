@@ -2,6 +2,7 @@
 #include "onnxgrad/model.hpp"
 
 #include "core/batch_axis.hpp"
+#include "core/platform/process.hpp"
 #include "core/random.hpp"
 #include "cpu/cpu_device.hpp"
 #include "cuda/cuda_device.hpp"
@@ -31,6 +32,14 @@ std::shared_ptr<const Device> gpu_for(const LoadOptions& options) {
   });
 }
 
+/// The bytes of tensors that loading reads into memory. The first run takes in more if it can.
+int64_t allowance_for(const LoadOptions& options) {
+  constexpr int64_t kOfReplica = 16 << 20;  // It may be about to shard the weights.
+  if (options.device != "cpu") return INT64_MAX;
+  const int64_t half = spare_memory(options.max_memory) / 2;
+  return launched_in_all() > 1 ? std::min(half, kOfReplica) : half;
+}
+
 onnx::ModelProto sorted(onnx::ModelProto model) {
   onnx::inline_functions(model);
   onnx::unfuse_layers(model);
@@ -47,13 +56,13 @@ std::vector<std::string> weight_names(const Model::State& model, bool only_param
   return names;
 }
 
-const Tensor& storage_of(const Model::State& model, const std::string& name) {
+const onnx::Weight& weight_of(const Model::State& model, const std::string& name) {
   const onnx::Weight* weight = model.weights.find(name);
   if (weight == nullptr) {
     fail("\"{}\" is not one of its weights, which are {}", name,
          choices_for(name, weight_names(model, false)));
   }
-  return weight->storage();
+  return *weight;
 }
 
 /// The sequence that `name` is an element of, or else `name`.
@@ -117,7 +126,7 @@ Model::State::State(std::string name, onnx::ModelProto parsed, const LoadOptions
       proto(sorted(std::move(parsed))),
       weights(proto),
       arena(device),
-      programs(device),
+      programs(device, {}, {options.max_memory, [this] { return stored_tensors(); }}),
       adapters(onnx::find_adapters(proto.graph, weights)) {
   check_fields(options);
   onnx::Names initializers;
@@ -215,7 +224,8 @@ uint64_t Model::State::revision() const { return edits + onnx::registry().revisi
 Model load(const std::filesystem::path& path, const LoadOptions& options) {
   return within(path.string(), [&] {
     const auto folder = std::make_shared<ModelFolder>(path);
-    const auto state = std::make_shared<Model::State>(path.string(), folder->read_graph(), options);
+    const auto state = std::make_shared<Model::State>(
+        path.string(), folder->read_graph(allowance_for(options)), options);
     state->folder = folder;
     note_loaded_weights(*state);
     take_configured_classes(*state);
@@ -251,29 +261,39 @@ std::vector<std::string> Model::state_names() const {
 }
 
 Tensor Model::get(const std::string& name) const {
-  return state_->use([&] { return storage_of(*state_, name).clone(); });
+  return state_->use([&] {
+    const Tensor& storage = weight_of(*state_, name).storage();
+    return storage.astype(wide(storage.dtype()));
+  });
 }
 
 void Model::set(const Tensors& values) {
-  state_->use([&] {
-    std::vector<std::pair<Tensor, Tensor>> copies;
+  const auto assign = [&] {
+    std::vector<std::pair<const onnx::Weight*, Tensor>> copies;
     for (const auto& entry : values) {
-      const Tensor& storage = storage_of(*state_, entry.first);
+      const onnx::Weight& weight = weight_of(*state_, entry.first);
+      const Tensor &storage = weight.storage(), &value = entry.second;
       within(fmt::format("\"{}\"", entry.first), [&] {
-        if (entry.second.shape() != storage.shape()) {
-          fail("its shape is {}, but the new value's is {}", storage.shape(), entry.second.shape());
-        }
-        copies.emplace_back(storage, converted(entry.second, storage.dtype()));
+        if (value.shape() != storage.shape())
+          fail("its shape is {}, but the new value's is {}", storage.shape(), value.shape());
+        copies.emplace_back(&weight, value.dtype() == storage.dtype()
+                                         ? value
+                                         : converted(value, wide(storage.dtype())));
       });
     }
-    for (const auto& [storage, value] : copies) storage.copy_from(value);
+    const MaxMemory max_memory = state_->loaded_with.max_memory;
+    std::vector<Tensor> targets;
+    for (const auto& [weight, value] : copies)
+      targets.push_back(state_->storage_for(*weight, value, max_memory));
+    make_room_for(targets, max_memory);
     ++state_->sets;
-    for (const auto& entry : values) {
-      const onnx::Weight& weight = *state_->weights.find(entry.first);
-      if (weight.kind == onnx::Weight::Parameter)
-        state_->weights.mark_as_trained(weight.leader != nullptr ? *weight.leader : weight);
+    for (const auto& [weight, value] : copies) {
+      weight->storage().copy_from(value);
+      if (weight->kind == onnx::Weight::Parameter)
+        state_->weights.mark_as_trained(weight->leader != nullptr ? *weight->leader : *weight);
     }
-  });
+  };
+  state_->overwrite([&] { state_->use(assign); });
 }
 
 Tensors Model::run(const Tensors& inputs, const std::vector<std::string>& outputs) {
@@ -362,7 +382,7 @@ Tensors Model::vjp(const Tensors& inputs, const Tensors& output_gradients,
 
 void Model::tie(const std::string& kept, const std::string& copy) {
   state_->use([&] {
-    for (const std::string& name : {kept, copy}) storage_of(*state_, name);
+    for (const std::string& name : {kept, copy}) weight_of(*state_, name);
     onnx::tie(state_->proto.graph, state_->weights, kept, copy);
     ++state_->edits;
   });
@@ -378,6 +398,7 @@ std::vector<std::filesystem::path> Model::files() const {
 
 void Model::save(const std::filesystem::path& path) const {
   const std::lock_guard lock(state_->mutex);
+  state_->make_room_for_writing(state_->programs.bound());
   write_output(*state_, state_->proto, path);
 }
 

@@ -1,6 +1,7 @@
 // What a model and its trainers share.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 
 #include "core/fail.hpp"
@@ -13,6 +14,7 @@
 namespace onnxgrad {
 
 class ModelFolder;
+class Replicas;
 
 struct Model::State {
   State(std::string name, onnx::ModelProto parsed, const LoadOptions& options);
@@ -29,6 +31,17 @@ struct Model::State {
   /// Makes a float constant a weight, if it is not one.
   const onnx::Weight& weight_named(const std::string& name,
                                    const std::vector<std::string>& readers = {});
+
+  /// Holds a weight in that type.
+  void store_as(const onnx::Weight& weight, DType dtype, MaxMemory max_memory);
+  /// The weight's memory, in a type that `value` loses nothing in.
+  const Tensor& storage_for(const onnx::Weight& weight, const Tensor& value, MaxMemory max_memory);
+  /// Runs `work`, which writes weights outside a step. If those are sharded, all replicas do.
+  void overwrite(const std::function<void()>& work) const;
+  /// All weights and constants, for a MemoryBound.
+  std::vector<Tensor> stored_tensors() const;
+  /// Frees the memory that writing the model, or a checkpoint, needs.
+  void make_room_for_writing(const MemoryBound& bound);
 
   void replace_head(const onnx::NewHead& wanted);
   /// As onnx::encode_columns. A new first layer outdates trainers, as a new head does.
@@ -67,6 +80,7 @@ struct Model::State {
   uint64_t edits = 0;   // Counts changes to the graph, or to which of its constants are weights.
   uint64_t sets = 0;    // How often a caller has set weights.
   uint64_t runs = 0;    // Keys the random values of `run`.
+  std::atomic<Replicas*> sharded_among = nullptr;  // Once a trainer has sharded its weights.
   /// Caches `inputs_for` for the latest run, since its walk over all nodes can take as long as the
   /// run itself.
   struct Needs {

@@ -3,6 +3,8 @@
 
 #include <cstring>
 
+#include "core/narrow.hpp"
+#include "core/paging.hpp"
 #include "tasks/task.hpp"
 #include "train/optimizers/update.hpp"
 #include "train/preprocessing.hpp"
@@ -19,7 +21,12 @@ bool has_half_gradients(Precision precision, const std::vector<const onnx::Weigh
          (precision == Precision::Fp32 && std::ranges::any_of(trained, is_half));
 }
 
-TrainerOptions completed_options(TrainerOptions options) {
+/// `choice` is "fp32" or "bf16". A float64 stays as it is.
+DType held_type(DType stored, const std::string& choice) {
+  return wide(stored) == DType::Float32 && choice == "bf16" ? DType::BFloat16 : wide(stored);
+}
+
+TrainerOptions completed_options(TrainerOptions options, const Model::State& model) {
   options.choose_lr = options.choose_lr || !options.optimizer;
   options.choose_weight_decay = options.choose_weight_decay || !options.optimizer;
   options.optimizer = completed(options.optimizer.value_or(Optimizer()));
@@ -29,6 +36,10 @@ TrainerOptions completed_options(TrainerOptions options) {
   validate(options.loss_scale);
   check_fields(options);
   if (options.shard_optimizer && !options.distributed) fail("shard_optimizer needs distributed");
+  if (options.shard_weights && !options.distributed) fail("shard_weights needs distributed");
+  if (options.shard_weights && model.gpu) fail("shard_weights is not supported on a GPU");
+  options.shard_optimizer = options.shard_optimizer || options.shard_weights;
+  if (!options.max_memory) options.max_memory = model.loaded_with.max_memory;
   return options;
 }
 
@@ -45,7 +56,7 @@ bool needs_lora_at_once(const Model::State& model, const TrainerOptions& options
 Trainer::State::State(const Model& handle, const TrainerOptions& given, Replicas* replicas)
     : owner(handle),
       model(handle.state()),
-      options(completed_options(given)),
+      options(completed_options(given, model)),
       has_own_lora(needs_lora_at_once(model, options)),
       objective(options.loss, model.proto.graph),
       trained([&] {
@@ -91,6 +102,7 @@ std::vector<Tensor>& Trainer::State::run(Purpose purpose, const Tensors& batch,
   if (purpose == Purpose::Step && !is_fitting && lr.lacks_steps(steps))
     fail("the schedule has no `steps`, and only `fit` can fill that in. Give it some, or set `lr`");
   strategy->join();
+  if (purpose != Purpose::Evaluate) hold_weights();
   if (purpose == Purpose::Step && nonfinite.has_too_many_in_a_row()) {
     nonfinite.reset(nonfinite.total());
     runner.fail_on_gradients(batch,
@@ -99,6 +111,23 @@ std::vector<Tensor>& Trainer::State::run(Purpose purpose, const Tensors& batch,
   inputs.begin(purpose, output_gradients);
   strategy->run(batch);
   return runner.results;
+}
+
+void Trainer::State::hold_weights() {
+  if (held_revision == model.revision()) return;
+  for (const onnx::Weight* weight : trained) {
+    if (!options.shard_weights && Pageable::home_of(weight->storage()) == Pageable::Replicas)
+      fail("its weights are sharded, so only a trainer with shard_weights can train them");
+  }
+  for (const onnx::Weight* weight : trained)
+    model.store_as(*weight, held_type(weight->storage().dtype(), options.weights),
+                   options.max_memory);
+  strategy->shard_weights();
+  held_revision = model.revision();
+}
+
+DType Trainer::State::memory_type(DType stored) const {
+  return held_type(stored, options.optimizer_state);
 }
 
 void Trainer::State::forget_optimizer() {

@@ -28,6 +28,11 @@ struct Trainer::State {
 
   /// Returns the outputs that step_builder.hpp lists. They are valid until the next run.
   std::vector<Tensor>& run(Purpose purpose, const Tensors& batch, const Tensors& output_gradients);
+  /// Gives the trained weights the type that the options ask for, and shards them if they do. Among
+  /// replicas, it is a collective.
+  void hold_weights();
+  /// The type in which the optimizer keeps its state for a weight of type `stored`.
+  DType memory_type(DType stored) const;
   /// After each update, which the loss scale may have skipped.
   void record_update(bool was_applied);
   /// Zeroes the optimizer's state, and drops the micro-batches accumulated so far.
@@ -57,8 +62,10 @@ struct Trainer::State {
   int64_t steps = 0;
   int64_t steps_remembered = 0;  // Since the optimizer's state was last forgotten.
   int64_t epochs = 0;
+  std::optional<uint64_t> held_revision;  // The model's, after the last `hold_weights`.
 
   // Of `fit`.
+  bool is_quiet = false;
   bool is_fitting = false;
   std::optional<FitPlace> place;
   bool resumes = false;     // The next `fit` keeps `place`.

@@ -159,6 +159,68 @@ def error_of(work):
         return f"{type(error).__name__}: {error}"
 
 
+def wide_network(seed=0):
+    """Its matrices are large enough to be sharded, and one is tied to the embedding."""
+    nodes = [
+        node("Gather", "table,x", "a"),
+        node("Gemm", "a,w,bias", "b"),
+        node("Tanh", "b", "c"),
+        node("MatMul", "c,v", "d"),
+        node("MatMul", "d,copy"),
+    ]
+    shapes = {"table": (301, 260), "w": (260, 517), "bias": (517,), "v": (517, 260)}
+    weights = {name: normal(*shape, seed=seed) / 16 for name, shape in shapes.items()}
+    weights["copy"] = weights["table"].T
+    return og.load(model(nodes, weights, inputs={"x": (np.int64, ["n"])}, outputs={"y": ["n", 301]}))
+
+
+TOKENS = {"x": np.arange(41) * 7, "labels": np.arange(41) * 5}
+SHARDED_SETTINGS = {
+    "adamw": {"optimizer": og.AdamW(1e-3, eps=1e-4)},
+    "accumulate": {"optimizer": og.SGD(0.1, momentum=0.5), "accumulate": 2, "clip_norm": 0.2},
+    "lamb": {"optimizer": og.LAMB(0.01, eps=1e-4), "frozen": ["w"]},
+    "bf16": {"optimizer": og.SGD(0.1, momentum=0.5), "weights": "bf16", "optimizer_state": "bf16"},
+}
+
+
+def sharded_trainer(loaded, name):
+    return og.Trainer(loaded, distributed=SIZE > 1, shard_weights=SIZE > 1, **SHARDED_SETTINGS[name])
+
+
+def sharded_fits():
+    """The last batch has one sample, so the other replicas run no program for it."""
+    states = {}
+    for name in SHARDED_SETTINGS:
+        trainer = sharded_trainer(wide_network(RANK), name)
+        trainer.fit(TOKENS, epochs=2, batch_size=10, keep_best=True, progress=False)
+        trainer.export(f"{name}{SIZE}.onnx")
+        states[name] = dict(trainer.model.state)
+    return states
+
+
+def own_tokens(first):
+    return {name: array[first : first + 12][RANK::SIZE] for name, array in TOKENS.items()}
+
+
+def sharded_start():
+    """It ends part way through an update, after an assignment and another trainer's step."""
+    trainer = sharded_trainer(wide_network(), "accumulate")
+    for first in 0, 5:
+        trainer.step(own_tokens(first))
+    sharded_trainer(trainer.model, "lamb").step(own_tokens(9))
+    trainer.model.parameters["v"] = trainer.model.parameters["v"] * 2
+    trainer.step(own_tokens(20))
+    trainer.save(f"start{SIZE}.safetensors")
+    return error_of(lambda: og.Trainer(trainer.model).step(TOKENS))
+
+
+def sharded_end():
+    trainer = sharded_trainer(wide_network(), "accumulate")
+    trainer.restore(os.environ["CHECKPOINT"])
+    trainer.step(own_tokens(25))
+    return dict(trainer.model.state)
+
+
 def mistakes():
     trainer = trainer_for(og.load(small_cnn()))
     before = dict(trainer.model.state)

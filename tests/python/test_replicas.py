@@ -103,6 +103,26 @@ def test_a_checkpoint_resumes_on_another_number_of_replicas(monkeypatch):
     assert [path.name for path in Path().glob("by*")] == ["by0.onnx"]
 
 
+def test_sharded_weights_end_where_one_process_does():
+    (found,) = on_replicas(3, "sharded_fits")
+    for name, state in cases.sharded_fits().items():
+        print(name)
+        # Each element rounds at random, by its place within a shard.
+        assert_alike([rank[name] for rank in found], state, 0.03 if name == "bf16" else 1e-5)
+        assert_same_state(og.load(f"{name}3.onnx").state, found[0][name])
+
+
+def test_sharded_weights_resume_on_another_number_of_replicas(monkeypatch):
+    (errors,) = on_replicas(3, "sharded_start")
+    assert all("only a trainer with shard_weights" in each for each in errors)
+    cases.sharded_start()
+    monkeypatch.setenv("CHECKPOINT", "start1.safetensors")
+    expected = cases.sharded_end()
+    monkeypatch.setenv("CHECKPOINT", "start3.safetensors")
+    assert_alike([cases.sharded_end()], expected)
+    assert_alike(on_replicas(2, "sharded_end")[0], expected)
+
+
 def test_a_mistake_on_one_raises_on_all_and_changes_nothing():
     ((first, second),) = on_replicas(2, "mistakes")
     for name, message in {

@@ -2,8 +2,10 @@
 #include "core/platform/files.hpp"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -21,6 +23,39 @@ std::filesystem::path folder_of(const std::filesystem::path& file) {
 }
 
 [[noreturn]] void fail_as_changed() { fail("the file was changed while it was in use"); }
+
+bool differs(const struct stat& status, size_t size, const timespec& written) {
+  return static_cast<size_t>(status.st_size) != size || status.st_mtim.tv_sec != written.tv_sec ||
+         status.st_mtim.tv_nsec != written.tv_nsec;
+}
+
+/// Maps a new scratch file: of zeros, or else in place of the `bytes` at `replaced`.
+char* map_scratch_file(size_t bytes, char* replaced) {
+  std::string name = scratch_folder() + "/onnxgrad-XXXXXX";
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  int cause = errno;
+  void* start = MAP_FAILED;
+  if (descriptor >= 0) {
+    unlink(name.c_str());
+    cause = posix_fallocate(descriptor, 0, static_cast<off_t>(bytes));
+    for (size_t done = 0; cause == 0 && replaced != nullptr && done < bytes;) {
+      const ssize_t count = write(descriptor, replaced + done, bytes - done);
+      if (count < 0 && errno != EINTR) cause = errno;
+      done += std::max<ssize_t>(count, 0);
+    }
+    if (cause == 0) {
+      start = mmap(replaced, bytes, PROT_READ | PROT_WRITE,
+                   MAP_SHARED | (replaced != nullptr ? MAP_FIXED : 0), descriptor, 0);
+      cause = errno;
+    }
+    close(descriptor);
+  }
+  if (start == MAP_FAILED) {
+    fail("cannot keep {} MiB in {}: {}. TMPDIR chooses another folder", bytes >> 20,
+         scratch_folder(), std::strerror(cause));
+  }
+  return static_cast<char*>(start);
+}
 
 }  // namespace
 
@@ -78,40 +113,42 @@ std::string InputFile::read_all() const {
 
 void InputFile::check_unchanged() const {
   struct stat status {};
-  if (fstat(descriptor_, &status) != 0 || static_cast<size_t>(status.st_size) != size_ ||
-      status.st_mtim.tv_sec != written_.tv_sec || status.st_mtim.tv_nsec != written_.tv_nsec)
-    fail_as_changed();
+  if (fstat(descriptor_, &status) != 0 || differs(status, size_, written_)) fail_as_changed();
+}
+
+std::string scratch_folder() {
+  const char* chosen = std::getenv("TMPDIR");
+  if (chosen == nullptr || *chosen == '\0') return "/var/tmp";
+  struct statfs system {};
+  return statfs(chosen, &system) == 0 && system.f_type == TMPFS_MAGIC ? "/var/tmp" : chosen;
+}
+
+void move_to_scratch_file(std::span<char> pages) {
+  madvise(map_scratch_file(pages.size(), pages.data()), pages.size(), MADV_HUGEPAGE);
 }
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
   const InputFile file(path);
   if (file.size() == 0) return;
+  struct stat status {};
+  fstat(file.descriptor(), &status);
+  std::error_code ignored;
+  path_ = absolute(path, ignored);
+  device_and_inode_ = {status.st_dev, status.st_ino};
+  written_ = status.st_mtim;
   const void* start = mmap(nullptr, file.size(), PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
   if (start == MAP_FAILED) fail("cannot read the file: {}", std::strerror(errno));
   bytes_ = {static_cast<const char*>(start), file.size()};
 }
 
-MappedFile::MappedFile(size_t bytes) {
-  const char* chosen = std::getenv("TMPDIR");
-  // Unlike /tmp, this is on disk wherever there is one.
-  const std::string folder = chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
-  std::string name = folder + "/onnxgrad-XXXXXX";
-  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
-  int cause = errno;
-  void* start = MAP_FAILED;
-  if (descriptor >= 0) {
-    unlink(name.c_str());
-    if (cause = posix_fallocate(descriptor, 0, static_cast<off_t>(bytes)); cause == 0) {
-      start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-      cause = errno;
-    }
-    close(descriptor);
-  }
-  if (start == MAP_FAILED) {
-    fail("cannot unpack {} MiB in {}: {}. TMPDIR chooses another folder", bytes >> 20, folder,
-         std::strerror(cause));
-  }
-  bytes_ = {static_cast<const char*>(start), bytes};
+MappedFile::MappedFile(size_t bytes) : bytes_(map_scratch_file(bytes, nullptr), bytes) {}
+
+void MappedFile::check_unchanged() const {
+  if (struct stat status{};
+      stat(path_.c_str(), &status) == 0 &&
+      device_and_inode_ == decltype(device_and_inode_){status.st_dev, status.st_ino} &&
+      differs(status, bytes_.size(), written_))
+    within(path_.string(), fail_as_changed);
 }
 
 MappedFile::~MappedFile() {

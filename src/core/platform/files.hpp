@@ -38,12 +38,18 @@ class InputFile {
   timespec written_{};
 };
 
+/// Where scratch files lie: in TMPDIR, unless that is itself in memory, and else in /var/tmp. They
+/// have no name. They take disk, and memory only while there is some to spare.
+std::string scratch_folder();
+/// Replaces whole pages by the mapping of a scratch file, at the same address and with the same
+/// contents.
+void move_to_scratch_file(std::span<char> pages);
+
 /// A file mapped for reading.
 class MappedFile {
  public:
   explicit MappedFile(const std::filesystem::path& path);
-  /// A nameless file in the folder for temporary files, which may be written. It takes disk, and
-  /// memory only while there is some to spare.
+  /// A scratch file, which may be written.
   explicit MappedFile(size_t bytes);
   ~MappedFile();
   MappedFile(const MappedFile&) = delete;
@@ -52,9 +58,14 @@ class MappedFile {
   std::string_view bytes() const { return bytes_; }
   /// Drops the pages read so far from the resident set. They come back if read again.
   void release_pages() const;
+  /// Refuses a file that has been written to since it was mapped. It may be replaced or removed.
+  void check_unchanged() const;
 
  private:
   std::string_view bytes_;
+  std::filesystem::path path_;
+  std::pair<uint64_t, uint64_t> device_and_inode_{};
+  timespec written_{};
 };
 
 /// A file that is written under a temporary name beside its target, and renamed over it by

@@ -24,22 +24,26 @@ struct Unmap {
   }
 };
 
+[[noreturn]] void fail_to_allocate(size_t bytes) {
+  fail("out of memory: cannot allocate {} MiB", bytes >> 20);
+}
+
 }  // namespace
 
 std::shared_ptr<void> allocate(size_t bytes) {
-  if (bytes < kLarge) {
-    if (void* block = std::aligned_alloc(kAlignment, aligned(std::max<size_t>(bytes, 1)))) {
-      return {block, std::free};
-    }
-  } else if (void* block =
-                 mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-             block != MAP_FAILED) {
+  if (bytes >= kLarge) return allocate_pages(bytes);
+  void* block = std::aligned_alloc(kAlignment, aligned(std::max<size_t>(bytes, 1)));
+  if (block == nullptr) fail_to_allocate(bytes);
+  return {block, std::free};
+}
+
+std::shared_ptr<void> allocate_pages(size_t bytes) {
+  void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED) fail_to_allocate(bytes);
 #ifdef MADV_HUGEPAGE
-    madvise(block, bytes, MADV_HUGEPAGE);
+  if (bytes >= kLarge) madvise(block, bytes, MADV_HUGEPAGE);
 #endif
-    return {block, Unmap{bytes}};
-  }
-  fail("out of memory: cannot allocate {} MiB", bytes >> 20);
+  return {block, Unmap{bytes}};
 }
 
 std::shared_ptr<void> allocate_over(std::shared_ptr<void> old, size_t bytes) {

@@ -6,6 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <fstream>
 
@@ -14,18 +15,40 @@ namespace {
 
 volatile std::sig_atomic_t interrupted = 0;
 
+int count_in_environment(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (const char* text = std::getenv(name))
+      return static_cast<int>(std::clamp(std::strtol(text, nullptr, 10), 1L, 1L << 20));
+  }
+  return 1;
+}
+
 }  // namespace
 
 int process_id() { return getpid(); }
 
 size_t peak_resident_bytes() {
   // Unlike getrusage, this does not count what the parent held when it forked.
-  std::ifstream status("/proc/self/status");
-  size_t kib = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:" && status >> kib) break;
+  return number_after("VmHWM:", "/proc/self/status").value_or(0) << 10;
+}
+
+std::optional<int64_t> number_after(std::string_view key, const std::filesystem::path& file) {
+  std::ifstream list(file);
+  int64_t number = 0;
+  for (std::string word; list >> word;) {
+    if (word == key && list >> number) return number;
   }
-  return kib << 10;
+  return std::nullopt;
+}
+
+// The variables are those of Open MPI, of MPICH and Intel MPI, and of Slurm.
+int launched_in_all() {
+  return count_in_environment({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"});
+}
+
+int launched_here() {
+  return count_in_environment(
+      {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE"});
 }
 
 bool request_amx() {

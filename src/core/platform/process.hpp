@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
+#include <optional>
 #include <string>
 
 namespace onnxgrad {
@@ -10,6 +12,12 @@ namespace onnxgrad {
 int process_id();
 /// The most memory that has been resident at once.
 size_t peak_resident_bytes();
+/// The number that follows the word `key` in one of the kernel's lists, such as /proc/meminfo.
+std::optional<int64_t> number_after(std::string_view key, const std::filesystem::path& file);
+/// How many processes mpirun or srun has started along with this one: in all, and on this machine.
+/// Both are 1 otherwise.
+int launched_in_all();
+int launched_here();
 /// Asks the OS for permission to use Intel's AMX, whose registers enlarge each signal frame.
 bool request_amx();
 

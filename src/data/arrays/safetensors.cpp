@@ -5,6 +5,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "core/device_copy.hpp"
 #include "core/fail.hpp"
 #include "core/file_kinds.hpp"
 #include "core/platform/files.hpp"
@@ -165,7 +166,7 @@ Safetensors read_safetensors(const std::filesystem::path& path,
 
 Safetensors aligned(Safetensors contents) {
   for (auto& [name, tensor] : contents.tensors) {
-    if (reinterpret_cast<uintptr_t>(tensor.data()) % size_of(tensor.dtype()) != 0)
+    if (reinterpret_cast<uintptr_t>(DeviceCopy::identity_of(tensor)) % size_of(tensor.dtype()) != 0)
       tensor = tensor.clone();
   }
   return contents;

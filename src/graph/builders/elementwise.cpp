@@ -111,6 +111,22 @@ Value saturating_cast(Value x, DType dtype) {
   return cast(pass_gradient(clamp(x, -largest_finite(dtype), largest_finite(dtype)), x), dtype);
 }
 
+Value unwidened(Value x) {
+  const bool is_widening = x.node().is(ScalarOp::Cast) && x.dtype() == DType::Float32 &&
+                           x.operand(0).node().op == Op::State && is_narrow(x.operand(0).dtype());
+  return is_widening ? x.operand(0) : x;
+}
+
+Value round_stochastically(Value x, Value noise) {
+  const auto rounded = [](Value y) { return widen(cast(y, DType::BFloat16)); };
+  const Value nearest = rounded(x);
+  // This is from 0.625 to 1.25 times the gap to either neighbour, so it rounds to that.
+  const Value step = abs(nearest) * (1.25 / 256);
+  const Value other = rounded(select(x < nearest, nearest - step, nearest + step));
+  return cast(select(noise * abs(other - nearest) < abs(x - nearest), other, nearest),
+              DType::BFloat16);
+}
+
 Value random_uniform(Value key, const Shape& shape) {
   return apply(ScalarOp::Random, {key, iota(key.graph(), shape)}, DType::Float32);
 }

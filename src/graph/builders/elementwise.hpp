@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/narrow.hpp"
 #include "graph/graph.hpp"
 
 namespace onnxgrad::ir {
@@ -33,9 +34,12 @@ Value elementwise(ScalarOp op, std::initializer_list<Operand> operands);
 Value cast(Value x, DType dtype);
 /// To the nearest finite value of a float type. The gradient passes straight through.
 Value saturating_cast(Value x, DType dtype);
-/// The type that sums and statistics of `dtype` are kept in.
-inline DType wide(DType dtype) { return is_narrow(dtype) ? DType::Float32 : dtype; }
 inline Value widen(Value x) { return cast(x, wide(x.dtype())); }
+/// The narrow state that `x` is the widening of, or else `x`.
+Value unwidened(Value x);
+/// Rounds a float32 to one of its two neighbours in bf16, so that the mean over `noise`, which is
+/// uniform in [0, 1), is `x`.
+Value round_stochastically(Value x, Value noise);
 /// Uniform in [0, 1), decided by the int64 scalar `key` and each element's row-major index.
 Value random_uniform(Value key, const Shape& shape);
 

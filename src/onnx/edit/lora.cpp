@@ -6,6 +6,7 @@
 
 #include "core/fail.hpp"
 #include "core/narrow.hpp"
+#include "core/paging.hpp"
 #include "core/random.hpp"
 #include "graph/builders.hpp"
 #include "onnx/edit/editing.hpp"
@@ -188,6 +189,35 @@ Tensor merged(const Tensor& weight, const Tensor& down, const Tensor& up, double
       base + scale * ir::reshape(transposed ? ir::transpose_matrix(change) : change, base.shape()));
 }
 
+/// The same in the file's type, whenever it is read. So an export holds one merged weight at a
+/// time.
+Tensor merged_on_demand(const TensorProto& stored, const Tensor& down, const Tensor& up,
+                        double scale, const NodeProto& node, bool transposed,
+                        const ir::Evaluator& evaluator) {
+  const auto fill = [=, weight = stored.tensor](const Tensor& target) {
+    const std::shared_ptr<Pageable> pageable = Pageable::of(weight);
+    const Pin pin = pageable ? Pin(pageable) : Pin();
+    // A matrix is merged a few rows at a time, since each operation makes a copy of its size.
+    constexpr int64_t kElementsAtOnce = 1 << 19;
+    const int64_t rows = weight.shape()[0];
+    const bool is_whole = node.is("Conv") || weight.rank() != 2;
+    const int64_t step = is_whole ? rows : ceil_div(kElementsAtOnce, weight.shape()[1]);
+    for (int64_t first = 0; first < rows; first += step) {
+      const auto part = [&](const Tensor& whole, int axis) {
+        if (is_whole) return whole;
+        Shape shape = whole.shape();
+        shape[axis] = std::min(step, rows - first);
+        return whole.view(shape, whole.strides(), first * whole.strides()[axis]);
+      };
+      const Tensor sum = merged(part(weight, 0).clone(), transposed ? down : part(down, 0),
+                                transposed ? part(up, 1) : up, scale, node, transposed, evaluator);
+      part(target, 0).copy_from(saturated(sum, target.dtype()));
+    }
+  };
+  const Shape& shape = stored.tensor.shape();
+  return on_demand(stored.dtype, shape, row_major(shape), fill);
+}
+
 }  // namespace
 
 std::vector<Adapter> find_adapters(const GraphProto& graph, Weights& weights) {
@@ -269,11 +299,11 @@ ModelProto merge_adapters(const ModelProto& model, const Weights& weights,
                    : nullptr;
     if (stored == nullptr || !is_float((*stored)->dtype) || is_compact((*stored)->dtype)) continue;
     const std::shared_ptr<TensorProto> old = *stored;
-    const Tensor sum = merged(old->tensor, weights.find(adapter.down)->storage(),
-                              weights.find(adapter.up)->storage(),
-                              adapter.alpha / static_cast<double>(adapter.rank), node,
-                              transposed.value_or(false), evaluator);
-    *stored = make_tensor(old->name, saturated(sum, old->dtype));
+    *stored =
+        share_tensor(old->name, merged_on_demand(*old, weights.find(adapter.down)->storage(),
+                                                 weights.find(adapter.up)->storage(),
+                                                 adapter.alpha / static_cast<double>(adapter.rank),
+                                                 node, transposed.value_or(false), evaluator));
     (*stored)->external = old->external;
     take_out(graph, adapter);
   }

@@ -6,6 +6,7 @@
 
 #include "core/convert.hpp"
 #include "core/fail.hpp"
+#include "core/narrow.hpp"
 #include "core/shape.hpp"
 #include "onnx/edit/structure.hpp"
 #include "onnx/io/proto_builders.hpp"
@@ -21,10 +22,11 @@ Tensor row_of(const Tensor& x, int64_t row) {
 
 /// Gives up at the first row that differs.
 bool are_equal(const Tensor& a, const Tensor& b) {
-  if (a.dtype() != b.dtype() || a.shape() != b.shape()) return false;
-  if (a.rank() < 2)
-    return a.size() == 0 ||
-           std::memcmp(a.contiguous().data(), b.contiguous().data(), a.bytes()) == 0;
+  if (wide(a.dtype()) != wide(b.dtype()) || a.shape() != b.shape()) return false;
+  if (a.rank() < 2) {
+    const Tensor first = widened(a).contiguous(), second = widened(b).contiguous();
+    return a.size() == 0 || std::memcmp(first.data(), second.data(), first.bytes()) == 0;
+  }
   for (int64_t row = 0; row < a.shape()[0]; ++row) {
     if (!are_equal(row_of(a, row), row_of(b, row))) return false;
   }

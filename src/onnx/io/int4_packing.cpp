@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "core/paging.hpp"
 #include "graph/builders.hpp"
 #include "onnx/lower/ops/quantized.hpp"
 
@@ -24,10 +25,10 @@ void pack_int4(TensorProto& proto) {
   if (proto.dtype != DType::Int4 && proto.dtype != DType::UInt4) return;
   const int64_t half = proto.tensor.size() / 2;
   if (proto.tensor.size() < kSmallest || proto.tensor.size() % 2 != 0) return;
-  const Tensor bytes(DType::UInt8, {half});
+  const Tensor bytes = Pageable::zeros(DType::UInt8, {half}, {1});
   const auto* codes = proto.tensor.data<uint8_t>();
-  for (int64_t i = 0; i < half; ++i)
-    bytes.data<uint8_t>()[i] = (codes[i] & 15) | codes[half + i] << 4;
+  auto* const packed = bytes.data<uint8_t>();
+  for (int64_t i = 0; i < half; ++i) packed[i] = (codes[i] & 15) | codes[half + i] << 4;
   proto.packed_shape = proto.tensor.shape();
   proto.tensor = bytes;
 }
@@ -35,9 +36,11 @@ void pack_int4(TensorProto& proto) {
 Tensor unpacked(const TensorProto& proto) {
   if (!proto.packed_shape) return proto.tensor;
   Tensor codes(proto.dtype, *proto.packed_shape);
+  const auto* const packed = proto.tensor.data<uint8_t>();
+  auto* const elements = codes.data<uint8_t>();
   for (int64_t i = 0, half = proto.tensor.size(); i < half; ++i) {
-    codes.data<uint8_t>()[i] = proto.tensor.data<uint8_t>()[i] & 15;
-    codes.data<uint8_t>()[half + i] = proto.tensor.data<uint8_t>()[i] >> 4;
+    elements[i] = packed[i] & 15;
+    elements[half + i] = packed[i] >> 4;
   }
   return codes;
 }

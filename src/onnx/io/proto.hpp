@@ -91,7 +91,9 @@ struct ModelProto {
 
 /// Fails on external data, which can only be located relative to a model's path.
 ModelProto parse_model(std::string_view bytes);
-ModelProto read_model(const std::filesystem::path& path);
+/// Large tensors are read until they fill `allowance` bytes, which this counts down. The rest stay
+/// in their file, and are read on demand.
+ModelProto read_model(const std::filesystem::path& path, int64_t& allowance);
 
 std::string serialize_model(const ModelProto& model);
 /// Tensors that came as external data, or all large ones if the file would exceed 2 GB, go to a

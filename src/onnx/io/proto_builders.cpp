@@ -108,8 +108,12 @@ AttributeValue value_of(const Attribute& attribute) {
 
 std::shared_ptr<TensorProto> make_tensor(const std::string& name, const Tensor& value) {
   if (!value.defined()) fail("a constant must be an array of numbers");
+  return share_tensor(name, value.clone());
+}
+
+std::shared_ptr<TensorProto> share_tensor(const std::string& name, const Tensor& value) {
   const auto number = static_cast<int64_t>(value.dtype());
-  TensorProto proto{name, value.dtype(), value.clone(), number, field::Tensor::Raw, false, {}};
+  TensorProto proto{name, value.dtype(), value, number, field::Tensor::Raw, false, {}};
   for (const int64_t size : value.shape()) add(proto.rest, field::Tensor::Dims, size);
   add(proto.rest, field::Tensor::Type, number);
   return std::make_shared<TensorProto>(std::move(proto));

@@ -14,6 +14,8 @@ constexpr int64_t kDefaultOpset = 19;
 
 /// Copies `value`.
 std::shared_ptr<TensorProto> make_tensor(const std::string& name, const Tensor& value);
+/// The same without a copy.
+std::shared_ptr<TensorProto> share_tensor(const std::string& name, const Tensor& value);
 Attribute make_attribute(const std::string& name, const AttributeValue& value);
 /// Outside the standard domain, `op` is "domain.Name".
 NodeProto make_node(std::string_view op, std::vector<std::string> inputs,

@@ -152,7 +152,7 @@ struct Reader {
   }
 };
 
-ModelProto model_from(std::string_view bytes, Loading loading) {
+ModelProto model_from(std::string_view bytes, Loading& loading) {
   refuse_other_kinds(bytes, kOnnxFile);
   ModelProto model;
   const Reader reader{loading};
@@ -193,11 +193,17 @@ ModelProto model_from(std::string_view bytes, Loading loading) {
 
 }  // namespace
 
-ModelProto parse_model(std::string_view bytes) { return model_from(bytes, {}); }
+ModelProto parse_model(std::string_view bytes) {
+  Loading loading;
+  return model_from(bytes, loading);
+}
 
-ModelProto read_model(const std::filesystem::path& path) {
-  const auto file = std::make_shared<const MappedFile>(path);
-  return model_from(file->bytes(), {file, std::filesystem::absolute(path)});
+ModelProto read_model(const std::filesystem::path& path, int64_t& allowance) {
+  Loading loading{std::make_shared<const MappedFile>(path), std::filesystem::absolute(path),
+                  allowance};
+  ModelProto model = model_from(loading.file->bytes(), loading);
+  allowance = loading.allowance;
+  return model;
 }
 
 }  // namespace onnxgrad::onnx

@@ -5,7 +5,7 @@
 #include <charconv>
 #include <cstring>
 
-#include "core/platform/files.hpp"
+#include "core/paging.hpp"
 #include "core/shape.hpp"
 #include "onnx/io/fields.hpp"
 #include "onnx/io/int4_packing.hpp"
@@ -19,24 +19,29 @@ static_assert(std::endian::native == std::endian::little, "ONNX stores elements 
 namespace fs = std::filesystem;
 using Entries = std::map<std::string, std::string>;
 
-/// If `copies` is given, the copy may be deferred, so `bytes` must lie in `file` or stay valid
-/// until the copies finish.
-Tensor from_bytes(DType dtype, const Shape& shape, std::string_view bytes, Copies* copies = nullptr,
-                  std::shared_ptr<const MappedFile> file = nullptr) {
+/// If `loading` is given, the copy may be deferred, so `bytes` must lie in `file` or stay valid
+/// until its copies finish.
+Tensor from_bytes(DType dtype, const Shape& shape, std::string_view bytes,
+                  Loading* loading = nullptr, std::shared_ptr<const MappedFile> file = nullptr) {
   check_shape(shape);
   const size_t needed = file_bytes(dtype, element_count(shape));
   if (bytes.size() != needed) {
     fail("{} {} takes {} bytes, but there are {}", dtype, shape, needed, bytes.size());
   }
-  Tensor tensor(dtype, shape);
+  if (file && needed >= kSmallestPageable && bits_of(dtype) >= 8) {
+    if (std::ssize(bytes) > loading->allowance)
+      return read_on_demand(dtype, shape, bytes.data(), std::move(file));
+    loading->allowance -= std::ssize(bytes);
+  }
+  Tensor tensor = Pageable::zeros(dtype, shape, row_major(shape));
   if (const int bits = bits_of(dtype); bits < 8) {
     const auto byte = [&](size_t at) { return at < needed ? static_cast<uint8_t>(bytes[at]) : 0; };
+    auto* const codes = tensor.data<uint8_t>();
     for (size_t i = 0, at = 0, count = tensor.size(); i < count; ++i, at += bits) {
-      tensor.data<uint8_t>()[i] =
-          ((byte(at / 8) | byte(at / 8 + 1) << 8) >> at % 8) & ((1 << bits) - 1);
+      codes[i] = ((byte(at / 8) | byte(at / 8 + 1) << 8) >> at % 8) & ((1 << bits) - 1);
     }
-  } else if (copies != nullptr) {
-    copies->add(tensor, bytes, std::move(file));
+  } else if (loading != nullptr) {
+    loading->copies.add(tensor, bytes, std::move(file));
   } else if (needed != 0) {
     std::memcpy(tensor.data(), bytes.data(), needed);
   }
@@ -109,8 +114,7 @@ Tensor from_external(DType dtype, const Shape& shape, Entries entries, Loading& 
     if (offset > size || length > size - offset) {
       fail("{} bytes at offset {} lie beyond the file's {}", length, offset, size);
     }
-    Tensor tensor =
-        from_bytes(dtype, shape, file->bytes().substr(offset, length), &loading.copies, file);
+    Tensor tensor = from_bytes(dtype, shape, file->bytes().substr(offset, length), &loading, file);
     file->release_pages();
     return tensor;
   });
@@ -166,7 +170,7 @@ std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, Loading& loadi
       proto->data_field = Number::Raw;
       proto->tensor = from_external(dtype, shape, entries, loading);
     } else if (proto->data_field == Number::Raw) {
-      proto->tensor = from_bytes(dtype, shape, raw, &loading.copies, loading.file);
+      proto->tensor = from_bytes(dtype, shape, raw, &loading, loading.file);
     } else if (proto->data_field == 0 && dtype != DType::Float32 && dtype != DType::Float64) {
       proto->tensor = from_integers(dtype, shape, integers);
     } else {
@@ -177,6 +181,11 @@ std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, Loading& loadi
   });
   if (loading.file && bytes.size() > 1 << 20) loading.file->release_pages();
   pack_int4(*proto);
+  // The file does not have these as they are held, so they cannot be read from it again.
+  if (const auto pageable = Pageable::of(proto->tensor); pageable && proto->packed_shape) {
+    loading.allowance -= std::ssize(pageable->memory());
+    if (loading.allowance < 0) pageable->move_to_scratch_file();
+  }
   return proto;
 }
 

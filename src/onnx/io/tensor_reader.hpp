@@ -13,6 +13,7 @@ struct Loading {
   std::shared_ptr<const MappedFile> file;  // Null if the bytes are the caller's.
   /// The model's path. Without it, external data is an error.
   std::optional<std::filesystem::path> path;
+  int64_t allowance = INT64_MAX;  // The bytes that may still be read into memory.
   std::map<std::filesystem::path, std::weak_ptr<const MappedFile>> external_files{};
   std::set<std::string> locations{};  // Of those files, as the model names them.
   Copies copies{};

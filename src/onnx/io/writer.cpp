@@ -31,8 +31,9 @@ void write_elements(const TensorProto& proto, const Sink& sink) {
   const int bits = bits_of(proto.dtype);
   if (bits >= 8) return sink({plain.data<char>(), plain.bytes()});
   std::vector<uint8_t> packed(bytes_of(proto) + 1);
+  const auto* const codes = plain.data<uint8_t>();
   for (size_t i = 0, at = 0, count = plain.size(); i < count; ++i, at += bits) {
-    const int code = (plain.data<uint8_t>()[i] & ((1 << bits) - 1)) << at % 8;
+    const int code = (codes[i] & ((1 << bits) - 1)) << at % 8;
     packed[at / 8] |= code & 0xFF;
     packed[at / 8 + 1] |= code >> 8;
   }

@@ -254,7 +254,7 @@ ir::Value Lowering::state_of(const Weight& weight) {
     return weight.is_transposed ? ir::transpose_matrix(shared) : shared;
   }
   ir::Value& state = states_[weight.proto.get()];
-  if (!state) state = graph_.state(weight.storage());
+  if (!state) state = ir::widen(graph_.state(weight.storage()));
   return state;
 }
 

@@ -2,6 +2,8 @@
 #include "onnx/parameters/weights.hpp"
 
 #include "core/fail.hpp"
+#include "core/narrow.hpp"
+#include "core/paging.hpp"
 #include "core/shape.hpp"
 #include "onnx/edit/editing.hpp"
 #include "onnx/io/fields.hpp"
@@ -14,7 +16,8 @@
 namespace onnxgrad::onnx {
 namespace {
 
-size_t hash_of(const Tensor& tensor) {
+size_t hash_of(const Tensor& stored) {
+  const Tensor tensor = widened(stored);
   return std::hash<std::string_view>()({tensor.data<char>(), tensor.bytes()});
 }
 
@@ -71,12 +74,25 @@ void Weights::follow(const Weight& follower, const Weight* leader, bool is_trans
   Weight& own = *by_name_.at(follower.name);
   Tensor& storage = own.proto->tensor;
   if (leader == nullptr) {
-    if (own.leader != nullptr) storage = storage.clone();
+    if (own.leader != nullptr) {
+      const Tensor shared = std::exchange(
+          storage, Pageable::zeros(storage.dtype(), storage.shape(), row_major(storage.shape())));
+      storage.copy_from(shared);
+    }
   } else {
     storage = is_transposed ? transposed(leader->storage()) : leader->storage();
   }
   own.leader = leader;
   own.is_transposed = is_transposed;
+}
+
+void Weights::store_as(const Weight& weight, DType dtype, MaxMemory max_memory) {
+  if (weight.leader != nullptr) return store_as(*weight.leader, dtype, max_memory);
+  Tensor& storage = weight.proto->tensor;
+  storage = converted_copy(storage, dtype, storage.strides(), max_memory);
+  for (const Weight& other : weights_) {
+    if (other.leader == &weight) follow(other, &weight, other.is_transposed);
+  }
 }
 
 void Weights::mark_as_trained(const Weight& weight) {
@@ -165,12 +181,14 @@ Weight& Weights::add(const std::string& name, Weight::Kind kind, std::vector<std
     order.insert(order.end(), {1, 0});
   }
   const Strides strides = dense_strides(given.shape(), order);
-  if (is_narrow(given.dtype()) || !same_strides(given.shape(), strides, given.strides())) {
-    const DType dtype = is_narrow(given.dtype()) ? DType::Float32 : given.dtype();
-    const Tensor kept = Tensor(dtype, given.shape()).view(given.shape(), strides);
-    kept.copy_from(given);
-    proto->tensor = kept;
-  }
+  // A large matrix may stay frozen, and then needs no float32 copy.
+  const bool is_large = given.bytes() >= kSmallestPageable;
+  const bool stays =
+      is_large && kind == Weight::Parameter && given.rank() == 2 && size_of(given.dtype()) == 2;
+  const DType dtype = stays ? given.dtype() : wide(given.dtype());
+  if (dtype != given.dtype() || !same_strides(given.shape(), strides, given.strides()) ||
+      (is_large && !Pageable::of(given)))
+    proto->tensor = converted_copy(given, dtype, strides, std::nullopt);
   if (proto->data_field == 0) {
     proto->data_field = field::Tensor::Raw;
     std::erase_if(proto->rest,

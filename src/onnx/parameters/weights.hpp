@@ -7,6 +7,7 @@
 #include <functional>
 #include <set>
 
+#include "core/spare_memory.hpp"
 #include "onnx/io/proto.hpp"
 
 namespace onnxgrad::onnx {
@@ -38,7 +39,8 @@ struct Weight {
   bool is_transposed = false;
 
   /// The values, with the file's shape but the strides that the kernels prefer. Floats of fewer
-  /// than 32 bits are held as float32.
+  /// than 32 bits are held as float32, but for large 16-bit matrices, until `store_as` changes
+  /// that.
   const Tensor& storage() const { return proto->tensor; }
   /// Whether `hash_in_file` is set and still matches the values.
   bool is_as_in_file() const;
@@ -79,6 +81,8 @@ class Weights {
   void mark_as_trained(const Weight& weight);
   /// Ties `follower` to `leader`. A null leader unties it, and gives it its own memory again.
   void follow(const Weight& follower, const Weight* leader, bool is_transposed = false);
+  /// Holds a weight, and those tied to it, in another type. Compiled programs keep the old memory.
+  void store_as(const Weight& weight, DType dtype, MaxMemory max_memory);
 
   /// Returns a function that rolls back all later changes to the set of weights and their ties.
   std::function<void()> snapshot();

@@ -30,7 +30,9 @@ bool comes_from_squares(Value x) {
     if (node.is(ScalarOp::Pow) || node.is(ScalarOp::Abs) ||
         (node.is(ScalarOp::Mul) && node.inputs[0] == node.inputs[1]))
       return true;
-    const auto is_weight = [&](ValueId id) { return x.graph().producer(id).op == Op::State; };
+    const auto is_weight = [&](ValueId id) {
+      return unwidened({x.graph(), id}).node().op == Op::State;
+    };
     if (node.op == Op::Conv || node.op == Op::Norm ||
         (node.op == Op::MatMul && std::ranges::any_of(node.inputs, is_weight)))
       continue;

@@ -5,7 +5,9 @@
 #include <cstring>
 
 #include "core/checksum.hpp"
-#include "core/platform/files.hpp"
+#include "core/device_copy.hpp"
+#include "core/narrow.hpp"
+#include "core/paging.hpp"
 #include "core/text.hpp"
 #include "data/arrays/safetensors.hpp"
 #include "onnx/edit/file_classes.hpp"
@@ -178,8 +180,7 @@ void check_whole(const Safetensors& contents) {
 class Restoration {
  public:
   Restoration(State& state, Safetensors contents) : state_(state), contents_(std::move(contents)) {
-    for (const onnx::Weight* weight : stored_weights(state))
-      copies_.emplace_back(weight->storage(), take(weight->name, weight->storage()));
+    for (const onnx::Weight* weight : stored_weights(state)) take_weight(*weight);
     for (const auto& [name, tensor] : contents_.tensors) {
       if (!name.starts_with(own("")))
         fail("it is from another model: it has the weight \"{}\"", name);
@@ -213,15 +214,17 @@ class Restoration {
     }
     if (!contents_.tensors.empty())
       fail("it has \"{}\", which this trainer has no use for", contents_.tensors.begin()->first);
+    std::vector<Tensor> targets;
+    for (const auto& copy : copies_) targets.push_back(copy.first);
+    make_room_for(targets, state.options.max_memory);
   }
 
   void apply() {
     state_.forget_optimizer();
     state_.optimizer_memory = std::move(memories_);
     state_.accumulator.sums = std::move(sums_);
-    for (const auto& [target, source] : copies_) {
-      if (target.data() != source.data()) target.copy_from(source);
-    }
+    for (const auto& [target, source] : copies_) target.copy_from(source);
+    Pin::release_recent();
     state_.strategy->restored_sums(sum_keys_);
     for (const char* key : kPreprocessingKeys) {
       if (contents_.metadata.contains(key))
@@ -274,7 +277,7 @@ class Restoration {
     const auto node = contents_.tensors.extract(name);
     if (node.empty()) fail("it is from another model: it lacks \"{}\"", name);
     const Tensor& found = node.mapped();
-    if (found.dtype() != like.dtype() || found.shape() != like.shape()) {
+    if (wide(found.dtype()) != wide(like.dtype()) || found.shape() != like.shape()) {
       fail("it is from another model: its \"{}\" is {} {}, and not {} {}", name, found.dtype(),
            found.shape(), like.dtype(), like.shape());
     }
@@ -293,19 +296,33 @@ class Restoration {
 
   /// Queues a copy of `found` into `kept`. An existing tensor is overwritten and not replaced,
   /// because compiled programs point to it.
-  void put_into(Tensor& kept, const Tensor& found, const Tensor& like) {
-    if (!kept.defined()) kept = zeros_like(like);
+  void put_into(Tensor& kept, const Tensor& found, const Tensor& like, DType dtype) {
+    if (!kept.defined()) kept = zeros_like(like, dtype);
     copies_.emplace_back(kept, found);
+  }
+
+  /// This replica's piece of `found`, which has the shape of a trained weight.
+  Tensor piece_of(size_t weight, const Tensor& found) const {
+    if (!state_.strategy->is_sharded()) return found;
+    const Strides& strides = state_.trained[weight]->storage().strides();
+    return state_.strategy->own_piece(weight, copy_on_demand(found, found.dtype(), strides));
+  }
+
+  void take_weight(const onnx::Weight& weight) {
+    const Tensor found = take(weight.name, weight.storage());
+    if (DeviceCopy::identity_of(found) == DeviceCopy::identity_of(weight.storage())) return;
+    // A trained weight stays in the type that this trainer holds it in.
+    copies_.emplace_back(contains(state_.trained, &weight)
+                             ? weight.storage()
+                             : state_.model.storage_for(weight, found, state_.options.max_memory),
+                         found);
   }
 
   void take_memory(size_t weight, const std::string& slot, const std::string& name) {
     const Tensor& like = state_.trained[weight]->storage();
-    const Tensor found = take(own(name), like);
-    if (!state_.strategy->is_sharded()) return put_into(memories_[weight][slot], found, like);
-    const Tensor whole = zeros_like(like);
-    whole.copy_from(found);
-    if (const Tensor piece = state_.strategy->own_piece(weight, whole); piece.defined())
-      put_into(memories_[weight][slot], piece.clone(), piece);
+    if (const Tensor piece = piece_of(weight, take(own(name), like)); piece.defined())
+      put_into(memories_[weight][slot], piece, state_.strategy->own_piece(weight, like),
+               state_.memory_type(like.dtype()));
   }
 
   void take_memories() {
@@ -329,9 +346,14 @@ class Restoration {
               : nullptr;
       const Tensor like = weight != nullptr ? weight->storage() : Tensor(DType::Float64, {});
       const Tensor found = take(own("sums/" + name), like);
-
-      // The replicas' sums will be added, so only one of them takes these.
-      if (state_.strategy->is_leader()) put_into(sums_[name], found, like);
+      // The replicas' sums will be added, so only one of them takes each element.
+      const auto index = std::ranges::find(state_.trained, weight) - state_.trained.begin();
+      if (state_.strategy->is_sharded() && weight != nullptr) {
+        if (const Tensor piece = piece_of(index, found); piece.defined())
+          copies_.emplace_back(state_.strategy->own_piece(index, sums_.at(name)), piece);
+      } else if (state_.strategy->is_leader()) {
+        put_into(sums_[name], found, like, wide(like.dtype()));
+      }
     }
   }
 
@@ -340,8 +362,11 @@ class Restoration {
         take(own("fit/terms"), Tensor(DType::Float64, {2 * std::ssize(state_.objective.factors())}))
             .to_vector<double>();
     for (const onnx::Weight* weight : stored_weights(state_)) {
-      if (const std::string name = own("best/" + weight->name); contents_.tensors.contains(name))
-        place.best[weight->name] = take(name, weight->storage()).clone();
+      if (const std::string name = own("best/" + weight->name); contents_.tensors.contains(name)) {
+        const Tensor& like = weight->storage();
+        put_into(place.best[weight->name], take(name, like), like, like.dtype());
+        if (state_.options.shard_weights) make_room_for({place.best[weight->name]}, 0);
+      }
     }
     for (;;) {
       const std::string prefix = fmt::format("history/{}/", place.history.size() + 1);
@@ -364,17 +389,33 @@ class Restoration {
   std::optional<FitPlace> place_;
 };
 
-/// Only rank 0 needs to have `bytes`.
-void restore_from(State& state, std::string_view bytes) {
-  std::string copy;
-  bytes = state.strategy->broadcast("restoring", bytes, copy);
-  Safetensors contents = data::aligned(data::parse_safetensors(bytes, nullptr));
+FileContents mapped(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const MappedFile>(path);
+  return {file->bytes(), file};
+}
+
+/// The large tensors of a mapped file are read on demand, so that it is never resident as a whole.
+Safetensors parsed(const FileContents& given) {
+  Safetensors contents = data::parse_safetensors(given.bytes, given.file);
+  for (auto& [name, tensor] : contents.tensors) {
+    if (given.file && tensor.bytes() >= kSmallestPageable)
+      tensor = read_on_demand(tensor.dtype(), tensor.shape(), tensor.data(), given.file);
+  }
+  return data::aligned(std::move(contents));
+}
+
+/// Only rank 0 needs to have the contents.
+void restore_from(State& state, FileContents given) {
+  std::string room;
+  Safetensors contents = parsed(state.strategy->broadcast("restoring", std::move(given), room));
   const std::lock_guard lock(state.model.mutex);
   state.check_current();
   if (state.is_fitting) fail("a checkpoint cannot be restored while fit is running");
+  state.model.make_room_for_writing(state.runner.programs.bound());
   check_whole(contents);
   const std::set<std::string> frozen = add_frozen_weights(state.model, contents);
   Migration migration(state, contents);
+  state.hold_weights();
   Restoration restoration(state, std::move(contents));
   state.strategy->gather("applying a checkpoint", "");  // A barrier: all apply it, or none.
   migration.keep();
@@ -392,6 +433,7 @@ void with_contents(State& state, const std::string& name, bool for_all, const Wo
   const std::lock_guard lock(state.model.mutex);
   const auto save = [&] {
     within(name, [&] { state.check_current(); });
+    state.model.make_room_for_writing(state.runner.programs.bound());
     const bool keeps = for_all || state.strategy->is_leader();
     if (const GatheredState all = state.strategy->gathered_state(keeps); keeps)
       work(contents_of(state, all));
@@ -402,11 +444,9 @@ void with_contents(State& state, const std::string& name, bool for_all, const Wo
 }  // namespace
 
 void complete_last_checkpoint(const Model::State& model) {
-  std::optional<MappedFile> file;
   Safetensors contents;
   try {
-    contents = data::aligned(
-        data::parse_safetensors(file.emplace(model.last_checkpoint).bytes(), nullptr));
+    contents = parsed(mapped(model.last_checkpoint));
     check_whole(contents);
     if (add_frozen_weights(model, contents).empty()) return;
   } catch (const Error&) {
@@ -437,8 +477,7 @@ std::string Trainer::save_bytes() const {
 void Trainer::restore(const std::filesystem::path& path) {
   state_->strategy->together("restoring", [&] {
     within(path.string(), [&] {
-      state_->strategy->is_leader() ? restore_from(*state_, MappedFile(path).bytes())
-                                    : restore_from(*state_, "");
+      restore_from(*state_, state_->strategy->is_leader() ? mapped(path) : FileContents());
     });
     state_->model.use([&] {
       state_->model.last_checkpoint = state_->checkpoint_file = std::filesystem::absolute(path);
@@ -448,7 +487,7 @@ void Trainer::restore(const std::filesystem::path& path) {
 
 void Trainer::restore_bytes(std::string_view bytes) {
   state_->strategy->together(
-      "restoring", [&] { within("the checkpoint", [&] { restore_from(*state_, bytes); }); });
+      "restoring", [&] { within("the checkpoint", [&] { restore_from(*state_, {bytes}); }); });
 }
 
 }  // namespace onnxgrad

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "core/checksum.hpp"
+#include "core/narrow.hpp"
 #include "core/text.hpp"
 #include "train/checkpoint/migration.hpp"
 
@@ -16,7 +17,7 @@ void store_weights(const Trainer::State& state, data::Safetensors& contents) {
   for (const onnx::Weight* weight : stored_weights(state)) {
     if (weight->kind == onnx::Weight::Parameter && !weight->was_trained &&
         !trained.contains(weight) && is_utf8(weight->name)) {
-      frozen[weight->name] = crc_of(weight->storage());
+      frozen[weight->name] = crc_of(widened(weight->storage()));
     } else {
       contents.tensors[weight->name] = weight->storage();
     }
@@ -32,7 +33,7 @@ std::set<std::string> add_frozen_weights(const Model::State& model, data::Safete
   for (const auto& entry : frozen.items()) {
     const onnx::Weight* weight = model.weights.find(entry.key());
     if (weight == nullptr) fail("it is from another model: it has the weight \"{}\"", entry.key());
-    if (entry.value() != crc_of(weight->storage()))
+    if (entry.value() != crc_of(widened(weight->storage())))
       fail(
           "it is from another model: it was trained over another \"{}\", which it does not hold. "
           "Load the model that the run started from",

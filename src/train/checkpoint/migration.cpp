@@ -177,6 +177,7 @@ void Migration::keep() {
     ++model.edits;
   }
   has_changed_ = false;
+  undo_model_ = nullptr;  // It holds the memory of weights whose type has changed since.
   for (const onnx::Weight* weight : state_.trained) state_.model.weights.mark_as_trained(*weight);
 }
 

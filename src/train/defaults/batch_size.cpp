@@ -44,9 +44,22 @@ int64_t bytes_per_sample(const Model::State& model, const Objective& objective,
 
 }  // namespace
 
+std::optional<int64_t> activations_per_sample(Trainer::State& state, const data::Loader& loader) {
+  Tensors probe = loader.largest_sample(2);
+  const std::lock_guard lock(state.model.mutex);
+  try {
+    if (!state.objective.keys().empty())
+      probe = with_decoder_inputs(state.model, probe, state.objective.keys()[0]).value_or(probe);
+    return bytes_per_sample(state.model, state.objective, probe,
+                            loader.samples().kind == data::Samples::OfText ? 2 : 0);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 int64_t choose_batch_size(Trainer::State& state, const data::Loader& loader, bool suits_amount) {
   if (!loader.batch_count()) return kUsualBatch;
-  Tensors probe = loader.largest_sample(2);
+  const std::optional<int64_t> bytes = activations_per_sample(state, loader);
   const bool is_text = loader.samples().kind == data::Samples::OfText;
   return state.model.use([&] {
     const bool has_statistics =
@@ -59,19 +72,9 @@ int64_t choose_batch_size(Trainer::State& state, const data::Loader& loader, boo
             ? std::clamp<int64_t>(power_of_two_below(loader.size() / kBatchesPerEpoch),
                                   has_statistics || !is_by_sample ? 16 : 8, kUsualBatch)
             : kUsualBatch;
-    try {
-      if (!state.objective.keys().empty())
-        probe = with_decoder_inputs(state.model, probe, state.objective.keys()[0]).value_or(probe);
-      return std::min(
-          wanted,
-          power_of_two_below(
-              kActivationBudget /
-              std::max<int64_t>(
-                  bytes_per_sample(state.model, state.objective, probe, is_text ? 2 : 0), 1)));
-    } catch (const Error&) {
-      // The file may take only the size that it declares. Any other fault shows at the first batch.
-      return fixed_batch_size(state.model.inputs).value_or(wanted);
-    }
+    // The file may take only the size that it declares. Any other fault shows at the first batch.
+    if (!bytes) return fixed_batch_size(state.model.inputs).value_or(wanted);
+    return std::min(wanted, power_of_two_below(kActivationBudget / std::max<int64_t>(*bytes, 1)));
   });
 }
 

@@ -132,7 +132,7 @@ bool move_into_weights(Trainer::State& state, onnx::Scaling& scaling) {
   for (const Tensor& matrix : matrices) {
     std::vector<double> values = matrix.to_vector<double>();
     for (size_t i = 0; i < values.size(); ++i) values[i] *= scaling.deviation[i % columns];
-    matrix.copy_from(Tensor::from(matrix.shape(), values));
+    state.model.overwrite([&] { matrix.copy_from(Tensor::from(matrix.shape(), values)); });
   }
   return true;
 }

@@ -1,8 +1,13 @@
 // Setting up the replicas, and the sequence of collectives in a data-parallel step.
 #include "train/distributed/distributed.hpp"
 
+#include <set>
+
 #include "core/platform/threads.hpp"
+#include "core/text.hpp"
 #include "core/thread_pool.hpp"
+#include "runtime/pin_window.hpp"
+#include "runtime/shards.hpp"
 #include "train/trainer_state.hpp"
 
 namespace onnxgrad {
@@ -34,12 +39,22 @@ std::unique_ptr<Strategy> distributed_strategy(Trainer::State& state, Replicas& 
   return std::make_unique<Distributed>(state, replicas);
 }
 
-std::string_view Distributed::broadcast(std::string_view purpose, std::string_view bytes,
-                                        std::string& room) {
-  const size_t size = std::stoull(gather(purpose, std::to_string(bytes.size()))[0]);
-  if (!is_leader()) bytes = room.assign(size, '\0');
-  replicas_.broadcast(purpose, {{const_cast<char*>(bytes.data()), size}});
-  return bytes;
+FileContents Distributed::broadcast(std::string_view purpose, FileContents given,
+                                    std::string& room) {
+  constexpr size_t kAtOnce = 16 << 20;
+  const size_t size = std::stoull(gather(purpose, std::to_string(given.bytes.size()))[0]);
+  if (!is_leader()) {
+    if (size > kAtOnce && (state_.options.shard_weights ||
+                           std::cmp_greater(2 * size, spare_memory(state_.options.max_memory))))
+      given.file = std::make_shared<const MappedFile>(size);
+    given.bytes = given.file ? given.file->bytes() : room.assign(size, '\0');
+  }
+  for (size_t done = 0; done < size; done += kAtOnce) {
+    const std::string_view part = given.bytes.substr(done, kAtOnce);
+    replicas_.broadcast(purpose, {{const_cast<char*>(part.data()), part.size()}});
+    if (given.file) given.file->release_pages();
+  }
+  return given;
 }
 
 void Distributed::join() {
@@ -58,11 +73,46 @@ void Distributed::join() {
     if (state_.scaler.is_active())
       state_.accumulator.sums[name] = Tensor::scalar(DType::Float64, 0);
   }
-  std::vector<std::span<char>> weights;
+  replication_->exchange.clear();  // It uses the buckets' pages, so that planning sees them.
+  copy_weights();
+}
+
+void Distributed::copy_weights() {
+  // Mostly all have loaded one file, where its weights can then stay.
+  std::vector<const onnx::Weight*> weights;
+  std::string own;
   for (const onnx::Weight& weight : state_.model.weights.all()) {
-    if (weight.leader == nullptr) weights.push_back(bytes_of(weight.storage()));
+    if (weight.leader != nullptr || Pageable::home_of(weight.storage()) == Pageable::Replicas)
+      continue;
+    weights.push_back(&weight);
+    own += digest_of({{"", weight.storage()}}) + " ";
   }
-  replicas_.broadcast("copying the weights", weights);
+  std::vector<std::string> all = replicas_.gather("comparing the weights", own);
+  for (const onnx::Weight* weight : weights) {
+    std::set<std::string> digests;
+    for (std::string& theirs : all) digests.insert(take_until(theirs, ' '));
+    if (digests.size() == 1) continue;
+    const Tensor value = widened(weight->storage()).clone();
+    replicas_.broadcast("copying the weights", {bytes_of(value)});
+    const Tensor& target = state_.model.storage_for(*weight, value, state_.options.max_memory);
+    make_room_for({target}, state_.options.max_memory);
+    target.copy_from(value);
+  }
+}
+
+void Distributed::shard_weights() {
+  if (!state_.options.shard_weights) return;
+  std::vector<std::pair<Tensor, Edges>> weights;
+  for (size_t i = 0; i < state_.trained.size(); ++i)
+    weights.emplace_back(state_.trained[i]->storage(), replication_->edges_of(i));
+  state_.model.sharded_among = &replicas_;
+  // Other trainers' pieces are then out of date.
+  state_.model.edits += shard(replicas_, weights) ? 1 : 0;
+}
+
+size_t Distributed::bytes_in_flight() const {
+  if (!state_.options.shard_weights || !replication_) return 0;
+  return kLookahead + Exchange::kMostUnderWay + replication_->largest_bucket_bytes();
 }
 
 void Distributed::leave() {
@@ -72,8 +122,13 @@ void Distributed::leave() {
 }
 
 void Distributed::forget_pending() {
-  Strategy::forget_pending();
-  if (replication_) std::ranges::fill(replication_->reached, 0);
+  if (!replication_) return Strategy::forget_pending();
+  state_.accumulator.pending = 0;
+  for (const auto& [name, sum] : state_.accumulator.sums) {
+    if (!is_gradient_key(name)) *sum.data<double>() = 0;
+  }
+  replication_->exchange.clear();
+  std::ranges::fill(replication_->reached, 0);
 }
 
 void Distributed::run(const Tensors& batch) {
@@ -107,8 +162,9 @@ int64_t Distributed::feed_batch(const Tensors& batch) {
 void Distributed::weigh(const Tensor& weights) {
   sum_over(replicas_, "counting labels", weights);
   has_weighed_ = true;
+  // With sharded weights, no replica has room for all the sums of several micro-batches.
   if (state_.inputs.purpose == Purpose::Step &&
-      state_.accumulator.pending + 1 == state_.options.accumulate)
+      (state_.accumulator.pending + 1 == state_.options.accumulate || state_.options.shard_weights))
     replication_->exchange.open();
 }
 
@@ -227,7 +283,16 @@ void Distributed::update(bool is_exchanged) try {
   if (replication_->is_sharded() && is_applied) {
     sum_over(replicas_, "joining the weights", nonfinite);
     for (size_t i = 0; i < state_.trained.size(); ++i) {
-      if (numbers[i] > 0) replication_->start_joining(i, state_.trained[i]->storage());
+      const Tensor& weight = state_.trained[i]->storage();
+      if (Pageable::home_of(weight) == Pageable::Replicas) {
+        Pageable::of(weight)->invalidate();
+      } else if (numbers[i] > 0) {
+        Pin::use(weight, true);
+        replication_->start_joining(i, weight);
+        // One in a scratch file is pinned only for a while.
+        if (Pageable::home_of(weight) != Pageable::Memory)
+          replication_->exchange.wait_for_gathering();
+      }
     }
     replication_->exchange.wait_for_gathering();
   }
@@ -244,7 +309,7 @@ void Distributed::gradients(int64_t samples) {
   for (size_t i = 0; i < state_.trained.size(); ++i) {
     const Tensor& like = state_.trained[i]->storage();
     Tensor& gradient = state_.runner.results[result::kFirstGradient + i];
-    if (samples == 0) gradient = Tensor::zeros(like.dtype(), like.shape());
+    if (samples == 0) gradient = Tensor::zeros(wide(like.dtype()), like.shape());
     sum_over(replicas_, "a gradient", gradient);
   }
 }

@@ -1,4 +1,4 @@
-// Data-parallel training: each replica has the whole model and its own part of each batch.
+// Data-parallel training: each replica runs the whole model on its own part of each batch.
 //
 // Every step runs as gradient accumulation does, in two programs. The first fills the gradient
 // buckets, and starts the all-reduce of each while the backward pass goes on. The second, which is
@@ -24,14 +24,15 @@ class Distributed : public Strategy {
   void sum(std::string_view purpose, std::vector<double>& numbers) override {
     sum_over(replicas_, purpose, numbers);
   }
-  std::string_view broadcast(std::string_view purpose, std::string_view bytes,
-                             std::string& room) override;
+  FileContents broadcast(std::string_view purpose, FileContents given, std::string& room) override;
   void check_same(const std::function<Config()>& make) override {
     check_same_config(replicas_, make());
   }
 
   void join() override;
   void leave() override;
+  void shard_weights() override;
+  size_t bytes_in_flight() const override;
   void follow_model() override { is_loss_settled_ = false; }
   /// An empty batch contributes nothing. An evaluation gives this replica's own results, or none
   /// for an empty batch. A step, or a run for gradients, gives results over all replicas.
@@ -63,6 +64,8 @@ class Distributed : public Strategy {
     replicas_.together(purpose, work);
   }
 
+  /// Gives all replicas rank 0's weights.
+  void copy_weights();
   /// Feeds the batch unless it is empty, and all-reduces the sample counts. Returns this replica's.
   int64_t feed_batch(const Tensors& batch);
   /// All-reduces the denominator of each loss term's mean, such as its count of valid labels. Only
@@ -80,7 +83,9 @@ class Distributed : public Strategy {
   /// Unless `is_exchanged`, the buckets are yet to be summed, as at an epoch's end.
   void update(bool is_exchanged);
   Tensors joined_memory(size_t weight, bool keeps);
-  Tensors added_sums();
+  Tensors added_sums(bool keeps);
+  /// Keeps a tensor that is joined for a checkpoint in memory only if there is room.
+  void put_aside(const Tensor& whole) const;
 
   Replicas& replicas_;
   std::optional<Replication> replication_;  // From `join` until the trained weights change.

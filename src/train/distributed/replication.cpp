@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/narrow.hpp"
+#include "core/paging.hpp"
 #include "train/optimizers/update.hpp"
 
 namespace onnxgrad {
@@ -18,7 +20,11 @@ Replication::Replication(Replicas& all, std::unique_ptr<Links> links, const onnx
                          const std::vector<const onnx::Weight*>& trained,
                          const TrainerOptions& options)
     : replicas(all),
-      exchange(all, !options.shard_optimizer, std::move(links)),
+      exchange(all,
+               options.shard_weights     ? Exchange::Others::Cleared
+               : options.shard_optimizer ? Exchange::Others::Left
+                                         : Exchange::Others::Gathered,
+               std::move(links)),
       reached(trained.size()),
       trained_(trained),
       is_sharded_(options.shard_optimizer),
@@ -42,9 +48,9 @@ void Replication::fill_buckets(const onnx::GraphProto& graph) {
   const int64_t limit = std::min(kBucketSize, total / (4 * replicas.size()));
   for (const size_t weight : order) {
     const Tensor& storage = trained_[weight]->storage();
-    if (buckets_.empty() || buckets_.back().dtype != storage.dtype() ||
+    if (buckets_.empty() || buckets_.back().dtype != wide(storage.dtype()) ||
         (buckets_.back().size > 0 && buckets_.back().size + storage.size() > limit))
-      buckets_.push_back({storage.dtype()});
+      buckets_.push_back({wide(storage.dtype())});
     buckets_.back().members.emplace_back(weight, buckets_.back().size);
     buckets_.back().size += round_up(std::max<int64_t>(storage.size(), 1), kCacheLine);
   }
@@ -96,8 +102,17 @@ void Replication::add_sends(const std::string& part, const ir::Values& states) {
 
 Tensor Replication::own_piece(size_t weight, const Tensor& whole) const {
   const int64_t start = edges_[weight][replicas.rank()], end = edges_[weight][replicas.rank() + 1];
-  if (!is_sharded_ || end - start == whole.size()) return whole;
-  return start == end ? Tensor() : whole.view({end - start}, {1}, start);
+  if (!is_sharded_) return whole;
+  if (start == end && whole.size() > 0) return {};
+  const Tensor piece = end - start == whole.size() ? whole : whole.view({end - start}, {1}, start);
+  return Pageable::home_of(whole) == Pageable::Replicas ? without_paging(piece) : piece;
+}
+
+size_t Replication::largest_bucket_bytes() const {
+  size_t largest = 0;
+  for (const Bucket& bucket : buckets_)
+    largest = std::max(largest, bucket.size * size_of(bucket.dtype));
+  return largest;
 }
 
 void Replication::start_joining(size_t weight, const Tensor& whole) const {

@@ -28,6 +28,9 @@ class Replication {
   /// The piece that this replica updates of `whole`, which is laid out like the weight: all of it,
   /// a flat range, or an undefined tensor for none.
   Tensor own_piece(size_t weight, const Tensor& whole) const;
+  /// Where each replica's piece of a weight starts, and where the last ends.
+  const Edges& edges_of(size_t weight) const { return edges_[weight]; }
+  size_t largest_bucket_bytes() const;
   /// Starts the all-gather that fills `whole` with the other replicas' pieces.
   void start_joining(size_t weight, const Tensor& whole) const;
 

@@ -12,6 +12,8 @@
 #include "train/fit/epoch_metrics.hpp"
 #include "train/fit/frozen_features.hpp"
 #include "train/fit/gradient_watch.hpp"
+#include "train/fit/memory_check.hpp"
+#include "train/optimizers/update.hpp"
 #include "train/preprocessing.hpp"
 #include "train/report/progress.hpp"
 #include "train/report/report.hpp"
@@ -62,7 +64,7 @@ class Fit {
   }
   ~Fit() {  // NOLINT(bugprone-exception-escape): only if memory has run out.
     const std::lock_guard lock(state_.model.mutex);
-    state_.is_fitting = false;
+    state_.is_fitting = state_.is_quiet = false;
     follow_recipe(state_);
   }
   Fit(const Fit&) = delete;
@@ -71,6 +73,7 @@ class Fit {
   std::vector<Metrics> run() {
     try {
       state_.strategy->together("fit", [&] {
+        if (epochs_done() < data_.epochs) check_memory(state_, loader_, data_.validation);
         while (epochs_done() < data_.epochs && !is_out_of_patience()) run_epoch();
       });
       if (keeps_best()) state_.owner.set(place_->best);
@@ -189,6 +192,7 @@ class Fit {
         std::exchange(state_.max_momentum, momentum) != momentum && has_statistics() ? 1 : 0;
     state_.resumes = false;
     state_.is_fitting = true;
+    state_.is_quiet = !options_.progress;
     follow_recipe(state_);
     if (state_.lr.is_open()) state_.lr.length = updates.value_or(0);
     if (!recipe || !std::isnan(state_.lr.chosen)) return;
@@ -326,11 +330,20 @@ class Fit {
     place_->lowest = watched;
     place_->best_epoch = epochs_done();
     place_->best.clear();
+    if (keeps_best()) keep_weights();
+  }
+
+  void keep_weights() {
+    std::vector<Tensor> weights, copies;
     for (const onnx::Weight& weight : state_.model.weights.all()) {
-      if (keeps_best() && weight.leader == nullptr &&
-          (weight.kind == onnx::Weight::Statistic || contains(state_.trained, &weight)))
-        place_->best[weight.name] = weight.storage().clone();
+      if (weight.leader != nullptr ||
+          (weight.kind != onnx::Weight::Statistic && !contains(state_.trained, &weight)))
+        continue;
+      const Tensor& own = weights.emplace_back(weight.storage());
+      copies.push_back(place_->best[weight.name] = zeros_like(own, own.dtype()));
     }
+    make_room_for(copies, state_.options.shard_weights ? 0 : state_.options.max_memory);
+    for (size_t i = 0; i < copies.size(); ++i) copies[i].copy_from(weights[i]);
   }
 
   Trainer& trainer_;

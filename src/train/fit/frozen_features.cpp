@@ -4,6 +4,7 @@
 
 #include "core/checksum.hpp"
 #include "core/interrupt.hpp"
+#include "core/paging.hpp"
 #include "data/arrays/arrays.hpp"
 #include "train/fit/epoch_metrics.hpp"
 #include "train/inference.hpp"
@@ -149,7 +150,10 @@ std::optional<data::Loader> FrozenFeatures::computed(
           (bytes += array.bytes() / rows.size() * loader.size()) > kMostFeatureBytes)
         return std::nullopt;
       const Shape shape = with_rows(array.shape(), loader.size());
-      if (done == 0) kept[name] = Tensor(array.dtype(), shape);
+      if (done == 0) {
+        kept[name] = Pageable::zeros(array.dtype(), shape, row_major(shape));
+        make_room_for({kept[name]}, state_.options.max_memory);
+      }
       const Tensor& all = kept.at(name);
       if (all.shape() != shape) return std::nullopt;
       all.view(array.shape(), all.strides(), done * all.strides()[0]).copy_from(array);
@@ -172,6 +176,7 @@ std::optional<data::Loader> FrozenFeatures::computed(
         for (const int64_t row : rows) own.push_back(places[row]);
         Tensors batch;
         for (const auto& [name, array] : kept) batch[name] = data::picked_rows(array, own);
+        Pin::release_recent();
         for (const auto& [name, array] : zeros)
           batch[name] = array.view(with_rows(array.shape(), std::ssize(rows)), array.strides());
         return batch;

@@ -11,6 +11,7 @@ bool has_nonzero(const Tensor& dense) {
   const auto scan = [&](const auto* values) {
     return std::any_of(values, values + dense.size(), [](auto x) { return x != 0; });
   };
+  if (is_narrow(dense.dtype())) return has_nonzero(dense.astype(DType::Float32));
   return dense.dtype() == DType::Float64 ? scan(dense.data<double>()) : scan(dense.data<float>());
 }
 

@@ -179,10 +179,10 @@ void ModelFolder::find_graphs() {
   graphs = {found[0]};
 }
 
-onnx::ModelProto ModelFolder::read_graph() const {
-  if (!is_from_folder) return onnx::read_model(given_);
+onnx::ModelProto ModelFolder::read_graph(int64_t allowance) const {
+  if (!is_from_folder) return onnx::read_model(given_, allowance);
   const auto read = [&](const fs::path& file) {
-    return within(file.string(), [&] { return onnx::read_model(root / file); });
+    return within(file.string(), [&] { return onnx::read_model(root / file, allowance); });
   };
   if (graphs.size() == 1) return read(graphs[0]);
   onnx::ModelProto encoder = read(graphs[0]);

@@ -29,8 +29,8 @@ class ModelFolder {
   /// `path` is an .onnx file or a folder.
   explicit ModelFolder(const std::filesystem::path& path);
 
-  /// Reads the graph, or the encoder and the decoder as one.
-  onnx::ModelProto read_graph() const;
+  /// Reads the graph, or the encoder and the decoder as one. See onnx::read_model.
+  onnx::ModelProto read_graph(int64_t allowance) const;
   bool has_tokenizer() const { return has_tokenizer_; }
   /// These two are read at their first use.
   Tokenizer tokenizer() const;

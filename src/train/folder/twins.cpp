@@ -2,6 +2,8 @@
 #include "train/folder/twins.hpp"
 
 #include "core/checksum.hpp"
+#include "core/narrow.hpp"
+#include "core/paging.hpp"
 #include "core/shape.hpp"
 #include "onnx/edit/encoder_decoder.hpp"
 #include "onnx/parameters/constant_kinds.hpp"
@@ -12,7 +14,7 @@ namespace onnxgrad {
 namespace {
 
 uint32_t checksum_of_values(const Tensor& values) {
-  return crc_of(values, crc_of(fmt::format("{}", values.shape())));
+  return crc_of(widened(values), crc_of(fmt::format("{}", values.shape())));
 }
 
 /// Of the weights that had equal values, as untrained norms have: the one with the tensor's name,
@@ -82,8 +84,10 @@ Model with_trained_weights(Model::State& model, const std::filesystem::path& fil
             adapter.up);
     }
     if (model.new_head) fail("it cannot take a new head: train one graph, by naming its file");
+    int64_t allowance = 0;  // Its own weights are only compared.
     const auto graph = std::make_shared<Model::State>(
-        file.string(), onnx::read_model(folder.root / file), LoadOptions{.conv = model.conv});
+        file.string(), onnx::read_model(folder.root / file, allowance),
+        LoadOptions{.conv = model.conv, .max_memory = model.loaded_with.max_memory});
     if (!folder.sources.contains(file)) {
       const bool is_encoder = folder.graphs.size() == 2 && file == folder.graphs[0];
       ModelFolder::Sources found =
@@ -99,7 +103,10 @@ Model with_trained_weights(Model::State& model, const std::filesystem::path& fil
       if (is_transposed) value = onnx::transposed(value);
       if (!value.defined() || value.shape() != each.proto->tensor.shape())
         fail("it needs the weight \"{}\", which the model no longer has", name);
-      each.proto->tensor.copy_from(value);
+      Tensor& own = each.proto->tensor;
+      // A weight may be held in a wider type than the file's, and is then saturated when written.
+      const bool is_weight = graph->weights.find(*each.proto) != nullptr;
+      own = copy_on_demand(value, is_weight ? value.dtype() : own.dtype(), own.strides());
     }
     return Model(graph);
   });

@@ -1,6 +1,7 @@
 // What surrounds every optimizer's rule: its state, the guard against NaN, and clipping.
 #include "train/optimizers/update.hpp"
 
+#include "core/paging.hpp"
 #include "graph/builders.hpp"
 
 namespace onnxgrad {
@@ -11,8 +12,9 @@ using ir::Values;
 
 Value Update::remember(const std::string& name, const std::function<Value(Value)>& next) const {
   Tensor& kept = memory[name];
-  if (!kept.defined()) kept = zeros_like(weight.node().get<ir::Stored>().tensor);
-  const Value state = weight.graph().state(kept);
+  if (!kept.defined())
+    kept = zeros_like(unwidened(weight).node().get<ir::Stored>().tensor, memory_type);
+  const Value state = widen(weight.graph().state(kept));
   return changes.emplace_back(state, next(state)).second;
 }
 
@@ -32,16 +34,20 @@ Value assign_update(const Optimizer& optimizer, const Update& update) {
   // writes of the state need not wait for that reduction.
   Value probe = is_whole ? update.gradient : weight;
   for (const auto& [state, value] : own.changes) probe = probe + value;
-  Graph& graph = weight.graph();
-  for (const auto& [state, value] : own.changes)
-    graph.assign(state, select(is_finite(probe), value, state));
+  const auto assign_if_finite = [&](Value old, Value value) {
+    const Value state = unwidened(old), kept = select(is_finite(probe), value, old);
+    old.graph().assign(state, is_narrow(state.dtype()) && update.noise
+                                  ? round_stochastically(kept, update.noise)
+                                  : cast(kept, state.dtype()));
+  };
+  for (const auto& [old, value] : own.changes) assign_if_finite(old, value);
   if (is_whole) probe = select(is_finite(probe), weight, NAN);
-  graph.assign(update.weight, select(is_finite(probe), weight, update.weight));
+  assign_if_finite(update.weight, weight);
   return probe;
 }
 
-Tensor zeros_like(const Tensor& dense) {
-  return Tensor::zeros(dense.dtype(), dense.shape()).view(dense.shape(), dense.strides());
+Tensor zeros_like(const Tensor& dense, DType dtype) {
+  return Pageable::zeros(dtype, dense.shape(), dense.strides());
 }
 
 Values clipped(Graph& graph, Values gradients, double limit,

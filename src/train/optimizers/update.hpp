@@ -8,9 +8,12 @@
 namespace onnxgrad {
 
 struct Update {
-  ir::Value weight, gradient;
-  ir::Value lr, step;  // float64 scalars. The first step is 1.
-  Tensors& memory;     // What the optimizer keeps for this weight.
+  ir::Value weight, gradient;  // The weight is its state, or the widening of that.
+  ir::Value lr, step;          // float64 scalars. The first step is 1.
+  Tensors& memory;             // What the optimizer keeps for this weight.
+  DType memory_type;
+  /// Uniform in [0, 1), for each element of a narrow state. Without it, those round to nearest.
+  ir::Value noise;
 
   /// Each state of `memory` that the update reads, and its new value.
   mutable std::vector<std::pair<ir::Value, ir::Value>> changes{};
@@ -51,8 +54,8 @@ Optimizer completed(Optimizer optimizer);
 ir::Value assign_update(const Optimizer& optimizer, const Update& update);
 ir::Value is_finite(ir::Value x);
 
-/// Zeros with the type, shape and strides of `dense`.
-Tensor zeros_like(const Tensor& dense);
+/// Pageable zeros with the shape and strides of `dense`.
+Tensor zeros_like(const Tensor& dense, DType dtype);
 
 /// Clips by global norm: scales the gradients so that the norm of all their finite elements is at
 /// most `limit`. Any may be absent. `finish` turns their sum of squares into that norm.

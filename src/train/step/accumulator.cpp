@@ -9,7 +9,7 @@
 namespace onnxgrad {
 
 ir::Value times(ir::Value x, ir::Value factor) {
-  return ir::widen(x) * ir::cast(factor, ir::wide(x.dtype()));
+  return ir::widen(x) * ir::cast(factor, wide(x.dtype()));
 }
 
 ir::Value divisor_for(ir::Value weight) { return ir::select(ir::equal(weight, 0), 1, weight); }
@@ -20,7 +20,7 @@ ir::Value GradientPart::sum_for(size_t weight_index) const {
 
 void Accumulator::add(const std::string& key, const Tensor& like, ir::Value added) {
   Tensor& kept = sums[key];
-  if (!kept.defined()) kept = zeros_like(like);
+  if (!kept.defined()) kept = zeros_like(like, wide(like.dtype()));
   const ir::Value state = added.graph().state(kept);
   added.graph().assign(state, state + ir::cast(added, state.dtype()));
 }

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "core/checksum.hpp"
 #include "core/narrow.hpp"
 #include "graph/builders.hpp"
 #include "passes/loss_scaling.hpp"
@@ -82,6 +83,8 @@ class StepBuilder {
   /// along with those of the new weights.
   void build_update(const ir::Values& weights, ir::Values gradients, ir::Value schedule,
                     ir::Values probes = {});
+  /// Absent unless the update of the trained weight at `index` rounds stochastically.
+  ir::Value rounding_noise(size_t index, ir::Value weight, ir::Value schedule) const;
 
   Trainer::State& state_;
   const StepInputs& inputs_;
@@ -302,7 +305,7 @@ void StepBuilder::build_accumulated_update(ir::Value schedule) {
   ir::Values weights(state_.trained.size()), gradients(state_.trained.size());
   for (size_t i = 0; i < state_.trained.size(); ++i) {
     if (const Tensor piece = strategy_.own_piece(i, state_.trained[i]->storage()); piece.defined())
-      weights[i] = graph.state(piece);
+      weights[i] = ir::widen(graph.state(piece));
   }
   for (size_t term = 0; term <= state_.objective.factors().size(); ++term) {
     const std::string part =
@@ -322,6 +325,14 @@ void StepBuilder::build_accumulated_update(ir::Value schedule) {
     graph.commit_if = state_.scaler.finish(counts, state_.scaler.counts_after(state_.steps));
   }
   build_update(weights, gradients, schedule);
+}
+
+ir::Value StepBuilder::rounding_noise(size_t index, ir::Value weight, ir::Value schedule) const {
+  if ((state_.options.weights != "bf16" && state_.options.optimizer_state != "bf16") ||
+      ir::is_skipped(weight.graph(), "stochastic-rounding"))
+    return {};
+  const ir::Value key = ir::pick(schedule, 0, 3) + crc_of(state_.trained[index]->name);
+  return ir::random_uniform(ir::cast(key, DType::Int64), weight.shape());
 }
 
 void StepBuilder::build_update(const ir::Values& weights, ir::Values gradients, ir::Value schedule,
@@ -349,8 +360,10 @@ void StepBuilder::build_update(const ir::Values& weights, ir::Values gradients, 
     const auto& [optimizer, own_lr, factor] = state_.optimizers[i];
     const ir::Value rate =
         own_lr ? ir::pick(schedule, 0, 1) * *own_lr : ir::pick(schedule, 0, 0) * factor;
-    probes.push_back(assign_update(optimizer, {weights[i], gradient, rate, ir::pick(schedule, 0, 2),
-                                               state_.optimizer_memory[i]}));
+    probes.push_back(assign_update(
+        optimizer,
+        {weights[i], gradient, rate, ir::pick(schedule, 0, 2), state_.optimizer_memory[i],
+         state_.memory_type(weights[i].dtype()), rounding_noise(i, weights[i], schedule)}));
   }
   graph.set_origin("counting what is not finite");
   graph.output(graph.commit_if ? graph.commit_if : ir::scalar(graph, DType::Bool, 1));

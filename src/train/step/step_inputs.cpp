@@ -48,6 +48,9 @@ const Tensor& StepInputs::schedule() {
   numbers[0] = state_.lr.after(state_.steps);
   numbers[1] = state_.lr.share_after(state_.steps);
   numbers[2] = static_cast<double>(state_.steps_remembered + 1);
+  constexpr uint64_t kRoundingStream = 0x5B16;
+  numbers[3] =
+      static_cast<double>(random_bits(state_.options.seed ^ kRoundingStream, state_.steps) >> 12);
   return schedule_;
 }
 

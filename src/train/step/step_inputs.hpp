@@ -23,8 +23,8 @@ class StepInputs {
   }
   /// Puts the batch, and all that follows it, in `feed`.
   void fill(const Tensors& given);
-  /// Three float64 values for the next update: the learning rate, its fraction of the peak, and the
-  /// optimizer's step number.
+  /// Four float64 values for the next update: the learning rate, its fraction of the peak, the
+  /// optimizer's step number, and the key for stochastic rounding, which all replicas share.
   const Tensor& schedule();
   /// Whether labels may be made from the input ids, or compared with them.
   bool may_shift_labels() const { return token_input_ != nullptr; }
@@ -63,7 +63,7 @@ class StepInputs {
   Trainer::State& state_;
   std::vector<const ValueInfo*> loss_inputs_;
   const ValueInfo* token_input_ = nullptr;  // Of what may be a language model.
-  Tensor random_key_{DType::Int64, {}}, schedule_{DType::Float64, {3}}, next_tokens_;
+  Tensor random_key_{DType::Int64, {}}, schedule_{DType::Float64, {4}}, next_tokens_;
 };
 
 }  // namespace onnxgrad

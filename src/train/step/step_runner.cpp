@@ -6,15 +6,56 @@
 #include "graph/builders.hpp"
 #include "passes/schedule/printer.hpp"
 #include "passes/schedule/work.hpp"
+#include "train/fit/epoch_metrics.hpp"
 #include "train/trainer_state.hpp"
 
 namespace onnxgrad {
 
 StepRunner::StepRunner(Trainer::State& state)
-    : programs(state.model.device, {.memory_limit = state.options.memory_limit}),
+    : programs(state.model.device, {.memory_limit = state.options.memory_limit},
+               memory_bound(state.options)),
       state_(state),
-      updates_(state.model.device),
-      evaluations_(state.model.device) {}
+      updates_(state.model.device, {}, programs.bound()),
+      evaluations_(state.model.device, {}, programs.bound()) {}
+
+MemoryBound StepRunner::memory_bound(const TrainerOptions& options) {
+  const auto tell_once = [this](const std::string& means) {
+    const MaxMemory given = state_.options.max_memory;
+    if (!state_.is_quiet && told_.insert(means).second)
+      tell(state_,
+           fmt::format("to stay within {}, {}",
+                       given ? as_mebibytes(static_cast<int64_t>(*given)) : "the free memory",
+                       means));
+  };
+  return {options.max_memory, [this] { return movable_tensors(); }, options.shard_weights,
+          [this] { return state_.strategy->bytes_in_flight(); }, tell_once};
+}
+
+std::vector<Tensor> StepRunner::movable_tensors() const {
+  std::vector<Tensor> tensors;
+  const auto add_all = [&](const Tensors& group) {
+    for (const auto& entry : group) tensors.push_back(entry.second);
+  };
+  if (state_.place) add_all(state_.place->best);
+  std::ranges::for_each(state_.optimizer_memory, add_all);
+  add_all(state_.accumulator.sums);
+  std::ranges::copy(state_.model.stored_tensors(), std::back_inserter(tensors));
+  return tensors;
+}
+
+void StepRunner::check_memory() {
+  const bool is_step = state_.inputs.purpose == Purpose::Step;
+  (is_step ? programs : evaluations_)
+      .check_memory(state_.inputs.feed.tensors(), state_.model.arena,
+                    [this](ir::Graph& graph, const ir::Values& inputs) {
+                      build_step(state_, graph, inputs);
+                    });
+  if (!is_step || state_.options.accumulate == 1 || state_.strategy->size() > 1) return;
+  updates_.check_memory({&state_.inputs.schedule(), 1}, state_.model.arena,
+                        [this](ir::Graph& /*graph*/, const ir::Values& inputs) {
+                          build_accumulated_update(state_, inputs[0]);
+                        });
+}
 
 void StepRunner::run() {
   if (state_.inputs.feed.samples() == 0) fail("the batch has no samples");
@@ -24,6 +65,8 @@ void StepRunner::run() {
     cache.run(
         state_.inputs.feed.kind(), state_.inputs.feed.tensors(), results, state_.model.arena,
         [this](ir::Graph& graph, const ir::Values& inputs) { build_step(state_, graph, inputs); });
+  } catch (const OverBound&) {
+    throw;
   } catch (const Error& error) {
     if (std::string_view(error.what()).find(kLossNotFinite) != std::string_view::npos) {
       // A NaN tells more than an infinity, which a mask may hold on purpose.
@@ -56,7 +99,7 @@ void StepRunner::run_watched(bool only_nan, bool watches_gradients) {
         watches_gradients ? "its gradient is the first to hold {}" : "it is the first to hold {}");
   };
   std::vector<Tensor> unused;
-  ProgramCache(state_.model.device)
+  ProgramCache(state_.model.device, {}, programs.bound())
       .run("", state_.inputs.feed.tensors(), unused, state_.model.arena,
            [&](ir::Graph& graph, const ir::Values& inputs) {
              build_step(state_, graph, inputs, {watch, watches_gradients});

@@ -2,6 +2,8 @@
 // fits.
 #pragma once
 
+#include <set>
+
 #include "onnxgrad/trainer.hpp"
 #include "runtime/program_cache.hpp"
 
@@ -21,6 +23,8 @@ class StepRunner {
   /// Updates the weights from the accumulator, and leaves the outputs in `update_results`. Updates
   /// whose graphs differ need different `kind`s.
   void run_update(const std::string& kind);
+  /// Throws OverBound if `run`, or the update after it, would. It runs and moves nothing.
+  void check_memory();
 
   /// Ends a run whose gradients are persistently not finite. It runs `batch` again to name the node
   /// at fault.
@@ -32,10 +36,14 @@ class StepRunner {
   std::vector<Tensor> results, update_results;
 
  private:
+  MemoryBound memory_bound(const TrainerOptions& options);
+  /// What may leave memory, the least used first.
+  std::vector<Tensor> movable_tensors() const;
   /// Runs the batch again with a check on each value, or on each gradient.
   void run_watched(bool only_nan, bool watches_gradients);
 
   Trainer::State& state_;
+  std::set<std::string> told_;  // The means of meeting the bound.
   ProgramCache updates_;
   ProgramCache evaluations_;  // With no memory limit.
 };

@@ -3,6 +3,7 @@
 // it, so the rest of the trainer never asks which it has.
 #pragma once
 
+#include "core/platform/files.hpp"
 #include "train/distributed/config_check.hpp"
 #include "train/step/accumulator.hpp"
 
@@ -12,6 +13,11 @@ namespace onnxgrad {
 struct GatheredState {
   std::vector<Tensors> optimizer_memory;
   Tensors sums;  // Empty unless an update is part way.
+};
+
+struct FileContents {
+  std::string_view bytes{};
+  std::shared_ptr<const MappedFile> file{};  // Null unless they are mapped.
 };
 
 class Strategy {
@@ -40,10 +46,10 @@ class Strategy {
   }
   /// All-reduce.
   virtual void sum(std::string_view /*purpose*/, std::vector<double>& /*numbers*/) {}
-  /// Returns rank 0's `bytes`. On other ranks, `room` is the storage for the result.
-  virtual std::string_view broadcast(std::string_view /*purpose*/, std::string_view bytes,
-                                     std::string& /*room*/) {
-    return bytes;
+  /// Returns rank 0's contents. On other ranks, they lie in `room`, or in a scratch file.
+  virtual FileContents broadcast(std::string_view /*purpose*/, FileContents given,
+                                 std::string& /*room*/) {
+    return given;
   }
   /// Refuses a config that is not the same on all. `make` is called only if there are others.
   virtual void check_same(const std::function<Config()>& /*make*/) {}
@@ -53,6 +59,10 @@ class Strategy {
   /// Sets up the exchange for the weights that are trained, unless that is done. `leave` undoes it.
   virtual void join() {}
   virtual void leave() {}
+  /// Leaves each replica only its piece of the trained weights, if the options ask for that.
+  virtual void shard_weights() {}
+  /// The most memory that a step takes for what is on its way to or from other replicas.
+  virtual size_t bytes_in_flight() const { return 0; }
   /// Called when the objective has been rebuilt, so that an automatic loss is undecided again.
   virtual void follow_model() {}
   /// Runs a batch for the purpose given to `state.inputs.begin`. The results are in `state.runner`.
