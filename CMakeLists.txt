@@ -45,6 +45,11 @@ endfunction()
 set(kernel_pattern "src/cpu/|src/core/convert|src/data/images/resample|src/runtime/exchange")
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+if(WIN32)
+  list(FILTER sources EXCLUDE REGEX "src/core/platform/linux/")
+else()
+  list(FILTER sources EXCLUDE REGEX "src/core/platform/windows/")
+endif()
 if(SKBUILD)
   add_library(onnxgrad SHARED ${sources})  # See cmake/wheel.cmake.
 else()
@@ -55,8 +60,8 @@ onnxgrad_configure(onnxgrad)
 set_target_properties(onnxgrad PROPERTIES OUTPUT_NAME onnxgrad_static)
 target_compile_features(onnxgrad PUBLIC cxx_std_20)
 target_include_directories(onnxgrad PUBLIC include)
-target_link_libraries(onnxgrad PRIVATE hwy::hwy xbyak protozero libzip ZLIB::ZLIB nlohmann_json::nlohmann_json
-  JPEG::JPEG PNG::PNG TIFF::TIFF libwebp libstb libonig libyaml utf8proc Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(onnxgrad PRIVATE hwy::hwy xbyak protozero libzip TIFF::TIFF JPEG::JPEG PNG::PNG ZLIB::ZLIB
+  nlohmann_json::nlohmann_json libwebp libstb libonig libyaml utf8proc Threads::Threads ${CMAKE_DL_LIBS})
 target_precompile_headers(onnxgrad PRIVATE <algorithm> <deque> <filesystem> <functional> <map>
   <memory> <optional> <span> <unordered_map> <variant> <vector> <fmt/format.h> <fmt/ranges.h>)
 target_compile_definitions(onnxgrad PRIVATE ONNXGRAD_VERSION="${PROJECT_VERSION}")

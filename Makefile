@@ -15,7 +15,7 @@ CXX_FILES = $(shell find include src plugins c cli python tests examples -name '
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer test-packages test-arm test-pytorch test-text test-keras test-stand-in stand-in-kernels stand-in-python kit build-gpu test-gpu bench-gpu bench generated lint format configure clean
+.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer windows linux wheel dotnet test-windows bench-windows test-dotnet test-packages test-arm test-pytorch test-text test-keras test-stand-in stand-in-kernels stand-in-python kit build-gpu test-gpu bench-gpu bench generated lint format configure clean
 
 build: configure
 	cmake --build --preset release
@@ -69,7 +69,56 @@ build-fuzzer: configure
 	cmake --build build/fuzz
 	$(BIN)/python tests/fuzz/seeds.py build/fuzz/corpus
 
-test-packages: .venv/test.done
+# What is made to be shared has no plug-ins, and links its libraries statically.
+PORTABLE = -DONNXGRAD_WERROR=$(WERROR) -DONNXGRAD_CUDA=OFF -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON -DCMAKE_PREFIX_PATH=$(CURDIR)/build/libraries/$(1)
+VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+DOTNET := $(CURDIR)/build/dotnet/sdk/lib/dotnet
+export DOTNET_CLI_TELEMETRY_OPTOUT := 1
+export DOTNET_NOLOGO := 1
+
+build/windows/build.ninja: scripts/build-libraries
+	scripts/build-libraries windows
+	cmake -B build/windows -G Ninja --log-level=WARNING --toolchain cmake/windows.cmake $(call PORTABLE,windows) -DONNXGRAD_TESTS=ON
+
+windows: build/windows/build.ninja
+	cmake --build build/windows --target onnxgrad_cli onnxgrad_shared
+	rm -rf build/windows/package && mkdir -p dist build/windows/package/licenses
+	cp build/windows/onnxgrad.exe build/windows/onnxgrad.dll include/onnxgrad/onnxgrad.h LICENSE build/windows/package
+	cp build/libraries/windows/share/licenses/* build/windows/package/licenses
+	cd build/windows/package && cmake -E tar cf $(CURDIR)/dist/onnxgrad-$(VERSION)-windows-x64.zip --format=zip *
+
+linux:
+	scripts/build-libraries linux
+	cmake -B build/linux -G Ninja --log-level=WARNING $(call PORTABLE,linux) -DONNXGRAD_CLI=OFF -DCMAKE_SHARED_LINKER_FLAGS='-s -static-libstdc++'
+	cmake --build build/linux
+
+wheel: .venv/wheel.done
+	scripts/build-libraries linux
+	rm -rf build/wheel/raw
+	CMAKE_ARGS="$(call PORTABLE,linux) -DONNXGRAD_LICENSES=$(CURDIR)/build/libraries/linux/share/licenses" \
+		$(BIN)/pip --python $(PYTHON) wheel --quiet --no-deps -C build-dir=build/wheel/cmake --wheel-dir build/wheel/raw .
+	PATH="$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/raw/*.whl
+
+dotnet: linux windows $(DOTNET)/dotnet
+	$(DOTNET)/dotnet pack dotnet --disable-build-servers --artifacts-path build/dotnet --output dist
+
+$(DOTNET)/dotnet:
+	micromamba create --quiet --yes --prefix build/dotnet/sdk --channel conda-forge dotnet-sdk=8
+
+test-windows: build windows
+	scripts/install-packages wine wine64 dataset-fashion-mnist
+	cmake --build build/windows
+	$(BIN)/pytest -q tests/windows
+
+bench-windows: build windows $(EXPORTS)/done
+	scripts/install-packages wine wine64
+	$(BIN)/python bench/windows.py $(EXPORTS) $(WORKLOADS)
+
+test-dotnet: build dotnet
+	PATH="$(DOTNET):$$PATH" $(BIN)/pytest -q tests/dotnet
+
+test-packages: .venv/test.done wheel
+	scripts/install-packages mmdebstrap
 	$(BIN)/pytest -q tests/packages
 
 test-arm:

@@ -52,7 +52,9 @@ def decoder(folder: Path, precision: str) -> Path:
     if not (target / "genai_config.json").exists():
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
         public = ["-m", DECODER, "--extra_options", "hf_token=false"]
-        output_of(*builder, *public, "-e", "cpu", "-p", precision, "-o", target, "-c", folder / "hub")
+        output_of(
+            *builder, *public, "-e", "cpu", "-p", precision, "-o", target, "-c", folder / "hub"
+        )
     return target
 
 

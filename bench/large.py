@@ -1,8 +1,8 @@
 """Measures training in little memory, and over a network. Prints Markdown tables.
 
-    python large.py DIR [llama|narrow|bound|shards|network...]
+    python large.py DIR [llama|full|narrow|bound|shards|network...]
 
-DIR has the exported workloads, and keeps the other models. The first part needs 10 GB of disk, and
+DIR has the exported workloads, and keeps the other models. The first two parts need 10 GB of disk, and
 the last the right to make network namespaces. The `onnxgrad` command must be on the PATH.
 """
 
@@ -57,7 +57,8 @@ def random_tokens(folder: Path, texts: int, length: int) -> Path:
 
 
 def weights_in(model: Path) -> int:
-    return og.Trainer(og.load(model)).trainable_size
+    trainer = og.Trainer(og.load(model))
+    return sum(trainer.model.parameters[name].size for name in trainer.trainable)
 
 
 def print_head(*titles: str) -> None:
@@ -76,6 +77,19 @@ def tune_llama(folder: Path) -> None:
         run = train(own, random_tokens(folder, 1, 512), flags, own / "tuned")
         figures = f"{run.peak_bytes / 1e9:.2f}", f"{run.seconds:.0f}"
         print_row(f"Llama-7B's shape, in {size / 1e9:.1f} GB", str(bound), *figures)
+    shutil.rmtree(own)
+
+
+def train_llama(folder: Path) -> None:
+    own = folder / "llama"
+    own.mkdir(exist_ok=True)
+    llama.write(own / "model.onnx", layers=4, is_4_bit=False)
+    count = (own / "model.data").stat().st_size // 4
+    run = train(own, random_tokens(folder, 2, 128), f"--batch-size 1 {NARROW}", own / "tuned")
+    print_head("two steps in full at 128 tokens, in bf16", "peak, bytes a weight")
+    print_row(
+        f"four such layers, {count / 1e9:.2f} billion weights", f"{run.peak_bytes / count:.2f}"
+    )
     shutil.rmtree(own)
 
 
@@ -104,7 +118,9 @@ def compare_bound(folder: Path) -> None:
     is_same = filecmp.cmpfiles(folder / "tuned", folder / "bounded", files, False)[0] == files
     print_head("12 steps of SmolLM2 at 512 tokens", "peak, MiB", "command, s", "same bits")
     print_row("no bound", f"{free.peak_bytes >> 20}", f"{free.seconds:.1f}", "")
-    print_row(f"{half >> 20} MiB", f"{bound.peak_bytes >> 20}", f"{bound.seconds:.1f}", f"{is_same}")
+    print_row(
+        f"{half >> 20} MiB", f"{bound.peak_bytes >> 20}", f"{bound.seconds:.1f}", f"{is_same}"
+    )
 
 
 def compare_shards(folder: Path) -> None:
@@ -136,6 +152,7 @@ def compare_links(folder: Path) -> None:
 
 PARTS = {
     "llama": tune_llama,
+    "full": train_llama,
     "narrow": compare_narrow,
     "bound": compare_bound,
     "shards": compare_shards,

@@ -1,4 +1,4 @@
-"""Writes a 4-bit decoder of Llama-7B's shape, with random weights."""
+"""Writes a decoder of Llama-7B's shape, with random weights."""
 
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,8 +13,8 @@ LAYERS, WIDTH, HIDDEN, HEADS, VOCABULARY, BLOCK = 32, 4096, 11008, 32, 32000, 32
 class Writer:
     """Each tensor goes straight to the external data, so that none stays in memory."""
 
-    def __init__(self, data: BinaryIO) -> None:
-        self.data = data
+    def __init__(self, data: BinaryIO, is_4_bit: bool) -> None:
+        self.data, self.is_4_bit = data, is_4_bit
         self.nodes: list[onnx.NodeProto] = []
         self.tensors: list[TensorProto] = []
         self.random = np.random.default_rng(0)
@@ -37,6 +37,9 @@ class Writer:
         return name
 
     def linear(self, x: str, name: str, depth: int, columns: int) -> str:
+        if not self.is_4_bit:
+            values = (self.random.random((depth, columns), np.float32) - 0.5) * (3 / depth**0.5)
+            return self.node("MatMul", x, self.tensor(name, values))
         codes = self.random.integers(2**64, size=(columns, depth // BLOCK, 2), dtype=np.uint64)
         scales = self.random.uniform(-0.4, 0.4, columns * depth // BLOCK) / np.sqrt(depth)
         weight = self.tensor(name, codes.view(np.uint8))
@@ -62,16 +65,16 @@ class Writer:
         return self.node("Add", x, self.linear(hidden, f"{name}.down_proj", HIDDEN, WIDTH))
 
 
-def write(path: Path) -> None:
+def write(path: Path, layers: int = LAYERS, is_4_bit: bool = True) -> None:
     with path.with_suffix(".data").open("wb") as data:
-        writer = Writer(data)
+        writer = Writer(data, is_4_bit)
         pairs = WIDTH // HEADS // 2
         angles = np.outer(np.arange(2048), 10000 ** (-np.arange(pairs) / pairs))
         writer.tensor("cos", np.cos(angles).astype(np.float32))
         writer.tensor("sin", np.sin(angles).astype(np.float32))
         table = writer.random.standard_normal((VOCABULARY, WIDTH), np.float32)
         x = writer.node("Gather", writer.tensor("embedding", table), "input_ids")
-        for index in range(LAYERS):
+        for index in range(layers):
             x = writer.layer(x, f"layers.{index}")
         writer.linear(writer.norm(x, "norm"), "lm_head", WIDTH, VOCABULARY)
     writer.nodes[-1].output[0] = "logits"

@@ -18,6 +18,8 @@ esac
 
 mount -t tmpfs none /run
 ip link set lo up
+# mpirun ends only once TCP has given up on a lost machine, by default after a quarter of an hour.
+echo 3 >/proc/sys/net/ipv4/tcp_retries2
 ip link add switch type bridge
 ip address add 10.0.0.254/24 dev switch
 ip link set switch up

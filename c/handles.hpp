@@ -36,6 +36,10 @@ struct onnxgrad_data {
   onnxgrad::Data data;
 };
 
+struct onnxgrad_tokenizer {
+  onnxgrad::Tokenizer tokenizer;
+};
+
 struct onnxgrad_model {
   onnxgrad::Model model;
   mutable std::map<std::string, onnxgrad::Shape> declared{};  // The shapes that were handed out.
@@ -45,6 +49,7 @@ struct onnxgrad_model {
 struct onnxgrad_trainer {
   onnxgrad::Trainer trainer;
   std::atomic<bool> is_cancelled = false;
+  std::function<void(const onnxgrad::Metrics&)> on_batch{};
 };
 
 namespace onnxgrad::c {
@@ -91,6 +96,14 @@ inline std::string_view bytes_at(const void* bytes, size_t size) {
 
 inline const Tensors& tensors_in(const onnxgrad_tensors* handle, const char* name) {
   return needed(handle, name)->tensors;
+}
+
+inline Model model_in(const onnxgrad_model* handle) { return needed(handle, "model")->model; }
+
+inline std::vector<std::string> listed(const char* const* names, size_t count) {
+  std::vector<std::string> list;
+  for (size_t i = 0; i < count; ++i) list.emplace_back(needed(needed(names, "names")[i], "a name"));
+  return list;
 }
 
 Tensors contiguous(Tensors tensors);

@@ -8,16 +8,8 @@ using namespace onnxgrad::c;
 
 namespace {
 
-Model model_in(const onnxgrad_model* handle) { return needed(handle, "model")->model; }
-
 LoadOptions load_options(const onnxgrad_options* options) {
   return settings_for(options, "loading", {settings::Topic::Loading}).load;
-}
-
-std::vector<std::string> listed(const char* const* names, size_t count) {
-  std::vector<std::string> list;
-  for (size_t i = 0; i < count; ++i) list.emplace_back(needed(needed(names, "names")[i], "a name"));
-  return list;
 }
 
 std::vector<std::string> names_in(const std::vector<ValueInfo>& values) {
@@ -132,32 +124,6 @@ onnxgrad_error* onnxgrad_model_fit_head(onnxgrad_model* model, const onnxgrad_da
 
 onnxgrad_error* onnxgrad_model_tie(onnxgrad_model* model, const char* kept, const char* copy) {
   return guarded([&] { model_in(model).tie(needed(kept, "kept"), needed(copy, "copy")); });
-}
-
-onnxgrad_error* onnxgrad_model_generate(onnxgrad_model* model, const char* prompt,
-                                        const onnxgrad_options* options, onnxgrad_on_text on_text,
-                                        void* context, onnxgrad_bytes** reply) {
-  return made(reply, [&] {
-    GenerateOptions chosen =
-        settings_for(options, "generating", {settings::Topic::Generating}).generate;
-    chosen.on_text = [&](std::string_view piece) {
-      if (on_text != nullptr && on_text(piece.data(), piece.size(), context) != 0)
-        throw Cancelled();
-    };
-    return model_in(model).generate(needed(prompt, "prompt"), chosen);
-  });
-}
-
-onnxgrad_error* onnxgrad_model_predict(onnxgrad_model* model, const onnxgrad_data* data,
-                                       const onnxgrad_options* options, onnxgrad_bytes** lines) {
-  return made(lines, [&] {
-    const PredictOptions chosen =
-        settings_for(options, "predicting", {settings::Topic::Predicting}).predict;
-    std::string text;
-    for (const Prediction& row : model_in(model).predict(needed(data, "data")->data, chosen))
-      text += to_json(row) + "\n";
-    return text;
-  });
 }
 
 void onnxgrad_model_release(onnxgrad_model* model) { delete model; }

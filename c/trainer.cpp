@@ -28,6 +28,14 @@ Tensors as_scalars(const Metrics& metrics) {
   return tensors;
 }
 
+std::function<void(const Metrics&)> calling(onnxgrad_on_epoch callback, void* context) {
+  if (callback == nullptr) return {};
+  return [=](const Metrics& metrics) {
+    const onnxgrad_tensors scalars{as_scalars(metrics)};
+    callback(&scalars, context);
+  };
+}
+
 /// One array over the epochs for each metric. A resumed run may have metrics that its first epochs
 /// lack, and those are NaN.
 Tensors as_columns(const std::vector<Metrics>& history) {
@@ -82,13 +90,16 @@ onnxgrad_error* onnxgrad_trainer_fit(onnxgrad_trainer* trainer, const onnxgrad_d
     if (validation != nullptr) chosen.validation = validation->data;
     chosen.between_steps = stop_if_cancelled(trainer);
     const InterruptScope interrupts(chosen.between_steps);
-    chosen.on_epoch = [&](const Metrics& metrics) {
-      const onnxgrad_tensors scalars{as_scalars(metrics)};
-      if (on_epoch != nullptr) on_epoch(&scalars, context);
-    };
+    chosen.on_epoch = calling(on_epoch, context);
+    chosen.on_batch = needed(trainer, "trainer")->on_batch;
     return as_columns(trainer_in(trainer).fit(needed(data, "data")->data, chosen));
   };
   return history == nullptr ? guarded(fit) : made(history, fit);
+}
+
+onnxgrad_error* onnxgrad_trainer_watch(onnxgrad_trainer* trainer, onnxgrad_on_epoch on_batch,
+                                       void* context) {
+  return guarded([&] { needed(trainer, "trainer")->on_batch = calling(on_batch, context); });
 }
 
 onnxgrad_error* onnxgrad_trainer_evaluate(onnxgrad_trainer* trainer, const onnxgrad_data* data,
@@ -105,6 +116,10 @@ onnxgrad_error* onnxgrad_trainer_evaluate(onnxgrad_trainer* trainer, const onnxg
 
 void onnxgrad_trainer_cancel(onnxgrad_trainer* trainer) {
   if (trainer != nullptr) trainer->is_cancelled = true;
+}
+
+void onnxgrad_trainer_uncancel(onnxgrad_trainer* trainer) {
+  if (trainer != nullptr) trainer->is_cancelled = false;
 }
 
 onnxgrad_error* onnxgrad_trainer_save(const onnxgrad_trainer* trainer, const char* path) {

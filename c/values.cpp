@@ -30,6 +30,31 @@ const Tensor& tensor_named(const onnxgrad_tensors* handle, const char* name) {
   return found->second;
 }
 
+/// The caller's memory as a tensor, once all that describes it has been checked.
+Tensor wrapped(const char* name, int32_t dtype, const int64_t* shape, size_t rank, const void* data,
+               size_t bytes, const std::shared_ptr<void>& owner) {
+  return within(fmt::format("\"{}\"", needed(name, "name")), [&] {
+    const DType type = dtype_numbered(dtype);
+    if (type == DType::Undefined) fail("{} is not the number of a supported type", dtype);
+    if (rank > kMaxRank) fail("its rank {} is over the limit of {}", rank, kMaxRank);
+    const Shape sizes = rank == 0 ? Shape() : Shape(needed(shape, "shape"), shape + rank);
+    check_shape(sizes);
+    if (const size_t size = element_count(sizes) * size_of(type); size != bytes)
+      fail("{} {} takes {} bytes, but {} are given", type, sizes, size, bytes);
+    return Tensor(type, sizes, row_major(sizes), bytes > 0 ? needed(data, "data") : data, owner);
+  });
+}
+
+Tensor copy_of(const Tensor& given) {
+  Tensor copy(given.dtype(), given.shape());
+  if (given.size() > 0) std::memcpy(copy.data(), given.data(), given.bytes());
+  // Some languages have other values than 1 for true.
+  if (copy.dtype() == DType::Bool) {
+    for (uint8_t& flag : std::span(copy.data<uint8_t>(), copy.bytes())) flag = flag != 0 ? 1 : 0;
+  }
+  return copy;
+}
+
 }  // namespace
 
 onnxgrad_error* c::current_error() noexcept try {
@@ -139,21 +164,23 @@ onnxgrad_error* onnxgrad_tensors_set(onnxgrad_tensors* tensors, const char* name
                                      const int64_t* shape, size_t rank, const void* data,
                                      size_t bytes) {
   return guarded([&] {
-    within(fmt::format("\"{}\"", needed(name, "name")), [&] {
-      const DType type = dtype_numbered(dtype);
-      if (type == DType::Undefined) fail("{} is not the number of a supported type", dtype);
-      if (rank > kMaxRank) fail("its rank {} is over the limit of {}", rank, kMaxRank);
-      const Shape sizes = rank == 0 ? Shape() : Shape(needed(shape, "shape"), shape + rank);
-      check_shape(sizes);
-      if (const size_t size = element_count(sizes) * size_of(type); size != bytes)
-        fail("{} {} takes {} bytes, but {} are given", type, sizes, size, bytes);
-      const Tensor tensor(type, sizes);
-      if (bytes > 0) std::memcpy(tensor.data(), needed(data, "data"), bytes);
-      // Some languages have other values than 1 for true.
-      for (size_t i = 0; type == DType::Bool && i < bytes; ++i)
-        tensor.data<uint8_t>()[i] = tensor.data<uint8_t>()[i] != 0 ? 1 : 0;
-      needed(tensors, "tensors")->tensors[name] = tensor;
+    const Tensor copy = copy_of(wrapped(name, dtype, shape, rank, data, bytes, nullptr));
+    needed(tensors, "tensors")->tensors[name] = copy;
+  });
+}
+
+onnxgrad_error* onnxgrad_tensors_borrow(onnxgrad_tensors* tensors, const char* name, int32_t dtype,
+                                        const int64_t* shape, size_t rank, const void* data,
+                                        size_t bytes, onnxgrad_on_release release, void* context) {
+  return guarded([&] {
+    const std::shared_ptr<void> owner(context, [release](void* own) {
+      if (release != nullptr) release(own);
     });
+    const Tensor given = wrapped(name, dtype, shape, rank, data, bytes, owner);
+    if (reinterpret_cast<uintptr_t>(data) % size_of(given.dtype()) != 0)
+      fail("\"{}\": its data is not aligned for {}", name, given.dtype());
+    needed(tensors, "tensors")->tensors[name] =
+        given.dtype() == DType::Bool || bytes == 0 ? copy_of(given) : given;
   });
 }
 

@@ -213,7 +213,10 @@ int run_program(int argc, char** argv) {
 int main(int argc, char** argv) {
   using namespace onnxgrad::cli;
   try {
-    return run_program(argc, argv);
+    std::vector<std::string> words = onnxgrad::start_command(argc, argv);
+    std::vector<char*> pointers;
+    for (std::string& word : words) pointers.push_back(word.data());
+    return run_program(static_cast<int>(pointers.size()), pointers.data());
   } catch (const Reported& end) {
     return end.is_interrupted ? Stopped : Failed;
   } catch (const Interrupted&) {

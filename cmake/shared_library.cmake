@@ -7,6 +7,9 @@ onnxgrad_configure(onnxgrad_shared)
 set(exports ${PROJECT_SOURCE_DIR}/c/exports.map)
 set_target_properties(onnxgrad_shared PROPERTIES OUTPUT_NAME onnxgrad EXPORT_NAME onnxgrad
   VERSION ${PROJECT_VERSION} SOVERSION 0 LINK_DEPENDS ${exports})
+if(WIN32)
+  set_target_properties(onnxgrad_shared PROPERTIES PREFIX "")
+endif()
 target_compile_options(onnxgrad_shared PRIVATE -O1)
 target_include_directories(onnxgrad_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

@@ -17,9 +17,15 @@ function(onnxgrad_bundle target destination)
 endfunction()
 
 # Installers put the package in one of these places, as seen from the command.
-set(python python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR})
-set(places lib/${python}/site-packages lib64/${python}/site-packages lib/${python}/dist-packages
-           lib/${python}t/site-packages .)
+set(newest ${Python_VERSION_MINOR})
+if(SKBUILD_SABI_COMPONENT)
+  set(newest 24)  # Such a wheel is installed for later versions of Python too.
+endif()
+foreach(minor RANGE ${Python_VERSION_MINOR} ${newest})
+  list(APPEND places lib/python3.${minor}/site-packages lib64/python3.${minor}/site-packages
+                     lib/python3.${minor}/dist-packages lib/python3.${minor}t/site-packages)
+endforeach()
+list(APPEND places .)
 list(TRANSFORM places REPLACE "(.+)" "../\\1/${libraries}")
 onnxgrad_bundle(onnxgrad_cli ${SKBUILD_SCRIPTS_DIR} ${places})
 onnxgrad_bundle(_core onnxgrad libs)
@@ -35,3 +41,11 @@ install(CODE [[
     file(COPY_FILE ${library} ${libraries}/${name})
   endforeach()
 ]] COMPONENT onnxgrad)
+
+# The licences of what is linked statically: nanobind, and the files in ONNXGRAD_LICENSES.
+set(licenses DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT onnxgrad)
+file(GLOB found ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
+install(FILES ${found} ${licenses} RENAME nanobind.txt)
+if(ONNXGRAD_LICENSES)
+  install(DIRECTORY ${ONNXGRAD_LICENSES}/ ${licenses})
+endif()

@@ -22,7 +22,7 @@ LAYERS = [
 ]
 
 SCHEMA = ("schema", "fields")
-SYSTEM_HEADER = r"^#include <(sys/.+|(?:unistd|fcntl|dlfcn|link|sched|pthread|fnmatch)\.h)>"
+SYSTEM_HEADER = r"^#include <(sys/.+|(?:unistd|fcntl|dlfcn|link|sched|pthread|windows|io)\.h)>"
 
 # A public header belongs to the layer that implements it. Those not listed are train's.
 PUBLIC = {
@@ -75,7 +75,7 @@ def main() -> int:
     faults += [
         f"{path.relative_to(ROOT)} includes <{included}>, which only src/core/platform may"
         for path in sources()
-        if path.parent.name != "platform"
+        if "platform" not in path.parts
         for included in re.findall(SYSTEM_HEADER, path.read_text(), re.MULTILINE)
     ]
     print("\n".join(faults) or "All includes point down.")

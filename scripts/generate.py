@@ -15,6 +15,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import generate_dotnet as dotnet
+
 import onnxgrad as og
 from onnxgrad import _core
 
@@ -170,11 +172,11 @@ def options_page() -> str:
 `onnxgrad train` takes all of these, and `onnxgrad COMMAND --help` lists those of another command.
 In C, each is a key of `onnxgrad_options_set`, without its dashes. In Python, it is a keyword of
 `load`, `Dataset`, `Trainer` or `fit`, or of a class below. A switch that is on by default is turned
-off as in `--standardize=false`.
+off as in `--standardize=false`. In C#, `--batch-size` is the property `BatchSize`.
 """
     for heading, keys in groupby(SCHEMA["keys"], lambda key: key[0]):
         text += f"\n### {heading}\n\n| flag | |\n|---|---|\n"
-        for _, name, placeholder, help_text in keys:
+        for _, name, placeholder, help_text, _ in keys:
             text += f"| `{f'--{name} {placeholder}'.strip()}` | {cell(help_text)} |\n"
     for title, base, remark in [
         ("Optimizers", og.Optimizer, "Each also takes `groups`, and a schedule as its `lr`."),
@@ -204,6 +206,9 @@ def files() -> Iterator[tuple[str, str]]:
     text = piped(stub(), ruff, "check", "--fix-only", "--quiet", "--stdin-filename", ROOT / name)
     yield name, piped(text, ruff, "format", "--stdin-filename", ROOT / name)
     yield "docs/options.md", options_page()
+    header = (ROOT / "include/onnxgrad/onnxgrad.h").read_text()
+    yield "dotnet/Native.g.cs", dotnet.imports(header, NOTICE.format("onnxgrad.h"))
+    yield "dotnet/Options.g.cs", dotnet.options(SCHEMA["keys"], NOTICE.format("the schema"))
 
 
 def main() -> int:

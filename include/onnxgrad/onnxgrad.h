@@ -17,7 +17,9 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#ifdef __GNUC__
 #pragma GCC visibility push(default)
+#endif
 
 typedef struct onnxgrad_error onnxgrad_error;
 typedef struct onnxgrad_options onnxgrad_options;
@@ -25,6 +27,7 @@ typedef struct onnxgrad_bytes onnxgrad_bytes;
 typedef struct onnxgrad_names onnxgrad_names;
 typedef struct onnxgrad_tensors onnxgrad_tensors;
 typedef struct onnxgrad_data onnxgrad_data;
+typedef struct onnxgrad_tokenizer onnxgrad_tokenizer;
 typedef struct onnxgrad_model onnxgrad_model;
 typedef struct onnxgrad_trainer onnxgrad_trainer;
 
@@ -84,6 +87,13 @@ onnxgrad_error* onnxgrad_tensors_create(onnxgrad_tensors** tensors);
 onnxgrad_error* onnxgrad_tensors_set(onnxgrad_tensors* tensors, const char* name, int32_t dtype,
                                      const int64_t* shape, size_t rank, const void* data,
                                      size_t bytes);
+typedef void (*onnxgrad_on_release)(void* context);
+/* The same without a copy. `data` must be aligned for its type, and stay as it is during each call
+ * that reads it. Once no handle needs it, or if this fails, any thread calls `release`, which may
+ * be NULL. */
+onnxgrad_error* onnxgrad_tensors_borrow(onnxgrad_tensors* tensors, const char* name, int32_t dtype,
+                                        const int64_t* shape, size_t rank, const void* data,
+                                        size_t bytes, onnxgrad_on_release release, void* context);
 /* Results that are not wanted may be NULL. */
 onnxgrad_error* onnxgrad_tensors_get(const onnxgrad_tensors* tensors, const char* name,
                                      int32_t* dtype, const int64_t** shape, size_t* rank,
@@ -97,17 +107,38 @@ void onnxgrad_tensors_release(onnxgrad_tensors* tensors);
 
 /* ---- Data to train and evaluate on */
 
-/* An .npz, .safetensors or CSV file, or a folder of images, which is read when it is used. Takes
- * "label", "mean" and the other options for data. */
+/* A file of arrays, a table, texts or images, as the command takes them. It is read when it is
+ * used. Takes "label", "mean" and the other options for data. */
 onnxgrad_error* onnxgrad_data_from_path(const char* path, const onnxgrad_options* options,
                                         onnxgrad_data** data);
 /* Whole arrays, with one row for each sample. */
 onnxgrad_error* onnxgrad_data_from_tensors(const onnxgrad_tensors* tensors, onnxgrad_data** data);
 void onnxgrad_data_release(onnxgrad_data* data);
 
+/* ---- Tokenizers */
+
+/* `path` is a folder that holds a tokenizer.json, or that file. */
+onnxgrad_error* onnxgrad_tokenizer_load(const char* path, onnxgrad_tokenizer** tokenizer);
+/* The ids, as int64_t, of `size` bytes of text. They are never padded or cut. */
+onnxgrad_error* onnxgrad_tokenizer_encode(const onnxgrad_tokenizer* tokenizer, const char* text,
+                                          size_t size, int add_special_tokens,
+                                          onnxgrad_bytes** ids);
+onnxgrad_error* onnxgrad_tokenizer_decode(const onnxgrad_tokenizer* tokenizer, const int64_t* ids,
+                                          size_t count, int skip_special_tokens,
+                                          onnxgrad_bytes** text);
+/* The text that the chat template gives for `count` turns, each with a role and a content. */
+onnxgrad_error* onnxgrad_tokenizer_chat(const onnxgrad_tokenizer* tokenizer,
+                                        const char* const* roles, const char* const* contents,
+                                        size_t count, int add_generation_prompt,
+                                        onnxgrad_bytes** text);
+/* The largest id, plus one. */
+int64_t onnxgrad_tokenizer_size(const onnxgrad_tokenizer* tokenizer);
+void onnxgrad_tokenizer_release(onnxgrad_tokenizer* tokenizer);
+
 /* ---- Models */
 
-/* Both take "device", "tf32", "conv" and "class_names". */
+/* `path` is an .onnx file, or a folder that holds one. Both take "device", "class_names",
+ * "max_memory" and the other options for a model. */
 onnxgrad_error* onnxgrad_model_load(const char* path, const onnxgrad_options* options,
                                     onnxgrad_model** model);
 onnxgrad_error* onnxgrad_model_load_bytes(const void* bytes, size_t size,
@@ -155,9 +186,20 @@ typedef int (*onnxgrad_on_text)(const char* piece, size_t size, void* context);
 onnxgrad_error* onnxgrad_model_generate(onnxgrad_model* model, const char* prompt,
                                         const onnxgrad_options* options, onnxgrad_on_text on_text,
                                         void* context, onnxgrad_bytes** reply);
+/* The same after `count` turns of a chat. */
+onnxgrad_error* onnxgrad_model_chat(onnxgrad_model* model, const char* const* roles,
+                                    const char* const* contents, size_t count,
+                                    const onnxgrad_options* options, onnxgrad_on_text on_text,
+                                    void* context, onnxgrad_bytes** reply);
+/* From the tokenizer.json beside the model. */
+onnxgrad_error* onnxgrad_model_tokenizer(const onnxgrad_model* model,
+                                         onnxgrad_tokenizer** tokenizer);
 /* A line of JSON for each sample. `options` takes "threshold", and may be NULL. */
 onnxgrad_error* onnxgrad_model_predict(onnxgrad_model* model, const onnxgrad_data* data,
                                        const onnxgrad_options* options, onnxgrad_bytes** lines);
+onnxgrad_error* onnxgrad_model_predict_texts(onnxgrad_model* model, const char* const* texts,
+                                             size_t count, const onnxgrad_options* options,
+                                             onnxgrad_bytes** lines);
 void onnxgrad_model_release(onnxgrad_model* model);
 
 /* ---- Trainers */
@@ -184,6 +226,10 @@ onnxgrad_error* onnxgrad_trainer_fit(onnxgrad_trainer* trainer, const onnxgrad_d
                                      const onnxgrad_data* validation,
                                      const onnxgrad_options* options, onnxgrad_on_epoch on_epoch,
                                      void* context, onnxgrad_tensors** history);
+/* After each batch of a later `fit`, `on_batch` gets "epoch", "epochs", "batch", "batches" and the
+ * epoch's "loss" so far. NULL ends that. */
+onnxgrad_error* onnxgrad_trainer_watch(onnxgrad_trainer* trainer, onnxgrad_on_epoch on_batch,
+                                       void* context);
 /* Gives "loss", and "accuracy" if there are classes. Takes "batch_size". */
 onnxgrad_error* onnxgrad_trainer_evaluate(onnxgrad_trainer* trainer, const onnxgrad_data* data,
                                           const onnxgrad_options* options,
@@ -191,6 +237,8 @@ onnxgrad_error* onnxgrad_trainer_evaluate(onnxgrad_trainer* trainer, const onnxg
 /* From any thread: ends the running `fit` or `evaluate`, or else the next, between two batches and
  * with ONNXGRAD_CANCELLED. `fit` first saves its checkpoint, if it has one. */
 void onnxgrad_trainer_cancel(onnxgrad_trainer* trainer);
+/* Takes back a cancellation that no call has heeded. */
+void onnxgrad_trainer_uncancel(onnxgrad_trainer* trainer);
 
 /* Checkpoints. Restoring loads all of one, or nothing. */
 onnxgrad_error* onnxgrad_trainer_save(const onnxgrad_trainer* trainer, const char* path);
@@ -199,7 +247,8 @@ onnxgrad_error* onnxgrad_trainer_save_bytes(const onnxgrad_trainer* trainer,
 onnxgrad_error* onnxgrad_trainer_restore(onnxgrad_trainer* trainer, const char* path);
 onnxgrad_error* onnxgrad_trainer_restore_bytes(onnxgrad_trainer* trainer, const void* bytes,
                                                size_t size);
-/* Standard ONNX, ready for inference. */
+/* Standard ONNX, ready for inference: a folder if the model came from one, or if `path` ends in a
+ * slash, unless it ends in ".onnx". */
 onnxgrad_error* onnxgrad_trainer_export(const onnxgrad_trainer* trainer, const char* path);
 onnxgrad_error* onnxgrad_trainer_export_bytes(const onnxgrad_trainer* trainer,
                                               onnxgrad_bytes** bytes);
@@ -214,7 +263,9 @@ onnxgrad_error* onnxgrad_trainer_set_lr(onnxgrad_trainer* trainer, double lr);
 onnxgrad_error* onnxgrad_trainer_reset(onnxgrad_trainer* trainer);
 void onnxgrad_trainer_release(onnxgrad_trainer* trainer);
 
+#ifdef __GNUC__
 #pragma GCC visibility pop
+#endif
 #ifdef __cplusplus
 }
 #endif

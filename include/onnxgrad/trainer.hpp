@@ -126,6 +126,9 @@ struct FitOptions {
   std::function<void()> on_end{};
   /// `validation_share` is taken from the end of the data, as it always is for a series in time.
   bool validates_on_end = false;
+  /// After each batch, gets "epoch", "epochs", "batch", "batches" if that is known, and the epoch's
+  /// metrics so far.
+  std::function<void(const Metrics&)> on_batch{};
 
   template <class Schema>
   void describe(Schema& schema) {

@@ -172,7 +172,7 @@ nb::dict schema() {
   nb::list keys;
   for (const settings::Key& key : settings::keys_of(unused))
     keys.append(nb::make_tuple(std::string(settings::heading_of(key.topic)), key.name,
-                               key.placeholder, key.help));
+                               key.placeholder, key.help, key.takes > settings::Key::Takes::One));
   nb::dict found;
   found["optimizers"] = listed(optimizer_kinds());
   found["losses"] = listed(loss_kinds());

@@ -6,6 +6,7 @@
 
 #include "core/device_copy.hpp"
 #include "core/platform/memory.hpp"
+#include "core/platform/threads.hpp"
 #include "core/shape.hpp"
 #include "core/thread_pool.hpp"
 #include "onnxgrad/threads.hpp"
@@ -15,7 +16,11 @@ namespace {
 
 std::atomic<int64_t> pageables_out = 0;
 std::atomic<uint64_t> paging_revision = 0;
-thread_local std::array<Pin, 2> recent_pins;  // The latest is last.
+
+/// The latest is last.
+std::array<Pin, 2>& recent_pins() {
+  return per_thread([] { return std::array<Pin, 2>(); });
+}
 
 struct PageableOwner {
   std::shared_ptr<Pageable> pageable;
@@ -27,7 +32,15 @@ class InScratchFile : public Pageable::Store {
   Pageable::Home home() const override { return Pageable::ScratchFile; }
   void prefetch(Bytes memory) override { prefetch_file_pages(memory); }
   void load(Bytes memory, bool will_write) override {
-    if (will_write) populate_file_pages(memory);
+    if (!will_write) return;
+    // The file system's work for each page is most of what such a tensor costs.
+    constexpr int64_t kTask = 512 << 10;
+    const int64_t bytes = std::ssize(memory), tasks = ceil_div(bytes, kTask);
+    const int64_t threads = std::min<int64_t>(get_threads(), tasks),
+                  share = ceil_div(tasks, threads) * kTask;
+    parallel_for(ceil_div(bytes, share), get_threads(), [&](int64_t task, int /*worker*/) {
+      populate_file_pages(memory.subspan(task * share, std::min(share, bytes - task * share)));
+    });
   }
   void drop(Bytes memory) override { release_file_pages(memory); }
 };
@@ -39,9 +52,9 @@ class FromOrigin : public Pageable::Store {
   void load(Bytes memory, bool /*will_write*/) override {
     allow_pages(memory);
     // What filling uses must not push out what the caller has just used.
-    std::array<Pin, 2> callers = std::move(recent_pins);
+    std::array<Pin, 2> callers = std::move(recent_pins());
     fill_();
-    recent_pins = std::move(callers);
+    recent_pins() = std::move(callers);
   }
   void drop(Bytes memory) override { discard_pages(memory); }
 
@@ -160,12 +173,12 @@ void Pin::use(const Tensor& tensor, bool will_write) {
   if (!Pageable::are_any_out()) return;
   const std::shared_ptr<Pageable> pageable = Pageable::of(tensor);
   if (!pageable || pageable->home() == Pageable::Memory) return;
-  if (recent_pins[1].pageable_.lock() != pageable)
-    recent_pins[0] = std::exchange(recent_pins[1], Pin(pageable));
+  if (recent_pins()[1].pageable_.lock() != pageable)
+    recent_pins()[0] = std::exchange(recent_pins()[1], Pin(pageable));
   pageable->load(will_write);
 }
 
-void Pin::release_recent() { recent_pins = {}; }
+void Pin::release_recent() { recent_pins() = {}; }
 
 Tensor on_demand(DType dtype, const Shape& shape, const Strides& strides,
                  std::function<void(const Tensor&)> fill) {

@@ -23,6 +23,8 @@ std::string folded(std::string_view text);
 int64_t text_code(std::string_view text);
 /// Strips white space from both ends, including non-breaking spaces.
 std::string_view trimmed(std::string_view text);
+/// Whether `name` fits a shell's pattern, with `*`, `?`, `[a-z]`, `[!a-z]` and backslash escapes.
+bool matches_glob(std::string_view pattern, std::string_view name);
 /// Takes what comes before `separator` off the front of `text`, or all of it.
 std::string take_until(std::string& text, char separator);
 

@@ -13,8 +13,8 @@ namespace onnxgrad::ir {
 namespace {
 
 constexpr int kNever = std::numeric_limits<int>::max();
-constexpr size_t kNegligible =
-    64;  // Buffers this many times smaller than the largest are always kept.
+/// A buffer is always kept if it is this many times smaller than the largest, and this small.
+constexpr size_t kNegligible = 64, kLargestNegligible = 256 << 10;
 
 /// A rough cost in FLOPs: a byte of traffic counts as 8, and each launch adds a fixed overhead.
 double cost_of(const Launch& launch) { return flops_of(launch) + 8 * bytes_of(launch) + 1000; }
@@ -110,7 +110,8 @@ std::vector<BufferInfo> find_facts(const Schedule& schedule) {
   for (int index = 0; index < std::ssize(schedule.launches); ++index) {
     const auto use = [&](const View& view) {
       const size_t bytes = schedule.buffers[view.buffer].bytes;
-      all[view.buffer].bytes = bytes * kNegligible > largest ? bytes : 0;
+      all[view.buffer].bytes =
+          bytes > std::min(largest / kNegligible, kLargestNegligible) ? bytes : 0;
       all[view.buffer].uses.push_back(index);
     };
     schedule.launches[index].each_read(use);

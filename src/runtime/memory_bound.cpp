@@ -50,7 +50,7 @@ void move_out(const MemoryBound& bound, const Pageables& movable, int64_t bytes)
     moved += bytes_in(*pageable);
   }
   if (moved > 0 && bound.tell)
-    bound.tell("optimizer state, and weights if need be, are kept in files in " + scratch_folder());
+    bound.tell("optimizer state, and weights if need be, are kept in " + scratch_place());
 }
 
 class Planner {
@@ -78,12 +78,12 @@ class Planner {
     arena_.release();
     trim_heap();
     measure();
-    if (shrink_to(room_ - loaded_at_once(false), kMildWork)) return 0;
+    const int64_t without_moving = room_ - loaded_at_once(false);
+    if (without_moving > 0 && shrink_to(without_moving, kMildWork)) return 0;
     const int64_t room = room_ - loaded_at_once(true);
     int64_t most = room;
     for (const std::shared_ptr<Pageable>& pageable : movable_) most += bytes_in(*pageable);
     // Where one launch loads most of the state, moving that gains nothing.
-    const int64_t without_moving = room_ - loaded_at_once(false);
     if (!shrink_to(std::max(most, without_moving), ir::kMostWork))
       refuse(arena_bytes() - std::max(most, without_moving));
     return arena_bytes() <= without_moving ? 0 : arena_bytes() - room;

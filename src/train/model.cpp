@@ -36,7 +36,8 @@ std::shared_ptr<const Device> gpu_for(const LoadOptions& options) {
 int64_t allowance_for(const LoadOptions& options) {
   constexpr int64_t kOfReplica = 16 << 20;  // It may be about to shard the weights.
   if (options.device != "cpu") return INT64_MAX;
-  const int64_t half = spare_memory(options.max_memory) / 2;
+  constexpr int64_t kForCopying = 32 << 20;
+  const int64_t half = (spare_memory(options.max_memory) - kForCopying) / 2;
   return launched_in_all() > 1 ? std::min(half, kOfReplica) : half;
 }
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/platform/process.hpp"
+#include "core/text.hpp"
 #include "onnx/edit/ties.hpp"
 #include "onnx/parameters/parameter_rules.hpp"
 #include "onnx/parameters/undo_deduplication.hpp"

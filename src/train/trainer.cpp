@@ -30,6 +30,7 @@ void use_together(Trainer::State& state, std::string_view purpose, const Work& w
 
 onnx::ModelProto exported(Trainer::State& state) {
   Model::State& model = state.model;
+  model.arena.release();  // Weights that are merged or widened take its place.
   model.make_room_for_writing(state.runner.programs.bound());
   onnx::ModelProto result = onnx::standard_form(onnx::inference_form(onnx::merge_adapters(
       model.proto, model.weights, model.adapters, evaluator_on(model.device.host()))));

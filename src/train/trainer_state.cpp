@@ -119,9 +119,11 @@ void Trainer::State::hold_weights() {
     if (!options.shard_weights && Pageable::home_of(weight->storage()) == Pageable::Replicas)
       fail("its weights are sharded, so only a trainer with shard_weights can train them");
   }
-  for (const onnx::Weight* weight : trained)
+  for (const onnx::Weight* weight : trained) {
     model.store_as(*weight, held_type(weight->storage().dtype(), options.weights),
                    options.max_memory);
+    runner.drop_stale_programs();  // They would keep the old memory.
+  }
   strategy->shard_weights();
   held_revision = model.revision();
 }

@@ -167,6 +167,46 @@ TEST_F(CInterface, FitsAndIsCancelledFromAnotherThread) {
   EXPECT_LT(number, 1e-6);
 }
 
+TEST_F(CInterface, TellsOfEachBatchAndTakesBackACancellation) {
+  std::vector<double> seen;
+  const auto note = [](const onnxgrad_tensors* metrics, void* all) {
+    for (const char* name : {"epoch", "epochs", "batch", "batches"})
+      OK(onnxgrad_tensors_number(metrics, name,
+                                 &static_cast<decltype(seen)*>(all)->emplace_back()));
+  };
+  choose({{"epochs", "2"}, {"quiet", "true"}});
+  OK(onnxgrad_trainer_watch(trainer, note, &seen));
+  onnxgrad_trainer_cancel(trainer);
+  onnxgrad_trainer_uncancel(trainer);
+  OK(onnxgrad_trainer_fit(trainer, data, nullptr, options, nullptr, nullptr, nullptr));
+  OK(onnxgrad_trainer_watch(trainer, nullptr, nullptr));
+  OK(onnxgrad_trainer_fit(trainer, data, nullptr, options, nullptr, nullptr, nullptr));
+  EXPECT_EQ(seen, (std::vector<double>{1, 2, 1, 1, 2, 2, 1, 1}));
+}
+
+TEST_F(CInterface, BorrowsMemoryUntilNoHandleNeedsIt) {
+  std::vector<float> x{3, 4};
+  const Shape shape{1, 2};
+  int releases = 0;
+  const auto borrow = [&](const void* start, size_t bytes) {
+    return onnxgrad_tensors_borrow(
+        batch, "x", ONNXGRAD_FLOAT32, shape.data(), 2, start, bytes,
+        [](void* count) { ++*static_cast<int*>(count); }, &releases);
+  };
+  REFUSED(borrow(x.data(), 4), "takes 8 bytes");
+  REFUSED(borrow(reinterpret_cast<char*>(x.data()) + 1, 8), "not aligned");
+  EXPECT_EQ(std::exchange(releases, 0), 2);
+  OK(borrow(x.data(), 8));
+  x[1] = 5;
+  OK(onnxgrad_trainer_step(trainer, batch, nullptr, &number));
+  EXPECT_EQ(number, 9);
+  OK(onnxgrad_data_from_tensors(batch, data.place()));
+  batch.place()[0] = nullptr;
+  EXPECT_EQ(releases, 0);
+  data.place()[0] = nullptr;
+  EXPECT_EQ(releases, 1);
+}
+
 TEST_F(CInterface, NamesEachMistake) {
   REFUSED(onnxgrad_options_set(options, "batchsize", "2"), "Did you mean \"batch_size\"");
   REFUSED(onnxgrad_options_set(options, "batch-size", "2.5"), "batch_size must be a whole");

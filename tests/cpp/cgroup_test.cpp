@@ -2,17 +2,19 @@
 #include "core/platform/cgroup.hpp"
 
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <fstream>
 #include <map>
+
+#include "core/platform/process.hpp"
 
 namespace onnxgrad::testing {
 namespace {
 
 std::optional<int64_t> found_under(const std::map<std::string, std::string>& files,
                                    decltype(quota_cores) find = quota_cores) {
-  const auto root = std::filesystem::temp_directory_path() / ("cgroups" + std::to_string(getpid()));
+  const auto root =
+      std::filesystem::temp_directory_path() / ("cgroups" + std::to_string(process_id()));
   for (const auto& [name, text] : files) {
     create_directories((root / name).parent_path());
     std::ofstream(root / name) << text;

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -80,3 +81,23 @@ def test_the_library(shell):
         f"cc train.c $(PKG_CONFIG_PATH={libraries}/pkgconfig pkg-config --cflags --libs onnxgrad)"
     )
     assert "epoch 10" in shell(f"LD_LIBRARY_PATH={libraries} ./a.out model.onnx train.npz out.onnx")
+
+
+def test_the_shared_wheel_in_a_debian_that_has_only_python(shell):
+    """`make wheel` has made it."""
+    (wheel,) = ROOT.glob("dist/*-cp311-*manylinux*.whl")
+    names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist() if "/licenses/" in name}
+    assert {"LICENSE", "nanobind.txt", "libjpeg-turbo.txt", "highway.txt", "stb.txt"} <= names
+    shell("pip download --quiet --dest wheels numpy pip && rm -rf source env")
+    shell(f"cp {wheel} model.onnx train.npz wheels")
+    mirrors = " ".join(map(str, Path("/etc/apt").rglob("*.sources"))) or "/etc/apt/sources.list"
+    inside = f"""cd wheels && export PIP_BREAK_SYSTEM_PACKAGES=1 PATH=/usr/local/bin:/usr/bin
+        python3 pip-*.whl/pip install --quiet --no-index --find-links . onnxgrad
+        python3 -c '{TRAIN}'
+        onnxgrad train model.onnx --data train.npz -o tuned.onnx
+        onnxgrad eval tuned.onnx --data train.npz | grep -x 'accuracy: 1'
+        """.replace("pip-*.whl", next(Path("wheels").glob("pip-*")).name)
+    Path("wheels/check.sh").write_text(inside)
+    hooks = "--customize-hook='copy-in wheels /' "
+    hooks += """--customize-hook='chroot "$1" sh -e wheels/check.sh'"""
+    shell(f"mmdebstrap --variant=essential --include=python3 {hooks} bookworm /dev/null {mirrors}")

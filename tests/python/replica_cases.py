@@ -171,7 +171,9 @@ def wide_network(seed=0):
     shapes = {"table": (301, 260), "w": (260, 517), "bias": (517,), "v": (517, 260)}
     weights = {name: normal(*shape, seed=seed) / 16 for name, shape in shapes.items()}
     weights["copy"] = weights["table"].T
-    return og.load(model(nodes, weights, inputs={"x": (np.int64, ["n"])}, outputs={"y": ["n", 301]}))
+    return og.load(
+        model(nodes, weights, inputs={"x": (np.int64, ["n"])}, outputs={"y": ["n", 301]})
+    )
 
 
 TOKENS = {"x": np.arange(41) * 7, "labels": np.arange(41) * 5}
@@ -184,7 +186,9 @@ SHARDED_SETTINGS = {
 
 
 def sharded_trainer(loaded, name):
-    return og.Trainer(loaded, distributed=SIZE > 1, shard_weights=SIZE > 1, **SHARDED_SETTINGS[name])
+    return og.Trainer(
+        loaded, distributed=SIZE > 1, shard_weights=SIZE > 1, **SHARDED_SETTINGS[name]
+    )
 
 
 def sharded_fits():

@@ -76,7 +76,9 @@ def test_the_least_bound_that_is_named_holds_and_changes_no_bit(flags):
     assert "are kept in files" in said or flags == "--lora"
     assert_same_files(("free.onnx", "bound.onnx"), ("free.safetensors", "bound.safetensors"))
 
-    measured(f"{run} --checkpoint free.safetensors -o free.onnx".replace("epochs 2", "epochs 3 --resume"))
+    measured(
+        f"{run} --checkpoint free.safetensors -o free.onnx".replace("epochs 2", "epochs 3 --resume")
+    )
     assert measured(bound.replace("epochs 2", "epochs 3 --resume"))[1] <= least
     assert_same_files(("free.onnx", "bound.onnx"))
 
@@ -105,14 +107,18 @@ def test_a_long_text_is_refused_before_the_first_step():
     assert re.search(r"rows.jsonl, in batches of \d+: a step needs at least", refusal)
 
 
-def test_narrow_state_takes_under_seven_bytes_a_weight():
-    _, peak = measured(f"{TRAIN} --weights bf16 --optimizer-state bf16 -o tuned.onnx")
-    assert peak <= 7 * MIB / 4
+def test_narrow_state_takes_under_seven_bytes_a_weight_beside_the_program_itself():
+    saved(fresh_mlp(WIDTH, 5), "tiny.onnx")
+    run = f"{TRAIN} --weights bf16 --optimizer-state bf16 --validation 0.25 -o tuned.onnx"
+    assert measured(run)[1] - measured(run.replace("model.", "tiny."))[1] <= 7 * MIB / 4
 
 
 def test_four_sharded_replicas_hold_a_part_each():
-    run = f"{TRAIN} --lr 1e-5 --shard-weights --keep-best --checkpoint"
-    _, alone = measured(f"{TRAIN} --lr 1e-5 -o alone.onnx")
+    # Each replica also holds about 50 MiB that is not the model's.
+    saved(fresh_mlp(*[WIDTH] * 37, 5), "deep.onnx")
+    train = f"{TRAIN} --lr 1e-5".replace("model.", "deep.")
+    run = f"{train} --shard-weights --keep-best --checkpoint"
+    _, alone = measured(f"{train} -o alone.onnx")
     for more in "", "--resume --epochs 2":
         line = f"{run} run.safetensors {more} -o sharded.onnx".replace("threads 2", "threads 1")
         assert measured(line, launcher=f"{MPIRUN} -n 4")[1] <= 0.45 * alone

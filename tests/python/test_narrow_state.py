@@ -38,7 +38,7 @@ def after_shifts(start, shift, steps=1, **options):
         loaded, loss=None, optimizer=og.SGD(1), trainable=["w"], weights="bf16", **options
     )
     for _ in range(steps):
-        trainer.step({"x": 0 * start}, {"y": np.full_like(start, shift)})
+        trainer.step({"x": 0 * start}, output_gradients={"y": np.full_like(start, shift)})
     return loaded.state["w"]
 
 
@@ -101,7 +101,8 @@ def test_gradients_are_those_of_the_rounded_weights(name, precision):
 def test_every_optimizer_learns_as_in_float32_and_resumes_exactly(optimizer, accumulate):
     def trainer(**options):
         loaded = og.load(fresh_mlp(300, 400, 5))
-        return og.Trainer(loaded, optimizer=optimizer, accumulate=accumulate, **options)
+        chosen = og.RMSprop(1e-4) if optimizer == "rmsprop" else optimizer  # Its default diverges.
+        return og.Trainer(loaded, optimizer=chosen, accumulate=accumulate, **options)
 
     wide, narrow, resumed = trainer(), trainer(**NARROW), trainer(**NARROW)
     losses = np.array([(wide.step(BATCH), narrow.step(BATCH)) for _ in range(5)])
@@ -138,14 +139,16 @@ def test_an_update_that_is_not_finite_leaves_its_element():
     trainer = og.Trainer(
         og.load(model([node("Mul", "x,w")], {"w": start})), loss=None, trainable=["w"], **NARROW
     )
-    trainer.step({"x": np.float32([3e38] + 39 * [1])}, {"y": 9 * ones(40)})
+    trainer.step({"x": np.float32([3e38] + 39 * [1])}, output_gradients={"y": 9 * ones(40)})
     assert (trainer.model.state["w"][0], trainer.nonfinite_steps) == (start[0], 1)
 
 
 def test_a_large_float16_weight_acts_as_its_float32_copy():
     w = (normal(512, 512) / 23).astype(np.float16)
     declared = (np.float16, ["n", 512])
-    source = model([node("MatMul", "x,w")], {"w": w}, inputs={"x": declared}, outputs={"y": declared})
+    source = model(
+        [node("MatMul", "x,w")], {"w": w}, inputs={"x": declared}, outputs={"y": declared}
+    )
     x = normal(8, 512).astype(np.float16)
     batch = {"x": x, "labels": np.arange(8)}
     loaded = og.load(saved(source))

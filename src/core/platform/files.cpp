@@ -1,63 +1,27 @@
-// Files, through POSIX.
+// The part of the files' handling that is the same on every system.
 #include "core/platform/files.hpp"
-
-#include <fcntl.h>
-#include <linux/magic.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/vfs.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
-#include <csignal>
 #include <cstring>
+#include <utility>
 
 #include "core/fail.hpp"
+#include "core/platform/process.hpp"
+#include "core/platform/system_calls.hpp"
 
 namespace onnxgrad {
 namespace {
 
-std::filesystem::path folder_of(const std::filesystem::path& file) {
-  return file.has_parent_path() ? file.parent_path() : ".";
-}
-
 [[noreturn]] void fail_as_changed() { fail("the file was changed while it was in use"); }
 
-bool differs(const struct stat& status, size_t size, const timespec& written) {
-  return static_cast<size_t>(status.st_size) != size || status.st_mtim.tv_sec != written.tv_sec ||
-         status.st_mtim.tv_nsec != written.tv_nsec;
-}
-
-/// Maps a new scratch file: of zeros, or else in place of the `bytes` at `replaced`.
-char* map_scratch_file(size_t bytes, char* replaced) {
-  std::string name = scratch_folder() + "/onnxgrad-XXXXXX";
-  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
-  int cause = errno;
-  void* start = MAP_FAILED;
-  if (descriptor >= 0) {
-    unlink(name.c_str());
-    cause = posix_fallocate(descriptor, 0, static_cast<off_t>(bytes));
-    for (size_t done = 0; cause == 0 && replaced != nullptr && done < bytes;) {
-      const ssize_t count = write(descriptor, replaced + done, bytes - done);
-      if (count < 0 && errno != EINTR) cause = errno;
-      done += std::max<ssize_t>(count, 0);
-    }
-    if (cause == 0) {
-      start = mmap(replaced, bytes, PROT_READ | PROT_WRITE,
-                   MAP_SHARED | (replaced != nullptr ? MAP_FIXED : 0), descriptor, 0);
-      cause = errno;
-    }
-    close(descriptor);
-  }
-  if (start == MAP_FAILED) {
-    fail("cannot keep {} MiB in {}: {}. TMPDIR chooses another folder", bytes >> 20,
-         scratch_folder(), std::strerror(cause));
-  }
-  return static_cast<char*>(start);
-}
-
 }  // namespace
+
+void fail_for_scratch(size_t bytes) {
+  const char* const cause = std::strerror(errno);
+  fail("cannot keep {} MiB in {}: {}. TMPDIR chooses another folder", bytes >> 20,
+       os::scratch_folder(), cause);
+}
 
 bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b) {
   namespace fs = std::filesystem;
@@ -79,23 +43,22 @@ std::filesystem::path free_name_like(const std::filesystem::path& path) {
 }
 
 InputFile::InputFile(const std::filesystem::path& path)
-    : name_(path.string()), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+    : name_(path.string()), descriptor_(os::open_for_reading(path)) {
   if (descriptor_ < 0) fail("cannot open the file: {}", std::strerror(errno));
-  struct stat status {};
-  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
-    close(descriptor_);
-    fail("it is {}", S_ISDIR(status.st_mode) ? "a folder, not a file" : "not a file");
+  const std::optional<FileVersion> version = os::version_of(descriptor_);
+  if (!version) {
+    os::close_descriptor(descriptor_);
+    std::error_code ignored;
+    fail("it is {}", is_directory(path, ignored) ? "a folder, not a file" : "not a file");
   }
-  size_ = status.st_size;
-  written_ = status.st_mtim;
+  version_ = *version;
 }
 
-InputFile::~InputFile() { close(descriptor_); }
+InputFile::~InputFile() { os::close_descriptor(descriptor_); }
 
 void InputFile::read(size_t offset, std::span<char> target) const {
   while (!target.empty()) {
-    const ssize_t count =
-        pread(descriptor_, target.data(), target.size(), static_cast<off_t>(offset));
+    const int64_t count = os::read_at(descriptor_, offset, target);
     if (count == 0) fail_as_changed();
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail("cannot read the file: {}", std::strerror(errno));
@@ -105,58 +68,48 @@ void InputFile::read(size_t offset, std::span<char> target) const {
 }
 
 std::string InputFile::read_all() const {
-  std::string bytes(size_, '\0');
+  std::string bytes(size(), '\0');
   read(0, bytes);
   check_unchanged();
   return bytes;
 }
 
 void InputFile::check_unchanged() const {
-  struct stat status {};
-  if (fstat(descriptor_, &status) != 0 || differs(status, size_, written_)) fail_as_changed();
-}
-
-std::string scratch_folder() {
-  const char* chosen = std::getenv("TMPDIR");
-  if (chosen == nullptr || *chosen == '\0') return "/var/tmp";
-  struct statfs system {};
-  return statfs(chosen, &system) == 0 && system.f_type == TMPFS_MAGIC ? "/var/tmp" : chosen;
-}
-
-void move_to_scratch_file(std::span<char> pages) {
-  madvise(map_scratch_file(pages.size(), pages.data()), pages.size(), MADV_HUGEPAGE);
+  if (os::version_of(descriptor_) != version_) fail_as_changed();
 }
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
   const InputFile file(path);
   if (file.size() == 0) return;
-  struct stat status {};
-  fstat(file.descriptor(), &status);
   std::error_code ignored;
   path_ = absolute(path, ignored);
-  device_and_inode_ = {status.st_dev, status.st_ino};
-  written_ = status.st_mtim;
-  const void* start = mmap(nullptr, file.size(), PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
-  if (start == MAP_FAILED) fail("cannot read the file: {}", std::strerror(errno));
-  bytes_ = {static_cast<const char*>(start), file.size()};
+  version_ = file.version();
+  const char* const start = os::map_file(file.descriptor(), file.size());
+  if (start == nullptr) fail("cannot read the file: {}", std::strerror(errno));
+  bytes_ = {start, file.size()};
 }
 
-MappedFile::MappedFile(size_t bytes) : bytes_(map_scratch_file(bytes, nullptr), bytes) {}
-
-void MappedFile::check_unchanged() const {
-  if (struct stat status{};
-      stat(path_.c_str(), &status) == 0 &&
-      device_and_inode_ == decltype(device_and_inode_){status.st_dev, status.st_ino} &&
-      differs(status, bytes_.size(), written_))
-    within(path_.string(), fail_as_changed);
+MappedFile::MappedFile(size_t bytes) {
+  const char* const start = os::map_scratch_file(bytes);
+  if (start == nullptr) fail_for_scratch(bytes);
+  bytes_ = {start, bytes};
 }
 
 MappedFile::~MappedFile() {
-  if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
+  if (!bytes_.empty()) os::unmap_file(bytes_);
+}
+
+void MappedFile::check_unchanged() const {
+  const int descriptor = os::open_for_reading(path_);
+  if (descriptor < 0) return;
+  const std::optional<FileVersion> now = os::version_of(descriptor);
+  os::close_descriptor(descriptor);
+  if (now && now->identity == version_.identity && now != version_)
+    within(path_.string(), fail_as_changed);
 }
 
 void MappedFile::release_pages() const {
-  if (!bytes_.empty()) madvise(const_cast<char*>(bytes_.data()), bytes_.size(), MADV_DONTNEED);
+  release_file_pages({const_cast<char*>(bytes_.data()), bytes_.size()});
 }
 
 AtomicFile::AtomicFile(std::filesystem::path target, Link link) : target_(std::move(target)) {
@@ -172,15 +125,25 @@ AtomicFile::AtomicFile(std::filesystem::path target, Link link) : target_(std::m
       target_ = fs::canonical(target_, ignored);
   }
   static std::atomic<int> counter = 0;
-  temporary_ = fmt::format("{}.{}-{}.tmp", target_.string(), getpid(), counter++);
-  file_ = std::fopen(temporary_.c_str(), "wbe");
+  temporary_ = fmt::format("{}.{}-{}.tmp", target_.string(), process_id(), counter++);
+  file_ = os::open_for_writing(temporary_);
   if (file_ == nullptr) fail_with_errno();
   if (fs::exists(existing)) fs::permissions(temporary_, existing.permissions(), ignored);
 }
 
 AtomicFile::~AtomicFile() {
-  std::fclose(file_);
-  unlink(temporary_.c_str());
+  if (file_ != nullptr) std::fclose(file_);
+  std::error_code ignored;
+  remove(temporary_, ignored);
+}
+
+void AtomicFile::close() {
+  if (file_ != nullptr && std::fclose(std::exchange(file_, nullptr)) != 0) fail_with_errno();
+}
+
+const std::filesystem::path& AtomicFile::hand_over() {
+  close();
+  return temporary_;
 }
 
 void AtomicFile::write(std::string_view bytes) {
@@ -190,34 +153,29 @@ void AtomicFile::write(std::string_view bytes) {
 }
 
 void AtomicFile::sync() {
-  if (std::fflush(file_) != 0) fail_with_errno();
-  // Reopen it by name, since a writer that used `temporary_path` may have replaced the file.
-  if (const InputFile written(temporary_); fsync(written.descriptor()) != 0) fail_with_errno();
+  close();
+  if (!os::sync_file(temporary_)) fail_with_errno();
 }
 
 void AtomicFile::commit() {
   sync();
-  if (std::rename(temporary_.c_str(), target_.c_str()) != 0) fail_with_errno();
-  // Sync the folder, so that the rename is durable too. Not every file system supports that.
-  if (const int folder = open(folder_of(target_).c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
-    fsync(folder);
-    close(folder);
-  }
+  if (!os::replace_file(temporary_, target_)) fail_with_errno();
 }
 
 void AtomicFile::remove_abandoned() const {
   const std::string prefix = target_.filename().string() + ".";
   std::error_code ignored;
-  for (std::filesystem::directory_iterator entry(folder_of(target_), ignored), end; entry != end;
-       entry.increment(ignored)) {
+  for (std::filesystem::directory_iterator entry(absolute(target_, ignored).parent_path(), ignored),
+       end;
+       entry != end; entry.increment(ignored)) {
     const std::string name = entry->path().filename().string();
     if (!name.starts_with(prefix)) continue;
     char* rest = nullptr;
-    const auto writer = static_cast<pid_t>(std::strtol(name.c_str() + prefix.size(), &rest, 10));
+    const auto writer = static_cast<int>(std::strtol(name.c_str() + prefix.size(), &rest, 10));
     const long number = *rest == '-' ? std::strtol(rest + 1, nullptr, 10) : 0;
     if (writer > 0 && name == fmt::format("{}{}-{}.tmp", prefix, writer, number) &&
-        kill(writer, 0) != 0 && errno == ESRCH)
-      unlink(entry->path().c_str());
+        !os::is_running(writer))
+      remove(entry->path(), ignored);
   }
 }
 

@@ -1,12 +1,10 @@
 // Aligned host memory.
 #include "core/platform/memory.hpp"
 
-#include <sys/mman.h>
-
-#include <cstdlib>
 #include <cstring>
 
 #include "core/fail.hpp"
+#include "core/platform/system_calls.hpp"
 
 namespace onnxgrad {
 namespace {
@@ -20,7 +18,7 @@ constexpr size_t kLarge = size_t{2} << 20;
 struct Unmap {
   size_t bytes;
   void operator()(void* start) const {
-    if (bytes > 0) munmap(start, bytes);
+    if (bytes > 0) os::unmap_pages(start, bytes);
   }
 };
 
@@ -32,24 +30,20 @@ struct Unmap {
 
 std::shared_ptr<void> allocate(size_t bytes) {
   if (bytes >= kLarge) return allocate_pages(bytes);
-  void* block = std::aligned_alloc(kAlignment, aligned(std::max<size_t>(bytes, 1)));
+  void* block = os::allocate_aligned(kAlignment, aligned(std::max<size_t>(bytes, 1)));
   if (block == nullptr) fail_to_allocate(bytes);
-  return {block, std::free};
+  return {block, os::free_aligned};
 }
 
 std::shared_ptr<void> allocate_pages(size_t bytes) {
-  void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (block == MAP_FAILED) fail_to_allocate(bytes);
-#ifdef MADV_HUGEPAGE
-  if (bytes >= kLarge) madvise(block, bytes, MADV_HUGEPAGE);
-#endif
+  void* block = os::map_pages(bytes, bytes >= kLarge);
+  if (block == nullptr) fail_to_allocate(bytes);
   return {block, Unmap{bytes}};
 }
 
 std::shared_ptr<void> allocate_over(std::shared_ptr<void> old, size_t bytes) {
   if (Unmap* mapping = std::get_deleter<Unmap>(old); mapping != nullptr && old.use_count() == 1) {
-    if (void* block = mremap(old.get(), mapping->bytes, bytes, MREMAP_MAYMOVE);
-        block != MAP_FAILED) {
+    if (void* block = os::remap_pages(old.get(), mapping->bytes, bytes)) {
       mapping->bytes = 0;
       return {block, Unmap{bytes}};
     }

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <ctime>
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace onnxgrad {
 
@@ -21,7 +23,11 @@ int launched_here();
 /// Asks the OS for permission to use Intel's AMX, whose registers enlarge each signal frame.
 bool request_amx();
 
-/// For a command: the first SIGINT, SIGTERM or SIGHUP only sets `was_interrupted`, and a second
+std::tm local_time();
+
+/// For `main`: returns its arguments in UTF-8, and readies the console for that.
+std::vector<std::string> start_command(int count, char** words);
+/// For a command: the first Ctrl-C, SIGTERM or SIGHUP only sets `was_interrupted`, and a second
 /// kills. A file that grows past the system's limit is then an error, like a full disk.
 void catch_interrupts();
 bool was_interrupted();
@@ -31,8 +37,5 @@ void survive_closed_pipes();
 bool is_stderr_a_terminal();
 /// The width of standard error's terminal, or 80.
 size_t terminal_columns();
-
-/// Whether `name` fits a shell's pattern, with `*`, `?` and `[a-z]`.
-bool matches_glob(const std::string& pattern, const std::string& name);
 
 }  // namespace onnxgrad

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 
 namespace onnxgrad {
@@ -20,6 +21,22 @@ void move_away(int core, int distance);
 /// Calls `start` with all signals blocked, so that the threads which it makes leave signals to the
 /// program's own. If the system has no more threads to give, those that exist do all the work.
 void start_threads(const std::function<void()>& start);
+
+/// Keeps `object` until the calling thread ends.
+void keep_for_thread(std::shared_ptr<void> object);
+
+/// The calling thread's own result of the lambda `make`. It stands for a `thread_local` that has a
+/// destructor, which MinGW would run on memory that it has freed.
+template <class Make>
+auto& per_thread(const Make& make) {
+  thread_local decltype(make())* own = nullptr;
+  if (own == nullptr) {
+    const auto made = std::make_shared<decltype(make())>(make());
+    keep_for_thread(made);
+    own = made.get();
+  }
+  return *own;
+}
 
 /// Registers `action` to run in the child after each fork.
 void in_forked_child(void (*action)());

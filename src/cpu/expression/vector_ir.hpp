@@ -95,10 +95,18 @@ struct Cursor {
   int64_t lead = 0;  // The prefetch distance in bytes.
 };
 
+// The generated code follows System V's calling convention on every system.
+#if defined(__x86_64__)
+#define ONNXGRAD_SYSTEM_V __attribute__((sysv_abi))
+#else
+#define ONNXGRAD_SYSTEM_V
+#endif
+
 struct X86Code {
   /// Runs one block, with a cursor for each array, and clobbers the cursors. `columns` must be
   /// whole vectors unless the code has tails. `scalars` holds one broadcast vector for each scalar.
-  void (*run)(Cursor* cursors, int64_t rows, int64_t columns, const float* scalars) = nullptr;
+  void(ONNXGRAD_SYSTEM_V* run)(Cursor* cursors, int64_t rows, int64_t columns,
+                               const float* scalars) = nullptr;
   std::shared_ptr<void> owner;  // Keeps the executable memory alive.
   int64_t columns_at_once = 0;  // In one iteration of the unrolled loop.
 };

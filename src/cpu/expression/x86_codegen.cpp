@@ -130,11 +130,15 @@ struct Held {
   std::vector<int> of_line, of_sum;  // For each line and each array: its first register, or -1.
 };
 
+/// Code becomes read-only by the page, and on Windows it lies in the heap.
+size_t whole_pages(size_t bytes) { return (bytes | 4095) + 1; }
+
 /// The constructor emits the whole function, X86Code::run, followed by its constant pool.
 class Assembler : public Xbyak::CodeGenerator {
  public:
   Assembler(const VectorIr& code, const Registers& registers, const Held& kept)
-      : CodeGenerator(2560 + 112 * (kept.copies + 5) * code.lines.size(), Xbyak::DontSetProtectRWE),
+      : CodeGenerator(whole_pages(2560 + 112 * (kept.copies + 5) * code.lines.size()),
+                      Xbyak::DontSetProtectRWE),
         code_(code),
         registers_(registers),
         held_(kept),

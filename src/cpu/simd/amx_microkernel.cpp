@@ -4,7 +4,7 @@
 #include "core/platform/process.hpp"
 #include "cpu/simd/amx.hpp"
 
-#if defined(__x86_64__) && defined(__linux__)
+#if defined(__x86_64__)
 #include <cpuid.h>
 
 #include <algorithm>

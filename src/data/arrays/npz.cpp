@@ -33,7 +33,7 @@ class NpzReader {
     std::string head(std::min<size_t>(arrays_.file->size(), 512), '\0');
     arrays_.file->read(0, head);
     refuse_other_kinds(head, kNpzFile);
-    stream_ = std::fopen(path.c_str(), "rbe");
+    stream_ = open_stream(path);
     if (stream_ == nullptr) fail("cannot open the file: {}", std::strerror(errno));
     // The source closes the stream, and the archive frees the source.
     zip_source_t* const source = zip_source_filep_create(stream_, 0, -1, nullptr);
@@ -240,7 +240,7 @@ Tensors read_npz(const std::filesystem::path& path, const std::vector<std::strin
 
 void write_npz(const std::filesystem::path& path, const Tensors& arrays) {
   AtomicFile file(path);
-  Archive archive(zip_open(file.temporary_path().c_str(), ZIP_CREATE | ZIP_TRUNCATE, nullptr),
+  Archive archive(zip_open(file.hand_over().string().c_str(), ZIP_CREATE | ZIP_TRUNCATE, nullptr),
                   zip_discard);
   if (!archive) fail("{}: cannot write the file: {}", path.string(), std::strerror(errno));
   std::deque<NpyEntry> entries;

@@ -83,7 +83,7 @@ uint32_t ImageSamples::checksum() const {
   uint32_t crc = labels_.checksum;
   std::error_code ignored;
   for (int64_t row = 0; row < size(); ++row)
-    crc = crc_of(fmt::format("{} {};", file(row).lexically_relative(files_.root).string(),
+    crc = crc_of(fmt::format("{} {};", file(row).lexically_relative(files_.root).generic_string(),
                              file_size(file(row), ignored)),
                  crc);
   return crc;

@@ -1,9 +1,11 @@
 // Jinja's tests, Python's methods, the global functions, and the look-up of all built-ins by name.
 #include "data/jinja/builtins.hpp"
 
-#include <algorithm>
-#include <ctime>
+#include <fmt/chrono.h>
 
+#include <algorithm>
+
+#include "core/platform/process.hpp"
 #include "data/jinja/calls.hpp"
 
 namespace onnxgrad::data::jinja {
@@ -59,21 +61,22 @@ Value function_namespace(Call& c) {
 }
 
 Value function_strftime_now(Call& c) {
-  const std::time_t seconds = std::time(nullptr);
-  std::tm now{};
-  localtime_r(&seconds, &now);
+  const std::tm now = local_time();
   std::string text;
   for (std::string_view rest = as_text(take(c, {{"format"}})[0]); !rest.empty();) {
     const std::string field(rest.substr(0, rest[0] != '%' ? 1 : rest.starts_with("%-") ? 3 : 2));
     rest.remove_prefix(field.size());
-    char buffer[64];
     if (field[0] == '%' && field != "%%" &&
         field.find_first_of("aAbBdDeFHIjmMpSTuwyY") != field.size() - 1)
       fail("strftime_now's \"{}\" is not supported", field);
-    c.work.append(text, field[0] != '%'
-                            ? std::string_view(field)
-                            : std::string_view(buffer, std::strftime(buffer, sizeof buffer,
-                                                                     field.c_str(), &now)));
+    std::string piece =
+        field[0] != '%'
+            ? field
+            : fmt::format(fmt::runtime("{:%" + field.substr(field.size() - 1) + "}"), now);
+    // A hyphen drops the padding.
+    if (field.size() == 3)
+      piece.erase(0, std::min(piece.find_first_not_of("0 "), piece.size() - 1));
+    c.work.append(text, piece);
   }
   return c.work.text(text);
 }

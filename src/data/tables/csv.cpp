@@ -1,14 +1,13 @@
 // A lenient CSV parser, for files as spreadsheets and people write them.
 #include "data/tables/csv.hpp"
 
-#include <iconv.h>
-
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <map>
 
 #include "core/fail.hpp"
+#include "core/platform/encodings.hpp"
 #include "core/shape.hpp"
 #include "core/text.hpp"
 
@@ -81,17 +80,7 @@ double likeness_to_table(std::string_view text, char separator) {
 std::string_view decoded_text(std::string_view bytes, std::string& storage) {
   const bool is_wide = bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff");
   if (take_prefix(bytes, {"\xef\xbb\xbf"}) || (!is_wide && is_utf8(bytes))) return bytes;
-  storage.resize(3 * bytes.size());
-  char *source = const_cast<char*>(bytes.data()), *target = storage.data();
-  size_t unread = bytes.size(), room = storage.size();
-  iconv_t converter = iconv_open("UTF-8", is_wide ? "UTF-16" : "CP1252");
-  if (reinterpret_cast<intptr_t>(converter) != -1) {
-    iconv(converter, &source, &unread, &target, &room);
-    iconv_close(converter);
-  }
-  if (unread > 0) fail("byte {} is not text: save the file as UTF-8", bytes.size() - unread + 1);
-  storage.resize(storage.size() - room);
-  return storage;
+  return storage = to_utf8(bytes, is_wide ? Encoding::Utf16 : Encoding::Windows1252);
 }
 
 bool CsvRows::next() {

@@ -10,6 +10,7 @@
 #include <iomanip>
 #include <sstream>
 
+#include "core/platform/threads.hpp"
 #include "core/text.hpp"
 
 namespace onnxgrad::data {
@@ -22,11 +23,11 @@ constexpr std::array kDateFormats{"%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y"
 
 /// Takes what `format` reads off the front of `text`.
 bool take_time(std::string_view& text, const char* format, std::tm& time) {
-  thread_local std::istringstream stream = [] {
+  std::istringstream& stream = per_thread([] {
     std::istringstream made;
     made.imbue(std::locale::classic());
     return made;
-  }();
+  });
   stream.clear();
   // Without a letter at its end, a text that ends before the format does would pass.
   stream.str(std::string(text) + '!');

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/platform/threads.hpp"
+
 namespace onnxgrad::data::tokenizing {
 
 class WordCache {
@@ -41,7 +43,7 @@ class WordCache {
   };
 
   static Entry& entry_for(std::string_view word) {
-    thread_local std::vector<Entry> entries(kEntries);
+    std::vector<Entry>& entries = per_thread([] { return std::vector<Entry>(kEntries); });
     return entries[std::hash<std::string_view>()(word) % kEntries];
   }
 

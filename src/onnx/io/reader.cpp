@@ -187,7 +187,7 @@ ModelProto model_from(std::string_view bytes, Loading& loading) {
   if (loading.path) model.files = {*loading.path};
   for (const auto& entry : loading.external_files) model.files.push_back(entry.first);
   if (loading.locations.size() == 1)
-    model.data_name = std::filesystem::path(*loading.locations.begin()).filename();
+    model.data_name = std::filesystem::path(*loading.locations.begin()).filename().string();
   return model;
 }
 

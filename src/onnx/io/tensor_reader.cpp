@@ -40,7 +40,7 @@ Tensor from_bytes(DType dtype, const Shape& shape, std::string_view bytes,
     for (size_t i = 0, at = 0, count = tensor.size(); i < count; ++i, at += bits) {
       codes[i] = ((byte(at / 8) | byte(at / 8 + 1) << 8) >> at % 8) & ((1 << bits) - 1);
     }
-  } else if (loading != nullptr) {
+  } else if (loading != nullptr && needed >= kSmallestPageable) {
     loading->copies.add(tensor, bytes, std::move(file));
   } else if (needed != 0) {
     std::memcpy(tensor.data(), bytes.data(), needed);
@@ -85,7 +85,7 @@ size_t number_in(const Entries& entries, const std::string& key, size_t fallback
 /// or into the folder that the model file itself resolves to, as in the Hugging Face cache.
 fs::path resolve_external(const fs::path& model, const std::string& location) {
   const fs::path relative = fs::path(location).lexically_normal();
-  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
+  if (relative.empty() || relative.has_root_path() || *relative.begin() == "..") {
     fail("the path leaves the model's folder");
   }
   std::error_code ignored;
@@ -179,7 +179,10 @@ std::shared_ptr<TensorProto> parse_tensor(std::string_view bytes, Loading& loadi
       proto->tensor = from_bytes(dtype, shape, raw);
     }
   });
-  if (loading.file && bytes.size() > 1 << 20) loading.file->release_pages();
+  if (loading.file && (loading.unreleased += bytes.size()) > 1 << 20) {
+    loading.file->release_pages();
+    loading.unreleased = 0;
+  }
   pack_int4(*proto);
   // The file does not have these as they are held, so they cannot be read from it again.
   if (const auto pageable = Pageable::of(proto->tensor); pageable && proto->packed_shape) {

@@ -63,8 +63,11 @@ void delay_large_results(Schedule& schedule) {
     if (reads_varying(launch))
       launch.each_write([&](const View& view) { varies[view.buffer] = true; });
   }
+  // Replicas exchange the weights' gradients in the order of the backward pass.
+  const bool sends = std::ranges::count(launches, Op::Send, &Launch::op) > 0;
   const auto waits = [&](const Launch& launch) {
     if (launch.op == Op::MatMul) {
+      if (sends && launch.phase == Phase::Backward) return false;
       size_t operands = 0;
       for (const View& view : launch.inputs) operands += bytes(view);
       for (const View& view : launch.prologue.loads) operands += bytes(view);

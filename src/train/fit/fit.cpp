@@ -225,6 +225,14 @@ class Fit {
     });
   }
 
+  Metrics batch_metrics() const {
+    Metrics metrics = training_metrics();
+    metrics.insert(
+        {{"epoch", epochs_done() + 1}, {"epochs", data_.epochs}, {"batch", place_->epoch.batches}});
+    if (loader_.batch_count()) metrics.emplace("batches", *loader_.batch_count());
+    return metrics;
+  }
+
   /// A model that is trained on arrays gets an entry for its task only if that cannot be guessed.
   void remember_data() const {
     data::Preprocessing found = loader_.samples().preprocessing;
@@ -281,6 +289,7 @@ class Fit {
           totals.batches,
           counts_tokens() && batch ? data::tokens_in(*batch) * state_.strategy->size() : samples,
           training_metrics());
+      if (options_.on_batch) options_.on_batch(batch_metrics());
       if (const int64_t steps = trainer_.steps();
           options_.checkpoint_every && steps != before && steps % *options_.checkpoint_every == 0)
         saver_.save();

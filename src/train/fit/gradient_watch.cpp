@@ -11,7 +11,10 @@ bool has_nonzero(const Tensor& dense) {
   const auto scan = [&](const auto* values) {
     return std::any_of(values, values + dense.size(), [](auto x) { return x != 0; });
   };
-  if (is_narrow(dense.dtype())) return has_nonzero(dense.astype(DType::Float32));
+  if (dense.dtype() == DType::BFloat16) {
+    const auto* bits = static_cast<const uint16_t*>(dense.data());
+    return std::any_of(bits, bits + dense.size(), [](int x) { return (x & 0x7FFF) != 0; });
+  }
   return dense.dtype() == DType::Float64 ? scan(dense.data<double>()) : scan(dense.data<float>());
 }
 

@@ -167,7 +167,7 @@ void ModelFolder::find_graphs() {
     for (const auto& entry : fs::directory_iterator(root / inner, ignored)) {
       const fs::path& file = entry.path();
       if (file.extension() == ".onnx" && !file.filename().string().starts_with('.'))
-        found.push_back(inner / file.filename());
+        found.push_back((inner / file.filename()).generic_string());
     }
   }
   if (!graphs.empty()) return;

@@ -3,8 +3,8 @@
 #include "train/folder/output.hpp"
 
 #include "core/platform/files.hpp"
-#include "core/platform/process.hpp"
 #include "core/shape.hpp"
+#include "core/text.hpp"
 #include "data/text/json.hpp"
 #include "tasks/task.hpp"
 #include "train/checkpoint/frozen_weights.hpp"
@@ -59,7 +59,7 @@ void refuse_stale_files(const Model::State& model, const fs::path& target) {
     if (!inner.empty() && is_symlink(target / inner, ignored))
       refuse(inner, "is a link, which is not written through");
     for (const auto& entry : fs::directory_iterator(target / inner, ignored)) {
-      const std::string name = entry.path().filename();
+      const std::string name = entry.path().filename().string();
       const auto fits = [&](const char* pattern) { return matches_glob(pattern, name); };
       if (!contains(graphs, inner / name) && !name.starts_with('.') &&
           std::ranges::any_of(kWeightPatterns, fits))

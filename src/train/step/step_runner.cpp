@@ -43,6 +43,11 @@ std::vector<Tensor> StepRunner::movable_tensors() const {
   return tensors;
 }
 
+void StepRunner::drop_stale_programs() {
+  for (ProgramCache* cache : {&programs, &updates_, &evaluations_})
+    cache->expect_revision(state_.model.revision());
+}
+
 void StepRunner::check_memory() {
   const bool is_step = state_.inputs.purpose == Purpose::Step;
   (is_step ? programs : evaluations_)

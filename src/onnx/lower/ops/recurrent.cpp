@@ -1,7 +1,6 @@
 // RNN, GRU and LSTM. The common forms of GRU and LSTM lower to one recurrence primitive for each
 // direction. All other forms are unrolled over time.
-#include <strings.h>
-
+#include "core/text.hpp"
 #include "onnx/io/proto_builders.hpp"
 #include "onnx/lower/node.hpp"
 
@@ -54,7 +53,7 @@ class Activations {
 
   std::function<Value(Value)> next(const std::string& given) {
     const auto named = std::ranges::find_if(
-        kKnown, [&](const Known& known) { return strcasecmp(known.name, given.c_str()) == 0; });
+        kKnown, [&](const Known& known) { return lowercase(known.name) == lowercase(given); });
     if (named == kKnown.end()) fail("the activation \"{}\" is not supported", given);
     NodeAttributes attributes;
     if (named->numbers > 0 && next_alpha_ < alphas_.size())

@@ -1,4 +1,4 @@
-// Finding plug-ins.
+// Finding plug-ins, and loading them with dlopen.
 #include "core/platform/plugin.hpp"
 
 #include <dlfcn.h>

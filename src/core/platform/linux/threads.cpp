@@ -1,4 +1,4 @@
-// The Linux implementation.
+// Affinity comes from the scheduler, and quotas from cgroups.
 #include "core/platform/threads.hpp"
 
 #include <pthread.h>
@@ -56,6 +56,11 @@ std::string name_of_cores() {
   cpu_set_t allowed{};
   sched_getaffinity(0, sizeof allowed, &allowed);
   return host.data() + std::string(reinterpret_cast<const char*>(&allowed), sizeof allowed);
+}
+
+void keep_for_thread(std::shared_ptr<void> object) {
+  thread_local std::vector<std::shared_ptr<void>> kept;
+  kept.push_back(std::move(object));
 }
 
 void in_forked_child(void (*action)()) { pthread_atfork(nullptr, nullptr, action); }
