@@ -15,7 +15,7 @@ CXX_FILES = $(shell find include src plugins c cli python tests examples -name '
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer windows linux wheel dotnet test-windows bench-windows test-dotnet test-packages test-arm test-pytorch test-text test-keras test-stand-in stand-in-kernels stand-in-python kit build-gpu test-gpu bench-gpu bench generated lint format configure clean
+.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer windows linux wheel dotnet test-windows bench-windows test-dotnet test-packages test-arm test-pytorch test-text test-keras test-stand-in stand-in-kernels stand-in-python kit gpu gpu-kernels gpu-python build-gpu test-gpu bench-gpu bench generated lint format configure clean
 
 build: configure
 	cmake --build --preset release
@@ -75,8 +75,10 @@ VERSION = $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 DOTNET := $(CURDIR)/build/dotnet/sdk/lib/dotnet
 export DOTNET_CLI_TELEMETRY_OPTOUT := 1
 export DOTNET_NOLOGO := 1
+export DOTNET_GENERATE_ASPNET_CERTIFICATE := false
 
-build/windows/build.ninja: scripts/build-libraries
+build/windows/build.ninja: scripts/build-libraries cmake/windows.cmake
+	rm -rf build/windows
 	scripts/build-libraries windows
 	cmake -B build/windows -G Ninja --log-level=WARNING --toolchain cmake/windows.cmake $(call PORTABLE,windows) -DONNXGRAD_TESTS=ON
 
@@ -152,25 +154,39 @@ stand-in-python:
 	$(PYTEST) tests/gpu tests/python/test_loss_scaling.py::test_what_is_tracked \
 		tests/python/test_backend.py tests/python/test_operators.py --deselect tests/python/test_backend.py::test_gradient
 
-# These three install nothing. They use $(PYTHON)'s packages, and what `make kit` has left in .kit.
+# The targets for a GPU install nothing. They use $(PYTHON)'s packages, and what `make kit` has left in .kit.
 kit:
 	scripts/make-kit
 KIT := $(CURDIR)/.kit/usr
-%-gpu: export PATH := $(CURDIR)/build/gpu:$(PATH)
-%-gpu: export PYTHONPATH := $(CURDIR)/build/gpu/python
-%-gpu: export CPATH := $(KIT)/include/$(shell uname -m)-linux-gnu
-%-gpu: export LD_LIBRARY_PATH := $(KIT)/lib/$(shell uname -m)-linux-gnu$(LD_LIBRARY_PATH:%=:%)
+ON_GPU := build-gpu test-gpu gpu-kernels gpu-python bench-gpu
+GPU_BUILD ?= build/gpu
+$(ON_GPU): export PATH := $(CURDIR)/$(GPU_BUILD):$(PATH)
+$(ON_GPU): export PYTHONPATH := $(CURDIR)/$(GPU_BUILD)/python
+$(ON_GPU): export CPATH := $(KIT)/include/$(shell uname -m)-linux-gnu
+$(ON_GPU): export LD_LIBRARY_PATH := $(KIT)/lib/$(shell uname -m)-linux-gnu$(LD_LIBRARY_PATH:%=:%)
 build-gpu:
-	cmake --preset release -B build/gpu --log-level=WARNING -DCMAKE_PREFIX_PATH=$(KIT) -DONNXGRAD_PYTHON=ON -DPython_EXECUTABLE=$$(command -v $(PYTHON))
-	cmake --build build/gpu --target onnxgrad_cuda all
+	cmake --preset release -B $(GPU_BUILD) --log-level=WARNING -DCMAKE_PREFIX_PATH=$(KIT) -DONNXGRAD_PYTHON=ON -DPython_EXECUTABLE=$$(command -v $(PYTHON)) -DONNXGRAD_NVIDIA_PYTHON=$(PYTHON)
+	cmake --build $(GPU_BUILD) --target onnxgrad_cuda all
 
-test-gpu: export TEST_DEVICE := cuda
+# Each test has TEST_TIMEOUT seconds, and a process of its own or one that is replaced if it dies.
+TEST_TIMEOUT ?= 100
+gpu-%: export TEST_DEVICE := cuda
+gpu-%: export TEST_TIMEOUT := $(TEST_TIMEOUT)
 test-gpu: build-gpu
-	TEST_SEEDS=12 onnxgrad_tests $(GPU_TESTS)
-	$(PYTHON) -m pytest -q -n auto tests/gpu tests/python $(patsubst %,--ignore tests/python/test_%.py,docs examples replicas network max_memory)
+	$(MAKE) --keep-going gpu-kernels gpu-python
+gpu-kernels:
+	onnxgrad_tests $(GPU_TESTS) --gtest_list_tests | awk '/^[^ ]/ { suite = $$1 } /^ / { split($$1, name, "/"); print suite name[1] "*" }' | uniq | \
+		TEST_SEEDS=12 xargs -P $(JOBS) -I % sh -c 'timeout $(TEST_TIMEOUT) onnxgrad_tests --gtest_brief=1 --gtest_filter="%" || ! echo "FAILED: %"'
+gpu-python:
+	$(PYTHON) -m pytest -v -n $(JOBS) --dist worksteal --max-worker-restart 99 --tb short tests/gpu tests/python \
+		$(patsubst %,--ignore tests/python/test_%.py,docs examples replicas network max_memory)
 
+SIDES ?= onnxgrad pytorch
 bench-gpu: build-gpu
-	$(PYTHON) bench/gpu.py $(EXPORTS) $(WORKLOADS)
+	for side in $(SIDES); do $(PYTHON) bench/gpu.py $(EXPORTS) $$side $(WORKLOADS); done
+
+gpu:
+	PYTHON=$(PYTHON) scripts/try-gpu
 
 bench: build .venv/bench.done $(EXPORTS)/done
 	scripts/install-packages fortunes time
@@ -194,7 +210,7 @@ bench-against: build $(EXPORTS)/done
 	cmake --build $(BASE_TREE)/build --target _core
 	$(BIN)/python bench/against.py $(EXPORTS) $(BASE_TREE)/build/python $(WORKLOADS)
 
-# The C++ structs of optimizers and losses, Python's stub and the pages of reference.
+# The C++ structs of optimizers and losses, Python's stub, C#'s imports and options, and the pages of reference.
 generated: configure .venv/lint.done
 	scripts/install-packages clang-format
 	cmake --build --preset release --target _core

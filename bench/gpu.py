@@ -1,68 +1,39 @@
-"""Times a step on the GPU beside PyTorch's, and prints a Markdown table for each precision.
+"""Times a step on the GPU, and prints a row of a Markdown table as soon as it has one.
 
-    python gpu.py DIR [NAME...]
+    python gpu.py DIR onnxgrad|pytorch|export [NAME...]
 
-Each workload and precision has a process. They all compile at once, and are then timed in turn.
-Both sides read a batch that is on the GPU, and neither uses TF32.
+Our times are kept in DIR, and PyTorch's are given over them. Each workload has a process of its own, so
+one that fails does not end the others. Both sides read a batch that is on the GPU, and neither uses TF32.
 """
 
-import json
-import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 from compare import HERE, NAMES, export, print_row
 
-PRECISIONS = ["fp32", "bf16"]
-FACTORS = [1, 8]
+SWITCHES = ["lanes", "join", "split-k"]
+HEADS = {
+    "onnxgrad": ["step, ms", *(f"time without {each}" for each in SWITCHES)],
+    "pytorch": ["eager, ms", "in one CUDA graph", "x eager", "x graph"],
+}
 
 
-def answer(worker: "subprocess.Popen[str]") -> list[float]:
-    assert worker.stdout is not None
-    for line in worker.stdout:
-        if line.startswith("["):
-            return list(json.loads(line))
-    sys.exit(f"{worker.args!r} failed")
-
-
-def ask(worker: "subprocess.Popen[str]", request: str) -> None:
-    print(request, file=worker.stdin, flush=True)
-
-
-def main(folder: Path, names: list[str]) -> None:
+def main(folder: Path, side: str, names: list[str]) -> bool:
     with ThreadPoolExecutor() as pool:
         list(pool.map(partial(export, folder), names))
-    start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-    workers = {
-        key: start([sys.executable, HERE / "gpu_steps.py", folder, *key])
-        for key in product(names, PRECISIONS)
-    }
-    for factor in FACTORS:
-        for worker in workers.values():
-            ask(worker, str(factor))
-        for worker in workers.values():
-            answer(worker)
-        for precision in PRECISIONS:
-            print()
-            title = f"{precision}, {factor} x the batch"
-            print_row(title, "step, ms", "PyTorch eager / compiled", "x eager", "x compiled")
-            print_row(*["---"] * 5)
-            ratios = []
-            for name in names:
-                ask(workers[name, precision], "time")
-                ours, *peers = answer(workers[name, precision])
-                ratios.append([peer / ours for peer in peers])
-                listed = " / ".join(f"{peer:.4g}" for peer in peers)
-                print_row(name, f"{ours:.4g}", listed, *(f"{each:.2f}" for each in ratios[-1]))
-            means = map(statistics.geometric_mean, zip(*ratios, strict=True))
-            print_row("geometric mean", "", "", *(f"{mean:.2f}" for mean in means))
-    for worker in workers.values():
-        worker.communicate()
+    if side == "export":
+        return True
+    print_row(side, *HEADS[side])
+    print_row(*["---"] * 5)
+    sys.stdout.flush()
+    command = [sys.executable, str(HERE / "gpu_steps.py"), str(folder), side]
+    failed = [name for name in names if subprocess.run([*command, name]).returncode != 0]
+    print(f"These failed: {', '.join(failed)}" if failed else "")
+    return not failed
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:] or NAMES)
+    sys.exit(not main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:] or NAMES))

@@ -1,85 +1,112 @@
-"""One workload's steps for gpu.py: ours, PyTorch's eager one, and that with CUDA graphs.
+"""One side's rows of one workload, for gpu.py.
 
-    python gpu_steps.py DIR NAME PRECISION
-
-A number on its input prepares so many times the batch. The next line times that, in milliseconds.
+python gpu_steps.py DIR onnxgrad|pytorch NAME
 """
 
-import json
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import torch
-import workloads
+from compare import print_row
+from gpu import SWITCHES
 
 import onnxgrad as og
 
 # The CPU serves to try this script out.
 DEVICE = os.environ.get("BENCH_DEVICE", "cuda")
+FACTORS, PRECISIONS = [1, 8], ["fp32", "bf16"]
 
 Step = Callable[[], object]
+Batch = dict[str, torch.Tensor]
 
 
-def pytorch_step(name: str, batch: dict[str, torch.Tensor], precision: str, compiled: bool) -> Step:
+def our_step(path: Path, batch: Batch, precision: str, skipped: str) -> Step:
+    os.environ["ONNXGRAD_SKIP"] = skipped
+    trainer = og.Trainer(
+        og.load(path, device=DEVICE), optimizer=og.AdamW(1e-4), precision=precision
+    )
+    return partial(trainer.step, batch)
+
+
+def pytorch_step(name: str, batch: Batch, precision: str, as_graph: bool) -> Step:
+    import workloads  # It takes seconds, which our side need not wait for.
+
     model, x = workloads.load(name).model.train().to(DEVICE), batch["x"]
     if x.dim() == 4:
         model = model.to(memory_format=torch.channels_last)
         x = x.contiguous(memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-
-    def loss() -> torch.Tensor:
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bf16"):
-            logits = model(x).flatten(0, -2)
-            return torch.nn.functional.cross_entropy(logits, batch["labels"].flatten())
-
-    forward = torch.compile(loss, mode="reduce-overhead", dynamic=False) if compiled else loss
+    as_graph = as_graph and DEVICE == "cuda"
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True, capturable=as_graph)
 
     def step() -> None:
         optimizer.zero_grad()
-        forward().backward()
+        with torch.autocast(
+            DEVICE, torch.bfloat16, precision == "bf16", cache_enabled=not as_graph
+        ):
+            logits = model(x).flatten(0, -2)
+            loss = torch.nn.functional.cross_entropy(logits, batch["labels"].flatten())
+        loss.backward()
         optimizer.step()
 
-    return step
+    if not as_graph:
+        return step
+    # PyTorch's manual asks for a warm-up on a side stream.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        seconds_of(step, 3)
+    graph = torch.cuda.CUDAGraph()
+    optimizer.zero_grad()
+    with torch.cuda.graph(graph):
+        step()
+    return lambda: (graph.replay(), step)  # The graph reads memory that `step` holds.
 
 
-def milliseconds(step: Step, count: int) -> float:
+def seconds_of(step: Step, count: int) -> float:
     wait = getattr(torch, DEVICE).synchronize
     wait()
     start = time.perf_counter()
     for _ in range(count):
         step()
     wait()
-    return 1e3 * (time.perf_counter() - start) / count
+    return (time.perf_counter() - start) / count
 
 
-def measure(folder: Path, name: str, precision: str, factor: int) -> None:
-    work = workloads.load(name)
-    batch = {
-        key: torch.cat([tensor] * factor).to(DEVICE)
-        for key, tensor in {"x": work.x, "labels": work.labels}.items()
-    }
-    model = og.load(folder / f"{name}.onnx", device=DEVICE)
-    trainer = og.Trainer(model, optimizer=og.AdamW(1e-4), precision=precision)
-    steps: list[Step] = [partial(trainer.step, batch)]
-    steps += [pytorch_step(name, batch, precision, compiled) for compiled in (False, True)]
-    for step in steps:
-        milliseconds(step, 4)
-        torch.cuda.empty_cache()
-    print([], flush=True)
-    sys.stdin.readline()
-    counts = [max(round(100 / milliseconds(step, 3)), 3) for step in steps]
-    rounds = [list(map(milliseconds, steps, counts)) for _ in range(5)]
-    print(json.dumps([statistics.median(each) for each in zip(*rounds, strict=True)]), flush=True)
+def milliseconds(step: Step) -> float:
+    seconds_of(step, 4)
+    count = max(round(0.03 / seconds_of(step, 2)), 3)
+    return 1e3 * statistics.median(seconds_of(step, count) for _ in range(3))
+
+
+def main(folder: Path, side: str, name: str) -> None:
+    arrays = np.load(folder / f"{name}.npz")
+    for factor, precision in product(FACTORS, PRECISIONS):
+        batch = {key: torch.cat([torch.tensor(arrays[key])] * factor).to(DEVICE) for key in arrays}
+        kept = folder / f"{name}.{precision}.{factor}.ms"
+        if side == "onnxgrad":
+            step = partial(our_step, folder / f"{name}.onnx", batch, precision)
+            kept.write_text(str(ours := milliseconds(step(""))))
+            without = [milliseconds(step(each)) / ours for each in SWITCHES if factor == 1]
+            figures = [ours, *without]
+        else:
+            ours = float(kept.read_text()) if kept.exists() else np.nan
+            times = [
+                milliseconds(pytorch_step(name, batch, precision, each)) for each in (False, True)
+            ]
+            figures = [*times, *(each / ours for each in times)]
+        print_row(
+            f"{name}, {precision}, {factor} x the batch", *(f"{each:.3g}" for each in figures)
+        )
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    while line := sys.stdin.readline():
-        measure(Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(line))
-        torch.compiler.reset()
-        torch.cuda.empty_cache()
+    torch.backends.cudnn.benchmark = True
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3])

@@ -99,8 +99,8 @@ bool is_under_mpirun() {
 
 void say_how_to_go_on() {
   if (!rescued.empty())
-    std::fprintf(stderr, "saved %s, from which the same command with --resume goes on\n",
-                 rescued.c_str());
+    print_to_stderr(
+        fmt::format("saved {}, from which the same command with --resume goes on\n", rescued));
 }
 
 int run_program(int argc, char** argv) {
@@ -225,7 +225,8 @@ int main(int argc, char** argv) {
     return Stopped;
   } catch (const std::exception& error) {
     const bool exhausted = dynamic_cast<const std::bad_alloc*>(&error) != nullptr;
-    std::fprintf(stderr, "error: %s\n", exhausted ? "out of memory" : error.what());
+    onnxgrad::print_to_stderr(exhausted ? "error: out of memory\n"
+                                        : fmt::format("error: {}\n", error.what()));
     say_how_to_go_on();
     return dynamic_cast<const UsageError*>(&error) != nullptr ? BadUsage : Failed;
   }

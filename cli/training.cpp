@@ -4,6 +4,7 @@
 #include "core/fail.hpp"
 #include "core/interrupt.hpp"
 #include "core/platform/files.hpp"
+#include "core/platform/process.hpp"
 #include "core/shape.hpp"
 #include "core/text.hpp"
 #include "json.hpp"
@@ -11,10 +12,9 @@
 namespace onnxgrad::cli {
 namespace {
 
-/// Prints to standard error and ignores a failed write, so that a closed pipe does not end a run.
 template <class... Values>
 void say(fmt::format_string<Values...> format, Values&&... values) {
-  std::fputs(fmt::format(format, std::forward<Values>(values)...).c_str(), stderr);
+  print_to_stderr(fmt::format(format, std::forward<Values>(values)...));
 }
 
 /// Says which loss was chosen, once the first batch has settled it.

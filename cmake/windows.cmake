@@ -11,8 +11,9 @@ foreach(kind LIBRARY INCLUDE PACKAGE)
 endforeach()
 
 # GCC spills AVX registers with aligned moves, to a stack that it aligns to only 16 bytes on Windows.
-# So the assembler makes those moves unaligned ones.
-set(CMAKE_C_FLAGS_INIT "-Wa,-muse-unaligned-vector-move -DZIP_STATIC -DUTF8PROC_STATIC")
+# So the assembler makes those moves unaligned ones. GCC also trusts its own copy of an inline function
+# to spare some registers, where the linker may pick another copy.
+set(CMAKE_C_FLAGS_INIT "-Wa,-muse-unaligned-vector-move -fno-ipa-ra -DZIP_STATIC -DUTF8PROC_STATIC")
 set(CMAKE_CXX_FLAGS_INIT "${CMAKE_C_FLAGS_INIT} -Wa,-mbig-obj")
 # The results need only Windows' own DLLs. A program gets as much stack as on Linux.
 set(CMAKE_SHARED_LINKER_FLAGS_INIT "-s -static")

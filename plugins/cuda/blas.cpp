@@ -33,10 +33,9 @@ class Matmul : public Routine {
     check_blas(cublasLtMatmulDescInit(&operation_, compute, CUDA_R_32F), "cublasLtMatmulDescInit");
     for (const auto& [which, by_rows] : {std::pair(CUBLASLT_MATMUL_DESC_TRANSA, spec.b.by_rows),
                                          {CUBLASLT_MATMUL_DESC_TRANSB, spec.a.by_rows}}) {
-      const int32_t how = by_rows ? CUBLAS_OP_N : CUBLAS_OP_T;
-      check_blas(cublasLtMatmulDescSetAttribute(&operation_, which, &how, sizeof(how)),
-                 "cublasLtMatmulDescSetAttribute");
+      set_option(which, int32_t{by_rows ? CUBLAS_OP_N : CUBLAS_OP_T});
     }
+    if (spec.has_bias) set_option(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
     describe(a_, spec.a, spec.batches, spec.rows, spec.depth);
     describe(b_, spec.b, spec.batches, spec.depth, spec.columns);
     describe(c_, spec.c, spec.batches, spec.rows, spec.columns);
@@ -70,6 +69,7 @@ class Matmul : public Routine {
   void run(std::span<void* const> operands, void* workspace) override {
     const Current current(stream_.context);
     const float one = 1, zero = 0;
+    if (operands.size() > 3) set_option(CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands[3]);
     check_blas(cublasLtMatmul(handle(), &operation_, &one, operands[1], &b_, operands[0], &a_,
                               &zero, operands[2], &c_, operands[2], &c_, &chosen_.algo, workspace,
                               workspace_bytes, stream_.handle),
@@ -78,6 +78,12 @@ class Matmul : public Routine {
 
  private:
   cublasLtHandle_t handle() const { return static_cast<cublasLtHandle_t>(handle_.get()); }
+
+  template <class T>
+  void set_option(cublasLtMatmulDescAttributes_t which, T value) {
+    check_blas(cublasLtMatmulDescSetAttribute(&operation_, which, &value, sizeof(T)),
+               "cublasLtMatmulDescSetAttribute");
+  }
 
   static void describe(cublasLtMatrixLayoutOpaque_t& layout, const MatmulSpec::Matrix& matrix,
                        int64_t batches, int64_t rows, int64_t columns) {

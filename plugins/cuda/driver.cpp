@@ -170,7 +170,7 @@ class DriverGpu : public Gpu {
     }
     const auto narrow = [](int64_t size) { return static_cast<unsigned>(size); };
     void* argument = words;
-    check(cuLaunchKernel(kernel, narrow(grid.blocks_x), narrow(grid.blocks_y), 1,
+    check(cuLaunchKernel(kernel, narrow(grid.blocks_x), narrow(grid.blocks_y), narrow(grid.jobs),
                          narrow(grid.threads_x), narrow(grid.threads_y), 1,
                          narrow(grid.shared_bytes), stream_.get(), &argument, nullptr),
           "cuLaunchKernel");

@@ -1,31 +1,53 @@
-# Makes the target `nvidia` if all that the plug-in links is there. cuDNN and NCCL are looked for in
-# the toolkit, in the system, and in the Python packages that PyTorch brings.
+# Makes the target `nvidia` if all that the plug-in links is there. Each part is looked for in the
+# toolkit, in the Python packages that PyTorch brings, and in the system. A process has one cuDNN, so
+# for that, PyTorch's comes first.
+set(ONNXGRAD_NVIDIA_PYTHON python3 CACHE STRING "The Python whose packages may hold NVIDIA's libraries")
 find_package(CUDAToolkit 12.9 QUIET)
-if(NOT CUDAToolkit_FOUND)
+execute_process(COMMAND ${ONNXGRAD_NVIDIA_PYTHON} -c "import nvidia; print(*nvidia.__path__, sep='/*;', end='/*')"
+                OUTPUT_VARIABLE packages ERROR_QUIET)
+if(packages)
+  file(GLOB packages ${packages})
+endif()
+set(toolkit ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_LIBRARY_DIR}/stubs)
+
+set(includes "")
+set(missing "")
+# Further arguments are the versions that its library's file may end in.
+macro(onnxgrad_find_nvidia name header places)
+  find_path(${name}_INCLUDE ${header} HINTS ${places} PATH_SUFFIXES include)
+  list(APPEND includes ${${name}_INCLUDE})
+  set(files ${ARGN})
+  list(TRANSFORM files PREPEND lib${name}.so.)
+  if(files)
+    find_library(${name}_LIBRARY NAMES ${name} ${files} NAMES_PER_DIR HINTS ${places} PATH_SUFFIXES lib)
+  endif()
+  if(NOT ${name}_INCLUDE OR (files AND NOT ${name}_LIBRARY))
+    list(APPEND missing ${name})
+  endif()
+endmacro()
+onnxgrad_find_nvidia(cudnn cudnn.h "${packages};${toolkit}" 9)
+onnxgrad_find_nvidia(cuda cuda.h "${toolkit};${packages}" 1)
+onnxgrad_find_nvidia(crt crt/host_defines.h "${toolkit};${packages}")
+onnxgrad_find_nvidia(nvrtc nvrtc.h "${toolkit};${packages}" 13 12)
+onnxgrad_find_nvidia(cublasLt cublasLt.h "${toolkit};${packages}" 13 12)
+onnxgrad_find_nvidia(nccl nccl.h "${toolkit};${packages}" 2)
+if("cuda" IN_LIST missing)
   return()
 endif()
-
-execute_process(COMMAND python3 -c "import nvidia; print(*nvidia.__path__, sep=';', end='')"
-                OUTPUT_VARIABLE packages ERROR_QUIET)
-foreach(name cudnn nccl)
-  list(TRANSFORM packages APPEND /${name} OUTPUT_VARIABLE own)
-  find_path(${name}_INCLUDE ${name}.h HINTS ${CUDAToolkit_INCLUDE_DIRS} PATHS ${own} PATH_SUFFIXES include)
-  find_library(${name}_LIBRARY NAMES ${name} lib${name}.so.9 lib${name}.so.2
-               HINTS ${CUDAToolkit_LIBRARY_DIR} PATHS ${own} PATH_SUFFIXES lib)
-endforeach()
 if(cudnn_INCLUDE)
   file(STRINGS ${cudnn_INCLUDE}/cudnn_graph.h has_attention REGEX SDPA_FWD_DESCRIPTOR)
 endif()
-if(NOT (has_attention AND cudnn_LIBRARY AND nccl_INCLUDE AND nccl_LIBRARY AND TARGET CUDA::cuda_driver
-        AND TARGET CUDA::nvrtc AND TARGET CUDA::cublasLt))
-  message(WARNING "The CUDA device is left out: it needs NVRTC, cuBLASLt, NCCL, and cuDNN 9.13 or later")
+file(STRINGS ${cuda_INCLUDE}/cuda.h is_recent REGEX "define CUDA_VERSION (1209|1[3-9])")
+if(missing OR NOT has_attention OR NOT is_recent)
+  message(WARNING "The CUDA device is left out. It needs CUDA 12.9 and cuDNN 9.13 or later, and lacks: ${missing}")
   return()
 endif()
 
 # The driver is linked by name, or the folder of its stub would be searched at run time too.
-get_filename_component(stubs ${CUDA_cuda_driver_LIBRARY} DIRECTORY)
+cmake_path(GET cuda_LIBRARY PARENT_PATH driver_folder)
+cmake_path(GET cuda_LIBRARY FILENAME driver)
 add_library(nvidia INTERFACE IMPORTED GLOBAL)
-target_include_directories(nvidia INTERFACE ${CUDAToolkit_INCLUDE_DIRS} ${cudnn_INCLUDE} ${nccl_INCLUDE})
+target_include_directories(nvidia INTERFACE ${includes} ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_options(nvidia INTERFACE -Wno-deprecated-declarations)
-target_link_libraries(nvidia INTERFACE -L${stubs} -lcuda ${CUDA_nvrtc_LIBRARY} ${CUDA_cublasLt_LIBRARY}
-                      ${cudnn_LIBRARY} ${nccl_LIBRARY})
+target_link_libraries(nvidia INTERFACE -L${driver_folder} -l:${driver} ${cudnn_LIBRARY} ${nvrtc_LIBRARY}
+                      ${cublasLt_LIBRARY} ${nccl_LIBRARY})

@@ -76,6 +76,12 @@ Tensor to_tensor(nb::handle array, const std::string& name) {
                                                   place != nb::device::cuda::value &&
                                                   place != nb::device::cuda_host::value)
         fail("it must be in the memory of the CPU or of an NVIDIA GPU");
+      if (direct.device_type() == nb::device::cuda::value && nb::hasattr(array, "__dlpack__")) {
+        // Told of CUDA's default stream, which we wait for, the owner makes that wait for its own.
+        const nb::object plain =
+            nb::hasattr(array, "detach") ? array.attr("detach")() : nb::borrow(array);
+        direct = nb::cast<Array>(plain.attr("__dlpack__")("stream"_a = 1));
+      }
       const DType dtype = dtype_of_array(direct);
       if (dtype != DType::Undefined &&
           reinterpret_cast<uintptr_t>(direct.data()) % size_of(dtype) == 0) {

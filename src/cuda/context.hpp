@@ -15,12 +15,18 @@ struct GrowableBuffer {
   std::byte* start() const { return static_cast<std::byte*>(memory.get()); }
 };
 
+/// The blocks of a reduction count themselves as they finish, in one counter for each blockIdx.x.
+/// Each launch takes the next set of them, and leaves it at zero.
+constexpr int64_t kCountersInSet = 1024, kCounterSets = 64;
+
 struct Context {
   std::shared_ptr<Gpu> gpu;
   Options options;
   /// An int32 on the GPU: 1 + the index of the launch whose check or guard failed in this run, or
   /// 0.
   std::shared_ptr<void> status;
+  std::shared_ptr<void> counters;  // int32 [kCounterSets, kCountersInSet]
+  int64_t next_counters = 0;
   GrowableBuffer pinned_status{};
   // Data moves through these in order: host to GPU as in Gpu::send, and then back to the host.
   GrowableBuffer pinned_inputs{}, staged_inputs{}, inputs{}, outputs{}, pinned_outputs{};

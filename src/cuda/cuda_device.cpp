@@ -6,12 +6,15 @@
 
 #include "core/platform/plugin.hpp"
 #include "cuda/plan.hpp"
+#include "passes/pipeline.hpp"
 #include "runtime/replicas.hpp"
 
 namespace onnxgrad::cuda {
 namespace {
 
 using ir::Op;
+
+constexpr size_t kCounterBytes = kCounterSets * kCountersInSet * sizeof(int32_t);
 
 /// Downloads the operands, runs a C++ function on the host, and uploads its results.
 class HostCall : public Plan {
@@ -40,11 +43,7 @@ class HostCall : public Plan {
 std::string_view add_launch(Plan& plan, const ir::Launch& launch) {
   switch (launch.op) {
     case Op::Elementwise: add_expression(plan, launch.expression); return "expression";
-    case Op::MatMul:
-      add_epilogue(
-          plan, launch,
-          add_gemm(plan, launch.inputs[0], launch.inputs[1], result_buffer_for(plan, launch)));
-      return "gemm";
+    case Op::MatMul: add_matmul(plan, launch); return "gemm";
     case Op::Conv:
     case Op::ConvDataGrad:
     case Op::ConvWeightGrad: return add_conv(plan, launch);
@@ -68,7 +67,10 @@ std::string_view add_launch(Plan& plan, const ir::Launch& launch) {
 class CudaDevice : public Device {
  public:
   CudaDevice(const std::shared_ptr<Gpu>& gpu, const Device& host, const Options& options)
-      : host_(host), context_{gpu, options, gpu->allocate(sizeof(int32_t))} {}
+      : host_(host),
+        context_{gpu, options, gpu->allocate(sizeof(int32_t)), gpu->allocate(kCounterBytes)} {
+    gpu->clear(context_.counters.get(), kCounterBytes);
+  }
   ~CudaDevice() override { DeviceCopy::sweep(); }
 
   std::string name() const override {
@@ -154,7 +156,12 @@ std::shared_ptr<const Device> open_device(const std::string& name, const Device&
                       : name.starts_with("cuda:") ? ordinal_in(name.substr(5))
                                                   : -1;
   if (ordinal < 0) fail("the devices are \"cpu\", \"cuda\", and such as \"cuda:1\"");
-  return std::make_shared<CudaDevice>(open_gpu(ordinal, name != "cuda"), host, options);
+  Options chosen = options;
+  const std::vector<std::string> skipped = ir::skipped_passes();
+  for (const auto& [pass, is_on] :
+       {std::pair("split-k", &chosen.split_k), {"join", &chosen.join}, {"lanes", &chosen.lanes}})
+    *is_on = *is_on && !contains(skipped, pass);
+  return std::make_shared<CudaDevice>(open_gpu(ordinal, name != "cuda"), host, chosen);
 }
 
 std::shared_ptr<Queue> lender(int ordinal) {

@@ -13,6 +13,8 @@ struct Options {
   int64_t wide_from = int64_t{1} << 30;
   // The most scores that unfused attention holds at once, unless one head has more.
   int64_t most_scores = int64_t{1} << 25;
+  // The optional passes of these names.
+  bool split_k = true, join = true, lanes = true;
 };
 
 /// `name` is "cuda", or has an ordinal, as in "cuda:1". Under mpirun, plain "cuda" gives each

@@ -103,7 +103,7 @@ class GpuExecutor : public Executor {
   }
 
   void queue_in_order() {
-    for (const Task& task : context_.tasks.take(1)) task.queue();
+    for (const Task& task : context_.tasks.take(1, false)) task.queue();
   }
 
   void add_launch(size_t index) {
@@ -149,7 +149,9 @@ class GpuExecutor : public Executor {
     size_t first = 0;
     for (Part& part : parts_) {
       if (!may_replay || !part.replay) add_launches(first, part.end);
-      if (may_replay && !part.replay) part.replay = gpu_.capture(context_.tasks.take(kLanes));
+      if (may_replay && !part.replay)
+        part.replay = gpu_.capture(
+            context_.tasks.take(context_.options.lanes ? kLanes : 1, context_.options.join));
       may_replay ? part.replay() : queue_in_order();
       if (part.end == launches_.size()) break;
       // Every check precedes the first Send.

@@ -67,7 +67,8 @@ Binary binary_of(const Gpu& gpu, const Function& function) {
   if (!binary.bytes.empty()) return binary;
   binary.bytes =
       gpu.compile(fmt::format("{}\nextern \"C\" __global__ void __launch_bounds__(256) {}(const "
-                              "Words words) {{\n{}}}\n",
+                              "__grid_constant__ Jobs jobs) {{\n"
+                              "const Words& words = jobs.at[kJobs > 1 ? blockIdx.z : 0];\n{}}}\n",
                               start, binary.name, function.body));
   if (!folder.empty()) write_cached(path, binary.bytes);
   return binary;

@@ -25,6 +25,8 @@ struct MatmulSpec {
   Matrix a, b, c;
   int64_t batches, rows, columns, depth;
   bool tf32;
+  /// A fourth operand, of `c`'s type and aligned to kDeviceAlignment, is added to each row.
+  bool has_bias = false;
   auto operator<=>(const MatmulSpec&) const = default;
 };
 
@@ -70,6 +72,7 @@ struct Grid {
   int64_t blocks_x, blocks_y;
   int64_t threads_x, threads_y;
   int64_t shared_bytes = 0;  // Dynamic shared memory, which a kernel gets by `shared_memory()`.
+  int64_t jobs = 1;          // The blocks along z.
 };
 
 /// A node of a dependency graph. `queue` enqueues kernel launches, routines, `fetch`, `clear` or

@@ -115,10 +115,13 @@ void Plan::only_read(const View& scratch) {
   }
 }
 
-void Plan::launch(const Source& source, const Grid& grid) {
+void Plan::launch(const Source& source, const Grid& grid, bool may_join) {
+  constexpr size_t kMostJobs = 16, kMostWords = 4000;  // A kernel's argument may have 32,764 bytes.
+  const size_t jobs =
+      may_join ? std::clamp<size_t>(kMostWords / source.words().size(), 1, kMostJobs) : 1;
   functions.push_back(
-      &function_for(*context.gpu, source.head(context.options.wide_from), source.body()));
-  actions_.push_back({source.words(), functions.back(), grid});
+      &function_for(*context.gpu, source.head(context.options.wide_from, jobs), source.body()));
+  actions_.push_back({source.words(), functions.back(), grid, jobs});
 }
 
 void Plan::call(std::shared_ptr<Routine> routine, const std::vector<View>& operands) {
@@ -160,15 +163,19 @@ void Plan::run(const Frame& frame) {
           std::move(accesses));
       continue;
     }
-    std::vector<int64_t> words;
-    for (const Word& word : action.words)
-      words.push_back(word.value +
-                      (word.buffer ? reinterpret_cast<int64_t>(start_of(*word.buffer)) : 0));
-    context.tasks.add(
-        [this, &action, words]() mutable {
-          context.gpu->launch(action.function->loaded, action.grid, words.data());
-        },
-        std::move(accesses));
+    Job job{context.gpu.get(), action.function, action.grid, action.most_jobs};
+    for (const Word& word : action.words) {
+      const std::byte* start =
+          word.buffer && word.buffer != kCounterBuffer ? start_of(*word.buffer) : nullptr;
+      if (word.buffer == kCounterBuffer) {
+        constexpr int64_t kSetBytes = kCountersInSet * sizeof(int32_t);
+        start = static_cast<std::byte*>(context.counters.get()) +
+                context.next_counters++ % kCounterSets * kSetBytes;
+        accesses.push_back({start, kSetBytes, true});
+      }
+      job.words.push_back(word.value + reinterpret_cast<int64_t>(start));
+    }
+    context.tasks.add(std::move(job), std::move(accesses));
   }
 }
 

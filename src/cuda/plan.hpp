@@ -41,7 +41,8 @@ class Plan : public Kernel {
   /// Promises that actions added after this call only read this scratch, so they may run
   /// concurrently.
   void only_read(const View& scratch);
-  void launch(const Source& source, const Grid& grid);
+  /// With `may_join`, it may share one launch with other plans' that have the same source and grid.
+  void launch(const Source& source, const Grid& grid, bool may_join = false);
   void call(std::shared_ptr<Routine> routine, const std::vector<View>& operands);
 
   Context& context;
@@ -54,6 +55,7 @@ class Plan : public Kernel {
     std::vector<Word> words;
     Function* function = nullptr;
     Grid grid{};
+    size_t most_jobs = 1;
     std::shared_ptr<Routine> routine{};
   };
 
@@ -102,6 +104,8 @@ View add_gemm(Plan& plan, const View& a, const View& b, const View& preferred);
 /// The same, but C always ends up in `target`, which must have memory.
 void add_gemm_into(Plan& plan, const View& a, const View& b, const View& target);
 
+/// A MatMul with its expression, which is cuBLASLt's own epilogue if it only adds a bias.
+void add_matmul(Plan& plan, const ir::Launch& launch);
 /// Returns the name of the algorithm that it has chosen.
 std::string_view add_conv(Plan& plan, const ir::Launch& launch);
 /// Returns false, and adds nothing, if the convolution does not suit Winograd's algorithm.

@@ -120,9 +120,9 @@ std::string Source::body() const {
   return text + body_;
 }
 
-std::string Source::head(int64_t wide_from) const {
-  return fmt::format("using Index = {};\nconstexpr int kWords = {};\n",
-                     largest_ < wide_from ? "int" : "long long", words_.size());
+std::string Source::head(int64_t wide_from, size_t jobs) const {
+  return fmt::format("using Index = {};\nconstexpr int kWords = {}, kJobs = {};\n",
+                     largest_ < wide_from ? "int" : "long long", words_.size(), jobs);
 }
 
 }  // namespace onnxgrad::cuda

@@ -12,8 +12,10 @@ namespace onnxgrad::cuda {
 
 using ir::View;
 
-/// Pseudo-buffers, besides those of a Frame: the plan's scratch, and the device's status word.
-constexpr int kScratchBuffer = -2, kStatusBuffer = -3;
+/// Pseudo-buffers, besides those of a Frame: the plan's scratch, the device's status word, and a
+/// set of its counters.
+constexpr int kScratchBuffer = -2, kStatusBuffer = -3, kCounterBuffer = -4;
+inline View counters_view() { return {kCounterBuffer, 0, DType::Int32, {1}, {1}}; }
 inline View status_view() { return {kStatusBuffer, 0, DType::Int32, {1}, {1}}; }
 
 /// One kernel argument: a number, or with `buffer`, the address `value` bytes into that buffer.
@@ -66,7 +68,7 @@ class Source {
   /// `body` goes inside the kernel, and `head` before the prelude. Indices have 64 bits if a
   /// recorded value reaches `wide_from`.
   std::string body() const;
-  std::string head(int64_t wide_from) const;
+  std::string head(int64_t wide_from, size_t jobs) const;
   const std::vector<Word>& words() const { return words_; }
 
  private:

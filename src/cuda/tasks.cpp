@@ -79,25 +79,83 @@ class Lanes {
   std::vector<std::vector<int>> known_;
 };
 
+/// One launch for jobs of one kind.
+std::function<void()> launch_of(std::vector<Job> jobs) {
+  Job all = std::move(jobs[0]);
+  const size_t room = all.most_jobs * all.words.size();
+  for (const Job& job : std::span(jobs).subspan(1))
+    all.words.insert(all.words.end(), job.words.begin(), job.words.end());
+  all.words.resize(room);
+  all.grid.jobs = std::ssize(jobs);
+  return [all = std::move(all)]() mutable {
+    all.gpu->launch(all.function->loaded, all.grid, all.words.data());
+  };
+}
+
+auto kind_of(const Job& job) {
+  return std::tuple(job.function, job.grid.blocks_x, job.grid.blocks_y, job.grid.threads_x,
+                    job.grid.threads_y);
+}
+
 }  // namespace
 
 void TaskList::add(std::function<void()> queue, std::vector<Access> accesses) {
-  tasks_.push_back({std::move(queue)});
+  work_.emplace_back(std::move(queue));
   accesses_.push_back(std::move(accesses));
 }
 
-std::vector<Task> TaskList::take(int lanes) {
-  Ranges ranges;
+void TaskList::add(Job job, std::vector<Access> accesses) {
+  work_.emplace_back(std::move(job));
+  accesses_.push_back(std::move(accesses));
+}
+
+std::vector<Task> TaskList::take(int lanes, bool joins) {
+  std::vector<Task> tasks;
   Lanes chains(lanes);
-  for (int task = 0; task < std::ssize(tasks_); ++task) {
-    std::vector<int> hazards;
-    for (size_t i = 0; lanes > 1 && i < accesses_[task].size(); ++i)
-      ranges.use(accesses_[task][i], task, hazards);
-    std::erase(hazards, task);
-    tasks_[task].after = chains.add(std::move(hazards));
+  std::vector<std::vector<int>> hazards(work_.size());
+  std::vector<int> task_of(work_.size(), -1);
+  const auto emit = [&](const std::vector<int>& group) {
+    std::vector<int> after;
+    std::vector<Job> jobs;
+    for (const int member : group) {
+      for (const int earlier : hazards[member]) after.push_back(task_of[earlier]);
+      task_of[member] = static_cast<int>(tasks.size());
+      if (Job* job = std::get_if<Job>(&work_[member])) jobs.push_back(std::move(*job));
+    }
+    tasks.push_back(
+        {jobs.empty() ? std::move(std::get<0>(work_[group[0]])) : launch_of(std::move(jobs)),
+         chains.add(std::move(after))});
+  };
+  std::vector<std::vector<int>> waiting;  // Groups of one kind each. Nothing depends on them yet.
+  const auto emit_waiting = [&](const auto& is_due) {
+    std::erase_if(waiting, [&](const std::vector<int>& group) {
+      return is_due(group) && (emit(group), true);
+    });
+  };
+
+  Ranges ranges;
+  for (int index = 0; index < std::ssize(work_); ++index) {
+    std::vector<int>& own = hazards[index];
+    for (size_t i = 0; (lanes > 1 || joins) && i < accesses_[index].size(); ++i)
+      ranges.use(accesses_[index][i], index, own);
+    std::erase_if(own, [&](int earlier) { return earlier < 0 || earlier == index; });
+    emit_waiting([&](const std::vector<int>& group) {
+      return std::ranges::find_first_of(group, own) != group.end() ||
+             group.size() == std::get<Job>(work_[group[0]]).most_jobs;
+    });
+    const Job* job = std::get_if<Job>(&work_[index]);
+    if (!joins || job == nullptr || job->most_jobs == 1) {
+      emit({index});
+      continue;
+    }
+    const auto alike = std::ranges::find(
+        waiting, kind_of(*job),
+        [&](const std::vector<int>& group) { return kind_of(std::get<Job>(work_[group[0]])); });
+    (alike != waiting.end() ? *alike : waiting.emplace_back()).push_back(index);
   }
-  accesses_.clear();
-  return std::exchange(tasks_, {});
+  emit_waiting([](const std::vector<int>& /*group*/) { return true; });
+  *this = {};
+  return tasks;
 }
 
 }  // namespace onnxgrad::cuda

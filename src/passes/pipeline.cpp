@@ -81,6 +81,11 @@ const Pass kPasses[] = {
      "Under a memory limit, runs launches of the forward pass again until the arena fits"},
     {"kernels", Pass::Required,
      "Chooses each launch's kernel, and each buffer's place in the arena"},
+
+    // On a GPU. These are read when the model is loaded.
+    {"split-k", Pass::Optional, "Makes a deep product with a small result in parts"},
+    {"join", Pass::Optional, "Launches the small updates that share a kernel together"},
+    {"lanes", Pass::Optional, "Lets independent kernels run at once"},
 };
 
 bool verifies([[maybe_unused]] const PassTrace* trace) {

@@ -204,6 +204,7 @@ TEST_F(CInterface, BorrowsMemoryUntilNoHandleNeedsIt) {
   batch.place()[0] = nullptr;
   EXPECT_EQ(releases, 0);
   data.place()[0] = nullptr;
+  trainer.place()[0] = nullptr;  // It holds its last batch.
   EXPECT_EQ(releases, 1);
 }
 

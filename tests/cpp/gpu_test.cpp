@@ -92,7 +92,7 @@ TEST(Tasks, ThoseThatClashKeepTheirOrderAndOthersNeedNot) {
         own.push_back({&memory[generator() % 190], static_cast<int64_t>(generator() % 6), writes});
       list.add(nullptr, own);
     }
-    const std::vector<cuda::Task> tasks = list.take(lanes);
+    const std::vector<cuda::Task> tasks = list.take(lanes, true);
     std::vector<std::bitset<kTasks>> follows(kTasks), must_follow(kTasks);
     for (int task = 0; task < kTasks; ++task) {
       for (const int earlier : tasks[task].after) follows[task] |= follows[earlier];
@@ -133,13 +133,19 @@ class Gpu : public ::testing::Test {
   std::mt19937 generator_{0};
 };
 
-TEST_F(Gpu, AScatterOfManyUpdatesAddsThemInTheirOrder) {
-  const Tensor indices = random_tensor(generator_, {2500}, 0, 40).astype(DType::Int64);
-  for (const Combiner combiner : {Combiner::Sum, Combiner::Replace}) {
-    expect_as_on_cpu(
-        [&](const Values& x) { return Values{scatter(x[0], x[1], x[2], 1, combiner)}; },
-        {random_tensor(generator_, {2, 41, 3}), indices, random_tensor(generator_, {2, 2500, 3})},
-        0);
+TEST_F(Gpu, AScatterOfManyUpdatesCombinesThemInChunks) {
+  // Whole numbers add up exactly in any order.
+  const auto whole = [&](const Shape& shape, double end, DType dtype = DType::Float32) {
+    return random_tensor(generator_, shape, 0, end).astype(DType::Int64).astype(dtype);
+  };
+  for (const double entries : {1, 3, 40}) {
+    for (const Combiner combiner : {Combiner::Sum, Combiner::Replace}) {
+      expect_as_on_cpu(
+          [&](const Values& x) { return Values{scatter(x[0], x[1], x[2], 1, combiner)}; },
+          {whole({2, 41, 3}, 1000), whole({2500}, entries, DType::Int64),
+           whole({2, 2500, 3}, 1000)},
+          0);
+    }
   }
 }
 
@@ -244,7 +250,7 @@ TEST_F(Gpu, AttentionInTilesOfEachWidthAndType) {
     return with_slopes(y, x);
   };
   for (const auto& [dtype, tolerance] :
-       {std::pair(DType::Float32, 2e-5), {DType::BFloat16, 0.03}}) {
+       {std::pair(DType::Float32, 2e-5), {DType::BFloat16, 0.03}, {DType::Float16, 0.004}}) {
     for (const int64_t width : {20, 64, 128}) {
       SCOPED_TRACE(fmt::format("{} {}", dtype, width));
       expect_as_on_cpu(build,
@@ -255,6 +261,26 @@ TEST_F(Gpu, AttentionInTilesOfEachWidthAndType) {
                        tolerance);
     }
   }
+}
+
+TEST_F(Gpu, AttentionSkipsOnlyTilesThatHaveNoWeight) {
+  // A causal mask, and padding as a bias. The last sample is all padding, so it sees every key
+  // alike.
+  const Build build = [](const Values& x) {
+    const Value key = iota(x[0].graph(), {140}), visible = key <= iota(x[0].graph(), {140, 1});
+    const Value padding = select(key < x[3], scalar(x[0].graph(), DType::Float32, 0), -3e38);
+    return with_slopes(
+        attention({x[0], x[1], x[2], {}, select(visible, padding, -3e38), {}, {}, {0.5}}),
+        {x[0], x[1], x[2]});
+  };
+  const auto heads = [&] { return random_tensor(generator_, {3, 2, 140, 16}); };
+  std::vector inputs{heads(), heads(), heads(), Tensor::from<int64_t>({3, 1, 1, 1}, {140, 50, 0})};
+  expect_as_on_cpu(build, inputs, 2e-5);
+
+  // A value that is skipped is never read.
+  const std::vector<Tensor> before = run(build, inputs, *test_gpu());
+  inputs[2].data<float>()[(2 * 140 + 100) * 16] = NAN;
+  EXPECT_TRUE(identical(run(build, inputs, *test_gpu()).back(), before.back()));
 }
 
 TEST_F(Gpu, AttentionOfValuesAtTheEndsOfFloat32) {

@@ -36,28 +36,36 @@ def in_new_process(code, prefix=(), **variables):
 
 
 class OnGpu:
-    """An array in the first GPU's memory, as another library would offer it."""
+    """An array in the first GPU's memory, as another library would offer it.
 
-    def __init__(self, array):
-        self.like = np.zeros_like(array)
-        context, stream, self.address = (ctypes.c_void_p() for _ in range(3))
+    One that is `late` is still being made on a side stream, until it is asked for with a stream.
+    """
+
+    def __init__(self, array, late=False):
+        self.like, self.coming = np.zeros_like(array), array if late else None
+        self.context, self.stream, self.address = (ctypes.c_void_p() for _ in range(3))
+        assert not CUDA.cuInit(0)
+        assert not CUDA.cuDevicePrimaryCtxRetain(ctypes.byref(self.context), 0)
+        self.call("cuStreamCreate", ctypes.byref(self.stream), 0)
+        self.call("cuMemAlloc_v2", ctypes.byref(self.address), ctypes.c_size_t(array.nbytes))
+        self.fill(self.like if late else array)
+
+    def call(self, function, *arguments):
+        assert not CUDA.cuCtxPushCurrent_v2(self.context)
+        assert not getattr(CUDA, function)(*arguments)
+        assert not CUDA.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+    def fill(self, array):
         size, source = ctypes.c_size_t(array.nbytes), ctypes.c_void_p(array.ctypes.data)
-        statuses = [
-            CUDA.cuInit(0),
-            CUDA.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0),
-            CUDA.cuCtxPushCurrent_v2(context),
-            CUDA.cuStreamCreate(ctypes.byref(stream), 0),
-            CUDA.cuMemAlloc_v2(ctypes.byref(self.address), size),
-            CUDA.cuMemcpyHtoDAsync_v2(self.address, source, size, stream),
-            CUDA.cuStreamSynchronize(stream),
-            CUDA.cuCtxPopCurrent_v2(ctypes.byref(context)),
-        ]
-        assert not any(statuses)
+        self.call("cuMemcpyHtoDAsync_v2", self.address, source, size, self.stream)
+        self.call("cuStreamSynchronize", self.stream)
 
     def __dlpack_device__(self):
         return 2, 0
 
-    def __dlpack__(self, **unused):
+    def __dlpack__(self, stream=None, **unused):
+        if stream == 1 and self.coming is not None:
+            self.fill(self.coming)
         capsule = self.like.__dlpack__()
         pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
         start = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")

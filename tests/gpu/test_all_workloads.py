@@ -1,5 +1,7 @@
 """The seven workloads against the CPU device."""
 
+import re
+
 import numpy as np
 import pytest
 from compare import NAMES
@@ -16,12 +18,22 @@ def workload(request):
 
 @only_stand_in
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_every_kernel_compiles_and_a_step_is_one_graph(workload, precision, monkeypatch):
+def test_every_kernel_compiles_none_falls_back_and_a_step_is_one_graph(
+    workload, precision, monkeypatch, tmp_path
+):
     monkeypatch.setenv("STAND_IN", "dry")
+    monkeypatch.setenv("ONNXGRAD_DUMP", str(tmp_path))
     path, batch = workload
     trainer = og.Trainer(og.load(path, device="cuda"), precision=precision)
     assert counted(lambda: trainer.step(batch), "launches") > [0]
-    assert counted(lambda: trainer.step(batch), "graphs") == [1]
+    graphs, nodes, chain = counted(lambda: trainer.step(batch), "graphs", "nodes", "longest chains")
+    print(f"{nodes} nodes, and at most {chain} in a chain")
+    assert graphs == 1
+    kernels = set(
+        re.findall(r"^  kernel (.*)", max(tmp_path.glob("*kernels.txt")).read_text(), re.M)
+    )
+    assert "gemm" in kernels
+    assert not kernels & {"widened-cudnn", "direct"}
 
 
 def test_a_replayed_step_goes_where_the_cpus_does(workload):

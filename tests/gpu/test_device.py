@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from support import (
     assert_same_state,
     build_folder,
     call,
+    fresh_mlp,
     graph,
     images,
     linear,
@@ -161,6 +163,49 @@ def test_arrays_on_the_gpu_are_taken_by_any_device():
         assert given.evaluate(batch) == expected.evaluate(BATCH)
 
 
+def test_a_batch_from_a_side_stream_is_waited_for():
+    batch = {name: OnGpu(array, late=True) for name, array in BATCH.items()}
+    assert trainer_on("cuda").step(batch) == trainer_on("cuda").step(BATCH)
+
+
+@pytest.mark.parametrize("skipped", ["join", "lanes", "split-k"])
+def test_what_can_be_switched_off(skipped, monkeypatch):
+    source = fresh_mlp(1024, *[40] * 6, 3)
+    batch = {"x": normal(6, 1024), "labels": np.arange(6) % 3}
+
+    def train():
+        trainer = trainer_on("cuda", source, optimizer=og.SGD(0.1, momentum=0.5))
+        steps = partial(list, map(trainer.step, [batch] * 4))
+        return trainer, counted(
+            steps, "nodes", "longest chains", "biases"
+        ) if IS_STAND_IN else steps()
+
+    usual, (nodes, chain, biases, *_) = train()
+    monkeypatch.setenv("ONNXGRAD_SKIP", skipped)
+    plain, counts = train()
+    assert_states_close(plain, usual, 1e-5)
+    if IS_STAND_IN:
+        assert biases > 0
+        assert {
+            "join": counts[0] > nodes,
+            "lanes": counts[1] > chain,
+            "split-k": counts[0] < nodes,
+        }[skipped]
+
+
+def test_narrow_state_rounds_as_on_the_cpu():
+    options = {
+        "weights": "bf16",
+        "optimizer_state": "bf16",
+        "optimizer": og.SGD(0.01, momentum=0.5),
+    }
+    cpu, gpu = (trainer_on(name, linear(40, 50), **options) for name in ("cpu", "cuda"))
+    for trainer in [cpu, gpu] * 3:
+        trainer.step({"x": normal(8, 40), "labels": np.arange(8)})
+    assert (gpu.model.state["w"] == cpu.model.state["w"]).mean() > 0.99
+    assert (gpu.model.state["w"] != og.load(linear(40, 50)).state["w"]).mean() > 0.5
+
+
 @only_stand_in
 def test_arrays_on_the_gpu_are_not_copied():
     trainer, batch = trainer_on("cuda"), {name: OnGpu(array) for name, array in BATCH.items()}
@@ -232,6 +277,16 @@ def test_narrow_work_goes_to_the_libraries_that_have_it(precision, routine, tole
         ):
             assert_close(found, expected[name], tolerance)
         assert not IS_STAND_IN or (count(routine) > before) == (not words)
+
+
+def test_a_large_narrow_convolution_is_rounded_once():
+    source = model([node("Conv", "x,w", pads=[1] * 4)], {"w": normal(32, 32, 3, 3) / 17})
+    batch = {"x": normal(2, 32, 16, 16), "labels": normal(2, 32, 16, 16, seed=1)}
+    cpu, gpu = (
+        trainer_on(name, source, loss="mse", precision="bf16").gradients(batch)
+        for name in ("cpu", "cuda")
+    )
+    assert_close(gpu["w"], cpu["w"], 2**-8)
 
 
 @only_stand_in

@@ -3,6 +3,16 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(stand_in SHARED ${sources})
 onnxgrad_configure(stand_in)
+
+# cuDNN looks up functions that the plug-in never calls. Those give CUDA_ERROR_STUB_LIBRARY.
+file(STRINGS ${cuda_LIBRARY} names REGEX "^cu[A-Z][A-Za-z0-9_]+$")
+list(REMOVE_DUPLICATES names)
+list(TRANSFORM names REPLACE "(.+)" "__attribute__((weak, visibility(\"default\"))) int \\1(void) { return 34 END }\n")
+string(JOIN "" text ${names})
+string(REPLACE " END" ";" text "${text}")
+file(CONFIGURE OUTPUT stub.c CONTENT "${text}")
+target_sources(stand_in PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/stub.c)
+
 set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in)
 target_include_directories(stand_in SYSTEM PRIVATE $<TARGET_PROPERTY:nvidia,INTERFACE_INCLUDE_DIRECTORIES>)

@@ -110,13 +110,22 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
   REQUIRE(bytes >= kBlasWorkspace && *static_cast<const float*>(alpha) == 1 &&
           *static_cast<const float*>(beta) == 0);
   count(a.type >= Type::E4M3 ? "fp8 products" : "products");
-  if (is("dry")) return CUBLAS_STATUS_SUCCESS;
+  const Strided bias{
+      d.type,
+      READ(void*, cublasLtMatmulDescGetAttribute, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER),
+      d.shape,
+      {0, 1, 0}};
+  const bool has_bias = OF_OPERATION(EPILOGUE) == CUBLASLT_EPILOGUE_BIAS;
+  if (has_bias) require_memory(bias.data, d.shape[1] * (d.type == Type::Float ? 4 : 2), 16);
+  count("biases", has_bias ? 1 : 0);
+  if (is("dry")) return queue(stream, [] {}), CUBLAS_STATUS_SUCCESS;
   queue(stream, [=, tf32 = OF_OPERATION(COMPUTE_TYPE) == CUBLAS_COMPUTE_32F_FAST_TF32] {
     const int64_t rows = a.shape[1], depth = a.shape[2], columns = b.shape[2];
     std::vector<float> sums(a.shape[0] * rows * columns);
     // So any overlap of what is written with what is read shows.
     std::memset(workspace, 0xFF, bytes);
     d.write(sums);
+    if (has_bias) sums = bias.read();
     const std::vector<float> x = a.read(tf32), y = b.read(tf32);
     for (int64_t i = 0; i < a.shape[0]; ++i)
       multiply(&x[i * rows * depth], &y[i * depth * columns], &sums[i * rows * columns], rows,

@@ -1,11 +1,13 @@
 // cuDNN's graph interface. The real library also gets each descriptor that needs no GPU, and so
-// checks its attributes and shapes.
+// checks its attributes and shapes. It also says which operations it has an engine for.
 #include "dnn.hpp"
 
 #include <cudnn.h>
 
+#include <array>
 #include <cstring>
 #include <map>
+#include <memory>
 
 #define REAL_DNN(function) REAL("libcudnn.so.9", function)
 #define CONV(name) CUDNN_ATTR_OPERATION_CONVOLUTION_##name
@@ -19,6 +21,17 @@ namespace stand_in {
 namespace {
 
 constexpr int64_t kDnnWorkspace = 3000;
+
+/// Its properties, in cuDNN's own format.
+constexpr std::string_view kH100 = R"(
+  {"deviceVer":900, "multiProcessorCount":132, "warpSize":32, "maxSharedMemoryPerBlock":49152,
+  "maxSharedMemoryPerBlockOptin":232448, "reservedSharedMemoryPerBlock":1024,
+  "maxRegistersPerSM":65536, "maxCtasPerSM":32, "maxThreadsPerBlock":1024, "maxBlockSize":[1024,
+  1024, 64], "maxThreadsPerSM":2048, "regsPerBlock":65536, "totalGlobalMem":85017493504,
+  "smClockRateKHz":1980000, "l2CacheSize":52428800, "maxGridSize":[2147483647, 65535, 65535],
+  "memClockRateKHz":2619000, "supportCoopLaunch":1, "pciDeviceId":0, "isTccDriver":0,
+  "cudaDeviceId":0, "driverVer":13000, "deviceName":"NVIDIA H100 80GB HBM3", "maxClusterSize":8,
+  "oversizedSharedMemoryPerBlock":0})";
 
 struct Described {
   cudnnBackendDescriptorType_t type;
@@ -47,15 +60,56 @@ size_t size_of(cudnnBackendAttributeType_t kind) {
   return is_long ? 8 : 4;
 }
 
-/// The engines here have no other convolution of mixed types than the gradient of a weight.
-bool is_unsupported(const Described& operation) {
-  const auto differ = [&](int a, int b) {
-    return operation.attributes.contains(a) &&
-           operation.linked(a).attributes.at(CUDNN_ATTR_TENSOR_DATA_TYPE) !=
-               operation.linked(b).attributes.at(CUDNN_ATTR_TENSOR_DATA_TYPE);
+/// Whether the real library has an engine for an H100 that is deterministic and keeps its operands'
+/// precision.
+bool has_real_engine(const Described& graph, bool on_tensor_cores) {
+  std::vector<std::shared_ptr<void>> owned;
+  const auto make = [&](cudnnBackendDescriptorType_t type) {
+    cudnnBackendDescriptor_t made = nullptr;
+    REQUIRE(REAL_DNN(cudnnBackendCreateDescriptor)(type, &made) == CUDNN_STATUS_SUCCESS);
+    return owned.emplace_back(made, REAL_DNN(cudnnBackendDestroyDescriptor)).get();
   };
-  return is("no_libraries") || differ(CONV(FORWARD_X), CONV(FORWARD_Y)) ||
-         differ(CONV(BWD_DATA_DX), CONV(BWD_DATA_DY));
+  const auto set = REAL_DNN(cudnnBackendSetAttribute);
+  const auto get = REAL_DNN(cudnnBackendGetAttribute);
+  void* const device = make(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
+  set(device, CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, std::ssize(kH100),
+      kH100.data());
+  REQUIRE(REAL_DNN(cudnnBackendFinalize)(device) == CUDNN_STATUS_SUCCESS);
+  for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+    void* const heuristic = make(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+    set(heuristic, CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1,
+        &graph.real);
+    set(heuristic, CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, 1, &mode);
+    set(heuristic, CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &device);
+    if (REAL_DNN(cudnnBackendFinalize)(heuristic) != CUDNN_STATUS_SUCCESS) continue;
+    int64_t count = 0;
+    get(heuristic, CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, 0, &count,
+        nullptr);
+    std::vector<void*> configurations(count);
+    for (void*& each : configurations) each = make(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
+    if (count == 0 || get(heuristic, CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR,
+                          count, &count, configurations.data()) != CUDNN_STATUS_SUCCESS)
+      continue;
+    configurations.resize(count);
+    for (void* configuration : configurations) {
+      void* engine = make(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
+      std::array<cudnnBackendNumericalNote_t, CUDNN_NUMERICAL_NOTE_TYPE_COUNT> notes{};
+      get(configuration, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &count,
+          &engine);
+      if (get(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
+              std::ssize(notes), &count, notes.data()) != CUDNN_STATUS_SUCCESS)
+        continue;
+      const auto has = [&](auto note) {
+        return std::count(notes.data(), notes.data() + count, note) > 0;
+      };
+      if (has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE) == on_tensor_cores &&
+          !has(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) &&
+          !has(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) && !has(CUDNN_NUMERICAL_NOTE_FFT) &&
+          !has(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION))
+        return true;
+    }
+  }
+  return false;
 }
 
 Strided tensor_in(const Described& tensor, const Described& pack) {
@@ -170,8 +224,8 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
   if (own.real != nullptr) return REAL_DNN(cudnnBackendFinalize)(own.real);
   if (own.type != CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) return CUDNN_STATUS_SUCCESS;
   const Described& chosen = own.linked(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG);
-  const bool refuses = chosen.engine == Refusing ||
-                       is_unsupported(chosen.graph->linked(CUDNN_ATTR_OPERATIONGRAPH_OPS));
+  const bool refuses = chosen.engine == Refusing || is("no_libraries") ||
+                       !has_real_engine(*chosen.graph, chosen.engine == OnTensorCores);
   return refuses ? CUDNN_STATUS_NOT_SUPPORTED : CUDNN_STATUS_SUCCESS;
 }
 
@@ -214,7 +268,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
   require_memory(workspace, kDnnWorkspace, 16);
   const auto work = work_of(chosen.graph->linked(CUDNN_ATTR_OPERATIONGRAPH_OPS), described(pack),
                             chosen.engine == OnTensorCores);
-  if (is("dry")) return CUDNN_STATUS_SUCCESS;
+  if (is("dry")) return queue(handle->stream, [] {}), CUDNN_STATUS_SUCCESS;
   queue(handle->stream, [=] {
     std::memset(workspace, 0xFF, kDnnWorkspace);
     work();

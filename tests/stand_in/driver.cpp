@@ -328,6 +328,15 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   const Call call;
   REQUIRE(captures-- == 1);
   *graph = new CUgraph_st(*std::exchange(stream->captured, {}));
+  std::vector<int64_t> depths{0};  // Nodes are numbered from 1.
+  for (const CUgraph_st::Node& node : (*graph)->nodes) {
+    int64_t depth = 0;
+    for (CUgraphNode earlier : node.after)
+      depth = std::max(depth, depths[std::bit_cast<size_t>(earlier)]);
+    depths.push_back(depth + 1);
+  }
+  count("nodes", std::ssize((*graph)->nodes));
+  count("longest chains", std::ranges::max(depths));
   return CUDA_SUCCESS;
 }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* made, CUgraph graph, unsigned long long) {

@@ -4,9 +4,10 @@
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static
+#define __grid_constant__
 
 struct Place {
-  unsigned x, y;
+  unsigned x, y, z;
 };
 extern "C" {
 extern Place threadIdx, blockIdx, blockDim, gridDim;
@@ -26,6 +27,12 @@ TWO(fmod) TWO(pow) TWO(fmin) TWO(fmax);
 
 inline void* __cvta_global_to_generic(long long address) {
   return __builtin_bit_cast(void*, address);
+}
+inline void __threadfence() {}
+inline unsigned atomicInc(unsigned* place, unsigned last) {
+  const unsigned old = *place;
+  *place = old >= last ? 0 : old + 1;
+  return old;
 }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ULL * a * b >> 32; }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
@@ -76,21 +83,36 @@ static void ldmatrix(unsigned (&into)[4], const unsigned short* line, bool trans
   }
 }
 
-/// Of each register, TF32 reads the high 19 bits, and bfloat16 both halves.
-static void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, bool is_tf32) {
+inline float from_float16(unsigned bits) {
+  const unsigned size = (bits & 0x7FFF) << 13;
+  const float value =
+      size >= 0x1F << 23 ? __uint_as_float(size | 0x7F800000) : __uint_as_float(size) * 0x1p112F;
+  return bits & 0x8000 ? -value : value;
+}
+
+enum class Operands { Tf32, Brain, Half };
+
+/// Of each register, TF32 reads the high 19 bits, and the 16-bit types both halves.
+static void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, Operands type) {
   struct Given {
     unsigned a[4], b[2];
   };
   const Given* const lanes = of_warp(Given{{a[0], a[1], a[2], a[3]}, {b0, b1}});
-  const unsigned mask = is_tf32 ? 0xFFFFE000 : 0xFFFF0000, lane = own_lane();
+  const unsigned mask = type == Operands::Tf32 ? 0xFFFFE000 : 0xFFFF0000, lane = own_lane();
   for (unsigned i = 0; i < 4; ++i) {
     for (unsigned k = 0; k < 8; ++k) {
       const unsigned x = lanes[lane / 4 * 4 + k % 4].a[k / 4 * 2 + i / 2];
       const unsigned y = lanes[(lane % 4 * 2 + i % 2) * 4 + k % 4].b[k / 4];
+      if (type == Operands::Half) {
+        sums[i] +=
+            from_float16(x >> 16) * from_float16(y >> 16) + from_float16(x) * from_float16(y);
+        continue;
+      }
       sums[i] += __uint_as_float(x & mask) * __uint_as_float(y & mask);
-      if (!is_tf32) sums[i] += __uint_as_float(x << 16) * __uint_as_float(y << 16);
+      if (type == Operands::Brain) sums[i] += __uint_as_float(x << 16) * __uint_as_float(y << 16);
     }
   }
 }
-#define mma_tf32(...) mma(__VA_ARGS__, true)
-#define mma_bf16(...) mma(__VA_ARGS__, false)
+#define mma_tf32(...) mma(__VA_ARGS__, Operands::Tf32)
+#define mma_bf16(...) mma(__VA_ARGS__, Operands::Brain)
+#define mma_f16(...) mma(__VA_ARGS__, Operands::Half)

@@ -1,5 +1,5 @@
-// Generated kernels. The real NVRTC compiles each for sm_80 and sm_90, and the host's compiler
-// makes the copy that runs. The threads of a block take turns at each barrier.
+// Generated kernels. The real NVRTC compiles each for sm_90, and some for sm_80 too, and the host's
+// compiler makes the copy that runs. The threads of a block take turns at each barrier.
 #include <nvrtc.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -13,7 +13,7 @@
 #include "stand_in.hpp"
 
 struct Place {
-  unsigned x, y;
+  unsigned x, y, z = 0;
 };
 extern "C" {
 Place threadIdx, blockIdx, blockDim, gridDim;
@@ -42,8 +42,8 @@ bool compile_for_host(const std::string& source) {
   const std::string name = source.substr(start, source.find('(', start) - start);
   const std::string own = fmt::format("{}.{}", library_of(name), gettid());
   std::filesystem::create_directories(KERNEL_FOLDER);
-  std::ofstream(own + ".cu") << source << "extern \"C\" void entry(const Words* words) { " << name
-                             << "(*words); }\nextern \"C\" const long bytes = sizeof(Words);\n";
+  std::ofstream(own + ".cu") << source << "extern \"C\" void entry(const Jobs* jobs) { " << name
+                             << "(*jobs); }\nextern \"C\" const long bytes = sizeof(Jobs);\n";
   const std::string command = fmt::format(
       "'{}' -std=c++17 -Og -w -pipe -shared -fPIC -nostdlib -fvisibility-inlines-hidden "
       "-fno-strict-aliasing -ffp-contract=off "
@@ -127,9 +127,9 @@ void run_grid(Place grid, Place block, std::function<void()> body) {
   gridDim = grid;
   blockDim = block;
   thread_body = std::move(body);
-  for (unsigned i = 0, count = grid.x * grid.y; i < count; ++i) {
+  for (unsigned i = 0, count = grid.x * grid.y * grid.z; i < count; ++i) {
     const unsigned own = backwards ? count - 1 - i : i;
-    blockIdx = {own % grid.x, own / grid.x};
+    blockIdx = {own % grid.x, own / grid.x % grid.y, own / grid.x / grid.y};
     run_block(backwards);
   }
 }
@@ -158,13 +158,17 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
   if (const nvrtcResult status = compile(program, count, given); status != NVRTC_SUCCESS)
     return status;
   std::vector options(given, given + count);
-  REQUIRE(options[0] == std::string_view("--gpu-architecture=sm_90"));
+  REQUIRE(options[0] == std::string_view("--gpu-architecture=sm_90") && for_host.get());
+  // Only attention and LSTM have instructions or resources that an older GPU could lack.
+  const std::string_view body = std::string_view(last_source).substr(last_source.rfind("kernel_"));
+  if (body.find("attention<") == body.npos && body.find("lstm") == body.npos &&
+      std::hash<std::string_view>()(body) % 8 != 0)
+    return NVRTC_SUCCESS;
   options[0] = "--gpu-architecture=sm_80";
   nvrtcProgram other = nullptr;
   REAL(kNvrtc.c_str(), nvrtcCreateProgram)(&other, last_source.c_str(), "", 0, nullptr, nullptr);
   REQUIRE(compile(other, count, options.data()) == NVRTC_SUCCESS);
   REAL(kNvrtc.c_str(), nvrtcDestroyProgram)(&other);
-  REQUIRE(for_host.get());
   return NVRTC_SUCCESS;
 }
 
@@ -196,13 +200,14 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_
                         unsigned threads_z, unsigned bytes, CUstream stream, void** arguments,
                         void** extra) {
   const Call call;
-  const Place grid{blocks_x, blocks_y}, block{threads_x, threads_y};
-  REQUIRE(grid.x > 0 && grid.x < 1U << 31 && grid.y > 0 && grid.y < 1U << 16 && blocks_z == 1);
+  const Place grid{blocks_x, blocks_y, blocks_z}, block{threads_x, threads_y};
+  REQUIRE(grid.x > 0 && grid.x < 1U << 31 && grid.y > 0 && grid.y < 1U << 16 && grid.z > 0 &&
+          grid.z < 1U << 16);
   REQUIRE(std::has_single_bit(block.x * block.y) && block.x * block.y <= kMostThreads &&
           threads_z == 1);
   REQUIRE(bytes <= function->shared_bytes && extra == nullptr && function->bytes <= 32764);
   count("launches");
-  if (is("dry")) return CUDA_SUCCESS;
+  if (is("dry")) return queue(stream, [] {}), CUDA_SUCCESS;
   const auto* first = static_cast<const int64_t*>(arguments[0]);
   queue(stream, [=, words = std::vector(first, first + function->bytes / sizeof(int64_t))] {
     std::vector<char> shared(bytes + 64, -1);

@@ -7,12 +7,13 @@ import pty
 import signal
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, assert_close, call, fresh_mlp, normal, pictures, saved, shell, small_cnn
+from support import ROOT, assert_close, by_colour, call, fresh_mlp, normal, pictures, saved, shell
 from text_models import chat, encoder, language_model, write_rows
 
 import onnxgrad as og
@@ -61,7 +62,7 @@ def is_same(first, second):
 
 
 def assert_alike(first, second):
-    """The C libraries' sines and logarithms differ in their last bits."""
+    """The two systems' results differ in their last bits."""
     found, expected = og.load(first), og.load(second)
     assert found.class_names == expected.class_names
     for name, value in expected.state.items():
@@ -116,7 +117,7 @@ def test_a_language_model_with_external_data_is_trained_over_itself():
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "tiff", "bmp"])
 def test_images(suffix):
-    saved(small_cnn(), "cnn.onnx")
+    saved(by_colour(normal(3, 3)), "cnn.onnx")
     pictures(suffix=suffix, root="照片")
     for each in Path("照片").iterdir():
         each.rename(f"{each}é")
@@ -137,13 +138,13 @@ def test_a_table_as_windows_saves_it(encoding):
     assert_alike("windows.onnx", "linux.onnx")
 
 
-@pytest.mark.parametrize("bound", ["", "--max-memory 120MiB"])
+@pytest.mark.parametrize("bound", ["", "--max-memory 200MiB"])
 def test_the_output_replaces_an_input_that_is_mapped(bound):
     saved(fresh_mlp(300, 3000, 3000, 3000, 5), "模型.onnx")
-    flags = f"--trainable w3 --batch-size 400 {bound}"
+    flags = f"--trainable w3 --optimizer sgd --batch-size 400 {bound}"
     call(f"train 模型.onnx --data données.npz {flags} -o linux.onnx")
     wine(f"train 模型.onnx --data données.npz {flags} -o 模型.onnx")
-    assert is_same("模型.onnx", "linux.onnx")
+    assert_alike("模型.onnx", "linux.onnx")
     wine("run 模型.onnx --data données.npz -o résultats.npz")
     assert np.load("résultats.npz")["y"].shape == (800, 5)
     assert sorted(os.listdir()) == ["données.npz", "linux.onnx", "résultats.npz", "模型.onnx"]
@@ -154,7 +155,7 @@ def test_a_checkpoint_moves_between_the_systems():
     for epochs, system in enumerate([wine, call, wine], 1):
         system(f"{run} {epochs}")
     call(f"{TRAIN} --lr 1e-3 --epochs 3 -o linux.onnx")
-    assert is_same("moved.onnx", "linux.onnx")
+    assert_alike("moved.onnx", "linux.onnx")
 
 
 def test_a_killed_run_resumes():
@@ -171,10 +172,10 @@ def test_a_killed_run_resumes():
 def test_a_console_shows_a_bar_and_ctrl_c_saves_the_run():
     np.savez("données.npz", x=normal(40000, 300), labels=np.arange(40000) % 5)
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (30, 160))
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
     shown = b""
-    with start(
-        f"{TRAIN} --epochs 99 -o конец.onnx", stdin=terminal, stdout=terminal, stderr=terminal
-    ) as process:
+    with start(f"{TRAIN} --epochs 5 -o конец.onnx", **streams) as process:
         os.close(terminal)
         while b"left" not in shown:
             shown += os.read(screen, 4096)

@@ -1,6 +1,8 @@
 // What the environment says about the process.
 #include "core/platform/process.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <fstream>
 
@@ -24,6 +26,12 @@ std::optional<int64_t> number_after(std::string_view key, const std::filesystem:
     if (word == key && list >> number) return number;
   }
   return std::nullopt;
+}
+
+void print_to_stderr(std::string_view text) noexcept try {
+  fmt::print(stderr, "{}", text);
+} catch (const std::exception&) {
+  // There is nowhere to report it.
 }
 
 // The variables are those of Open MPI, of MPICH and Intel MPI, and of Slurm.

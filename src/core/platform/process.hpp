@@ -34,6 +34,9 @@ bool was_interrupted();
 /// Ignores SIGPIPE, for a command whose work should outlive a reader such as `| head`.
 void survive_closed_pipes();
 
+/// Writes UTF-8, also to a Windows console. A failure is ignored, so that a closed pipe ends no
+/// run.
+void print_to_stderr(std::string_view text) noexcept;
 bool is_stderr_a_terminal();
 /// The width of standard error's terminal, or 80.
 size_t terminal_columns();

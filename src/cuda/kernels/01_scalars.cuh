@@ -1,6 +1,6 @@
 // Element types, and one device function for each ir::ScalarOp, under the same name. The files of
-// this folder form the prelude of every generated kernel, which first defines Index and kWords.
-// They include nothing.
+// this folder form the prelude of every generated kernel, which first defines Index, kWords and
+// kJobs. They include nothing.
 #define DEVICE __device__ __forceinline__
 
 using Int64 = long long;
@@ -95,6 +95,9 @@ struct Half : Narrow<unsigned short, 10, 15, 0x8000, 0x7BFF, 0x7E00, true> {
     return bits;
   }
 #endif
+  static DEVICE unsigned write_two(float low, float high) {
+    return write(low) | unsigned(write(high)) << 16;
+  }
 };
 
 /// bfloat16.

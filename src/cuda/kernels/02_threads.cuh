@@ -1,8 +1,13 @@
 // Kernel arguments, index arithmetic, vector loads and stores, and block-wide reductions.
 
-/// A kernel's one argument. Sizes are among its words, so one kernel serves all shapes.
+/// Sizes are among a kernel's words, so one kernel serves all shapes.
 struct Words {
   Int64 at[kWords];
+};
+
+/// A kernel's one argument. One launch may do several jobs, one for each blockIdx.z.
+struct Jobs {
+  Words at[kJobs];
 };
 
 #define INFINITE __uint_as_float(0x7F800000)
@@ -154,6 +159,35 @@ DEVICE void across(T (&values)[kCount]) {
       UNROLLED(j, kAtOnce) some[j] = kCombine(some[j], room[j * 256 + leader + other]);
     }
     __syncthreads();
+  }
+}
+
+/// Whether this block is the last along y to get here. That one sees all that the others have
+/// stored, as in the CUDA guide's example of memory fences, and the counter is then back at zero.
+template <class Counters>
+DEVICE bool is_last_part(Counters counters) {
+  __shared__ bool is_last;
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0 && threadIdx.y == 0) {
+    is_last = atomicInc(reinterpret_cast<unsigned*>(&counters.raw(blockIdx.x)), gridDim.y - 1) ==
+              gridDim.y - 1;
+    __threadfence();
+  }
+  __syncthreads();
+  return is_last;
+}
+
+/// Replaces `totals` by this thread's share of the partial results, which lie `pitch` apart.
+template <bool kAlongX, class T, T (*kCombine)(T, T), int kCount, class Partials>
+DEVICE void combine_parts(T (&totals)[kCount], T neutral, Partials partials, Index pitch,
+                          bool is_live) {
+  const Index end = is_live ? gridDim.y : 0, step = kAlongX ? blockDim.x : blockDim.y;
+  UNROLLED(j, kCount) totals[j] = neutral;
+#pragma unroll 8
+  for (Index part = kAlongX ? threadIdx.x : threadIdx.y; part < end; part += step) {
+    const auto some = partials.template lanes<kCount>(part * pitch);
+    UNROLLED(j, kCount) totals[j] = kCombine(totals[j], some.at[j]);
   }
 }
 

@@ -41,19 +41,58 @@ DEVICE void sort(Keys keys, Index first_run, Index last_run, Index farthest, Ind
   }
 }
 
+/// The sorted updates are cut into chunks of this many. An entry that has more gets the partial
+/// results of whole chunks, so that no thread walks through all of them.
+constexpr int kScatterChunk = 64;
+
+/// Combines into `total` the updates from `place` to the end of its chunk whose keys start at
+/// `first`.
+template <class Lane, Lane (*kCombine)(Lane, Lane), class Updates, class Keys>
+DEVICE Lane combine_in_chunk(Lane total, Picking how, Updates updates, Keys keys, Index padded,
+                             Int64 first, Index outer, Index place, Index within) {
+  const Index end = Min(Index(place | (kScatterChunk - 1)) + 1, how.count.size);
+  for (++place; place < end && keys[place] - first < padded; ++place)
+    total = kCombine(
+        total,
+        updates[(outer * how.count.size + Index(keys[place] - first)) * how.inner.size + within]);
+  return total;
+}
+
+/// partials[outer, chunks, inner] combines the updates of the entry that each chunk starts with.
+template <class Lane, Lane (*kCombine)(Lane, Lane), class Updates, class Keys, class Partials>
+DEVICE void scatter_chunks(Picking how, Updates updates, Keys keys, Partials partials,
+                           Index padded) {
+  Index index = thread_number();
+  const Index own = index, within = how.inner.split(index),
+              chunks = (how.count.size - 1) / kScatterChunk + 1;
+  const Index outer = index / chunks, place = index % chunks * kScatterChunk;
+  if (outer >= how.outer || place == 0) return;
+  const Int64 first = keys[place] & -Int64(padded);
+  if (keys[place - 1] < first) return;
+  const Lane start =
+      updates[(outer * how.count.size + Index(keys[place] - first)) * how.inner.size + within];
+  partials.set(own, combine_in_chunk<Lane, kCombine>(start, how, updates, keys, padded, first,
+                                                     outer, place, within));
+}
+
 /// With sorted keys, the thread of an entry's first update applies them all, without atomics.
-template <class Lane, Lane (*kCombine)(Lane, Lane), class Table, class Updates, class Keys>
-DEVICE void scatter(Picking how, Table table, Updates updates, Keys keys, Index padded) {
+template <class Lane, Lane (*kCombine)(Lane, Lane), class Table, class Updates, class Keys,
+          class Partials>
+DEVICE void scatter(Picking how, Table table, Updates updates, Keys keys, Partials partials,
+                    Index padded) {
   Index index = thread_number();
   const Index within = how.inner.split(index), count = how.count.size;
-  Index place = how.count.split(index);
+  const Index place = how.count.split(index), chunks = (count - 1) / kScatterChunk + 1;
   const Int64 first = keys[place] & -Int64(padded);
   if (index >= how.outer || (place > 0 && keys[place - 1] >= first)) return;
   const Index entry = (index * how.length + Index(first / padded)) * how.inner.size + within;
-  Lane total = table[entry];
-  for (; place < count && keys[place] - first < padded; ++place) {
-    const Index row = index * count + Index(keys[place] - first);
-    total = kCombine(total, updates[row * how.inner.size + within]);
-  }
+  Lane total =
+      kCombine(table[entry],
+               updates[(index * count + Index(keys[place] - first)) * how.inner.size + within]);
+  total = combine_in_chunk<Lane, kCombine>(total, how, updates, keys, padded, first, index, place,
+                                           within);
+  for (Index chunk = place / kScatterChunk + 1;
+       chunk < chunks && keys[chunk * kScatterChunk] - first < padded; ++chunk)
+    total = kCombine(total, partials[(index * chunks + chunk) * how.inner.size + within]);
   table.set(entry, total);
 }

@@ -1,5 +1,5 @@
 // Warp-level tensor core GEMMs (mma.sync) on tiles in shared memory, which hold float32 or the bits
-// of bfloat16.
+// of bfloat16 or float16.
 //
 // Accumulators are 16x8 fragments. In each, lane l holds columns 2 * (l % 4) and the next, of
 // row l / 4 in elements 0 and 1, and of row l / 4 + 8 in elements 2 and 3.
@@ -17,6 +17,9 @@ DEVICE void mma_tf32(Sums& sums, const Registers& a, unsigned b0, unsigned b1) {
 }
 DEVICE void mma_bf16(Sums& sums, const Registers& a, unsigned b0, unsigned b1) {
   MULTIPLY("m16n8k16.row.col.f32.bf16.bf16.f32");
+}
+DEVICE void mma_f16(Sums& sums, const Registers& a, unsigned b0, unsigned b1) {
+  MULTIPLY("m16n8k16.row.col.f32.f16.f16.f32");
 }
 
 #define LOAD_MATRICES(how)                                                               \
@@ -57,17 +60,24 @@ DEVICE void multiply(Sums& sums, const Halves<4>& a, float b0, float b1) {
   UNROLLED(i, 4) sums[i] += own[i];
 }
 
-/// C[16, 16] += A[16, 16] * B[16, 16] in bf16. Each thread points to 8 contiguous elements of B,
-/// which run along K if `is_along_depth`.
+/// C[16, 16] += A[16, 16] * B[16, 16] in a 16-bit type. Each thread points to 8 contiguous elements
+/// of B, which run along K if `is_along_depth`.
+template <class Type>
 DEVICE void multiply(Sums* sums, const Registers& a, const unsigned short* line,
                      bool is_along_depth) {
   Registers b;
   ldmatrix(b, line, !is_along_depth);
-  UNROLLED(i, 2) mma_bf16(sums[i], a, b[2 * i], b[2 * i + 1]);
+  UNROLLED(i, 2) {
+    if constexpr (kIsBrain<Type>) {
+      mma_bf16(sums[i], a, b[2 * i], b[2 * i + 1]);
+    } else {
+      mma_f16(sums[i], a, b[2 * i], b[2 * i + 1]);
+    }
+  }
 }
 
 /// sums[16, 64] += a[16, kWidth] * b[64, kWidth]^T
-template <int kWidth, class T, int kPitch>
+template <class Type, int kWidth, class T, int kPitch>
 DEVICE void add_row_products(float (&sums)[8][4], const T (*a)[kPitch], const T (*b)[kPitch]) {
   const int lane = threadIdx.x, quad = lane / 4;
   if constexpr (sizeof(T) == 4) {
@@ -81,14 +91,14 @@ DEVICE void add_row_products(float (&sums)[8][4], const T (*a)[kPitch], const T 
       Registers left;
       ldmatrix(left, &a[lane % 16][16 * k + lane / 16 * 8], false);
       UNROLLED(n, 4)
-      multiply(sums + 2 * n, left, &b[16 * n + lane / 16 * 8 + lane % 8][16 * k + (lane & 8)],
-               true);
+      multiply<Type>(sums + 2 * n, left, &b[16 * n + lane / 16 * 8 + lane % 8][16 * k + (lane & 8)],
+                     true);
     }
   }
 }
 
 /// sums[16, kWidth] += weights[16, 64] * rows[64, kWidth], with `weights` in accumulator layout.
-template <int kWidth, class T, int kPitch>
+template <class Type, int kWidth, class T, int kPitch>
 DEVICE void add_mixed_rows(float (&sums)[kWidth / 8][4], const float (&weights)[8][4],
                            const T (*rows)[kPitch]) {
   const int lane = threadIdx.x;
@@ -101,14 +111,17 @@ DEVICE void add_mixed_rows(float (&sums)[kWidth / 8][4], const float (&weights)[
       multiply(sums[n], left, pair[0][8 * n + lane / 4], pair[1][8 * n + lane / 4]);
     }
   } else {
-    UNROLLED(k, 4) {
+    // In float16, the weights are the sum of two parts, since ONNX's tests ask for all of its 11
+    // bits.
+    UNROLLED(k, 4) UNROLLED(part, kIsBrain<Type> ? 1 : 2) {
       Registers left;
       UNROLLED(i, 4) {
         const float* two = weights[2 * k + i / 2] + i % 2 * 2;
-        left[i] = Brain::write_two(two[0], two[1]);
+        const auto own = [&](float x) { return part == 0 ? x : x - Type::read(Type::write(x)); };
+        left[i] = Type::write_two(own(two[0]), own(two[1]));
       }
       UNROLLED(n, kWidth / 16)
-      multiply(sums + 2 * n, left, &rows[16 * k + lane % 16][16 * n + lane / 16 * 8], false);
+      multiply<Type>(sums + 2 * n, left, &rows[16 * k + lane % 16][16 * n + lane / 16 * 8], false);
     }
   }
 }

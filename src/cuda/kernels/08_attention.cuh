@@ -14,8 +14,9 @@ struct Head {
 DEVICE Index row_of_sum(int half) { return threadIdx.y * 16 + threadIdx.x / 4 + half * 8; }
 DEVICE Index column_of_sum(int n, int i) { return n * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-template <class T, int kWidth>
+template <class Type, int kWidth>
 struct Tile {
+  using T = typename Type::Stored;
   static constexpr int kPack = 16 / sizeof(T), kPacks = kWidth / kPack;
   alignas(16) T at[64][kWidth + kPack];
 
@@ -44,7 +45,7 @@ struct Tile {
   /// products[16, 64] = this warp's 16 rows * other^T
   DEVICE void times(const Tile& other, float (&products)[8][4]) const {
     EACH_SUM(8) products[n][i] = 0;
-    add_row_products<kWidth>(products, at + threadIdx.y * 16, other.at);
+    add_row_products<Type, kWidth>(products, at + threadIdx.y * 16, other.at);
   }
 };
 
@@ -62,16 +63,44 @@ DEVICE void store_sums(const float (&sums)[kGroups][4], const Head<Values, kIsPa
   }
 }
 
+DEVICE UInt64 either(UInt64 a, UInt64 b) { return a | b; }
+
+/// Sets a flag for each tile of keys that the 64 queries from `first` on give no weight, as under a
+/// causal, padding or sliding mask. A query that sees no key at all spreads its weight over the
+/// hidden ones, and then no flag is set. The block has 256 threads along x.
+template <class Flags, class Visible, class Bias, class ForBias>
+DEVICE void find_hidden_tiles(Scoring job, Index first, Flags flags, Visible visible, Bias bias,
+                              ForBias) {
+  constexpr float kHidden = -1e30F, kSeen = -1e20F;
+  UInt64 seeing = 0;  // A bit for each query.
+  for (Index start = 0; start < job.keys; start += 64) {
+    const Index key = Min(Index(start + threadIdx.x % 64), job.keys - 1);
+    UInt64 matters = 0;
+    UNROLLED(turn, 16) {
+      const int own = threadIdx.x / 64 * 16 + turn;
+      const Index query = Min(first + own, job.rows - 1);
+      const float added = (visible(query, key) != 0 ? 0 : job.fill) + bias(query, key);
+      matters |= !(added <= kHidden);
+      seeing |= UInt64(added > kSeen) << own;
+    }
+    matters = across_row<UInt64, either>(matters);
+    if (threadIdx.x == 0) flags.set(start / 64, !matters);
+  }
+  if (across_row<UInt64, either>(seeing) == ~UInt64(0) || threadIdx.x != 0) return;
+  for (Index start = 0; start < job.keys; start += 64) flags.set(start / 64, 0);
+}
+
 /// `visible(query, key)` and `bias(query, key)` load for this head, and `for_bias(query, key, x)`
-/// stores the bias's gradient.
-template <class T, int kWidth, class Visible, class Bias, class ForBias>
+/// stores the bias's gradient. `is_hidden(query, key)` is the flag of that tile.
+template <class Type, int kWidth, class Visible, class Bias, class ForBias, class IsHidden>
 struct Attention {
-  using Rows = Tile<T, kWidth>;
+  using Rows = Tile<Type, kWidth>;
   Scoring job;
   Index first;  // The first query or key that the block owns.
   Visible visible;
   Bias bias;
   ForBias for_bias;
+  IsHidden is_hidden;
 
   DEVICE bool shows(Index query, Index key) const {
     return visible(Min(query, job.rows - 1), Min(key, job.keys - 1)) != 0;
@@ -122,13 +151,14 @@ struct Attention {
     Running running;
     float sums[kWidth / 8][4] = {}, x[8][4], factors[2];
     for (Index start = 0; start < job.keys; start += 64) {
+      if (is_hidden(first, start)) continue;
       advance(tiles, key, value, start);
       tiles[2].times(tiles[0], x);
       exponentiate(x, start, running, factors);
       EACH_SUM(8)
       x[n][i] = job.dropped(x[n][i], first + row_of_sum(i / 2), start + column_of_sum(n, i));
       EACH_SUM(kWidth / 8) sums[n][i] *= factors[i / 2];
-      add_mixed_rows<kWidth>(sums, x, tiles[1].at);
+      add_mixed_rows<Type, kWidth>(sums, x, tiles[1].at);
     }
     across_lanes<float, Add<float>>(running.total, 1, 4);
     UNROLLED(half, 2) factors[half] = inverse_of(running.total[half]);
@@ -146,6 +176,7 @@ struct Attention {
     Running running;
     float means[2] = {}, x[8][4], y[8][4], factors[2];
     for (Index start = 0; start < job.keys; start += 64) {
+      if (is_hidden(first, start)) continue;
       advance(tiles, key, value, start);
       tiles[2].times(tiles[0], x);
       exponentiate(x, start, running, factors);
@@ -177,6 +208,7 @@ struct Attention {
     kForKeys ? tiles[3].load(value, first) : tiles[3].load(arriving, first);
     float sums[kWidth / 8][4] = {}, value_sums[kWidth / 8][4] = {}, x[8][4], y[8][4];
     for (Index start = 0; start < (kForKeys ? job.rows : job.keys); start += 64) {
+      if (kForKeys ? is_hidden(start, first) : is_hidden(first, start)) continue;
       kForKeys ? advance(tiles, query, arriving, start) : advance(tiles, key, value, start);
       tiles[2].times(tiles[0], x);
       tiles[3].times(tiles[1], y);
@@ -193,15 +225,15 @@ struct Attention {
         if (!kForKeys && row < job.rows && column < job.keys) for_bias(row, column, slope);
         y[n][i] = shows(row, column) ? slope * job.scale : 0;
       }
-      add_mixed_rows<kWidth>(sums, y, tiles[0].at);
-      if constexpr (kForKeys) add_mixed_rows<kWidth>(value_sums, x, tiles[1].at);
+      add_mixed_rows<Type, kWidth>(sums, y, tiles[0].at);
+      if constexpr (kForKeys) add_mixed_rows<Type, kWidth>(value_sums, x, tiles[1].at);
     }
     store_sums(sums, result, first);
     if constexpr (kForKeys) store_sums(value_sums, for_values, first);
   }
 };
 
-template <class T, int kWidth, class... Masks>
-DEVICE Attention<T, kWidth, Masks...> attention(Scoring job, Index first, Masks... masks) {
+template <class Type, int kWidth, class... Masks>
+DEVICE Attention<Type, kWidth, Masks...> attention(Scoring job, Index first, Masks... masks) {
   return {job, first, masks...};
 }

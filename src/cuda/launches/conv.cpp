@@ -98,15 +98,23 @@ std::string_view add_conv(Plan& plan, const ir::Launch& launch) {
   }
   if (try_as_matmul(plan, launch, arithmetic.operands)) return "im2col";
   if (try_winograd(plan, launch)) return "winograd";
-  const DType result = arithmetic.operands == result_buffer_for(plan, launch).dtype
-                           ? arithmetic.operands
-                           : DType::Float32;
-  if (try_conv(plan, launch, arithmetic, result)) return "cudnn";
-  // Few cuDNN engines give a float32 result from bf16 or fp16 operands, but TF32 holds those
-  // exactly.
+  // cuDNN's results have the type of its operands. So a large one is rounded to 16 bits once, as
+  // under PyTorch's autocast, but for a forward pass that needs more than float16's range.
+  constexpr int64_t kFewestRounded = 1 << 22;  // In multiplications.
+  const View& weight = launch.op == ir::Op::ConvWeightGrad ? launch.product : launch.inputs[1];
+  const View& output = launch.op == ir::Op::Conv
+                           ? launch.product
+                           : launch.inputs[launch.op == ir::Op::ConvWeightGrad ? 1 : 0];
+  const bool rounds = size_of(launch.inputs[0].seen_as()) == 2 &&
+                      (launch.op != ir::Op::Conv || arithmetic.operands == DType::BFloat16) &&
+                      output.size() / output.shape.back() * weight.size() >= kFewestRounded;
+  const bool stays_narrow = rounds || arithmetic.operands == result_buffer_for(plan, launch).dtype;
+  if (try_conv(plan, launch, arithmetic, stays_narrow ? arithmetic.operands : DType::Float32))
+    return "cudnn";
+  // TF32 holds narrow operands exactly.
   if (arithmetic.operands != DType::Float32 &&
       try_conv(plan, launch, {DType::Float32, true}, DType::Float32))
-    return "cudnn";
+    return "widened-cudnn";
   add_window(plan, launch);
   return "direct";
 }

@@ -2,7 +2,8 @@
 //
 // Reductions over the same axes share one kernel, called a pass. The last pass also makes the
 // elementwise stores, since those may overwrite what the passes load. A reduction that is spread
-// over several blocks writes partial results, which a second kernel combines without atomics.
+// over several blocks writes partial results, which the last block to finish combines in a fixed
+// order.
 #include <cmath>
 #include <numeric>
 
@@ -34,8 +35,9 @@ class Pass {
     source.reaches(expression.size);
   }
 
-  /// For each sink that reduces, `totals` has the view [blocks_y, kept...] that gets its results.
-  void write(const std::vector<Sink>& sinks, const std::vector<View>& totals) {
+  /// If the grid has parts, `partials` has a dense view [blocks_y, kept] for each sink that
+  /// reduces.
+  void write(const std::vector<Sink>& sinks, const std::vector<View>& partials) {
     const bool inside = split_.reduces_innermost;
     const int64_t width = split_.width, kept_width = inside ? 1 : width;
     source.line("const Index kept = {} * {};", inside ? "row_number()" : "thread_number()",
@@ -63,8 +65,10 @@ class Pass {
       source.line("const Index first = start + {};", source.offset(split_.reduced, "r"));
     }
     source.line("{}{}{}}}", before_, each(width, within_), after_);
+    if (split_.grid.blocks_y > 1) add_second_stage(sinks, partials, kept_width);
     for (size_t i = 0; i < sinks.size(); ++i) {
-      if (sinks[i].store.reduces()) finish_total(i, sinks[i].store, totals[i], kept_width);
+      if (sinks[i].store.reduces())
+        finish_total(i, sinks[i].store, Split::kept_of(sinks[i].store.view), "0", kept_width);
     }
   }
 
@@ -174,32 +178,57 @@ class Pass {
                                              offset(store.view, "(first + j)"), number));
   }
 
+  static std::string neutral_of(const ir::Store& store) {
+    const double neutral = ir::neutral_element(store.combiner, store.view.dtype);
+    return fmt::format("convert<{}>({})", lane_name(store.view.dtype),
+                       std::isfinite(neutral) ? std::to_string(neutral)
+                       : neutral > 0          ? "INFINITE"
+                                              : "-INFINITE");
+  }
+
   /// Declares a reduction's `count` accumulators, and emits their update.
   void start_total(size_t number, const Sink& sink, int64_t count) {
     const ir::Store& store = sink.store;
     const std::string_view lane = lane_name(store.view.dtype);
-    const double neutral = ir::neutral_element(store.combiner, store.view.dtype);
-    const std::string start = fmt::format("convert<{}>({})", lane,
-                                          std::isfinite(neutral) ? std::to_string(neutral)
-                                          : neutral > 0          ? "INFINITE"
-                                                                 : "-INFINITE");
-    source.line("{} total{}[] = {{{}}};", lane, number, listed(std::vector(count, start)));
+    source.line("{} total{}[] = {{{}}};", lane, number,
+                listed(std::vector(count, neutral_of(store))));
     std::string term = value(store.value);
     if (sink.limit) term = fmt::format("!(Abs({}) < float({}))", term, source.real(*sink.limit));
     within_ += fmt::format("total{0}[j % {1}] = {2}<{3}>(total{0}[j % {1}], {4});\n", number, count,
                            function_name(store.combiner), lane, term);
   }
 
-  /// Reduces the accumulators across the block, and stores the results.
-  void finish_total(size_t number, const ir::Store& store, const View& totals, int64_t count) {
+  /// Reduces the accumulators across the block, and stores them in `target`, from its element
+  /// `start` on.
+  void finish_total(size_t number, const ir::Store& store, const View& target,
+                    const std::string& start, int64_t count) {
     const bool inside = split_.reduces_innermost;
-    const std::string array = source.array(totals), pitch = source.number(totals.strides[0]);
     source.line("across<{0}, {1}, {2}<{1}>>(total{3});", inside, lane_name(store.view.dtype),
                 function_name(store.combiner), number);
-    const std::string place = source.offset(entry_of(totals, 0), "(kept + j)");
+    const std::string array = source.array(target);
+    const std::string place = source.offset(target, fmt::format("({} + kept + j)", start));
     source.line("if (is_live && threadIdx.{} == 0) {}", inside ? 'x' : 'y',
-                each(count, fmt::format("{}.set(Index(blockIdx.y) * {} + {}, total{}[j]);\n", array,
-                                        pitch, place, number)));
+                each(count, fmt::format("{}.set({}, total{}[j]);\n", array, place, number)));
+  }
+
+  /// Each block stores its partial results. Only the last goes on, with all of those in its
+  /// accumulators.
+  void add_second_stage(const std::vector<Sink>& sinks, const std::vector<View>& partials,
+                        int64_t count) {
+    source.line("const Index pitch = {};", source.number(split_.kept.size()));
+    for (size_t i = 0; i < sinks.size(); ++i) {
+      if (sinks[i].store.reduces())
+        finish_total(i, sinks[i].store, partials[i], "Index(blockIdx.y) * pitch", count);
+    }
+    source.line("if (!is_last_part({})) return;", source.array(counters_view()));
+    for (size_t i = 0; i < sinks.size(); ++i) {
+      const ir::Store& store = sinks[i].store;
+      if (!store.reduces()) continue;
+      source.line(
+          "combine_parts<{0}, {1}, {2}<{1}>>(total{3}, {4}, {5}.from(kept), pitch, is_live);",
+          split_.reduces_innermost, lane_name(store.view.dtype), function_name(store.combiner), i,
+          neutral_of(store), source.array(partials[i]));
+    }
   }
 
   const ir::Expression& expression_;
@@ -212,29 +241,17 @@ class Pass {
 
 void add_pass(Plan& plan, const ir::Expression& expression, const ElementGenerator& maker,
               const Split& split, const std::vector<Sink>& sinks) {
+  constexpr int64_t kLargestJoined = 1 << 18;  // A larger update is worth a launch of its own.
   const int64_t parts = split.grid.blocks_y;
-  std::vector<View> targets, totals;
+  std::vector<View> partials;
   for (const Sink& sink : sinks) {
-    View& target = targets.emplace_back(Split::kept_of(sink.store.view));
-    target.shape.insert(target.shape.begin(), parts);
-    target.strides.insert(target.strides.begin(), 0);
-    const bool is_parted = parts > 1 && sink.store.reduces();
-    totals.push_back(is_parted ? plan.scratch(dense_view(lane_of(target.dtype), target.shape))
-                               : target);
+    const View dense = dense_view(lane_of(sink.store.view.dtype), {parts, split.kept.size()});
+    partials.push_back(parts > 1 && sink.store.reduces() ? plan.scratch(dense) : dense);
   }
   Pass pass(expression, maker, split, plan.commits);
-  pass.write(sinks, totals);
-  plan.launch(pass.source, split.grid);
-  if (parts == 1) return;
-
-  // The second stage reduces the blocks' partial results.
-  ir::Expression joining{parts * split.kept.size(), {}, {}, {}, {}};
-  std::vector<Sink> joined;
-  for (size_t i = 0; i < sinks.size(); ++i) {
-    if (sinks[i].store.reduces())
-      joined.push_back({{joining.load(flattened(totals[i])), targets[i], sinks[i].store.combiner}});
-  }
-  add_pass(plan, joining, {}, Split(joined[0].store.view, 1, false), joined);
+  pass.write(sinks, partials);
+  plan.launch(pass.source, split.grid,
+              plan.commits && !maker.code && expression.size <= kLargestJoined);
 }
 
 /// The largest vector width, 4 or 8 elements. A thread moves up to 16 bytes of each operand, unless

@@ -1,5 +1,6 @@
 // Gather and scatter. Scatter sorts its indices instead of using atomics, so its sums are
 // deterministic.
+#include "core/lane_types.hpp"
 #include "cuda/plan.hpp"
 
 namespace onnxgrad::cuda {
@@ -63,8 +64,14 @@ void add_indexing(Plan& plan, const ir::Launch& launch) {
   };
   call("make_keys", {indices, keys}, keys.size());
   add_sort(plan, keys);
-  call(fmt::format("scatter<{0}, {1}<{0}>>", lane_name(table.dtype), function_name(along.combiner)),
-       {table, picked, keys}, picked.size());
+  constexpr int64_t kScatterChunk = 64;  // As in the kernels.
+  const int64_t chunks = ceil_div(indices.size(), kScatterChunk);
+  const View partials =
+      plan.scratch(dense_view(lane_of(table.dtype), {picked.size() / indices.size() * chunks}));
+  const std::string types =
+      fmt::format("<{0}, {1}<{0}>>", lane_name(table.dtype), function_name(along.combiner));
+  if (chunks > 1) call("scatter_chunks" + types, {picked, keys, partials}, partials.size());
+  call("scatter" + types, {table, picked, keys, partials}, picked.size());
 }
 
 }  // namespace onnxgrad::cuda

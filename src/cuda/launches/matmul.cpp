@@ -37,10 +37,11 @@ uint32_t alignment_for(const View& a, const View& b, bool has_tensor_cores) {
   return has_tensor_cores && is_large ? kDeviceAlignment : 1;
 }
 
-/// `left` and `right` are what `as_matrix` has made of `a` and `b`.
+/// `left` and `right` are what `as_matrix` has made of `a` and `b`. With a `bias`, the result must
+/// be `preferred` itself.
 std::optional<View> try_product(Plan& plan, const View& a, const View& b, const View& left,
                                 const View& right, const View& preferred, bool tf32,
-                                uint32_t alignment) {
+                                uint32_t alignment, const std::optional<View>& bias = {}) {
   const bool stays_narrow = size_of(left.dtype) == 2 && preferred.dtype == left.dtype;
   const View result =
       as_matrix(preferred, stays_narrow ? left.dtype : DType::Float32, true, alignment);
@@ -52,15 +53,23 @@ std::optional<View> try_product(Plan& plan, const View& a, const View& b, const 
                         rows,
                         columns,
                         a.shape.back(),
-                        tf32};
+                        tf32,
+                        bias.has_value()};
   const int64_t largest =
       std::max({spec.batches, rows, columns, spec.depth, spec.a.pitch, spec.b.pitch, spec.c.pitch});
-  if (largest > std::numeric_limits<int32_t>::max()) return std::nullopt;
+  if (largest > std::numeric_limits<int32_t>::max() || (bias && result != preferred))
+    return std::nullopt;
   const std::shared_ptr<Routine> routine = plan.context.routine(spec);
   if (!routine) return std::nullopt;
-  const std::vector<View> placed{plan.scratch(left), plan.scratch(right), plan.scratch(result)};
+  std::vector<View> placed{plan.scratch(left), plan.scratch(right), plan.scratch(result)};
   add_copy(plan, a, placed[0]);
   add_copy(plan, b, placed[1]);
+  if (bias) {
+    const bool suits = bias->dtype == result.dtype && alignment_of(*bias) == kDeviceAlignment;
+    add_copy(
+        plan, *bias,
+        placed.emplace_back(suits ? *bias : plan.scratch(dense_view(result.dtype, bias->shape))));
+  }
   plan.call(routine, placed);
   return placed[2];
 }
@@ -96,31 +105,62 @@ View add_plain_product(Plan& plan, View a, View b, const View& preferred) {
   return result;
 }
 
-/// A GEMM without split-K. It tries FP8, then the type from `arithmetic_for`, then the fallback.
+/// In the type from `arithmetic_for`.
+std::optional<View> try_usual_product(Plan& plan, const View& a, const View& b,
+                                      const View& preferred, const std::optional<View>& bias = {}) {
+  const auto [dtype, tf32] = arithmetic_for(a.seen_as(), b.seen_as(), plan.context.options.tf32);
+  const uint32_t alignment = alignment_for(a, b, tf32 || dtype != DType::Float32);
+  return try_product(plan, a, b, as_matrix(a, dtype, {}, alignment),
+                     as_matrix(b, dtype, {}, alignment), preferred, tf32, alignment, bias);
+}
+
+/// A GEMM without split-K. It tries FP8, then the usual types, then the fallback.
 View add_whole_product(Plan& plan, const View& a, const View& b, const View& preferred) {
   std::optional<View> result;
   if (suits_eight_bits(*plan.context.gpu, a, b))
     result = try_product(plan, a, b, as_matrix(a, a.dtype, true, 1),
                          as_matrix(b, b.dtype, false, 1), preferred, false, 1);
-  if (result) return *result;
-  const auto [dtype, tf32] = arithmetic_for(a.seen_as(), b.seen_as(), plan.context.options.tf32);
-  const uint32_t alignment = alignment_for(a, b, tf32 || dtype != DType::Float32);
-  result = try_product(plan, a, b, as_matrix(a, dtype, {}, alignment),
-                       as_matrix(b, dtype, {}, alignment), preferred, tf32, alignment);
+  if (!result) result = try_usual_product(plan, a, b, preferred);
   return result ? *result : add_plain_product(plan, a, b, preferred);
+}
+
+/// The slices of K for split-K, or 1.
+int64_t parts_for(const Plan& plan, const View& a, const View& result) {
+  constexpr int64_t kEnoughTiles = 256, kTileSide = 64, kLeastDepth = 256, kFewestParts = 4;
+  const int64_t rows = a.shape.end()[-2], depth = a.shape.back(), columns = result.shape.back();
+  const int64_t tiles =
+      result.size() / rows / columns * ceil_div(rows, kTileSide) * ceil_div(columns, kTileSide);
+  int64_t parts = std::min(2 * kEnoughTiles / tiles, depth / kLeastDepth);
+  while (parts >= kFewestParts && depth % (8 * parts) != 0) --parts;
+  return parts >= kFewestParts && plan.context.options.split_k ? parts : 1;
+}
+
+/// The vector that the launch's expression adds to each row, if that is all that it does.
+std::optional<View> bias_in(const ir::Launch& launch) {
+  const ir::Expression& own = launch.expression;
+  const View& product = launch.product;
+  if (own.code.size() != 3 || own.loads.size() != 1 || own.stores.size() != 1 ||
+      !own.overflow_counts.empty() || launch.commits)
+    return std::nullopt;
+  const ir::Instruction& last = own.code[2];
+  const ir::Store& store = own.stores[0];
+  const View& load = own.loads[0];
+  const bool adds =
+      last.kind == ir::Instruction::Apply && last.op == ir::ScalarOp::Add &&
+      own.code[last.operands[0]].kind != own.code[last.operands[1]].kind &&
+      std::ranges::count(own.code, ir::Instruction::Apply, &ir::Instruction::kind) == 1;
+  const bool is_stored = store.value == 2 && !store.reduces() && store.view.is_plain() &&
+                         store.view.dtype == product.dtype;
+  const bool is_row = load.strides == Strides{0, 1} && load.shape[1] == product.shape.back() &&
+                      product.strides.back() == 1 && load.buffer != ir::kIotaBuffer &&
+                      load.picks.empty() && load.rounding == DType::Undefined;
+  return adds && is_stored && is_row ? std::optional(entry_of(load, 0)) : std::nullopt;
 }
 
 /// Split-K. With a large K and a small result, most of the GPU would be idle. So slices of K become
 /// a batch axis, and a second kernel adds their results.
-std::optional<View> try_split_k(Plan& plan, View a, View b, const View& preferred) {
-  constexpr int64_t kEnoughTiles = 256, kTileSide = 64, kLeastDepth = 256, kFewestParts = 4;
+View add_in_parts(Plan& plan, View a, View b, const View& preferred, int64_t parts) {
   const auto rank = static_cast<int>(a.shape.size());
-  const int64_t rows = a.shape.end()[-2], depth = a.shape.back(), columns = b.shape.back();
-  const int64_t tiles =
-      preferred.size() / rows / columns * ceil_div(rows, kTileSide) * ceil_div(columns, kTileSide);
-  int64_t parts = std::min(2 * kEnoughTiles / tiles, depth / kLeastDepth);
-  while (parts >= kFewestParts && depth % (8 * parts) != 0) --parts;
-  if (parts < kFewestParts) return std::nullopt;
   for (const auto& [view, axis] : {std::pair(&a, rank - 1), {&b, rank - 2}}) {
     const int64_t stride = (view->shape[axis] /= parts) * view->strides[axis];
     view->shape.insert(view->shape.end() - 2, parts);
@@ -141,8 +181,20 @@ std::optional<View> try_split_k(Plan& plan, View a, View b, const View& preferre
 }  // namespace
 
 View add_gemm(Plan& plan, const View& a, const View& b, const View& preferred) {
-  const std::optional<View> result = try_split_k(plan, a, b, preferred);
-  return result ? *result : add_whole_product(plan, a, b, preferred);
+  const int64_t parts = parts_for(plan, a, preferred);
+  return parts > 1 ? add_in_parts(plan, a, b, preferred, parts)
+                   : add_whole_product(plan, a, b, preferred);
+}
+
+void add_matmul(Plan& plan, const ir::Launch& launch) {
+  const View &a = launch.inputs[0], &b = launch.inputs[1];
+  if (const std::optional<View> bias = bias_in(launch);
+      bias && parts_for(plan, a, launch.product) == 1 && size_of(a.seen_as()) > 1) {
+    View target = launch.product;
+    target.buffer = launch.expression.stores[0].view.buffer;
+    if (try_usual_product(plan, a, b, target, bias)) return;
+  }
+  add_epilogue(plan, launch, add_gemm(plan, a, b, result_buffer_for(plan, launch)));
 }
 
 void add_gemm_into(Plan& plan, const View& a, const View& b, const View& target) {

@@ -9,8 +9,8 @@ namespace onnxgrad::cuda {
 namespace {
 
 constexpr int64_t kSmallestPacked = 4096;  // Smaller expressions are not vectorized.
-constexpr int64_t kEnoughBlocks = 1024, kShortestLoop = 2;
-// A reduction loop of up to this many iterations costs less than a second kernel.
+constexpr int64_t kEnoughBlocks = kCountersInSet, kShortestLoop = 2;
+// A reduction loop of up to this many iterations costs less than a second stage.
 constexpr int64_t kLongestUnparted = 8;
 
 /// `view` with only the axes that `target` reduces, or if not `reduced`, with only the others.
@@ -25,7 +25,7 @@ View some_axes(View view, const View& target, bool reduced) {
 
 View Split::kept_of(const View& target) { return some_axes(target, target, false); }
 
-Split::Split(const View& target, int64_t widest, bool may_part)
+Split::Split(const View& target, int64_t widest)
     : kept(some_axes(dense_view(DType::Int64, target.shape), target, false)),
       reduced(some_axes(dense_view(DType::Int64, target.shape), target, true)),
       reduces_innermost(reduced.size() > 1 && reduced.strides.back() == 1) {
@@ -37,14 +37,14 @@ Split::Split(const View& target, int64_t widest, bool may_part)
     trips = reduced.size() / width / grid.threads_x;
   } else {
     const int64_t items = kept.size() / width;
-    const int64_t least_along = !may_part ? 4 : width == 1 ? 32 : 8;
+    const int64_t least_along = width == 1 ? 32 : 8;
     const int64_t down = threads_for(ceil_div(reduced.size(), kShortestLoop),
                                      kBlockThreads / threads_for(items, least_along));
     const int64_t along = threads_for(items, kBlockThreads / down);
     grid = {ceil_div(items, along), 1, along, down};
     trips = reduced.size() / down;
   }
-  if (may_part && trips > kLongestUnparted)
+  if (trips > kLongestUnparted)
     grid.blocks_y =
         std::clamp<int64_t>(trips / kShortestLoop, 1, ceil_div(kEnoughBlocks, grid.blocks_x));
 }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "core/platform/process.hpp"
 #include "core/text.hpp"
 #include "tasks/task.hpp"
 #include "train/defaults/batch_size.hpp"
@@ -68,7 +69,7 @@ void follow_task(State& state, const data::Loader& loader) {
 }  // namespace
 
 void tell(const State& state, const std::string& line) {
-  if (state.strategy->is_leader()) std::fputs((printable(line) + "\n").c_str(), stderr);
+  if (state.strategy->is_leader()) print_to_stderr((printable(line) + "\n"));
 }
 
 UsingLabels::UsingLabels(State& state, const data::Loader& loader) : state_(state) {

@@ -55,8 +55,7 @@ void Progress::print(const std::string& text, bool lasting) {
   std::string line = title_ + "  " + text;
   // A line that wraps could not be drawn over.
   if (line_open_) line.resize(std::min(line.size(), terminal_columns() - 1));
-  std::fprintf(stderr, "%s%s%s", on_terminal_ ? "\r\x1b[K" : "", line.c_str(),
-               line_open_ ? "" : "\n");
+  print_to_stderr((on_terminal_ ? "\r\x1b[K" : "") + line + (line_open_ ? "" : "\n"));
 }
 
 void Progress::update(int64_t done, int64_t samples, const Metrics& metrics) {
