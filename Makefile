@@ -98,8 +98,8 @@ wheel: .venv/wheel.done
 	scripts/build-libraries linux
 	rm -rf build/wheel/raw
 	CMAKE_ARGS="$(call PORTABLE,linux) -DONNXGRAD_LICENSES=$(CURDIR)/build/libraries/linux/share/licenses" \
-		$(BIN)/pip --python $(PYTHON) wheel --quiet --no-deps -C build-dir=build/wheel/cmake --wheel-dir build/wheel/raw .
-	PATH="$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/raw/*.whl
+		$(BIN)/pip --python $$(command -v $(PYTHON)) wheel --quiet --no-deps -C build-dir=build/wheel/cmake --wheel-dir build/wheel/raw .
+	PATH="$(BIN):$$PATH" auditwheel repair --exclude libonnxgrad_engine.so --wheel-dir dist build/wheel/raw/*.whl
 
 dotnet: linux windows $(DOTNET)/dotnet
 	$(DOTNET)/dotnet pack dotnet --disable-build-servers --artifacts-path build/dotnet --output dist

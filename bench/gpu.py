@@ -2,8 +2,9 @@
 
     python gpu.py DIR onnxgrad|pytorch|export [NAME...]
 
-Our times are kept in DIR, and PyTorch's are given over them. Each workload has a process of its own, so
-one that fails does not end the others. Both sides read a batch that is on the GPU, and neither uses TF32.
+Our times are kept in DIR, and PyTorch's are given over them. Each workload has a process of its
+own, so one that fails does not end the others. Both sides read a batch that is on the GPU, and
+neither uses TF32.
 """
 
 import subprocess

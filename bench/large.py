@@ -2,8 +2,8 @@
 
     python large.py DIR [llama|full|narrow|bound|shards|network...]
 
-DIR has the exported workloads, and keeps the other models. The first two parts need 10 GB of disk, and
-the last the right to make network namespaces. The `onnxgrad` command must be on the PATH.
+DIR has the exported workloads, and keeps the other models. The first two parts need 10 GB of disk,
+and the last the right to make network namespaces. The `onnxgrad` command must be on the PATH.
 """
 
 import filecmp
@@ -138,8 +138,10 @@ def compare_shards(folder: Path) -> None:
 
 def compare_links(folder: Path) -> None:
     def step_ms(launcher: str, name: str, mode: str) -> float:
-        command = [*launcher.split(), sys.executable, HERE / "replica_step.py", folder, name, mode]
-        return float(json.loads(output_of(*command).splitlines()[-1])["step_ms"])
+        said = output_of(
+            *launcher.split(), sys.executable, HERE / "replica_step.py", folder, name, mode
+        )
+        return float(json.loads(said.splitlines()[-1])["step_ms"])
 
     rates = ["1gbit", "10gbit"]
     print_head("two machines of one core", "step alone, ms", *(f"at {rate}" for rate in rates))

@@ -48,9 +48,10 @@ def imports(header: str, notice: str) -> str:
     for base, star, name, listed in declared:
         each = [] if listed == "void" else " ".join(listed.split()).split(", ")
         arguments = ", ".join(parameter(declaration, name) for declaration in each)
+        result = "nint" if star else NUMBERS[base]
         text += (
             '    [LibraryImport("onnxgrad", StringMarshallingCustomType = typeof(Utf8))]\n'
-            f"    internal static partial {'nint' if star else NUMBERS[base]} {name}({arguments});\n"
+            f"    internal static partial {result} {name}({arguments});\n"
         )
     text += "}\n"
     for name in re.findall(r"void onnxgrad_(?!error)(\w+)_release", header):

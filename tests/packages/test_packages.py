@@ -100,4 +100,4 @@ def test_the_shared_wheel_in_a_debian_that_has_only_python(shell):
     Path("wheels/check.sh").write_text(inside)
     hooks = "--customize-hook='copy-in wheels /' "
     hooks += """--customize-hook='chroot "$1" sh -e wheels/check.sh'"""
-    shell(f"mmdebstrap --variant=essential --include=python3 {hooks} bookworm /dev/null {mirrors}")
+    shell(f"mmdebstrap --variant=apt --include=python3 {hooks} bookworm /dev/null {mirrors}")

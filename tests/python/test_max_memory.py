@@ -83,6 +83,12 @@ def test_the_least_bound_that_is_named_holds_and_changes_no_bit(flags):
     assert_same_files(("free.onnx", "bound.onnx"))
 
 
+def test_the_least_bound_holds_for_an_optimizer_that_keeps_nothing():
+    run = f"{TRAIN} --optimizer sgd -o tuned.onnx --max-memory"
+    least = least_in(measured(f"{run} 20MiB", 1)[0])
+    assert measured(f"{run} {least}MiB")[1] <= least
+
+
 def test_recomputing_comes_first_and_the_advice_for_a_batch_holds():
     saved(fresh_mlp(*[64] * 25, 5), "deep.onnx")
     np.savez("many.npz", x=normal(32768, 64), labels=np.arange(32768) % 5)
@@ -115,7 +121,7 @@ def test_narrow_state_takes_under_seven_bytes_a_weight_beside_the_program_itself
 
 def test_four_sharded_replicas_hold_a_part_each():
     # Each replica also holds about 50 MiB that is not the model's.
-    saved(fresh_mlp(*[WIDTH] * 37, 5), "deep.onnx")
+    saved(fresh_mlp(*[WIDTH] * 45, 5), "deep.onnx")
     train = f"{TRAIN} --lr 1e-5".replace("model.", "deep.")
     run = f"{train} --shard-weights --keep-best --checkpoint"
     _, alone = measured(f"{train} -o alone.onnx")
@@ -147,7 +153,7 @@ def test_a_model_that_is_read_on_demand():
 
     lazy = og.load("own.onnx", max_memory=1)
     os.truncate("own.onnx", 100)
-    with pytest.raises(og.Error, match="own.onnx: the file was changed while it was in use"):
+    with pytest.raises(og.Error, match=r"own.onnx: the file was changed while it was in use"):
         lazy.parameters["w5"]
 
 

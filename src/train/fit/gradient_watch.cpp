@@ -37,11 +37,15 @@ GradientWatch::GradientWatch(Trainer::State& state)
       first_nonfinite_(state.nonfinite.total()),
       nonfinite_(state.nonfinite.total()) {}
 
-void GradientWatch::before_step(const Tensors& batch) {
+void GradientWatch::before_step(const Tensors& batch) try {
   if (has_seen_gradient_ || state_shows_gradients_) return;
   const std::vector<Tensor> results = std::exchange(state_.run(Purpose::Gradients, batch, {}), {});
   has_seen_gradient_ =
       std::any_of(results.begin() + result::kFirstGradient, results.end(), has_nonzero);
+} catch (const OverBound&) {
+  // The step itself never holds all gradients at once, so it may still fit.
+  if (state_.strategy->size() > 1) throw;
+  has_seen_gradient_ = true;
 }
 
 void GradientWatch::look_at_state() {
