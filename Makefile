@@ -15,7 +15,7 @@ CXX_FILES = $(shell find include src plugins c cli python tests examples -name '
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer windows linux wheel dotnet test-windows bench-windows test-dotnet test-packages test-arm test-pytorch test-text test-keras test-stand-in stand-in-kernels stand-in-python kit gpu gpu-kernels gpu-python build-gpu test-gpu bench-gpu bench generated lint format configure clean
+.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer windows linux wheel dotnet test-windows bench-windows test-dotnet test-packages test-arm test-pytorch test-text test-keras test-stand-in stand-in-kernels stand-in-python stand-in-operators kit gpu gpu-kernels gpu-python build-gpu test-gpu bench-gpu bench generated lint format configure clean
 
 build: configure
 	cmake --build --preset release
@@ -48,7 +48,7 @@ test: build
 	$(PYTEST) tests/python
 
 sanitize: build-debug
-	ctest --preset debug -j $(JOBS)
+	TEST_SEEDS=40 ctest --preset debug -j $(JOBS)
 	PATH="$(CURDIR)/build/debug:$$PATH" $(PYTEST) $(addprefix tests/python/test_,cli.py arrays.py images.py tables.py columns.py masks.py boxes.py predict.py report.py)
 
 sanitize-threads: configure
@@ -151,8 +151,9 @@ stand-in-%: export TEST_DEVICE := cuda
 stand-in-kernels:
 	onnxgrad_tests $(GPU_TESTS)
 stand-in-python:
-	$(PYTEST) tests/gpu tests/python/test_loss_scaling.py::test_what_is_tracked \
-		tests/python/test_backend.py tests/python/test_operators.py --deselect tests/python/test_backend.py::test_gradient
+	$(PYTEST) tests/gpu tests/python/test_loss_scaling.py::test_what_is_tracked
+stand-in-operators: build
+	$(PYTEST) tests/python/test_backend.py tests/python/test_operators.py --deselect tests/python/test_backend.py::test_gradient
 
 # The targets for a GPU install nothing. They use $(PYTHON)'s packages, and what `make kit` has left in .kit.
 kit:
