@@ -29,6 +29,10 @@ function(onnxgrad_configure target)
   # Only an explicit MulAdd may fuse, so that results do not depend on the compiler's choices.
   target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno
                                            $<$<BOOL:${ONNXGRAD_WERROR}>:-Werror>)
+  # From version 13 on, GCC takes any reference that a call with a temporary argument returns for a dangling one.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>)
+  endif()
   # Each folder is compiled as one unit, which reads its headers once. So the private names of a
   # folder's files must differ.
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

@@ -23,6 +23,8 @@ onnxruntime.set_default_logger_severity(4)
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 if DEVICE != "cpu":
     og.load = partial(og.load, device=DEVICE)
+# A GPU's arena leaves freed memory alone for a while, so that kernels can run at once.
+ARENA_SLACK = 0 if DEVICE == "cpu" else 17 << 20
 ROOT = Path(__file__).parents[2]
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --timeout 300"
 

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from support import (
+    ARENA_SLACK,
     assert_close,
     assert_same_state,
     behind_if,
@@ -279,7 +280,7 @@ def test_quantized_weights_are_widened_only_one_at_a_time(bits, two_threads):
         og.load(model(nodes, weights, outputs={"h12": None})), loss="mse", lora=og.LoRA()
     )
     trainer.step({"x": normal(2, size), "labels": normal(2, size)})
-    assert trainer.arena_bytes < 4 * 4 * size**2
+    assert trainer.arena_bytes < 4 * 4 * size**2 + ARENA_SLACK
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])

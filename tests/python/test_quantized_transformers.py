@@ -5,7 +5,17 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime.quantization import quantize_dynamic
-from support import assert_close, declare, gradients_of_sum, ints, model, node, normal, reference
+from support import (
+    ARENA_SLACK,
+    assert_close,
+    declare,
+    gradients_of_sum,
+    ints,
+    model,
+    node,
+    normal,
+    reference,
+)
 from test_operators import MASK, bytes_of, check, single
 
 import onnxgrad as og
@@ -62,7 +72,7 @@ def test_only_the_gathered_rows_are_unpacked(rows, dtype, two_threads):
     source.graph.initializer.append(onnx.numpy_helper.from_array(normal(64, 2), "w"))
     trainer = og.Trainer(og.load(source), loss="mse")
     trainer.step({"x": indices, "labels": normal(5, 2)})
-    assert trainer.arena_bytes < rows * 32
+    assert trainer.arena_bytes < rows * 32 + ARENA_SLACK
 
 
 @pytest.mark.parametrize("kind", [0, 1])
@@ -89,7 +99,7 @@ def test_bitsandbytes_weights_are_widened_one_at_a_time(two_threads):
     loaded = og.load(model(nodes, stored, outputs={"h12": None}))
     trainer = og.Trainer(loaded, loss="mse", lora=og.LoRA())
     trainer.step({"x": normal(2, size), "labels": normal(2, size)})
-    assert trainer.arena_bytes < 4 * 4 * size**2
+    assert trainer.arena_bytes < 4 * 4 * size**2 + ARENA_SLACK
 
 
 @pytest.mark.parametrize("has_segments", [False, True])

@@ -31,7 +31,7 @@ constexpr std::string_view kH100 = R"(
   "smClockRateKHz":1980000, "l2CacheSize":52428800, "maxGridSize":[2147483647, 65535, 65535],
   "memClockRateKHz":2619000, "supportCoopLaunch":1, "pciDeviceId":0, "isTccDriver":0,
   "cudaDeviceId":0, "driverVer":13000, "deviceName":"NVIDIA H100 80GB HBM3", "maxClusterSize":8,
-  "oversizedSharedMemoryPerBlock":0})";
+  "oversizedSharedMemoryPerBlock":0, "smCountOrigin":0, "memoryBusWidth":5120})";
 
 struct Described {
   cudnnBackendDescriptorType_t type;

@@ -101,7 +101,7 @@ void draw(uint64_t key, int64_t first, const Block& block, float* uniform) {
     return hn::Set(kWords, static_cast<uint32_t>(bits[0] >> 32));
 #else
     hn::Vec<decltype(kWords)> words;
-    std::memcpy(&words, &bits, sizeof bits);
+    std::memcpy(static_cast<void*>(&words), &bits, sizeof bits);
     return words;
 #endif
   };
