@@ -5,7 +5,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, call, images, model, node, normal, small_cnn
+from support import DEVICE, assert_close, call, images, model, node, normal, small_cnn
 
 import onnxgrad as og
 
@@ -40,9 +40,8 @@ def test_each_pass_leaves_a_file_and_no_bit_changes(monkeypatch, tmp_path):
     assert "ConvWeightGrad" not in dumps["lower"]
     assert "ConvWeightGrad" in dumps["autodiff"]
     assert dumps["merge"].count("Elementwise") < dumps["layout"].count("Elementwise") / 2
-    assert re.search(
-        r"\(Conv\)\n\d+: Conv .*?kernel im2col\n  # not depthwise: ", dumps["kernels"], re.S
-    )
+    reasons = "  # not depthwise: " if DEVICE == "cpu" else ""  # Only the CPU gives them.
+    assert re.search(rf"\(Conv\)\n\d+: Conv .*?kernel im2col\n{reasons}", dumps["kernels"], re.S)
     assert dumps_of(gradients, monkeypatch, tmp_path / "again") == dumps
 
 
