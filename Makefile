@@ -160,14 +160,13 @@ kit:
 	scripts/make-kit
 KIT := $(CURDIR)/.kit/usr
 ON_GPU := build-gpu test-gpu gpu-kernels gpu-python bench-gpu
-GPU_BUILD ?= build/gpu
-$(ON_GPU): export PATH := $(CURDIR)/$(GPU_BUILD):$(PATH)
-$(ON_GPU): export PYTHONPATH := $(CURDIR)/$(GPU_BUILD)/python
+$(ON_GPU): export PATH := $(CURDIR)/build/gpu:$(PATH)
+$(ON_GPU): export PYTHONPATH := $(CURDIR)/build/gpu/python
 $(ON_GPU): export CPATH := $(KIT)/include/$(shell uname -m)-linux-gnu
 $(ON_GPU): export LD_LIBRARY_PATH := $(KIT)/lib/$(shell uname -m)-linux-gnu$(LD_LIBRARY_PATH:%=:%)
 build-gpu:
-	cmake --preset release -B $(GPU_BUILD) --log-level=WARNING -DCMAKE_PREFIX_PATH=$(KIT) -DONNXGRAD_PYTHON=ON -DPython_EXECUTABLE=$$(command -v $(PYTHON)) -DONNXGRAD_NVIDIA_PYTHON=$(PYTHON)
-	cmake --build $(GPU_BUILD) --target onnxgrad_cuda all
+	cmake --preset release -B build/gpu --log-level=WARNING -DCMAKE_PREFIX_PATH=$(KIT) -DONNXGRAD_PYTHON=ON -DPython_EXECUTABLE=$$(command -v $(PYTHON)) -DONNXGRAD_NVIDIA_PYTHON=$(PYTHON)
+	cmake --build build/gpu --target onnxgrad_cuda all
 
 # Each test has TEST_TIMEOUT seconds, and a process of its own or one that is replaced if it dies.
 TEST_TIMEOUT ?= 100

@@ -98,9 +98,10 @@ std::string_view add_conv(Plan& plan, const ir::Launch& launch) {
   }
   if (try_as_matmul(plan, launch, arithmetic.operands)) return "im2col";
   if (try_winograd(plan, launch)) return "winograd";
-  // cuDNN's results have the type of its operands. So a large one is rounded to 16 bits once, as
-  // under PyTorch's autocast, but for a forward pass that needs more than float16's range.
-  constexpr int64_t kFewestRounded = 1 << 22;  // In multiplications.
+  // cuDNN seldom has an engine for float32 from 16-bit operands. So a large convolution takes a
+  // 16-bit result, as under PyTorch's autocast. A float16 forward pass does not, as it may overflow
+  // before its epilogue. Small ones stay exact, through the float32 copies below.
+  constexpr int64_t kFewestRounded = 1 << 22;  // The multiplications that count as large.
   const View& weight = launch.op == ir::Op::ConvWeightGrad ? launch.product : launch.inputs[1];
   const View& output = launch.op == ir::Op::Conv
                            ? launch.product

@@ -17,8 +17,8 @@ struct Loading {
   std::map<std::filesystem::path, std::weak_ptr<const MappedFile>> external_files{};
   std::set<std::string> locations{};  // Of those files, as the model names them.
   Copies copies{};
-  size_t unreleased =
-      0;  // The bytes of `file` that were parsed since its pages were last released.
+  /// The bytes of `file` that were parsed since its pages were last released.
+  size_t unreleased = 0;
 };
 
 /// The elements may be filled in only when `loading.copies.finish()` is called.
