@@ -183,7 +183,7 @@ gpu-python:
 
 SIDES ?= onnxgrad pytorch
 bench-gpu: build-gpu
-	for side in $(SIDES); do $(PYTHON) bench/gpu.py $(EXPORTS) $$side $(WORKLOADS); done
+	status=0; for side in $(SIDES); do $(PYTHON) bench/gpu.py $(EXPORTS) $$side $(WORKLOADS) || status=1; done; exit $$status
 
 gpu:
 	PYTHON=$(PYTHON) scripts/try-gpu

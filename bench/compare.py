@@ -82,14 +82,18 @@ def print_row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
+def print_head(*titles: str) -> None:
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
 def compare_all(folder: Path, names: list[str]) -> list[float]:
     print(f"PyTorch's figures are for its modes {' / '.join(MODES)}. Ratios are its over ours.\n")
-    print_row(
+    print_head(
         "workload", "step, ms", "PyTorch", "JAX", "x default", "x best",
         "first step, s", "PyTorch", "peak, MiB", "PyTorch", "x default",
         "GFLOP/s of peak", "peak GB/s",
     )  # fmt: skip
-    print_row(*["---"] * 13)
     ratios = []
     for name in names:
         export(folder, name)
@@ -122,8 +126,7 @@ def compare_all(folder: Path, names: list[str]) -> list[float]:
 
 def compare_times(folder: Path, names: list[str], precision: str, title: str) -> list[float]:
     print()
-    print_row(title, "step, ms", "PyTorch", "x best")
-    print_row(*["---"] * 4)
+    print_head(title, "step, ms", "PyTorch", "x best")
     ratios = []
     for name in names:
         ours, peers = in_turns(folder, name, precision)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from compare import HERE, NAMES, export, print_row
+from compare import HERE, NAMES, export, print_head
 
 SWITCHES = ["lanes", "join", "split-k"]
 HEADS = {
@@ -27,9 +27,7 @@ def main(folder: Path, side: str, names: list[str]) -> bool:
         list(pool.map(partial(export, folder), names))
     if side == "export":
         return True
-    print_row(side, *HEADS[side])
-    print_row(*["---"] * 5)
-    sys.stdout.flush()
+    print_head(side, *HEADS[side])
     command = [sys.executable, str(HERE / "gpu_steps.py"), str(folder), side]
     failed = [name for name in names if subprocess.run([*command, name]).returncode != 0]
     print(f"These failed: {', '.join(failed)}" if failed else "")

@@ -103,7 +103,6 @@ def main(folder: Path, side: str, name: str) -> None:
         print_row(
             f"{name}, {precision}, {factor} x the batch", *(f"{each:.3g}" for each in figures)
         )
-        sys.stdout.flush()
 
 
 if __name__ == "__main__":

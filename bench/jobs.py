@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import onnxruntime_genai as genai
-from compare import HERE, NAMES, output_of, print_row
+from compare import HERE, NAMES, output_of, print_head, print_row
 from huggingface_hub import snapshot_download
 from jobs_peer import DECODER, MAX_LENGTH
 
@@ -99,8 +99,9 @@ def compare_training(folder: Path, rounds: int) -> None:
         partial(on_chats, decoder(folder, "int4")),
         partial(peer_epoch, "chat", folder / "chats.jsonl"),
     )
-    print_row("one epoch", "command, s", "PyTorch's loop", "ratio", "peak, MiB", "PyTorch", "ratio")
-    print_row(*["---"] * 7)
+    print_head(
+        "one epoch", "command, s", "PyTorch's loop", "ratio", "peak, MiB", "PyTorch", "ratio"
+    )
     for name, ours, peer in [
         ("MiniLM classifier", classifier, classifier_peer),
         ("SmolLM2 with LoRA", floats, chat_peer),
@@ -118,8 +119,7 @@ def compare_epochs(folder: Path, rounds: int) -> None:
     run = partial(train, folder, folder / "resnet18.onnx", "images.npz")
     flags = "--trainable fc.* --batch-size 32 --epochs"
     one, twenty = in_turns(rounds, partial(run, f"{flags} 1"), partial(run, f"{flags} 20"))
-    print_row("frozen ResNet-18", "one epoch, s", "twenty", "ratio")
-    print_row(*["---"] * 4)
+    print_head("frozen ResNet-18", "one epoch, s", "twenty", "ratio")
     print_row("512 images", f"{one[0]:.2f}", f"{twenty[0]:.2f}", f"{twenty[0] / one[0]:.2f}")
 
 
@@ -134,8 +134,7 @@ def genai_reply(model: genai.Model, ids: list[int]) -> None:
 
 
 def compare_generation(folder: Path, rounds: int) -> None:
-    print_row(f"generate {REPLY_TOKENS} tokens", "s", "onnxruntime-genai", "ratio")
-    print_row(*["---"] * 4)
+    print_head(f"generate {REPLY_TOKENS} tokens", "s", "onnxruntime-genai", "ratio")
     for precision in "fp32", "int4":
         path = decoder(folder, precision)
         model = og.load(path)
@@ -158,8 +157,7 @@ def usual_seconds(work: Callable[[], object]) -> tuple[float]:
 
 
 def compare_inference(folder: Path, rounds: int) -> None:
-    print_row("batch 1", "ms", "ONNX Runtime", "ratio")
-    print_row(*["---"] * 4)
+    print_head("batch 1", "ms", "ONNX Runtime", "ratio")
     options, ratios = onnxruntime.SessionOptions(), []
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
     options.log_severity_level = 3

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import llama
 import numpy as np
-from compare import HERE, output_of, print_row
+from compare import HERE, output_of, print_head, print_row
 from jobs import decoder, write_texts
 
 import onnxgrad as og
@@ -59,11 +59,6 @@ def random_tokens(folder: Path, texts: int, length: int) -> Path:
 def weights_in(model: Path) -> int:
     trainer = og.Trainer(og.load(model))
     return sum(trainer.model.parameters[name].size for name in trainer.trainable)
-
-
-def print_head(*titles: str) -> None:
-    print_row(*titles)
-    print_row(*["---"] * len(titles))
 
 
 def tune_llama(folder: Path) -> None:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from compare import export, measure, print_row
+from compare import export, measure, print_head, print_row
 from onnx import parser
 from scaling import ratio
 
@@ -51,8 +51,7 @@ def attention(length: int) -> None:
 
 def main(folder: Path) -> None:
     print()
-    print_row("workload", "activations, MiB", "arena", "under the limit", "step time")
-    print_row(*["---"] * 5)
+    print_head("workload", "activations, MiB", "arena", "under the limit", "step time")
     limit(folder, "bert", 1 / 3)
     limit(folder, "resnet18", 2 / 3)
     export(folder, "gpt")
@@ -65,16 +64,14 @@ def main(folder: Path) -> None:
         "--json",
     )
     print()
-    print_row("gpt", "peak, MiB", "step, ms")
-    print_row(*["---"] * 3)
+    print_head("gpt", "peak, MiB", "step, ms")
     for title, figures in {
         "all weights": measure(*command),
         "LoRA": measure(*command, "--lora"),
     }.items():
         print_row(title, f"{figures.peak_mib:.0f}", f"{figures.step_ms:.0f}")
     print()
-    print_row("attention's length", "arena, MiB")
-    print_row(*["---"] * 2)
+    print_head("attention's length", "arena, MiB")
     for length in (256, 512, 1024, 2048):
         attention(length)
 

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from compare import NAMES, print_row
+from compare import NAMES, print_head, print_row
 
 import onnxgrad as og
 
@@ -60,14 +60,13 @@ def compare(folder: Path, name: str) -> None:
 
 def main(folder: Path, names: list[str]) -> None:
     print("\nRatios are for bf16 / fp16 / fp8, over fp32.\n")
-    print_row(
+    print_head(
         "workload",
         "fp32 activations, MiB",
         "activations",
         "step time",
         "automatic over fixed scale",
     )
-    print_row(*["---"] * 5)
     for name in names:
         compare(folder, name)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx.parser
-from compare import print_row
+from compare import print_head, print_row
 from PIL import Image
 from scaling import ratio, seconds_of
 
@@ -64,8 +64,7 @@ def loader_share(source: Path, folder: Path) -> None:
     alone = statistics.median(
         seconds_of(lambda: sum(1 for _ in model.read(varied, batch_size=16))) for _ in range(3)
     )
-    print_row("resnet18", "an epoch's extra time over decoded arrays", "decoding alone")
-    print_row(*["---"] * 3)
+    print_head("resnet18", "an epoch's extra time over decoded arrays", "decoding alone")
     print_row("share", f"{1 - 1 / slower:.1%}", f"{alone / seconds_of(lambda: train(varied)):.1%}")
 
 
@@ -75,8 +74,7 @@ def main(models: Path, folder: Path) -> None:
         loader_share(models / "resnet18.onnx", folder)
     onnx.save(onnx.parser.parse_model(SMALL), folder / "small.onnx")
     print()
-    print_row("data", "samples", "10 x the data: time")
-    print_row(*["---"] * 3)
+    print_head("data", "samples", "10 x the data: time")
     kinds: list[tuple[str, int, Callable[[Path, int], None]]] = [
         ("plain.npz", 60000, write_rows),
         ("compressed.npz", 60000, write_rows),

@@ -10,7 +10,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from compare import HERE, export, output_of, print_row
+from compare import HERE, export, output_of, print_head, print_row
 
 import onnxgrad as og
 
@@ -42,9 +42,8 @@ def measure(folder: Path, name: str) -> None:
 
 if __name__ == "__main__":
     print()
-    print_row(
+    print_head(
         "gradients", "processes", "step, ms", "throughput of each", "optimizer, MiB", "peak, MiB"
     )
-    print_row(*["---"] * 6)
     for workload in "resnet18", "bert":
         measure(Path(sys.argv[1]), workload)

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from compare import NAMES, print_row
+from compare import NAMES, print_head, print_row
 
 import onnxgrad as og
 
@@ -146,7 +146,7 @@ def measure(folder: Path, name: str) -> float:
 
 def main(folder: Path, names: list[str]) -> None:
     print()
-    print_row(
+    print_head(
         "workload",
         "inference, x ONNX Runtime",
         "two threads, x one",
@@ -155,7 +155,6 @@ def main(folder: Path, names: list[str]) -> None:
         "10 x batch: time",
         "activations",
     )
-    print_row(*["---"] * 7)
     mean = statistics.geometric_mean([measure(folder, name) for name in names])
     print_row("geometric mean", f"{mean:.2f}", *[""] * 5)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from compare import print_row
+from compare import print_head, print_row
 from pytorch_peer import tune_process
 from scaling import ratio
 from torch import nn
@@ -73,8 +73,7 @@ def main(folder: Path) -> None:
         return f"{ratio(step, lambda: trainer.step(batch)):.2f}"
 
     print()
-    print_row("", "x PyTorch", "x PyTorch, channels-last")
-    print_row(*["---"] * 3)
+    print_head("", "x PyTorch", "x PyTorch, channels-last")
     print_row("U-Net step", against(torch.contiguous_format), against(torch.channels_last))
 
 

@@ -11,7 +11,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from compare import HERE, NAMES, output_of, print_row
+from compare import HERE, NAMES, output_of, print_head, print_row
 
 BUILD = HERE.parent / "build"
 COMMANDS = [["onnxgrad"], ["wine", str(BUILD / "windows/onnxgrad.exe")]]
@@ -24,8 +24,7 @@ def step_ms(command: list[str], stem: Path) -> float:
 
 def main(folder: Path, names: list[str]) -> None:
     os.environ.update(WINEPREFIX=str(BUILD / "wine"), WINEDEBUG="-all")
-    print_row("workload", "Linux, ms", "under Wine", "ratio")
-    print_row(*["---"] * 4)
+    print_head("workload", "Linux, ms", "under Wine", "ratio")
     for name in names:
         rounds = [[step_ms(command, folder / name) for command in COMMANDS] for _ in range(5)]
         linux, wine = map(statistics.median, zip(*rounds, strict=True))

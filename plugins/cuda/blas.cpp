@@ -27,7 +27,10 @@ cudaDataType blas_type(DType dtype) {
 class Matmul : public Routine {
  public:
   Matmul(const MatmulSpec& spec, Stream stream, std::shared_ptr<void> handle)
-      : stream_(stream), handle_(std::move(handle)) {
+      : stream_(stream),
+        handle_(std::move(handle)),
+        has_bias_(spec.has_bias),
+        has_residual_(spec.has_residual) {
     const cublasComputeType_t compute =
         spec.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     check_blas(cublasLtMatmulDescInit(&operation_, compute, CUDA_R_32F), "cublasLtMatmulDescInit");
@@ -35,7 +38,11 @@ class Matmul : public Routine {
                                          {CUBLASLT_MATMUL_DESC_TRANSB, spec.a.by_rows}}) {
       set_option(which, int32_t{by_rows ? CUBLAS_OP_N : CUBLAS_OP_T});
     }
-    if (spec.has_bias) set_option(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    if (has_bias_) {
+      set_option(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+      // The heuristic takes the bias's alignment from this pointer, which it never follows.
+      set_option(CUBLASLT_MATMUL_DESC_BIAS_POINTER, uintptr_t{kDeviceAlignment});
+    }
     describe(a_, spec.a, spec.batches, spec.rows, spec.depth);
     describe(b_, spec.b, spec.batches, spec.depth, spec.columns);
     describe(c_, spec.c, spec.batches, spec.rows, spec.columns);
@@ -68,10 +75,11 @@ class Matmul : public Routine {
 
   void run(std::span<void* const> operands, void* workspace) override {
     const Current current(stream_.context);
-    const float one = 1, zero = 0;
-    if (operands.size() > 3) set_option(CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands[3]);
-    check_blas(cublasLtMatmul(handle(), &operation_, &one, operands[1], &b_, operands[0], &a_,
-                              &zero, operands[2], &c_, operands[2], &c_, &chosen_.algo, workspace,
+    const float alpha = 1, beta = has_residual_ ? 1 : 0;
+    const void* added = has_residual_ ? operands.back() : operands[2];
+    if (has_bias_) set_option(CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands[3]);
+    check_blas(cublasLtMatmul(handle(), &operation_, &alpha, operands[1], &b_, operands[0], &a_,
+                              &beta, added, &c_, operands[2], &c_, &chosen_.algo, workspace,
                               workspace_bytes, stream_.handle),
                "cublasLtMatmul");
   }
@@ -101,6 +109,7 @@ class Matmul : public Routine {
 
   Stream stream_;
   std::shared_ptr<void> handle_;
+  bool has_bias_, has_residual_;
   cublasLtMatmulDescOpaque_t operation_{};
   cublasLtMatrixLayoutOpaque_t a_{}, b_{}, c_{};
   cublasLtMatmulHeuristicResult_t chosen_{};

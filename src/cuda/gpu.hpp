@@ -25,8 +25,9 @@ struct MatmulSpec {
   Matrix a, b, c;
   int64_t batches, rows, columns, depth;
   bool tf32;
-  /// A fourth operand, of `c`'s type and aligned to kDeviceAlignment, is added to each row.
-  bool has_bias = false;
+  /// The operands after C are added to it. A bias is a row of C's type, and a residual a matrix
+  /// with C's type and layout, which may be C itself. Both are aligned to kDeviceAlignment.
+  bool has_bias = false, has_residual = false;
   auto operator<=>(const MatmulSpec&) const = default;
 };
 

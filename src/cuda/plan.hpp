@@ -104,7 +104,8 @@ View add_gemm(Plan& plan, const View& a, const View& b, const View& preferred);
 /// The same, but C always ends up in `target`, which must have memory.
 void add_gemm_into(Plan& plan, const View& a, const View& b, const View& target);
 
-/// A MatMul with its expression, which is cuBLASLt's own epilogue if it only adds a bias.
+/// A MatMul with its expression, which is cuBLASLt's own epilogue if it only adds a bias or a
+/// residual.
 void add_matmul(Plan& plan, const ir::Launch& launch);
 /// Returns the name of the algorithm that it has chosen.
 std::string_view add_conv(Plan& plan, const ir::Launch& launch);

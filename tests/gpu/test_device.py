@@ -193,6 +193,33 @@ def test_what_can_be_switched_off(skipped, monkeypatch):
         }[skipped]
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.02)])
+@pytest.mark.parametrize(
+    ("first", "second", "joined"),
+    [("bias", "h", 1), ("h", "bias", 1), ("h", "h", 0), ("bias", "bias", 0), ("column", "h", 0)],
+)
+def test_a_product_adds_its_bias_and_residual_itself(first, second, joined, precision, tolerance):
+    nodes = [node("MatMul", "x,u", "h"), node("MatMul", "h,v", "p"), node("Add", f"p,{first}", "q")]
+    nodes += [node("Add", f"{second},q", "r"), node("MatMul", "r,w")]
+    weights = {name: normal(8, 8, seed=i) / 3 for i, name in enumerate("uvw")}
+    source = model(nodes, weights | {"bias": normal(8), "column": normal(8, 1)})
+    batch = {"x": normal(8, 8, seed=4), "labels": normal(8, 8, seed=5)}
+    cpu, gpu = (
+        trainer_on(name, source, loss="mse", precision=precision) for name in ("cpu", "cuda")
+    )
+    found = gpu.gradients(batch)
+    for name, expected in cpu.gradients(batch).items():
+        assert_close(found[name], expected, tolerance)
+    if IS_STAND_IN:
+        assert counted(lambda: gpu.evaluate(batch), "biases", "residuals") == [joined] * 2
+
+
+def test_more_products_in_a_batch_than_a_grid_has_layers():
+    source = model([node("MatMul", "x,z")], inputs={"x": None, "z": None})
+    inputs = {"x": normal(70000, 8, 16), "z": normal(70000, 16, 8)}
+    assert_close(og.load(source, device="cuda").run(inputs)["y"], inputs["x"] @ inputs["z"])
+
+
 def test_narrow_state_rounds_as_on_the_cpu():
     options = {
         "weights": "bf16",

@@ -62,7 +62,10 @@ def shell(line):
 
 
 def call(line, status=0):
-    done = subprocess.run(["onnxgrad", *line.split()], capture_output=True, text=True)
+    words = line.split()
+    if DEVICE != "cpu" and words[1:] and words[0] != "inspect" and "--device" not in words:
+        words.insert(1, f"--device={DEVICE}")
+    done = subprocess.run(["onnxgrad", *words], capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     assert "Sanitizer" not in done.stderr
     assert "runtime error" not in done.stderr

@@ -133,6 +133,9 @@ def test_models_and_data_that_do_not_fit():
         ("lm --loss cross_entropy --shift 1", "needs no shift"),
     ]:
         assert cause in call(f"train {line} --data {write_rows(CHATS)} -o out", 1).stderr
+    refusal = call(f"train lm --data {write_rows(CHATS)} --memory-limit 1 -o out", 1).stderr
+    assert "memory_limit is too low" in refusal
+    assert "labels" not in refusal
     labelled = write_rows([{"text": "ab", "label": 1}])
     assert "--task language-model" in call(f"eval lm --data {labelled}", 1).stderr
     call(f"eval lm --data {labelled} --task language-model")

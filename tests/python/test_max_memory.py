@@ -87,6 +87,9 @@ def test_the_least_bound_holds_for_an_optimizer_that_keeps_nothing():
     run = f"{TRAIN} --optimizer sgd -o tuned.onnx --max-memory"
     least = least_in(measured(f"{run} 20MiB", 1)[0])
     assert measured(f"{run} {least}MiB")[1] <= least
+    np.savez("zeros.npz", x=np.zeros((24, WIDTH), np.float32), labels=np.arange(24) % 5)
+    stuck = f"{run} {least}MiB --trainable w*".replace("train.npz", "zeros.npz")
+    assert "no gradient was ever nonzero" in measured(stuck, 1)[0]
 
 
 def test_recomputing_comes_first_and_the_advice_for_a_batch_holds():

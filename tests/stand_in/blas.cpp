@@ -1,6 +1,7 @@
 // cuBLASLt's product, by its manual. The descriptors are the real library's.
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "stand_in.hpp"
@@ -83,7 +84,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
   }
   REQUIRE(OF_OPERATION(COMPUTE_TYPE) == CUBLAS_COMPUTE_32F || a.type == Type::Float);
   *found = {{{OF_PREFERENCE(MIN_ALIGNMENT_A_BYTES), OF_PREFERENCE(MIN_ALIGNMENT_B_BYTES),
-              OF_PREFERENCE(MIN_ALIGNMENT_D_BYTES)}},
+              OF_PREFERENCE(MIN_ALIGNMENT_D_BYTES), OF_PREFERENCE(MIN_ALIGNMENT_C_BYTES)}},
             kBlasWorkspace,
             CUBLAS_STATUS_SUCCESS,
             1,
@@ -95,10 +96,10 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, const void* alpha,
                               const void* left_data, cublasLtMatrixLayout_t left,
                               const void* right_data, cublasLtMatrixLayout_t right,
-                              const void* beta, const void*, cublasLtMatrixLayout_t,
-                              void* result_data, cublasLtMatrixLayout_t result,
-                              const cublasLtMatmulAlgo_t* algorithm, void* workspace, size_t bytes,
-                              cudaStream_t stream) {
+                              const void* beta, const void* added_data,
+                              cublasLtMatrixLayout_t added, void* result_data,
+                              cublasLtMatrixLayout_t result, const cublasLtMatmulAlgo_t* algorithm,
+                              void* workspace, size_t bytes, cudaStream_t stream) {
   const Call call;
   const Strided a = matrices(left, OF_OPERATION(TRANSA), left_data),
                 b = matrices(right, OF_OPERATION(TRANSB), right_data);
@@ -107,8 +108,12 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
   b.require(algorithm->data[1]);
   d.require(algorithm->data[2]);
   require_memory(workspace, bytes, 256);
-  REQUIRE(bytes >= kBlasWorkspace && *static_cast<const float*>(alpha) == 1 &&
-          *static_cast<const float*>(beta) == 0);
+  REQUIRE(bytes >= kBlasWorkspace && *static_cast<const float*>(alpha) == 1);
+  const bool has_residual = *static_cast<const float*>(beta) == 1;
+  REQUIRE(has_residual || *static_cast<const float*>(beta) == 0);
+  const Strided c = matrices(added, CUBLAS_OP_N, added_data);
+  c.require(algorithm->data[3]);
+  count("residuals", has_residual ? 1 : 0);
   count(a.type >= Type::E4M3 ? "fp8 products" : "products");
   const Strided bias{
       d.type,
@@ -122,10 +127,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
   queue(stream, [=, tf32 = OF_OPERATION(COMPUTE_TYPE) == CUBLAS_COMPUTE_32F_FAST_TF32] {
     const int64_t rows = a.shape[1], depth = a.shape[2], columns = b.shape[2];
     std::vector<float> sums(a.shape[0] * rows * columns);
-    // So any overlap of what is written with what is read shows.
+    // So any overlap of what is written with what is read shows. Only C may be D.
     std::memset(workspace, 0xFF, bytes);
-    d.write(sums);
-    if (has_bias) sums = bias.read();
+    if (!has_residual || c.data != d.data) d.write(sums);
+    if (has_residual) sums = c.read();
+    if (has_bias) std::ranges::transform(sums, bias.read(), sums.begin(), std::plus());
     const std::vector<float> x = a.read(tf32), y = b.read(tf32);
     for (int64_t i = 0; i < a.shape[0]; ++i)
       multiply(&x[i * rows * depth], &y[i * depth * columns], &sums[i * rows * columns], rows,

@@ -37,11 +37,18 @@ uint32_t alignment_for(const View& a, const View& b, bool has_tensor_cores) {
   return has_tensor_cores && is_large ? kDeviceAlignment : 1;
 }
 
-/// `left` and `right` are what `as_matrix` has made of `a` and `b`. With a `bias`, the result must
+/// What cuBLASLt adds to a product itself: a vector to each row, and a matrix of the result's
+/// layout.
+struct Addends {
+  std::optional<View> bias{}, residual{};
+};
+
+/// `left` and `right` are what `as_matrix` has made of `a` and `b`. With addends, the result must
 /// be `preferred` itself.
 std::optional<View> try_product(Plan& plan, const View& a, const View& b, const View& left,
                                 const View& right, const View& preferred, bool tf32,
-                                uint32_t alignment, const std::optional<View>& bias = {}) {
+                                uint32_t alignment, const Addends& addends = {}) {
+  const auto& [bias, residual] = addends;
   const bool stays_narrow = size_of(left.dtype) == 2 && preferred.dtype == left.dtype;
   const View result =
       as_matrix(preferred, stays_narrow ? left.dtype : DType::Float32, true, alignment);
@@ -54,10 +61,11 @@ std::optional<View> try_product(Plan& plan, const View& a, const View& b, const 
                         columns,
                         a.shape.back(),
                         tf32,
-                        bias.has_value()};
+                        bias.has_value(),
+                        residual.has_value()};
   const int64_t largest =
       std::max({spec.batches, rows, columns, spec.depth, spec.a.pitch, spec.b.pitch, spec.c.pitch});
-  if (largest > std::numeric_limits<int32_t>::max() || (bias && result != preferred))
+  if (largest > std::numeric_limits<int32_t>::max() || ((bias || residual) && result != preferred))
     return std::nullopt;
   const std::shared_ptr<Routine> routine = plan.context.routine(spec);
   if (!routine) return std::nullopt;
@@ -70,6 +78,7 @@ std::optional<View> try_product(Plan& plan, const View& a, const View& b, const 
         plan, *bias,
         placed.emplace_back(suits ? *bias : plan.scratch(dense_view(result.dtype, bias->shape))));
   }
+  if (residual) placed.push_back(*residual);
   plan.call(routine, placed);
   return placed[2];
 }
@@ -107,11 +116,11 @@ View add_plain_product(Plan& plan, View a, View b, const View& preferred) {
 
 /// In the type from `arithmetic_for`.
 std::optional<View> try_usual_product(Plan& plan, const View& a, const View& b,
-                                      const View& preferred, const std::optional<View>& bias = {}) {
+                                      const View& preferred, const Addends& addends = {}) {
   const auto [dtype, tf32] = arithmetic_for(a.seen_as(), b.seen_as(), plan.context.options.tf32);
   const uint32_t alignment = alignment_for(a, b, tf32 || dtype != DType::Float32);
   return try_product(plan, a, b, as_matrix(a, dtype, {}, alignment),
-                     as_matrix(b, dtype, {}, alignment), preferred, tf32, alignment, bias);
+                     as_matrix(b, dtype, {}, alignment), preferred, tf32, alignment, addends);
 }
 
 /// A GEMM without split-K. It tries FP8, then the usual types, then the fallback.
@@ -135,26 +144,38 @@ int64_t parts_for(const Plan& plan, const View& a, const View& result) {
   return parts >= kFewestParts && plan.context.options.split_k ? parts : 1;
 }
 
-/// The vector that the launch's expression adds to each row, if that is all that it does.
-std::optional<View> bias_in(const ir::Launch& launch) {
+/// What the launch's expression adds to the product, if that is all that it does.
+std::optional<Addends> addends_in(const ir::Launch& launch) {
   const ir::Expression& own = launch.expression;
   const View& product = launch.product;
-  if (own.code.size() != 3 || own.loads.size() != 1 || own.stores.size() != 1 ||
+  const auto is_like_product = [&](const View& view) {
+    return view.is_plain() && view.dtype == product.dtype;
+  };
+  // With one Add for each load, every value is used once.
+  if (own.loads.empty() || own.code.size() != 2 * own.loads.size() + 1 || own.stores.size() != 1 ||
       !own.overflow_counts.empty() || launch.commits)
     return std::nullopt;
-  const ir::Instruction& last = own.code[2];
   const ir::Store& store = own.stores[0];
-  const View& load = own.loads[0];
-  const bool adds =
-      last.kind == ir::Instruction::Apply && last.op == ir::ScalarOp::Add &&
-      own.code[last.operands[0]].kind != own.code[last.operands[1]].kind &&
-      std::ranges::count(own.code, ir::Instruction::Apply, &ir::Instruction::kind) == 1;
-  const bool is_stored = store.value == 2 && !store.reduces() && store.view.is_plain() &&
-                         store.view.dtype == product.dtype;
-  const bool is_row = load.strides == Strides{0, 1} && load.shape[1] == product.shape.back() &&
-                      product.strides.back() == 1 && load.buffer != ir::kIotaBuffer &&
-                      load.picks.empty() && load.rounding == DType::Undefined;
-  return adds && is_stored && is_row ? std::optional(entry_of(load, 0)) : std::nullopt;
+  const auto adds = std::ranges::count_if(own.code, [](const ir::Instruction& each) {
+    return each.kind == ir::Instruction::Apply && each.op == ir::ScalarOp::Add;
+  });
+  if (adds != std::ssize(own.loads) || store.value != std::ssize(own.code) - 1 || store.reduces() ||
+      !is_like_product(store.view))
+    return std::nullopt;
+  Addends found;
+  for (const View& load : own.loads) {
+    if (load.buffer == ir::kIotaBuffer || !load.picks.empty() || load.rounding != DType::Undefined)
+      return std::nullopt;
+    if (!found.residual && is_like_product(load)) {
+      found.residual.emplace(product).buffer = load.buffer;
+    } else if (!found.bias && load.strides == Strides{0, 1} &&
+               load.shape[1] == product.shape.back() && product.strides.back() == 1) {
+      found.bias = entry_of(load, 0);
+    } else {
+      return std::nullopt;
+    }
+  }
+  return found;
 }
 
 /// Split-K. With a large K and a small result, most of the GPU would be idle. So slices of K become
@@ -188,11 +209,11 @@ View add_gemm(Plan& plan, const View& a, const View& b, const View& preferred) {
 
 void add_matmul(Plan& plan, const ir::Launch& launch) {
   const View &a = launch.inputs[0], &b = launch.inputs[1];
-  if (const std::optional<View> bias = bias_in(launch);
-      bias && parts_for(plan, a, launch.product) == 1 && size_of(a.seen_as()) > 1) {
+  if (const std::optional<Addends> addends = addends_in(launch);
+      addends && parts_for(plan, a, launch.product) == 1 && size_of(a.seen_as()) > 1) {
     View target = launch.product;
     target.buffer = launch.expression.stores[0].view.buffer;
-    if (try_usual_product(plan, a, b, target, bias)) return;
+    if (try_usual_product(plan, a, b, target, *addends)) return;
   }
   add_epilogue(plan, launch, add_gemm(plan, a, b, result_buffer_for(plan, launch)));
 }

@@ -41,7 +41,7 @@ class Distributed : public Strategy {
   void apply_pending() override { update(false); }
   void forget_pending() override;
 
-  uint64_t revision() const override { return replication_->parts().size(); }
+  uint64_t revision() const override { return replication_ ? replication_->parts().size() : 0; }
   void weigh_parts(std::vector<GradientPart>& parts, ir::Value schedule) override;
   void accumulate_gradients(const std::vector<GradientPart>& parts,
                             const ir::Values& weights) override;

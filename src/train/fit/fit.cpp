@@ -249,7 +249,6 @@ class Fit {
     Totals& totals = place_->epoch;
     int64_t samples = 0;
     on_next_batch(state_, loader_, totals, [&] {
-      watch_.before_step(batch);
       const Timing timing(state_.runner.programs, report_ && report_->wants_times());
       const double lr = state_.lr.after(state_.steps), scale = state_.scaler.scale();
       const std::vector<Tensor>& results = state_.run(Purpose::Step, batch, {});

@@ -1,5 +1,5 @@
-// A nonzero gradient is looked for in the optimizer's state where that shows one, and else by an
-// extra backward pass. Once one has been seen, neither check adds any work to a step.
+// A nonzero gradient is looked for in the optimizer's state where that shows one, and else by the
+// step itself. Once one has been seen, neither check adds any work to a step.
 #include "train/fit/gradient_watch.hpp"
 
 #include "train/optimizers/update.hpp"
@@ -35,21 +35,20 @@ GradientWatch::GradientWatch(Trainer::State& state)
       has_any_replica_seen_one_(has_seen_gradient_),
       first_step_(state.steps),
       first_nonfinite_(state.nonfinite.total()),
-      nonfinite_(state.nonfinite.total()) {}
-
-void GradientWatch::before_step(const Tensors& batch) try {
-  if (has_seen_gradient_ || state_shows_gradients_) return;
-  const std::vector<Tensor> results = std::exchange(state_.run(Purpose::Gradients, batch, {}), {});
-  has_seen_gradient_ =
-      std::any_of(results.begin() + result::kFirstGradient, results.end(), has_nonzero);
-} catch (const OverBound&) {
-  // The step itself never holds all gradients at once, so it may still fit.
-  if (state_.strategy->size() > 1) throw;
-  has_seen_gradient_ = true;
+      nonfinite_(state.nonfinite.total()) {
+  state.inputs.seeks_gradient = !has_seen_gradient_ && !state_shows_gradients_;
+  *state.inputs.nonzero_gradients.data<int64_t>() = 0;
 }
 
+GradientWatch::~GradientWatch() { state_.inputs.seeks_gradient = false; }
+
 void GradientWatch::look_at_state() {
-  if (has_seen_gradient_ || !state_shows_gradients_) return;
+  if (has_seen_gradient_) return;
+  if (!state_shows_gradients_) {
+    has_seen_gradient_ = state_.inputs.nonzero_gradients.item() != 0;
+    state_.inputs.seeks_gradient = !has_seen_gradient_;
+    return;
+  }
   for (const Tensors& memory : state_.optimizer_memory) {
     for (const auto& entry : memory)
       has_seen_gradient_ = has_seen_gradient_ || has_nonzero(entry.second);

@@ -9,8 +9,10 @@ namespace onnxgrad {
 class GradientWatch {
  public:
   explicit GradientWatch(Trainer::State& state);
+  ~GradientWatch();
+  GradientWatch(const GradientWatch&) = delete;
+  GradientWatch& operator=(const GradientWatch&) = delete;
 
-  void before_step(const Tensors& batch);
   void after_step(const Tensors& batch);
   /// A collective: every replica must call it.
   void after_epoch(bool is_last);

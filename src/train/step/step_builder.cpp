@@ -1,6 +1,7 @@
 // The graph of a step, from the model's inputs to the optimizer's writes.
 #include "train/step/step_builder.hpp"
 
+#include <cfloat>
 #include <set>
 
 #include "core/checksum.hpp"
@@ -267,6 +268,9 @@ void StepBuilder::build_backward(onnx::Lowering& lowering, ir::Values losses,
       graph.output(gradients[i] ? gradients[i] : ir::full_like(weights[i], 0));
     return;
   }
+  const ir::Value nonzero =
+      inputs_.seeks_gradient ? ir::count_large(graph, {checked.begin() + 1, checked.end()}, FLT_MIN)
+                             : ir::Value();
   LossScaler::Counts counts;
   if (state_.scaler.is_active()) {
     for (const auto& [state, updated] : statistics) checked.push_back(updated);
@@ -284,6 +288,10 @@ void StepBuilder::build_backward(onnx::Lowering& lowering, ir::Values losses,
   }
   for (const auto& [state, updated] : statistics)
     graph.assign(state, ir::select(is_finite(updated), updated, state));
+  if (nonzero) {
+    const ir::Value seen = graph.state(inputs_.nonzero_gradients);
+    graph.assign(seen, seen + nonzero);
+  }
 }
 
 void StepBuilder::build_sums(const std::vector<GradientPart>& parts, const ir::Values& weights,

@@ -104,7 +104,7 @@ void StepInputs::fill(const Tensors& given) {
       static_cast<char>(purpose),
       purpose == Purpose::Step && state_.scaler.counts_after(state_.steps) ? 'c' : ' ',
       strategy.size() > 1 && state_.accumulator.pending > 0 ? '+' : '=',
-      state_.is_fitting ? 'f' : ' '};
+      state_.is_fitting ? 'f' : ' ', purpose == Purpose::Step && seeks_gradient ? 's' : ' '};
   feed.start({kind.data(), kind.size()});
   if (has_gradients) {
     feed.add_model_inputs(state_.model, state_.model.inputs_for(outputs_read()), batch);

@@ -41,6 +41,9 @@ class StepInputs {
   Independence independence = Independence::Unknown;
   /// Within `fit`: the tensors that a batch may bring in place of frozen layers.
   std::vector<std::string> features;
+  /// Within `fit`: whether a step adds to `nonzero_gradients`, which counts elements.
+  bool seeks_gradient = false;
+  const Tensor nonzero_gradients = Tensor::zeros(DType::Int64, {});
 
   // Of the run in progress, or the last.
   Purpose purpose = Purpose::Step;

@@ -44,8 +44,10 @@ std::vector<Tensor> StepRunner::movable_tensors() const {
 }
 
 void StepRunner::drop_stale_programs() {
-  for (ProgramCache* cache : {&programs, &updates_, &evaluations_})
-    cache->expect_revision(state_.model.revision());
+  const uint64_t revision = state_.model.revision() + state_.strategy->revision();
+  programs.expect_revision(revision);
+  evaluations_.expect_revision(revision);
+  updates_.expect_revision(revision + state_.accumulator.sums.size());
 }
 
 void StepRunner::check_memory() {
@@ -65,20 +67,21 @@ void StepRunner::check_memory() {
 void StepRunner::run() {
   if (state_.inputs.feed.samples() == 0) fail("the batch has no samples");
   ProgramCache& cache = state_.inputs.purpose == Purpose::Evaluate ? evaluations_ : programs;
-  cache.expect_revision(state_.model.revision() + state_.strategy->revision());
+  drop_stale_programs();
   try {
     cache.run(
         state_.inputs.feed.kind(), state_.inputs.feed.tensors(), results, state_.model.arena,
         [this](ir::Graph& graph, const ir::Values& inputs) { build_step(state_, graph, inputs); });
-  } catch (const OverBound&) {
-    throw;
   } catch (const Error& error) {
-    if (std::string_view(error.what()).find(kLossNotFinite) != std::string_view::npos) {
+    const auto mentions = [&](std::string_view words) {
+      return std::string_view(error.what()).find(words) != std::string_view::npos;
+    };
+    if (mentions(kLossNotFinite)) {
       // A NaN tells more than an infinity, which a mask may hold on purpose.
       for (const bool only_nan : {true, false})
         within(error.what(), [&] { run_watched(only_nan, false); });
     }
-    if (state_.inputs.has_made_labels)
+    if (state_.inputs.has_made_labels && mentions("the label"))
       fail("the labels are missing, and the input ids do not serve: {}", error.what());
     throw;
   }
@@ -86,7 +89,7 @@ void StepRunner::run() {
 
 void StepRunner::run_update(const std::string& kind) {
   const Tensor& schedule = state_.inputs.schedule();
-  updates_.expect_revision(state_.model.revision() + state_.accumulator.sums.size());
+  drop_stale_programs();
   state_.accumulator.pending = 0;
   updates_.run((state_.scaler.counts_after(state_.steps) ? "counted" : "") + kind, {&schedule, 1},
                update_results, state_.model.arena,
