@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 from PIL import Image
 
@@ -27,6 +28,15 @@ if DEVICE != "cpu":
 ARENA_SLACK = 0 if DEVICE == "cpu" else 17 << 20
 ROOT = Path(__file__).parents[2]
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --timeout 300"
+
+
+def is_older(oracle, *version):
+    """A machine without a network, as one with a GPU may be, keeps the packages that it has."""
+    return tuple(map(int, oracle.__version__.split(".")[:2])) < version
+
+
+needs_onnx = pytest.mark.skipif(is_older(onnx, 1, 24), reason="it needs onnx 1.24")
+needs_runtime = pytest.mark.skipif(is_older(onnxruntime, 1, 32), reason="it needs onnxruntime 1.32")
 
 
 def build_folder():

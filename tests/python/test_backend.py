@@ -12,7 +12,17 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
-from support import DEVICE, ROOT, assert_gradients, is_float, node, ones, spread
+from support import (
+    DEVICE,
+    ROOT,
+    assert_gradients,
+    is_float,
+    is_older,
+    needs_onnx,
+    node,
+    ones,
+    spread,
+)
 
 import onnxgrad as og
 from onnxgrad import backend
@@ -52,6 +62,10 @@ DIFFERENT = {
     "loop16_seq_none": "ONNX's runner cannot compare a sequence that holds a scalar",
 }
 
+CHANGED_IN_1_24 = (
+    "maxunpool_export_with_output_shape|downsample_scales_.*_align_corners|averagepool.*pad_is_1"
+)
+
 
 def reason_in(reasons, name):
     return next((reason for pattern, reason in reasons.items() if re.search(pattern, name)), None)
@@ -61,6 +75,7 @@ def arrays(values):
     return [numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else v for v in values]
 
 
+@needs_onnx
 def test_the_docs_count_the_cases_that_pass():
     """Each excused case must fail in `test_result`, and each other one pass."""
     passing = sum(not reason_in(REFUSED | DIFFERENT, name) for name in CASES)
@@ -71,6 +86,8 @@ def test_the_docs_count_the_cases_that_pass():
 @pytest.mark.parametrize("name", CASES)
 def test_result(name, request):
     case = CASES[name]
+    if is_older(onnx, 1, 24) and re.search(CHANGED_IN_1_24, name):
+        pytest.skip("it expects another result than onnx 1.24 does")
     if reason_in(REFUSED, name):
         with pytest.raises(og.Error, match=r"not supported|must hold real numbers"):
             backend.run_model(case.model, arrays(case.data_sets[0][0]))
@@ -91,6 +108,7 @@ def test_one_node_and_named_inputs():
     assert not backend.supports_device("CUDA:99")
 
 
+@needs_onnx
 def test_the_list_of_operators_is_current():
     page = subprocess.check_output([sys.executable, ROOT / "scripts/list_operators.py"], text=True)
     assert page == (ROOT / "docs/operator_list.md").read_text()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, assert_gradients, is_float, normal, reference
+from support import assert_close, assert_gradients, is_float, needs_runtime, normal, reference
 from test_operators import single
 
 import onnxgrad as og
@@ -104,6 +104,7 @@ def test_a_sliding_window_cache(capacity, lengths, tokens):
     compare(*attention(lengths, tokens, capacity, **options), cached)
 
 
+@needs_runtime
 def test_chunks_of_their_own_lengths():
     lengths, fresh = [9, 2, 6], np.int32([4, 2, 1])
     source, given = attention(lengths, 4, 12, 12, fresh=fresh, turned=WIDTH)

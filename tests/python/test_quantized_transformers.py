@@ -12,6 +12,7 @@ from support import (
     gradients_of_sum,
     ints,
     model,
+    needs_runtime,
     node,
     normal,
     reference,
@@ -43,6 +44,7 @@ def assert_gathers(source, indices):
     assert not og.load(source).parameters
 
 
+@needs_runtime
 @pytest.mark.parametrize("has_zeros", [False, True])
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_gather_from_bytes(bits, has_zeros):
@@ -51,7 +53,10 @@ def test_gather_from_bytes(bits, has_zeros):
     assert_gathers(source, np.array([[0, 6, -2], [3, 7, -8]]))
 
 
-@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.float8_e4m3fn])
+@pytest.mark.parametrize(
+    "dtype",
+    [ml_dtypes.int4, ml_dtypes.uint4, pytest.param(ml_dtypes.float8_e4m3fn, marks=needs_runtime)],
+)
 @pytest.mark.parametrize(("axis", "blocked"), [(0, 2), (0, 0), (1, 0), (-1, -1), (1, 2)])
 def test_gather_along_any_axis(dtype, axis, blocked):
     shape = [20, 3, 40]

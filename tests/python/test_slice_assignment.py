@@ -110,7 +110,9 @@ def test_a_loop_that_fills_an_array_compiles_in_linear_memory(in_tmp):
     ]
     source = model(outer, weights)
     np.savez("d.npz", x=normal(4, 64))
-    found = json.loads(call(f"bench {saved(source)} --data d.npz --loss output:y --json").stdout)
+    # A GPU's libraries would add their own memory.
+    line = f"bench {saved(source)} --data d.npz --loss output:y --device cpu --json"
+    found = json.loads(call(line).stdout)
     assert found["peak_mib"] < 200
     assert_close(
         gradients_of_sum(source, {"x": normal(4, 64)})["w"], np.full(64, 4 * sum(range(1001)))

@@ -1,24 +1,13 @@
 // Generated kernels. The real NVRTC compiles each for sm_90, and some for sm_80 too, and the host's
-// compiler makes the copy that runs. The threads of a block take turns at each barrier.
+// compiler makes the copy that runs.
 #include <nvrtc.h>
-#include <ucontext.h>
 #include <unistd.h>
 
-#include <array>
-#include <csetjmp>
 #include <filesystem>
 #include <fstream>
 #include <future>
 
-#include "stand_in.hpp"
-
-struct Place {
-  unsigned x, y, z = 0;
-};
-extern "C" {
-Place threadIdx, blockIdx, blockDim, gridDim;
-char* block_memory;
-}
+#include "threads.hpp"
 
 struct CUfunc_st {
   void (*entry)(const void*);
@@ -29,7 +18,6 @@ struct CUfunc_st {
 namespace stand_in {
 namespace {
 
-constexpr int kMostThreads = 256;
 const std::string kNvrtc = fmt::format("libnvrtc.so.{}", CUDA_VERSION / 1000);
 
 thread_local std::string last_source;
@@ -57,94 +45,12 @@ bool compile_for_host(const std::string& source) {
   return true;
 }
 
-struct Fiber {
-  std::jmp_buf place;
-  bool has_ended = true;
-  alignas(64) std::array<char, 1 << 16> stack;
-};
-
-std::vector<Fiber> fibers;
-Fiber* running = nullptr;  // Null for a thread that has none.
-std::jmp_buf scheduler;
-std::function<void()> thread_body;
-
-void yield() {
-  if (_setjmp(running->place) == 0) _longjmp(scheduler, 1);
-}
-
-void fiber_main() {
-  for (yield();; yield()) {
-    thread_body();
-    running->has_ended = true;
-  }
-}
-
-/// Only this first switch is slow.
-void start(Fiber& fiber) {
-  ucontext_t context;
-  getcontext(&context);
-  context.uc_stack = {fiber.stack.data(), 0, fiber.stack.size()};
-  makecontext(&context, fiber_main, 0);
-  running = &fiber;
-  if (_setjmp(scheduler) == 0) setcontext(&context);
-}
-
-/// Returns whether it has ended.
-bool resume(Fiber& fiber) {
-  running = &fiber;
-  fiber.has_ended = false;
-  if (_setjmp(scheduler) == 0) _longjmp(fiber.place, 1);
-  return std::exchange(running, nullptr)->has_ended;
-}
-
-/// All threads of a block must reach the same barriers.
-void run_block(bool backwards) {
-  const unsigned count = blockDim.x * blockDim.y;
-  bool has_ended = false;
-  for (int round = 0; !has_ended; ++round) {
-    for (unsigned i = 0; i < count; ++i) {
-      const unsigned own = backwards ? count - 1 - i : i;
-      threadIdx = {own & (blockDim.x - 1), own >> std::countr_zero(blockDim.x)};
-      if (i == 0) {
-        has_ended = resume(fibers[0]);
-      } else if (round == 0 && has_ended) {
-        thread_body();
-      } else {
-        REQUIRE(resume(fibers[i]) == has_ended);
-      }
-    }
-  }
-}
-
-/// Every other launch runs in the opposite order, so that a race shows.
-void run_grid(Place grid, Place block, std::function<void()> body) {
-  static bool backwards = false;
-  backwards = !backwards;
-  if (fibers.empty()) {
-    fibers = std::vector<Fiber>(kMostThreads);
-    for (Fiber& fiber : fibers) start(fiber);
-  }
-  gridDim = grid;
-  blockDim = block;
-  thread_body = std::move(body);
-  for (unsigned i = 0, count = grid.x * grid.y * grid.z; i < count; ++i) {
-    const unsigned own = backwards ? count - 1 - i : i;
-    blockIdx = {own % grid.x, own / grid.x % grid.y, own / grid.x / grid.y};
-    run_block(backwards);
-  }
-}
-
 }  // namespace
 }  // namespace stand_in
 
 using namespace stand_in;
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-extern "C" void __syncthreads() {
-  REQUIRE(running != nullptr);
-  yield();
-}
-
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* name,
                                int count, const char* const* headers, const char* const* names) {
   last_source = source;
@@ -210,10 +116,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_
   if (is("dry")) return queue(stream, [] {}), CUDA_SUCCESS;
   const auto* first = static_cast<const int64_t*>(arguments[0]);
   queue(stream, [=, words = std::vector(first, first + function->bytes / sizeof(int64_t))] {
-    std::vector<char> shared(bytes + 64, -1);
-    block_memory = shared.data();
-    run_grid(grid, block, [&] { function->entry(words.data()); });
-    REQUIRE(std::count(shared.end() - 64, shared.end(), char(-1)) == 64);
+    run_grid(grid, block, bytes, [&] { function->entry(words.data()); });
   });
   return CUDA_SUCCESS;
 }

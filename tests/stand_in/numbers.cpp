@@ -10,15 +10,6 @@ namespace {
 
 size_t size_of(Type type) { return type == Type::Float ? 4 : type <= Type::Brain ? 2 : 1; }
 
-float from_half(uint16_t bits) {
-  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size =
-      exponent == 31
-          ? (fraction == 0 ? INFINITY : NAN)
-          : std::ldexp(exponent == 0 ? 2.0F * fraction : 1024.0F + fraction, exponent - 25);
-  return bits >> 15 != 0 ? -size : size;
-}
-
 uint16_t to_half(float x) {
   const int sign = std::signbit(x) ? 0x8000 : 0;
   if (!(std::abs(x) < 65520)) return sign | (std::isnan(x) ? 0x7E00 : 0x7C00);

@@ -51,6 +51,14 @@ void require_memory(const void* start, size_t bytes, size_t alignment = 1);
 
 enum class Type : uint8_t { Float, Half, Brain, E4M3, E5M2 };
 
+inline float from_half(uint16_t bits) {
+  // Its exponent and fraction, in a float32's places, are 2^112 times too small.
+  const uint32_t moved = (bits & 0x7FFFU) << 13;
+  const float size = moved >= 0x1FU << 23 ? std::bit_cast<float>(moved | 0x7F800000)
+                                          : std::bit_cast<float>(moved) * 0x1p112F;
+  return bits >> 15 != 0 ? -size : size;
+}
+
 /// In the GPU's memory.
 struct Strided {
   Type type;
