@@ -176,10 +176,12 @@ void train(const Arguments& arguments) {
   options.between_steps = [&, said = !leads || arguments.quiet]() mutable {
     report();
     if (std::exchange(said, true)) return;
-    say("training {} numbers in {} tensors on {}{} threads ({})\n", trainer.trainable_size(),
+    const std::string& device = arguments.load.device;
+    say("training {} numbers in {} tensors on {}{}\n", trainer.trainable_size(),
         trainer.trainable().size(),
         trainer.replicas() > 1 ? fmt::format("{} replicas of ", trainer.replicas()) : "",
-        get_threads(), instruction_set());
+        device == "cpu" ? fmt::format("{} threads ({})", get_threads(), instruction_set())
+                        : device);
   };
   options.on_epoch = [&](const Metrics& /*metrics*/) { report(); };
   options.on_rescue = [](const std::filesystem::path& path) { rescued = printable(path.string()); };

@@ -1,5 +1,8 @@
 // Compiles generated CUDA source to a cubin, with NVRTC.
+#include <dlfcn.h>
 #include <nvrtc.h>
+
+#include <filesystem>
 
 #include "driver.hpp"
 
@@ -17,12 +20,23 @@ std::vector<std::string> options_for(int architecture) {
           "--minimal", "--no-cache"};
 }
 
-}  // namespace
-
-std::string describe_compiler(int architecture) {
+std::string nvrtc_version() {
   int major = 0, minor = 0;
   check_nvrtc(nvrtcVersion(&major, &minor), "nvrtcVersion");
-  std::string text = std::to_string(major) + "." + std::to_string(minor);
+  return std::to_string(major) + "." + std::to_string(minor);
+}
+
+}  // namespace
+
+void load_nvrtc_builtins() {
+  Dl_info nvrtc{};
+  if (dladdr(reinterpret_cast<void*>(&nvrtcVersion), &nvrtc) == 0) return;
+  const std::filesystem::path folder = std::filesystem::path(nvrtc.dli_fname).parent_path();
+  dlopen((folder / ("libnvrtc-builtins.so." + nvrtc_version())).c_str(), RTLD_LAZY);
+}
+
+std::string describe_compiler(int architecture) {
+  std::string text = nvrtc_version();
   for (const std::string& option : options_for(architecture)) text += " " + option;
   return text;
 }

@@ -283,6 +283,7 @@ extern "C" onnxgrad::cuda::Gpu* onnxgrad_cuda(int ordinal, bool is_exact) {
   const int count = onnxgrad::cuda::count_gpus();
   if (is_exact && ordinal >= count)
     throw onnxgrad::Error("the last GPU is cuda:" + std::to_string(count - 1));
+  onnxgrad::cuda::load_nvrtc_builtins();
   return new onnxgrad::cuda::DriverGpu(ordinal % count);
 }
 #pragma GCC visibility pop

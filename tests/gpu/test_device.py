@@ -5,8 +5,10 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -334,11 +336,13 @@ def test_the_command_line(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(small_cnn(), "model.onnx")
     np.savez("train.npz", **images(60))
-    call(
+    done = call(
         "train model.onnx --data train.npz --device cuda --tf32 --epochs 9 --batch-size 12 "
         "--lr 0.01 --report run.html -o tuned.onnx"
     )
-    assert json.loads(call("eval tuned.onnx --data train.npz --json").stdout)["accuracy"] == 1
+    assert "tensors on cuda\n" in done.stderr
+    found = json.loads(call("eval tuned.onnx --data train.npz --device cpu --json").stdout)
+    assert found["accuracy"] == 1
     assert "Conv" in call("bench model.onnx --data train.npz --device cuda").stdout
 
 
@@ -352,6 +356,22 @@ def test_kernels_come_from_disk_unless_they_are_damaged(tmp_path):
     os.truncate(kept, 200)
     assert in_new_process(code, ONNXGRAD_CACHE=str(tmp_path)) == "[-1.] 1\n"
     assert in_new_process(code, ONNXGRAD_CACHE=str(kept)) == "[-1.] 1\n"
+
+
+def test_nvrtc_from_a_python_package(tmp_path):
+    """Version 13.0 cannot find its builtins there by itself."""
+    found = list(Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib/libnvrtc.so.*"))
+    if not found:
+        pytest.skip("PyTorch has not brought one")
+    code = """
+import ctypes
+ctypes.CDLL(os.environ["NVRTC"])
+loaded = og.load(model([node("Neg", "x")]), device="cuda")
+print(*{line.split()[-1] for line in open("/proc/self/maps") if "nvrtc-builtins" in line})
+assert loaded.run({"x": ones(1)})["y"] == -1
+"""
+    loaded = in_new_process(code, NVRTC=str(found[0]), ONNXGRAD_CACHE=str(tmp_path))
+    assert Path(loaded.strip()).parent == found[0].parent
 
 
 @only_stand_in

@@ -41,16 +41,15 @@ DEVICE void sort(Keys keys, Index first_run, Index last_run, Index farthest, Ind
   }
 }
 
-/// The sorted updates are cut into chunks of this many. An entry that has more gets the partial
-/// results of whole chunks, so that no thread walks through all of them.
-constexpr int kScatterChunk = 64;
+// The sorted updates are cut into chunks of kChunk, a power of two. An entry that has more gets the
+// partial results of whole chunks, so that no thread walks through all of them.
 
 /// Combines into `total` the updates from `place` to the end of its chunk whose keys start at
 /// `first`.
-template <class Lane, Lane (*kCombine)(Lane, Lane), class Updates, class Keys>
+template <int kChunk, class Lane, Lane (*kCombine)(Lane, Lane), class Updates, class Keys>
 DEVICE Lane combine_in_chunk(Lane total, Picking how, Updates updates, Keys keys, Index padded,
                              Int64 first, Index outer, Index place, Index within) {
-  const Index end = Min(Index(place | (kScatterChunk - 1)) + 1, how.count.size);
+  const Index end = Min(Index(place | (kChunk - 1)) + 1, how.count.size);
   for (++place; place < end && keys[place] - first < padded; ++place)
     total = kCombine(
         total,
@@ -59,40 +58,41 @@ DEVICE Lane combine_in_chunk(Lane total, Picking how, Updates updates, Keys keys
 }
 
 /// partials[outer, chunks, inner] combines the updates of the entry that each chunk starts with.
-template <class Lane, Lane (*kCombine)(Lane, Lane), class Updates, class Keys, class Partials>
+template <int kChunk, class Lane, Lane (*kCombine)(Lane, Lane), class Updates, class Keys,
+          class Partials>
 DEVICE void scatter_chunks(Picking how, Updates updates, Keys keys, Partials partials,
                            Index padded) {
   Index index = thread_number();
   const Index own = index, within = how.inner.split(index),
-              chunks = (how.count.size - 1) / kScatterChunk + 1;
-  const Index outer = index / chunks, place = index % chunks * kScatterChunk;
+              chunks = (how.count.size - 1) / kChunk + 1;
+  const Index outer = index / chunks, place = index % chunks * kChunk;
   if (outer >= how.outer || place == 0) return;
   const Int64 first = keys[place] & -Int64(padded);
   if (keys[place - 1] < first) return;
   const Lane start =
       updates[(outer * how.count.size + Index(keys[place] - first)) * how.inner.size + within];
-  partials.set(own, combine_in_chunk<Lane, kCombine>(start, how, updates, keys, padded, first,
-                                                     outer, place, within));
+  partials.set(own, combine_in_chunk<kChunk, Lane, kCombine>(start, how, updates, keys, padded,
+                                                             first, outer, place, within));
 }
 
 /// With sorted keys, the thread of an entry's first update applies them all, without atomics.
-template <class Lane, Lane (*kCombine)(Lane, Lane), class Table, class Updates, class Keys,
-          class Partials>
+template <int kChunk, class Lane, Lane (*kCombine)(Lane, Lane), class Table, class Updates,
+          class Keys, class Partials>
 DEVICE void scatter(Picking how, Table table, Updates updates, Keys keys, Partials partials,
                     Index padded) {
   Index index = thread_number();
   const Index within = how.inner.split(index), count = how.count.size;
-  const Index place = how.count.split(index), chunks = (count - 1) / kScatterChunk + 1;
+  const Index place = how.count.split(index), chunks = (count - 1) / kChunk + 1;
   const Int64 first = keys[place] & -Int64(padded);
   if (index >= how.outer || (place > 0 && keys[place - 1] >= first)) return;
   const Index entry = (index * how.length + Index(first / padded)) * how.inner.size + within;
   Lane total =
       kCombine(table[entry],
                updates[(index * count + Index(keys[place] - first)) * how.inner.size + within]);
-  total = combine_in_chunk<Lane, kCombine>(total, how, updates, keys, padded, first, index, place,
-                                           within);
-  for (Index chunk = place / kScatterChunk + 1;
-       chunk < chunks && keys[chunk * kScatterChunk] - first < padded; ++chunk)
+  total = combine_in_chunk<kChunk, Lane, kCombine>(total, how, updates, keys, padded, first, index,
+                                                   place, within);
+  for (Index chunk = place / kChunk + 1; chunk < chunks && keys[chunk * kChunk] - first < padded;
+       ++chunk)
     total = kCombine(total, partials[(index * chunks + chunk) * how.inner.size + within]);
   table.set(entry, total);
 }

@@ -64,12 +64,12 @@ void add_indexing(Plan& plan, const ir::Launch& launch) {
   };
   call("make_keys", {indices, keys}, keys.size());
   add_sort(plan, keys);
-  constexpr int64_t kScatterChunk = 64;  // As in the kernels.
-  const int64_t chunks = ceil_div(indices.size(), kScatterChunk);
+  constexpr int64_t kChunk = 64;
+  const int64_t chunks = ceil_div(indices.size(), kChunk);
   const View partials =
       plan.scratch(dense_view(lane_of(table.dtype), {picked.size() / indices.size() * chunks}));
-  const std::string types =
-      fmt::format("<{0}, {1}<{0}>>", lane_name(table.dtype), function_name(along.combiner));
+  const std::string types = fmt::format("<{0}, {1}, {2}<{1}>>", kChunk, lane_name(table.dtype),
+                                        function_name(along.combiner));
   if (chunks > 1) call("scatter_chunks" + types, {picked, keys, partials}, partials.size());
   call("scatter" + types, {table, picked, keys, partials}, picked.size());
 }
