@@ -15,7 +15,7 @@ CXX_FILES = $(shell find include src plugins c cli python tests examples -name '
 export PYTHONPATH := $(CURDIR)/build/release/python
 export PATH := $(CURDIR)/build/release:$(PATH)
 
-.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer windows linux wheel dotnet test-windows bench-windows test-dotnet test-packages test-arm test-pytorch test-text test-keras test-stand-in stand-in-kernels stand-in-python stand-in-operators kit gpu gpu-kernels gpu-python build-gpu test-gpu bench-gpu bench generated lint format configure clean
+.PHONY: build build-debug prepare environments bench-against demo pretrained test sanitize sanitize-threads fuzz build-fuzzer windows linux wheel dotnet test-windows bench-windows test-dotnet test-packages test-arm test-pytorch test-text test-keras test-stand-in stand-in-kernels stand-in-python stand-in-operators stand-in-all kit gpu gpu-kernels gpu-python build-gpu test-gpu bench-gpu bench generated lint format configure clean
 
 build: configure
 	cmake --build --preset release
@@ -142,6 +142,7 @@ test-keras: build .venv/keras/done
 # The CUDA plug-in, on a stand-in for the driver. All processes share one cache of compiled kernels.
 STAND_IN := $(CURDIR)/build/release/stand_in
 GPU_TESTS := --gtest_brief=1 --gtest_filter='*Gpu*:*KernelsMatch*:Primitives.Narrow*:Narrow.*:Scalar.*:OverflowCount.*'
+GPU_PYTHON_TESTS := tests/gpu tests/python $(patsubst %,--ignore tests/python/test_%.py,docs examples replicas network max_memory)
 test-stand-in: build .venv/pytorch.done $(EXPORTS)/done
 	if [ -d $(STAND_IN) ]; then $(MAKE) -j2 --output-sync=target stand-in-kernels stand-in-python; \
 	else echo "The CUDA plug-in is not built here, so it is not tested"; ! command -v nvcc; fi
@@ -154,6 +155,8 @@ stand-in-python:
 	$(PYTEST) tests/gpu tests/python/test_loss_scaling.py::test_what_is_tracked
 stand-in-operators: build
 	$(PYTEST) tests/python/test_backend.py tests/python/test_operators.py --deselect tests/python/test_backend.py::test_gradient
+stand-in-all: build .venv/pytorch.done $(EXPORTS)/done
+	$(PYTEST) $(GPU_PYTHON_TESTS)
 
 # The targets for a GPU install nothing. They use $(PYTHON)'s packages, and what `make kit` has left in .kit.
 kit:
@@ -171,15 +174,14 @@ build-gpu:
 # Each test has TEST_TIMEOUT seconds, and a process of its own or one that is replaced if it dies.
 TEST_TIMEOUT ?= 100
 gpu-%: export TEST_DEVICE := cuda
-gpu-%: export TEST_TIMEOUT := $(TEST_TIMEOUT)
 test-gpu: build-gpu
 	$(MAKE) --keep-going gpu-kernels gpu-python
 gpu-kernels:
 	onnxgrad_tests $(GPU_TESTS) --gtest_list_tests | awk '/^[^ ]/ { suite = $$1 } /^ / { split($$1, name, "/"); print suite name[1] "*" }' | uniq | \
 		TEST_SEEDS=12 xargs -P $(JOBS) -I % sh -c 'timeout $(TEST_TIMEOUT) onnxgrad_tests --gtest_brief=1 --gtest_filter="%" || ! echo "FAILED: %"'
 gpu-python:
-	$(PYTHON) -m pytest -v -n $(JOBS) --dist worksteal --max-worker-restart 99 --tb short tests/gpu tests/python \
-		$(patsubst %,--ignore tests/python/test_%.py,docs examples replicas network max_memory)
+	$(PYTHON) -m pytest -v -n $(JOBS) --dist worksteal --max-worker-restart 99 --tb short \
+		-o faulthandler_timeout=$(TEST_TIMEOUT) -o faulthandler_exit_on_timeout=true $(GPU_PYTHON_TESTS)
 
 SIDES ?= onnxgrad pytorch
 bench-gpu: build-gpu

@@ -10,7 +10,6 @@ neither uses TF32.
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from compare import HERE, NAMES, export, print_head
@@ -24,9 +23,12 @@ HEADS = {
 
 def main(folder: Path, side: str, names: list[str]) -> bool:
     with ThreadPoolExecutor() as pool:
-        list(pool.map(partial(export, folder), names))
+        exports = [pool.submit(export, folder, name) for name in names]
+    errors = [error for each in exports if (error := each.exception())]
+    for error in errors:
+        print(error, flush=True)
     if side == "export":
-        return True
+        return not errors
     print_head(side, *HEADS[side])
     command = [sys.executable, str(HERE / "gpu_steps.py"), str(folder), side]
     failed = [name for name in names if subprocess.run([*command, name]).returncode != 0]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,6 +19,9 @@ from compare import print_row
 from gpu import SWITCHES
 
 import onnxgrad as og
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # The CPU serves to try this script out.
 DEVICE = os.environ.get("BENCH_DEVICE", "cuda")
@@ -35,10 +39,23 @@ def our_step(path: Path, batch: Batch, precision: str, skipped: str) -> Step:
     return partial(trainer.step, batch)
 
 
+def drop_masks(model: "PreTrainedModel") -> None:
+    """While a graph is captured, it would build a dense mask, which rules out flash attention.
+
+    An implementation of attention that has a name of its own is given no mask.
+    """
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("maskless", AttentionInterface()["sdpa"])
+    model.set_attn_implementation("maskless")
+
+
 def pytorch_step(name: str, batch: Batch, precision: str, as_graph: bool) -> Step:
     import workloads  # It takes seconds, which our side need not wait for.
 
     model, x = workloads.load(name).model.train().to(DEVICE), batch["x"]
+    if isinstance(model, workloads.Logits):
+        drop_masks(model.model)
     if x.dim() == 4:
         model = model.to(memory_format=torch.channels_last)
         x = x.contiguous(memory_format=torch.channels_last)

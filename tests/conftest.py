@@ -1,19 +1,6 @@
 """Each fixture imports what it needs, since the suites run in environments that differ."""
 
-import faulthandler
-import os
-import sys
-
 import pytest
-
-
-@pytest.fixture(autouse=True)
-def time_limit():
-    """It ends the whole process, since a GPU that hangs never returns to Python."""
-    if seconds := os.environ.get("TEST_TIMEOUT"):
-        faulthandler.dump_traceback_later(int(seconds), exit=True, file=sys.__stderr__)
-    yield
-    faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.fixture

@@ -23,6 +23,14 @@ std::pair<int64_t, int64_t> bytes_of(View view) {
   return {first * size, (last + 1) * size};
 }
 
+/// The sets of counters are used in turn, so that reductions seldom wait for each other.
+Access take_counters(Context& context) {
+  constexpr int64_t kSetBytes = kCountersInSet * sizeof(int32_t);
+  return {static_cast<std::byte*>(context.counters.get()) +
+              context.next_counters++ % kCounterSets * kSetBytes,
+          kSetBytes, true};
+}
+
 }  // namespace
 
 int64_t threads_for(int64_t count, int64_t limit) {
@@ -165,13 +173,13 @@ void Plan::run(const Frame& frame) {
     }
     Job job{context.gpu.get(), action.function, action.grid, action.most_jobs};
     for (const Word& word : action.words) {
-      const std::byte* start =
-          word.buffer && word.buffer != kCounterBuffer ? start_of(*word.buffer) : nullptr;
+      const std::byte* start = nullptr;
       if (word.buffer == kCounterBuffer) {
-        constexpr int64_t kSetBytes = kCountersInSet * sizeof(int32_t);
-        start = static_cast<std::byte*>(context.counters.get()) +
-                context.next_counters++ % kCounterSets * kSetBytes;
-        accesses.push_back({start, kSetBytes, true});
+        const Access counters = take_counters(context);
+        accesses.push_back(counters);
+        start = static_cast<const std::byte*>(counters.start);
+      } else if (word.buffer) {
+        start = start_of(*word.buffer);
       }
       job.words.push_back(word.value + reinterpret_cast<int64_t>(start));
     }

@@ -67,6 +67,9 @@ std::optional<View> try_product(Plan& plan, const View& a, const View& b, const 
       std::max({spec.batches, rows, columns, spec.depth, spec.a.pitch, spec.b.pitch, spec.c.pitch});
   if (largest > std::numeric_limits<int32_t>::max() || ((bias || residual) && result != preferred))
     return std::nullopt;
+  // A bias of another type than the operands is seldom asked of the library, so it is not relied
+  // on.
+  if (bias && result.dtype != left.dtype) return std::nullopt;
   const std::shared_ptr<Routine> routine = plan.context.routine(spec);
   if (!routine) return std::nullopt;
   std::vector<View> placed{plan.scratch(left), plan.scratch(right), plan.scratch(result)};
