@@ -67,8 +67,7 @@ std::optional<View> try_product(Plan& plan, const View& a, const View& b, const 
       std::max({spec.batches, rows, columns, spec.depth, spec.a.pitch, spec.b.pitch, spec.c.pitch});
   if (largest > std::numeric_limits<int32_t>::max() || ((bias || residual) && result != preferred))
     return std::nullopt;
-  // A bias of another type than the operands is seldom asked of the library, so it is not relied
-  // on.
+  // The library is seldom asked for a bias of another type than the operands. Do not rely on it.
   if (bias && result.dtype != left.dtype) return std::nullopt;
   const std::shared_ptr<Routine> routine = plan.context.routine(spec);
   if (!routine) return std::nullopt;
@@ -159,11 +158,11 @@ std::optional<Addends> addends_in(const ir::Launch& launch) {
       !own.overflow_counts.empty() || launch.commits)
     return std::nullopt;
   const ir::Store& store = own.stores[0];
-  const auto adds = std::ranges::count_if(own.code, [](const ir::Instruction& each) {
-    return each.kind == ir::Instruction::Apply && each.op == ir::ScalarOp::Add;
-  });
-  if (adds != std::ssize(own.loads) || store.value != std::ssize(own.code) - 1 || store.reduces() ||
-      !is_like_product(store.view))
+  const auto is_addition = [](const ir::Instruction& each) {
+    return each.kind != ir::Instruction::Apply || each.op == ir::ScalarOp::Add;
+  };
+  if (!std::ranges::all_of(own.code, is_addition) || store.value != std::ssize(own.code) - 1 ||
+      store.reduces() || !is_like_product(store.view))
     return std::nullopt;
   Addends found;
   for (const View& load : own.loads) {
