@@ -24,14 +24,15 @@ onnxruntime.set_default_logger_severity(4)
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 if DEVICE != "cpu":
     og.load = partial(og.load, device=DEVICE)
-# A GPU's arena leaves freed memory alone for a while, so that kernels can run at once.
-ARENA_SLACK = 0 if DEVICE == "cpu" else 17 << 20
+# A GPU's arena delays the reuse of freed memory, so that kernels can run at once. Under any limit
+# it does not, and its size can then be held to the CPU's bounds.
+TIGHT_ARENA = {} if DEVICE == "cpu" else {"memory_limit": 1 << 40}
 ROOT = Path(__file__).parents[2]
 MPIRUN = "mpirun --allow-run-as-root --oversubscribe --timeout 300"
 
 
 def is_older(oracle, *version):
-    """A machine without a network, as one with a GPU may be, keeps the packages that it has."""
+    """Whether a module is below (major, minor), as it may be on an offline GPU machine."""
     return tuple(map(int, oracle.__version__.split(".")[:2])) < version
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from support import (
-    ARENA_SLACK,
+    TIGHT_ARENA,
     assert_close,
     assert_same_state,
     behind_if,
@@ -277,10 +277,13 @@ def test_quantized_weights_are_widened_only_one_at_a_time(bits, two_threads):
                 node("MatMul", f"{x},w{i}", f"h{i + 1}"),
             ]
     trainer = og.Trainer(
-        og.load(model(nodes, weights, outputs={"h12": None})), loss="mse", lora=og.LoRA()
+        og.load(model(nodes, weights, outputs={"h12": None})),
+        loss="mse",
+        lora=og.LoRA(),
+        **TIGHT_ARENA,
     )
     trainer.step({"x": normal(2, size), "labels": normal(2, size)})
-    assert trainer.arena_bytes < 4 * 4 * size**2 + ARENA_SLACK
+    assert trainer.arena_bytes < 4 * 4 * size**2
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 from support import (
-    ARENA_SLACK,
+    TIGHT_ARENA,
     assert_close,
     declare,
     gradients_of_sum,
@@ -75,9 +75,9 @@ def test_only_the_gathered_rows_are_unpacked(rows, dtype, two_threads):
     source.graph.node[0].output[0] = "rows"
     source.graph.node.append(node("MatMul", "rows,w"))
     source.graph.initializer.append(onnx.numpy_helper.from_array(normal(64, 2), "w"))
-    trainer = og.Trainer(og.load(source), loss="mse")
+    trainer = og.Trainer(og.load(source), loss="mse", **TIGHT_ARENA)
     trainer.step({"x": indices, "labels": normal(5, 2)})
-    assert trainer.arena_bytes < rows * 32 + ARENA_SLACK
+    assert trainer.arena_bytes < rows * 32
 
 
 @pytest.mark.parametrize("kind", [0, 1])
@@ -102,9 +102,9 @@ def test_bitsandbytes_weights_are_widened_one_at_a_time(two_threads):
         x = f"h{i}" if i else "x"
         nodes.append(microsoft("MatMulBnb4", f"{x},q{i},s{i}", f"h{i + 1}", **options))
     loaded = og.load(model(nodes, stored, outputs={"h12": None}))
-    trainer = og.Trainer(loaded, loss="mse", lora=og.LoRA())
+    trainer = og.Trainer(loaded, loss="mse", lora=og.LoRA(), **TIGHT_ARENA)
     trainer.step({"x": normal(2, size), "labels": normal(2, size)})
-    assert trainer.arena_bytes < 4 * 4 * size**2 + ARENA_SLACK
+    assert trainer.arena_bytes < 4 * 4 * size**2
 
 
 @pytest.mark.parametrize("has_segments", [False, True])
