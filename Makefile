@@ -172,6 +172,7 @@ build-gpu:
 	cmake --build build/gpu --target onnxgrad_cuda all
 
 # Each test has TEST_TIMEOUT seconds, and a process of its own or one that is replaced if it dies.
+# A time-out ends that process, since a GPU that hangs never returns to Python.
 TEST_TIMEOUT ?= 100
 gpu-%: export TEST_DEVICE := cuda
 test-gpu: build-gpu

@@ -40,9 +40,10 @@ def our_step(path: Path, batch: Batch, precision: str, skipped: str) -> Step:
 
 
 def drop_masks(model: "PreTrainedModel") -> None:
-    """While a graph is captured, it would build a dense mask, which rules out flash attention.
+    """Keeps transformers from passing a mask to scaled_dot_product_attention.
 
-    An implementation of attention that has a name of its own is given no mask.
+    During graph capture it would build a dense one, which rules out flash attention. It builds
+    none for an attention function that is registered under a new name.
     """
     from transformers import AttentionInterface
 

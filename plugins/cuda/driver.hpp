@@ -45,8 +45,8 @@ std::shared_ptr<CUevent_st> make_event(CUcontext context);
 /// Makes later work on `waiting` wait for the work queued so far on `other`.
 void follow(CUstream waiting, CUstream other, CUevent event);
 
-/// NVRTC opens this part of itself by name alone, which fails if it comes from a Python package. It
-/// finds one that is already loaded.
+/// Loads libnvrtc-builtins from libnvrtc's folder. NVRTC itself calls dlopen with the bare name,
+/// which in a Python package's folder finds only a library that is already loaded.
 void load_nvrtc_builtins();
 std::string describe_compiler(int architecture);
 std::string compile_source(const std::string& source, int architecture);

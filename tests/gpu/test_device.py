@@ -216,7 +216,7 @@ def test_a_product_adds_its_bias_and_residual_itself(first, second, joined, prec
         assert counted(lambda: gpu.evaluate(batch), "biases", "residuals") == [joined] * 2
 
 
-def test_more_products_in_a_batch_than_a_grid_has_layers():
+def test_a_batched_product_of_over_65535_matrices():
     source = model([node("MatMul", "x,z")], inputs={"x": None, "z": None})
     inputs = {"x": normal(70000, 8, 16), "z": normal(70000, 16, 8)}
     assert_close(og.load(source, device="cuda").run(inputs)["y"], inputs["x"] @ inputs["z"])

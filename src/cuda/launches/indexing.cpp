@@ -64,7 +64,7 @@ void add_indexing(Plan& plan, const ir::Launch& launch) {
   };
   call("make_keys", {indices, keys}, keys.size());
   add_sort(plan, keys);
-  constexpr int64_t kChunk = 64;
+  constexpr int64_t kChunk = 64;  // Sorted updates are combined in chunks of this many.
   const int64_t chunks = ceil_div(indices.size(), kChunk);
   const View partials =
       plan.scratch(dense_view(lane_of(table.dtype), {picked.size() / indices.size() * chunks}));

@@ -67,7 +67,7 @@ std::optional<View> try_product(Plan& plan, const View& a, const View& b, const 
       std::max({spec.batches, rows, columns, spec.depth, spec.a.pitch, spec.b.pitch, spec.c.pitch});
   if (largest > std::numeric_limits<int32_t>::max() || ((bias || residual) && result != preferred))
     return std::nullopt;
-  // The library is seldom asked for a bias of another type than the operands. Do not rely on it.
+  // cuBLASLt allows a float32 bias with 16-bit operands, but that is little used, so it is avoided.
   if (bias && result.dtype != left.dtype) return std::nullopt;
   const std::shared_ptr<Routine> routine = plan.context.routine(spec);
   if (!routine) return std::nullopt;
@@ -153,15 +153,15 @@ std::optional<Addends> addends_in(const ir::Launch& launch) {
   const auto is_like_product = [&](const View& view) {
     return view.is_plain() && view.dtype == product.dtype;
   };
-  // With one Add for each load, every value is used once.
+  // A sum of the product and n loads, each used once, has n + 1 leaves and n Adds.
   if (own.loads.empty() || own.code.size() != 2 * own.loads.size() + 1 || own.stores.size() != 1 ||
       !own.overflow_counts.empty() || launch.commits)
     return std::nullopt;
   const ir::Store& store = own.stores[0];
-  const auto is_addition = [](const ir::Instruction& each) {
+  const auto is_leaf_or_add = [](const ir::Instruction& each) {
     return each.kind != ir::Instruction::Apply || each.op == ir::ScalarOp::Add;
   };
-  if (!std::ranges::all_of(own.code, is_addition) || store.value != std::ssize(own.code) - 1 ||
+  if (!std::ranges::all_of(own.code, is_leaf_or_add) || store.value != std::ssize(own.code) - 1 ||
       store.reduces() || !is_like_product(store.view))
     return std::nullopt;
   Addends found;

@@ -42,7 +42,7 @@ GradientWatch::GradientWatch(Trainer::State& state)
 
 GradientWatch::~GradientWatch() { state_.inputs.seeks_gradient = false; }
 
-void GradientWatch::look_at_state() {
+void GradientWatch::look_for_gradient() {
   if (has_seen_gradient_) return;
   if (!state_shows_gradients_) {
     has_seen_gradient_ = state_.inputs.nonzero_gradients.item() != 0;
@@ -56,7 +56,7 @@ void GradientWatch::look_at_state() {
 }
 
 void GradientWatch::after_step(const Tensors& batch) {
-  look_at_state();  // At the end of an epoch, the state of a converged run has decayed to zero.
+  look_for_gradient();  // At the end of an epoch, the state of a converged run has decayed to zero.
   // Reading the count synchronises with a GPU, so a run that has begun well relies on the cached
   // count, which is refreshed occasionally.
   const bool is_healthy = state_.steps - first_step_ > NonfiniteUpdates::kMostInARow &&
@@ -75,7 +75,7 @@ void GradientWatch::after_epoch(bool is_last) {
   if (2 * faulty > steps && (faulty >= 3 || (is_last && faulty == steps)))
     state_.runner.fail_on_gradients(faulty_batch_, fmt::format("{} of {} steps", faulty, steps));
   if (has_any_replica_seen_one_ || steps == 0 || faulty > 0) return;
-  look_at_state();  // The micro-batches that were left may have made the only update.
+  look_for_gradient();  // The micro-batches that were left may have made the only update.
   std::vector<double> found{has_seen_gradient_ ? 1.0 : 0.0};
   state_.strategy->sum("looking for gradients", found);
   has_any_replica_seen_one_ = has_seen_gradient_ = found[0] > 0;

@@ -18,7 +18,7 @@ class GradientWatch {
   void after_epoch(bool is_last);
 
  private:
-  void look_at_state();
+  void look_for_gradient();
 
   Trainer::State& state_;
   /// If the optimizer's state starts as zeros and holds only gradients, it shows whether there were

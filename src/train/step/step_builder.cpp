@@ -268,6 +268,7 @@ void StepBuilder::build_backward(onnx::Lowering& lowering, ir::Values losses,
       graph.output(gradients[i] ? gradients[i] : ir::full_like(weights[i], 0));
     return;
   }
+  // After the loss, `checked` holds the gradients.
   const ir::Value nonzero =
       inputs_.seeks_gradient ? ir::count_large(graph, {checked.begin() + 1, checked.end()}, FLT_MIN)
                              : ir::Value();

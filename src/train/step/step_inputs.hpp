@@ -41,7 +41,8 @@ class StepInputs {
   Independence independence = Independence::Unknown;
   /// Within `fit`: the tensors that a batch may bring in place of frozen layers.
   std::vector<std::string> features;
-  /// Within `fit`: whether a step adds to `nonzero_gradients`, which counts elements.
+  /// Within `fit`: whether each step counts the nonzero elements of its gradients, and adds that to
+  /// the scalar below. GradientWatch sets and reads them.
   bool seeks_gradient = false;
   const Tensor nonzero_gradients = Tensor::zeros(DType::Int64, {});
 

@@ -23,7 +23,8 @@ class StepRunner {
   /// Updates the weights from the accumulator, and leaves the outputs in `update_results`. Updates
   /// whose graphs differ need different `kind`s.
   void run_update(const std::string& kind);
-  /// Drops the programs that were compiled before the model, or the set of sums, last changed.
+  /// Drops the programs that were compiled before the model last changed, or before the accumulator
+  /// or the replicas got a new gradient buffer.
   void drop_stale_programs();
   /// Throws OverBound if `run`, or the update after it, would. It runs and moves nothing.
   void check_memory();
